@@ -1,0 +1,15 @@
+//! The error type, the settings, element types and reduction loops.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod element;
+mod error;
+mod fp8;
+mod settings;
+
+pub use element::{DataType, Element, ReduceOp};
+pub use error::{Context, Error, ErrorKind, Result};
+pub use fp8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+pub use settings::{BlasChoice, DeviceChoice, ReduceOrder, Settings, TransportChoice};

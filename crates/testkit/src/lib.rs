@@ -1,0 +1,67 @@
+//! What the tests share: recorded skips, and the places that `cargo xtask` prepares.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Records that the running test lacks something. The caller then returns.
+///
+/// `cargo xtask test` lists every skip, and fails on one under `--require-all`.
+pub fn skip(why: &str) {
+    record("skip", why);
+}
+
+/// Records that the running test needs a GPU: the one skip that `--require-all` allows.
+pub fn skip_without_gpu(why: &str) {
+    record("gpu", why);
+}
+
+fn record(class: &str, why: &str) {
+    let thread = std::thread::current();
+    let line = format!("{class}\t{}\t{}\n", thread.name().unwrap_or("?"), why.replace('\n', " "));
+    eprint!("{line}");
+    if let Some(path) = std::env::var_os("ALLFOLD_TEST_SKIPS") {
+        let mut log = OpenOptions::new().create(true).append(true).open(path).expect("the skip log opens");
+        log.write_all(line.as_bytes()).expect("the skip log is writable");
+    }
+}
+
+/// The root of the checkout.
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is two folders down")
+}
+
+/// The folder into which `cargo xtask setup` puts tools that are not system packages.
+pub fn tools() -> PathBuf {
+    std::env::home_dir().expect("a home folder").join(".cache/allfold/tools")
+}
+
+/// The prefix that `cargo xtask test` installed this build into. Records a skip if there is none.
+pub fn prefix() -> Option<PathBuf> {
+    let prefix = std::env::var_os("ALLFOLD_TEST_PREFIX").map(PathBuf::from);
+    if prefix.is_none() {
+        skip("needs an installed build: run it through `cargo xtask test`");
+    }
+    prefix
+}
+
+/// Whether all of `programs` are on the path. Records a skip for the first that is not.
+pub fn have(programs: &[&str]) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = |name: &str| std::env::split_paths(&path).any(|folder| folder.join(name).is_file());
+    let missing = programs.iter().find(|name| !found(name));
+    missing.inspect(|name| skip(&format!("{name} is not installed: run `cargo xtask setup`"))).is_none()
+}
+
+/// Runs `command` and returns its standard output.
+///
+/// # Panics
+/// With both of its outputs, if it fails.
+pub fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}\n{stderr}", output.status);
+    stdout
+}
