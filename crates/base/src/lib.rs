@@ -5,6 +5,7 @@
 mod element;
 mod error;
 mod fp8;
+pub mod reduce;
 mod settings;
 
 pub use element::{DataType, Element, ReduceOp};

@@ -1,0 +1,57 @@
+//! Shields reductions from a thread that flushes subnormals or rounds otherwise, as programs
+//! linked with `-ffast-math` do.
+
+#[cfg(target_arch = "x86_64")]
+mod register {
+    use std::arch::asm;
+
+    /// MXCSR's flush-to-zero, rounding and denormals-are-zero bits.
+    pub(super) const NOT_IEEE: u32 = 0xe040;
+
+    #[inline(always)]
+    pub(super) fn read() -> u32 {
+        let mut mode = 0u32;
+        // SAFETY: stores four bytes in `mode`.
+        unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut mode, options(nostack, preserves_flags)) };
+        mode
+    }
+
+    pub(super) fn write(mode: u32) {
+        // SAFETY: the mode is either the one that Rust assumes or the one that the thread had.
+        unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const mode, options(nostack)) };
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod register {
+    pub(super) const NOT_IEEE: u32 = 0;
+
+    pub(super) fn read() -> u32 {
+        0
+    }
+
+    pub(super) fn write(_: u32) {}
+}
+
+/// Keeps IEEE arithmetic in force until it is dropped.
+pub(super) struct Ieee(u32);
+
+impl Ieee {
+    #[inline(always)]
+    pub(super) fn enter() -> Self {
+        let mode = register::read();
+        if mode & register::NOT_IEEE != 0 {
+            register::write(mode & !register::NOT_IEEE);
+        }
+        Self(mode)
+    }
+}
+
+impl Drop for Ieee {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0 & register::NOT_IEEE != 0 {
+            register::write(self.0);
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! This machine: topology, binding, memory limits, and starting local ranks.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod launch;
+mod memory;
+mod topology;
+
+pub use launch::{Launch, Outcome};
+pub use memory::usable_memory;
+pub use topology::{Core, allowed_cpus, bind_thread, cores, hostname, last_level_cache};
+
+/// The trimmed text of a file of `/proc` or `/sys`, if it is there.
+fn read_text(path: impl AsRef<std::path::Path>) -> Option<String> {
+    Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
+}
