@@ -5,6 +5,7 @@
 mod element;
 mod error;
 mod fp8;
+pub mod library;
 pub mod reduce;
 mod settings;
 

@@ -1,0 +1,178 @@
+//! A listener that lets in only those who know its secret.
+//!
+//! The door speaks first, naming itself, so a caller that reached some other listener never sends
+//! the secret. The caller's answer has a fixed size and must come within [`HANDSHAKE_TIME`].
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use allfold_base::{Context, Result, Settings};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::addr::SocketAddrArg;
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
+};
+
+use crate::card::{Card, MAGIC, VERSION, check_version};
+use crate::descriptor::Socket;
+use crate::interfaces;
+use crate::link::Link;
+use crate::patience::{SLICE, doze};
+
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// The most callers in mid-handshake. When there are that many, each has a tenth of the time.
+const LOBBY_SIZE: usize = 256;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// What a door says first: the magic, its name, and last its version.
+pub(crate) fn greeting(door: u64) -> Vec<u8> {
+    [&MAGIC[..], &door.to_le_bytes(), &VERSION.to_le_bytes()].concat()
+}
+
+/// Who is calling.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hello {
+    pub rank: usize,
+    pub size: usize,
+    /// Tells apart the communicators that are formed through one door.
+    pub purpose: u64,
+}
+
+impl Hello {
+    const BYTES: usize = 16 + 4 * 8;
+
+    pub(crate) fn encode(&self, secret: &[u8; 16]) -> Vec<u8> {
+        let words = [VERSION.into(), self.rank as u64, self.size as u64, self.purpose];
+        [secret, words.map(u64::to_le_bytes).as_flattened()].concat()
+    }
+
+    /// `None` without the secret.
+    fn decode(bytes: &[u8; Self::BYTES], secret: &[u8; 16]) -> Option<Result<Self>> {
+        let (claimed, words) = bytes.split_first_chunk()?;
+        let &[version, rank, size, purpose] = words.as_chunks().0 else { return None };
+        let [version, rank, size, purpose] = [version, rank, size, purpose].map(u64::from_le_bytes);
+        // One wide comparison, whose time does not tell how much was right.
+        (u128::from_ne_bytes(*claimed) == u128::from_ne_bytes(*secret)).then(|| {
+            check_version(version as u16, format_args!("rank {rank}"))?;
+            Ok(Self { rank: rank as usize, size: size as usize, purpose })
+        })
+    }
+}
+
+pub(crate) fn stream_socket(family: AddressFamily) -> Result<Socket, Errno> {
+    net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Socket::new)
+}
+
+/// An abstract name: it is no file, and vanishes with its process.
+pub(crate) fn unix_address(door: u64) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(format!("allfold-{door:016x}").as_bytes())
+}
+
+/// Any user may bind or connect to an abstract name, so both ends ask the kernel who it is.
+pub(crate) fn is_own_user(unix: &Socket) -> bool {
+    sockopt::socket_peercred(unix).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+#[derive(Debug)]
+pub(crate) struct Door {
+    pub card: Card,
+    unix: Socket,
+    tcp: Option<Socket>,
+}
+
+/// Callers that have been greeted and have not yet answered in full.
+#[derive(Default)]
+pub(crate) struct Lobby(Vec<Caller>);
+
+struct Caller {
+    socket: Socket,
+    since: Instant,
+    answer: [u8; Hello::BYTES],
+    received: usize,
+}
+
+impl Door {
+    /// Opens the door that `card` describes, to this node.
+    pub(crate) fn local(card: Card) -> Result<Self> {
+        let unix = unix_address(card.door).and_then(|address| listen(AddressFamily::UNIX, &address));
+        Ok(Self { card, unix: unix.context("listen on a Unix socket")?, tcp: None })
+    }
+
+    /// Opens a new door to all nodes.
+    pub(crate) fn public(settings: &Settings) -> Result<Self> {
+        let mut door = Self::local(Card::random()?)?;
+        door.card.addresses = interfaces::usable(settings)?.iter().map(if_addrs::Interface::ip).collect();
+        let tcp = if door.card.addresses.iter().any(|address| address.is_ipv6()) {
+            listen(AddressFamily::INET6, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)))
+        } else {
+            listen(AddressFamily::INET, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))
+        };
+        let tcp = tcp.context("listen on a TCP port")?;
+        door.card.port =
+            net::getsockname(&tcp).and_then(SocketAddr::try_from).context("find the port")?.port();
+        door.tcp = Some(tcp);
+        Ok(door)
+    }
+
+    /// Waits a moment, and returns the callers that have now given the secret.
+    pub(crate) fn admit(&self, lobby: &mut Lobby) -> Result<Vec<(Hello, Link)>> {
+        let full = lobby.0.len() >= LOBBY_SIZE;
+        let listeners =
+            || [Some((&self.unix, true)), self.tcp.as_ref().map(|tcp| (tcp, false))].into_iter().flatten();
+        let open = listeners().filter(|_| !full).map(|(listener, _)| listener);
+        let sockets = open.chain(lobby.0.iter().map(|caller| &caller.socket));
+        doze(&mut sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect::<Vec<_>>(), SLICE)?;
+        for (listener, is_unix) in listeners() {
+            self.greet(listener, is_unix, lobby)?;
+        }
+        let allowed = if full { HANDSHAKE_TIME / 10 } else { HANDSHAKE_TIME };
+        let mut admitted = Vec::new();
+        for mut caller in std::mem::take(&mut lobby.0) {
+            match net::recv(&caller.socket, &mut caller.answer[caller.received..], RecvFlags::empty()) {
+                Ok((length @ 1.., _)) => caller.received += length,
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                _ => continue,
+            }
+            if caller.received == Hello::BYTES {
+                let hello = Hello::decode(&caller.answer, &self.card.secret).transpose()?;
+                admitted.extend(hello.map(|hello| (hello, Link::new(caller.socket))));
+            } else if caller.since.elapsed() < allowed {
+                lobby.0.push(caller);
+            }
+        }
+        Ok(admitted)
+    }
+
+    fn greet(&self, listener: impl AsFd, is_unix: bool, lobby: &mut Lobby) -> Result<()> {
+        for _ in lobby.0.len()..LOBBY_SIZE {
+            let socket = match net::accept_with(&listener, FLAGS) {
+                Ok(descriptor) => Socket::new(descriptor),
+                Err(cause @ (Errno::MFILE | Errno::NFILE)) => return Err(cause).context("accept a rank"),
+                Err(_) => break,
+            };
+            if (!is_unix || is_own_user(&socket))
+                && net::send(&socket, &greeting(self.card.door), SendFlags::NOSIGNAL).is_ok()
+            {
+                lobby.0.push(Caller {
+                    socket,
+                    since: Instant::now(),
+                    answer: [0; Hello::BYTES],
+                    received: 0,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn listen(family: AddressFamily, address: &impl SocketAddrArg) -> Result<Socket, Errno> {
+    let socket = stream_socket(family)?;
+    if family == AddressFamily::INET6 {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    net::bind(&socket, address)?;
+    net::listen(&socket, i32::MAX)?;
+    Ok(socket)
+}

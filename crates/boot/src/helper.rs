@@ -1,0 +1,118 @@
+//! The process's one helper thread. It sleeps in `epoll` and runs a handler when a descriptor is
+//! ready: a peer's death, news of a failure, or network work that no caller is driving.
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allfold_base::{Context, Result};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+type Handler = Arc<dyn Fn() -> bool + Send + Sync>;
+
+struct Helper {
+    /// The process that the thread runs in. A forked child starts its own.
+    owner: u32,
+    epoll: OwnedFd,
+    handlers: Mutex<HashMap<u64, (RawFd, Handler)>>,
+}
+
+const READY_ONCE: EventFlags = EventFlags::IN.union(EventFlags::ONESHOT);
+
+/// A descriptor that the helper thread is watching. Drop this before closing the descriptor.
+pub struct Watch {
+    helper: Arc<Helper>,
+    key: u64,
+}
+
+/// Runs `handler` on the helper thread when `descriptor` is readable, and again for as long as it
+/// returns true. A handler must not block, and may still be running after its `Watch` is dropped.
+pub fn watch(descriptor: impl AsFd, handler: impl Fn() -> bool + Send + Sync + 'static) -> Result<Watch> {
+    static KEYS: AtomicU64 = AtomicU64::new(0);
+    let (helper, key) = (Helper::get()?, KEYS.fetch_add(1, Relaxed));
+    let mut handlers = helper.handlers();
+    epoll::add(&helper.epoll, &descriptor, EventData::new_u64(key), READY_ONCE).context("watch a peer")?;
+    handlers.insert(key, (descriptor.as_fd().as_raw_fd(), Arc::new(handler)));
+    drop(handlers);
+    Ok(Watch { helper, key })
+}
+
+impl Watch {
+    /// Watches again after the handler has returned false.
+    pub fn resume(&self) {
+        self.helper.arm(self.key);
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        // A forked child shares the parent's epoll instance, and must leave it alone.
+        if self.helper.owner != std::process::id() {
+            return;
+        }
+        let entry = self.helper.handlers().remove(&self.key);
+        if let Some((descriptor, _)) = &entry {
+            // SAFETY: the descriptor outlives its watch.
+            let _ = epoll::delete(&self.helper.epoll, unsafe { BorrowedFd::borrow_raw(*descriptor) });
+        }
+    }
+}
+
+impl Helper {
+    fn get() -> Result<Arc<Self>> {
+        static HELPER: Mutex<Option<Arc<Helper>>> = Mutex::new(None);
+        let mut slot = HELPER.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(helper) = slot.as_ref().filter(|helper| helper.owner == std::process::id()) {
+            return Ok(helper.clone());
+        }
+        let epoll = epoll::create(CreateFlags::CLOEXEC).context("create the helper thread's epoll")?;
+        let helper = Arc::new(Self { owner: std::process::id(), epoll, handlers: Mutex::default() });
+        let served = helper.clone();
+        spawn_without_signals("allfold-helper", move || served.serve())?;
+        Ok(slot.insert(helper).clone())
+    }
+
+    fn handlers(&self) -> MutexGuard<'_, HashMap<u64, (RawFd, Handler)>> {
+        self.handlers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn arm(&self, key: u64) {
+        if let Some((descriptor, _)) = self.handlers().get(&key) {
+            // SAFETY: the descriptor is open while it is in the table, which is locked.
+            let descriptor = unsafe { BorrowedFd::borrow_raw(*descriptor) };
+            let _ = epoll::modify(&self.epoll, descriptor, EventData::new_u64(key), READY_ONCE);
+        }
+    }
+
+    fn serve(&self) {
+        let mut events = [MaybeUninit::uninit(); 32];
+        loop {
+            let Ok((ready, _)) =
+                epoll::wait(&self.epoll, &mut events, None).inspect_err(|_| std::thread::yield_now())
+            else {
+                continue;
+            };
+            for key in ready.iter().map(|event| event.data.u64()) {
+                let handler = self.handlers().get(&key).map(|(_, handler)| handler.clone());
+                if handler.is_some_and(|handler| handler()) {
+                    self.arm(key);
+                }
+            }
+        }
+    }
+}
+
+/// Starts a thread that none of the application's signals are delivered to.
+pub(crate) fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    // SAFETY: the sets are plain data that these calls fill; the mask is put back as it was.
+    unsafe {
+        let (mut all, mut previous) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
+        let started = std::thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &previous, std::ptr::null_mut());
+        started.map(drop).context("start a thread")
+    }
+}

@@ -1,0 +1,157 @@
+//! From cards to a connected group of ranks.
+
+use std::sync::Arc;
+
+use allfold_base::{Error, Result, Settings, ensure};
+
+use crate::card::{Card, digest};
+use crate::door::{Door, Hello};
+use crate::mesh::callees;
+use crate::topology::Member;
+use crate::{Group, Mesh, Patience, Topology, decode, encode};
+
+/// The most ranks in a communicator.
+const MAX_RANKS: usize = 1 << 24;
+
+/// Fails unless `rank` can be one of `size`.
+pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
+    ensure!(
+        (1..=MAX_RANKS).contains(&size),
+        InvalidArgument,
+        "a communicator has 1 to {MAX_RANKS} ranks, not {size}"
+    );
+    ensure!(rank < size, InvalidArgument, "there is no rank {rank} in a communicator of {size}");
+    Ok(())
+}
+
+/// A rank whose door is open, and that has yet to learn the others' cards.
+#[derive(Debug)]
+pub struct Applicant {
+    door: Arc<Door>,
+    purpose: u64,
+}
+
+impl Applicant {
+    /// Opens a door to this node, or with `network` to all.
+    pub fn new(settings: &Settings, network: bool) -> Result<Self> {
+        let door = if network { Door::public(settings) } else { Door::local(Card::random()?) };
+        Ok(Self { door: Arc::new(door?), purpose: 0 })
+    }
+
+    /// What the other ranks need to know.
+    pub fn card(&self) -> &Card {
+        &self.door.card
+    }
+
+    /// Connects to the others. `card_of` is asked about log P ranks.
+    pub fn join<'a>(
+        self,
+        rank: usize,
+        size: usize,
+        card_of: impl FnMut(usize) -> Result<Card>,
+        settings: &Settings,
+        patience: &'a Patience<'a>,
+    ) -> Result<Job<'a>> {
+        check_place(rank, size)?;
+        let cards = callees(rank, size).map(card_of).collect::<Result<Vec<Card>>>()?;
+        let mesh = Mesh::connect(Hello { rank, size, purpose: self.purpose }, &self.door, &cards, patience)?;
+        let own = Member::this(self.card().clone(), mesh.working_address(), settings);
+        let members = mesh.all_gather(encode(&own), patience)?;
+        let members = members.iter().map(|bytes| decode(bytes)).collect::<Result<Vec<Member>>>()?;
+        let topology = Topology::new(rank, &members, settings).inspect_err(|cause| mesh.fail(cause))?;
+        let doors = if members.iter().all(|member| member.card.node == own.card.node) {
+            Doors::Derived(members[0].card.clone())
+        } else {
+            Doors::Kept(self.door, members.into_iter().map(|member| member.card).collect())
+        };
+        let regroup = Regroup { rank, size, purpose: self.purpose, doors };
+        Ok(Job { topology: Arc::new(topology), mesh, regroup, patience })
+    }
+}
+
+/// Ranks that are connected, and are setting up a communicator.
+pub struct Job<'a> {
+    /// Where the ranks are.
+    pub topology: Arc<Topology>,
+    /// The control connections.
+    pub mesh: Mesh,
+    /// How they can meet again.
+    pub regroup: Regroup,
+    patience: &'a Patience<'a>,
+}
+
+impl Group for Job<'_> {
+    fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    fn all_gather(&self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.mesh.all_gather(mine, self.patience)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.mesh.check()?;
+        self.patience.check(|| "the other ranks of this node".into())
+    }
+
+    fn fail(&self, cause: &Error) {
+        self.mesh.fail(cause);
+    }
+}
+
+/// How some of a job's ranks can form another job with no help from the rest, who may be dead.
+#[derive(Clone, Debug)]
+pub struct Regroup {
+    rank: usize,
+    size: usize,
+    purpose: u64,
+    doors: Doors,
+}
+
+#[derive(Clone, Debug)]
+enum Doors {
+    /// On one node nothing need stay open: each rank works out all doors from one card.
+    Derived(Card),
+    /// Ports cannot be worked out, so this rank's door stays, though nobody is let in meanwhile.
+    Kept(Arc<Door>, Arc<[Card]>),
+}
+
+impl Regroup {
+    /// For ranks of one node that have each been given `card`.
+    pub(crate) fn on_one_node(rank: usize, size: usize, card: Card) -> Self {
+        Self { rank, size, purpose: 0, doors: Doors::Derived(card) }
+    }
+
+    /// Whether the ranks are on several machines, so that doors must be open to the network.
+    pub fn spans_machines(&self) -> bool {
+        matches!(self.doors, Doors::Kept(..))
+    }
+
+    /// Forms a job of all ranks but `excluded`, in their old order.
+    pub fn without<'a>(
+        &self,
+        excluded: &[usize],
+        settings: &Settings,
+        patience: &'a Patience<'a>,
+    ) -> Result<Job<'a>> {
+        check_place(self.rank, self.size)?;
+        let mut staying = vec![true; self.size];
+        for &rank in excluded {
+            check_place(rank, self.size)?;
+            ensure!(rank != self.rank, InvalidArgument, "rank {rank} is excluded, so it must not take part");
+            staying[rank] = false;
+        }
+        let survivors: Vec<usize> = (0..self.size).filter(|&rank| staying[rank]).collect();
+        let purpose = digest((self.purpose, &survivors));
+        let door = match &self.doors {
+            Doors::Derived(card) => Arc::new(Door::local(card.derived(purpose, self.rank))?),
+            Doors::Kept(door, _) => door.clone(),
+        };
+        let card_of = |rank: usize| match &self.doors {
+            Doors::Derived(card) => Ok(card.derived(purpose, survivors[rank])),
+            Doors::Kept(_, cards) => Ok(cards[survivors[rank]].clone()),
+        };
+        let rank = survivors.partition_point(|&other| other < self.rank);
+        Applicant { door, purpose }.join(rank, survivors.len(), card_of, settings, patience)
+    }
+}

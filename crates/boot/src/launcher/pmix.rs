@@ -1,0 +1,176 @@
+//! PMIx, loaded at run time.
+//!
+//! No call here passes an array of `pmix_info_t`, and a value is only ever handed over by pointer.
+//! Nothing therefore depends on the sizes of those structs, which PMIx 3 changed.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+
+use allfold_base::{Result, ensure, error, function_table};
+
+use super::{Store, variable};
+use crate::patience::SLICE;
+use crate::{Patience, at_exit};
+
+const KEY: &CStr = c"allfold.card";
+const JOB_SIZE: &CStr = c"pmix.job.size";
+const RANK_WILDCARD: u32 = u32::MAX - 1;
+const SCOPE_GLOBAL: u8 = 3;
+const TYPE_STRING: u16 = 3;
+const TYPE_UINT32: u16 = 14;
+/// A non-blocking call has finished at once, and will not call back.
+const OPERATION_SUCCEEDED: c_int = -157;
+
+/// Slurm's plug-in and distributions put the library in these places, outside the loader's path.
+const LIBRARIES: &[&str] =
+    &["libpmix.so.2", "/usr/lib64/pmix/lib/libpmix.so.2", "/opt/pmix/lib/libpmix.so.2"];
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Proc {
+    namespace: [c_char; 256],
+    rank: u32,
+}
+
+/// The start of a `pmix_value_t`, which is the same in every version.
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+union Data {
+    string: *mut c_char,
+    uint32: u32,
+    /// As large as the union has ever been.
+    _largest: [usize; 3],
+}
+
+type Callback = extern "C" fn(c_int, *mut c_void);
+
+function_table! {
+    struct Api {
+        fn PMIx_Init(own: *mut Proc, info: *const c_void, count: usize) -> c_int;
+        fn PMIx_Finalize(info: *const c_void, count: usize) -> c_int;
+        fn PMIx_Put(scope: u8, key: *const c_char, value: *mut Value) -> c_int;
+        fn PMIx_Commit() -> c_int;
+        fn PMIx_Fence_nb(procs: *const Proc, proc_count: usize, info: *const c_void, count: usize, done: Callback, data: *mut c_void) -> c_int;
+        fn PMIx_Get(owner: *const Proc, key: *const c_char, info: *const c_void, count: usize, value: *mut *mut Value) -> c_int;
+        fn PMIx_Error_string(status: c_int) -> *const c_char;
+    }
+}
+
+static CLIENT: OnceLock<Result<Client>> = OnceLock::new();
+
+pub(super) struct Client {
+    api: Api,
+    own: Proc,
+    size: usize,
+}
+
+impl Client {
+    pub(super) fn get() -> Result<&'static Self> {
+        CLIENT.get_or_init(Self::open).as_ref().map_err(Clone::clone)
+    }
+
+    fn open() -> Result<Self> {
+        let chosen = variable("ALLFOLD_PMIX");
+        let names = chosen.as_deref().map_or(LIBRARIES.to_vec(), |path| vec![path]);
+        // SAFETY: the table follows pmix.h.
+        let api = unsafe { Api::load(&names) }.map_err(|cause| {
+            error!(
+                Unavailable,
+                "the launcher speaks PMIx, but {cause}. Install libpmix2 (Debian) or pmix (RHEL), set \
+                 ALLFOLD_PMIX to the library's path, or use `srun --mpi=pmi2`"
+            )
+        })?;
+        let mut client = Self { api, own: Proc { namespace: [0; 256], rank: 0 }, size: 0 };
+        // SAFETY: `own` is writable, and the array of options is empty.
+        let status = unsafe { (client.api.PMIx_Init)(&mut client.own, ptr::null(), 0) };
+        client.check("PMIx_Init", status)?;
+        // Launchers take an exit without this for a crash. PMIx counts, so an MPI beside us is unharmed.
+        at_exit(|| {
+            if let Some(Ok(client)) = CLIENT.get() {
+                // SAFETY: pairs with the `PMIx_Init` above.
+                unsafe { (client.api.PMIx_Finalize)(ptr::null(), 0) };
+            }
+        });
+        // SAFETY: `read` has checked that the union holds this field.
+        client.size =
+            client.read(RANK_WILDCARD, JOB_SIZE, TYPE_UINT32, |data| unsafe { (*data).uint32 })? as usize;
+        Ok(client)
+    }
+
+    fn check(&self, call: &str, status: c_int) -> Result<()> {
+        // SAFETY: PMIx returns a static string for any status.
+        let reason = || unsafe { CStr::from_ptr((self.api.PMIx_Error_string)(status)) }.to_string_lossy();
+        ensure!(status == 0, System, "{call} failed: {}", reason());
+        Ok(())
+    }
+
+    fn read<T>(&self, rank: u32, key: &CStr, kind: u16, take: impl FnOnce(*const Data) -> T) -> Result<T> {
+        let (owner, mut value) = (Proc { rank, ..self.own }, ptr::null_mut());
+        // SAFETY: all pointers are valid for the call.
+        let status = unsafe { (self.api.PMIx_Get)(&owner, key.as_ptr(), ptr::null(), 0, &mut value) };
+        self.check(&format!("PMIx_Get of {key:?}"), status)?;
+        // SAFETY: on success `value` is a value from `malloc` that is now ours.
+        unsafe {
+            let taken = ((*value).kind == kind).then(|| take(&raw const (*value).data));
+            libc::free(value.cast());
+            taken.ok_or_else(|| error!(System, "PMIx gave {key:?} an unexpected type"))
+        }
+    }
+
+    /// A barrier that collects nothing: each rank then fetches just the cards that it needs.
+    fn fence(&self, patience: &Patience<'_>) -> Result<()> {
+        extern "C" fn done(status: c_int, sender: *mut c_void) {
+            // SAFETY: `fence` gave this box to PMIx, which calls back once.
+            let _ = unsafe { Box::from_raw(sender.cast::<Sender<c_int>>()) }.send(status);
+        }
+        let (sender, receiver) = channel::<c_int>();
+        let (all, sender) = (Proc { rank: RANK_WILDCARD, ..self.own }, Box::into_raw(Box::new(sender)));
+        // SAFETY: PMIx copies `all`, and passes `sender` to `done`.
+        match unsafe { (self.api.PMIx_Fence_nb)(&all, 1, ptr::null(), 0, done, sender.cast()) } {
+            0 => {}
+            OPERATION_SUCCEEDED => done(0, sender.cast()),
+            status => done(status, sender.cast()),
+        }
+        loop {
+            match receiver.recv_timeout(SLICE) {
+                Err(RecvTimeoutError::Timeout) => {
+                    patience.check(|| "the launcher, which waits for every rank to start".into())?
+                }
+                status => return self.check("PMIx_Fence", status.unwrap_or(-1)),
+            }
+        }
+    }
+}
+
+impl Store for Client {
+    fn place(&self) -> (usize, usize) {
+        (self.own.rank as usize, self.size)
+    }
+
+    fn publish(&self, card: &str, patience: &Patience<'_>) -> Result<()> {
+        let card = CString::new(card).map_err(|cause| error!(Internal, "{cause}"))?;
+        let mut value = Value { kind: TYPE_STRING, data: Data { string: card.as_ptr().cast_mut() } };
+        // SAFETY: PMIx copies the string and does not change it.
+        self.check("PMIx_Put", unsafe { (self.api.PMIx_Put)(SCOPE_GLOBAL, KEY.as_ptr(), &mut value) })?;
+        // SAFETY: it takes no arguments.
+        self.check("PMIx_Commit", unsafe { (self.api.PMIx_Commit)() })?;
+        self.fence(patience)
+    }
+
+    fn look_up(&self, rank: usize, _: &Patience<'_>) -> Result<String> {
+        // SAFETY: `read` has checked that the union holds a string, which is from `malloc` and ours.
+        self.read(rank as u32, KEY, TYPE_STRING, |data| unsafe {
+            let string = (*data).string;
+            let card = CStr::from_ptr(string).to_string_lossy().into_owned();
+            libc::free(string.cast());
+            card
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! How long start-up waits, and what it says meanwhile.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use allfold_base::{Context, Result, Settings, ensure};
+use rustix::event::{PollFd, Timespec, poll};
+use rustix::io::Errno;
+
+/// How often a wait for a late rank says so.
+pub const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+/// The longest that start-up sleeps before it looks at its [`Patience`] again.
+pub(crate) const SLICE: Duration = Duration::from_millis(50);
+
+/// The limit on one rank's start-up.
+#[derive(Debug)]
+pub struct Patience<'a> {
+    started: Instant,
+    limit: Duration,
+    cancel: Option<&'a AtomicBool>,
+    warnings: AtomicU64,
+}
+
+impl<'a> Patience<'a> {
+    /// Starts the clock. Setting `cancel` ends the start-up from another thread.
+    pub fn new(settings: &Settings, cancel: Option<&'a AtomicBool>) -> Self {
+        Self {
+            started: Instant::now(),
+            limit: settings.startup_timeout(),
+            cancel,
+            warnings: AtomicU64::new(0),
+        }
+    }
+
+    /// Fails if it is time to give up on `awaited`, and otherwise warns once a minute.
+    pub fn check(&self, awaited: impl FnOnce() -> String) -> Result<()> {
+        ensure!(!self.cancel.is_some_and(|cancel| cancel.load(Relaxed)), Aborted, "start-up was aborted");
+        let waited = self.started.elapsed();
+        let limit = self.limit.as_secs_f64();
+        ensure!(
+            waited < self.limit,
+            Timeout,
+            "start-up gave up on {} after {limit} s (ALLFOLD_TIMEOUT)",
+            awaited()
+        );
+        let due = waited.as_secs() / WARNING_INTERVAL.as_secs();
+        if self.warnings.fetch_max(due, Relaxed) < due {
+            tracing::warn!(target: "allfold", "start-up has waited {} s for {}", waited.as_secs(), awaited());
+        }
+        Ok(())
+    }
+}
+
+/// Sleeps until one of `descriptors` is ready, for at most `timeout`.
+pub(crate) fn doze(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<()> {
+    match poll(descriptors, Timespec::try_from(timeout).ok().as_ref()) {
+        Err(Errno::INTR) => Ok(()),
+        polled => polled.map(drop).context("wait on a socket"),
+    }
+}
+
+/// "rank 3", or "rank 3, rank 5 and 12 more".
+pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    let mut ranks = ranks.into_iter();
+    let named: Vec<String> = ranks.by_ref().take(8).map(|rank| format!("rank {rank}")).collect();
+    match ranks.count() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
+}

@@ -1,0 +1,177 @@
+//! Where the ranks of a communicator are.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use allfold_base::{ReduceOrder, Result, Settings, TransportChoice, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::card::{Card, this_kernel};
+use crate::interfaces;
+
+/// What a rank tells all others about itself.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub card: Card,
+    host: String,
+    kernel: u64,
+    process: u32,
+    /// Its affinity mask, as first and last CPUs of runs.
+    cpus: Vec<(usize, usize)>,
+    /// An address through which it has reached another node.
+    address: Option<IpAddr>,
+    /// Settings on which all must agree.
+    forces_network: bool,
+    allows_any_order: bool,
+}
+
+impl Member {
+    pub(crate) fn this(card: Card, address: Option<IpAddr>, settings: &Settings) -> Self {
+        let cpus = allfold_host::allowed_cpus();
+        Self {
+            card,
+            host: allfold_host::hostname(),
+            kernel: this_kernel(),
+            process: std::process::id(),
+            cpus: cpus.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect(),
+            address,
+            forces_network: settings.transport == TransportChoice::Ucx,
+            allows_any_order: settings.reduce_order == ReduceOrder::Any,
+        }
+    }
+}
+
+/// The ranks of a communicator, grouped into nodes that share memory.
+#[derive(Debug)]
+pub struct Topology {
+    rank: usize,
+    /// By rank. Nodes are numbered in the order of their first ranks.
+    nodes: Vec<u32>,
+    /// By node.
+    hosts: Vec<String>,
+    local_ranks: Vec<usize>,
+    /// By local rank.
+    processes: Vec<u32>,
+    crowded: bool,
+    interface: Option<String>,
+}
+
+impl Topology {
+    pub(crate) fn new(rank: usize, members: &[Member], settings: &Settings) -> Result<Self> {
+        let (first, own) = (&members[0], &members[rank]);
+        let (mut numbers, mut hosts, mut nodes) = (HashMap::new(), Vec::new(), Vec::new());
+        for (other, member) in members.iter().enumerate() {
+            let same = member.forces_network == first.forces_network;
+            ensure!(same, Mismatch, "rank 0 and rank {other} have different ALLFOLD_TRANSPORT");
+            let same = member.allows_any_order == first.allows_any_order;
+            ensure!(same, Mismatch, "rank 0 and rank {other} have different ALLFOLD_REDUCE_ORDER");
+            let key = (member.card.node, member.forces_network.then_some(other));
+            nodes.push(*numbers.entry(key).or_insert_with(|| {
+                hosts.push(member.host.clone());
+                hosts.len() as u32 - 1
+            }));
+        }
+        let local_ranks: Vec<usize> =
+            (0..members.len()).filter(|&other| nodes[other] == nodes[rank]).collect();
+        let rivals = || members.iter().filter(|member| member.kernel == own.kernel);
+        let cpus: BTreeSet<usize> =
+            rivals().flat_map(|member| &member.cpus).flat_map(|&(a, b)| a..=b).collect();
+        // All ranks prefer the network that the first of them used, so that they pick the same one.
+        let used = [members.iter().find_map(|member| member.address), own.address];
+        let interface = match used {
+            [None, _] => Some("lo".to_owned()),
+            _ => {
+                let all = interfaces::usable(settings)?;
+                let reaching = |address| all.iter().find(|interface| interfaces::reaches(interface, address));
+                used.into_iter().flatten().find_map(reaching).map(|interface| interface.name.clone())
+            }
+        };
+        let processes = local_ranks.iter().map(|&other| members[other].process).collect();
+        Ok(Self {
+            rank,
+            nodes,
+            hosts,
+            local_ranks,
+            processes,
+            crowded: rivals().count() > cpus.len(),
+            interface,
+        })
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Every rank's node. Nodes are numbered in the order of their first ranks.
+    pub fn nodes(&self) -> &[u32] {
+        &self.nodes
+    }
+
+    /// The node that `rank` is on.
+    pub fn node_of(&self, rank: usize) -> usize {
+        self.nodes[rank] as usize
+    }
+
+    /// How many nodes there are.
+    pub fn node_count(&self) -> usize {
+        self.hosts.len()
+    }
+
+    /// The name of the host that `rank` is on.
+    pub fn host_of(&self, rank: usize) -> &str {
+        &self.hosts[self.node_of(rank)]
+    }
+
+    /// "rank 3 on node7".
+    pub fn describe(&self, rank: usize) -> String {
+        format!("rank {rank} on {}", self.host_of(rank))
+    }
+
+    /// The ranks of this node, in order.
+    pub fn local_ranks(&self) -> &[usize] {
+        &self.local_ranks
+    }
+
+    /// How many ranks this node has.
+    pub fn local_size(&self) -> usize {
+        self.local_ranks.len()
+    }
+
+    /// This rank's place among those of its node.
+    pub fn local_rank(&self) -> usize {
+        self.local_ranks.partition_point(|&other| other < self.rank)
+    }
+
+    /// The place of `rank` among the ranks of this node, if it is one of them.
+    pub fn local_index(&self, rank: usize) -> Option<usize> {
+        self.local_ranks.binary_search(&rank).ok()
+    }
+
+    /// The process id of each rank of this node.
+    pub fn local_processes(&self) -> &[u32] {
+        &self.processes
+    }
+
+    /// Whether `rank` shares this rank's node and address space.
+    pub fn same_process(&self, rank: usize) -> bool {
+        self.local_index(rank).is_some_and(|index| self.processes[index] == std::process::id())
+    }
+
+    /// Whether the ranks on this machine outnumber the CPUs that they may use.
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    /// The network interface that is known to reach the other nodes.
+    pub fn interface(&self) -> Option<&str> {
+        self.interface.as_deref()
+    }
+}
