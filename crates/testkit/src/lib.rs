@@ -1,5 +1,7 @@
 //! What the tests share: recorded skips, and the places that `cargo xtask` prepares.
 
+pub mod gpu;
+
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::path::{Path, PathBuf};

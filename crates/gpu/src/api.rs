@@ -1,0 +1,301 @@
+//! The one table of functions and constants that serves both the CUDA driver and the HIP runtime.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fmt;
+use std::sync::OnceLock;
+
+use allfold_base::{Error, ErrorKind, Result, error};
+use libloading::Library;
+
+use crate::library;
+
+/// Whose runtime drives a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Vendor {
+    /// NVIDIA's.
+    Cuda,
+    /// AMD's.
+    Hip,
+}
+
+impl Vendor {
+    pub(crate) fn pick<T>(self, cuda: T, hip: T) -> T {
+        if self == Self::Cuda { cuda } else { hip }
+    }
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.pick("CUDA", "HIP"))
+    }
+}
+
+/// Any opaque pointer of the runtime's.
+pub(crate) type Handle = *mut c_void;
+/// Passed by value.
+pub(crate) type IpcHandle = ByValue<64>;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct ByValue<const N: usize>(pub [u8; N]);
+
+/// An entry of a table: the symbol's name, and its address unless the vendor has no such function.
+#[derive(Clone, Copy)]
+pub(crate) struct Function<F> {
+    pub name: &'static str,
+    pub address: Option<F>,
+}
+
+impl<F: Copy> Function<F> {
+    /// An empty name stands for no function, and a leading `?` for one that old releases lack.
+    ///
+    /// # Safety
+    /// `F` must be the function's type, and `library` must never be unloaded.
+    pub(crate) unsafe fn resolve(library: &Library, name: &'static str) -> Result<Self> {
+        let bare = name.trim_start_matches('?');
+        // SAFETY: the caller vouches for the type.
+        let address = unsafe { library.get::<F>(bare.as_bytes()) }.ok().map(|symbol| *symbol);
+        if address.is_none() && name.starts_with(char::is_alphabetic) {
+            return Err(error!(Unsupported, "{name} is missing: allfold needs CUDA 12 or ROCm 6, or later"));
+        }
+        Ok(Self { name: bare, address })
+    }
+}
+
+/// Declares a struct of [`Function`]s from lines of `field: "CUDA name" "HIP name" (arguments) -> result;`.
+macro_rules! functions {
+    ($table:ident { $($field:ident: $cuda:literal $hip:literal ($($argument:ty),*) -> $result:ty;)* }) => {
+        pub(crate) struct $table {
+            $(pub $field: $crate::api::Function<unsafe extern "C" fn($($argument),*) -> $result>,)*
+        }
+
+        impl $table {
+            /// Each function's two names, and the sizes of its arguments.
+            #[cfg(test)]
+            #[allow(dead_code, reason = "the compilers' headers are not at hand for every table")]
+            const SHAPES: &[([&str; 2], &[usize])] = &[$(([$cuda, $hip], &[$(size_of::<$argument>()),*])),*];
+
+            fn resolve(library: &'static Library, vendor: Vendor) -> Result<Self> {
+                // SAFETY: the types are those of the vendors' headers, and the library is static.
+                unsafe { Ok(Self { $($field: $crate::api::Function::resolve(library, vendor.pick($cuda, $hip))?,)* }) }
+            }
+        }
+    };
+}
+pub(crate) use functions;
+
+functions!(Functions {
+    init: "cuInit" "hipInit" (c_uint) -> c_int;
+    version: "cuDriverGetVersion" "hipRuntimeGetVersion" (*mut c_int) -> c_int;
+    cuda_error_text: "cuGetErrorString" "" (c_int, *mut *const c_char) -> c_int;
+    hip_error_text: "" "hipGetErrorString" (c_int) -> *const c_char;
+    hip_clear_error: "" "hipGetLastError" () -> c_int;
+    device_count: "cuDeviceGetCount" "hipGetDeviceCount" (*mut c_int) -> c_int;
+    device_name: "cuDeviceGetName" "hipDeviceGetName" (*mut u8, c_int, c_int) -> c_int;
+    device_uuid: "cuDeviceGetUuid_v2" "hipDeviceGetUuid" (*mut [u8; 16], c_int) -> c_int;
+    attribute: "cuDeviceGetAttribute" "hipDeviceGetAttribute" (*mut c_int, c_int, c_int) -> c_int;
+    hip_properties: "" "hipGetDevicePropertiesR0600" (*mut c_void, c_int) -> c_int;
+    current_device: "cuCtxGetDevice" "hipGetDevice" (*mut c_int) -> c_int;
+    hip_set_device: "" "hipSetDevice" (c_int) -> c_int;
+    cuda_primary: "cuDevicePrimaryCtxRetain" "" (*mut Handle, c_int) -> c_int;
+    cuda_current: "cuCtxGetCurrent" "" (*mut Handle) -> c_int;
+    cuda_set_current: "cuCtxSetCurrent" "" (Handle) -> c_int;
+    cuda_enable_peer: "cuCtxEnablePeerAccess" "" (Handle, c_uint) -> c_int;
+    hip_enable_peer: "" "hipDeviceEnablePeerAccess" (c_int, c_uint) -> c_int;
+
+    memory_info: "cuMemGetInfo_v2" "hipMemGetInfo" (*mut usize, *mut usize) -> c_int;
+    allocate: "cuMemAlloc_v2" "hipMalloc" (*mut u64, usize) -> c_int;
+    hip_allocate_with: "" "hipExtMallocWithFlags" (*mut u64, usize, c_uint) -> c_int;
+    free: "cuMemFree_v2" "hipFree" (u64) -> c_int;
+    address_range: "cuMemGetAddressRange_v2" "hipMemGetAddressRange" (*mut u64, *mut usize, u64) -> c_int;
+    pin: "cuMemHostRegister_v2" "hipHostRegister" (*mut u8, usize, c_uint) -> c_int;
+    unpin: "cuMemHostUnregister" "hipHostUnregister" (*mut u8) -> c_int;
+    pinned_address: "cuMemHostGetDevicePointer_v2" "hipHostGetDevicePointer" (*mut u64, *mut u8, c_uint) -> c_int;
+    export: "cuIpcGetMemHandle" "hipIpcGetMemHandle" (*mut IpcHandle, u64) -> c_int;
+    import: "cuIpcOpenMemHandle_v2" "hipIpcOpenMemHandle" (*mut u64, IpcHandle, c_uint) -> c_int;
+    close_import: "cuIpcCloseMemHandle" "hipIpcCloseMemHandle" (u64) -> c_int;
+    cuda_copy: "cuMemcpyAsync" "" (u64, u64, usize, Handle) -> c_int;
+    hip_copy: "" "hipMemcpyAsync" (u64, u64, usize, c_int, Handle) -> c_int;
+    fill: "cuMemsetD8Async" "hipMemsetD8Async" (u64, u8, usize, Handle) -> c_int;
+
+    stream_create: "cuStreamCreate" "hipStreamCreateWithFlags" (*mut Handle, c_uint) -> c_int;
+    stream_destroy: "cuStreamDestroy_v2" "hipStreamDestroy" (Handle) -> c_int;
+    stream_synchronize: "cuStreamSynchronize" "hipStreamSynchronize" (Handle) -> c_int;
+    stream_wait_event: "cuStreamWaitEvent" "hipStreamWaitEvent" (Handle, Handle, c_uint) -> c_int;
+    write_value: "cuStreamWriteValue32_v2" "hipStreamWriteValue32" (Handle, u64, u32, c_uint) -> c_int;
+    cuda_wait_value: "cuStreamWaitValue32_v2" "" (Handle, u64, u32, c_uint) -> c_int;
+    hip_wait_value: "" "hipStreamWaitValue32" (Handle, u64, u32, c_uint, u32) -> c_int;
+    event_create: "cuEventCreate" "hipEventCreateWithFlags" (*mut Handle, c_uint) -> c_int;
+    event_destroy: "cuEventDestroy_v2" "hipEventDestroy" (Handle) -> c_int;
+    event_record: "cuEventRecord" "hipEventRecord" (Handle, Handle) -> c_int;
+    event_record_with: "cuEventRecordWithFlags" "?hipEventRecordWithFlags" (Handle, Handle, c_uint) -> c_int;
+    event_synchronize: "cuEventSynchronize" "hipEventSynchronize" (Handle) -> c_int;
+
+    capture_begin: "cuStreamBeginCapture_v2" "hipStreamBeginCapture" (Handle, c_int) -> c_int;
+    capture_end: "cuStreamEndCapture" "hipStreamEndCapture" (Handle, *mut Handle) -> c_int;
+    capture_info: "cuStreamGetCaptureInfo_v2" "hipStreamGetCaptureInfo_v2"
+        (Handle, *mut c_int, *mut u64, *mut Handle, *mut Handle, *mut usize) -> c_int;
+    graph_instantiate: "cuGraphInstantiateWithFlags" "hipGraphInstantiateWithFlags" (*mut Handle, Handle, u64) -> c_int;
+    graph_destroy: "cuGraphDestroy" "hipGraphDestroy" (Handle) -> c_int;
+    graph_launch: "cuGraphLaunch" "hipGraphLaunch" (Handle, Handle) -> c_int;
+    graph_instance_destroy: "cuGraphExecDestroy" "hipGraphExecDestroy" (Handle) -> c_int;
+
+    module_load: "cuModuleLoadData" "hipModuleLoadData" (*mut Handle, *const u8) -> c_int;
+    module_unload: "cuModuleUnload" "hipModuleUnload" (Handle) -> c_int;
+    module_kernel: "cuModuleGetFunction" "hipModuleGetFunction" (*mut Handle, Handle, *const c_char) -> c_int;
+    launch: "cuLaunchKernel" "hipModuleLaunchKernel"
+        (Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut Handle, *mut Handle) -> c_int;
+});
+
+/// Declares constants from lines of `NAME: "CUDA expression" = value, "HIP expression" = value;`.
+macro_rules! constants {
+    ($($name:ident: $cuda:literal = $cuda_value:literal, $hip:literal = $hip_value:literal;)*) => {
+        $(pub(crate) const $name: [c_int; 2] = [$cuda_value, $hip_value];)*
+        #[cfg(test)]
+        const CONSTANTS: &[([&str; 2], [c_int; 2])] = &[$(([$cuda, $hip], $name)),*];
+    };
+}
+
+constants! {
+    OUT_OF_MEMORY: "CUDA_ERROR_OUT_OF_MEMORY" = 2, "hipErrorOutOfMemory" = 2;
+    PEER_ENABLED: "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED" = 704, "hipErrorPeerAccessAlreadyEnabled" = 704;
+    PROCESSORS: "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT" = 16, "hipDeviceAttributeMultiprocessorCount" = 63;
+    MAX_THREADS: "CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK" = 1, "hipDeviceAttributeMaxThreadsPerBlock" = 56;
+    CUDA_MAJOR: "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR" = 75, "" = 0;
+    CUDA_MINOR: "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR" = 76, "" = 0;
+    CUDA_MPS: "CU_DEVICE_ATTRIBUTE_MPS_ENABLED" = 133, "" = 0;
+    HIP_PROPERTIES_SIZE: "" = 0, "sizeof(hipDeviceProp_tR0600)" = 1472;
+    HIP_ARCHITECTURE_OFFSET: "" = 0, "offsetof(hipDeviceProp_tR0600, gcnArchName)" = 1160;
+    HIP_UNCACHED: "" = 0, "hipDeviceMallocUncached" = 3;
+    HIP_COPY_DEFAULT: "" = 0, "hipMemcpyDefault" = 4;
+    PIN_EVERYWHERE: "CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP" = 3,
+        "hipHostRegisterPortable | hipHostRegisterMapped" = 3;
+    IMPORT_ENABLES_PEER: "CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS" = 1, "hipIpcMemLazyEnablePeerAccess" = 1;
+    NON_BLOCKING: "CU_STREAM_NON_BLOCKING" = 1, "hipStreamNonBlocking" = 1;
+    WAIT_EQUAL: "CU_STREAM_WAIT_VALUE_EQ" = 1, "hipStreamWaitValueEq" = 1;
+    NO_TIMING: "CU_EVENT_DISABLE_TIMING" = 2, "hipEventDisableTiming" = 2;
+    RECORD_EXTERNAL: "CU_EVENT_RECORD_EXTERNAL" = 1, "hipEventRecordExternal" = 1;
+    WAIT_EXTERNAL: "CU_EVENT_WAIT_EXTERNAL" = 1, "hipEventWaitExternal" = 1;
+    CAPTURE_THREAD_LOCAL: "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL" = 1, "hipStreamCaptureModeThreadLocal" = 1;
+    NOT_CAPTURING: "CU_STREAM_CAPTURE_STATUS_NONE" = 0, "hipStreamCaptureStatusNone" = 0;
+}
+
+/// Calls a function of the table and turns its status into a `Result`. Needs an `unsafe` block.
+macro_rules! call {
+    ($api:expr, $field:ident($($argument:expr),* $(,)?)) => {{
+        let function = $api.functions.$field;
+        $api.check(function.name, function.address.expect("this vendor has the function")($($argument),*))
+    }};
+}
+pub(crate) use call;
+
+/// A vendor's runtime, loaded and initialised.
+pub(crate) struct Api {
+    pub vendor: Vendor,
+    pub functions: Functions,
+}
+
+impl Api {
+    /// Fails with `Unavailable` where the runtime or a GPU for it is missing.
+    pub(crate) fn get(vendor: Vendor) -> Result<&'static Self> {
+        static LOADED: [OnceLock<Result<Api>>; 2] = [const { OnceLock::new() }; 2];
+        let start = || {
+            let api = Self { vendor, functions: Functions::resolve(library::runtime(vendor)?, vendor)? };
+            // SAFETY: no pointers are involved.
+            let started = unsafe { call!(api, init(0)) };
+            started
+                .map(|()| api)
+                .map_err(|cause| error!(Unavailable, "{vendor} finds no usable GPU: {cause}"))
+        };
+        LOADED[vendor as usize].get_or_init(start).as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn constant(&self, values: [c_int; 2]) -> c_int {
+        values[self.vendor as usize]
+    }
+
+    pub(crate) fn flag(&self, values: [c_int; 2]) -> c_uint {
+        self.constant(values) as c_uint
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 { Ok(()) } else { Err(self.failure(function, status)) }
+    }
+
+    #[cold]
+    fn failure(&self, function: &str, status: c_int) -> Error {
+        let mut text = std::ptr::null();
+        let Functions { cuda_error_text, hip_error_text, hip_clear_error, .. } = self.functions;
+        // SAFETY: each runtime gives a static string, or leaves the pointer null.
+        let text = unsafe {
+            cuda_error_text.address.map(|describe| describe(status, &mut text));
+            hip_error_text.address.inspect(|describe| text = describe(status));
+            // HIP would otherwise hand our error to the application's next check.
+            hip_clear_error.address.map(|clear| clear());
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        let kind =
+            if status == self.constant(OUT_OF_MEMORY) { ErrorKind::OutOfMemory } else { ErrorKind::Gpu };
+        Error::new(kind, format!("{function} failed: {} (error {status})", text.to_string_lossy()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Write;
+    use std::process::Command;
+
+    use allfold_testkit::gpu::toolchain;
+    use allfold_testkit::stdout_of;
+
+    use super::*;
+
+    /// Has a C++ compiler compare each constant, and the size of each argument, with the real header.
+    fn compare_with_header(vendor: Vendor, preamble: &str) {
+        let Some(tools) = toolchain(vendor.pick("cuda", "hip")) else { return };
+        let mut program = format!(
+            "{preamble}\n#include <cstddef>\n\
+             template <size_t...> struct Sizes {{}};\n\
+             template <class R, class... A> Sizes<sizeof(A)...> sizes(R (*)(A...));\n"
+        );
+        for (index, (names, sizes)) in Functions::SHAPES.iter().enumerate() {
+            let name = names[vendor as usize].trim_start_matches('?');
+            let sizes = format!("{sizes:?}").replace('[', "<").replace(']', ">");
+            if !name.is_empty() {
+                writeln!(program, "Sizes{sizes} f{index} = sizes(&{name});").unwrap();
+            }
+        }
+        for (names, values) in CONSTANTS.iter().filter(|(names, _)| !names[vendor as usize].is_empty()) {
+            let (name, value) = (names[vendor as usize], values[vendor as usize]);
+            writeln!(program, "static_assert(({name}) == {value});").unwrap();
+        }
+        let file = tempfile::Builder::new().suffix(".cc").tempfile().unwrap();
+        std::fs::write(&file, program).unwrap();
+        let flags = ["-std=c++17", "-fsyntax-only", "-w", "-I"];
+        stdout_of(Command::new("c++").args(flags).arg(tools.join("include")).arg(file.path()));
+    }
+
+    #[test]
+    fn the_table_agrees_with_the_cuda_header() {
+        // The macro reveals the versioned names that the library still exports.
+        compare_with_header(Vendor::Cuda, "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>");
+    }
+
+    #[test]
+    fn the_table_agrees_with_the_hip_header() {
+        let preamble = "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n\
+                        #include <hip/hip_runtime_api.h>";
+        compare_with_header(Vendor::Hip, preamble);
+    }
+
+    #[test]
+    fn the_table_resolves_against_a_real_hip_runtime() {
+        let Some(tools) = toolchain("hip") else { return };
+        let library = library::open(&tools.join("lib/libamdhip64.so")).unwrap();
+        let api = Api { vendor: Vendor::Hip, functions: Functions::resolve(library, Vendor::Hip).unwrap() };
+        // SAFETY: no pointers are involved.
+        let error = unsafe { call!(api, hip_set_device(-1)) }.unwrap_err().to_string();
+        assert!(error.starts_with("hipSetDevice failed: ") && error.contains("device"), "{error}");
+    }
+}

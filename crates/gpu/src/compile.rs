@@ -1,0 +1,87 @@
+//! Compiles one kernel source with NVRTC or hipRTC.
+
+use std::ffi::{CString, c_char, c_int};
+use std::ptr::{null, null_mut};
+
+use allfold_base::{Result, ensure, error};
+use libloading::Library;
+
+use crate::api::{Handle, functions};
+use crate::{Vendor, library};
+
+/// What hides the vendors' differences from kernels. Every source is compiled after it.
+pub(crate) const PORTABLE: &str = include_str!("../kernels/portable.h");
+
+/// What to compile for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    /// Whose compiler.
+    pub vendor: Vendor,
+    /// Such as `sm_90` or `gfx942`.
+    pub architecture: String,
+    /// The major version of the runtime that is to load the code.
+    pub runtime: u32,
+}
+
+/// C++17 for the GPU: files, each with its name and text, that are compiled as one.
+#[derive(Clone, Debug, Hash)]
+pub struct Source(pub Vec<(&'static str, String)>);
+
+functions!(Compiler {
+    create: "nvrtcCreateProgram" "hiprtcCreateProgram"
+        (*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> c_int;
+    compile: "nvrtcCompileProgram" "hiprtcCompileProgram" (Handle, c_int, *const *const c_char) -> c_int;
+    log_size: "nvrtcGetProgramLogSize" "hiprtcGetProgramLogSize" (Handle, *mut usize) -> c_int;
+    log: "nvrtcGetProgramLog" "hiprtcGetProgramLog" (Handle, *mut u8) -> c_int;
+    code_size: "nvrtcGetCUBINSize" "hiprtcGetCodeSize" (Handle, *mut usize) -> c_int;
+    code: "nvrtcGetCUBIN" "hiprtcGetCode" (Handle, *mut u8) -> c_int;
+    destroy: "nvrtcDestroyProgram" "hiprtcDestroyProgram" (*mut Handle) -> c_int;
+});
+
+/// Both keep the host's arithmetic: no fused multiply-add, no flush to zero, exact division.
+pub(crate) fn options(target: &Target) -> Vec<String> {
+    let (architecture, rest) = target.vendor.pick(
+        ("--gpu-architecture", ["--fmad=false", "--ftz=false", "--prec-div=true"]),
+        ("--offload-arch", ["-O3", "-ffp-contract=off", "-fno-gpu-flush-denormals-to-zero"]),
+    );
+    let first = [format!("{architecture}={}", target.architecture), "-std=c++17".into()];
+    first.into_iter().chain(rest.map(String::from)).collect()
+}
+
+/// Compiles `source` to machine code. It needs no GPU.
+pub fn compile(source: &Source, target: &Target) -> Result<Vec<u8>> {
+    let compiler = Compiler::resolve(library::compiler(target.vendor, target.runtime)?, target.vendor)?;
+    let files = source.0.iter().map(|(name, text)| format!("#line 1 \"{name}\"\n{text}\n"));
+    let c_string =
+        |text: String| CString::new(text).map_err(|_| error!(InvalidArgument, "a kernel holds a NUL"));
+    let text = c_string([PORTABLE.to_owned()].into_iter().chain(files).collect())?;
+    let options = options(target).into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
+    let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+
+    macro_rules! call {
+        ($field:ident $arguments:tt) => {
+            compiler.$field.address.expect("both compilers have every function") $arguments
+        };
+    }
+    let (mut program, mut log_size, mut code_size) = (null_mut(), 0, 0);
+    // SAFETY: the strings outlive the calls, and each buffer has the size that the compiler gave.
+    let (status, log, code) = unsafe {
+        let status = call!(create(&mut program, text.as_ptr(), c"allfold".as_ptr(), 0, null(), null()));
+        ensure!(status == 0, Gpu, "{} failed (error {status})", compiler.create.name);
+        let mut status = call!(compile(program, pointers.len() as c_int, pointers.as_ptr()));
+        call!(log_size(program, &mut log_size));
+        let mut log = vec![0; log_size + 1];
+        call!(log(program, log.as_mut_ptr()));
+        call!(code_size(program, &mut code_size));
+        let mut code = vec![0; code_size];
+        if status == 0 {
+            status = call!(code(program, code.as_mut_ptr()));
+        }
+        call!(destroy(&mut program));
+        (status, log, code)
+    };
+    let log = String::from_utf8_lossy(&log);
+    let log = log.trim_end_matches(['\0', '\n']);
+    ensure!(status == 0, Gpu, "cannot compile kernels for {} (error {status}):\n{log}", target.architecture);
+    Ok(code)
+}

@@ -1,0 +1,201 @@
+//! A GPU as a thread addresses it, and what it offers.
+
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+
+use allfold_base::{Result, ensure};
+
+use crate::api::{self, Api, Handle, call};
+use crate::{Target, Vendor};
+
+/// A CUDA context or a HIP device. Every method makes it current, and leaves the thread as it was.
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub(crate) api: &'static Api,
+    /// CUDA's context, or HIP's device number.
+    handle: usize,
+    index: c_int,
+}
+
+/// What a GPU is and offers.
+#[derive(Clone, Debug)]
+pub struct Properties {
+    /// The product's name.
+    pub name: String,
+    /// The same in every process that sees this GPU.
+    pub uuid: [u8; 16],
+    /// What to compile for.
+    pub target: Target,
+    /// Multiprocessors, or compute units.
+    pub processors: usize,
+    /// The most threads in a block.
+    pub max_threads: usize,
+    /// Whether kernels of different processes take turns, as they do on NVIDIA cards without MPS.
+    pub time_sliced: bool,
+}
+
+/// Calls a function of the table with a context current. Needs an `unsafe` block.
+macro_rules! call_in {
+    ($context:expr, $($call:tt)*) => {
+        $context.enter().and_then(|_current| $crate::api::call!($context.api, $($call)*))
+    };
+}
+pub(crate) use call_in;
+
+impl Context {
+    /// How many GPUs `vendor`'s runtime sees.
+    pub fn count(vendor: Vendor) -> Result<usize> {
+        let (api, mut count) = (Api::get(vendor)?, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(api, device_count(&mut count)) }?;
+        Ok(count as usize)
+    }
+
+    /// The primary context of GPU `index`, which the CUDA runtime uses too.
+    pub fn primary(vendor: Vendor, index: usize) -> Result<Self> {
+        let (api, count) = (Api::get(vendor)?, Self::count(vendor)?);
+        ensure!(index < count, InvalidArgument, "there is no GPU {index}: {vendor} sees {count}");
+        let mut handle = index as Handle;
+        if vendor == Vendor::Cuda {
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(api, cuda_primary(&mut handle, index as c_int)) }?;
+        }
+        Ok(Self { api, handle: handle as usize, index: index as c_int })
+    }
+
+    /// The calling thread's GPU: the first, if it has chosen none.
+    pub fn current(vendor: Vendor) -> Result<Self> {
+        let (api, mut index) = (Api::get(vendor)?, 0);
+        let handle = current_handle(api)?;
+        if vendor == Vendor::Cuda && handle == 0 {
+            return Self::primary(vendor, 0);
+        }
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(api, current_device(&mut index)) }?;
+        Ok(Self { api, handle, index })
+    }
+
+    /// Whose runtime this is.
+    pub fn vendor(self) -> Vendor {
+        self.api.vendor
+    }
+
+    /// The GPU's number in this process.
+    pub fn index(self) -> usize {
+        self.index as usize
+    }
+
+    /// Asks the runtime what this GPU is.
+    pub fn properties(self) -> Result<Properties> {
+        let (api, vendor) = (self.api, self.api.vendor);
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(api, attribute(&mut value, api.constant(which), self.index)) }
+                .map(|()| value as usize)
+        };
+        let (mut name, mut uuid, mut version) = ([0; 256], [0; 16], 0);
+        // SAFETY: the pointers are to locals of the sizes that the calls expect.
+        unsafe {
+            call!(api, device_name(name.as_mut_ptr(), 255, self.index))?;
+            call!(api, device_uuid(&mut uuid, self.index))?;
+            call!(api, version(&mut version))?;
+        }
+        let architecture = match vendor {
+            Vendor::Cuda => format!("sm_{}{}", attribute(api::CUDA_MAJOR)?, attribute(api::CUDA_MINOR)?),
+            Vendor::Hip => {
+                let mut all = vec![0u64; api.constant(api::HIP_PROPERTIES_SIZE) as usize / 8];
+                // SAFETY: `all` has the struct's size and alignment.
+                unsafe { call!(api, hip_properties(all.as_mut_ptr().cast(), self.index)) }?;
+                text(&bytemuck::cast_slice(&all)[api.constant(api::HIP_ARCHITECTURE_OFFSET) as usize..])
+            }
+        };
+        Ok(Properties {
+            name: text(&name),
+            uuid,
+            target: Target { vendor, architecture, runtime: version as u32 / vendor.pick(1000, 10_000_000) },
+            processors: attribute(api::PROCESSORS)?,
+            max_threads: attribute(api::MAX_THREADS)?,
+            // Drivers before CUDA 12.3 cannot say. Taking turns is right either way, only slower.
+            time_sliced: vendor == Vendor::Cuda && attribute(api::CUDA_MPS) != Ok(1),
+        })
+    }
+
+    /// Free and total bytes of the GPU's memory.
+    pub fn memory(self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call_in!(self, memory_info(&mut free, &mut total)) }?;
+        Ok((free, total))
+    }
+
+    /// Lets kernels here use the memory of `peer`, a context of this process.
+    pub fn enable_peer(self, peer: Self) -> Result<()> {
+        if self == peer {
+            return Ok(());
+        }
+        let (_current, functions) = (self.enter()?, &self.api.functions);
+        // SAFETY: `peer` is a live context of the same runtime.
+        let status = unsafe {
+            let cuda = functions.cuda_enable_peer.address.map(|enable| enable(peer.handle as Handle, 0));
+            cuda.or_else(|| functions.hip_enable_peer.address.map(|enable| enable(peer.index, 0)))
+        };
+        let status = status.expect("each vendor has one of the two");
+        let outcome = self.api.check("enabling peer access", status);
+        if status == self.api.constant(api::PEER_ENABLED) { Ok(()) } else { outcome }
+    }
+
+    /// Makes this context current until the guard is dropped.
+    #[inline]
+    pub(crate) fn enter(self) -> Result<Current> {
+        let previous = current_handle(self.api)?;
+        let restore = (previous != self.handle).then_some(previous);
+        if restore.is_some() {
+            set_current(self.api, self.handle)?;
+        }
+        Ok(Current { api: self.api, restore })
+    }
+}
+
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        (self.api.vendor, self.handle) == (other.api.vendor, other.handle)
+    }
+}
+
+pub(crate) struct Current {
+    api: &'static Api,
+    restore: Option<usize>,
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        self.restore.map(|previous| set_current(self.api, previous));
+    }
+}
+
+#[inline]
+fn current_handle(api: &Api) -> Result<usize> {
+    let (mut context, mut device) = (null_mut(), 0);
+    // SAFETY: the pointers are to locals.
+    unsafe {
+        match api.vendor {
+            Vendor::Cuda => call!(api, cuda_current(&mut context)).map(|()| context as usize),
+            Vendor::Hip => call!(api, current_device(&mut device)).map(|()| device as usize),
+        }
+    }
+}
+
+fn set_current(api: &Api, handle: usize) -> Result<()> {
+    // SAFETY: the handle came from this runtime.
+    unsafe {
+        match api.vendor {
+            Vendor::Cuda => call!(api, cuda_set_current(handle as Handle)),
+            Vendor::Hip => call!(api, hip_set_device(handle as c_int)),
+        }
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,25 @@
+//! CUDA and HIP behind one interface: memory, streams, peer mapping, kernel compilation and its cache.
+//!
+//! Both runtimes are loaded when first asked for, so nothing here is linked at build time.
+//! [`Context`] and what it makes deal in raw addresses. [`Gpu`], [`Stream`] and [`DeviceBuffer`] are
+//! the safe types on top.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod api;
+mod cache;
+mod compile;
+mod context;
+mod library;
+mod memory;
+mod module;
+mod safe;
+mod stream;
+
+pub use api::Vendor;
+pub use compile::{Source, Target, compile};
+pub use context::{Context, Properties};
+pub use memory::{Allocation, Export, Mapping, Pinned};
+pub use module::{Kernel, Module};
+pub use safe::{DeviceBuffer, Gpu, Stream};
+pub use stream::{Event, Graph, RawStream};

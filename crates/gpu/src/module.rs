@@ -1,0 +1,65 @@
+//! Loaded kernels.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+use allfold_base::Result;
+
+use crate::api::Handle;
+use crate::context::call_in;
+use crate::{Context, RawStream, Source, cache};
+
+/// Kernels loaded on one GPU. Loading and unloading may wait for the kernels that run there.
+pub struct Module {
+    context: Context,
+    handle: usize,
+}
+
+impl Module {
+    /// Loads `source`, which is compiled unless the cache on disk has it.
+    pub fn new(context: Context, source: &Source) -> Result<Self> {
+        let (image, mut handle) = (cache::image(source, &context.properties()?.target)?, null_mut());
+        // SAFETY: the image is the compiler's, whole, and the other pointer is to a local.
+        unsafe { call_in!(context, module_load(&mut handle, image.as_ptr())) }?;
+        Ok(Self { context, handle: handle as usize })
+    }
+
+    /// The `extern "C"` kernel `name`. It is fully loaded now, even where modules load lazily.
+    pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
+        let mut handle = null_mut();
+        // SAFETY: the module is live, and the pointers are to a local and a C string.
+        unsafe { call_in!(self.context, module_kernel(&mut handle, self.handle as Handle, name.as_ptr())) }?;
+        Ok(Kernel(handle as usize))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours.
+        let _ = unsafe { call_in!(self.context, module_unload(self.handle as Handle)) };
+    }
+}
+
+/// A kernel that takes one struct.
+#[derive(Clone, Copy)]
+pub struct Kernel(usize);
+
+impl Kernel {
+    /// Enqueues `blocks` blocks of `threads` threads.
+    ///
+    /// # Safety
+    /// The module must be live and loaded on the stream's GPU, `A` must be laid out as the kernel's
+    /// parameter, and `arguments` must keep the kernel within valid memory.
+    #[inline]
+    pub unsafe fn launch<A>(self, stream: RawStream, blocks: u32, threads: u32, arguments: &A) -> Result<()> {
+        let (kernel, mut list) = (self.0 as Handle, [std::ptr::from_ref(arguments) as Handle]);
+        let list = list.as_mut_ptr();
+        // SAFETY: the caller vouches for the kernel. The runtime copies the arguments before it returns.
+        unsafe {
+            call_in!(
+                stream.context,
+                launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream.handle(), list, null_mut())
+            )
+        }
+    }
+}

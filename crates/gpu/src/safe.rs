@@ -1,0 +1,167 @@
+//! The safe types that the public API offers.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use allfold_base::{Element, Result, ensure, error};
+
+use crate::context::call_in;
+use crate::{Allocation, Context, RawStream, Vendor, api};
+
+/// A GPU of this machine, NVIDIA's or AMD's.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Gpu(Context);
+
+impl Gpu {
+    /// How many GPUs this process sees. With none, the error says what is missing.
+    pub fn count() -> Result<usize> {
+        Context::count(vendor()?)
+    }
+
+    /// GPU number `index`. It shares its context with the CUDA or HIP runtime.
+    pub fn open(index: usize) -> Result<Self> {
+        Context::primary(vendor()?, index).map(Self)
+    }
+
+    /// The product's name.
+    pub fn name(&self) -> Result<String> {
+        Ok(self.0.properties()?.name)
+    }
+
+    #[doc(hidden)]
+    pub fn context(&self) -> Context {
+        self.0
+    }
+}
+
+fn vendor() -> Result<Vendor> {
+    let Err(cuda) = Context::count(Vendor::Cuda) else { return Ok(Vendor::Cuda) };
+    let Err(hip) = Context::count(Vendor::Hip) else { return Ok(Vendor::Hip) };
+    Err(error!(Unavailable, "there is no GPU. For NVIDIA, {cuda}. For AMD, {hip}"))
+}
+
+/// A queue of work for a GPU, run in order. It does not synchronise with the default stream.
+pub struct Stream(RawStream);
+
+impl Stream {
+    /// A new stream on `gpu`.
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        Self::in_context(gpu.0)
+    }
+
+    #[doc(hidden)]
+    pub fn in_context(context: Context) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: the pointer is to a local, and the stream lives until we drop it.
+        unsafe {
+            call_in!(context, stream_create(&mut handle, context.api.flag(api::NON_BLOCKING)))?;
+            Ok(Self(RawStream::new(context, handle)))
+        }
+    }
+
+    /// Blocks until all work enqueued so far has run.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+
+    /// The `cudaStream_t` or `hipStream_t`, for the program's own kernels.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.handle()
+    }
+
+    #[doc(hidden)]
+    pub fn raw(&self) -> RawStream {
+        self.0
+    }
+
+    #[doc(hidden)]
+    pub fn context(&self) -> Context {
+        self.0.context
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and the runtime lets its work finish.
+        let _ = unsafe { call_in!(self.0.context, stream_destroy(self.0.handle())) };
+    }
+}
+
+/// An array in a GPU's memory. Dropping it waits for all work on that GPU, so it outlives its uses.
+pub struct DeviceBuffer<T> {
+    memory: Allocation,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> DeviceBuffer<T> {
+    /// `len` zeros on the stream's GPU.
+    pub fn zeroed(len: usize, stream: &Stream) -> Result<Self> {
+        let bytes = len.checked_mul(size_of::<T>());
+        let bytes = bytes.ok_or_else(|| error!(OutOfMemory, "{len} elements of {} cannot exist", T::TYPE))?;
+        let memory = Allocation::new(stream.context(), bytes)?;
+        // SAFETY: the range is the allocation, and we wait for the work.
+        unsafe { stream.0.zero(memory.address(), bytes) }?;
+        stream.synchronize()?;
+        Ok(Self { memory, len, element: PhantomData })
+    }
+
+    /// A copy of `values` on the stream's GPU.
+    pub fn from_slice(values: &[T], stream: &Stream) -> Result<Self> {
+        let memory = Allocation::new(stream.context(), size_of_val(values))?;
+        let mut buffer = Self { memory, len: values.len(), element: PhantomData };
+        buffer.write(values, stream)?;
+        Ok(buffer)
+    }
+
+    /// Replaces the contents once the stream's earlier work has run, and waits for that.
+    pub fn write(&mut self, values: &[T], stream: &Stream) -> Result<()> {
+        let (given, len) = (values.len(), self.len);
+        ensure!(given == len, InvalidArgument, "cannot write {given} elements to a buffer of {len}");
+        // SAFETY: both ranges have this length, and `values` is borrowed until the copy has run.
+        unsafe { copy_and_wait(stream, self.memory.address(), values.as_ptr() as u64, size_of_val(values)) }
+    }
+
+    /// The contents once the stream's earlier work has run.
+    pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
+        let mut values = bytemuck::zeroed_vec::<T>(self.len);
+        let bytes = size_of_val(&*values);
+        // SAFETY: both ranges have this length, and any bits are a valid element.
+        unsafe { copy_and_wait(stream, values.as_mut_ptr() as u64, self.memory.address(), bytes) }?;
+        Ok(values)
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device pointer, for the program's own kernels.
+    pub fn as_ptr(&self) -> *mut T {
+        self.memory.address() as *mut T
+    }
+
+    #[doc(hidden)]
+    pub fn context(&self) -> Context {
+        self.memory.context()
+    }
+}
+
+/// # Safety
+/// Both ranges must be valid during the call.
+unsafe fn copy_and_wait(stream: &Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
+    // A copy of pageable memory waits inside the runtime, where it can hold up other threads' launches,
+    // and those may be the very ranks that the stream is waiting for.
+    stream.synchronize()?;
+    if bytes > 0 {
+        // SAFETY: the caller vouches for the ranges until we return.
+        unsafe { stream.0.copy(to, from, bytes) }?;
+    }
+    stream.synchronize()
+}

@@ -1,0 +1,210 @@
+//! Streams, events and graphs.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use allfold_base::Result;
+
+use crate::api::{self, Handle};
+use crate::context::call_in;
+use crate::{Context, Vendor};
+
+/// A stream that someone else owns.
+#[derive(Clone, Copy, PartialEq)]
+pub struct RawStream {
+    pub(crate) context: Context,
+    handle: usize,
+}
+
+impl RawStream {
+    /// Wraps a `cudaStream_t` or a `hipStream_t`.
+    ///
+    /// # Safety
+    /// `handle` must be null or a stream of `context`, and stay so while methods are called on it.
+    pub unsafe fn new(context: Context, handle: *mut c_void) -> Self {
+        Self { context, handle: handle as usize }
+    }
+
+    /// The `cudaStream_t` or `hipStream_t`.
+    pub fn handle(self) -> *mut c_void {
+        self.handle as Handle
+    }
+
+    /// Whether the handle means a different stream in each thread.
+    pub fn is_per_thread(self) -> bool {
+        self.handle == 2
+    }
+
+    /// Blocks until the stream is idle.
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { call_in!(self.context, stream_synchronize(self.handle())) }
+    }
+
+    /// Enqueues a copy between any two kinds of memory.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the copy has run.
+    pub unsafe fn copy(self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        let (context, stream) = (self.context, self.handle());
+        let kind = context.api.constant(api::HIP_COPY_DEFAULT);
+        // SAFETY: the caller vouches for the ranges.
+        unsafe {
+            match context.api.vendor {
+                Vendor::Cuda => call_in!(context, cuda_copy(to, from, bytes, stream)),
+                Vendor::Hip => call_in!(context, hip_copy(to, from, bytes, kind, stream)),
+            }
+        }
+    }
+
+    /// Enqueues the zeroing of device memory.
+    ///
+    /// # Safety
+    /// The range must be valid until that has run.
+    pub unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { call_in!(self.context, fill(address, 0, bytes, self.handle())) }
+    }
+
+    /// Enqueues a store of one word.
+    ///
+    /// # Safety
+    /// The word must be valid until that has run.
+    pub unsafe fn write_word(self, address: u64, value: u32) -> Result<()> {
+        // SAFETY: the caller vouches for the word.
+        unsafe { call_in!(self.context, write_value(self.handle(), address, value, 0)) }
+    }
+
+    /// Holds later work until a word equals `value`. Meanwhile the GPU is free for other processes.
+    ///
+    /// # Safety
+    /// The word must be valid until the wait has ended.
+    pub unsafe fn wait_word(self, address: u64, value: u32) -> Result<()> {
+        let (context, stream, equal) = (self.context, self.handle(), self.context.api.flag(api::WAIT_EQUAL));
+        // SAFETY: the caller vouches for the word.
+        unsafe {
+            match context.api.vendor {
+                Vendor::Cuda => call_in!(context, cuda_wait_value(stream, address, value, equal)),
+                Vendor::Hip => call_in!(context, hip_wait_value(stream, address, value, equal, u32::MAX)),
+            }
+        }
+    }
+
+    /// Holds later work until what `event` last recorded has run.
+    pub fn wait(self, event: &Event) -> Result<()> {
+        // SAFETY: the stream and the event are live.
+        unsafe { call_in!(self.context, stream_wait_event(self.handle(), event.handle(), 0)) }
+    }
+
+    /// Makes `event` stand for the work enqueued so far.
+    pub fn record(self, event: &Event) -> Result<()> {
+        // SAFETY: the stream and the event are live.
+        unsafe { call_in!(self.context, event_record(event.handle(), self.handle())) }
+    }
+
+    /// Whether graphs can record and wait for events that are also used outside them. ROCm before 6.4 cannot.
+    pub fn has_external_events(self) -> bool {
+        self.context.api.functions.event_record_with.address.is_some()
+    }
+
+    /// During capture: makes each launch of the graph do what [`wait`](Self::wait) does.
+    pub fn wait_in_graph(self, event: &Event) -> Result<()> {
+        let flags = self.context.api.flag(api::WAIT_EXTERNAL);
+        // SAFETY: the stream and the event are live.
+        unsafe { call_in!(self.context, stream_wait_event(self.handle(), event.handle(), flags)) }
+    }
+
+    /// During capture: makes each launch of the graph do what [`record`](Self::record) does.
+    pub fn record_in_graph(self, event: &Event) -> Result<()> {
+        let flags = self.context.api.flag(api::RECORD_EXTERNAL);
+        // SAFETY: the stream and the event are live.
+        unsafe { call_in!(self.context, event_record_with(event.handle(), self.handle(), flags)) }
+    }
+
+    /// The number of the capture that this stream is part of.
+    #[inline]
+    pub fn capture_id(self) -> Result<Option<u64>> {
+        let (context, mut status, mut id) = (self.context, 0, 0);
+        // SAFETY: the pointers are to locals, or null for what we do not ask.
+        unsafe {
+            call_in!(
+                context,
+                capture_info(self.handle(), &mut status, &mut id, null_mut(), null_mut(), null_mut())
+            )
+        }?;
+        Ok((status != context.api.constant(api::NOT_CAPTURING)).then_some(id))
+    }
+
+    /// Records what `enqueue` puts on this stream, without running it.
+    pub fn capture(self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (context, mut graph, mut instance) = (self.context, null_mut(), null_mut());
+        // SAFETY: the stream is live, the pointers are to locals, and the instance does not need the graph.
+        unsafe {
+            call_in!(context, capture_begin(self.handle(), context.api.constant(api::CAPTURE_THREAD_LOCAL)))?;
+            let enqueued = enqueue();
+            let ended = call_in!(context, capture_end(self.handle(), &mut graph));
+            let made = enqueued
+                .and(ended)
+                .and_then(|()| call_in!(context, graph_instantiate(&mut instance, graph, 0)));
+            let _ = call_in!(context, graph_destroy(graph));
+            made.map(|()| Graph { context, handle: instance as usize })
+        }
+    }
+}
+
+/// A point in a stream that other streams and the host can wait for.
+pub struct Event {
+    context: Context,
+    handle: usize,
+}
+
+impl Event {
+    /// An event that stands for no work yet.
+    pub fn new(context: Context) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call_in!(context, event_create(&mut handle, context.api.flag(api::NO_TIMING))) }?;
+        Ok(Self { context, handle: handle as usize })
+    }
+
+    /// Blocks until what it last recorded has run.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        unsafe { call_in!(self.context, event_synchronize(self.handle())) }
+    }
+
+    fn handle(&self) -> Handle {
+        self.handle as Handle
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours.
+        let _ = unsafe { call_in!(self.context, event_destroy(self.handle())) };
+    }
+}
+
+/// Captured work, ready to launch.
+pub struct Graph {
+    context: Context,
+    handle: usize,
+}
+
+impl Graph {
+    /// Enqueues the captured work.
+    ///
+    /// # Safety
+    /// All that the work refers to must still be valid.
+    pub unsafe fn launch(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the work.
+        unsafe { call_in!(self.context, graph_launch(self.handle as Handle, stream.handle())) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the instance is ours, and the runtime lets launches in flight finish.
+        let _ = unsafe { call_in!(self.context, graph_instance_destroy(self.handle as Handle)) };
+    }
+}

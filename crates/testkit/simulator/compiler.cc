@@ -1,0 +1,60 @@
+// Poses as NVRTC, and compiles kernels with the host's compiler into a library that driver.cc loads.
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <iterator>
+#include <string>
+
+struct Program {
+    std::string source, log, code;
+};
+
+static std::string take(const std::string& path) {
+    std::ifstream file(path);
+    unlink(path.c_str());
+    return {std::istreambuf_iterator<char>(file), {}};
+}
+
+// An Entry for each `extern "C" __global__ ... NAME(PARAMETER`.
+static std::string entries(const std::string& source) {
+    std::string text;
+    for (size_t at = 0; (at = source.find("\nextern \"C\" __global__", at)) != source.npos;) {
+        at = source.find("(PARAMETER", at);
+        const size_t start = source.rfind(' ', at) + 1;
+        const std::string name = source.substr(start, at - start);
+        text += "extern \"C\" const Entry " + name + "_entry = entry_of<" + name + ">(" + name + ");\n";
+    }
+    return text;
+}
+
+extern "C" {
+
+int nvrtcCreateProgram(Program** program, const char* source, const char*, int, const char**, const char**) {
+    return *program = new Program{source, {}, {}}, 0;
+}
+
+int nvrtcCompileProgram(Program* program, int, const char**) {
+    Dl_info self;
+    dladdr((void*)&take, &self);
+    const std::string folder(self.dli_fname, strrchr(self.dli_fname, '/') - self.dli_fname);
+    const std::string stem = folder + "/kernels-" + std::to_string(gettid());
+    std::ofstream(stem + ".cc") << "#include \"threads.h\"\n" << program->source << entries(program->source);
+    setenv("SIMULATED_STEM", stem.c_str(), 1);
+    const int status = system("s=$SIMULATED_STEM; c++ -std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off "
+                              "-fno-strict-aliasing \"$s.cc\" -o \"$s.so\" 2>\"$s.log\"");
+    take(stem + ".cc");
+    program->log = take(stem + ".log"), program->code = take(stem + ".so");
+    return status ? 6 : 0;
+}
+
+int nvrtcGetProgramLogSize(Program* program, size_t* size) { return *size = program->log.size(), 0; }
+int nvrtcGetProgramLog(Program* program, char* to) { return program->log.copy(to, program->log.npos), 0; }
+int nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = program->code.size(), 0; }
+int nvrtcGetCUBIN(Program* program, char* to) { return program->code.copy(to, program->code.npos), 0; }
+int nvrtcDestroyProgram(Program** program) { return delete *program, 0; }
+}

@@ -1,0 +1,290 @@
+// Poses as the CUDA driver, so that the GPU code's logic is tested on machines without a GPU. Device
+// memory is shared memory and a stream is a thread. It says nothing about speed or memory ordering.
+//
+//   SIMULATED_GPUS=N     how many GPUs there are (1)
+//   SIMULATED_LINKS=ring only GPUs with neighbouring numbers can map each other's memory
+//   SIMULATED_MPS=0      claim that processes take turns
+
+#include <dlfcn.h>
+#include <elf.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, IN_CAPTURE = 900 };
+
+using Work = std::function<void()>;
+using Point = std::shared_ptr<std::atomic<bool>>;
+
+// A graph is a list: it runs in the order of capture, on the stream that launches it.
+struct Graph {
+    uint64_t id;
+    bool open;
+    std::vector<std::function<Work()>> nodes;  // Each is asked for its work at every launch.
+};
+
+struct Stream {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::deque<Work> queue;
+    std::shared_ptr<Graph> capture;
+
+    bool captures() const { return capture && capture->open; }
+
+    int add(std::function<Work()> node) {
+        if (captures()) return capture->nodes.push_back(node), SUCCESS;
+        const std::lock_guard lock(mutex);
+        queue.push_back(node());
+        if (queue.size() == 1) std::thread([this] { serve(); }).detach();
+        return SUCCESS;
+    }
+    int run(Work work) { return add([=] { return work; }); }
+
+    void serve() {
+        for (std::unique_lock lock(mutex); !queue.empty(); queue.pop_front()) {
+            const Work work = queue.front();
+            lock.unlock(), work(), lock.lock();
+        }
+        changed.notify_all();
+    }
+
+    void synchronize() {
+        std::unique_lock lock(mutex);
+        changed.wait(lock, [&] { return queue.empty(); });
+    }
+};
+
+struct Event {
+    Point point = std::make_shared<std::atomic<bool>>(true);
+    std::shared_ptr<Graph> capture;
+};
+
+struct Memory {
+    int process, descriptor, gpu;
+    size_t bytes;
+};
+
+struct Entry {
+    size_t argument_bytes;
+    void (*run)(const void* arguments, unsigned block, unsigned blocks, unsigned threads);
+};
+
+// A context is one more than its GPU's number.
+static thread_local intptr_t context;
+static thread_local int open_captures;
+static std::mutex tables;
+static auto& allocations = *new std::map<char*, Memory>;
+static auto& streams = *new std::multimap<intptr_t, Stream*>;
+
+static std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
+static int gpus() { return std::stoi(setting("SIMULATED_GPUS", "1")); }
+static bool linked(int a, int b) {
+    return setting("SIMULATED_LINKS", "all") == "all" || abs(a - b) <= 1 || abs(a - b) == gpus() - 1;
+}
+
+static Stream* new_stream() {
+    const std::lock_guard lock(tables);
+    return streams.emplace(context, new Stream)->second;
+}
+
+static Stream& stream_of(Stream* handle) {
+    static Stream* defaults[64];
+    static std::once_flag made[64];
+    if (handle) return *handle;
+    std::call_once(made[context], [] { defaults[context] = new_stream(); });
+    return *defaults[context];
+}
+
+static void synchronize_context() {
+    std::unique_lock lock(tables);
+    const auto all = streams;
+    lock.unlock();
+    for (auto [owner, stream] : all)
+        if (owner == context) stream->synchronize();
+}
+
+static void await(const std::function<bool()>& ready) {
+    for (int polls = 0; !ready(); polls++) polls < 1000 ? sched_yield() : usleep(200);
+}
+
+static int map(char** at, Memory memory, int descriptor) {
+    *at = (char*)mmap(nullptr, memory.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (*at == MAP_FAILED) return OUT_OF_MEMORY;
+    const std::lock_guard lock(tables);
+    allocations[*at] = {getpid(), descriptor, memory.gpu, memory.bytes};
+    return SUCCESS;
+}
+
+static int unmap(char* at) {
+    const std::lock_guard lock(tables);
+    const auto node = allocations.extract(at);
+    if (!node) return INVALID_VALUE;
+    return munmap(at, node.mapped().bytes), close(node.mapped().descriptor), SUCCESS;
+}
+
+// For the calls that need a context and would break a capture.
+#define NOT_IN_CAPTURE                \
+    if (!context) return NO_CONTEXT; \
+    if (open_captures) return IN_CAPTURE
+
+extern "C" {
+
+int cuInit(unsigned) { return SUCCESS; }
+int cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
+int cuGetErrorString(int, const char** text) { return *text = "refused by the simulator", SUCCESS; }
+int cuDeviceGetCount(int* count) { return *count = gpus(), SUCCESS; }
+int cuDeviceGetName(char* name, int, int) { return strcpy(name, "simulated GPU"), SUCCESS; }
+int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), SUCCESS; }
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+    enum { MAX_THREADS = 1, PROCESSORS = 16, MPS = 133 };
+    const std::map<int, int> known{{MAX_THREADS, 64}, {PROCESSORS, 9}, {MPS, setting("SIMULATED_MPS", "1") == "1"}};
+    return *value = known.count(attribute) ? known.at(attribute) : 0, SUCCESS;
+}
+int cuDevicePrimaryCtxRetain(intptr_t* primary, int gpu) { return *primary = gpu + 1, SUCCESS; }
+int cuCtxGetCurrent(intptr_t* current) { return *current = context, SUCCESS; }
+int cuCtxSetCurrent(intptr_t current) { return context = current, SUCCESS; }
+int cuCtxGetDevice(int* gpu) { return *gpu = context - 1, context ? SUCCESS : NO_CONTEXT; }
+int cuCtxEnablePeerAccess(intptr_t peer, unsigned) { return linked(context - 1, peer - 1) ? SUCCESS : NO_PEER_ACCESS; }
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+    const std::lock_guard lock(tables);
+    *free = *total = size_t(4) << 30;
+    for (auto& [at, memory] : allocations) *free -= memory.gpu == context - 1 ? memory.bytes : 0;
+    return SUCCESS;
+}
+int cuMemAlloc_v2(char** at, size_t bytes) {
+    NOT_IN_CAPTURE;
+    if (bytes > size_t(4) << 30) return OUT_OF_MEMORY;
+    const int descriptor = memfd_create("simulated GPU", MFD_CLOEXEC);
+    if (ftruncate(descriptor, bytes) || map(at, {0, 0, int(context - 1), bytes}, descriptor)) return OUT_OF_MEMORY;
+    return memset(*at, 0xa5, std::min<size_t>(bytes, 64 << 10)), SUCCESS;
+}
+int cuMemFree_v2(char* at) {
+    NOT_IN_CAPTURE;
+    return synchronize_context(), unmap(at);
+}
+int cuMemGetAddressRange_v2(char** base, size_t* bytes, char* at) {
+    const std::lock_guard lock(tables);
+    auto next = allocations.upper_bound(at);
+    if (next-- == allocations.begin() || at >= next->first + next->second.bytes) return INVALID_VALUE;
+    return *base = next->first, *bytes = next->second.bytes, SUCCESS;
+}
+int cuMemHostRegister_v2(void*, size_t, unsigned) {
+    NOT_IN_CAPTURE;
+    return SUCCESS;
+}
+int cuMemHostUnregister(void*) { return SUCCESS; }
+int cuMemHostGetDevicePointer_v2(void** at, void* host, unsigned) { return *at = host, SUCCESS; }
+
+union IpcHandle {
+    Memory memory;
+    char bytes[64];
+};
+int cuIpcGetMemHandle(IpcHandle* handle, char* base) {
+    const std::lock_guard lock(tables);
+    return handle->memory = allocations.at(base), SUCCESS;
+}
+int cuIpcOpenMemHandle_v2(char** at, IpcHandle handle, unsigned) {
+    NOT_IN_CAPTURE;
+    const Memory memory = handle.memory;
+    if (memory.process == getpid()) return NO_CONTEXT;
+    if (!linked(context - 1, memory.gpu)) return NO_PEER_ACCESS;
+    const std::string path = "/proc/" + std::to_string(memory.process) + "/fd/" + std::to_string(memory.descriptor);
+    return map(at, {0, 0, -1, memory.bytes}, open(path.c_str(), O_RDWR | O_CLOEXEC));
+}
+int cuIpcCloseMemHandle(char* at) { return unmap(at); }
+
+int cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
+    return stream_of(stream).run([=] { memmove(to, from, bytes); });
+}
+int cuMemsetD8Async(void* at, unsigned char value, size_t bytes, Stream* stream) {
+    return stream_of(stream).run([=] { memset(at, value, bytes); });
+}
+
+int cuStreamCreate(Stream** stream, unsigned) { return *stream = new_stream(), SUCCESS; }
+int cuStreamDestroy_v2(Stream*) { return SUCCESS; }
+int cuStreamSynchronize(Stream* stream) {
+    return stream_of(stream).captures() ? IN_CAPTURE : (stream_of(stream).synchronize(), SUCCESS);
+}
+int cuStreamWriteValue32_v2(Stream* stream, std::atomic<uint32_t>* at, uint32_t value, unsigned) {
+    return stream_of(stream).run([=] { *at = value; });
+}
+int cuStreamWaitValue32_v2(Stream* stream, std::atomic<uint32_t>* at, uint32_t value, unsigned) {
+    return stream_of(stream).run([=] { await([=] { return *at == value; }); });
+}
+
+int cuEventCreate(Event** event, unsigned) { return *event = new Event, SUCCESS; }
+int cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
+int cuEventRecordWithFlags(Event* event, Stream* handle, unsigned external) {
+    Stream& stream = stream_of(handle);
+    if (stream.captures() && !external) return event->capture = stream.capture, SUCCESS;
+    return stream.add([=]() -> Work {
+        *event = {std::make_shared<std::atomic<bool>>(false), nullptr};
+        return [point = event->point] { *point = true; };
+    });
+}
+int cuEventRecord(Event* event, Stream* stream) { return cuEventRecordWithFlags(event, stream, 0); }
+int cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
+    Stream& stream = stream_of(handle);
+    if (event->capture) return event->capture->open ? (stream.capture = event->capture, SUCCESS) : INVALID_VALUE;
+    if (stream.captures() && !external) return IN_CAPTURE;
+    return stream.add([=]() -> Work { return [point = event->point] { await([&] { return point->load(); }); }; });
+}
+int cuEventSynchronize(Event* event) { return await([point = event->point] { return point->load(); }), SUCCESS; }
+
+int cuStreamBeginCapture_v2(Stream* stream, int) {
+    static std::atomic<uint64_t> ids;
+    return open_captures++, stream->capture = std::make_shared<Graph>(Graph{++ids, true, {}}), SUCCESS;
+}
+int cuStreamEndCapture(Stream* stream, Graph** graph) {
+    return open_captures--, stream->capture->open = false, *graph = new Graph(*stream->capture), SUCCESS;
+}
+int cuStreamGetCaptureInfo_v2(Stream* handle, int* status, uint64_t* id, void*, void*, void*) {
+    const Stream& stream = stream_of(handle);
+    return *status = stream.captures(), *id = *status ? stream.capture->id : 0, SUCCESS;
+}
+int cuGraphInstantiateWithFlags(Graph** instance, Graph* graph, uint64_t) { return *instance = new Graph(*graph), SUCCESS; }
+int cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
+int cuGraphExecDestroy(Graph* instance) { return delete instance, SUCCESS; }
+int cuGraphLaunch(Graph* instance, Stream* stream) {
+    for (auto& node : instance->nodes) stream_of(stream).add(node);
+    return SUCCESS;
+}
+
+// The descriptor stays open, so that its path never names another module.
+int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
+    NOT_IN_CAPTURE;
+    const int descriptor = memfd_create("kernels", MFD_CLOEXEC);
+    if (write(descriptor, image, image->e_shoff + image->e_shnum * image->e_shentsize) < 0) return OUT_OF_MEMORY;
+    *module = dlopen(("/proc/self/fd/" + std::to_string(descriptor)).c_str(), RTLD_NOW);
+    return *module ? SUCCESS : INVALID_VALUE;
+}
+int cuModuleUnload(void*) { return SUCCESS; }
+int cuModuleGetFunction(void** kernel, void* module, const char* name) {
+    return (*kernel = dlsym(module, (name + std::string("_entry")).c_str())) ? SUCCESS : INVALID_VALUE;
+}
+int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned, Stream* stream, const char** parameters, void**) {
+    if (!context || !blocks) return INVALID_VALUE;
+    return stream_of(stream).run([=, arguments = std::string(*parameters, kernel->argument_bytes)] {
+        std::vector<std::thread> others;
+        for (unsigned block = 1; block < blocks; block++) others.emplace_back(kernel->run, arguments.data(), block, blocks, threads);
+        kernel->run(arguments.data(), 0, blocks, threads);
+        for (auto& other : others) other.join();
+    });
+}
+}

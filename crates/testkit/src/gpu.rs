@@ -1,0 +1,87 @@
+//! What GPU tests share: the vendors' toolchains, and a simulated GPU for machines without one.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{skip, skip_without_gpu, stdout_of, tools, workspace};
+
+/// The `cuda` or `hip` toolchain, with its `include` and `lib` folders. Records a skip if it is missing.
+pub fn toolchain(name: &str) -> Option<PathBuf> {
+    let folder = Some(tools().join(name)).filter(|folder| folder.join("include").is_dir());
+    if folder.is_none() {
+        skip(&format!("the {name} toolchain is not installed: run `cargo xtask setup`"));
+    }
+    folder
+}
+
+/// A command that runs the current test alone, in a process of its own.
+pub fn this_test() -> Command {
+    let mut command = Command::new(std::env::current_exe().expect("the test has a path"));
+    command.args([
+        "--exact",
+        "--nocapture",
+        std::thread::current().name().expect("a test's thread has its name"),
+    ]);
+    command
+}
+
+/// Unless `variable` is `value` already, runs the current test again with it so, and returns true.
+pub fn rerun_with(variable: &str, value: &Path) -> bool {
+    let reruns = std::env::var_os(variable).is_none_or(|current| current != value);
+    if reruns {
+        assert!(stdout_of(this_test().env(variable, value)).contains("1 passed"));
+    }
+    reruns
+}
+
+/// What a test's ranks run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hardware {
+    /// NVIDIA's driver and compiler, imitated on the CPU. `simulator/driver.cc` lists its settings.
+    Simulated,
+    /// This machine's GPUs.
+    Real,
+}
+
+impl Hardware {
+    /// The variables that make a process use it. Records a skip if it is missing.
+    pub fn variables(self) -> Option<Vec<(&'static str, OsString)>> {
+        if self == Self::Simulated {
+            let folder = simulator()?.into_os_string();
+            return Some(vec![("LD_LIBRARY_PATH", folder.clone()), ("XDG_CACHE_HOME", folder)]);
+        }
+        let found = ["/dev/nvidiactl", "/dev/kfd"].iter().any(|device| Path::new(device).exists());
+        if !found {
+            skip_without_gpu("this machine has no GPU");
+        }
+        found.then(Vec::new)
+    }
+}
+
+/// Builds the simulator once, and returns the folder in which it poses as NVIDIA's libraries.
+fn simulator() -> Option<PathBuf> {
+    const SOURCES: [(&str, &str); 3] = [
+        ("driver.cc", include_str!("../simulator/driver.cc")),
+        ("compiler.cc", include_str!("../simulator/compiler.cc")),
+        ("threads.h", include_str!("../simulator/threads.h")),
+    ];
+    if !crate::have(&["c++"]) {
+        return None;
+    }
+    let version = BuildHasherDefault::<DefaultHasher>::new().hash_one(SOURCES);
+    let folder = workspace().join(format!("target/tmp/gpu-simulator-{version:016x}"));
+    fs::create_dir_all(&folder).expect("the build folder is writable");
+    let lock = File::create(folder.join("lock")).expect("the build folder is writable");
+    lock.lock().expect("files can be locked");
+    if !folder.join("libnvrtc.so.13").exists() {
+        SOURCES.iter().for_each(|(name, text)| fs::write(folder.join(name), text).expect("there is room"));
+        for (source, library) in [("driver.cc", "libcuda.so.1"), ("compiler.cc", "libnvrtc.so.13")] {
+            let flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", source, "-ldl", "-o", library];
+            stdout_of(Command::new("c++").args(flags).current_dir(&folder));
+        }
+    }
+    Some(folder)
+}

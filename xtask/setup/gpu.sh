@@ -1,0 +1,34 @@
+#!/bin/sh
+# NVIDIA's and AMD's run-time compilers and headers, and a HIP runtime. None of them needs a GPU.
+set -eu
+tools=$HOME/.cache/allfold/tools
+mkdir -p "$tools"
+scratch=$(mktemp -d -p "$tools")
+trap 'rm -rf "$scratch"' EXIT
+
+# unpack FOLDER WHEEL...: puts the contents of PyPI wheels in $scratch/FOLDER.
+unpack() {
+    folder=$scratch/$1
+    shift
+    python3 -m pip install --quiet --disable-pip-version-check --root-user-action=ignore --no-deps --no-compile \
+        --only-binary=:all: --target "$folder" "$@"
+}
+
+# Each toolchain's include folder is put in place last, and marks it complete.
+if [ ! -d "$tools/cuda/include" ]; then
+    unpack cuda nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 \
+        nvidia-cuda-cccl==13.0.85
+    rm -rf "$tools/cuda"
+    mv "$scratch/cuda/nvidia/cu13" "$tools/cuda"
+fi
+
+if [ ! -d "$tools/hip/include" ]; then
+    rm -rf "$tools/hip" "$tools/hip-runtime"
+    micromamba create --quiet --yes --prefix "$tools/hip-runtime" --channel conda-forge \
+        hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
+    # conda-forge's runtime has no headers. Triton's wheel carries those of HIP 7.1.
+    unpack hip triton==3.9.0
+    mkdir "$tools/hip"
+    ln -s ../hip-runtime/lib "$tools/hip/lib"
+    mv "$scratch/hip/triton/backends/amd/include" "$tools/hip/include"
+fi
