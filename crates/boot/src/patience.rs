@@ -13,11 +13,11 @@ pub const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 pub(crate) const SLICE: Duration = Duration::from_millis(50);
 
 /// The limit on one rank's start-up.
-#[derive(Debug)]
 pub struct Patience<'a> {
     started: Instant,
     limit: Duration,
     cancel: Option<&'a AtomicBool>,
+    hopeless: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     warnings: AtomicU64,
 }
 
@@ -28,13 +28,21 @@ impl<'a> Patience<'a> {
             started: Instant::now(),
             limit: settings.startup_timeout(),
             cancel,
+            hopeless: None,
             warnings: AtomicU64::new(0),
         }
+    }
+
+    /// Gives up as soon as `hopeless` fails.
+    #[must_use]
+    pub fn unless(self, hopeless: &'a (dyn Fn() -> Result<()> + Sync)) -> Self {
+        Self { hopeless: Some(hopeless), ..self }
     }
 
     /// Fails if it is time to give up on `awaited`, and otherwise warns once a minute.
     pub fn check(&self, awaited: impl FnOnce() -> String) -> Result<()> {
         ensure!(!self.cancel.is_some_and(|cancel| cancel.load(Relaxed)), Aborted, "start-up was aborted");
+        self.hopeless.map_or(Ok(()), |hopeless| hopeless())?;
         let waited = self.started.elapsed();
         let limit = self.limit.as_secs_f64();
         ensure!(

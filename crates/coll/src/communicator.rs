@@ -1,0 +1,159 @@
+//! Forming and ending communicators.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use allfold_base::{Context, ReduceOrder, Result, Settings, ensure, error};
+use allfold_boot::{Applicant, Card, Job, Launcher, Patience, Regroup, UniqueId, agree};
+use allfold_engine::Engine;
+
+use crate::plan::{Link, Site};
+use crate::raw;
+
+/// One rank's membership of a group of ranks that call collectives together.
+///
+/// Every rank makes the same collective calls in the same order. Any thread may call. After an
+/// error other than [`InvalidArgument`](allfold_base::ErrorKind::InvalidArgument), every rank's
+/// calls fail with the same cause, and only [`shrink`](Self::shrink) still works. Dropping a
+/// communicator waits for no other rank.
+pub struct Communicator {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) site: Site,
+    rank: usize,
+    regroup: Regroup,
+}
+
+impl Communicator {
+    pub(crate) fn new(job: Job<'_>, settings: &Settings) -> Result<Self> {
+        let (engine, regroup) = Engine::new(job, settings)?;
+        let topology = engine.topology();
+        // Other nodes may be crowded or not, and all ranks must plan alike.
+        let near =
+            if topology.node_count() == 1 && topology.is_crowded() { Link::CROWDED } else { Link::MEMORY };
+        let site =
+            Site::new(topology.nodes().to_vec(), near, Link::TCP, settings.reduce_order == ReduceOrder::Any);
+        Ok(Self { rank: topology.rank(), engine, site, regroup })
+    }
+
+    /// All ranks that were started together, by `allfold run`, srun, mpirun or mpiexec. A process
+    /// that was started alone is rank 0 of 1.
+    pub fn world() -> Result<Self> {
+        let settings = Settings::from_env()?;
+        Self::new(Launcher::detect()?.join(&settings, &Patience::new(&settings, None))?, &settings)
+    }
+
+    /// Joins as `rank` of the `size` processes or threads that have been given `id`.
+    pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        raw::join_cancellable(id, rank, size, &AtomicBool::new(false))
+    }
+
+    /// Joins as `rank` of `size` through the caller's own all-gather, such as `MPI_Allgather`.
+    ///
+    /// `all_gather(mine, all)` is called once, and fills `all` with every rank's `mine` in order.
+    pub fn from_all_gather(
+        rank: usize,
+        size: usize,
+        all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        ensure!(rank < size, InvalidArgument, "there is no rank {rank} in a communicator of {size}");
+        let ready =
+            Settings::from_env().and_then(|settings| Ok((Applicant::new(&settings, true)?, settings)));
+        // A rank that is not ready still takes part, so that the others are not left waiting.
+        let mine = ready.as_ref().map_or([0; Card::BYTES], |(applicant, _)| applicant.card().to_bytes());
+        let mut all = vec![0; size * Card::BYTES];
+        all_gather(&mine, &mut all)?;
+        let ((applicant, settings), (cards, _)) = (ready?, all.as_chunks::<{ Card::BYTES }>());
+        if let Some(other) = cards.iter().position(|card| *card == [0; Card::BYTES]) {
+            return Err(error!(PeerLost, "rank {other} could not start, or the all-gather left it out")
+                .with_rank(other));
+        }
+        let (card_of, patience) =
+            (|other: usize| Card::from_bytes(&cards[other]), Patience::new(&settings, None));
+        Self::new(applicant.join(rank, size, card_of, &settings, &patience)?, &settings)
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.site.size()
+    }
+
+    /// This rank's number among those of its node, for choosing a GPU.
+    pub fn local_rank(&self) -> usize {
+        self.engine.topology().local_rank()
+    }
+
+    /// Forms one communicator for each `colour`, ordered by `key` and then by rank. Every rank
+    /// calls this; one with no colour gets `None`.
+    pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
+        let settings = Settings::from_env()?;
+        let applicant = colour.map(|_| Applicant::new(&settings, self.regroup.spans_machines())).transpose();
+        let wish = applicant.as_ref().map_err(Clone::clone).map(|applicant| {
+            colour.zip(applicant.as_ref()).map(|(colour, applicant)| (colour, key, applicant.card().clone()))
+        });
+        let wishes: Vec<Option<(u32, i64, Card)>> = agree(&raw::group(self), wish)?;
+        let Some(applicant) = applicant? else { return Ok(None) };
+        let fellow = |(rank, wish): (usize, Option<(u32, i64, Card)>)| {
+            wish.filter(|wish| Some(wish.0) == colour).map(|(_, key, card)| (key, rank, card))
+        };
+        let mut members: Vec<_> = wishes.into_iter().enumerate().filter_map(fellow).collect();
+        members.sort_by_key(|&(key, rank, _)| (key, rank));
+        let rank = members.partition_point(|member| (member.0, member.1) < (key, self.rank));
+        // If this communicator fails meanwhile, a member may never come.
+        let failure = || self.engine.health().check();
+        let patience = Patience::new(&settings, None).unless(&failure);
+        let job = applicant.join(
+            rank,
+            members.len(),
+            |other| Ok(members[other].2.clone()),
+            &settings,
+            &patience,
+        )?;
+        Self::new(job, &settings).map(Some)
+    }
+
+    /// Forms a communicator of all ranks but `excluded`, in the same order. It needs nothing from
+    /// those, and works after a failure. The others all call it with the same list.
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        let settings = Settings::from_env()?;
+        Self::new(self.regroup.without(excluded, &settings, &Patience::new(&settings, None))?, &settings)
+    }
+
+    /// Makes the current and later calls of every rank fail, and returns at once.
+    pub fn abort(&self) {
+        let who = self.engine.topology().describe(self.rank);
+        self.engine.health().fail(&error!(Aborted, "{who} aborted the communicator").with_rank(self.rank));
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank)
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Runs `body` on `ranks` new threads, each a rank of one communicator, and returns their results.
+pub fn with_threads<T: Send>(ranks: usize, body: impl Fn(Communicator) -> T + Sync) -> Result<Vec<T>> {
+    ensure!(ranks > 0, InvalidArgument, "a communicator needs at least one rank");
+    let (id, cancel) = (UniqueId::new()?, AtomicBool::new(false));
+    let as_rank = |rank| raw::join_cancellable(&id, rank, ranks, &cancel).map(&body);
+    std::thread::scope(|scope| {
+        let start = |rank| std::thread::Builder::new().spawn_scoped(scope, move || as_rank(rank));
+        let threads: Result<Vec<_>> = (0..ranks).map(|rank| start(rank).context("start a thread")).collect();
+        let threads = threads.inspect_err(|_| cancel.store(true, std::sync::atomic::Ordering::Relaxed))?;
+        let results = threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        results.collect::<Vec<Result<T>>>().into_iter().collect()
+    })
+}

@@ -1,0 +1,85 @@
+//! One round, in which every block goes straight to the rank that needs it.
+
+use allfold_engine::Buffer::{Input, Output};
+use allfold_engine::{Lane, Operand, Operation};
+
+use super::{Blocks, Draft, Problem};
+
+pub(super) fn send(plan: &mut Draft<'_>, count: usize, peer: usize) {
+    plan.send(Input.at(0), count, peer, Lane::Pair, None);
+}
+
+pub(super) fn receive(plan: &mut Draft<'_>, count: usize, peer: usize) {
+    plan.receive(peer, Output.at(0), count, Lane::Pair, None);
+}
+
+/// Any collective of one rank.
+pub(super) fn alone(plan: &mut Draft<'_>, problem: &Problem<'_>) {
+    let [sent, received] = problem.blocks.map(|blocks| blocks.of(0));
+    if problem.signature.operation != Operation::Barrier {
+        plan.copy(Input.at(sent.start), Output.at(received.start), sent.len(), None);
+    }
+}
+
+/// Receives every other rank's block, in the order in which they send.
+fn collect(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+    for peer in plan.later_ranks().rev() {
+        plan.receive(peer, Output.at(blocks.of(peer).start), blocks.count(peer), Lane::Up, None);
+    }
+}
+
+/// Sends every other rank its block.
+fn deal(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+    for peer in plan.later_ranks() {
+        plan.send(Input.at(blocks.of(peer).start), blocks.count(peer), peer, Lane::Up, None);
+    }
+}
+
+pub(super) fn all_gather(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+    let own = blocks.of(plan.rank);
+    plan.multicast(Input.at(0), own.len(), plan.later_ranks(), Lane::Up, None);
+    plan.copy(Input.at(0), Output.at(own.start), own.len(), None);
+    collect(plan, blocks);
+}
+
+pub(super) fn reduce_scatter(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+    deal(plan, blocks);
+    let own = blocks.of(plan.rank);
+    let operand = |rank| match rank == plan.rank {
+        true => Operand::Local(Input.at(own.start)),
+        false => Operand::Peer { rank, partial: false },
+    };
+    plan.reduce((0..plan.size).map(operand).collect(), Output.at(0), own.len(), None);
+}
+
+pub(super) fn all_to_all(plan: &mut Draft<'_>, sent: Blocks<'_>, received: Blocks<'_>) {
+    let peers = plan.later_ranks();
+    let send =
+        |peer| (peer, plan.send(Input.at(sent.of(peer).start), sent.count(peer), peer, Lane::Up, None));
+    let sends: Vec<_> = peers.map(send).collect();
+    let own = plan.rank;
+    plan.copy(Input.at(sent.of(own).start), Output.at(received.of(own).start), sent.count(own), None);
+    for (peer, send) in sends.into_iter().rev() {
+        let overwrites = plan.in_place && sent.of(peer) == received.of(peer);
+        let behind = send.filter(|_| overwrites);
+        plan.receive(peer, Output.at(received.of(peer).start), received.count(peer), Lane::Up, behind);
+    }
+}
+
+pub(super) fn gather(plan: &mut Draft<'_>, count: usize, blocks: Blocks<'_>, root: usize) {
+    if plan.rank == root {
+        plan.copy(Input.at(0), Output.at(blocks.of(root).start), count, None);
+        collect(plan, blocks);
+    } else {
+        plan.send(Input.at(0), count, root, Lane::Up, None);
+    }
+}
+
+pub(super) fn scatter(plan: &mut Draft<'_>, blocks: Blocks<'_>, count: usize, root: usize) {
+    if plan.rank == root {
+        deal(plan, blocks);
+        plan.copy(Input.at(blocks.of(root).start), Output.at(0), count, None);
+    } else {
+        plan.receive(root, Output.at(0), count, Lane::Up, None);
+    }
+}

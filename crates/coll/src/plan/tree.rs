@@ -1,0 +1,229 @@
+//! Collectives over the fixed tree, with several of its levels taken at once.
+//!
+//! The first rank of each subtree leads it. The leaders of the top level all talk to each other or
+//! to the root, which saves the two hops through rank 0. With no lower level this is the one-shot.
+
+use std::ops::Range;
+
+use allfold_engine::Buffer::{Input, Output, Partials, Scratch};
+use allfold_engine::{Lane, Operand, Place};
+
+use super::draft::Lead;
+use super::{Blocks, Draft, Radix};
+
+/// One rank's place in the tree.
+struct Tree {
+    size: usize,
+    /// For each level that it leads: the ranks in a child's subtree, and the children.
+    levels: Vec<(usize, Vec<usize>)>,
+    /// `None` for a leader of the top level.
+    parent: Option<usize>,
+    /// How many levels there are below the top, and the ranks in each subtree that it joins.
+    depth: usize,
+    top_span: usize,
+    /// The ranks in its own subtree.
+    own: Range<usize>,
+}
+
+impl Tree {
+    fn new(plan: &Draft<'_>, radix: Radix) -> Self {
+        let (rank, size, radices) = (plan.rank, plan.size, plan.site.tree_levels(radix));
+        let (mut levels, mut parent, mut span) = (Vec::new(), None, 1);
+        for radix in &radices {
+            let first = rank - rank % (span * radix);
+            if first != rank {
+                parent = Some(first);
+                break;
+            }
+            levels.push((span, (rank + span..size.min(rank + span * radix)).step_by(span).collect()));
+            span *= radix;
+        }
+        let (depth, top_span) = (radices.len(), radices.iter().product());
+        Self { size, levels, parent, depth, top_span, own: rank..size.min(rank + span) }
+    }
+
+    fn subtree(&self, leader: usize, span: usize) -> Range<usize> {
+        leader..self.size.min(leader + span)
+    }
+
+    fn leaders(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.size).step_by(self.top_span)
+    }
+
+    fn other_leaders(&self) -> Vec<usize> {
+        let (earlier, later): (Vec<usize>, Vec<usize>) =
+            self.leaders().partition(|&rank| rank <= self.own.start);
+        later.into_iter().chain(earlier).filter(|&rank| rank != self.own.start).collect()
+    }
+
+    fn operand(&self, rank: usize, span: usize) -> Operand {
+        Operand::Peer { rank, partial: self.subtree(rank, span).len() > 1 }
+    }
+
+    /// The top level's operands, where this rank has its own subtree's `held`.
+    fn top_operands(&self, held: Place) -> Vec<Operand> {
+        let operand = |rank| {
+            if rank == self.own.start { Operand::Local(held) } else { self.operand(rank, self.top_span) }
+        };
+        self.leaders().map(operand).collect()
+    }
+
+    /// Reduces `run` of the input up to the top level's leaders, and says where a leader has it.
+    fn reduce_up(&self, plan: &mut Draft<'_>, run: &Range<usize>) -> Place {
+        let mut held = Input.at(run.start);
+        for (level, (span, children)) in
+            self.levels.iter().enumerate().filter(|(_, level)| !level.1.is_empty())
+        {
+            let operands = [Operand::Local(held)]
+                .into_iter()
+                .chain(children.iter().map(|&rank| self.operand(rank, *span)));
+            held = if held.buffer == Partials { held } else { plan.lease(Partials, run.len()) };
+            plan.at(level).reduce(operands.collect(), held, run.len(), None);
+        }
+        if let Some(parent) = self.parent {
+            plan.at(self.levels.len()).send(held, run.len(), parent, Lane::Up, None);
+        }
+        held
+    }
+
+    /// Streams what the top level's leaders have, or `lead` is making, to all other ranks.
+    fn pass_down(&self, plan: &mut Draft<'_>, place: Place, count: usize, mut lead: Lead) {
+        if let Some(parent) = self.parent {
+            lead = plan.receive(parent, place, count, Lane::Down, None);
+        }
+        let children = self.levels.iter().rev().flat_map(|(_, children)| children.iter().copied());
+        plan.multicast(place, count, children, Lane::Down, lead);
+    }
+
+    fn all_reduce(&self, plan: &mut Draft<'_>, run: &Range<usize>, result: Place) {
+        let (held, mut lead) = (self.reduce_up(plan, run), None);
+        plan.at(self.depth);
+        if self.parent.is_none() {
+            if plan.in_place && held.buffer == Input {
+                lead = plan.multicast_and_lead(held, run.len(), self.other_leaders(), Lane::Up);
+            } else {
+                plan.multicast(held, run.len(), self.other_leaders(), Lane::Up, None);
+            }
+            lead = plan.reduce(self.top_operands(held), result, run.len(), lead);
+        }
+        self.pass_down(plan, result, run.len(), lead);
+    }
+
+    /// Slices bound the memory for partial results, so a tree with one level needs none.
+    fn slicing(&self, plan: &Draft<'_>) -> [usize; 3] {
+        [if self.depth == 0 { usize::MAX } else { plan.slice }, self.depth + 1, 1]
+    }
+
+    /// Collects the blocks of each subtree, in rounds 1 to `depth`, with its leader. This rank has
+    /// its subtree's at `held`.
+    fn gather_up(&self, plan: &mut Draft<'_>, blocks: Blocks<'_>, held: Place) {
+        let own = blocks.spanning(self.own.clone());
+        plan.at(0).copy(Input.at(0), held, blocks.count(self.own.start), None);
+        for (level, (span, children)) in self.levels.iter().enumerate() {
+            for &child in children {
+                let run = blocks.spanning(self.subtree(child, *span));
+                plan.at(1 + level).receive(
+                    child,
+                    held.plus(run.start - own.start),
+                    run.len(),
+                    Lane::Up,
+                    None,
+                );
+            }
+        }
+        if let Some(parent) = self.parent {
+            plan.at(1 + self.levels.len()).send(held, own.len(), parent, Lane::Up, None);
+        }
+        plan.at(1 + self.depth);
+    }
+
+    /// Receives the blocks of the top level's other subtrees into the output.
+    fn receive_subtrees(&self, plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+        for leader in self.other_leaders().into_iter().rev() {
+            let run = blocks.spanning(self.subtree(leader, self.top_span));
+            plan.receive(leader, Output.at(run.start), run.len(), Lane::Up, None);
+        }
+    }
+}
+
+pub(super) fn all_reduce(plan: &mut Draft<'_>, count: usize, radix: Radix) {
+    let tree = Tree::new(plan, radix);
+    plan.in_slices(count, tree.slicing(plan), |plan, run| tree.all_reduce(plan, &run, Output.at(run.start)));
+}
+
+pub(super) fn reduce(plan: &mut Draft<'_>, count: usize, root: usize, radix: Radix) {
+    let tree = Tree::new(plan, radix);
+    plan.in_slices(count, tree.slicing(plan), |plan, run| {
+        let held = tree.reduce_up(plan, &run);
+        if plan.rank == root {
+            plan.at(tree.depth).reduce(tree.top_operands(held), Output.at(run.start), run.len(), None);
+        } else if tree.parent.is_none() {
+            plan.at(tree.depth).send(held, run.len(), root, Lane::Up, None);
+        }
+    });
+}
+
+/// An all-reduce, of which each rank keeps its block.
+pub(super) fn reduce_scatter(plan: &mut Draft<'_>, blocks: Blocks<'_>, radix: Radix) {
+    let (tree, all, own) = (Tree::new(plan, radix), blocks.spanning(0..plan.size), blocks.of(plan.rank));
+    let result = plan.lease(Scratch, all.len());
+    tree.all_reduce(plan, &all, result);
+    plan.at(tree.depth + 1).copy(result.plus(own.start), Output.at(0), own.len(), None);
+}
+
+pub(super) fn all_gather(plan: &mut Draft<'_>, blocks: Blocks<'_>, radix: Radix) {
+    let tree = Tree::new(plan, radix);
+    let own = blocks.spanning(tree.own.clone());
+    tree.gather_up(plan, blocks, Output.at(own.start));
+    if tree.parent.is_none() {
+        plan.multicast(Output.at(own.start), own.len(), tree.other_leaders(), Lane::Up, None);
+        tree.receive_subtrees(plan, blocks);
+    }
+    let all = blocks.spanning(0..plan.size).len();
+    tree.pass_down(plan.at(tree.depth + 2), Output.at(0), all, None);
+}
+
+pub(super) fn gather(plan: &mut Draft<'_>, count: usize, root: usize, radix: Radix) {
+    let (tree, blocks) = (Tree::new(plan, radix), Blocks::Even(count));
+    let own = blocks.spanning(tree.own.clone());
+    let held = if plan.rank == root { Output.at(own.start) } else { plan.lease(Scratch, own.len()) };
+    tree.gather_up(plan, blocks, held);
+    if plan.rank == root {
+        tree.receive_subtrees(plan, blocks);
+    } else if tree.parent.is_none() {
+        plan.send(held, own.len(), root, Lane::Up, None);
+    }
+}
+
+pub(super) fn scatter(plan: &mut Draft<'_>, count: usize, root: usize, radix: Radix) {
+    let (tree, blocks) = (Tree::new(plan, radix), Blocks::Even(count));
+    let own = blocks.spanning(tree.own.clone());
+    if plan.rank == root {
+        for leader in tree.other_leaders() {
+            let run = blocks.spanning(tree.subtree(leader, tree.top_span));
+            plan.send(Input.at(run.start), run.len(), leader, Lane::Up, None);
+        }
+    }
+    let has_it = plan.rank == root && tree.parent.is_none();
+    let held = if has_it { Input.at(own.start) } else { plan.lease(Scratch, own.len()) };
+    match tree.parent {
+        Some(parent) => {
+            plan.at(tree.depth - tree.levels.len()).receive(parent, held, own.len(), Lane::Down, None)
+        }
+        None if has_it => None,
+        None => plan.receive(root, held, own.len(), Lane::Up, None),
+    };
+    for (level, (span, children)) in tree.levels.iter().enumerate() {
+        for &child in children {
+            let run = blocks.spanning(tree.subtree(child, *span));
+            plan.at(tree.depth - level).send(
+                held.plus(run.start - own.start),
+                run.len(),
+                child,
+                Lane::Down,
+                None,
+            );
+        }
+    }
+    plan.at(tree.depth + 1).copy(held, Output.at(0), count, None);
+}

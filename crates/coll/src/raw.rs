@@ -1,0 +1,101 @@
+//! Calls on raw pointers, and a communicator's inner parts, for the layers below this one.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use allfold_base::{Error, Result, Settings};
+use allfold_boot::{Group, Job, Patience, Topology, UniqueId};
+use allfold_engine::{Engine, Schedule};
+pub use allfold_engine::{Health, Request};
+
+pub use crate::call::Call;
+use crate::{Communicator, plan};
+
+fn schedule(communicator: &Communicator, call: &Call<'_>) -> Schedule {
+    let (site, problem) = (&communicator.site, call.problem());
+    plan::schedule(site, communicator.rank(), &problem, plan::choose(site, &problem))
+}
+
+/// Carries out `call`.
+///
+/// # Safety
+/// Its buffers are as large as it says. Nothing else writes them, or reads the output, meanwhile.
+#[inline]
+pub unsafe fn run(communicator: &Communicator, call: Call<'_>) -> Result<()> {
+    call.check(communicator.rank(), communicator.size())?;
+    // SAFETY: the caller's contract.
+    unsafe { communicator.engine.run(&call.order, || schedule(communicator, &call)) }
+}
+
+/// Starts `call`.
+///
+/// # Safety
+/// As for [`run`], until the request has said that it is over, or has been dropped.
+pub unsafe fn start(communicator: &Communicator, call: Call<'_>) -> Result<Request> {
+    call.check(communicator.rank(), communicator.size())?;
+    // SAFETY: the caller's contract.
+    unsafe { communicator.engine.start(&call.order, || schedule(communicator, &call)) }
+}
+
+/// Whether the communicator has failed.
+#[inline]
+pub fn health(communicator: &Communicator) -> &Arc<Health> {
+    communicator.engine.health()
+}
+
+/// Where its ranks are.
+#[inline]
+pub fn topology(communicator: &Communicator) -> &Arc<Topology> {
+    communicator.engine.topology()
+}
+
+/// What runs its operations.
+#[inline]
+pub fn engine(communicator: &Communicator) -> &Arc<Engine> {
+    &communicator.engine
+}
+
+/// As [`Communicator::join`], but another thread can end it by setting `cancel`.
+pub fn join_cancellable(
+    id: &UniqueId,
+    rank: usize,
+    size: usize,
+    cancel: &AtomicBool,
+) -> Result<Communicator> {
+    let settings = Settings::from_env()?;
+    Communicator::new(
+        Job::from_id(id, rank, size, &settings, &Patience::new(&settings, Some(cancel)))?,
+        &settings,
+    )
+}
+
+/// Its ranks, for agreeing on small things and for sharing descriptors. Using it is a collective call.
+pub fn group(communicator: &Communicator) -> impl Group {
+    Members(communicator)
+}
+
+struct Members<'a>(&'a Communicator);
+
+impl Group for Members<'_> {
+    fn topology(&self) -> &Topology {
+        topology(self.0)
+    }
+
+    fn all_gather(&self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let mut lengths = vec![0u64; self.0.size()];
+        self.0.all_gather(&[mine.len() as u64], &mut lengths)?;
+        let counts: Vec<usize> = lengths.into_iter().map(|length| length as usize).collect();
+        let mut all = vec![0u8; counts.iter().sum()];
+        self.0.all_gather_v(&mine, &mut all, &counts)?;
+        let mut bytes = all.into_iter();
+        Ok(counts.into_iter().map(|count| bytes.by_ref().take(count).collect()).collect())
+    }
+
+    fn check(&self) -> Result<()> {
+        health(self.0).check()
+    }
+
+    fn fail(&self, cause: &Error) {
+        health(self.0).fail(cause);
+    }
+}

@@ -1,0 +1,136 @@
+//! Whether a communicator has failed, and the first cause, which every rank comes to share.
+//!
+//! On a node the cause is in shared memory, and an alarm wakes each process's helper thread.
+//! Between nodes it floods the control mesh.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+use allfold_base::{Error, Result, error};
+use allfold_boot::{Mesh, Process, Topology, Watch, watch};
+use allfold_fabric::Node;
+
+type Listener = Box<dyn Fn(&Error) + Send + Sync>;
+
+/// One rank's knowledge of its communicator's failure.
+pub struct Health {
+    /// Before the descriptors that they watch, so that they are dropped first.
+    watches: Mutex<Vec<Watch>>,
+    node: Arc<Node>,
+    topology: Arc<Topology>,
+    mesh: OnceLock<Mesh>,
+    /// `None` once they have been told.
+    listeners: Mutex<Option<Vec<Listener>>>,
+    obituary: OnceLock<Obituary>,
+}
+
+/// Keeps the node's other processes watched.
+struct Obituary {
+    _mourner: Arc<dyn Fn(u32) + Send + Sync>,
+    processes: Vec<Option<Arc<Process>>>,
+}
+
+impl Health {
+    /// Starts to watch the other processes of the node.
+    pub(crate) fn new(node: Arc<Node>, topology: Arc<Topology>) -> Result<Arc<Self>> {
+        let health = Arc::new(Self {
+            watches: Mutex::default(),
+            node,
+            topology,
+            mesh: OnceLock::new(),
+            listeners: Mutex::new(Some(Vec::new())),
+            obituary: OnceLock::new(),
+        });
+        let weak = Arc::downgrade(&health);
+        let mourner: Arc<dyn Fn(u32) + Send + Sync> =
+            Arc::new(move |process| weak.upgrade().iter().for_each(|health| health.mourn(process)));
+        let others = health.topology.local_processes().iter().filter(|&&id| id != std::process::id());
+        let processes = others.map(|&id| Process::watch(id, &mourner)).collect::<Result<_>>()?;
+        let _ = health.obituary.set(Obituary { _mourner: mourner, processes });
+        let weak = Arc::downgrade(&health);
+        let alarm =
+            watch(health.node.alarm(), move || weak.upgrade().inspect(|health| health.spread()).is_none())?;
+        health.watches.lock().unwrap_or_else(PoisonError::into_inner).push(alarm);
+        Ok(health)
+    }
+
+    /// Takes over the control connections once start-up is over, or closes them if the kernel
+    /// reports every rank's death directly.
+    pub(crate) fn adopt(self: &Arc<Self>, mesh: Mesh) -> Result<()> {
+        let watched = self.obituary.get().is_some_and(|of| of.processes.iter().all(Option::is_some));
+        if watched && self.topology.node_count() == 1 {
+            mesh.say_goodbye();
+            return Ok(());
+        }
+        let mesh = self.mesh.get_or_init(|| mesh);
+        let watches = mesh.sockets(|index, socket| {
+            let weak: Weak<Self> = Arc::downgrade(self);
+            watch(socket, move || weak.upgrade().is_some_and(|health| health.hear(index)))
+        });
+        let watches =
+            watches.into_iter().collect::<Result<Vec<Watch>>>().inspect_err(|cause| self.fail(cause))?;
+        self.watches.lock().unwrap_or_else(PoisonError::into_inner).extend(watches);
+        Ok(())
+    }
+
+    /// Reads a control connection, and says whether it is worth watching further.
+    fn hear(&self, index: usize) -> bool {
+        let Some(mesh) = self.mesh.get() else { return false };
+        mesh.check().inspect_err(|cause| self.fail(cause)).is_ok() && mesh.is_open(index)
+    }
+
+    fn mourn(&self, process: u32) {
+        let mut ranks = self.topology.local_processes().iter().zip(self.topology.local_ranks()).enumerate();
+        let dead =
+            ranks.find(|(local, (id, _))| **id == process && !self.node.presence(*local).has_departed());
+        if let Some((_, (_, &rank))) = dead {
+            self.fail(&error!(PeerLost, "{} died", self.topology.describe(rank)).with_rank(rank));
+        }
+    }
+
+    /// Passes the node's first cause on to the other nodes, and to this rank's threads and listeners.
+    fn spread(&self) {
+        let Some(cause) = self.node.failure() else { return };
+        self.mesh.get().inspect(|mesh| mesh.fail(&cause));
+        self.node.own().wake();
+        let listeners = self.listeners.lock().unwrap_or_else(PoisonError::into_inner).take();
+        listeners.into_iter().flatten().for_each(|listener| listener(&cause));
+    }
+
+    /// The first cause, if the communicator has failed.
+    #[inline]
+    pub fn failure(&self) -> Option<Error> {
+        self.node.has_failed().then(|| self.node.failure()).flatten()
+    }
+
+    /// Fails with the first cause, if there is one.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.failure().map_or(Ok(()), Err)
+    }
+
+    /// Makes every rank's calls fail with `cause`, unless there was an earlier one.
+    pub fn fail(&self, cause: &Error) {
+        let earlier = self.mesh.get().and_then(|mesh| mesh.check().err());
+        self.node.fail(earlier.as_ref().unwrap_or(cause));
+        self.spread();
+    }
+
+    /// Calls `listener` once, on any thread, when the communicator fails or if it has. It must not block.
+    pub fn on_failure(&self, listener: impl Fn(&Error) + Send + Sync + 'static) {
+        if let Some(listeners) = &mut *self.listeners.lock().unwrap_or_else(PoisonError::into_inner) {
+            return listeners.push(Box::new(listener));
+        }
+        self.failure().inspect(listener);
+    }
+
+    /// Whether `rank` is on this node, and has destroyed the communicator or exited.
+    pub fn has_departed(&self, rank: usize) -> bool {
+        self.topology.local_index(rank).is_some_and(|local| self.node.presence(local).has_departed())
+    }
+
+    /// Says that this rank's going is no failure.
+    pub(crate) fn depart(&self) {
+        self.node.own().depart();
+        self.mesh.get().inspect(|mesh| mesh.say_goodbye());
+    }
+}

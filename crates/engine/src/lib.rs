@@ -1,0 +1,23 @@
+//! Requests and their progress: running a schedule, the one wait loop, and the first cause of failure.
+//!
+//! The engine knows no algorithm. It is handed a [`Schedule`], and callers drive it: any thread
+//! that waits moves every pending request of the process.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod backoff;
+mod busy;
+mod engine;
+mod health;
+mod queue;
+mod schedule;
+mod signature;
+mod stall;
+mod task;
+
+pub use allfold_fabric::Lane;
+pub use engine::{Engine, Request};
+pub use health::Health;
+pub use queue::Order;
+pub use schedule::{Action, Buffer, Operand, Place, Schedule, Step};
+pub use signature::{Operation, Signature};

@@ -1,0 +1,51 @@
+//! Memory that has no name in any file system, and goes when its last user does.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+
+use allfold_base::{Context, Result};
+use rustix::fs::{MemfdFlags, Mode, fchmod, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+/// Zeroed memory that costs only what is touched, and that other users cannot open.
+pub(crate) fn anonymous_file(name: &str, len: usize) -> Result<OwnedFd> {
+    let file = memfd_create(name, MemfdFlags::CLOEXEC).context("create shared memory")?;
+    fchmod(&file, Mode::RUSR | Mode::WUSR).context("protect shared memory")?;
+    ftruncate(&file, len as u64).context(format_args!("make {len} bytes of shared memory"))?;
+    Ok(file)
+}
+
+/// A shared mapping of a file.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: this hands out raw pointers only.
+unsafe impl Send for Mapping {}
+// SAFETY: likewise.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(crate) fn new(file: impl AsFd, len: usize) -> Result<Self> {
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start =
+            unsafe { mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0) }
+                .context(format_args!("map {len} bytes of shared memory"))?;
+        Ok(Self { start: NonNull::new(start.cast()).expect("a mapping is never at 0"), len })
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+        debug_assert!(offset <= self.len);
+        self.start.as_ptr().wrapping_add(offset)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: whatever points into the mapping keeps its owner alive.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}

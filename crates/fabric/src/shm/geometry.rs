@@ -1,0 +1,75 @@
+//! Where everything is in a node's shared region: a header, then each rank's presence, then the
+//! rings into each rank, then each rank's pool of chunks.
+
+use crate::message::LANES;
+
+/// The most ranks of a communicator on one node.
+pub(super) const MAX_RANKS: usize = 4096;
+/// Two cache lines, because CPUs fetch them in pairs.
+pub(super) const LINE: usize = 128;
+pub(super) const PAGE: usize = 4096;
+
+const RING_BUDGET: usize = 7 << 19;
+const POOL: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub ranks: usize,
+    /// Bytes in a cell, with its header.
+    pub cell: usize,
+    /// Cells in a ring: a power of two.
+    pub cells: u32,
+    /// Bytes in a chunk.
+    pub chunk: usize,
+}
+
+impl Geometry {
+    pub(super) fn new(ranks: usize) -> Self {
+        let shapes = [(640, 64), (640, 32), (640, 16), (384, 16), (256, 8), (128, 8), (128, 4)];
+        let fits =
+            |&(cell, cells): &(usize, u32)| (LINE + cell * cells as usize) * LANES * ranks <= RING_BUDGET;
+        let (cell, cells) = shapes.into_iter().find(fits).unwrap_or((64, 2));
+        // A rank can have a few chunks under way to every peer at once.
+        let chunk = (POOL / (4 * ranks.next_power_of_two())).clamp(8 << 10, 64 << 10);
+        Self { ranks, cell, cells, chunk }
+    }
+
+    pub(super) fn presence(local: usize) -> usize {
+        PAGE * (1 + local)
+    }
+
+    /// A ring is its reader's receipt, on a line of its own, and then the cells.
+    pub(super) fn ring(&self, from: usize, to: usize, lane: usize) -> usize {
+        let bytes = LINE + self.cell * self.cells as usize;
+        Self::presence(self.ranks) + ((to * self.ranks + from) * LANES + lane) * bytes
+    }
+
+    pub(super) fn pool(&self, local: usize) -> usize {
+        self.ring(0, self.ranks, 0).next_multiple_of(PAGE) + local * POOL
+    }
+
+    /// Where a chunk is in its pool. Chunks are staggered, so that their starts share no cache set.
+    pub(super) fn chunk_offset(&self, chunk: usize) -> usize {
+        chunk * (self.chunk + 5 * LINE)
+    }
+
+    pub(super) fn chunks(&self) -> usize {
+        POOL / self.chunk_offset(1)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.pool(self.ranks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_node_takes_more_than_8_mib_a_rank() {
+        for ranks in 1..=MAX_RANKS {
+            assert!(Geometry::new(ranks).len() <= ranks * (8 << 20), "{ranks}");
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! The transport between the ranks of one node.
+
+mod geometry;
+mod loan;
+mod node;
+mod pool;
+mod presence;
+mod protocol;
+mod rings;
+
+/// The atomics under [`protocol`]. Its model test puts loom's here.
+use std::sync::atomic;
+
+pub use node::Node;
+pub use presence::{HISTORY, Presence};
+pub(crate) use rings::Rings;

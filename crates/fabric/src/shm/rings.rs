@@ -1,0 +1,348 @@
+//! Channels in shared memory. Each is a ring of cells with one writer and one reader, so no cache
+//! line is polled by more than one rank.
+//!
+//! A cell carries its bytes in one of three ways: in itself; in a chunk of the sender's pool, which
+//! any number of readers can share; or as a loan of the sender's own buffer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, fence};
+
+use allfold_base::{Context, Result};
+use allfold_boot::{Group, agree};
+
+use super::geometry::{Geometry, LINE};
+use super::pool::Pool;
+use super::protocol::{Doorbell, Reader, Writer};
+use super::{Node, loan};
+use crate::message::LANES;
+use crate::{Arrival, Label, Target};
+
+/// The start of a cell. Bytes follow that hold the message, or a `u64` that says where it is.
+#[repr(C)]
+struct Cell {
+    stamp: AtomicU32,
+    /// With [`LOAN`] for a loan. Any other message that does not fit the cell is in a chunk.
+    len: u32,
+    label: Label,
+}
+
+const HEADER: usize = size_of::<Cell>();
+const LOAN: u32 = 1 << 31;
+/// The most chunks that one channel holds. More would only push the first out of cache.
+const WINDOW: usize = 8;
+/// Below this a system call costs more than a second copy.
+const SHORTEST_LOAN: usize = 64 << 10;
+const LONGEST_LOAN: usize = 1 << 30;
+/// Bytes of a loan that are read at once: into place, and into a buffer that should stay in cache.
+const PLACED_PIECE: usize = 4 << 20;
+const BORROWED_PIECE: usize = 256 << 10;
+
+/// A ring in the shared region.
+#[derive(Clone, Copy)]
+struct Ring(*mut u8);
+
+impl Ring {
+    #[inline]
+    fn receipt(&self) -> &AtomicU32 {
+        // SAFETY: a ring starts with its receipt, and `Rings` keeps the region mapped.
+        unsafe { &*self.0.cast() }
+    }
+
+    #[inline]
+    fn cell(&self, number: u32, geometry: &Geometry) -> *mut Cell {
+        self.0.wrapping_add(LINE + (number & (geometry.cells - 1)) as usize * geometry.cell).cast()
+    }
+}
+
+struct Outbox {
+    ring: Ring,
+    writer: Writer,
+    /// Messages that hold a chunk, with that chunk, oldest first.
+    held: VecDeque<(u32, u16)>,
+    last_loan: Option<u32>,
+}
+
+impl Outbox {
+    fn reclaim(&mut self, pool: &mut Pool) {
+        self.writer.refresh(self.ring.receipt());
+        while let Some(&(_, chunk)) = self.held.front().filter(|(number, _)| self.writer.is_released(*number))
+        {
+            pool.let_go(chunk);
+            self.held.pop_front();
+        }
+    }
+}
+
+struct Inbox {
+    ring: Ring,
+    reader: Reader,
+    /// The sender's pool.
+    pool: *const u8,
+    /// Bytes of the head message that have been consumed.
+    taken: usize,
+    /// Part of a loan, which ends `fetched` bytes into it.
+    borrowed: Vec<u8>,
+    fetched: usize,
+}
+
+/// One rank's ends of its node's channels. A port is `LANES * local rank + lane`.
+pub(crate) struct Rings {
+    node: Arc<Node>,
+    geometry: Geometry,
+    outboxes: Vec<Outbox>,
+    inboxes: Vec<Inbox>,
+    pool: Pool,
+    processes: Vec<u32>,
+    lends: bool,
+    /// Ports whose other end has news, and may be asleep.
+    stirred: Vec<u32>,
+}
+
+// SAFETY: the pointers lead into the region, which any thread may use.
+unsafe impl Send for Rings {}
+
+impl Rings {
+    pub(crate) fn new(node: Arc<Node>, group: &dyn Group) -> Result<Self> {
+        let (geometry, own, topology) = (node.geometry, node.local_rank, group.topology());
+        // Every rank has filled in its presence once this returns.
+        agree(group, Ok(()))?;
+        let borrowers = agree(group, Ok(loan::can_borrow(&node, topology.local_processes())))?;
+        let ring = |from, to, port| Ring(node.memory.at(geometry.ring(from, to, port % LANES)));
+        let outbox = |port| Outbox {
+            ring: ring(own, port / LANES, port),
+            writer: Writer::NEW,
+            held: VecDeque::new(),
+            last_loan: None,
+        };
+        let inbox = |port| Inbox {
+            ring: ring(port / LANES, own, port),
+            reader: Reader::NEW,
+            pool: node.memory.at(geometry.pool(port / LANES)),
+            taken: 0,
+            borrowed: Vec::new(),
+            fetched: 0,
+        };
+        Ok(Self {
+            geometry,
+            outboxes: (0..LANES * geometry.ranks).map(outbox).collect(),
+            inboxes: (0..LANES * geometry.ranks).map(inbox).collect(),
+            pool: Pool::new(geometry.chunks()),
+            processes: topology.local_processes().to_vec(),
+            lends: topology.local_ranks().iter().all(|&rank| borrowers[rank]),
+            stirred: Vec::new(),
+            node,
+        })
+    }
+
+    /// Whether `len` bytes for `ports` are better lent than copied.
+    #[inline]
+    pub(crate) fn prefers_loan(&self, ports: &[u32], len: usize) -> bool {
+        // Several readers would queue for the lock on the lender's page tables.
+        len >= SHORTEST_LOAN && self.lends && ports.len() == 1
+    }
+
+    /// How many of `wanted` bytes can go to all of `ports` now, as a loan or as a copy.
+    #[inline]
+    pub(crate) fn room(&mut self, ports: &[u32], wanted: usize, lend: bool) -> Option<usize> {
+        for &port in ports {
+            let outbox = &mut self.outboxes[port as usize];
+            if !outbox.writer.has_room(self.geometry.cells, outbox.ring.receipt()) {
+                return None;
+            }
+        }
+        match wanted {
+            _ if lend => Some(wanted.min(LONGEST_LOAN)),
+            _ if wanted <= self.geometry.cell - HEADER => Some(wanted),
+            _ => self.room_in_pool(ports).map(|room| room.min(wanted)),
+        }
+    }
+
+    fn room_in_pool(&mut self, ports: &[u32]) -> Option<usize> {
+        for &port in ports {
+            let outbox = &mut self.outboxes[port as usize];
+            if outbox.held.len() >= WINDOW {
+                outbox.reclaim(&mut self.pool);
+                if outbox.held.len() >= WINDOW {
+                    return None;
+                }
+            }
+        }
+        if self.pool.is_empty() {
+            let holding = self.outboxes.iter_mut().filter(|outbox| !outbox.held.is_empty());
+            holding.for_each(|outbox| outbox.reclaim(&mut self.pool));
+        }
+        if !self.pool.is_empty() {
+            return Some(self.geometry.chunk);
+        }
+        // Other channels may hold their chunks until this one has moved, so it must always be able to.
+        let starved = ports.iter().all(|&port| self.outboxes[port as usize].held.is_empty());
+        starved.then_some(self.geometry.cell - HEADER)
+    }
+
+    /// Sends one message to each of `ports`.
+    ///
+    /// # Safety
+    /// [`room`](Self::room) has just allowed at least `len` bytes with the same `lend`, and `data`
+    /// is readable for that many.
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        ports: &[u32],
+        label: &Label,
+        data: *const u8,
+        len: usize,
+        lend: bool,
+    ) {
+        let mut chunk = None;
+        if !lend && len > self.geometry.cell - HEADER {
+            let taken = self.pool.take(ports.len()).expect("there was room");
+            let offset = self.geometry.pool(self.node.local_rank) + self.geometry.chunk_offset(taken.into());
+            // SAFETY: every reader has released the chunk, and `len` fits it.
+            unsafe { self.node.memory.at(offset).copy_from_nonoverlapping(data, len) };
+            chunk = Some(taken);
+        }
+        for &port in ports {
+            let outbox = &mut self.outboxes[port as usize];
+            let number = outbox.writer.next();
+            let cell = outbox.ring.cell(number, &self.geometry);
+            // SAFETY: the reader has released the cell, and looks at nothing but its stamp.
+            unsafe {
+                let body = cell.add(1).cast::<u8>();
+                if lend {
+                    body.cast::<u64>().write(data as u64);
+                    outbox.last_loan = Some(number);
+                } else if let Some(chunk) = chunk {
+                    body.cast::<u64>().write(self.geometry.chunk_offset(chunk.into()) as u64);
+                    outbox.held.push_back((number, chunk));
+                } else {
+                    // The line that the reader polls is written last, so that it changes hands once.
+                    let first = len.min(64 - HEADER);
+                    if len > first {
+                        body.add(first).copy_from_nonoverlapping(data.add(first), len - first);
+                    }
+                    body.copy_from_nonoverlapping(data, first);
+                }
+                (*cell).len = len as u32 | if lend { LOAN } else { 0 };
+                (*cell).label = *label;
+                outbox.writer.publish(&(*cell).stamp);
+            }
+            self.stirred.push(port);
+        }
+    }
+
+    /// Whether the reader has finished with every loan.
+    pub(crate) fn is_repaid(&mut self, port: u32) -> bool {
+        let outbox = &mut self.outboxes[port as usize];
+        if let Some(number) = outbox.last_loan {
+            outbox.writer.refresh(outbox.ring.receipt());
+            outbox.last_loan = Some(number).filter(|_| !outbox.writer.is_released(number));
+        }
+        outbox.last_loan.is_none()
+    }
+
+    /// The head message's cell. It is the reader's until it is released.
+    #[inline]
+    fn head(&self, port: u32) -> Option<*const Cell> {
+        let inbox = &self.inboxes[port as usize];
+        let cell = inbox.ring.cell(inbox.reader.next(), &self.geometry);
+        // SAFETY: the stamp is atomic, and in the region.
+        inbox.reader.is_ready(unsafe { &(*cell).stamp }).then_some(cell.cast_const())
+    }
+
+    /// The head message's label.
+    pub(crate) fn peek(&self, port: u32) -> Option<Label> {
+        // SAFETY: the cell is ours.
+        self.head(port).map(|cell| unsafe { (*cell).label })
+    }
+
+    /// # Safety
+    /// `target` is writable.
+    #[inline]
+    pub(crate) unsafe fn receive(
+        &mut self,
+        port: u32,
+        label: &Label,
+        target: Option<Target>,
+    ) -> Result<Arrival> {
+        let Some(cell) = self.head(port) else { return Ok(Arrival::Nothing) };
+        let inbox = &self.inboxes[port as usize];
+        // SAFETY: the cell is ours, and so is the chunk that it names.
+        unsafe {
+            if (*cell).label != *label {
+                return Ok(Arrival::Foreign((*cell).label));
+            }
+            let (body, len) = (cell.add(1).cast::<u8>(), ((*cell).len & !LOAN) as usize);
+            let data = match (*cell).len & LOAN {
+                0 if len <= self.geometry.cell - HEADER => body,
+                0 => inbox.pool.add(body.cast::<u64>().read() as usize),
+                _ => return self.borrow(port, body.cast::<u64>().read(), len, target),
+            };
+            Ok(Arrival::Bytes(data.add(inbox.taken), len - inbox.taken))
+        }
+    }
+
+    /// # Safety
+    /// `target` is writable.
+    unsafe fn borrow(
+        &mut self,
+        port: u32,
+        address: u64,
+        len: usize,
+        target: Option<Target>,
+    ) -> Result<Arrival> {
+        let inbox = &mut self.inboxes[port as usize];
+        if inbox.fetched <= inbox.taken {
+            let left = len - inbox.taken;
+            let piece = match target {
+                Some(target) => Target { len: left.min(target.len).min(PLACED_PIECE), ..target },
+                None => {
+                    inbox.borrowed.resize(left.min(BORROWED_PIECE), 0);
+                    Target { data: inbox.borrowed.as_mut_ptr(), len: inbox.borrowed.len() }
+                }
+            };
+            let process = self.processes[port as usize / LANES];
+            // SAFETY: the piece lies in the target, or in our own buffer.
+            let read = unsafe { loan::read(process, address + inbox.taken as u64, piece.data, piece.len) };
+            // A lender that gives up records a failure before it reuses its buffer.
+            fence(SeqCst);
+            self.node.failure().map_or(Ok(()), Err)?;
+            match read {
+                // The lender is dead, as its watcher is about to say.
+                Err(cause) if cause.raw_os_error() == Some(libc::ESRCH) => return Ok(Arrival::Nothing),
+                read => read.context("read the buffer of a rank on this node")?,
+            }
+            if target.is_some() {
+                self.consume(port, piece.len);
+                return Ok(Arrival::Placed(piece.len));
+            }
+            inbox.fetched = inbox.taken + piece.len;
+        }
+        let left = inbox.fetched - inbox.taken;
+        Ok(Arrival::Bytes(inbox.borrowed[inbox.borrowed.len() - left..].as_ptr(), left))
+    }
+
+    /// Drops `len` bytes that [`receive`](Self::receive) has shown.
+    #[inline]
+    pub(crate) fn consume(&mut self, port: u32, len: usize) {
+        let inbox = &mut self.inboxes[port as usize];
+        inbox.taken += len;
+        // SAFETY: a message has been shown, so its cell is ours.
+        let whole = unsafe { (*inbox.ring.cell(inbox.reader.next(), &self.geometry)).len } & !LOAN;
+        if inbox.taken == whole as usize {
+            (inbox.taken, inbox.fetched) = (0, 0);
+            inbox.reader.release(inbox.ring.receipt());
+            self.stirred.push(port);
+        }
+    }
+
+    /// Wakes the ranks that have been sent a message, or given room, since the last time.
+    #[inline]
+    pub(crate) fn notify(&mut self) {
+        if !self.stirred.is_empty() {
+            Doorbell::before_ringing();
+            self.stirred.drain(..).for_each(|port| self.node.presence(port as usize / LANES).ring());
+        }
+    }
+}
