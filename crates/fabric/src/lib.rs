@@ -11,5 +11,6 @@ mod message;
 mod shm;
 
 pub use channels::{Audience, Channels, Port};
+pub use mapping::{Mapping, anonymous_file};
 pub use message::{Arrival, Label, Lane, Target};
 pub use shm::{HISTORY, Node, Presence};

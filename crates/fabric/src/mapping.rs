@@ -8,7 +8,7 @@ use rustix::fs::{MemfdFlags, Mode, fchmod, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// Zeroed memory that costs only what is touched, and that other users cannot open.
-pub(crate) fn anonymous_file(name: &str, len: usize) -> Result<OwnedFd> {
+pub fn anonymous_file(name: &str, len: usize) -> Result<OwnedFd> {
     let file = memfd_create(name, MemfdFlags::CLOEXEC).context("create shared memory")?;
     fchmod(&file, Mode::RUSR | Mode::WUSR).context("protect shared memory")?;
     ftruncate(&file, len as u64).context(format_args!("make {len} bytes of shared memory"))?;
@@ -17,7 +17,7 @@ pub(crate) fn anonymous_file(name: &str, len: usize) -> Result<OwnedFd> {
 
 /// A shared mapping of a file.
 #[derive(Debug)]
-pub(crate) struct Mapping {
+pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
 }
@@ -28,7 +28,8 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub(crate) fn new(file: impl AsFd, len: usize) -> Result<Self> {
+    /// Maps the first `len` bytes of `file`.
+    pub fn new(file: impl AsFd, len: usize) -> Result<Self> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start =
             unsafe { mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0) }
@@ -36,8 +37,9 @@ impl Mapping {
         Ok(Self { start: NonNull::new(start.cast()).expect("a mapping is never at 0"), len })
     }
 
+    /// The address of byte `offset`.
     #[inline]
-    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+    pub fn at(&self, offset: usize) -> *mut u8 {
         debug_assert!(offset <= self.len);
         self.start.as_ptr().wrapping_add(offset)
     }

@@ -129,6 +129,7 @@ functions!(Functions {
     event_destroy: "cuEventDestroy_v2" "hipEventDestroy" (Handle) -> c_int;
     event_record: "cuEventRecord" "hipEventRecord" (Handle, Handle) -> c_int;
     event_record_with: "cuEventRecordWithFlags" "?hipEventRecordWithFlags" (Handle, Handle, c_uint) -> c_int;
+    event_query: "cuEventQuery" "hipEventQuery" (Handle) -> c_int;
     event_synchronize: "cuEventSynchronize" "hipEventSynchronize" (Handle) -> c_int;
 
     capture_begin: "cuStreamBeginCapture_v2" "hipStreamBeginCapture" (Handle, c_int) -> c_int;

@@ -38,10 +38,10 @@ functions!(Compiler {
     destroy: "nvrtcDestroyProgram" "hiprtcDestroyProgram" (*mut Handle) -> c_int;
 });
 
-/// Both keep the host's arithmetic: no fused multiply-add, no flush to zero, exact division.
+/// Both keep the host's arithmetic: no fused multiply-add, no flush to zero. Division is exact by default.
 pub(crate) fn options(target: &Target) -> Vec<String> {
     let (architecture, rest) = target.vendor.pick(
-        ("--gpu-architecture", ["--fmad=false", "--ftz=false", "--prec-div=true"]),
+        ("--gpu-architecture", ["-default-device", "--fmad=false", "--ftz=false"]),
         ("--offload-arch", ["-O3", "-ffp-contract=off", "-fno-gpu-flush-denormals-to-zero"]),
     );
     let first = [format!("{architecture}={}", target.architecture), "-std=c++17".into()];

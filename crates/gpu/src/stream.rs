@@ -167,6 +167,12 @@ impl Event {
         Ok(Self { context, handle: handle as usize })
     }
 
+    /// Whether what it last recorded has run.
+    pub fn has_happened(&self) -> bool {
+        // SAFETY: the event is live.
+        unsafe { call_in!(self.context, event_query(self.handle())) }.is_ok()
+    }
+
     /// Blocks until what it last recorded has run.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is live.

@@ -25,7 +25,7 @@
 #include <thread>
 #include <vector>
 
-enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, IN_CAPTURE = 900 };
+enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, NOT_READY = 600, IN_CAPTURE = 900 };
 
 using Work = std::function<void()>;
 using Point = std::shared_ptr<std::atomic<bool>>;
@@ -244,6 +244,7 @@ int cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
     if (stream.captures() && !external) return IN_CAPTURE;
     return stream.add([=]() -> Work { return [point = event->point] { await([&] { return point->load(); }); }; });
 }
+int cuEventQuery(Event* event) { return *event->point ? SUCCESS : NOT_READY; }
 int cuEventSynchronize(Event* event) { return await([point = event->point] { return point->load(); }), SUCCESS; }
 
 int cuStreamBeginCapture_v2(Stream* stream, int) {

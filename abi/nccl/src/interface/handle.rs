@@ -1,0 +1,266 @@
+//! What an `ncclComm_t` points to.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
+
+use allfold_base::{DataType, Result, ensure, error};
+use allfold_coll::{Communicator, raw};
+use allfold_device::{Device, Factor};
+use allfold_gpu::Context;
+
+use super::report::{IN_PROGRESS, record};
+use super::task::Backlog;
+use super::types::{Config, OPERATORS, data_type, output};
+
+const MAGIC: u64 = u64::from_ne_bytes(*b"allfold!");
+
+/// `ncclComm_t`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Comm(pub *const Handle);
+
+impl Comm {
+    pub(crate) const NULL: Self = Self(std::ptr::null());
+
+    /// # Safety
+    /// The pointer is null, or its first word can be read.
+    #[inline]
+    pub(crate) unsafe fn get(self) -> Result<&'static Handle> {
+        ensure!(!self.0.is_null(), InvalidArgument, "the communicator is null");
+        // SAFETY: the caller's contract. Only a handle begins with this word, and none is ever freed.
+        unsafe {
+            ensure!(
+                *self.0.cast::<u64>() == MAGIC,
+                InvalidArgument,
+                "this is not one of allfold's communicators"
+            );
+            Ok(&*self.0)
+        }
+    }
+}
+
+/// It is never freed: a watchdog thread may abort it while others call it, and a stale handle gives
+/// an error. All that is large is in `live`.
+#[repr(C)]
+pub(crate) struct Handle {
+    magic: u64,
+    pub rank: usize,
+    pub size: usize,
+    /// Each call holds this for reading, so that closing waits for them.
+    live: RwLock<Option<Live>>,
+    pub config: Config,
+    /// `None` where buffers are host memory.
+    pub gpu: Option<Context>,
+    /// Ends a start-up.
+    pub closing: AtomicBool,
+    /// Known before `live` is, so that the GPU's part of start-up can be aborted.
+    health: Mutex<Option<Arc<raw::Health>>>,
+    pub backlog: Backlog,
+    /// The pre-multiplied sums, by their number less that of the built-in operators.
+    factors: Mutex<Vec<Option<(DataType, Factor)>>>,
+}
+
+/// A communicator that has started.
+pub(crate) struct Live {
+    /// First, so that it is dropped first.
+    pub device: Option<Device>,
+    pub comm: Communicator,
+}
+
+/// Keeps a communicator from being closed.
+pub(crate) struct InUse(RwLockReadGuard<'static, Option<Live>>);
+
+impl std::ops::Deref for InUse {
+    type Target = Live;
+
+    #[inline]
+    fn deref(&self) -> &Live {
+        self.0.as_ref().expect("`Handle::live` has looked")
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Handle {
+    pub(crate) fn new(rank: usize, size: usize, config: Config, gpu: Option<Context>) -> &'static Self {
+        Box::leak(Box::new(Self {
+            magic: MAGIC,
+            rank,
+            size,
+            live: RwLock::new(None),
+            config,
+            gpu,
+            closing: AtomicBool::new(false),
+            health: Mutex::new(None),
+            backlog: Backlog::default(),
+            factors: Mutex::default(),
+        }))
+    }
+
+    #[inline]
+    pub(crate) fn live(&'static self) -> Result<InUse> {
+        let live = self.live.read().unwrap_or_else(PoisonError::into_inner);
+        if live.is_some() { Ok(InUse(live)) } else { Err(self.why_not_live()) }
+    }
+
+    #[cold]
+    fn why_not_live(&self) -> allfold_base::Error {
+        match self.backlog.failure() {
+            _ if self.closing.load(Relaxed) => error!(InvalidArgument, "the communicator has been destroyed"),
+            Some(cause) => cause,
+            None => {
+                error!(InvalidUsage, "the communicator is still starting: wait for ncclCommGetAsyncError")
+            }
+        }
+    }
+
+    /// Sets up `comm` on this handle's GPU. Every rank calls this.
+    pub(crate) fn start(&self, comm: Communicator) -> Result<()> {
+        *lock(&self.health) = Some(raw::health(&comm).clone());
+        // The lock orders this with `interrupt`: either it sees the health, or we see its flag.
+        if self.closing.load(Relaxed) {
+            comm.abort();
+        }
+        let on_gpu: Vec<bool> = allfold_boot::agree(&raw::group(&comm), Ok(self.gpu.is_some()))?;
+        if let Some(other) = on_gpu.iter().position(|&theirs| theirs != on_gpu[0]) {
+            let [with, without] = if on_gpu[0] { [0, other] } else { [other, 0] };
+            return Err(error!(
+                Mismatch,
+                "rank {with} uses a GPU, but rank {without} has none or has ALLFOLD_DEVICE=cpu"
+            ));
+        }
+        let device = self.gpu.map(|gpu| Device::new(&comm, gpu, self.config.max_blocks)).transpose()?;
+        super::startup::announce(self, device.as_ref());
+        *self.live.write().unwrap_or_else(PoisonError::into_inner) = Some(Live { device, comm });
+        Ok(())
+    }
+
+    /// Ends every call and kernel of this rank's. If there are any, the other ranks fail too. If not,
+    /// this is only a departure: programs abort as they exit, while slower ranks are still finishing.
+    pub(crate) fn interrupt(&self) {
+        self.closing.store(true, Relaxed);
+        let is_idle = |live: &Live| live.device.as_ref().is_none_or(Device::is_idle);
+        if !self.live.try_write().is_ok_and(|live| live.as_ref().is_some_and(is_idle))
+            || self.backlog.is_busy()
+        {
+            self.fail();
+        }
+    }
+
+    pub(crate) fn fail(&self) {
+        let cause = error!(Aborted, "rank {} aborted the communicator", self.rank).with_rank(self.rank);
+        lock(&self.health).iter().for_each(|health| health.fail(&cause));
+    }
+
+    /// Waits for this rank's work, and frees all that it can.
+    pub(crate) fn close(&'static self) {
+        self.backlog.wait();
+        // The write lock would keep a watchdog's abort out, so wait for the kernels before taking it.
+        self.live().iter().filter_map(|live| live.device.as_ref()).for_each(|device| drop(device.drain()));
+        self.closing.store(true, Relaxed);
+        let live = self.live.write().unwrap_or_else(PoisonError::into_inner).take();
+        drop(live);
+        lock(&self.health).take();
+        *lock(&self.factors) = Vec::new();
+    }
+
+    /// The code for `ncclCommGetAsyncError`. It calls nothing that a capture forbids.
+    fn status(&'static self) -> Result<c_int> {
+        if self.backlog.is_busy() {
+            return Ok(IN_PROGRESS);
+        }
+        let health = self.backlog.failure().map_or(Ok(()), Err).and_then(|()| {
+            let live = self.live()?;
+            live.device.as_ref().map_or_else(|| raw::health(&live.comm).check(), Device::check)
+        });
+        match health {
+            Err(cause) if self.closing.load(Relaxed) => Err(cause),
+            health => Ok(health.map_or_else(|cause| record("ncclCommGetAsyncError", &cause), |()| 0)),
+        }
+    }
+
+    /// The factor of pre-multiplied sum `code`.
+    #[cold]
+    pub(crate) fn factor(&self, code: c_int, data_type: DataType) -> Result<Factor> {
+        let found = lock(&self.factors).get((code as usize).wrapping_sub(OPERATORS.len())).copied().flatten();
+        let (made_for, factor) =
+            found.ok_or_else(|| error!(InvalidArgument, "{code} is not an operator of this communicator"))?;
+        ensure!(
+            made_for == data_type,
+            InvalidArgument,
+            "operator {code} was made for {made_for}, not for {data_type}"
+        );
+        Ok(factor)
+    }
+
+    /// # Safety
+    /// `scalar` is null or points to an element.
+    unsafe fn add_factor(
+        &self,
+        scalar: *const c_void,
+        data_type: DataType,
+        residence: c_int,
+    ) -> Result<c_int> {
+        ensure!(!scalar.is_null(), InvalidArgument, "the scalar is null");
+        ensure!(matches!(residence, 0 | 1), InvalidArgument, "{residence} is not a scalar's residence");
+        let mut value = [0; 16];
+        let factor = if residence == 0 {
+            Factor::At(scalar as u64)
+        } else {
+            // SAFETY: the caller's contract, and no element is larger than `value`.
+            unsafe { value.as_mut_ptr().copy_from(scalar.cast(), data_type.size()) };
+            Factor::Value(value)
+        };
+        let mut factors = lock(&self.factors);
+        let index = factors.iter().position(Option::is_none).unwrap_or(factors.len());
+        let len = factors.len().max(index + 1);
+        factors.resize(len, None);
+        factors[index] = Some((data_type, factor));
+        Ok((index + OPERATORS.len()) as c_int)
+    }
+
+    fn remove_factor(&self, code: c_int) -> Result<()> {
+        let removed =
+            lock(&self.factors).get_mut((code as usize).wrapping_sub(OPERATORS.len())).and_then(Option::take);
+        ensure!(
+            removed.is_some(),
+            InvalidArgument,
+            "{code} is not an operator that was made for this communicator"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn open(&self) -> Result<&Self> {
+        ensure!(!self.closing.load(Relaxed), InvalidArgument, "the communicator has been destroyed");
+        Ok(self)
+    }
+}
+
+/// # Safety
+/// As for [`output`].
+unsafe fn answer(out: *mut c_int, value: Result<c_int>) -> Result<()> {
+    // SAFETY: the caller's contract.
+    unsafe { output(out) }?.write(value?);
+    Ok(())
+}
+
+exports! {
+    fn ncclCommCount(comm: Comm, out: *mut c_int) { answer(out, Ok(comm.get()?.open()?.size as c_int)) }
+    fn ncclCommUserRank(comm: Comm, out: *mut c_int) { answer(out, Ok(comm.get()?.open()?.rank as c_int)) }
+    fn ncclCommGetAsyncError(comm: Comm, out: *mut c_int) { answer(out, comm.get()?.status()) }
+
+    fn ncclCommCuDevice(comm: Comm, out: *mut c_int) {
+        answer(out, Ok(comm.get()?.open()?.gpu.map_or(0, Context::index) as c_int))
+    }
+
+    fn ncclRedOpCreatePreMulSum(out: *mut c_int, scalar: *const c_void, code: c_int, residence: c_int, comm: Comm) {
+        output(out)?;
+        answer(out, comm.get()?.open()?.add_factor(scalar, data_type(code)?, residence))
+    }
+
+    fn ncclRedOpDestroy(code: c_int, comm: Comm) { comm.get()?.open()?.remove_factor(code) }
+}

@@ -1,0 +1,155 @@
+//! NCCL's constants and structs.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use allfold_base::{DataType, ReduceOp, Result, ensure, error};
+use allfold_gpu::Vendor;
+
+/// A `cudaStream_t` or a `hipStream_t`.
+pub(crate) type Stream = *mut c_void;
+
+/// `ncclUniqueId`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Id(pub [u8; 128]);
+
+/// The oldest release that has every function PyTorch imports.
+pub(crate) const VERSION: c_int = 22809;
+const UNSET: c_int = c_int::MIN;
+
+/// The built-in operators, by number. The numbers above them are pre-multiplied sums.
+pub(crate) const OPERATORS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min, ReduceOp::Average];
+
+#[inline]
+pub(crate) fn data_type(code: c_int) -> Result<DataType> {
+    use DataType::*;
+    match [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2].get(code as usize) {
+        Some(&found) => Ok(found),
+        // The first RCCL had 16-bit integers, and `rccl.h` gives them these numbers.
+        None if crate::VENDOR == Vendor::Hip && matches!(code, 14 | 15) => {
+            Ok(if code == 14 { I16 } else { U16 })
+        }
+        None => Err(error!(InvalidArgument, "{code} is not a data type")),
+    }
+}
+
+/// A rank or a count.
+#[inline]
+pub(crate) fn natural(name: &str, value: c_int) -> Result<usize> {
+    usize::try_from(value).map_err(|_| error!(InvalidArgument, "{name} is {value}, but cannot be negative"))
+}
+
+/// Where a function puts a result.
+///
+/// # Safety
+/// `pointer` is null, or valid for as long as the result is used.
+pub(crate) unsafe fn output<'a, T>(pointer: *mut T) -> Result<&'a mut std::mem::MaybeUninit<T>> {
+    // SAFETY: the caller's contract.
+    let place = unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() };
+    place.ok_or_else(|| error!(InvalidArgument, "the pointer for the result is null"))
+}
+
+/// How each of NCCL's versioned structs begins.
+#[repr(C)]
+pub(crate) struct Header {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+}
+
+/// The start of `ncclConfig_t`, which only grows at the end.
+#[repr(C)]
+pub(crate) struct RawConfig {
+    header: Header,
+    blocking: c_int,
+    cluster_size: c_int,
+    min_blocks: c_int,
+    max_blocks: c_int,
+}
+
+/// `ncclSimInfo_t`.
+#[repr(C)]
+pub(crate) struct SimInfo {
+    header: Header,
+    pub microseconds: f32,
+}
+
+impl SimInfo {
+    pub(crate) fn check(&self) -> Result<()> {
+        let made = self.header.magic == 0x7468_5283;
+        ensure!(made, InvalidArgument, "the ncclSimInfo_t was not made with NCCL_SIM_INFO_INITIALIZER");
+        Ok(())
+    }
+}
+
+/// The fields of `ncclConfig_t` that mean something here.
+#[derive(Clone, Copy)]
+pub(crate) struct Config {
+    pub blocking: bool,
+    pub max_blocks: Option<usize>,
+}
+
+impl Config {
+    pub(crate) const DEFAULT: Self = Self { blocking: true, max_blocks: None };
+
+    /// What `raw` says, or `self` if it is null.
+    ///
+    /// # Safety
+    /// `raw` is null, or points to as many bytes as its header says.
+    pub(crate) unsafe fn or_read(self, raw: *const RawConfig) -> Result<Self> {
+        let mut config = self;
+        // SAFETY: the caller's contract. A field is read only from a release that has it.
+        if let Some(header) = unsafe { raw.cast::<Header>().as_ref() } {
+            let made = header.magic == 0xcafe_beef && header.size >= 24;
+            ensure!(made, InvalidArgument, "the ncclConfig_t was not made with NCCL_CONFIG_INITIALIZER");
+            let has_blocks = header.version >= 21700 && header.size >= size_of::<RawConfig>();
+            // SAFETY: as above.
+            let (blocking, most) =
+                unsafe { ((*raw).blocking, if has_blocks { (*raw).max_blocks } else { UNSET }) };
+            ensure!(
+                matches!(blocking, 0 | 1 | UNSET),
+                InvalidArgument,
+                "blocking is {blocking}, but must be 0 or 1"
+            );
+            ensure!(most > 0 || most == UNSET, InvalidArgument, "maxCTAs is {most}, but must be above 0");
+            config = Self { blocking: blocking != 0, max_blocks: usize::try_from(most).ok() };
+        }
+        match std::env::var("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
+            "" => Ok(config),
+            text @ ("0" | "1") => Ok(Self { blocking: text == "1", ..config }),
+            text => Err(error!(InvalidArgument, "NCCL_COMM_BLOCKING is {text:?}, but must be 0 or 1")),
+        }
+    }
+}
+
+/// `ncclCollConfig_t`.
+#[repr(C)]
+pub(crate) struct Hints {
+    header: Header,
+    tuning: [u64; 6],
+    /// Since NCCL 2.32.
+    completion_event: usize,
+}
+
+impl Hints {
+    /// Fails if `hints` asks for more than tuning.
+    ///
+    /// # Safety
+    /// `hints` is null, or points to as many bytes as its header says.
+    pub(crate) unsafe fn check(hints: *const Self) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let Some(header) = hints.cast::<Header>().as_ref() else { return Ok(()) };
+            let made = header.magic == 0xcafe_beef;
+            ensure!(
+                made,
+                InvalidArgument,
+                "the ncclCollConfig_t was not made with NCCL_COLLCONFIG_INITIALIZER"
+            );
+            let plain = header.size < size_of::<Self>() || (*hints).completion_event == 0;
+            ensure!(plain, Unsupported, "allfold does not support launchCompletionEvent");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+// Copying, with enough loads in flight to hide the memory's latency from one block.
+//
+// Threads work in teams, each on a span of its own. A team is only a way to number threads: nothing
+// depends on how wide a wave is.
+
+constexpr u32 TEAM = 32, TEAMS = THREADS / TEAM;
+constexpr u32 DEPTH = 8;                         // Loads in flight in each thread.
+constexpr u32 ROW = TEAM * sizeof(Vector);       // What a team loads with one instruction.
+constexpr u32 SPAN = DEPTH * ROW;
+
+struct Span {
+    u8* to;
+    const u8* from;
+    u32 bytes;
+};
+
+// Which end of a copy is the caller's buffer, and so should not push our slots out of the cache.
+enum Caller { IS_SOURCE, IS_TARGET, IS_EITHER };
+
+INLINE u32 least(u64 a, u32 b) { return a < b ? u32(a) : b; }
+// How much of `chunk` lies between `offset` and `end`.
+INLINE u32 within(u64 end, u64 offset, u32 chunk) { return offset < end ? least(end - offset, chunk) : 0; }
+INLINE bool whole_vectors(const void* at, u32 bytes) { return (u64(at) | bytes) % sizeof(Vector) == 0; }
+
+template <class T> INLINE void copy_as(u8* to, const u8* from, u32 bytes) {
+    const u32 count = bytes / sizeof(T);
+#pragma unroll 1
+    for (u32 first = threadIdx.x % TEAM; first < count; first += DEPTH * TEAM) {
+        T held[DEPTH] = {};
+#pragma unroll
+        for (u32 i = 0; i < DEPTH; i++)
+            if (first + i * TEAM < count) held[i] = ((const T*)from)[first + i * TEAM];
+#pragma unroll
+        for (u32 i = 0; i < DEPTH; i++)
+            if (first + i * TEAM < count) ((T*)to)[first + i * TEAM] = held[i];
+    }
+}
+
+INLINE void copy_unaligned(u8* to, const u8* from, u32 bytes) {
+    const u32 bits = u32(u64(to)) | u32(u64(from)) | bytes;
+    if (bits % 4 == 0) copy_as<u32>(to, from, bytes);
+    else if (bits % 2 == 0) copy_as<u16>(to, from, bytes);
+    else copy_as<u8>(to, from, bytes);
+}
+
+// One team copies at most SPAN bytes.
+template <Caller CALLER> INLINE void copy_span(u8* to, const u8* from, u32 bytes) {
+    if (!whole_vectors(to, bytes) || !whole_vectors(from, 0)) return copy_unaligned(to, from, bytes);
+    const u32 first = threadIdx.x % TEAM * sizeof(Vector);
+    const Vector* source = (const Vector*)(from + first);
+    Vector* target = (Vector*)(to + first);
+    Vector held[DEPTH] = {};
+#pragma unroll
+    for (u32 i = 0; i < DEPTH; i++)
+        if (first + i * ROW < bytes) held[i] = CALLER == IS_SOURCE ? load_once(source + i * TEAM) : source[i * TEAM];
+#pragma unroll
+    for (u32 i = 0; i < DEPTH; i++) {
+        if (first + i * ROW >= bytes) continue;
+        if (CALLER == IS_TARGET) store_once(target + i * TEAM, held[i]);
+        else target[i * TEAM] = held[i];
+    }
+}
+
+// Makes `copies` copies at once, of at most `longest` bytes each: `describe(i)` gives the Span of each.
+// `blocks` blocks share the work, of which this is number `block`.
+template <Caller CALLER, class Describe>
+INLINE void copy(u32 copies, u32 longest, Describe describe, u32 block = 0, u32 blocks = 1) {
+    const u32 spans = copies * ((longest + SPAN - 1) / SPAN);
+#pragma unroll 1
+    for (u32 span = threadIdx.x / TEAM * blocks + block; span < spans; span += TEAMS * blocks) {
+        const Span whole = describe(span % copies);
+        const u32 offset = span / copies * SPAN;
+        if (offset < whole.bytes && whole.to != whole.from)
+            copy_span<CALLER>(whole.to + offset, whole.from + offset, least(whole.bytes - offset, SPAN));
+    }
+}

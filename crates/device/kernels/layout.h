@@ -1,0 +1,127 @@
+// The memory that ranks share, and the kernels' arguments. src/layout.rs is the host's side of this
+// file: it supplies the constants, and the sizes and offsets that are asserted here.
+
+// A flag is a Pair whose halves each hold 48 bits of the call's signature above a 16-bit step number.
+// It has one writer, which never gets two steps ahead of the reader, so two flags in turn suffice.
+INLINE Pair flag(Pair signature, u32 step) { return {signature.low | u16(step), signature.high | u16(step)}; }
+INLINE bool is_step(Pair seen, u32 step) { return u16(seen.low) == u16(step) && u16(seen.high) == u16(step); }
+
+// Block b of each rank works only with block b of its peers, through one of these in each rank's
+// device memory. It starts as zeros. Counters live here and not in arguments, so that graphs replay.
+struct Block {
+    // The owner's alone.
+    u32 steps, staged_steps, calls;
+    u32 broken;    // A call was cut short, so the step numbers mean nothing any more.
+    u32 position;  // Where a launch that gave way left off.
+    u32 tally;     // In block 0: the blocks that have left such a launch, and above them those that must come back.
+    u32 fifo_steps[FIFOS];
+    u32 chunks_moved[MAX_TRANSFERS];
+
+    // Peers write these. Pairs of arrays are used by even and odd steps in turn.
+    alignas(1024) Pair flags[2][MAX_RANKS];
+    Pair filled[MAX_RANKS][2];
+    Pair drained[MAX_RANKS];
+    alignas(1024) Pair lines[2][INBOX_BYTES / 8];
+    u8 slots[2][STEP_BYTES];
+    u8 fifos[FIFO_BYTES];
+};
+
+// In host memory, where the host can end every wait without calling the GPU's runtime.
+struct alignas(128) Status {
+    u32 abort;
+    u32 doorbell;  // What the stream waits for between launches that give way.
+    u32 awaited;   // During a long wait: one more than the awaited rank's index.
+    u32 advanced;  // Set when a long wait ends, and cleared by the host.
+    // A disagreement, valid once `disagrees` is set to one more than the other rank's index.
+    Pair ours, theirs;
+    u32 call, disagrees;
+    u32 left;      // Set by the host once the rank's last kernel has run.
+};
+
+// In host memory: one direction of a send or receive, with the proxy thread at the other end.
+struct Lane {
+    Pair filled[2];
+    Pair drained;
+    Pair wanted;  // Tells the proxy what to receive.
+    alignas(64) u8 slots[2][LANE_BYTES];
+};
+
+// In host memory: a collective's way to and from the proxy thread.
+struct Staging {
+    Pair filled[2][STAGED_BLOCKS];
+    Pair done;
+    alignas(64) u8 inputs[2][STAGED_BYTES];
+    u8 outputs[2][STAGED_BYTES];
+    Lane lanes[2 * LANES];
+};
+
+// What every launch is told. Its ranks are those that share memory with this one, numbered from 0.
+struct Mesh {
+    Block* blocks[MAX_RANKS];
+    Status* doorbells[MAX_RANKS];  // Null unless launches give way.
+    Status* status;
+    Staging* staging;
+    u32 rank, size;
+    u32 system;     // Whether a peer is on another GPU.
+    u16 gives_way;  // Whether to leave rather than spin.
+    u16 resumes;    // Whether an earlier launch began this call.
+};
+
+// Each rank in `from` has a piece for each rank in `to`.
+struct Collective {
+    Mesh mesh;
+    Pair signature;
+    const u8* send;
+    u8* recv;
+    u64 piece;        // Bytes.
+    u64 total;        // Of all ranks' pieces. When a buffer is split, the last ones are short.
+    u64 send_stride;  // Between the pieces for successive ranks.
+    u64 recv_stride;  // Between the pieces from successive ranks.
+    u32 rounds;       // In each, every block moves one chunk of each piece.
+    u32 chunk;
+    u32 slot;         // Bytes from one slot to the next: the same in every call.
+    u32 from, to;     // A rank, or EVERYONE.
+    u8 protocol;
+    u8 folds;         // Whether pieces are reduced on arrival.
+    u8 split;         // Whether every rank takes a piece, and then passes its result to those in `to`.
+    u8 data_type, op;
+    u8 ring[MAX_RANKS];  // The ranks in ring order, from this one.
+    // For PROTOCOL_DIRECT: this rank's buffers, as each rank addresses them.
+    const u8* send_at[MAX_RANKS];
+    u8* recv_at[MAX_RANKS];
+};
+
+struct Staged {
+    Mesh mesh;
+    Pair signature;
+    const u8* send;
+    u8* recv;
+    u64 piece;
+    u32 send_pieces, recv_pieces;
+    u32 rounds, chunk;
+};
+
+struct Transfer {
+    u8* data;
+    u64 bytes;
+    u32 peer;   // For the proxy.
+    u8 fifo;    // Sends to each rank, receives from each, sending lanes, receiving lanes.
+    u8 after;   // The transfer before this on the same FIFO, or itself.
+    u8 first;   // It is spread over `ways` blocks from this one, wrapping at Transfers::blocks.
+    u8 ways;
+};
+
+struct Transfers {
+    Mesh mesh;
+    u32 count, blocks, slot;
+    Transfer list[MAX_TRANSFERS];
+};
+
+struct Scale {
+    Vector factor;
+    const void* factor_at;  // If not null, the factor is read from here.
+    const u8* from;
+    u8* to;                 // The rows, packed.
+    u64 stride, count;
+    u32 rows, data_type;
+};

@@ -1,0 +1,99 @@
+// Sends and receives. Each goes through a FIFO of two slots: in the receiver's device memory, or in a
+// lane of host memory that the proxy thread serves.
+//
+// Thread t watches transfer t. In each turn the block moves one chunk of every transfer that is
+// ready, so none waits for another unless they share a FIFO.
+
+struct Fifo {
+    u8* slots;
+    u32 slot;
+    Pair* filled;
+    Pair* drained;
+    Pair* wanted;  // Null unless the proxy must be told of a receive.
+    bool receives;
+    u32 other;     // Who is at the other end.
+};
+
+INLINE Fifo fifo_of(const Transfers& c, u32 index) {
+    if (index >= 2 * MAX_RANKS) {
+        Lane& lane = c.mesh.staging->lanes[index - 2 * MAX_RANKS];
+        const bool receives = index >= 2 * MAX_RANKS + LANES;
+        return {lane.slots[0], LANE_BYTES, lane.filled, &lane.drained, receives ? &lane.wanted : nullptr, receives, PROXY};
+    }
+    const bool receives = index >= MAX_RANKS;
+    const u32 other = index % MAX_RANKS, from = receives ? other : c.mesh.rank, to = receives ? c.mesh.rank : other;
+    Block &source = c.mesh.blocks[from][blockIdx.x], &target = c.mesh.blocks[to][blockIdx.x];
+    return {target.fifos + from * 2 * c.slot, c.slot, target.filled[from], &source.drained[to], nullptr, receives, other};
+}
+
+extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer(PARAMETER Transfers c) {
+    __shared__ Span spans[MAX_TRANSFERS];
+    __shared__ bool unfinished[MAX_TRANSFERS];
+    __shared__ u32 ready_counts[2], steps[FIFOS];
+    Block& own = own_block(c.mesh);
+    if (own.broken) return leave(c.mesh, true);
+    const u32 t = threadIdx.x;
+    const bool watches = t < c.count;
+    const Transfer mine = c.list[watches ? t : 0];
+    const Fifo fifo = fifo_of(c, mine.fifo);
+    const Pair signature = {fifo.other == PROXY ? u64(mine.peer) << 16 : 0, mine.bytes << 16};
+
+    // This block's share of the transfer. Even an empty transfer has one chunk, in its first block.
+    const u32 way = (blockIdx.x + c.blocks - mine.first) % c.blocks;
+    const u64 share = ((mine.bytes + mine.ways - 1) / mine.ways + ROW - 1) / ROW * ROW, start = way * share;
+    const u64 end = start + share < mine.bytes ? start + share : mine.bytes;
+    const u32 chunks = !watches || way >= mine.ways ? 0 : start < end ? (end - start + fifo.slot - 1) / fifo.slot : way == 0;
+    u32 moved = watches && c.mesh.resumes ? own.chunks_moved[t] : 0;
+
+    enter(c.mesh);
+    if (t < FIFOS) steps[t] = own.fifo_steps[t];
+    if (t < 2) ready_counts[t] = 0;
+    bool asked = false, stops = false, finished;
+    for (u32 turn = 0, polls = 1;; turn++) {
+        if (watches) unfinished[t] = moved < chunks;
+        if ((finished = __syncthreads_and(moved == chunks))) break;
+        bool first_in_line = moved < chunks;
+        for (u32 i = t; first_in_line && c.list[i].after != i;) first_in_line = !unfinished[i = c.list[i].after];
+
+        const u32 step = steps[mine.fifo];
+        bool ready = false;
+        if (first_in_line && fifo.receives) {
+            if (fifo.wanted && moved == 0 && !asked) asked = true, store_relaxed(fifo.wanted, flag(signature, step + 1));
+            const Pair seen = load_acquire(&fifo.filled[step % 2]);
+            ready = is_step(seen, step + 1);
+            if (ready && !agrees(c.mesh, fifo.other, seen, flag(signature, step + 1))) ready = false, stops = true;
+        } else if (first_in_line) {
+            ready = step - u32(load_acquire(fifo.drained).low) < 2;
+        }
+        if (ready) {
+            const u64 offset = start + u64(moved) * fifo.slot;
+            u8 *slot = fifo.slots + step % 2 * fifo.slot, *data = mine.data + offset;
+            spans[atomicAdd(&ready_counts[turn % 2], 1u)] =
+                Span{fifo.receives ? data : slot, fifo.receives ? slot : data, within(end, offset, fifo.slot)};
+        }
+        if (t == 0) ready_counts[(turn + 1) % 2] = 0;
+        if (!barrier_after_acquire(!stops)) break;
+
+        const u32 copies = ready_counts[turn % 2];
+        if (copies == 0) {
+            if (!__syncthreads_and(!(first_in_line && gives_up(c.mesh, polls, fifo.other)))) break;
+            polls++;
+            continue;
+        }
+        if (t == 0) wait_ended(c.mesh, polls);
+        polls = 1;
+        u32 longest = 0;
+        for (u32 i = 0; i < copies; i++) longest = spans[i].bytes > longest ? spans[i].bytes : longest;
+        copy<IS_EITHER>(copies, longest, [&](u32 i) { return spans[i]; });
+        barrier_before_release();
+        if (!ready) continue;
+        const bool staged = fifo.other == PROXY;
+        release(fifo.receives ? fifo.drained : &fifo.filled[step % 2],
+                fifo.receives ? Pair{step + 1, 0} : flag(signature, step + 1), staged || c.mesh.system,
+                staged || fifo.other == c.mesh.rank ? nullptr : c.mesh.doorbells[fifo.other]);
+        own.fifo_steps[mine.fifo] = steps[mine.fifo] = step + 1;
+        moved++;
+    }
+    if (watches && c.mesh.gives_way) own.chunks_moved[t] = moved;
+    leave(c.mesh, finished);
+}

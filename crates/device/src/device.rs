@@ -1,0 +1,165 @@
+//! A communicator's state on its GPU.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allfold_base::{Result, Settings, error};
+use allfold_boot::agree;
+use allfold_coll::{Communicator, raw};
+use allfold_gpu::{Allocation, Context, Event, Pinned, RawStream, Stream};
+
+use crate::kernels::Kernels;
+use crate::layout::{Mesh, STAGED_BLOCKS};
+use crate::order::Order;
+use crate::peers::{Offer, Peers};
+use crate::proxy::Proxy;
+use crate::watchdog::{Board, Watchdog};
+use crate::window::Window;
+
+/// Holds a pre-multiplied sum's scaled input, a segment at a time.
+pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
+
+/// One rank's end of a communicator's collectives on device memory.
+///
+/// Dropping it waits for its launches, so abort the communicator first if they cannot finish.
+pub struct Device {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    pub(crate) mesh: Mesh,
+    state: Mutex<State>,
+    // The rest is dropped in this order: threads, then the memory that they and the kernels use.
+    _watchdog: Watchdog,
+    proxy: Option<Proxy>,
+    pub(crate) scratch: Allocation,
+    pub(crate) peers: Peers,
+    pub(crate) kernels: Arc<Kernels>,
+    /// For a group in which another communicator has the same stream, and the event that joins them.
+    pub(crate) side: Stream,
+    pub(crate) junction: Event,
+    _pinned: Pinned,
+    pub(crate) board: Arc<Board>,
+}
+
+pub(crate) struct State {
+    pub order: Order,
+    pub windows: Vec<Window>,
+    pub windows_made: u64,
+}
+
+impl Device {
+    /// Every rank of `comm` calls this, each with its GPU. From then on the two fail together.
+    ///
+    /// All that could wait for a running kernel happens here: loading, allocating and mapping.
+    pub fn new(comm: &Communicator, context: Context, max_blocks: Option<usize>) -> Result<Self> {
+        Self::connect(comm, context, max_blocks).inspect_err(|cause| raw::health(comm).fail(cause))
+    }
+
+    fn connect(comm: &Communicator, context: Context, max_blocks: Option<usize>) -> Result<Self> {
+        let (group, rank) = (&raw::group(comm), comm.rank());
+        let properties = context.properties()?;
+        let kernels = Kernels::get(context, properties.max_threads)?;
+        let side = Stream::in_context(context)?;
+        let offers = agree(group, Offer::new(&properties, max_blocks))?;
+        let peers = Peers::connect(group, &offers, &side)?;
+        let board = Board::new(group, raw::health(comm).clone(), &peers.ranks, peers.index)?;
+        // SAFETY: the field is dropped before the board.
+        let pinned = unsafe { Pinned::new(context, board.memory.at(0), board.bytes) }?;
+
+        // On a ring, messages between ranks that are not neighbours need the proxy.
+        let proxy = (peers.staged || peers.shape.ring).then(|| {
+            let own =
+                comm.split(Some(0), 0)?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
+            Proxy::new(own, context, board.clone(), peers.shape.blocks.min(STAGED_BLOCKS))
+        });
+        let proxy = proxy.transpose()?;
+        let status = |place| pinned.address() + board.offset(place) as u64;
+        let rung = |place| peers.shape.gives_way && place < peers.ranks.len();
+        let mesh = Mesh {
+            blocks: std::array::from_fn(|place| peers.address(place).unwrap_or(0)),
+            doorbells: std::array::from_fn(|place| if rung(place) { status(place) } else { 0 }),
+            status: status(peers.index),
+            staging: proxy.as_ref().map_or(0, Proxy::address),
+            rank: peers.index as u32,
+            size: peers.ranks.len() as u32,
+            system: peers.span_gpus.into(),
+            gives_way: 0,
+            resumes: 0,
+        };
+        let device = Self {
+            rank,
+            size: comm.size(),
+            mesh,
+            state: Mutex::new(State { order: Order::new(context)?, windows: Vec::new(), windows_made: 0 }),
+            _watchdog: Watchdog::new(board.clone(), Settings::from_env()?.timeout)?,
+            proxy,
+            scratch: Allocation::new(context, SCRATCH_BYTES)?,
+            peers,
+            kernels,
+            side,
+            junction: Event::new(context)?,
+            _pinned: pinned,
+            board,
+        };
+        // No rank launches a kernel that waits while another still has anything to load or pin.
+        comm.barrier()?;
+        Ok(device)
+    }
+
+    /// The GPU.
+    pub fn context(&self) -> Context {
+        self.side.context()
+    }
+
+    /// How this rank reaches the others, for people.
+    pub fn describe(&self) -> String {
+        let (shape, route) = (self.peers.shape, self.peers.route());
+        let waits = if shape.gives_way { ", taking turns with other processes" } else { "" };
+        format!("GPU {}, through {route}, at most {} blocks{waits}", self.context().index(), shape.blocks)
+    }
+
+    /// Fails if the communicator has. Kernels report nothing else, so ask once their stream is idle.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.board.check()
+    }
+
+    /// Blocks until every launch so far has run, or has been cut short by a failure.
+    pub fn drain(&self) -> Result<()> {
+        self.state().order.drain()
+    }
+
+    /// Whether nothing of this rank's is under way, or could be in the proxy thread's hands.
+    pub fn is_idle(&self) -> bool {
+        self.proxy.is_none() && self.state().order.is_drained()
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// # Safety
+    /// As for [`RawStream::new`], on this rank's GPU.
+    pub(crate) unsafe fn stream(&self, handle: *mut c_void) -> RawStream {
+        // SAFETY: the caller's contract.
+        unsafe { RawStream::new(self.context(), handle) }
+    }
+
+    /// Runs `enqueue` in this communicator's order. If that fails, peers must not wait for us.
+    pub(crate) fn in_order(
+        &self,
+        stream: RawStream,
+        enqueue: impl FnOnce(&[Window]) -> Result<()>,
+    ) -> Result<()> {
+        let State { order, windows, .. } = &mut *self.state();
+        order.after_earlier(stream, || enqueue(windows)).inspect_err(|cause| self.board.health.fail(cause))
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        let _ = self.drain();
+        // Acquired by the peers' watchdogs.
+        self.board.own().left.store(1, Release);
+    }
+}

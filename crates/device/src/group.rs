@@ -1,0 +1,64 @@
+//! Enqueues the calls of several communicators, on several streams, as one.
+
+use std::ffi::c_void;
+
+use allfold_base::Result;
+use allfold_gpu::RawStream;
+use smallvec::SmallVec;
+
+use crate::{Call, Device, Transfer};
+
+/// What a group holds for one communicator.
+pub struct Batch<'a> {
+    /// Its end on the GPU.
+    pub device: &'a Device,
+    /// They run in this order.
+    pub calls: &'a [Call],
+    /// They run together, after the calls.
+    pub transfers: &'a [Transfer],
+    /// Every stream that was named, once. The work waits for all of them, and all wait for the work.
+    pub streams: &'a [*mut c_void],
+}
+
+/// Enqueues every batch, so that none waits for another. One thread may so drive several ranks.
+///
+/// # Safety
+/// As for [`Device::enqueue`]. Each batch has a stream.
+pub unsafe fn enqueue_group(batches: &[Batch<'_>]) -> Result<()> {
+    let named = |batch: &Batch<'_>| {
+        // SAFETY: the caller vouches for the streams.
+        batch.streams.iter().map(|&handle| unsafe { batch.device.stream(handle) }).collect()
+    };
+    let named: SmallVec<[SmallVec<[RawStream; 2]>; 2]> = batches.iter().map(named).collect();
+    // On one stream, the second communicator's kernel would wait for the first's, which may await it.
+    let chosen = |(index, batch): (usize, &Batch<'_>)| {
+        let taken = named[..index].iter().any(|earlier| earlier[0] == named[index][0]);
+        if taken { batch.device.side.raw() } else { named[index][0] }
+    };
+    let chosen: SmallVec<[RawStream; 2]> = batches.iter().enumerate().map(chosen).collect();
+    let join = |forks: bool| {
+        batches.iter().zip(&named).zip(&chosen).try_for_each(|((batch, named), &chosen)| {
+            named.iter().filter(|&&stream| stream != chosen).try_for_each(|&stream| {
+                let (first, then) = if forks { (stream, chosen) } else { (chosen, stream) };
+                first.record(&batch.device.junction)?;
+                then.wait(&batch.device.junction)
+            })
+        })
+    };
+    join(true)?;
+    // Ranks take turns, so that none fills the driver's queue with kernels that wait for another.
+    let turns = batches.iter().map(|batch| batch.calls.len()).max().unwrap_or(0);
+    let launched = (0..=turns).try_for_each(|turn| {
+        batches.iter().zip(&chosen).try_for_each(|(batch, stream)| {
+            // SAFETY: the caller vouches for the buffers.
+            unsafe {
+                match batch.calls.get(turn) {
+                    Some(call) => batch.device.enqueue(call, stream.handle()),
+                    None if turn < turns || batch.transfers.is_empty() => Ok(()),
+                    None => batch.device.exchange(batch.transfers, stream.handle()),
+                }
+            }
+        })
+    });
+    launched.and(join(false))
+}

@@ -1,0 +1,29 @@
+//! Collectives on device buffers: ordered on the caller's stream, and capturable in graphs.
+//!
+//! The host only plans a call and launches a kernel. All that changes from call to call, such as step
+//! numbers, lives in device memory. The protocols are in `kernels/`. Ranks that cannot map each other's
+//! memory go through pinned host memory, where a proxy thread runs the host's collectives.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod call;
+mod device;
+mod group;
+mod kernels;
+mod launch;
+mod layout;
+mod order;
+mod peers;
+mod plan;
+mod proxy;
+mod route;
+mod safe;
+mod transfers;
+mod watchdog;
+mod window;
+
+pub use call::{Call, Factor, Kind, Signature, Transfer};
+pub use device::Device;
+pub use group::{Batch, enqueue_group};
+pub use safe::DeviceCommunicator;
+pub use window::WindowId;

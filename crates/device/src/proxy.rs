@@ -1,0 +1,241 @@
+//! The thread at the host's end of `kernels/staged.cu` and of the lanes of `kernels/transfer.cu`.
+//!
+//! It learns of work only from the kernels' flags, so that a graph's replays need nothing from the
+//! thread that launches them. It has a communicator of its own, whose order the caller cannot disturb.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use allfold_base::{Context as _, DataType, Result, ensure, error};
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, Call, Request};
+use allfold_fabric::{Mapping, anonymous_file};
+use allfold_gpu::{Context, Pinned};
+
+use crate::call::{Signature, describe_mismatch};
+use crate::layout::{LANE_BYTES, LANES, Lane, Pair, Staging};
+use crate::plan::staged_chunk;
+use crate::watchdog::Board;
+
+/// How long the thread stays awake after its last work, and how long it then sleeps between looks.
+const ALERT: Duration = Duration::from_millis(5);
+const NAP: Duration = Duration::from_micros(200);
+
+pub(crate) struct Proxy {
+    pinned: Pinned,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    memory: Mapping,
+    board: Arc<Board>,
+    /// The blocks in each staged launch.
+    blocks: usize,
+    stops: AtomicBool,
+}
+
+impl Proxy {
+    pub(crate) fn new(
+        comm: Communicator,
+        context: Context,
+        board: Arc<Board>,
+        blocks: usize,
+    ) -> Result<Self> {
+        let bytes = size_of::<Staging>();
+        let memory = Mapping::new(anonymous_file("allfold-gpu-staging", bytes)?, bytes)?;
+        // SAFETY: `pinned` is dropped before `shared`, which holds the mapping.
+        let pinned = unsafe { Pinned::new(context, memory.at(0), bytes) }?;
+        let shared = Arc::new(Shared { memory, board, blocks, stops: AtomicBool::new(false) });
+        let served = shared.clone();
+        let thread =
+            std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || served.serve(&comm));
+        Ok(Self { pinned, shared, thread: Some(thread.context("start a thread")?) })
+    }
+
+    /// The [`Staging`], as kernels address it.
+    pub(crate) fn address(&self) -> u64 {
+        self.pinned.address()
+    }
+}
+
+impl Drop for Proxy {
+    /// The kernels have all run. What they left in lanes is still sent.
+    fn drop(&mut self) {
+        // Acquired in `Shared::serve`.
+        self.shared.stops.store(true, Release);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn serve(&self, comm: &Communicator) {
+        // SAFETY: the mapping has this size, and zeros are a valid `Staging`.
+        let staging: &Staging = unsafe { &*self.memory.at(0).cast() };
+        let mut collectives = Collectives::default();
+        let mut lanes: Vec<Message> = staging.lanes.iter().map(|_| Message::default()).collect();
+        let mut worked = Instant::now();
+        let mut turn = || -> Result<bool> {
+            // Acquires `Proxy::drop`.
+            let stops = self.stops.load(Acquire);
+            self.board.check()?;
+            let mut moved = collectives.advance(comm, staging, self.blocks)?;
+            for (index, (message, lane)) in lanes.iter_mut().zip(&staging.lanes).enumerate() {
+                moved |= message.advance(comm, lane, index < LANES)?;
+            }
+            if moved {
+                self.board.own().ring();
+                worked = Instant::now();
+            } else if worked.elapsed() < ALERT {
+                std::thread::yield_now();
+            } else {
+                std::thread::sleep(NAP);
+            }
+            Ok(stops && !moved && lanes.iter().all(|message| message.request.is_none()))
+        };
+        if let Some(Err(cause)) = std::iter::repeat_with(&mut turn).find(|done| done != &Ok(false)) {
+            self.board.health.fail(&cause);
+            raw::health(comm).fail(&cause);
+        }
+    }
+}
+
+/// Whether `request` has just finished.
+fn finishes(request: &mut Option<Request>) -> Result<bool> {
+    let finished = request.as_mut().map_or(Ok(false), Request::test)?;
+    if finished {
+        *request = None;
+    }
+    Ok(finished)
+}
+
+/// The state of the staged collectives. The request comes first, to be dropped before what it uses.
+#[derive(Default)]
+struct Collectives {
+    request: Option<Request>,
+    /// Chunks finished, ever.
+    step: u32,
+    calls: u64,
+    /// Bytes of each piece that this call has yet to start, and whether `request` compares signatures.
+    left: usize,
+    compares: bool,
+    /// Every rank's signature, and then ours.
+    signatures: Vec<Pair>,
+}
+
+impl Collectives {
+    fn advance(&mut self, comm: &Communicator, staging: &Staging, blocks: usize) -> Result<bool> {
+        let (rank, size, turn, next) =
+            (comm.rank(), comm.size(), self.step as usize % 2, self.step.wrapping_add(1));
+        if self.request.is_some() {
+            if !finishes(&mut self.request)? {
+                return Ok(false);
+            }
+            if !std::mem::take(&mut self.compares) {
+                self.step = next;
+                self.calls += u64::from(self.left == 0);
+                staging.done.set_count(next);
+                return Ok(true);
+            }
+            let ours = self.signatures[size];
+            if let Some(peer) = self.signatures.iter().position(|&theirs| theirs != ours) {
+                let message = describe_mismatch(self.calls, (rank, ours), (peer, self.signatures[peer]));
+                return Err(error!(Mismatch, "{message}").with_rank(peer));
+            }
+        }
+        let Some(Some(packed)) = staging.filled[turn][..blocks].iter().map(|flag| flag.raised(next)).min()
+        else {
+            return Ok(false);
+        };
+        let signature = Signature::unpack(packed);
+        let chunk = staged_chunk(signature.kind, size);
+        if self.left == 0 {
+            self.left = signature.piece();
+            // The host's collective sees only a chunk's count, so a longer call compares the whole.
+            self.compares = self.left > chunk;
+        }
+        let call = if self.compares {
+            self.signatures = vec![packed; size + 1];
+            let all = self.signatures.as_mut_ptr();
+            Call::all_gather(all.wrapping_add(size).cast(), all.cast(), 2, DataType::U64)
+        } else {
+            let bytes = self.left.min(chunk);
+            self.left -= bytes;
+            let part = Signature { count: bytes / signature.data_type.size(), ..signature };
+            part.on_host(staging.inputs[turn].as_ptr(), staging.outputs[turn].as_ptr())
+        };
+        // SAFETY: the slots are ours until `done` says otherwise, and `signatures` outlives the request.
+        self.request = Some(unsafe { raw::start(comm, call) }?);
+        Ok(true)
+    }
+}
+
+/// The state of one lane. Unless a message fits in less than a slot, its length goes first.
+#[derive(Default)]
+struct Message {
+    request: Option<Request>,
+    /// Chunks finished, ever.
+    step: u32,
+    /// The peer and the length as flags bear them, from the message's first chunk to its last.
+    signature: Option<Pair>,
+    left: usize,
+    /// The length that travels, while it does.
+    length: Option<Box<u64>>,
+}
+
+impl Message {
+    fn advance(&mut self, comm: &Communicator, lane: &Lane, sends: bool) -> Result<bool> {
+        let (turn, next) = (self.step as usize % 2, self.step.wrapping_add(1));
+        let fields = |signature: Pair| signature.map(|half| (half >> 16) as usize);
+        if let (Some(_), Some(signature)) = (&self.request, self.signature) {
+            if !finishes(&mut self.request)? {
+                return Ok(false);
+            }
+            if let Some(length) = self.length.take() {
+                let ([peer, bytes], rank) = (fields(signature), comm.rank());
+                ensure!(
+                    *length == bytes as u64,
+                    Mismatch,
+                    "rank {peer} sends {length} bytes where rank {rank} receives {bytes}"
+                );
+                return Ok(true);
+            }
+            if sends {
+                lane.drained.set_count(next);
+            } else {
+                // Step numbers wrap, so the kernel's request must be spent before it makes the next.
+                lane.wanted.raise([0; 2], next);
+                lane.filled[turn].raise(signature, next);
+            }
+            (self.step, self.signature) = (next, self.signature.filter(|_| self.left > 0));
+            return Ok(true);
+        }
+        let ready = match sends {
+            true => lane.filled[turn].raised(next),
+            false if self.step.wrapping_sub(lane.drained.count()) >= 2 => None,
+            false => self.signature.or_else(|| lane.wanted.raised(next)),
+        };
+        let Some(signature) = ready else { return Ok(false) };
+        let [peer, bytes] = fields(signature);
+        if self.signature.replace(signature).is_none() {
+            self.left = bytes;
+            self.length = (bytes >= LANE_BYTES).then(|| Box::new(bytes as u64));
+        }
+        let (data, count, data_type) = match &mut self.length {
+            Some(length) => ((&raw mut **length).cast(), 1, DataType::U64),
+            None => (lane.slots[turn].as_ptr(), self.left.min(LANE_BYTES), DataType::U8),
+        };
+        self.left -= if self.length.is_some() { 0 } else { count };
+        let call = if sends {
+            Call::send(data, count, data_type, peer)
+        } else {
+            Call::recv(data, count, data_type, peer)
+        };
+        // SAFETY: the slot is ours until we raise its flag, and `length` outlives the request.
+        self.request = Some(unsafe { raw::start(comm, call) }?);
+        Ok(true)
+    }
+}

@@ -1,0 +1,322 @@
+//! The safe interface.
+
+use allfold_base::{Element, ReduceOp, Result, ensure};
+use allfold_coll::Communicator;
+use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+
+use crate::{Call, Device, Kind, Signature, Transfer};
+
+/// A communicator's collectives on [`DeviceBuffer`]s.
+///
+/// Each means what the [`Communicator`]'s method of that name means, and gives the same bits. It
+/// returns once the work is on `stream`. If a rank then dies or disagrees, the work ends early and
+/// [`synchronize`](Self::synchronize) says why.
+pub struct DeviceCommunicator<'a> {
+    device: Device,
+    /// It watches the other ranks for us.
+    comm: &'a Communicator,
+}
+
+/// A buffer that a rank may lack, unless it is the root.
+type Rooted<'a, T> = Option<&'a DeviceBuffer<T>>;
+
+impl<'a> DeviceCommunicator<'a> {
+    /// Every rank of `comm` calls this, each with its GPU. Ranks may share one.
+    pub fn new(comm: &'a Communicator, gpu: &Gpu) -> Result<Self> {
+        Ok(Self { device: Device::new(comm, gpu.context(), None)?, comm })
+    }
+
+    /// Blocks until `stream` is idle, and fails if the communicator has.
+    pub fn synchronize(&self, stream: &Stream) -> Result<()> {
+        stream.synchronize()?;
+        self.device.check()
+    }
+
+    /// Holds `stream` until every rank's has reached this call.
+    pub fn barrier(&self, stream: &Stream) -> Result<()> {
+        self.check_stream(stream)?;
+        // SAFETY: the stream is of this GPU.
+        unsafe { self.device.barrier(stream.as_raw()) }
+    }
+
+    /// Reduces every rank's `send` into every rank's `recv`.
+    pub fn all_reduce<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        op: ReduceOp,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::AllReduce, send.len(), op, 0), [send, recv], stream)
+    }
+
+    /// Replaces every rank's `buffer` with the reduction of them all.
+    pub fn all_reduce_in_place<T: Element>(
+        &self,
+        buffer: &mut DeviceBuffer<T>,
+        op: ReduceOp,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::AllReduce, buffer.len(), op, 0), [buffer, buffer], stream)
+    }
+
+    /// Reduces every rank's `send` into the root's `recv`. The others' is ignored.
+    pub fn reduce<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        op: ReduceOp,
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::Reduce, send.len(), op, root), [send, recv], stream)
+    }
+
+    /// Gives rank `r` the reduction of every rank's `r`-th piece of `send`.
+    pub fn reduce_scatter<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        op: ReduceOp,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::ReduceScatter, recv.len(), op, 0), [send, recv], stream)
+    }
+
+    /// Copies the root's `buffer` to every rank's.
+    pub fn broadcast<T: Element>(
+        &self,
+        buffer: &mut DeviceBuffer<T>,
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::Broadcast, buffer.len(), ReduceOp::Sum, root), [buffer, buffer], stream)
+    }
+
+    /// Fills every rank's `recv` with all ranks' `send`, in rank order.
+    pub fn all_gather<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::AllGather, send.len(), ReduceOp::Sum, 0), [send, recv], stream)
+    }
+
+    /// Gives rank `r` every rank's `r`-th piece of `send`, in rank order.
+    pub fn all_to_all<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let count = send.len().div_ceil(self.comm.size());
+        self.run(signature::<T>(Kind::AllToAll, count, ReduceOp::Sum, 0), [send, recv], stream)
+    }
+
+    /// Fills the root's `recv` with all ranks' `send`, in rank order. The others' is ignored.
+    pub fn gather<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::Gather, send.len(), ReduceOp::Sum, root), [send, recv], stream)
+    }
+
+    /// Gives rank `r` the `r`-th piece of the root's `send`. The others' is ignored.
+    pub fn scatter<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(signature::<T>(Kind::Scatter, recv.len(), ReduceOp::Sum, root), [send, recv], stream)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter), with `counts[r]` elements in the piece for rank `r`.
+    pub fn reduce_scatter_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        counts: &[usize],
+        op: ReduceOp,
+        stream: &Stream,
+    ) -> Result<()> {
+        let pieces = self.pieces(true, send, counts)?;
+        self.check_buffer(false, recv, counts[self.comm.rank()])?;
+        self.check_stream(stream)?;
+        op.check(T::TYPE)?;
+        pieces.iter().try_for_each(|piece| {
+            let signature = signature::<T>(Kind::Reduce, piece.count, op, piece.peer);
+            let call = Call { signature, send: piece.data, recv: recv.as_ptr() as u64, factor: None };
+            // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
+            unsafe { self.device.enqueue(&call, stream.as_raw()) }
+        })
+    }
+
+    /// [`all_gather`](Self::all_gather), with `counts[r]` elements from rank `r`.
+    pub fn all_gather_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        counts: &[usize],
+        stream: &Stream,
+    ) -> Result<()> {
+        let mut transfers = self.pieces(false, recv, counts)?;
+        self.check_buffer(true, send, counts[self.comm.rank()])?;
+        transfers.extend((0..self.comm.size()).map(|peer| whole(true, send, peer)));
+        self.exchange(&transfers, stream)
+    }
+
+    /// [`gather`](Self::gather), with `counts[r]` elements from rank `r`. Only the root's `counts` matter.
+    pub fn gather_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        counts: &[usize],
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.with_root(true, send, Some(&*recv).filter(|_| root == self.comm.rank()), counts, root, stream)
+    }
+
+    /// [`scatter`](Self::scatter), with `counts[r]` elements for rank `r`. Only the root's `counts` matter.
+    pub fn scatter_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        counts: &[usize],
+        recv: &mut DeviceBuffer<T>,
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.with_root(false, recv, Some(send).filter(|_| root == self.comm.rank()), counts, root, stream)
+    }
+
+    /// [`all_to_all`](Self::all_to_all), with a count for each piece.
+    pub fn all_to_all_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        send_counts: &[usize],
+        recv: &mut DeviceBuffer<T>,
+        recv_counts: &[usize],
+        stream: &Stream,
+    ) -> Result<()> {
+        self.exchange(
+            &[self.pieces(true, send, send_counts)?, self.pieces(false, recv, recv_counts)?].concat(),
+            stream,
+        )
+    }
+
+    /// Sends `buffer` to `peer`. It may hold the stream until `peer` receives, so ranks that send to
+    /// each other use [`all_to_all_v`](Self::all_to_all_v).
+    pub fn send<T: Element>(&self, buffer: &DeviceBuffer<T>, peer: usize, stream: &Stream) -> Result<()> {
+        self.check_buffer(true, buffer, buffer.len())?;
+        self.exchange(&[whole(true, buffer, peer)], stream)
+    }
+
+    /// Receives into `buffer` the next message from `peer`, which must have its length.
+    pub fn recv<T: Element>(&self, buffer: &mut DeviceBuffer<T>, peer: usize, stream: &Stream) -> Result<()> {
+        self.check_buffer(false, buffer, buffer.len())?;
+        self.exchange(&[whole(false, buffer, peer)], stream)
+    }
+
+    #[doc(hidden)]
+    pub fn raw(&self) -> &Device {
+        &self.device
+    }
+
+    fn run<T: Element>(
+        &self,
+        signature: Signature,
+        [send, recv]: [&DeviceBuffer<T>; 2],
+        stream: &Stream,
+    ) -> Result<()> {
+        let (rank, size) = (self.comm.rank(), self.comm.size());
+        let call = Call { signature, send: send.as_ptr() as u64, recv: recv.as_ptr() as u64, factor: None };
+        call.check(rank, size)?;
+        for ((sends, buffer), pieces) in
+            [(true, send), (false, recv)].into_iter().zip(signature.pieces(rank, size))
+        {
+            if pieces > 0 {
+                self.check_buffer(sends, buffer, pieces * signature.count)?;
+            }
+        }
+        self.check_stream(stream)?;
+        // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
+        unsafe { self.device.enqueue(&call, stream.as_raw()) }
+    }
+
+    fn with_root<T: Element>(
+        &self,
+        sends: bool,
+        own: &DeviceBuffer<T>,
+        all: Rooted<'_, T>,
+        counts: &[usize],
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        let mut transfers = all.map_or(Ok(Vec::new()), |all| self.pieces(!sends, all, counts))?;
+        self.check_buffer(sends, own, if all.is_some() { counts[root] } else { own.len() })?;
+        transfers.push(whole(sends, own, root));
+        self.exchange(&transfers, stream)
+    }
+
+    /// Each of `transfers` lies within a buffer that has been checked.
+    fn exchange(&self, transfers: &[Transfer], stream: &Stream) -> Result<()> {
+        transfers.iter().try_for_each(|transfer| transfer.check(self.comm.size()))?;
+        self.check_stream(stream)?;
+        // SAFETY: the ranges and the GPU have been checked, and a buffer outlives the work on it.
+        unsafe { self.device.exchange(transfers, stream.as_raw()) }
+    }
+
+    /// Cuts `buffer` into one transfer for each rank.
+    fn pieces<T: Element>(
+        &self,
+        sends: bool,
+        buffer: &DeviceBuffer<T>,
+        counts: &[usize],
+    ) -> Result<Vec<Transfer>> {
+        let (given, size) = (counts.len(), self.comm.size());
+        ensure!(given == size, InvalidArgument, "there are {given} counts for {size} ranks");
+        self.check_buffer(sends, buffer, counts.iter().fold(0, |sum, &count| count.saturating_add(sum)))?;
+        let mut next = whole(sends, buffer, 0);
+        let cut = |(peer, &count): (usize, &usize)| {
+            let piece = Transfer { peer, count, ..next };
+            next.data += piece.bytes() as u64;
+            piece
+        };
+        Ok(counts.iter().enumerate().map(cut).collect())
+    }
+
+    fn check_buffer<T: Element>(&self, sends: bool, buffer: &DeviceBuffer<T>, needed: usize) -> Result<()> {
+        let (name, len) = (if sends { "send" } else { "receive" }, buffer.len());
+        ensure!(
+            len == needed,
+            InvalidArgument,
+            "the {name} buffer has {len} elements, but the call needs {needed}"
+        );
+        let here = buffer.context() == self.device.context();
+        ensure!(here, InvalidArgument, "the {name} buffer is not on the communicator's GPU");
+        Ok(())
+    }
+
+    fn check_stream(&self, stream: &Stream) -> Result<()> {
+        ensure!(
+            stream.context() == self.device.context(),
+            InvalidArgument,
+            "the stream is not on the communicator's GPU"
+        );
+        Ok(())
+    }
+}
+
+fn signature<T: Element>(kind: Kind, count: usize, op: ReduceOp, root: usize) -> Signature {
+    Signature { kind, count, data_type: T::TYPE, op, root }
+}
+
+fn whole<T: Element>(sends: bool, buffer: &DeviceBuffer<T>, peer: usize) -> Transfer {
+    Transfer { sends, peer, data: buffer.as_ptr() as u64, count: buffer.len(), data_type: T::TYPE }
+}

@@ -1,0 +1,129 @@
+//! Turns sends and receives into launches.
+
+use std::ffi::c_void;
+
+use allfold_base::{Result, ensure};
+use allfold_gpu::RawStream;
+use smallvec::SmallVec;
+
+use crate::Device;
+use crate::call::Transfer;
+use crate::layout::{self, FIFO_BYTES, FIFOS, LANE_BYTES, LANES, MAX_RANKS, MAX_TRANSFERS, Transfers};
+use crate::plan::ROW;
+
+/// A message gets a block for each this many bytes.
+const BYTES_PER_BLOCK: usize = 16 << 10;
+/// A message to oneself of this size is worth a copy of its own.
+const LARGE: usize = 1 << 20;
+
+/// A send and a receive that must be in the same launch. Either may be missing.
+type Couple = [Option<Transfer>; 2];
+
+/// Puts `transfers` in an order on which all ranks agree: by how far a message goes round the ranks,
+/// and then as they were given. However that is cut into launches, no ranks wait in a cycle.
+fn couples(transfers: &[Transfer], rank: usize, size: usize) -> SmallVec<[Couple; 8]> {
+    let sorted = |sends: bool| {
+        let mut some: SmallVec<[Transfer; 8]> =
+            transfers.iter().filter(|each| each.sends == sends).copied().collect();
+        some.sort_by_key(|each| distance(each, rank, size));
+        some.into_iter().peekable()
+    };
+    let mut sides = [sorted(true), sorted(false)];
+    let mut couples = SmallVec::new();
+    while let Some(nearest) =
+        sides.iter_mut().filter_map(|side| Some(distance(side.peek()?, rank, size))).min()
+    {
+        couples.push(sides.each_mut().map(|side| side.next_if(|each| distance(each, rank, size) == nearest)));
+    }
+    couples
+}
+
+fn distance(transfer: &Transfer, rank: usize, size: usize) -> usize {
+    (size + if transfer.sends { transfer.peer } else { rank }
+        - if transfer.sends { rank } else { transfer.peer })
+        % size
+}
+
+impl Transfer {
+    /// Fails unless each of `transfers` from `rank` to itself has its other end among them.
+    pub fn check_own(transfers: &[Self], rank: usize) -> Result<()> {
+        let own = |sends| {
+            transfers.iter().filter(move |each| each.peer == rank && each.sends == sends).map(Self::bytes)
+        };
+        ensure!(
+            own(true).eq(own(false)),
+            InvalidUsage,
+            "rank {rank} sends to or receives from itself, so the same group needs the other end, of the same size"
+        );
+        Ok(())
+    }
+}
+
+impl Device {
+    /// Enqueues sends and receives that have passed [`Transfer::check`]. They all progress together.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    pub unsafe fn exchange(&self, transfers: &[Transfer], stream: *mut c_void) -> Result<()> {
+        self.check()?;
+        Transfer::check_own(transfers, self.rank)?;
+        let mut couples = couples(transfers, self.rank, self.size);
+        // SAFETY: the caller's contract.
+        unsafe {
+            let stream = self.stream(stream);
+            self.in_order(stream, |_| {
+                for couple in &mut couples {
+                    let [Some(send), Some(recv)] = *couple else { continue };
+                    if send.peer == self.rank && (send.bytes() >= LARGE || send.data == recv.data) {
+                        *couple = [None; 2];
+                        if send.data != recv.data {
+                            stream.copy(recv.data, send.data, send.bytes())?;
+                        }
+                    }
+                }
+                couples.chunks(MAX_TRANSFERS / 2).try_for_each(|some| self.launch_transfers(some, stream))
+            })
+        }
+    }
+
+    unsafe fn launch_transfers(&self, couples: &[Couple], stream: RawStream) -> Result<()> {
+        let (peers, blocks) = (&self.peers, self.peers.shape.blocks);
+        let slot = FIFO_BYTES / (2 * peers.ranks.len()) / ROW * ROW;
+        let mut arguments =
+            Transfers { mesh: self.mesh, blocks: blocks as u32, slot: slot as u32, ..Transfers::default() };
+        let (mut grid, mut latest, mut chunks) = (0, [None; FIFOS], [0; FIFOS]);
+        for (index, transfer) in couples.iter().flatten().flatten().enumerate() {
+            let (bytes, receives) = (transfer.bytes(), usize::from(!transfer.sends));
+            let distance = distance(transfer, self.rank, self.size);
+            // A FIFO's counters are in the blocks that serve it, so both ends must always choose the same.
+            let (fifo, first, ways, slot) = match peers.linked(transfer.peer) {
+                Some(place) => {
+                    let ways = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, blocks);
+                    (receives * MAX_RANKS + place, distance * blocks / self.size, ways, slot)
+                }
+                None => {
+                    let lane = 2 * (distance % LANES) + receives;
+                    (2 * MAX_RANKS + receives * LANES + distance % LANES, lane % blocks, 1, LANE_BYTES)
+                }
+            };
+            arguments.list[index] = layout::Transfer {
+                data: transfer.data,
+                bytes: bytes as u64,
+                peer: transfer.peer as u32,
+                fifo: fifo as u8,
+                after: latest[fifo].replace(index).unwrap_or(index) as u8,
+                first: first as u8,
+                ways: ways as u8,
+            };
+            arguments.count += 1;
+            grid = grid.max(first + ways).min(blocks);
+            chunks[fifo] += bytes.div_ceil(ways * slot).max(1);
+        }
+        let waits = chunks.into_iter().max().unwrap_or(0);
+        if grid == 0 {
+            return Ok(());
+        }
+        // SAFETY: the kernel stays within each transfer's bytes and its FIFO's slots.
+        unsafe { self.launch(self.kernels.transfer, grid, waits, arguments, stream) }
+    }
+}

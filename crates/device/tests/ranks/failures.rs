@@ -1,0 +1,78 @@
+//! An error, not a hang.
+
+use std::time::Duration;
+
+use allfold_base::{Error, ErrorKind, ReduceOp};
+use allfold_device::DeviceCommunicator;
+use allfold_gpu::DeviceBuffer;
+
+use crate::rank::{ON_PURPOSE, Rank};
+
+/// Enqueues a few sums of `count` elements, and gives the failure that ends them.
+fn failing_sums(on: &Rank<'_>, gpu: &DeviceCommunicator<'_>, count: usize) -> Error {
+    let mut buffer = DeviceBuffer::from_slice(&vec![1f32; count], &on.streams[0]).unwrap();
+    let enqueued =
+        (0..3).try_for_each(|_| gpu.all_reduce_in_place(&mut buffer, ReduceOp::Sum, &on.streams[0]));
+    let cause = enqueued.and(gpu.synchronize(&on.streams[0])).unwrap_err();
+    assert!(buffer.to_vec(&on.streams[0]).unwrap().iter().all(|&value| value == 1.0), "data was accepted");
+    cause
+}
+
+fn assert_says(cause: &Error, kind: ErrorKind, words: &[&str]) {
+    assert!(cause.kind() == kind && words.iter().all(|word| cause.to_string().contains(word)), "{cause:?}");
+}
+
+pub(crate) fn disagreement(on: &Rank<'_>) {
+    let cause = failing_sums(on, &on.on_gpu, if on.comm.rank() == 1 { 1_048_576 } else { 1_572_864 });
+    assert_says(&cause, ErrorKind::Mismatch, &["rank 1 called all-reduce of 1048576 f32", "1572864"]);
+}
+
+pub(crate) fn wrong_length(on: &Rank<'_>) {
+    let (rank, stream) = (on.comm.rank(), &on.streams[0]);
+    let mut buffer = DeviceBuffer::<u8>::zeroed((rank + 4) << 20, stream).unwrap();
+    let enqueued =
+        if rank == 0 { on.on_gpu.send(&buffer, 1, stream) } else { on.on_gpu.recv(&mut buffer, 0, stream) };
+    let cause = enqueued.and(on.on_gpu.barrier(stream)).and(on.on_gpu.synchronize(stream)).unwrap_err();
+    assert_says(&cause, ErrorKind::Mismatch, &["rank 0 sends 4194304 bytes where rank 1 receives 5242880"]);
+}
+
+pub(crate) fn death(on: &Rank<'_>) {
+    if on.comm.rank() == 1 {
+        std::thread::sleep(Duration::from_millis(200));
+        // SAFETY: this only ends the process, with none of its exit handlers.
+        unsafe { libc::_exit(ON_PURPOSE) };
+    }
+    assert_says(&failing_sums(on, &on.on_gpu, 1000), ErrorKind::PeerLost, &["rank 1"]);
+}
+
+pub(crate) fn departure(on: &Rank<'_>) {
+    if on.comm.rank() == 0 {
+        assert_says(&failing_sums(on, &on.on_gpu, 1000), ErrorKind::PeerLost, &["rank 1", "closed"]);
+    }
+}
+
+pub(crate) fn lateness(on: &Rank<'_>) {
+    // The setting comes late, so that a slow start-up is not what times out.
+    // SAFETY: no other thread of this process uses the environment now.
+    unsafe { std::env::set_var("ALLFOLD_TIMEOUT", "0.5") };
+    let gpu = DeviceCommunicator::new(on.comm, &on.gpu).unwrap();
+    while on.comm.rank() == 1 && gpu.synchronize(&on.streams[0]).is_ok() {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    assert_says(&failing_sums(on, &gpu, 1000), ErrorKind::Timeout, &["rank 1", "ALLFOLD_TIMEOUT"]);
+}
+
+pub(crate) fn bad_arguments(on: &Rank<'_>) {
+    let (gpu, stream) = (&on.on_gpu, &on.streams[0]);
+    let [three, mut four] = [3, 4].map(|len| DeviceBuffer::<f32>::zeroed(len, stream).unwrap());
+    let refused = |outcome: Result<(), Error>, words| {
+        assert_says(&outcome.unwrap_err(), ErrorKind::InvalidArgument, &[words])
+    };
+    refused(gpu.all_reduce(&three, &mut four, ReduceOp::Sum, stream), "receive buffer has 4 elements");
+    refused(gpu.all_reduce_in_place(&mut four, ReduceOp::Xor, stream), "xor is not defined for f32");
+    refused(gpu.broadcast(&mut four, 1, stream), "root is rank 1");
+    refused(gpu.all_gather_v(&three, &mut four, &[3, 1], stream), "2 counts for 1 ranks");
+    refused(gpu.send(&three, 5, stream), "peer is rank 5");
+    assert_eq!(gpu.send(&three, 0, stream).unwrap_err().kind(), ErrorKind::InvalidUsage);
+    gpu.barrier(stream).and(gpu.synchronize(stream)).unwrap();
+}

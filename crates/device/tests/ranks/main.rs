@@ -1,0 +1,78 @@
+//! Ranks on a simulated GPU, and the same tests on a real one. Each rank reruns its test in a process.
+
+mod collectives;
+mod failures;
+mod messages;
+mod rank;
+
+use allfold_testkit::gpu::Hardware;
+use rank::{Rank, in_processes, in_threads};
+
+fn everything(rank: &Rank<'_>) {
+    collectives::every_kind_and_size(rank);
+    collectives::in_windows(rank);
+    collectives::premultiplied(rank);
+    collectives::on_several_streams_and_in_graphs(rank);
+    messages::all_at_once(rank);
+    messages::through_the_safe_interface(rank);
+}
+
+fn on_route(route: &'static str) -> impl Fn(&Rank<'_>) {
+    move |rank| {
+        let description = rank.device().describe();
+        assert!(description.contains(route), "{description}");
+        everything(rank);
+    }
+}
+
+const STAGED: (&str, &str) = ("NCCL_P2P_DISABLE", "1");
+
+macro_rules! on_each_hardware {
+    ($($name:ident: $launch:ident($ranks:expr, $variables:expr, $body:expr);)*) => {
+        mod simulated {
+            use super::*;
+            $(#[test] fn $name() { $launch(Hardware::Simulated, $ranks, &$variables, $body) })*
+        }
+        mod real {
+            use super::*;
+            $(#[test] fn $name() { $launch(Hardware::Real, $ranks, &$variables, $body) })*
+        }
+    };
+}
+
+on_each_hardware! {
+    one_rank: in_processes(1, [], everything);
+    two_processes: in_processes(2, [], on_route("through peer memory"));
+    three_threads: in_threads(3, [], on_route("through peer memory"));
+    three_processes_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], everything);
+    every_type_and_operator_on_3: in_processes(3, [], collectives::every_type_and_operator);
+    every_type_and_operator_on_6: in_threads(6, [], collectives::every_type_and_operator);
+    every_type_and_operator_on_9: in_processes(9, [], collectives::every_type_and_operator);
+    four_on_a_ring: in_processes(4, [("NCCL_ALGO", "Ring"), ("SIMULATED_MPS", "0")], on_route("ring"));
+    three_without_peer_access: in_processes(3, [STAGED], on_route("host memory"));
+    two_taking_turns_without_peer_access: in_processes(2, [STAGED, ("SIMULATED_MPS", "0")], everything);
+    a_disagreement_is_named: in_processes(3, [], failures::disagreement);
+    a_disagreement_is_named_without_peer_access: in_processes(2, [STAGED], failures::disagreement);
+    a_message_of_another_length_is_refused: in_processes(2, [], failures::wrong_length);
+    a_message_of_another_length_is_refused_without_peer_access: in_processes(2, [STAGED], failures::wrong_length);
+    a_death_ends_kernels: in_processes(2, [], failures::death);
+    a_death_ends_stream_waits: in_processes(2, [("SIMULATED_MPS", "0")], failures::death);
+    a_departure_is_named: in_processes(2, [("SIMULATED_MPS", "0")], failures::departure);
+    a_late_rank_is_named: in_processes(2, [], failures::lateness);
+    bad_arguments_are_refused: in_processes(1, [], failures::bad_arguments);
+}
+
+#[test]
+fn gpus_that_reach_only_their_neighbours_form_a_ring() {
+    in_processes(
+        Hardware::Simulated,
+        5,
+        &[("SIMULATED_GPUS", "5"), ("SIMULATED_LINKS", "ring")],
+        on_route("ring"),
+    );
+}
+
+#[test]
+fn threads_with_a_gpu_each() {
+    in_threads(Hardware::Simulated, 2, &[("SIMULATED_GPUS", "2")], on_route("through peer memory"));
+}

@@ -1,0 +1,126 @@
+//! Starting ranks, and what each has.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use allfold_coll::{Communicator, UniqueId};
+use allfold_device::{Device, DeviceCommunicator};
+use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+use allfold_testkit::gpu::{Hardware, this_test};
+
+const PLACE: &str = "ALLFOLD_TEST_RANK";
+/// The status of a rank that dies because its test says so.
+pub(crate) const ON_PURPOSE: i32 = 77;
+
+pub(crate) struct Rank<'a> {
+    pub comm: &'a Communicator,
+    pub gpu: Gpu,
+    pub on_gpu: DeviceCommunicator<'a>,
+    pub streams: [Stream; 2],
+    /// Bytes in a piece that takes several rounds.
+    pub large: usize,
+    /// Two buffers for everything, since freeing one waits for the kernels of other threads too.
+    pub buffers: [DeviceBuffer<u8>; 2],
+}
+
+impl Rank<'_> {
+    pub(crate) fn device(&self) -> &Device {
+        self.on_gpu.raw()
+    }
+
+    pub(crate) fn addresses(&self) -> [u64; 2] {
+        self.buffers.each_ref().map(|buffer| buffer.as_ptr() as u64)
+    }
+
+    pub(crate) fn write(&self, address: u64, bytes: &[u8]) {
+        self.copy(address, bytes.as_ptr() as u64, bytes.len());
+    }
+
+    pub(crate) fn read(&self, address: u64, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.copy(bytes.as_mut_ptr() as u64, address, len);
+        bytes
+    }
+
+    fn copy(&self, to: u64, from: u64, len: usize) {
+        self.on_gpu.synchronize(&self.streams[0]).unwrap();
+        // SAFETY: the tests stay within their buffers, and we wait for the copy.
+        unsafe { self.streams[0].raw().copy(to, from, len) }.unwrap();
+        self.streams[0].synchronize().unwrap();
+    }
+}
+
+fn run(hardware: Hardware, comm: &Communicator, body: &impl Fn(&Rank<'_>)) {
+    let gpu = Gpu::open(comm.rank() % Gpu::count().unwrap()).unwrap();
+    let large = if hardware == Hardware::Real { 9_000_000 } else { 600_000 };
+    let streams = [(); 2].map(|()| Stream::new(&gpu).unwrap());
+    let bytes = (large * comm.size()).max(10_000_000) + 4096;
+    let buffers = [(); 2].map(|()| DeviceBuffer::zeroed(bytes, &streams[0]).unwrap());
+    let on_gpu = DeviceCommunicator::new(comm, &gpu).unwrap();
+    let rank = Rank { comm, gpu, on_gpu, streams, large, buffers };
+    // A failed rank must not wait in a destructor for kernels that wait for others.
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&rank))).is_err() {
+        comm.abort();
+        std::process::exit(1);
+    }
+}
+
+/// Runs `body` in `size` processes, which have `variables`.
+pub(crate) fn in_processes(
+    hardware: Hardware,
+    size: usize,
+    variables: &[(&str, &str)],
+    body: impl Fn(&Rank<'_>),
+) {
+    let Ok(place) = std::env::var(PLACE) else { return start(hardware, size, variables) };
+    let (rank, id) = place.split_once(' ').unwrap();
+    let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
+    run(hardware, &Communicator::join(&id, rank.parse().unwrap(), size).unwrap(), &body);
+}
+
+/// Runs `body` in `size` threads of a process that has `variables`.
+pub(crate) fn in_threads(
+    hardware: Hardware,
+    size: usize,
+    variables: &[(&str, &str)],
+    body: impl Fn(&Rank<'_>) + Sync,
+) {
+    if std::env::var_os(PLACE).is_none() {
+        // Streams that share one of the driver's queues wait for each other.
+        return start(hardware, 1, &[variables, &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")]].concat());
+    }
+    let id = UniqueId::new().unwrap();
+    std::thread::scope(|scope| {
+        for rank in 0..size {
+            let (id, body) = (&id, &body);
+            scope.spawn(move || {
+                let comm = Communicator::join(id, rank, size).unwrap();
+                run(hardware, &comm, &|rank| {
+                    body(rank);
+                    comm.barrier().unwrap();
+                });
+            });
+        }
+    });
+}
+
+fn start(hardware: Hardware, processes: usize, variables: &[(&str, &str)]) {
+    let Some(base) = hardware.variables() else { return };
+    let id = hex::encode(UniqueId::new().unwrap().to_bytes());
+    let spawn = |rank| {
+        let mut command = this_test();
+        command.envs(base.clone()).envs(variables.iter().copied()).env(PLACE, format!("{rank} {id}"));
+        command.stdout(Stdio::null()).spawn().unwrap()
+    };
+    let mut children: Vec<_> = (0..processes).map(spawn).collect();
+    let deadline = Instant::now() + Duration::from_secs(if hardware == Hardware::Real { 60 } else { 300 });
+    while Instant::now() < deadline && children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    children.iter_mut().for_each(|child| child.kill().unwrap());
+    let statuses: Vec<_> = children.iter_mut().map(|child| child.wait().unwrap()).collect();
+    assert!(
+        statuses[0].success() && statuses.iter().all(|status| matches!(status.code(), Some(0 | ON_PURPOSE))),
+        "{statuses:?}"
+    );
+}
