@@ -69,6 +69,11 @@ impl Engine {
         &self.health
     }
 
+    /// What carries the data, in words.
+    pub fn transports(&self) -> String {
+        self.queue().channels.describe()
+    }
+
     #[inline]
     fn queue(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)

@@ -312,8 +312,8 @@ impl Reduction {
                 Source::Local(spot) => {
                     reduce::Operand { data: bases.at(spot, done), partial: spot.buffer == Buffer::Partials }
                 }
-                // SAFETY: there is no target.
                 &Source::Peer { rank, port, shift } => {
+                    // SAFETY: there is no target.
                     match unsafe { channels.receive(port, label, None) }? {
                         Arrival::Bytes(data, len) => {
                             self.ready = self.ready.min(len >> shift);

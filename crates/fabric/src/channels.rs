@@ -32,6 +32,11 @@ impl Channels {
         Ok(Self { topology, rings: Rings::new(node, group)? })
     }
 
+    /// The transports in use, in words.
+    pub fn describe(&self) -> String {
+        "shared memory".into()
+    }
+
     /// The port for `rank` on `lane`.
     pub fn port(&self, rank: usize, lane: Lane) -> Port {
         Port((rank * LANES + lane as usize) as u32)

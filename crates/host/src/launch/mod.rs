@@ -37,6 +37,8 @@ pub struct Launch {
     pub whole_lines: bool,
     /// Whether to give each rank its own cores, where there are enough.
     pub bind: bool,
+    /// Whether to let the other ranks run on when one has failed.
+    pub keep_going: bool,
 }
 
 /// How a job ended.
@@ -133,7 +135,7 @@ impl Launch {
             relays.extend(child.stderr.take().map(|pipe| Relay::new(pipe.into(), Box::new(io::stderr()))));
             running.children.push((rank, child));
         }
-        supervise(running, relays, &signals)
+        supervise(running, relays, &signals, if self.keep_going { &[] } else { &ESCALATION })
     }
 
     fn spawn(
@@ -194,9 +196,14 @@ impl Launch {
     }
 }
 
-fn supervise(mut running: Running, mut relays: Vec<Relay>, signals: &Signals) -> Result<Outcome> {
+fn supervise(
+    mut running: Running,
+    mut relays: Vec<Relay>,
+    signals: &Signals,
+    escalation: &[(Duration, Signal)],
+) -> Result<Outcome> {
     let mut failure: Option<(Outcome, Instant)> = None;
-    let mut escalation = ESCALATION.iter().peekable();
+    let mut escalation = escalation.iter().peekable();
     while !running.children.is_empty() {
         let next_step = failure.as_ref().zip(escalation.peek()).map(|((_, at), (delay, _))| *at + *delay);
         let timeout =

@@ -1,0 +1,20 @@
+//! Programs that run as many ranks, from a laptop to a cluster.
+//!
+//! ```
+//! use allfold::{Communicator, ReduceOp};
+//!
+//! // All ranks that `allfold run`, srun or mpirun started; or this process alone.
+//! let world = Communicator::world()?;
+//! let mut total = [world.rank() as u64 + 1];
+//! world.all_reduce_in_place(&mut total, ReduceOp::Sum)?;
+//! assert_eq!(total[0], (1..=world.size() as u64).sum());
+//! # Ok::<(), allfold::Error>(())
+//! ```
+//!
+//! A reduction has the same bits wherever its ranks are. A rank that dies, leaves or disagrees is
+//! an [`Error`] that names it, never a hang.
+
+pub use allfold_base::{
+    Complex, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, ReduceOp, Result, bf16, f16,
+};
+pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};

@@ -1,0 +1,72 @@
+//! The rows of `allfold check` for collectives on host memory.
+
+use std::time::{Duration, Instant};
+
+use allfold_base::{DataType, ReduceOp, Result};
+use allfold_coll::Communicator;
+use clap::ValueEnum;
+use serde_json::json;
+
+use super::Row;
+use crate::bench::collective::{Case, Collective};
+use crate::output::size;
+
+const BUDGET: Duration = Duration::from_millis(40);
+
+pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
+    let timed = Collective::value_variants().iter().map(|&collective| timed(world, collective));
+    let mut rows = timed.collect::<Result<Vec<Row>>>()?;
+    rows.extend([every_type(world)?, split(world)?]);
+    Ok(rows)
+}
+
+/// The latency of one element for each rank that needs one, and the bandwidth of a long vector.
+fn timed(world: &Communicator, collective: Collective) -> Result<Row> {
+    let case = |bytes| Case::new(world, collective, DataType::F64, ReduceOp::Sum, bytes);
+    let short = Some(case(8)).filter(|case| case.count > 0).unwrap_or_else(|| case(8 * world.size()));
+    let short = short.measure_on_host(world, BUDGET)?;
+    let mut summary = format!("{:7.2} µs", short.seconds * 1e6);
+    let mut samples = vec![short];
+    if collective != Collective::Barrier {
+        let bytes = (8 << 20).max(8 * world.size());
+        let long = case(bytes).measure_on_host(world, BUDGET)?;
+        summary += &format!(" at {:<6} {:6.2} GB/s at {}", size(short.bytes) + ",", long.algbw, size(bytes));
+        samples.push(long);
+    }
+    let passed = samples.iter().all(|sample| sample.errors == 0);
+    Ok(Row { name: collective.name(), summary, passed, figures: json!(samples) })
+}
+
+fn every_type(world: &Communicator) -> Result<Row> {
+    let (mut pairs, mut errors) = (0, 0);
+    for &data_type in DataType::ALL {
+        for &op in ReduceOp::ALL.iter().filter(|op| op.check(data_type).is_ok()) {
+            let case = Case::new(world, Collective::AllReduce, data_type, op, 301 * data_type.size());
+            errors += case.verify_on_host(world)?;
+            pairs += 1;
+        }
+    }
+    let summary = format!("{pairs} pairs have the bits of the plain reference");
+    Ok(Row {
+        name: "types and operators".into(),
+        summary,
+        passed: errors == 0,
+        figures: json!({ "pairs": pairs }),
+    })
+}
+
+/// Odd and even ranks form communicators of their own, and use them at once.
+fn split(world: &Communicator) -> Result<Row> {
+    let start = Instant::now();
+    let half = world.split(Some(world.rank() as u32 % 2), 0)?.expect("every rank has a colour");
+    let seconds = start.elapsed().as_secs_f64();
+    let mut members = vec![0; half.size()];
+    half.all_gather(&[world.rank() as u64], &mut members)?;
+    let passed = members.into_iter().eq((world.rank() as u64 % 2..world.size() as u64).step_by(2));
+    Ok(Row {
+        name: "split".into(),
+        summary: format!("{:7.2} ms", seconds * 1e3),
+        passed,
+        figures: json!({ "seconds": seconds }),
+    })
+}

@@ -1,0 +1,97 @@
+//! For commands that run as ranks: joins the launcher's job, or starts one on this machine.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use allfold_base::{Error, ErrorKind, Result, Settings, ensure};
+use allfold_boot::Launcher;
+use allfold_coll::{Communicator, raw};
+use allfold_host::{Launch, Outcome};
+
+use crate::output;
+
+/// The flags that all such commands take.
+#[derive(clap::Args, Clone, Default)]
+pub(crate) struct Options {
+    /// How many ranks to start, unless a launcher has started them
+    #[arg(long, value_name = "N")]
+    pub ranks: Option<usize>,
+    /// Where to compute
+    #[arg(long, value_parser = ["auto", "cpu", "gpu"])]
+    pub device: Option<String>,
+    /// Prints one JSON document instead of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// Runs `body` on every rank; it says whether all went well. Without a launcher or `--ranks` there
+/// are `default` ranks, each a copy of this process with the same arguments.
+///
+/// Call it before starting any thread.
+pub(crate) fn run(
+    options: &Options,
+    default: usize,
+    body: impl FnOnce(&Communicator) -> Result<bool>,
+) -> Result<ExitCode> {
+    if let Some(device) = &options.device {
+        // SAFETY: this is the only thread.
+        unsafe { std::env::set_var("ALLFOLD_DEVICE", device) };
+    }
+    let outcome = Settings::from_env().and_then(|_| Launcher::detect()).and_then(|launcher| match launcher {
+        Launcher::None => launch(options.ranks.unwrap_or(default), options.json),
+        _ => Ok(take_part(&Communicator::world()?, options, body)),
+    });
+    // Without a communicator, each rank speaks for itself, and only one may write the document.
+    let first = ["ALLFOLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"]
+        .iter()
+        .find_map(std::env::var_os)
+        .is_none_or(|rank| rank == "0");
+    Ok(outcome.unwrap_or_else(|cause| output::failure(&cause, options.json && first)))
+}
+
+/// One rank for each core, within limits.
+pub(crate) fn one_a_core(most: usize) -> usize {
+    allfold_host::cores().len().clamp(2, most)
+}
+
+fn launch(ranks: usize, json: bool) -> Result<ExitCode> {
+    // By the name that it was called, which may be an alias with a meaning.
+    let (command, environment) = (std::env::args_os().collect(), crate::run::job_environment()?);
+    let outcome =
+        Launch { command, ranks, environment, whole_lines: false, bind: true, keep_going: false }.run()?;
+    match &outcome {
+        Outcome::Failed(_, status) if status.signal().is_some() => {
+            Ok(output::failure(&Error::new(ErrorKind::PeerLost, outcome.to_string()), json && ranks == 1))
+        }
+        _ => Ok(ExitCode::from(outcome.code())),
+    }
+}
+
+fn take_part(
+    world: &Communicator,
+    options: &Options,
+    body: impl FnOnce(&Communicator) -> Result<bool>,
+) -> ExitCode {
+    let checked = || {
+        let (asked, size) = (options.ranks.unwrap_or(world.size()), world.size());
+        ensure!(asked == size, InvalidArgument, "--ranks is {asked}, but the launcher started {size}");
+        let passed = body(world)?;
+        // A launcher ends the job at the first failing status, so the report must be out by then.
+        world.barrier().map(|()| passed)
+    };
+    let cause = match checked() {
+        Ok(passed) => return ExitCode::from(u8::from(!passed)),
+        Err(cause) => cause,
+    };
+    raw::health(world).fail(&cause);
+    let cause = raw::health(world).failure().unwrap_or(cause);
+    // All ranks have the same cause, and one says it. The others do only if the job outlives that.
+    let lost_first =
+        cause.rank() == Some(0) && matches!(cause.kind(), ErrorKind::PeerLost | ErrorKind::Timeout);
+    let speaks = world.rank() == usize::from(lost_first);
+    if !speaks {
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    output::failure(&cause, options.json && speaks)
+}

@@ -1,0 +1,70 @@
+//! `cargo xtask`: sets up, tests and installs allfold.
+
+mod install;
+mod metadata;
+mod test;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Installs the launchers, libraries and compilers that some tests need (Debian or Ubuntu, as root)
+    Setup,
+    /// Runs every test, and lists those that were skipped
+    Test {
+        /// Fails if any test is skipped for another reason than a missing GPU
+        #[arg(long)]
+        require_all: bool,
+        /// More arguments for `cargo test`, such as a test's name
+        #[arg(last = true)]
+        arguments: Vec<String>,
+    },
+    /// Builds the command and the libraries, and lays them out under a prefix
+    Install {
+        /// The folder that gets `bin` and `lib`. It can be moved afterwards
+        #[arg(long)]
+        prefix: PathBuf,
+        /// Installs the build that the tests use, with its assertions
+        #[arg(long)]
+        dev: bool,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Setup => setup(),
+        Task::Test { require_all, arguments } => test::run(require_all, &arguments),
+        Task::Install { prefix, dev } => {
+            install::install(&prefix, if dev { install::Build::Dev } else { install::Build::Release })
+        }
+    }
+}
+
+fn setup() -> Result<()> {
+    let entries = workspace().join("xtask/setup").read_dir()?;
+    let mut scripts = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<PathBuf>>>()?;
+    scripts.sort();
+    scripts.iter().try_for_each(|script| run(&mut Command::new(script)))
+}
+
+fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in the workspace")
+}
+
+fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(workspace());
+    cargo
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status = command.status().with_context(|| format!("cannot start {program}"))?;
+    ensure!(status.success(), "{program} ended with {status}");
+    Ok(())
+}

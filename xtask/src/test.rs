@@ -1,0 +1,34 @@
+//! Runs the tests against an installed build, and accounts for those that skip.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+use crate::install::{Build, install};
+
+pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
+    let target = crate::metadata::read()?.target_folder;
+    let (prefix, log) = (target.join("test-prefix"), target.join("test-skips"));
+    if prefix.exists() {
+        fs::remove_dir_all(&prefix)?;
+    }
+    install(&prefix, Build::WithTests)?;
+    fs::write(&log, "")?;
+    let mut cargo = crate::cargo();
+    cargo.args(["test", "--workspace", "--no-fail-fast"]).args(arguments);
+    let outcome = crate::run(cargo.env("ALLFOLD_TEST_PREFIX", &prefix).env("ALLFOLD_TEST_SKIPS", &log));
+
+    // Each line is a class, a test and a reason, with tabs between.
+    let text = fs::read_to_string(&log)?;
+    let skips: BTreeSet<(&str, &str)> = text.lines().filter_map(|line| line.split_once('\t')).collect();
+    println!("\n{} skipped", skips.len());
+    skips.iter().for_each(|(_, skip)| println!("  {}", skip.replacen('\t', ": ", 1)));
+    outcome?;
+    let avoidable = skips.iter().filter(|(class, _)| *class != "gpu").count();
+    ensure!(
+        !require_all || avoidable == 0,
+        "{avoidable} of the skipped tests need no GPU: run `cargo xtask setup`"
+    );
+    Ok(())
+}
