@@ -13,6 +13,21 @@ pub fn usable_memory() -> u64 {
     [available, cgroups, slurm_grant()].into_iter().flatten().min().unwrap_or(u64::MAX)
 }
 
+/// The bytes of this process that are in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Resident {
+    /// At this moment.
+    pub now: u64,
+    /// At most, so far.
+    pub peak: u64,
+}
+
+/// What the kernel counts for this process.
+pub fn resident_memory() -> Resident {
+    let bytes = |name| field(Path::new("/proc/self/status"), name).map_or(0, |kib| kib << 10);
+    Resident { now: bytes("VmRSS:"), peak: bytes("VmHWM:") }
+}
+
 /// The number after `name` in a file of one name and one number a line.
 fn field(file: &Path, name: &str) -> Option<u64> {
     let text = read_text(file)?;

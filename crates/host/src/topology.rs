@@ -63,6 +63,13 @@ pub fn cores() -> Vec<Core> {
     cores.into_values().collect()
 }
 
+/// How many cores this machine has, in the mask or not.
+pub fn machine_cores() -> usize {
+    let cpus = (0..).take_while(|&cpu| cpu_folder(cpu).exists());
+    let siblings = cpus.filter_map(|cpu| read_text(cpu_folder(cpu).join("topology/thread_siblings_list")));
+    siblings.collect::<std::collections::BTreeSet<_>>().len()
+}
+
 fn numa_node(cpu_folder: &Path) -> Option<usize> {
     let mut names = cpu_folder.read_dir().ok()?.flatten().map(|entry| entry.file_name());
     names.find_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok())

@@ -1,0 +1,317 @@
+//! Reading and writing HPL.dat.
+//!
+//! The lines are positional, as in the reference. Where the reference would read something that the
+//! author cannot have meant, such as 1 for `1e5` or a label for a missing value, this names the line.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+
+use allfold_base::{Result, error};
+use allfold_linalg::Variant;
+
+use crate::{Input, Output};
+
+/// The most values in a list.
+const MOST: usize = 20;
+/// The largest value in a list: the reference's are C `int`s.
+const LARGEST: usize = i32::MAX as usize;
+/// Lines that are accepted and change nothing.
+const WITHOUT_EFFECT: [&str; 6] = ["SWAP", "swapping threshold", "L1 form", "U form", "equilibration", "alignment"];
+
+#[derive(Clone, Copy)]
+struct Line<'a> {
+    number: usize,
+    text: &'a str,
+}
+
+impl<'a> Line<'a> {
+    /// A byte that is not UTF-8 counts as a blank: among values it is another encoding's no-break space.
+    fn words(self) -> impl Iterator<Item = &'a str> {
+        let is_blank = |c: char| c.is_whitespace() || c.is_control() || c == char::REPLACEMENT_CHARACTER;
+        self.text.split(is_blank).filter(|word| !word.is_empty())
+    }
+
+    /// The words before any comment.
+    fn values(self) -> impl Iterator<Item = &'a str> {
+        Self { text: self.text.split(['#', '!']).next().unwrap_or_default(), ..self }.words()
+    }
+
+    fn refuse<V>(self, why: std::fmt::Arguments<'_>) -> Result<V> {
+        Err(error!(InvalidArgument, "line {}: {why}", self.number))
+    }
+
+    fn integers(self, name: &str, count: usize, range: RangeInclusive<usize>) -> Result<Vec<usize>> {
+        let (mut words, (least, most)) = (self.values(), range.clone().into_inner());
+        let next = |found: usize| match words.next() {
+            Some(word) if word.starts_with(|c: char| c.is_numeric() || "+-.".contains(c)) || count == 1 => {
+                let value = word.parse().ok().filter(|value| range.contains(value));
+                let why = format_args!("{name} must be a plain integer from {least} to {most}, not {word:.40?}");
+                value.map_or_else(|| self.refuse(why), Ok)
+            }
+            _ if count == 1 => self.refuse(format_args!("{name} is missing")),
+            _ => self.refuse(format_args!("{count} values of {name} are announced, but the line has {found}")),
+        };
+        (0..count).map(next).collect()
+    }
+}
+
+struct Reader<'a> {
+    lines: VecDeque<Line<'a>>,
+    /// The number of the last line taken.
+    taken: usize,
+    /// What the end of the file left to its default.
+    missing: Vec<&'static str>,
+}
+
+impl<'a> Reader<'a> {
+    fn line(&mut self, name: &str) -> Result<Line<'a>> {
+        let end = Line { number: self.taken + 1, text: "" };
+        let line = self.lines.pop_front().map_or_else(|| end.refuse(format_args!("the file ends before {name}")), Ok)?;
+        self.taken = line.number;
+        Ok(line)
+    }
+
+    fn count(&mut self, name: &str) -> Result<usize> {
+        let name = format!("the number of {name}s");
+        Ok(self.line(&name)?.integers(&name, 1, 1..=MOST)?[0])
+    }
+
+    /// A line with a count, and a line with that many values.
+    fn list(&mut self, name: &str, least: usize) -> Result<Vec<usize>> {
+        let count = self.count(name)?;
+        self.line(name)?.integers(name, count, least..=LARGEST)
+    }
+
+    /// Whether the file goes on to the lines for `name`.
+    fn has(&mut self, name: &'static str) -> bool {
+        self.missing.extend(self.lines.is_empty().then_some(name));
+        !self.lines.is_empty()
+    }
+
+    /// Replaces `values` by a list, unless the file has ended.
+    fn tuning<V>(&mut self, name: &'static str, least: usize, values: &mut Vec<V>, read: fn(usize) -> V) -> Result<()> {
+        if self.has(name) {
+            *values = self.list(name, least)?.into_iter().map(read).collect();
+        }
+        Ok(())
+    }
+}
+
+fn variant(code: usize) -> Variant {
+    [Variant::Left, Variant::Crout, Variant::Right][code.min(2)]
+}
+
+impl Input {
+    /// Reads an HPL.dat. Also returns what its author should be told.
+    pub fn parse(bytes: &[u8]) -> Result<(Self, Vec<String>)> {
+        let text = encoding_rs::UTF_8.decode(bytes).0;
+        let ending = if text.trim_end().contains('\n') { '\n' } else { '\r' };
+        let lines = text.split(ending).zip(1..).map(|(text, number)| Line { number, text });
+        // Two lines of free text and the name of the output may be blank. Later blank lines are spacing.
+        let lines = lines.filter(|line| line.number == 3 || (line.number > 3 && line.words().next().is_some()));
+        let mut file = Reader { lines: lines.collect(), taken: 2, missing: Vec::new() };
+
+        let name = file.line("the name of the output")?;
+        let output = match file.line("the output device")?.values().next().and_then(|word| word.parse().ok()) {
+            Some(6) => Output::Stdout,
+            Some(7) => Output::Stderr,
+            _ => match name.words().next() {
+                Some(name) => Output::File(name.into()),
+                None => return name.refuse(format_args!("the output goes to a file, whose name is missing")),
+            },
+        };
+        let (n, nb) = (file.list("N", 0)?, file.list("NB", 1)?);
+        let column_major = file.line("PMAP")?.integers("PMAP", 1, 0..=LARGEST)? == [1];
+        let count = file.count("grid")?;
+        let [p, q] = ["P", "Q"].map(|name| file.line(name)?.integers(name, count, 1..=LARGEST));
+        let grids = p?.into_iter().zip(q?).map(<[usize; 2]>::from).collect();
+        let mut input = Self { output, n, nb, column_major, grids, ..Self::new(0, 1, [1, 1]) };
+
+        if file.has("threshold") {
+            let line = file.line("the threshold")?;
+            let word = line.values().next().unwrap_or_default();
+            let why = format_args!("the threshold must be a number such as 16.0, not {word:.40?}");
+            input.threshold = word.parse().ok().filter(|v: &f64| v.is_finite()).map_or_else(|| line.refuse(why), Ok)?;
+        }
+        file.tuning("PFACT", 0, &mut input.pfact, variant)?;
+        file.tuning("NBMIN", 1, &mut input.nbmin, usize::from)?;
+        file.tuning("NDIV", 2, &mut input.ndiv, usize::from)?;
+        file.tuning("RFACT", 0, &mut input.rfact, variant)?;
+        file.tuning("BCAST", 0, &mut input.bcast, usize::from)?;
+        let mut notes = Vec::new();
+        if let Some(code) = input.bcast.iter().find(|&&code| code > 5) {
+            notes.push(format!("line {}: BCAST {code} is another vendor's; 1 (1ringM) is used", file.taken));
+            input.bcast.iter_mut().filter(|code| **code > 5).for_each(|code| *code = 1);
+        }
+        file.tuning("DEPTH", 0, &mut input.depth, usize::from)?;
+
+        let (present, absent) = WITHOUT_EFFECT.split_at(file.lines.len().min(WITHOUT_EFFECT.len()));
+        if let Some(line) = file.lines.front() {
+            notes.push(format!("from line {} on, these have no effect: {}", line.number, present.join(", ")));
+        }
+        if !absent.is_empty() {
+            let (last, names) = (file.lines.back().map_or(file.taken, |line| line.number), [&file.missing, absent]);
+            notes.push(format!("warning: the file ends at line {last}; defaults are used for {}", names.concat().join(", ")));
+        }
+        Ok((input, notes))
+    }
+
+    /// The text of an HPL.dat that asks for the same, here and of the reference.
+    pub fn to_dat(&self) -> String {
+        let line = |values: &str, label: &str| format!("{values:<12} {label}\n");
+        let values = |values: &[usize], label: &str| {
+            line(&values.iter().map(usize::to_string).collect::<Vec<_>>().join(" "), label)
+        };
+        let list = |list: &[usize], name: &str, legend: &str| {
+            values(&[list.len()], &format!("# of {name}s")) + &values(list, &format!("{name}s{legend}"))
+        };
+        let variants = |variants: &[Variant], name: &str| {
+            list(&variants.iter().map(|&variant| variant as usize).collect::<Vec<_>>(), name, " (0=left, 1=Crout, 2=right)")
+        };
+        let (name, device) = match &self.output {
+            Output::Stdout => ("HPL.out", 6),
+            Output::Stderr => ("HPL.out", 7),
+            Output::File(name) => (name.as_str(), 8),
+        };
+        let (p, q): (Vec<usize>, Vec<usize>) = self.grids.iter().map(|&[p, q]| (p, q)).unzip();
+        let head = [
+            "HPLinpack benchmark input file\nWritten by allfold\n".into(),
+            line(name, "output file name (if any)"),
+            values(&[device], "device out (6=stdout, 7=stderr, else the file)"),
+            list(&self.n, "N", ""),
+            list(&self.nb, "NB", ""),
+            values(&[self.column_major.into()], "PMAP (0=row-major, 1=column-major)"),
+            values(&[p.len()], "# of process grids (P x Q)"),
+            values(&p, "Ps"),
+            values(&q, "Qs"),
+            line(&format!("{:?}", self.threshold), "threshold"),
+            variants(&self.pfact, "PFACT"),
+            list(&self.nbmin, "NBMIN", ""),
+            list(&self.ndiv, "NDIV", ""),
+            variants(&self.rfact, "RFACT"),
+            list(&self.bcast, "BCAST", " (0=1rg, 1=1rM, 2=2rg, 3=2rM, 4=Lng, 5=LnM)"),
+            list(&self.depth, "DEPTH", ""),
+        ];
+        let tail = [2, 64, 0, 0, 1, 8].into_iter().zip(WITHOUT_EFFECT).map(|(value, name)| values(&[value], name));
+        head.into_iter().chain(tail).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn sample() -> Input {
+        Input {
+            output: Output::File("out.txt".into()),
+            n: vec![1000, 0, 3452256],
+            nb: vec![8, 384],
+            column_major: true,
+            grids: vec![[1, 16], [2, 8], [4, 3]],
+            threshold: 0.125,
+            pfact: vec![Variant::Left, Variant::Right],
+            bcast: vec![5, 0],
+            depth: vec![2],
+            ..Input::new(0, 1, [1, 1])
+        }
+    }
+
+    fn with_line(number: usize, text: &str) -> String {
+        let dat = sample().to_dat();
+        dat.lines().zip(1..).map(|(line, at)| format!("{}\n", if at == number { text } else { line })).collect()
+    }
+
+    #[test]
+    fn layout_never_changes_the_values() {
+        let dat = sample().to_dat();
+        let utf16 = "\u{feff}".encode_utf16().chain(dat.encode_utf16()).flat_map(u16::to_le_bytes);
+        let forms: [Vec<u8>; 11] = [
+            dat.clone().into(),
+            dat.replace('\n', "\r\n").into(),
+            dat.replace('\n', "\r").into(),
+            dat.replace(' ', " \t  ").replace('\n', "\n  ").into(),
+            dat.replace(' ', "\u{a0}").into(),
+            dat.bytes().map(|byte| if byte == b' ' { 0xa0 } else { byte }).collect(),
+            dat.replace("Ns\n", &format!("Ns {}\n\n", "größe 7 ".repeat(200))).into(),
+            with_line(5, "3#sizes").into(),
+            format!("{dat}#### separator\n0 more sizes\n1200 10000\n").into(),
+            dat.trim_end().into(),
+            utf16.collect(),
+        ];
+        for (index, form) in forms.iter().enumerate() {
+            let (input, notes) = Input::parse(form).unwrap();
+            assert_eq!((input, notes.len()), (sample(), 1), "form {index}");
+        }
+        assert_eq!(sample().run_count(), 72);
+    }
+
+    #[test]
+    fn what_is_not_a_plain_integer_names_its_line() {
+        let cases = [
+            (5, "21", "from 1 to 20"),
+            (5, "three", "\"three\""),
+            (6, "1e5 2 3", "\"1e5\""),
+            (6, "10,000 2 3", "\"10,000\""),
+            (6, "1 2 99999999999999999999", "plain integer"),
+            (6, "512736  Ns", "3 values of N are announced, but the line has 1"),
+            (8, "0 8", "NB must"),
+            (12, "1 -2 3", "\"-2\""),
+            (13, "16,0", "threshold"),
+            (13, "nan", "threshold"),
+            (19, "1", "NDIV must"),
+        ];
+        for (line, text, cause) in cases {
+            let error = Input::parse(with_line(line, text).as_bytes()).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("line {line}: ")) && error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_short_file_takes_defaults_only_for_tuning() {
+        let first = |lines| sample().to_dat().split_inclusive('\n').take(lines).collect::<String>();
+        let (input, notes) = Input::parse(first(23).as_bytes()).unwrap();
+        assert_eq!(input, Input { depth: vec![1], ..sample() });
+        assert!(notes[0].contains("ends at line 23; defaults are used for DEPTH, SWAP"), "{notes:?}");
+        assert_eq!(Input::parse(first(11).as_bytes()).unwrap_err().to_string(), "line 12: the file ends before Q");
+    }
+
+    #[test]
+    fn the_dialect_of_zen_hpl_is_accepted() {
+        let dat = with_line(23, "7 6 BCASTs").replace("2            SWAP", "1 11 101 SWAP") + "0 1 MXSWP\n";
+        let (input, notes) = Input::parse(dat.as_bytes()).unwrap();
+        assert_eq!(input, Input { bcast: vec![1, 1], ..sample() });
+        assert!(notes[0].starts_with("line 23: BCAST 7"), "{notes:?}");
+    }
+
+    /// Either a refusal that names a line, or something that can be run and written again.
+    fn check_any(bytes: &[u8]) {
+        match Input::parse(bytes) {
+            Err(error) => assert!(error.to_string().starts_with("line "), "{error}"),
+            Ok((input, _)) => {
+                assert!(input.run_count() > 0 && input.ranks() > 0);
+                assert_eq!(Input::parse(input.to_dat().as_bytes()).unwrap().0, input);
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(3000))]
+
+        #[test]
+        fn arbitrary_bytes_are_read_or_refused(bytes in prop::collection::vec(any::<u8>(), 0..2000)) {
+            check_any(&bytes);
+        }
+
+        #[test]
+        fn damaged_files_are_read_or_refused(edits in prop::collection::vec((0..2000usize, 0..30usize, any::<Vec<u8>>()), 1..4)) {
+            let mut bytes = sample().to_dat().into_bytes();
+            for (at, removed, inserted) in edits {
+                let at = at % (bytes.len() + 1);
+                bytes.splice(at..bytes.len().min(at + removed), inserted.into_iter().take(removed / 2));
+            }
+            check_any(&bytes);
+        }
+    }
+}

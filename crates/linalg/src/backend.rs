@@ -1,0 +1,251 @@
+//! What the distributed algorithms ask of the processor that holds their matrices.
+
+use std::any::Any;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use allfold_base::Result;
+
+use crate::{Cpu, Scalar};
+use crate::view::{Op, Operand, View, ViewMut, pieces};
+
+/// Local linear algebra on one kind of memory. Calls take effect in order, at the latest in `finish`.
+pub trait Backend {
+    /// Whether matrices are in host memory, and each call has finished when it returns.
+    const HOST: bool;
+
+    /// The least depth at which products run at their full rate.
+    fn depth(&self) -> usize;
+
+    /// The rank's cores. They factor panels, whichever processor holds the matrix.
+    fn cpu(&self) -> &Cpu;
+
+    /// What does the products, for reports.
+    fn name(&self) -> String;
+
+    /// A matrix of zeros.
+    fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>>;
+
+    /// A column of zeros that both this back end and the host can address. Messages go through these.
+    fn mailbox<T: Scalar>(&self, len: usize) -> Result<Dense<T>>;
+
+    /// Waits for every earlier call, and returns the first failure among them.
+    fn finish(&self) -> Result<()>;
+
+    /// Computes the product. If that occupies this thread, it calls `progress` every millisecond or so,
+    /// until the answer is that nothing is pending.
+    fn gemm<T: Scalar>(&self, product: Product<'_, T>, progress: Progress<'_>);
+
+    /// Copies the crossings of the spans of rows and of columns.
+    fn copy<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, spans: [&[Span]; 2], blend: Blend<T>);
+
+    /// C = beta C, without reading C if beta = 0.
+    fn scale<T: Scalar>(&self, c: ViewMut<'_, T>, beta: T);
+
+    /// Swaps column `j` with column `partners[j]`, for each `j` in turn; then, given the unit lower
+    /// triangular L, replaces the first columns X by X L⁻ᵀ.
+    fn swap_and_solve<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>);
+
+    /// Replaces X by T⁻¹ X.
+    fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>);
+
+    /// Copies a whole matrix.
+    fn assign<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, blend: Blend<T>) {
+        let [rows, cols] = from.shape().map(|len| [Span { from: 0, to: 0, len }]);
+        self.copy(from, to, [&rows, &cols], blend);
+    }
+
+    /// Has the cores compute each column of `matrix`, given its index.
+    fn fill<T: Scalar>(&self, mut matrix: ViewMut<'_, T>, column: impl Fn(usize, &mut [T]) + Sync) -> Result<()> {
+        if Self::HOST {
+            self.cpu().for_each_column(matrix, column);
+            return Ok(());
+        }
+        let (rows, batch) = (matrix.rows(), matrix.cols().clamp(1, 512));
+        let mut mailbox = self.mailbox(rows * batch)?;
+        for cols in pieces(0..matrix.cols(), batch, 1) {
+            let mut staged = mailbox.view_mut().take(rows, cols.len());
+            self.cpu().for_each_column(staged.reborrow(), |col, values| column(cols.start + col, values));
+            self.assign(staged.view().into(), matrix.part(0..rows, cols), Blend::REPLACE);
+            self.finish()?;
+        }
+        Ok(())
+    }
+
+    /// The elements of `matrix`, column by column.
+    fn read<T: Scalar>(&self, matrix: View<'_, T>) -> Result<Vec<T>> {
+        let mut mailbox = self.mailbox(matrix.len())?;
+        self.assign(matrix.into(), mailbox.view_mut().take(matrix.rows(), matrix.cols()), Blend::REPLACE);
+        self.finish()?;
+        Ok(mailbox.view().column(0).to_vec())
+    }
+
+    /// The best rate, in flops a second, of square `f64` products of order `n` over about `duration`.
+    fn gemm_rate(&self, n: usize, duration: Duration) -> Result<f64> {
+        let (mut a, mut c) = (self.allocate::<f64>(padded::<f64>(n), n)?, self.allocate(padded::<f64>(n), n)?);
+        self.fill(a.view_mut(), |col, values| {
+            values.iter_mut().enumerate().for_each(|(row, value)| *value = 1.0 / (1 + row + col) as f64);
+        })?;
+        let a = a.view().part(0..n, 0..n);
+        let (start, mut best, mut rounds) = (Instant::now(), Duration::MAX, 0);
+        while rounds < 2 || start.elapsed() < duration {
+            let (round, c) = (Instant::now(), c.view_mut().into_part(0..n, 0..n));
+            self.gemm(Product::new(a, a.with(Op::Transpose), c, Blend::ADD), &mut || false);
+            self.finish()?;
+            (best, rounds) = (best.min(round.elapsed()), rounds + 1);
+        }
+        Ok(2.0 * (n as f64).powi(3) / best.as_secs_f64())
+    }
+}
+
+/// Drives communication, and tells whether any is still pending.
+pub(crate) type Progress<'a> = &'a mut dyn FnMut() -> bool;
+
+/// C = alpha A B + beta C. With beta = 0, C is not read.
+#[derive(Debug)]
+pub struct Product<'a, T> {
+    pub(crate) a: Operand<'a, T>,
+    pub(crate) b: Operand<'a, T>,
+    pub(crate) c: ViewMut<'a, T>,
+    pub(crate) blend: Blend<T>,
+}
+
+impl<'a, T: Scalar> Product<'a, T> {
+    pub(crate) fn new(
+        a: impl Into<Operand<'a, T>>,
+        b: impl Into<Operand<'a, T>>,
+        c: ViewMut<'a, T>,
+        blend: Blend<T>,
+    ) -> Self {
+        let (a, b) = (a.into(), b.into());
+        assert!(a.shape()[0] == c.rows() && b.shape() == [a.shape()[1], c.cols()], "shapes do not fit");
+        Self { a, b, c, blend }
+    }
+
+    /// m, n and k.
+    pub(crate) fn shape(&self) -> [usize; 3] {
+        [self.c.rows(), self.c.cols(), self.a.shape()[1]]
+    }
+
+    /// One box of the work. Only a box that starts at k = 0 applies beta.
+    pub(crate) fn part(&mut self, m: Range<usize>, n: Range<usize>, k: Range<usize>) -> Product<'_, T> {
+        let blend = if k.start == 0 { self.blend } else { Blend { beta: T::ONE, ..self.blend } };
+        let (a, b) = (self.a.part(m.clone(), k.clone()), self.b.part(k, n.clone()));
+        Product { a, b, c: self.c.part(m, n), blend }
+    }
+}
+
+/// The result is alpha times the new value plus beta times the old, which is not read if beta = 0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Blend<T> {
+    pub(crate) alpha: T,
+    pub(crate) beta: T,
+}
+
+impl<T: Scalar> Blend<T> {
+    pub(crate) const REPLACE: Self = Self { alpha: T::ONE, beta: T::ZERO };
+    pub(crate) const ADD: Self = Self { alpha: T::ONE, beta: T::ONE };
+
+    pub(crate) fn subtract() -> Self {
+        Self { alpha: -T::ONE, beta: T::ONE }
+    }
+}
+
+/// Consecutive rows or columns, and where a copy puts them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    pub(crate) len: usize,
+}
+
+impl Span {
+    /// Appends this span to `spans`, as part of the last one if it continues that.
+    pub(crate) fn push_onto(self, spans: &mut Vec<Self>) {
+        match spans.last_mut() {
+            Some(last) if last.from + last.len == self.from && last.to + last.len == self.to => {
+                last.len += self.len;
+            }
+            _ => spans.push(self),
+        }
+    }
+}
+
+/// One of the two factors that an LU factorisation leaves in a square.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Triangle {
+    /// Below the diagonal, which counts as ones.
+    UnitLower,
+    /// The diagonal and above.
+    Upper,
+}
+
+/// The order in which a factorisation applies its updates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variant {
+    /// As late as possible.
+    Left,
+    /// To a column and its row, just when they are factored.
+    Crout,
+    /// As early as possible.
+    Right,
+}
+
+/// How a panel is factored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recursion {
+    /// Between the parts of a panel: HPL's RFACT.
+    pub outer: Variant,
+    /// Parts into which each level divides: NDIV, at least 2.
+    pub parts: usize,
+    /// Between the columns of a part that is not divided further: PFACT.
+    pub inner: Variant,
+    /// The widest such part: NBMIN, at least 1.
+    pub narrowest: usize,
+}
+
+/// Chooses each pivot among the ranks that share a panel. Each has a copy of its top square.
+pub(crate) trait Election<T: Scalar> {
+    /// Whether this rank nominates rows of the top square too.
+    fn owns_top(&self) -> bool;
+
+    /// Whether there are other ranks, which must be shown the nominee's row.
+    fn is_contested(&self) -> bool;
+
+    /// Takes this rank's nominee for a column, as its row in the panel and its magnitude, and in a
+    /// contest its elements in `row`. Returns the winner's row if it is in this rank's panel, and
+    /// otherwise leaves the winner's elements in `row`.
+    fn elect(&mut self, column: usize, nominee: Option<(usize, f64)>, row: &mut [T]) -> Option<usize>;
+}
+
+/// A matrix that owns its memory.
+pub struct Dense<T: 'static> {
+    /// Points into `_memory`, and is only ever lent out.
+    view: ViewMut<'static, T>,
+    _memory: Box<dyn Any + Send + Sync>,
+}
+
+impl<T: Scalar> Dense<T> {
+    /// # Safety
+    /// `view` must stay valid until `memory` is dropped.
+    pub(crate) unsafe fn new(view: ViewMut<'static, T>, memory: impl Any + Send + Sync) -> Self {
+        Self { view, _memory: Box::new(memory) }
+    }
+
+    /// Lends the matrix for reading.
+    pub fn view(&self) -> View<'_, T> {
+        self.view.view()
+    }
+
+    /// Lends the matrix for writing.
+    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
+        self.view.reborrow()
+    }
+}
+
+/// The distance between columns of `rows` elements: an odd number of cache lines, so that a row does
+/// not crowd into a few cache sets.
+pub(crate) fn padded<T>(rows: usize) -> usize {
+    let line = 64 / size_of::<T>();
+    (rows.div_ceil(line) | 1) * line
+}

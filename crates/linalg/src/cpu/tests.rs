@@ -1,0 +1,159 @@
+//! Each fast routine against its plain twin, on every instruction set that this processor has.
+
+use allfold_base::Complex;
+use proptest::prelude::*;
+
+use super::*;
+use crate::backend::Variant;
+use crate::plain::Plain;
+use crate::view::Op;
+
+const OPS: [Op; 3] = [Op::None, Op::Transpose, Op::Adjoint];
+
+fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
+    // Two NUMA nodes in name only, so that striping runs on any machine.
+    let seats: Vec<_> = (0..threads).map(|thread| Seat { cpus: Vec::new(), numa_node: thread % 2 }).collect();
+    Isa::available().map(move |isa| Cpu { isa, ..Cpu::seated(Blas::Builtin, seats.clone()).unwrap() })
+}
+
+fn check_product<T: Scalar>(cpu: &Cpu, [m, n, k]: [usize; 3], [op_a, op_b]: [Op; 2], beta: [f64; 2]) {
+    let blend = Blend { alpha: T::from_f64(0.5, -1.25), beta: T::from_f64(beta[0], beta[1]) };
+    let (a, b) = (Plain::<T>::random(op_a.orient([m, k]), 1), Plain::random(op_b.orient([k, n]), 2));
+    // The last row and column are a margin that must not change.
+    let mut c = Plain::random([m + 1, n + 1], 3);
+    let (before, product) = (c.clone(), a.op(op_a).times(&b.op(op_b)));
+    let new = product.blend(blend.alpha, blend.beta, &before);
+    let pick = |inside: &Plain<T>| {
+        Plain::from_fn([m + 1, n + 1], |i, j| if i < m && j < n { inside.get(i, j) } else { before.get(i, j) })
+    };
+    if blend.beta == T::ZERO {
+        c = pick(&Plain::nan([m, n]));
+    }
+    let target = c.view_mut().into_part(0..m, 0..n);
+    cpu.gemm(Product::new(a.view().with(op_a), b.view().with(op_b), target, blend), &mut || true);
+    c.assert_near(&pick(&new), k);
+}
+
+fn check_all_types(cpu: &Cpu, shape: [usize; 3], ops: [Op; 2], beta: [f64; 2]) {
+    check_product::<f32>(cpu, shape, ops, beta);
+    check_product::<f64>(cpu, shape, ops, beta);
+    check_product::<Complex<f32>>(cpu, shape, ops, beta);
+    check_product::<Complex<f64>>(cpu, shape, ops, beta);
+}
+
+proptest! {
+    #[test]
+    fn small_products_match(shape in [0..70usize, 0..45, 0..20], ops in [0..3usize, 0..3], beta in 0..3usize) {
+        for cpu in cpus(1) {
+            check_all_types(&cpu, shape, ops.map(|op| OPS[op]), [[0.0, 0.0], [1.0, 0.0], [-0.5, 2.0]][beta]);
+        }
+    }
+
+    #[test]
+    fn copies_match(shape in [1..300usize, 1..300], op in 0..3usize, run in 1..40usize, scaled: bool) {
+        let (op, from) = (OPS[op], Plain::<Complex<f32>>::random(OPS[op].orient(shape), 1));
+        let blend = if scaled { Blend { alpha: Complex::new(2.0, 1.0), beta: Complex::I } } else { Blend::REPLACE };
+        // Runs of `run`, with a gap of one after each in the target.
+        let spans = shape.map(|len| {
+            let span = |from: usize| Span { from, to: from + from / run, len: run.min(len - from) };
+            (0..len).step_by(run).map(span).collect::<Vec<_>>()
+        });
+        let mut to = Plain::random(shape.map(|len| len + (len - 1) / run), 2);
+        let source = from.op(op);
+        let expected = Plain::from_fn([to.rows, to.cols], |i, j| match [i, j].map(|at| at % (run + 1) < run) {
+            [true, true] => {
+                blend.alpha * source.get(i - i / (run + 1), j - j / (run + 1)) + blend.beta * to.get(i, j)
+            }
+            _ => to.get(i, j),
+        });
+        cpus(2).next().unwrap().copy(from.view().with(op), to.view_mut(), [&spans[0], &spans[1]], blend);
+        to.assert_near(&expected, 2);
+    }
+}
+
+#[test]
+fn products_across_every_block_boundary_match() {
+    for cpu in cpus(1).chain(cpus(3).take(1)) {
+        check_all_types(&cpu, [430, 41, 390], [Op::Adjoint, Op::None], [0.0, 0.0]);
+        check_all_types(&cpu, [25, 2900, 384], [Op::None, Op::Transpose], [2.0, 1.0]);
+    }
+}
+
+#[test]
+fn a_loaded_library_matches() {
+    let Ok(vendor) = Vendor::load("libopenblas.so.0".as_ref()) else {
+        return allfold_testkit::skip("OpenBLAS is not installed: run `cargo xtask setup`");
+    };
+    let cpu = Cpu::alone(Blas::Vendor(vendor), Some(2)).unwrap();
+    assert!(cpu.name().contains("OpenBLAS"), "{}", cpu.name());
+    check_all_types(&cpu, [2500, 30, 50], [Op::Adjoint, Op::Transpose], [0.0, 0.0]);
+    check_all_types(&cpu, [9, 2100, 3], [Op::None, Op::None], [2.0, 1.0]);
+}
+
+#[test]
+fn a_missing_library_is_an_error_with_advice() {
+    let error = Vendor::load("/nowhere/libblas.so".as_ref()).unwrap_err().to_string();
+    assert!(error.contains("/nowhere/libblas.so") && error.contains("builtin"), "{error}");
+}
+
+/// The unit lower and the upper triangle of `square`.
+fn triangles<T: Scalar>(square: &Plain<T>) -> [Plain<T>; 2] {
+    let lower = |i: usize, j| if i > j { square.get(i, j) } else { T::from_f64((i == j).into(), 0.0) };
+    let upper = |i, j| if i <= j { square.get(i, j) } else { T::ZERO };
+    [Plain::from_fn([square.rows, square.cols], lower), Plain::from_fn([square.cols; 2], upper)]
+}
+
+#[test]
+fn solves_undo_products() {
+    let n = 70;
+    let mut square = Plain::<f64>::random([n, n], 1).blend(0.1, 0.0, &Plain::nan([n, n]));
+    (0..n).for_each(|i| square.data[i + i * n] = 2.0);
+    let ([lower, upper], x) = (triangles(&square), Plain::random([n, 1000], 2));
+    let partners: Vec<usize> = (0..n).map(|j| j + j * 7 % (n - j)).collect();
+    for cpu in cpus(3) {
+        for (triangle, t) in [(Triangle::UnitLower, &lower), (Triangle::Upper, &upper)] {
+            let mut b = t.times(&x);
+            cpu.solve(triangle, square.op(Op::Transpose).view().with(Op::Transpose), b.view_mut());
+            b.assert_near(&x, n);
+        }
+        let mut b = lower.times(&x).op(Op::Transpose);
+        for (j, &partner) in partners.iter().enumerate().rev() {
+            (0..1000).for_each(|row| b.data.swap(row + j * 1000, row + partner * 1000));
+        }
+        cpu.swap_and_solve(b.view_mut(), &partners, Some(square.view()));
+        b.assert_near(&x.op(Op::Transpose), n);
+    }
+}
+
+struct Unopposed(Vec<usize>);
+
+impl<T: Scalar> Election<T> for Unopposed {
+    fn owns_top(&self) -> bool {
+        true
+    }
+    fn is_contested(&self) -> bool {
+        false
+    }
+    fn elect(&mut self, _: usize, nominee: Option<(usize, f64)>, _: &mut [T]) -> Option<usize> {
+        self.0.push(nominee?.0);
+        self.0.last().copied()
+    }
+}
+
+#[test]
+fn every_recursion_factors_with_partial_pivoting() {
+    let (a, variants) = (Plain::<f64>::random([900, 37], 5), [Variant::Left, Variant::Crout, Variant::Right]);
+    for cpu in cpus(1).chain(cpus(3).take(1)) {
+        for (index, (parts, narrowest)) in [(2, 1), (2, 4), (3, 5), (7, 64)].into_iter().cycle().take(36).enumerate() {
+            let recursion = Recursion { outer: variants[index / 12], inner: variants[index / 4 % 3], parts, narrowest };
+            let (mut factors, mut permuted, mut pivots) = (a.clone(), a.clone(), Unopposed(Vec::new()));
+            cpu.factor(factors.view_mut(), recursion, &mut pivots);
+            for (row, &pivot) in pivots.0.iter().enumerate() {
+                (0..a.cols).for_each(|col| permuted.data.swap(row + col * a.rows, pivot + col * a.rows));
+            }
+            let [lower, upper] = triangles(&factors);
+            assert!(lower.data.iter().all(|value| value.abs() <= 1.0), "{recursion:?}");
+            lower.times(&upper).assert_near(&permuted, a.cols);
+        }
+    }
+}

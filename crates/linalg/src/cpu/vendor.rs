@@ -1,0 +1,140 @@
+//! BLAS libraries, loaded at run time. Only their `?gemm_` is used.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use allfold_base::{DataType, Result, error};
+use libloading::os::unix::Library;
+
+use crate::Scalar;
+use crate::backend::{Product, Progress};
+use crate::view::pieces;
+
+/// Fortran's `?gemm`. Integers are passed as 64 bits, whose low half a 32-bit library reads.
+#[rustfmt::skip]
+pub type FortranGemm = unsafe extern "C" fn(
+    &u8, &u8, &i64, &i64, &i64, *const c_void, *const c_void, &i64, *const c_void, &i64, *const c_void,
+    *mut c_void, &i64, usize, usize,
+);
+
+const _: () = assert!(cfg!(target_endian = "little"), "integers are passed to BLAS as little-endian");
+
+/// Libraries that know their maker's processors best, as the variable that names their root, the folder
+/// in it, and the file.
+const MAKERS: [(&str, &str, &str); 6] = [
+    ("AOCL_ROOT", "lib", "libblis.so"),
+    ("AOCL_ROOT", "lib", "libblis-mt.so"),
+    ("MKLROOT", "lib", "libmkl_rt.so.2"),
+    ("MKLROOT", "lib/intel64", "libmkl_rt.so"),
+    ("CRAY_LIBSCI_PREFIX_DIR", "lib", "libsci_gnu.so"),
+    ("CRAY_LIBSCI_PREFIX_DIR", "lib", "libsci_cray.so"),
+];
+
+/// Libraries for any processor.
+const GENERAL: [&str; 4] = ["libopenblas.so.0", "libblis.so.5", "libblis.so.4", "libblis.so.3"];
+
+/// A library's four products.
+#[derive(Clone, Debug)]
+pub struct Vendor {
+    pub(super) name: String,
+    /// Whether the library belongs to the application, and so runs its own threads.
+    pub(super) threads_itself: bool,
+    /// s, d, c, z.
+    gemm: [FortranGemm; 4],
+}
+
+impl Vendor {
+    /// The application's own BLAS, with the threads that the application gave it.
+    ///
+    /// # Safety
+    /// `gemm` must be `sgemm_`, `dgemm_`, `cgemm_` and `zgemm_`.
+    pub unsafe fn of_application(gemm: [FortranGemm; 4]) -> Self {
+        Self { name: "the application's BLAS".into(), threads_itself: true, gemm }
+    }
+
+    /// The processor maker's library, or if `general` also any other.
+    pub(super) fn find(general: bool) -> Option<Self> {
+        let makers = MAKERS.iter().filter(|(root, ..)| *root != "MKLROOT" || is_intel());
+        let makers = makers.flat_map(|&(root, folder, file)| {
+            let inside = std::env::var_os(root).map(|root| Path::new(&root).join(folder).join(file));
+            inside.into_iter().chain([PathBuf::from(file)])
+        });
+        let others = GENERAL.iter().filter(|_| general).map(PathBuf::from);
+        makers.chain(others).find_map(|path| Self::load(&path).ok())
+    }
+
+    /// Loads a library for good, and limits it to the calling thread unless the application has it.
+    pub(super) fn load(path: &Path) -> Result<Self> {
+        static LOADED: Mutex<Vec<(PathBuf, Vendor)>> = Mutex::new(Vec::new());
+        let mut loaded = LOADED.lock().expect("no panic");
+        if let Some((_, vendor)) = loaded.iter().find(|(known, _)| known == path) {
+            return Ok(vendor.clone());
+        }
+        let refusal = |cause: libloading::Error| {
+            let advice = "name a BLAS library in ALLFOLD_BLAS, or set it to builtin";
+            error!(Unavailable, "cannot use {} as BLAS: {cause}; {advice}", path.display())
+        };
+        // SAFETY: the user asked for this library to run, and each symbol has its documented type.
+        let vendor = unsafe {
+            let threads_itself = Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD).is_ok();
+            let library = Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NODELETE).map_err(refusal)?;
+            let find = |name: &str| library.get::<FortranGemm>(name.as_bytes()).map(|f| *f).map_err(refusal);
+            let gemm = [find("sgemm_")?, find("dgemm_")?, find("cgemm_")?, find("zgemm_")?];
+            let setters =
+                ["openblas_set_num_threads", "bli_thread_set_num_threads", "MKL_Set_Num_Threads"];
+            let setter = setters.iter().find_map(|name| library.get::<extern "C" fn(i64)>(name.as_bytes()).ok());
+            if let Some(set_threads) = setter.filter(|_| !threads_itself) {
+                set_threads(1);
+            }
+            let version = ["openblas_get_config", "bli_info_get_version_str"].iter().find_map(|name| {
+                let text = library.get::<extern "C" fn() -> *const c_char>(name.as_bytes()).ok()?();
+                let words = CStr::from_ptr(text).to_string_lossy();
+                Some(format!(" ({})", words.split(' ').take(2).collect::<Vec<_>>().join(" ")))
+            });
+            Self { name: format!("{}{}", path.display(), version.unwrap_or_default()), threads_itself, gemm }
+        };
+        loaded.push((path.to_owned(), vendor.clone()));
+        Ok(vendor)
+    }
+
+    /// Whether 32-bit integers can describe the product's storage.
+    pub(super) fn accepts<T: Scalar>(product: &Product<'_, T>) -> bool {
+        let strides = [product.a.view.stride(), product.b.view.stride(), product.c.stride()];
+        strides.iter().chain(&product.shape()).all(|&size| i32::try_from(size).is_ok())
+    }
+
+    /// A library cannot be interrupted, so it gets small boxes for as long as communication is pending.
+    pub(super) fn gemm<T: Scalar>(&self, mut product: Product<'_, T>, progress: Progress<'_>) {
+        let [m, n, k] = product.shape();
+        // A library packs as many columns of B as it is given, so those are limited to bound its memory.
+        let (height, width) = if self.threads_itself { (2304, 4096) } else { (768, 2048) };
+        let mut pending = true;
+        for cols in pieces(0..n, width, 8) {
+            let mut done = 0;
+            while done < m {
+                pending = pending && progress();
+                let end = if pending && m - done > 3 * height / 2 { done + height } else { m };
+                self.call(product.part(done..end, cols.clone(), 0..k));
+                done = end;
+            }
+        }
+    }
+
+    fn call<T: Scalar>(&self, product: Product<'_, T>) {
+        let [m, n, k] = product.shape().map(|size| size as i64);
+        let Product { a, b, c, blend } = product;
+        let [lda, ldb, ldc] = [a.view.stride(), b.view.stride(), c.stride()].map(|stride| stride as i64);
+        let (alpha, beta) = ((&raw const blend.alpha).cast(), (&raw const blend.beta).cast());
+        let (op_a, op_b) = (a.op.letter(), b.op.letter());
+        let (a, b, c) = (a.view.at(0, 0).cast(), b.view.at(0, 0).cast(), c.at(0, 0).cast());
+        let gemm = self.gemm[T::TYPE as usize - DataType::F32 as usize];
+        // SAFETY: the function is that of `T`, and the arguments describe views whose shapes fit.
+        unsafe { gemm(&op_a, &op_b, &m, &n, &k, alpha, a, &lda, b, &ldb, beta, c, &ldc, 1, 1) }
+    }
+}
+
+/// MKL takes slow paths on other makers' processors.
+fn is_intel() -> bool {
+    std::fs::read_to_string("/proc/cpuinfo").is_ok_and(|text| text.contains("GenuineIntel"))
+}

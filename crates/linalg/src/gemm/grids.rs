@@ -1,0 +1,99 @@
+//! Grids of ranks for a product, and the bounds that they are measured against.
+
+use super::Problem;
+use super::strategy::MESSAGE;
+
+/// A grid that leaves more than this share of the ranks idle has to be faster, not just quieter.
+const FEW: f64 = 0.05;
+
+/// The elements of A, B and C that a box of m, n and k touches.
+pub(super) fn faces([m, n, k]: [f64; 3]) -> [f64; 3] {
+    [m * k, k * n, m * n]
+}
+
+impl Problem {
+    fn sides(&self, grid: [usize; 3]) -> [f64; 3] {
+        [0, 1, 2].map(|dimension| self.shape[dimension].div_ceil(grid[dimension]) as f64)
+    }
+
+    /// Roughly what a rank touches, counting repeats, if it may buffer `room` elements.
+    fn touched_within(&self, grid: [usize; 3], room: f64) -> f64 {
+        let sides = self.sides(grid);
+        let [a, b, c] = faces(sides);
+        // One face stays while the others stream past. It needs no buffer if nobody shares it.
+        if grid.contains(&1) || 3.0 * a.min(b).min(c) <= room {
+            return a + b + c;
+        }
+        let tile = (room / 6.0).sqrt().max(1.0);
+        a * (sides[1] / tile).ceil() + b * (sides[0] / tile).ceil() + c
+    }
+
+    /// The grids that are worth costing in full.
+    pub(super) fn promising_grids(&self) -> Vec<[usize; 3]> {
+        let ([m, n, k], ranks) = (self.shape, self.ranks);
+        let room = self.limit.map_or(f64::INFINITY, |bytes| (bytes / self.element as u64) as f64);
+        // The quietest without the limit, the quietest within it, and the fastest of the small ones.
+        let mut best = [(f64::INFINITY, None); 3];
+        for (pm, pn) in (1..=ranks.min(m)).flat_map(|pm| (1..=(ranks / pm).min(n)).map(move |pn| (pm, pn))) {
+            for grid in [[pm, pn, (ranks / (pm * pn)).min(k)], [pm, pn, 1]] {
+                let used = (pm * pn * grid[2]) as f64;
+                let mut offer = |rank: usize, cost: f64| {
+                    if cost < best[rank].0 {
+                        best[rank] = (cost, Some(grid));
+                    }
+                };
+                if used >= (1.0 - FEW) * ranks as f64 {
+                    offer(0, self.touched_within(grid, f64::INFINITY) / used);
+                    offer(1, self.touched_within(grid, room) / used);
+                } else {
+                    let (sides, peers) = (self.sides(grid), (pm + pn + grid[2]) as f64);
+                    let shared = [pn, pm, grid[2]].map(|sharers| 1.0 - 1.0 / sharers as f64);
+                    let moved: f64 = faces(sides).iter().zip(shared).map(|(face, shared)| face * shared).sum();
+                    offer(2, 2.0 * sides.iter().product::<f64>() + self.word_cost() * moved + MESSAGE * peers);
+                }
+            }
+        }
+        let mut grids: Vec<_> = best.into_iter().filter_map(|(_, grid)| grid).collect();
+        grids.dedup();
+        grids
+    }
+
+    /// The fewest elements that the busiest rank can touch (Al Daas et al., arXiv:2205.13407).
+    pub fn least_touched(&self) -> f64 {
+        let mut sizes = self.shape.map(|size| size as f64);
+        sizes.sort_by(f64::total_cmp);
+        let ([k, n, m], p) = (sizes, self.ranks as f64);
+        if p <= m / n {
+            (m * n + m * k) / p + n * k
+        } else if p <= m * n / (k * k) {
+            2.0 * (m * n * k * k / p).sqrt() + m * n / p
+        } else {
+            3.0 * (m * n * k / p).cbrt().powi(2)
+        }
+    }
+
+    /// A rank's even share of the three matrices, in elements.
+    pub fn share(&self) -> f64 {
+        faces(self.shape.map(|size| size as f64)).iter().sum::<f64>() / self.ranks as f64
+    }
+
+    /// The fewest elements that the busiest rank can move: it has its share already. In a memory of S
+    /// elements it also has to move 2 m n k / (p √S) - 2 S.
+    pub fn least_moved(&self) -> f64 {
+        let work = self.shape.iter().map(|&size| size as f64).product::<f64>() / self.ranks as f64;
+        let memory = self.limit.map(|bytes| self.share() + (bytes / self.element as u64) as f64);
+        let cramped = memory.map_or(0.0, |memory| 2.0 * work / memory.sqrt() - 2.0 * memory);
+        (self.least_touched() - self.share()).max(cramped).max(0.0)
+    }
+
+    /// The best 2-D grid of all ranks for SUMMA, and the elements that a rank receives there.
+    pub fn summa(&self) -> ([usize; 2], f64) {
+        let received = |p: usize| {
+            let q = self.ranks / p;
+            let [a, b, _] = faces(self.sides([p, q, 1]));
+            ([p, q], a * (1.0 - 1.0 / q as f64) + b * (1.0 - 1.0 / p as f64))
+        };
+        let grids = (1..=self.ranks).filter(|&p| self.ranks.is_multiple_of(p)).map(received);
+        grids.min_by(|a, b| a.1.total_cmp(&b.1)).expect("one row of ranks is a grid")
+    }
+}

@@ -1,0 +1,257 @@
+//! Choosing a strategy and its steps. A plan is a pure function of sizes and layouts.
+
+use allfold_base::{Result, ensure, error};
+
+use super::Problem;
+use super::grids::faces;
+use super::strategy::{COPY, Division, Strategy};
+use crate::layout::Layout;
+
+/// A memory limit may shrink a window to this, and no further.
+const NARROWEST: usize = 8;
+/// The fewest elements that are worth a step of their own.
+const STEP: usize = 1 << 17;
+
+/// How a product is computed.
+pub struct Plan {
+    pub(super) strategy: Strategy,
+    pub(super) steps: [usize; 3],
+    /// The matrix that stays in the caller's layout, if the division follows one.
+    follows: Option<usize>,
+}
+
+impl Strategy {
+    /// The cheapest steps within the limit, or else the fewest bytes that would do.
+    fn best_steps(&self) -> Result<[usize; 3], f64> {
+        let (sides, limit) = (self.sides(), self.problem.limit.map_or(f64::INFINITY, |bytes| bytes as f64));
+        // One dimension streams past the face that lacks it. That face is packed again for each step of
+        // m or n, but not of k, so their windows are wider.
+        let streams = [2, 1, 0].map(|dimension| {
+            let (mut steps, others) = ([1; 3], sides.iter().sum::<usize>() - sides[dimension]);
+            let window = (self.problem.depth * if dimension == 2 { 1 } else { 3 }).max(STEP / others.max(1));
+            steps[dimension] = sides[dimension].div_ceil(window).max(1);
+            steps
+        });
+        let (mut best, mut least) = (None::<(f64, [usize; 3])>, f64::INFINITY);
+        for start in [[1; 3]].into_iter().chain(streams) {
+            let mut path = std::iter::successors(Some(start), |&steps| self.tighter(steps));
+            let fits = |steps: &[usize; 3]| {
+                least = least.min(self.bytes(*steps));
+                self.bytes(*steps) <= limit
+            };
+            let found = path.find(fits).map(|steps| (self.cost(steps), steps));
+            best = best.into_iter().chain(found).min_by(|a, b| a.0.total_cmp(&b.0));
+        }
+        best.map(|(_, steps)| steps).ok_or(least)
+    }
+
+    /// The further division that saves memory at the least cost for each byte.
+    fn tighter(&self, steps: [usize; 3]) -> Option<[usize; 3]> {
+        let (bytes, cost) = (self.bytes(steps), self.cost(steps));
+        // Two steps need two buffers of half the size, so it can take four to save anything.
+        let options = (0..3).flat_map(|dimension| {
+            [steps[dimension] + steps[dimension].div_ceil(2), 4 * steps[dimension]].map(|count| {
+                let mut next = steps;
+                next[dimension] = count.min(self.sides()[dimension].div_ceil(NARROWEST)).max(steps[dimension]);
+                (next, bytes - self.bytes(next))
+            })
+        });
+        let price = |&(next, saved): &([usize; 3], f64)| (self.cost(next) - cost) / saved;
+        options.filter(|&(_, saved)| saved > bytes / 64.0).min_by(|a, b| price(a).total_cmp(&price(b))).map(|best| best.0)
+    }
+}
+
+/// The best plan so far.
+struct Search {
+    best: Option<(f64, Plan)>,
+    /// The fewest bytes that any strategy could do with.
+    least: f64,
+}
+
+impl Search {
+    fn offer(&mut self, strategy: Strategy, follows: Option<usize>) {
+        match strategy.best_steps().map(|steps| (strategy.cost(steps), steps)) {
+            Ok((cost, steps)) if self.best.as_ref().is_none_or(|best| cost < best.0) => {
+                self.best = Some((cost, Plan { strategy, steps, follows }));
+            }
+            Ok(_) => {}
+            Err(bytes) => self.least = self.least.min(bytes),
+        }
+    }
+
+    fn try_division(&mut self, problem: Problem, division: &Division, layouts: [&Layout; 3], follows: Option<usize>) {
+        self.offer(Strategy::new(problem, division, layouts, [false; 3]), follows);
+        let detours = [0, 1, 2].map(|matrix| division.is_lopsided(&problem, matrix, layouts[matrix]));
+        if detours.contains(&true) {
+            self.offer(Strategy::new(problem, division, layouts, detours), follows);
+        }
+    }
+}
+
+impl Plan {
+    /// Plans for A, B and C as they are stored, or with `None` for layouts of the planner's choice.
+    pub fn new(problem: Problem, layouts: Option<[&Layout; 3]>) -> Result<Self> {
+        let [m, n, k] = problem.shape;
+        let countable = |words: f64| words * (problem.element as f64) < 2f64.powi(63);
+        let valid = m.min(n).min(k) > 0 && faces(problem.shape.map(|size| size as f64)).into_iter().all(countable);
+        ensure!(valid, InvalidArgument, "cannot plan {m} x {n} x {k}: each matrix must have from 1 element to 2^63 bytes");
+        let mut search = Search { best: None, least: f64::INFINITY };
+        if let Some(layouts) = layouts.filter(|_| problem.adapts) {
+            for matrix in [2, 0, 1] {
+                if let Some(division) = Division::following(&problem, matrix, layouts[matrix]) {
+                    search.try_division(problem, &division, layouts, Some(matrix));
+                }
+            }
+        }
+        // Any other division moves about all that a rank touches. Thin products stop here.
+        let work = 2.0 * problem.shape.iter().map(|&size| size as f64).product::<f64>() / problem.ranks as f64;
+        let elsewhere = work + COPY * problem.least_touched() + problem.word_cost() * problem.least_moved();
+        if search.best.as_ref().is_none_or(|best| best.0 > elsewhere) {
+            for grid in problem.promising_grids() {
+                let division = Division::even(&problem, grid);
+                if let Some(layouts) = layouts {
+                    search.try_division(problem, &division, layouts, None);
+                } else {
+                    let own = [0, 1, 2].map(|matrix| division.balanced(&problem, matrix));
+                    search.offer(Strategy::new(problem, &division, own.each_ref(), [false; 3]), None);
+                }
+            }
+        }
+        search.best.map(|best| best.1).ok_or_else(|| {
+            let (limit, least) = (problem.limit.unwrap_or(0), search.least.ceil());
+            error!(OutOfMemory, "a product of {m} x {n} x {k} needs {least} bytes of buffers on each rank, but the limit is {limit}")
+        })
+    }
+
+    /// What was planned.
+    pub fn problem(&self) -> &Problem {
+        &self.strategy.problem
+    }
+
+    /// The numbers of parts of m, n and k.
+    pub fn grid(&self) -> [usize; 3] {
+        self.strategy.grid
+    }
+
+    /// The ranks that multiply.
+    pub fn ranks_used(&self) -> usize {
+        self.grid().iter().product()
+    }
+
+    /// The sequential steps in which a rank goes through its parts of m, n and k.
+    pub fn steps(&self) -> [usize; 3] {
+        self.steps
+    }
+
+    /// The largest parts of m, n and k.
+    pub fn sides(&self) -> [usize; 3] {
+        self.strategy.sides()
+    }
+
+    /// The letter of the matrix that stays in the caller's layout, if the division follows one.
+    pub fn follows(&self) -> Option<char> {
+        self.follows.map(|matrix| ['A', 'B', 'C'][matrix])
+    }
+
+    /// The layouts in which the workers find A, B and C.
+    pub fn layouts(&self) -> [Layout; 3] {
+        self.strategy.legs.each_ref().map(|leg| leg.holders.clone())
+    }
+
+    /// A bound on the bytes that a rank takes besides its matrices and its communicator.
+    pub fn buffer_bytes(&self) -> u64 {
+        self.strategy.bytes(self.steps).ceil() as u64
+    }
+
+    /// The most bytes that a rank has of the three matrices, in [`Self::layouts`].
+    pub fn matrix_bytes(&self) -> u64 {
+        self.bytes_in(&self.layouts())
+    }
+
+    /// The most bytes that a rank has of the three matrices, in `layouts`.
+    pub fn bytes_in(&self, layouts: &[Layout; 3]) -> u64 {
+        let mut held = vec![0.0; self.problem().ranks];
+        for layout in layouts {
+            layout.holdings().for_each(|(rank, block)| held[rank] += layout.block_len(block) as f64);
+        }
+        (held.into_iter().fold(0.0, f64::max) * self.problem().element as f64) as u64
+    }
+
+    /// The elements that `rank` receives.
+    pub fn words_received(&self, rank: usize) -> u64 {
+        self.strategy.received(self.steps, rank)
+    }
+
+    /// The elements that the busiest rank receives.
+    pub fn words_moved(&self) -> u64 {
+        (0..self.problem().ranks).map(|rank| self.words_received(rank)).max().unwrap_or(0)
+    }
+
+    /// The elements of A, B and C that the busiest rank uses.
+    pub fn words_touched(&self) -> f64 {
+        faces(self.sides().map(|side| side as f64)).iter().sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::view::Op;
+
+    fn plan(shape: [usize; 3], ranks: usize) -> Plan {
+        Plan::new(Problem::new(shape, ranks), None).unwrap()
+    }
+
+    #[test]
+    fn ranks_idle_when_that_pays() {
+        assert_eq!(plan([16384; 3], 65).grid(), [4, 4, 4]);
+        assert_eq!(plan([100_000; 3], 1009).ranks_used(), 1000);
+        assert_eq!(plan([17408, 17408, 3_473_408], 127).grid(), [1, 1, 127]);
+        assert_eq!(plan([20; 3], 64).ranks_used(), 1);
+    }
+
+    #[test]
+    fn the_callers_layout_is_kept_where_leaving_costs_more() {
+        let follows = |shape @ [m, n, k]: [usize; 3], grid| {
+            let layouts = [[m, k], [k, n], [m, n]].map(|shape| Layout::block_cyclic(shape, [64, 64], grid).unwrap());
+            Plan::new(Problem::new(shape, 64), Some(layouts.each_ref())).unwrap().follows()
+        };
+        assert_eq!(follows([30_000, 30_000, 64], [8, 8]), Some('C'));
+        assert_eq!(follows([30_000, 64, 30_000], [8, 8]), Some('A'));
+        assert_eq!(follows([30_000; 3], [1, 64]), None);
+    }
+
+    #[test]
+    fn a_result_on_two_ranks_is_reduced_on_all() {
+        let ([m, k], grid) = ([17408, 3_473_408], [128, 1]);
+        let tall = Layout::block_cyclic([k, m], [13568, 8704], grid).unwrap();
+        let small = Layout::block_cyclic([m, m], [8704, 8704], grid).unwrap();
+        let problem = Problem { ops: [Op::Transpose, Op::None], ..Problem::new([m, m, k], 128) };
+        let plan = Plan::new(problem, Some([&tall, &tall, &small])).unwrap();
+        assert_eq!(plan.grid(), [1, 1, 128]);
+        assert!(plan.words_moved() < 2 * (m * m) as u64);
+    }
+
+    #[test]
+    fn a_limit_too_small_names_one_that_does() {
+        let problem = Problem { limit: Some(1000), ..Problem::new([5000, 7000, 9000], 24) };
+        let error = Plan::new(problem, None).err().unwrap().to_string();
+        let needed = error.split(" bytes").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+        assert!(Plan::new(Problem { limit: Some(needed), ..problem }, None).unwrap().buffer_bytes() <= needed);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(60))]
+
+        #[test]
+        fn large_problems_come_near_the_bound(powers in [17.0..23.0f64, 17.0..23.0, 17.0..23.0], ranks in 7.0..16.61f64) {
+            let (shape, ranks) = (powers.map(|power| power.exp2() as usize), ranks.exp2() as usize);
+            let plan = plan(shape, ranks);
+            prop_assert!(plan.ranks_used() as f64 >= 0.95 * ranks as f64, "{:?} of {ranks}", plan.grid());
+            prop_assert!(plan.words_touched() <= 1.1 * plan.problem().least_touched(), "{:?} of {ranks}", plan.grid());
+            prop_assert!(plan.words_moved() as f64 >= 0.99 * plan.problem().least_moved());
+        }
+    }
+}

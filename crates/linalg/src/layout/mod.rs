@@ -1,0 +1,200 @@
+//! Which rank holds which elements of a matrix.
+
+mod axis;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use allfold_base::{Result, ensure};
+
+pub(crate) use self::axis::Axis;
+pub use self::axis::Cyclic;
+use crate::view::{View, ViewMut};
+
+/// A class of rows and a class of columns. Their crossing is stored as one column-major matrix.
+pub(crate) type Block = [usize; 2];
+
+/// The most blocks in a layout, and the most rows or columns.
+const MOST_BLOCKS: usize = 1 << 28;
+const LONGEST: usize = 1 << 48;
+
+/// How a matrix is spread over ranks. Every rank describes the whole matrix, and in the same way.
+///
+/// A rank stores its blocks one after another, down each column of blocks in turn, and each block
+/// column by column. In a block-cyclic layout all that a rank holds counts as one block, so it is
+/// ScaLAPACK's local array with the least leading dimension. [`Layout::indices`] spells this out.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub(crate) axes: [Axis; 2],
+    /// How many ranks hold each block.
+    pub(crate) copies: usize,
+    /// Those ranks, for one block after another.
+    holders: Arc<[u32]>,
+}
+
+impl Layout {
+    /// Blocks of `block` rows and columns, dealt over a `grid` whose ranks are numbered along its rows.
+    pub fn block_cyclic(shape: [usize; 2], block: [usize; 2], grid: [usize; 2]) -> Result<Self> {
+        ensure!(!block.contains(&0), InvalidArgument, "blocks of {} x {} are empty", block[0], block[1]);
+        check_size(shape, grid)?;
+        let axes = [0, 1].map(|side| Cyclic::new(shape[side], block[side], grid[side]));
+        Ok(Self::cyclic(axes, grid, |[row, col]| row * grid[1] + col))
+    }
+
+    /// Any grid of blocks. Block (i, j) has the rows `row_cuts[i]..row_cuts[i + 1]`, likewise its
+    /// columns, and is held by the rank `owner(i, j)`.
+    pub fn blocks(row_cuts: &[usize], col_cuts: &[usize], owner: impl Fn(usize, usize) -> usize) -> Result<Self> {
+        let cuts = [row_cuts, col_cuts];
+        let valid = cuts.iter().all(|cuts| cuts.len() >= 2 && cuts[0] == 0 && cuts.is_sorted());
+        ensure!(valid, InvalidArgument, "cuts must start at 0, never fall, and bound at least one block");
+        check_size(cuts.map(|cuts| cuts[cuts.len() - 1]), cuts.map(|cuts| cuts.len() - 1))?;
+        Ok(Self::new(cuts.map(|cuts| Axis::Cuts(cuts.into())), 1, |[row, col], _| owner(row, col)))
+    }
+
+    /// A block-cyclic layout on any ranks. An axis of one class is replicated along the grid.
+    #[doc(hidden)]
+    pub fn cyclic(axes: [Cyclic; 2], grid: [usize; 2], rank_at: impl Fn([usize; 2]) -> usize) -> Self {
+        let [down, across] = [0, 1].map(|side| grid[side] / axes[side].classes);
+        Self::new(axes.map(Axis::Cyclic), down * across, |[row, col], copy| rank_at([row + copy % down, col + copy / down]))
+    }
+
+    pub(crate) fn new(axes: [Axis; 2], copies: usize, holder: impl Fn(Block, usize) -> usize) -> Self {
+        let down = axes[0].classes();
+        let holders = (0..down * axes[1].classes() * copies).map(|at| {
+            let rank = holder([at / copies % down, at / copies / down], at % copies);
+            rank.try_into().unwrap_or(u32::MAX)
+        });
+        Self { holders: holders.collect(), axes, copies }
+    }
+
+    /// The numbers of rows and columns.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.axes[0].len(), self.axes[1].len()]
+    }
+
+    /// The layout of the transpose in which every element stays on its rank.
+    #[must_use]
+    pub fn transposed(&self) -> Self {
+        let axes = [self.axes[1].clone(), self.axes[0].clone()];
+        Self::new(axes, self.copies, |[row, col], copy| self.holders([col, row])[copy] as usize)
+    }
+
+    /// How many elements `rank` stores.
+    pub fn local_len(&self, rank: usize) -> usize {
+        self.blocks_of(rank).map(|block| self.block_len(block)).fold(0, usize::saturating_add)
+    }
+
+    /// The row and the column of each element that `rank` stores, in the order of storage.
+    pub fn indices(&self, rank: usize) -> impl Iterator<Item = (usize, usize)> {
+        self.blocks_of(rank).flat_map(move |block| {
+            let global = move |side: usize, local| self.axes[side].global(block[side], local);
+            let [rows, cols] = self.block_shape(block);
+            (0..cols).map(move |col| global(1, col)).flat_map(move |col| (0..rows).map(move |row| (global(0, row), col)))
+        })
+    }
+
+    pub(crate) fn block_shape(&self, block: Block) -> [usize; 2] {
+        [0, 1].map(|side| self.axes[side].class_len(block[side]))
+    }
+
+    pub(crate) fn block_len(&self, block: Block) -> usize {
+        let [rows, cols] = self.block_shape(block);
+        rows.saturating_mul(cols)
+    }
+
+    pub(crate) fn holders(&self, [row, col]: Block) -> &[u32] {
+        &self.holders[(row + col * self.axes[0].classes()) * self.copies..][..self.copies]
+    }
+
+    /// The holder from which `reader` gets a block.
+    pub(crate) fn source(&self, block: Block, reader: usize) -> usize {
+        let holders = self.holders(block);
+        if holders.contains(&(reader as u32)) { reader } else { holders[reader % holders.len()] as usize }
+    }
+
+    /// Every rank with each block that it holds.
+    pub(crate) fn holdings(&self) -> impl Iterator<Item = (usize, Block)> {
+        let (down, copies) = (self.axes[0].classes(), self.copies);
+        self.holders.iter().enumerate().map(move |(at, &rank)| (rank as usize, [at / copies % down, at / copies / down]))
+    }
+
+    pub(crate) fn blocks_of(&self, rank: usize) -> impl Iterator<Item = Block> {
+        self.holdings().filter(move |holding| holding.0 == rank).map(|holding| holding.1)
+    }
+
+    /// Fails if a block is on a rank that a communicator of `size` does not have.
+    pub(crate) fn check_ranks(&self, size: usize) -> Result<()> {
+        let last = self.holders.iter().max().map_or(0, |&rank| rank as usize);
+        ensure!(last < size, InvalidArgument, "a layout uses rank {last}, but there are {size} ranks");
+        Ok(())
+    }
+}
+
+fn check_size([rows, cols]: [usize; 2], [down, across]: [usize; 2]) -> Result<()> {
+    let fits = rows.max(cols) <= LONGEST && rows.checked_mul(cols).is_some();
+    ensure!(fits, InvalidArgument, "a matrix of {rows} x {cols} is too large");
+    let fits = (1..=MOST_BLOCKS).contains(&down.saturating_mul(across));
+    ensure!(fits, InvalidArgument, "a grid of {down} x {across} must have from 1 to {MOST_BLOCKS} places");
+    Ok(())
+}
+
+/// A layout, and views of the blocks that this rank holds.
+#[derive(Clone, Debug)]
+pub struct Spread<V> {
+    pub(crate) layout: Layout,
+    pub(crate) blocks: Vec<(Block, V)>,
+}
+
+impl<V> Spread<V> {
+    /// `view` gets each block of `rank` with its shape, in the order of storage.
+    pub fn new(layout: Layout, rank: usize, mut view: impl FnMut(Block, [usize; 2]) -> V) -> Self {
+        let blocks = layout.blocks_of(rank).map(|block| (block, view(block, layout.block_shape(block))));
+        Self { blocks: blocks.collect(), layout }
+    }
+
+    fn cut<W>(self, ranges: [Range<usize>; 2], part: impl Fn(V, Range<usize>, Range<usize>) -> W) -> Spread<W> {
+        let axes = &self.layout.axes;
+        let places = |block: Block, side: usize| axes[side].places(block[side], ranges[side].clone());
+        let blocks = self.blocks.into_iter().map(|(block, view)| (block, part(view, places(block, 0), places(block, 1))));
+        let axes = [0, 1].map(|side| axes[side].part(ranges[side].clone()));
+        Spread { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
+    }
+}
+
+impl<'a, T: Copy> Spread<View<'a, T>> {
+    /// The blocks of `rank`, which follow one another in the column `elements`.
+    pub(crate) fn packed_view(layout: Layout, rank: usize, mut elements: View<'a, T>) -> Self {
+        Self::new(layout, rank, |_, [rows, cols]| elements.take(rows, cols))
+    }
+
+    /// A submatrix, given its rows and columns.
+    #[must_use]
+    pub fn part(self, ranges: [Range<usize>; 2]) -> Self {
+        self.cut(ranges, View::part)
+    }
+}
+
+impl<'a, T: Copy> Spread<ViewMut<'a, T>> {
+    /// The blocks of `rank`, cut off the front of `room`.
+    pub(crate) fn packed(layout: Layout, rank: usize, room: &mut ViewMut<'a, T>) -> Self {
+        Self::new(layout, rank, |_, [rows, cols]| room.take(rows, cols))
+    }
+
+    /// A submatrix, given its rows and columns.
+    #[must_use]
+    pub fn into_part(self, ranges: [Range<usize>; 2]) -> Self {
+        self.cut(ranges, ViewMut::into_part)
+    }
+
+    /// Lends the matrix for reading.
+    pub fn view(&self) -> Spread<View<'_, T>> {
+        let blocks = self.blocks.iter().map(|(block, view)| (*block, view.view()));
+        Spread { layout: self.layout.clone(), blocks: blocks.collect() }
+    }
+
+    /// Lends the matrix for writing.
+    pub fn reborrow(&mut self) -> Spread<ViewMut<'_, T>> {
+        let blocks = self.blocks.iter_mut().map(|(block, view)| (*block, view.reborrow()));
+        Spread { layout: self.layout.clone(), blocks: blocks.collect() }
+    }
+}

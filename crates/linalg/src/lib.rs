@@ -1,0 +1,32 @@
+//! Layouts, matrix products and LU factorisation, over a local back end.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod api;
+mod backend;
+mod cpu;
+mod gemm;
+mod layout;
+mod lu;
+#[cfg(test)]
+mod plain;
+mod post;
+mod sample;
+mod scalar;
+mod session;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod view;
+
+pub use api::{Linalg, Lu, Matrix, MatrixMut};
+pub use backend::{Backend, Dense, Recursion, Variant};
+pub use cpu::{Blas, Cpu, FortranGemm, Vendor};
+pub use gemm::{Plan, Problem};
+pub use layout::{Cyclic, Layout, Spread};
+pub use lu::{Broadcast, Grid, Route, Shape, System, Times, Tuning, default_block};
+pub use post::agree;
+pub use sample::Sample;
+pub use scalar::Scalar;
+pub use session::{Report, Session};
+pub use view::{Op, View, ViewMut};

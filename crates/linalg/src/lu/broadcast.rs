@@ -1,0 +1,99 @@
+//! The routes by which a panel reaches the ranks of a grid row.
+//!
+//! A panel travels in segments, which each rank passes on as they arrive. Ranks are numbered from the
+//! panel's owner, so rank 1 is the one that factors the next panel.
+
+/// HPL's BCAST. Each rank receives the panel once; they differ in who sends it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Broadcast {
+    /// The shape of the route.
+    pub route: Route,
+    /// Whether rank 1 is served first and passes nothing on: the variants that HPL calls modified.
+    pub spares_next: bool,
+}
+
+/// The shape of a broadcast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Along one chain.
+    Ring,
+    /// Along two chains of half the length.
+    TwoRings,
+    /// Each segment enters the ring at another rank, so that all links are busy from the start.
+    Long,
+}
+
+/// What one rank does with one segment.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Hop {
+    pub(super) segment: usize,
+    pub(super) from: Option<usize>,
+    pub(super) to: Vec<usize>,
+}
+
+impl Broadcast {
+    /// How many segments a panel of `bytes` makes among `ranks`.
+    pub(super) fn segments(self, bytes: usize, ranks: usize) -> usize {
+        let wanted = if ranks <= 2 { 1 } else { bytes.div_ceil(1 << 20).clamp(1, 64) };
+        if self.route == Route::Long { wanted.next_multiple_of(self.ring(ranks).len().max(1)) } else { wanted }
+    }
+
+    /// The ranks that pass segments on.
+    fn ring(self, ranks: usize) -> std::ops::Range<usize> {
+        1 + usize::from(self.spares_next)..ranks
+    }
+
+    /// Who gives `segment` to `rank`, and how many ranks but the owner have had it on the way.
+    fn source(self, rank: usize, ranks: usize, segment: usize) -> (usize, usize) {
+        let ring = self.ring(ranks);
+        let Some(place) = rank.checked_sub(ring.start) else { return (0, 0) };
+        let distance = match self.route {
+            Route::Ring => place,
+            Route::TwoRings => place % ring.len().div_ceil(2),
+            Route::Long => (place + ring.len() - segment % ring.len()) % ring.len(),
+        };
+        (if distance == 0 { 0 } else { ring.start + (place + ring.len() - 1) % ring.len() }, distance)
+    }
+
+    /// The work of `rank`, in an order on which each sender and its receiver agree.
+    pub(super) fn hops(self, rank: usize, ranks: usize, segments: usize) -> Vec<Hop> {
+        let hop = |segment| Hop {
+            segment,
+            from: (rank > 0).then(|| self.source(rank, ranks, segment).0),
+            to: (1..ranks).filter(|&other| self.source(other, ranks, segment).0 == rank).collect(),
+        };
+        let mut hops: Vec<Hop> = (0..segments).map(hop).collect();
+        hops.sort_by_key(|hop| self.source(rank, ranks, hop.segment).1);
+        hops
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn all() -> impl Iterator<Item = Broadcast> {
+        let routes = [Route::Ring, Route::TwoRings, Route::Long].into_iter();
+        routes.flat_map(|route| [false, true].map(|spares_next| Broadcast { route, spares_next }))
+    }
+
+    #[test]
+    fn senders_and_receivers_agree_on_the_order() {
+        for (broadcast, ranks) in all().flat_map(|broadcast| (1..12).map(move |ranks| (broadcast, ranks))) {
+            let segments = broadcast.segments(13 << 20, ranks);
+            let hops: Vec<_> = (0..ranks).map(|rank| broadcast.hops(rank, ranks, segments)).collect();
+            for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
+                let sent = hops[from].iter().filter(|hop| hop.to.contains(&to)).map(|hop| hop.segment);
+                let expected = hops[to].iter().filter(|hop| hop.from == Some(from)).map(|hop| hop.segment);
+                assert!(sent.eq(expected), "{broadcast:?} among {ranks}, from {from} to {to}");
+            }
+        }
+    }
+
+    #[test]
+    fn each_variant_has_its_own_route() {
+        let served = |broadcast: Broadcast| broadcast.hops(0, 8, 3).swap_remove(2).to;
+        let expected: [&[usize]; 6] = [&[1], &[1, 2], &[1, 5], &[1, 2, 5], &[3], &[1, 4]];
+        assert_eq!(all().map(served).collect::<Vec<_>>(), expected);
+    }
+}

@@ -1,0 +1,240 @@
+//! The right-looking factorisation, with look-ahead.
+//!
+//! With a depth of d, round j brings panel j up to date, factors it and starts it on its way, and then
+//! applies panel j - d to the columns beyond. So d + 1 panels exist at a time.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use allfold_base::Result;
+
+use super::election::Ballot;
+use super::swap::Swapper;
+use super::{Geometry, Times, Tuning};
+use crate::Scalar;
+use crate::backend::{Backend, Blend, Dense, Product, padded};
+use crate::post::{Mark, Post};
+use crate::view::{Op, View, ViewMut, share};
+
+/// Room for one panel: its pivots, its top square, and this grid row's part of what lies below.
+struct Slot<T: 'static> {
+    mailbox: Dense<T>,
+    /// A copy for a back end that is not the host, and the panel that it holds.
+    resident: Dense<T>,
+    uploaded: Option<usize>,
+    /// Covers the messages that use the mailbox.
+    mark: Mark,
+}
+
+/// Elements that hold the pivots of `width` columns, in whole cache lines.
+fn header<T>(width: usize) -> usize {
+    (width * size_of::<u64>()).next_multiple_of(64) / size_of::<T>()
+}
+
+/// Elements in the message of a panel.
+pub(super) fn message_len<T>([height, width]: [usize; 2]) -> usize {
+    header::<T>(width) + padded::<T>(height) * width
+}
+
+/// The pivots and the matrix in a panel's message.
+fn open<T: Scalar>(mut message: ViewMut<'_, T>, [height, width]: [usize; 2]) -> [ViewMut<'_, T>; 2] {
+    let header = message.take(header::<T>(width), 1);
+    [header, message.take(padded::<T>(height), width).into_part(0..height, 0..width)]
+}
+
+/// A factorisation under way.
+pub(super) struct Factoring<'a, T: 'static, B> {
+    /// Carries panels along the grid row.
+    post: Post<'a>,
+    swapper: Swapper<'a, T, B>,
+    backend: &'a B,
+    geometry: Geometry<'a>,
+    tuning: Tuning,
+    /// This rank's part of the matrix, transposed.
+    store: ViewMut<'a, T>,
+    slots: Vec<Slot<T>>,
+    pub(super) pivots: Vec<usize>,
+    pub(super) singular: Option<usize>,
+    pub(super) times: Times,
+}
+
+impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
+    pub(super) fn new(backend: &'a B, geometry: Geometry<'a>, tuning: Tuning, store: ViewMut<'a, T>) -> Result<Self> {
+        let slot = |_| {
+            let len = message_len::<T>(geometry.panel_shape(0));
+            let resident = backend.allocate(if B::HOST { 0 } else { len }, 1)?;
+            Ok(Slot { mailbox: backend.mailbox(len)?, resident, uploaded: None, mark: Mark::default() })
+        };
+        let depth = tuning.depth_for(geometry.panels(), geometry.cols.classes, B::HOST);
+        Ok(Self {
+            post: Post::new(geometry.grid.comm()),
+            swapper: Swapper::new(backend, geometry, store.rows())?,
+            slots: (0..=depth).map(slot).collect::<Result<_>>()?,
+            pivots: vec![0; geometry.rows.len],
+            singular: None,
+            times: Times::default(),
+            backend,
+            geometry,
+            tuning,
+            store,
+        })
+    }
+
+    /// Factors the matrix, telling `progress` how many columns are done.
+    pub(super) fn run(&mut self, progress: &mut dyn FnMut(usize)) -> Result<()> {
+        let (geometry, depth) = (self.geometry, self.slots.len() - 1);
+        for round in 0..geometry.panels() + depth {
+            let cols = geometry.cols.places(geometry.col, geometry.span(round));
+            let beyond = cols.end..self.store.rows();
+            let mut due = round.checked_sub(depth);
+            if !cols.is_empty() {
+                for earlier in round.saturating_sub(depth)..round {
+                    self.update(earlier, cols.clone())?;
+                }
+                self.claim(round)?;
+                self.timed(|times| &mut times.panels, |this| this.copy_out(round, cols.clone()))?;
+                // A device works through its queue while the cores factor.
+                if let Some(panel) = due.take_if(|_| !B::HOST && depth > 0) {
+                    self.update(panel, beyond.clone())?;
+                }
+                self.timed(|times| &mut times.panels, |this| this.factor(round, cols))?;
+            } else if round < geometry.panels() {
+                self.claim(round)?;
+                self.backend.finish()?;
+                self.broadcast(round)?;
+            }
+            if let Some(panel) = due {
+                self.update(panel, beyond)?;
+            }
+            progress(geometry.span(round.saturating_sub(depth)).end);
+        }
+        self.post.drain()?;
+        if self.tuning.keeps_lower {
+            for panel in 1..geometry.panels() {
+                let (span, height) = (geometry.span(panel), self.store.cols());
+                let left = self.store.part(0..geometry.cols.below(geometry.col, span.start), 0..height);
+                self.swapper.apply(left, (panel, &self.pivots[span]), None, &mut |_, _, _| ())?;
+            }
+        }
+        self.backend.finish()
+    }
+
+    fn timed(
+        &mut self,
+        account: fn(&mut Times) -> &mut Duration,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        work(self)?;
+        *account(&mut self.times) += start.elapsed();
+        Ok(())
+    }
+
+    fn slot(&self, panel: usize) -> usize {
+        panel % self.slots.len()
+    }
+
+    /// Waits until the panel that last had this panel's slot has left.
+    fn claim(&mut self, panel: usize) -> Result<()> {
+        let mark = self.slots[self.slot(panel)].mark;
+        self.timed(|times| &mut times.waiting, |this| this.post.wait(mark))
+    }
+
+    /// The panel's rows that this rank has: their places in its matrix, and in the panel.
+    fn own_rows(&self, panel: usize) -> [Range<usize>; 2] {
+        let first = self.geometry.rows.below(self.geometry.row, self.geometry.span(panel).start);
+        let (height, count) = (self.geometry.panel_shape(panel)[0], self.store.cols() - first);
+        [first..first + count, height - count..height]
+    }
+
+    /// Copies the panel out of the matrix, turning it upright.
+    fn copy_out(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
+        let ([stored, rows], slot) = (self.own_rows(panel), self.slot(panel));
+        let [_, matrix] = open(self.slots[slot].mailbox.view_mut(), self.geometry.panel_shape(panel));
+        let target = matrix.into_part(rows, 0..cols.len());
+        self.backend.assign(self.store.view().part(cols, stored).with(Op::Transpose), target, Blend::REPLACE);
+        self.backend.finish()
+    }
+
+    /// Factors the panel with the rest of the grid column, sends it, and stores what is kept of it.
+    fn factor(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
+        let (geometry, slot, width) = (self.geometry, self.slot(panel), cols.len());
+        let (shape, top_owner) = (geometry.panel_shape(panel), geometry.owner(panel)[0]);
+        let [mut header, mut matrix] = open(self.slots[slot].mailbox.view_mut(), shape);
+        let cpu = self.backend.cpu();
+        if geometry.rows.classes > 1 {
+            let mut top = cpu.read(matrix.view().part(0..width, 0..width))?;
+            geometry.grid.column.broadcast(&mut top, top_owner)?;
+            cpu.assign(View::new(&top, width, width, width).into(), matrix.part(0..width, 0..width), Blend::REPLACE);
+        }
+        let pivots = bytemuck::cast_slice_mut(header.column(0));
+        let (post, singular) = (&mut self.post, &mut self.singular);
+        let mut ballot = Ballot { geometry, panel, post, pivots, singular, failure: None };
+        cpu.factor(matrix, self.tuning.recursion, &mut ballot);
+        ballot.failure.map_or(Ok(()), Err)?;
+        self.broadcast(panel)?;
+
+        let [stored, rows] = self.own_rows(panel);
+        let top = if top_owner == geometry.row { width } else { 0 };
+        let kept = if self.tuning.keeps_lower { rows.len() } else { top };
+        let [_, matrix] = open(self.slots[slot].mailbox.view_mut(), shape);
+        let source = matrix.view().part(rows.start..rows.start + kept, 0..width).with(Op::Transpose);
+        self.backend.assign(source, self.store.part(cols, stored.start..stored.start + kept), Blend::REPLACE);
+        Ok(())
+    }
+
+    /// Starts this rank's part in the panel's journey along the grid row.
+    fn broadcast(&mut self, panel: usize) -> Result<()> {
+        let (geometry, slot) = (self.geometry, self.slot(panel));
+        let (ranks, root) = (geometry.cols.classes, geometry.owner(panel)[1]);
+        let peer = |offset: usize| geometry.grid.rank_at(geometry.row, (root + offset) % ranks);
+        let len = message_len::<T>(geometry.panel_shape(panel));
+        let segments = self.tuning.broadcast.segments(len * size_of::<T>(), ranks).min(len);
+        let Slot { mailbox, mark, .. } = &mut self.slots[slot];
+        for hop in self.tuning.broadcast.hops((geometry.col + ranks - root) % ranks, ranks, segments) {
+            let segment = mailbox.view_mut().into_part(share(len, segments, hop.segment), 0..1);
+            // SAFETY: `update` reads the mailbox after the receives, and `claim` waits for the sends.
+            unsafe {
+                if let Some(from) = hop.from {
+                    self.post.receive(&segment, peer(from))?;
+                }
+                let after = hop.from.map_or(Mark::default(), |_| self.post.mark());
+                hop.to.iter().try_for_each(|&to| self.post.send(segment.view(), peer(to), after))?;
+            }
+        }
+        *mark = self.post.mark();
+        Ok(())
+    }
+
+    /// Applies a panel to this rank's columns `cols`.
+    fn update(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
+        let (backend, slot, span) = (self.backend, self.slot(panel), self.geometry.span(panel));
+        let mark = self.slots[slot].mark;
+        self.timed(|times| &mut times.waiting, |this| this.post.wait_for_receives(mark))?;
+        let (start, shape) = (Instant::now(), self.geometry.panel_shape(panel));
+        let Slot { mailbox, resident, uploaded, .. } = &mut self.slots[slot];
+        let [header, mut matrix] = open(mailbox.view_mut(), shape);
+        let elected: &[u64] = bytemuck::cast_slice(header.view().column(0));
+        self.pivots[span.clone()].iter_mut().zip(elected).for_each(|(pivot, &row)| *pivot = row as usize);
+        if !B::HOST {
+            let [_, mut copy] = open(resident.view_mut(), shape);
+            if uploaded.replace(panel) != Some(panel) {
+                backend.assign(matrix.view().into(), copy.reborrow(), Blend::REPLACE);
+            }
+            matrix = copy;
+        }
+        let (top, lower) = matrix.split_rows(span.len());
+        let (post, mut products) = (&mut self.post, Duration::ZERO);
+        let mut subtract = |upper: View<'_, T>, rest: ViewMut<'_, T>, swaps: &mut Post<'_>| {
+            let start = Instant::now();
+            let product = Product::new(upper, lower.view().with(Op::Transpose), rest, Blend::subtract());
+            backend.gemm(product, &mut || post.poll() | swaps.poll());
+            products += start.elapsed();
+        };
+        let x = self.store.part(cols, 0..self.store.cols());
+        self.swapper.apply(x, (panel, &self.pivots[span]), Some(top.view()), &mut subtract)?;
+        self.times.products += products;
+        self.times.swaps += start.elapsed() - products;
+        Ok(())
+    }
+}

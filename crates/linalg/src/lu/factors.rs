@@ -1,0 +1,90 @@
+//! Factoring a matrix that is in any layout, and solving with the factors afterwards.
+
+use allfold_base::{Result, ensure};
+
+use super::substitute::substitute;
+use super::swap::Swapper;
+use super::{Geometry, Grid, Shape, System, Tuning, default_block};
+use crate::backend::{Backend, Triangle};
+use crate::layout::{Axis, Cyclic, Layout, Spread};
+use crate::post::agree;
+use crate::view::{Op, View, ViewMut, pieces};
+use crate::{Scalar, Session};
+
+/// The most right-hand sides that are solved for at once. Every rank of a grid row has sums for each.
+const BATCH: usize = 512;
+
+/// The factors of a matrix, on a grid of all the ranks of a session.
+pub(crate) struct Factors<T: 'static> {
+    system: System<T>,
+    grid: Grid,
+}
+
+impl<T: Scalar> Factors<T> {
+    /// Factors a copy of op(`a`). Collective.
+    pub(crate) fn new(session: &mut Session, backend: &impl Backend, (a, op): (&Spread<View<'_, T>>, Op)) -> Result<Self> {
+        let [n, cols] = a.layout.shape();
+        let square = || Ok(ensure!(n == cols, InvalidArgument, "a matrix of {n} x {cols} is not square"));
+        session.confirm(n, square())?;
+        let shape = Grid::squarest(session.comm().size());
+        let grid = Grid::new(session.comm(), shape, false)?.expect("the grid has every rank");
+        let dimensions = Shape { n, block: default_block(n, shape, backend.depth()), augmented: false };
+        let (mut system, [rows, cols]) = (System::new(backend, &grid, dimensions)?, dimensions.axes(shape));
+        let layout = Layout::cyclic([cols, rows], [shape[1], shape[0]], |[col, row]| grid.rank_at(row, col));
+        let [row, col] = grid.here();
+        let store = Spread { layout, blocks: vec![([col, row], system.transposed_mut(&grid))] };
+        // The transpose of an adjoint is the conjugate, which takes two passes.
+        match op {
+            Op::None => session.copy(backend, [T::ONE, T::ZERO], (a, Op::Transpose), store)?,
+            Op::Transpose => session.copy(backend, [T::ONE, T::ZERO], (a, Op::None), store)?,
+            Op::Adjoint => {
+                let (rank, layout) = (grid.comm().rank(), a.layout.transposed());
+                let mut room = agree(grid.comm(), backend.allocate(layout.local_len(rank), 1))?;
+                let mut adjoint = Spread::packed(layout, rank, &mut room.view_mut());
+                session.copy(backend, [T::ONE, T::ZERO], (a, op), adjoint.reborrow())?;
+                session.copy(backend, [T::ONE, T::ZERO], (&adjoint.view(), Op::Transpose), store)?;
+            }
+        }
+        system.factor(backend, &grid, Tuning::default(), &mut |_| ())?;
+        Ok(Self { system, grid })
+    }
+
+    /// Replaces B by the X for which A X = B. Collective.
+    pub(crate) fn solve(&self, session: &mut Session, backend: &impl Backend, mut b: Spread<ViewMut<'_, T>>) -> Result<()> {
+        let (geometry, store) = (self.system.geometry(&self.grid), self.system.transposed(&self.grid));
+        let (Geometry { grid, rows, row, col, .. }, [height, count]) = (geometry, b.layout.shape());
+        let prepare = || {
+            let (n, ranks) = (rows.len, grid.comm().size());
+            ensure!(height == n, InvalidArgument, "the matrix has {n} rows, but the right-hand sides have {height}");
+            ensure!(ranks == session.comm().size(), InvalidArgument, "these factors belong to another group of ranks");
+            Ok((backend.mailbox(count.min(BATCH) * store.cols())?, Swapper::new(backend, geometry, count.min(BATCH))?))
+        };
+        let (mut mailbox, mut swapper) = session.confirm(count, prepare())?;
+        for batch in pieces(0..count, BATCH, 1).filter(|_| height > 0) {
+            let mut b = b.reborrow().into_part([0..height, batch.clone()]);
+            let mut sums = mailbox.view_mut().take(batch.len(), store.cols());
+            backend.scale(sums.reborrow(), T::ZERO);
+            let whole = Cyclic::new(batch.len(), batch.len(), 1);
+            let layout = Layout::cyclic([whole, rows], [1, rows.classes], |[_, row]| grid.rank_at(row, 0));
+            let blocks = (col == 0).then(|| ([0, row], sums.reborrow())).into_iter().collect();
+            session.copy(backend, [T::ONE, T::ZERO], (&b.view(), Op::Transpose), Spread { layout, blocks })?;
+            for panel in (0..geometry.panels()).filter(|_| col == 0) {
+                let pivots = &self.system.pivots[geometry.span(panel)];
+                swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| ())?;
+            }
+            // The forward sweep leaves each block where the backward sweep can start with it.
+            substitute(backend, geometry, Triangle::UnitLower, store, sums.reborrow())?;
+            substitute(backend, geometry, Triangle::Upper, store, sums.reborrow())?;
+
+            let cuts = Axis::Cuts((0..=geometry.panels()).map(|panel| geometry.span(panel).start).collect());
+            let layout = Layout::new([Axis::Cyclic(whole), cuts], 1, |[_, panel], _| {
+                let [row, col] = geometry.owner(panel);
+                grid.rank_at(row, col)
+            });
+            let block = |[_, panel]: [usize; 2], _| sums.view().part(0..batch.len(), rows.places(row, geometry.span(panel)));
+            let x = Spread::new(layout, grid.comm().rank(), block);
+            session.copy(backend, [T::ONE, T::ZERO], (&x, Op::Transpose), b.reborrow())?;
+        }
+        Ok(())
+    }
+}

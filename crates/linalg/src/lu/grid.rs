@@ -1,0 +1,57 @@
+//! The P x Q grid of ranks on which a matrix is factored.
+
+use allfold_base::{Result, ensure};
+use allfold_coll::Communicator;
+
+/// One rank's place in a grid.
+pub struct Grid {
+    /// The ranks of the grid, in their original order. Panels and rows travel here.
+    comm: Communicator,
+    /// This rank's column, numbered by row. Pivots are elected here.
+    pub(super) column: Communicator,
+    shape: [usize; 2],
+    column_major: bool,
+}
+
+impl Grid {
+    /// Arranges the first P Q ranks, along the rows or down the columns. The rest get `None`. Collective.
+    pub fn new(comm: &Communicator, shape: [usize; 2], column_major: bool) -> Result<Option<Self>> {
+        let ([p, q], size) = (shape, comm.size());
+        let fits = (1..=size).contains(&p.saturating_mul(q));
+        ensure!(fits, InvalidArgument, "a grid of {p} x {q} does not fit {size} ranks");
+        let Some(comm) = comm.split((comm.rank() < p * q).then_some(0), 0)? else { return Ok(None) };
+        let col = Self::place(shape, column_major, comm.rank())[1];
+        let column = comm.split(Some(col as u32), 0)?.expect("this rank has a colour");
+        Ok(Some(Self { comm, column, shape, column_major }))
+    }
+
+    /// The grid that is nearest a square and no taller than wide.
+    pub fn squarest(ranks: usize) -> [usize; 2] {
+        let p = (1..=ranks.isqrt()).rfind(|&p| ranks.is_multiple_of(p)).unwrap_or(1);
+        [p, ranks / p]
+    }
+
+    /// The row and the column of `rank`.
+    pub fn place([p, q]: [usize; 2], column_major: bool, rank: usize) -> [usize; 2] {
+        if column_major { [rank % p, rank / p] } else { [rank / q, rank % q] }
+    }
+
+    /// The ranks of the grid.
+    pub fn comm(&self) -> &Communicator {
+        &self.comm
+    }
+
+    /// P and Q.
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// This rank's row and column.
+    pub fn here(&self) -> [usize; 2] {
+        Self::place(self.shape, self.column_major, self.comm.rank())
+    }
+
+    pub(super) fn rank_at(&self, row: usize, col: usize) -> usize {
+        if self.column_major { row + col * self.shape[0] } else { row * self.shape[1] + col }
+    }
+}

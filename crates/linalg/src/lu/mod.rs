@@ -1,0 +1,227 @@
+//! LU factorisation with partial pivoting, of a block-cyclic matrix on a grid of ranks.
+//!
+//! Each rank stores its part transposed, so that a row swap moves consecutive memory. A panel is turned
+//! upright for its factorisation, and travels in that form.
+
+mod broadcast;
+mod election;
+mod factor;
+mod factors;
+mod grid;
+mod substitute;
+mod swap;
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use allfold_base::{ReduceOp, Result, ensure};
+
+pub use self::broadcast::{Broadcast, Route};
+use self::factor::{Factoring, message_len};
+pub(crate) use self::factors::Factors;
+pub use self::grid::Grid;
+use self::substitute::substitute;
+use crate::Scalar;
+use crate::backend::{Backend, Blend, Dense, Recursion, Triangle, Variant, padded};
+use crate::layout::Cyclic;
+use crate::post::agree;
+use crate::view::{View, ViewMut};
+
+/// How to factor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// How many panels are factored ahead of the update: HPL's DEPTH.
+    pub depth: usize,
+    /// How panels travel.
+    pub broadcast: Broadcast,
+    /// How a panel is factored.
+    pub recursion: Recursion,
+    /// Whether L is wanted afterwards. It is not if the right-hand side is a column of the matrix.
+    pub keeps_lower: bool,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            depth: 1,
+            broadcast: Broadcast { route: Route::Ring, spares_next: true },
+            recursion: Recursion { outer: Variant::Right, parts: 2, inner: Variant::Crout, narrowest: 4 },
+            keeps_lower: true,
+        }
+    }
+}
+
+impl Tuning {
+    /// The depth that is of use: cores that do everything themselves have nobody to get ahead of.
+    fn depth_for(&self, panels: usize, grid_cols: usize, host: bool) -> usize {
+        if host && grid_cols == 1 { 0 } else { self.depth.min(panels) }
+    }
+}
+
+/// The block size for a back end of this depth, halved while a grid would get too few blocks to balance.
+pub fn default_block(n: usize, grid: [usize; 2], depth: usize) -> usize {
+    let sizes = [depth, depth * 2 / 3, depth / 2, depth / 3, depth / 6];
+    sizes.into_iter().find(|&nb| n >= 24 * nb * grid[0].max(grid[1])).unwrap_or(depth / 6)
+}
+
+/// Where one rank's time went.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Times {
+    /// Factoring panels.
+    pub panels: Duration,
+    /// Waiting for panels to arrive or leave.
+    pub waiting: Duration,
+    /// Swapping rows and solving for U.
+    pub swaps: Duration,
+    /// The products that update the matrix.
+    pub products: Duration,
+    /// Back substitution.
+    pub substitution: Duration,
+}
+
+/// How a matrix lies on its grid, as one rank sees it.
+#[derive(Clone, Copy)]
+struct Geometry<'a> {
+    grid: &'a Grid,
+    rows: Cyclic,
+    /// May count one more than `rows`: a right-hand side.
+    cols: Cyclic,
+    row: usize,
+    col: usize,
+}
+
+impl Geometry<'_> {
+    fn panels(&self) -> usize {
+        self.rows.len.div_ceil(self.rows.block)
+    }
+
+    /// The rows and columns of a panel's top square. Past the last panel it is empty.
+    fn span(&self, panel: usize) -> Range<usize> {
+        let edge = |panel: usize| (panel * self.rows.block).min(self.rows.len);
+        edge(panel)..edge(panel + 1)
+    }
+
+    /// The grid row and column that hold a panel's top square.
+    fn owner(&self, panel: usize) -> [usize; 2] {
+        [panel % self.rows.classes, panel % self.cols.classes]
+    }
+
+    /// A panel as this grid row holds it: the top square, and its own rows below.
+    fn panel_shape(&self, panel: usize) -> [usize; 2] {
+        let span = self.span(panel);
+        [span.len() + self.rows.places(self.row, span.end..self.rows.len).len(), span.len()]
+    }
+}
+
+/// The dimensions of a system of equations.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// The number of equations.
+    pub n: usize,
+    /// The order of the blocks that are dealt to the ranks, and the width of a panel.
+    pub block: usize,
+    /// Whether the right-hand side is the matrix's last column.
+    pub augmented: bool,
+}
+
+impl Shape {
+    /// How the rows and the columns are dealt to a grid.
+    pub fn axes(&self, [p, q]: [usize; 2]) -> [Cyclic; 2] {
+        let rows = Cyclic::new(self.n, self.block, p);
+        [rows, Cyclic { len: self.n + usize::from(self.augmented), classes: q, ..rows }]
+    }
+
+    /// Bytes that a system of `f64` takes on the rank at `place`: of the back end's memory, and of
+    /// mailboxes. `depth` is the back end's. It saturates.
+    pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool, depth: usize) -> [u64; 2] {
+        let [rows, cols] = self.axes(grid);
+        let (height, width) = (rows.below(place[0], rows.len), cols.below(place[1], cols.len));
+        let slots = tuning.depth_for(self.n.div_ceil(rows.block), grid[1], host) + 1;
+        let tallest = height + if place[0] == 0 { 0 } else { rows.block };
+        let panels = slots as f64 * (message_len::<f64>([tallest, 1]) as f64 * rows.block as f64);
+        let chunk = swap::chunk_width(grid[0], width, depth) as f64 * rows.block as f64;
+        let matrix = padded::<f64>(width) as f64 * height as f64;
+        // Pivots, the solution and its check are vectors of the whole order.
+        let words = [matrix + chunk + if host { 0.0 } else { panels }, panels + 4.0 * (chunk + self.n as f64)];
+        words.map(|words| (8.0 * words) as u64)
+    }
+}
+
+/// One rank's part of a square matrix, before and after it is factored.
+pub struct System<T: 'static> {
+    shape: Shape,
+    /// Transposed, and padded below.
+    store: Dense<T>,
+    /// For each row in turn, the row with which it was swapped.
+    pivots: Vec<usize>,
+}
+
+impl<T: Scalar> System<T> {
+    /// Zeros. Collective.
+    pub fn new(backend: &impl Backend, grid: &Grid, shape: Shape) -> Result<Self> {
+        let ([rows, cols], [row, col]) = (shape.axes(grid.shape()), grid.here());
+        let store = backend.allocate(padded::<T>(cols.below(col, cols.len)), rows.below(row, rows.len));
+        Ok(Self { shape, store: agree(grid.comm(), store)?, pivots: Vec::new() })
+    }
+
+    fn geometry<'a>(&self, grid: &'a Grid) -> Geometry<'a> {
+        let ([rows, cols], [row, col]) = (self.shape.axes(grid.shape()), grid.here());
+        Geometry { grid, rows, cols, row, col }
+    }
+
+    fn extent(&self, grid: &Grid) -> [Range<usize>; 2] {
+        let Geometry { cols, col, .. } = self.geometry(grid);
+        [cols.places(col, 0..cols.len), 0..self.store.view().cols()]
+    }
+
+    fn transposed(&self, grid: &Grid) -> View<'_, T> {
+        let [cols, rows] = self.extent(grid);
+        self.store.view().part(cols, rows)
+    }
+
+    /// This rank's part, with a column for each of its rows.
+    pub fn transposed_mut(&mut self, grid: &Grid) -> ViewMut<'_, T> {
+        let [cols, rows] = self.extent(grid);
+        self.store.view_mut().into_part(cols, rows)
+    }
+
+    /// Factors the matrix in place, telling `progress` how many columns are done. A zero pivot is an
+    /// error on every rank. Collective.
+    pub fn factor(
+        &mut self,
+        backend: &impl Backend,
+        grid: &Grid,
+        tuning: Tuning,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Times> {
+        let geometry = self.geometry(grid);
+        let mut factoring = agree(grid.comm(), Factoring::new(backend, geometry, tuning, self.transposed_mut(grid)))?;
+        factoring.run(progress)?;
+        let (times, pivots) = (factoring.times, std::mem::take(&mut factoring.pivots));
+        let mut singular = [factoring.singular.map_or(u64::MAX, |column| column as u64)];
+        drop(factoring);
+        self.pivots = pivots;
+        grid.comm().all_reduce_in_place(&mut singular, ReduceOp::Min)?;
+        let [column] = singular;
+        ensure!(column == u64::MAX, Singular, "the matrix is singular: column {column} has no pivot");
+        Ok(times)
+    }
+
+    /// The whole solution of a factored system whose last column is its right-hand side. Collective.
+    pub fn solution(&self, backend: &impl Backend, grid: &Grid, times: &mut Times) -> Result<Vec<T>> {
+        assert!(self.shape.augmented);
+        let (start, geometry, store) = (Instant::now(), self.geometry(grid), self.transposed(grid));
+        let mut mailbox = agree(grid.comm(), backend.mailbox(store.cols()))?;
+        let mut sums = mailbox.view_mut().take(1, store.cols());
+        if geometry.cols.class_of(self.shape.n) == geometry.col {
+            let rhs = store.part(store.rows() - 1..store.rows(), 0..store.cols());
+            backend.assign(rhs.into(), sums.reborrow(), Blend::REPLACE);
+        }
+        substitute(backend, geometry, Triangle::Upper, store, sums)?;
+        let mut x = vec![T::ZERO; self.shape.n];
+        geometry.rows.indices(geometry.row).zip(mailbox.view().column(0)).for_each(|(at, &value)| x[at] = value);
+        grid.comm().all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+        times.substitution = start.elapsed();
+        Ok(x)
+    }
+}

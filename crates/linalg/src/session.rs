@@ -1,0 +1,200 @@
+//! What the products and copies of one group of ranks share: a communicator, buffers and recent plans.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use allfold_base::{ReduceOp, Result, ensure, error};
+use allfold_coll::{Communicator, raw};
+
+use crate::Scalar;
+use crate::backend::{Backend, Blend, Dense};
+use crate::gemm::{Plan, Problem};
+use crate::layout::{Layout, Spread};
+use crate::post::{Post, agree};
+use crate::transfer::Redistribution;
+use crate::view::{Op, View, ViewMut};
+
+/// Buffers up to this size are kept for the next call, and this many plans.
+const KEPT_BYTES: usize = 64 << 20;
+const KEPT_PLANS: usize = 8;
+
+/// A back end's memory and a mailbox, for elements of any type.
+struct Workspace {
+    memory: [Dense<f64>; 2],
+    host: bool,
+}
+
+impl Workspace {
+    fn bytes(&self) -> [usize; 2] {
+        self.memory.each_ref().map(|memory| memory.view().rows() * size_of::<f64>())
+    }
+
+    fn columns<T: Scalar>(&mut self) -> [ViewMut<'_, T>; 2] {
+        self.memory.each_mut().map(|memory| {
+            let column = memory.view_mut();
+            let len = column.rows() * size_of::<f64>() / size_of::<T>();
+            // SAFETY: any bits are a `T`, which is aligned no more strictly than an `f64`.
+            unsafe { ViewMut::from_raw(column.at(0, 0).cast(), len, 1, len) }
+        })
+    }
+}
+
+/// How a product went on this rank.
+pub struct Report {
+    /// Its plan. A product with nothing to multiply has none.
+    pub plan: Option<Arc<Plan>>,
+    /// The elements that it received.
+    pub words_received: u64,
+}
+
+/// One rank's end of a group that computes together. Its methods are collective.
+pub struct Session {
+    comm: Communicator,
+    limit: Option<u64>,
+    /// Whether a division may follow the caller's layout.
+    pub adapts: bool,
+    /// The most threads that any rank packs with.
+    packing_threads: usize,
+    /// The latest first.
+    plans: Vec<([Layout; 3], Arc<Plan>)>,
+    workspace: Option<Workspace>,
+}
+
+impl Session {
+    /// Takes over a communicator that nothing else sends on.
+    pub fn new(comm: Communicator, backend: &impl Backend) -> Result<Self> {
+        let mut threads = [backend.cpu().packing_threads() as u64];
+        comm.all_reduce_in_place(&mut threads, ReduceOp::Max)?;
+        Ok(Self { comm, limit: None, adapts: true, packing_threads: threads[0] as usize, plans: Vec::new(), workspace: None })
+    }
+
+    /// The ranks.
+    pub fn comm(&self) -> &Communicator {
+        &self.comm
+    }
+
+    /// Limits the bytes that a product takes on a rank besides its matrices. All ranks set the same.
+    pub fn set_limit(&mut self, limit: Option<u64>) {
+        (self.limit, self.workspace) = (limit, None);
+    }
+
+    /// What the planner is asked for a product here.
+    pub fn problem<T: Scalar, B: Backend>(&self, backend: &B, shape: [usize; 3], ops: [Op; 2]) -> Problem {
+        Problem {
+            ops,
+            element: size_of::<T>(),
+            limit: self.limit,
+            depth: backend.depth(),
+            packing_threads: if B::HOST { self.packing_threads } else { 0 },
+            networked: raw::topology(&self.comm).node_count() > 1,
+            adapts: self.adapts,
+            ..Problem::new(shape, self.comm.size())
+        }
+    }
+
+    fn plan(&mut self, problem: Problem, layouts: [&Layout; 3]) -> Result<Arc<Plan>> {
+        let known = self.plans.iter().position(|(known, plan)| *plan.problem() == problem && known.each_ref() == layouts);
+        let entry = match known {
+            Some(at) => self.plans.remove(at),
+            None => (layouts.map(Layout::clone), Arc::new(Plan::new(problem, Some(layouts))?)),
+        };
+        self.plans.insert(0, entry);
+        self.plans.truncate(KEPT_PLANS);
+        Ok(self.plans[0].1.clone())
+    }
+
+    fn reserve<T: Scalar, B: Backend>(&mut self, backend: &B, words: [usize; 2]) -> Result<Workspace> {
+        let bytes = words.map(|words| words.saturating_mul(size_of::<T>()));
+        let suffices = |kept: &Workspace| kept.host == B::HOST && kept.bytes().iter().zip(bytes).all(|(&has, needs)| has >= needs);
+        if let Some(kept) = self.workspace.take().filter(suffices) {
+            return Ok(kept);
+        }
+        let [room, mailbox] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
+        Ok(Workspace { memory: [backend.allocate(room, 1)?, backend.mailbox(mailbox)?], host: B::HOST })
+    }
+
+    /// Fails on every rank unless all are `ready`, and for the same `call`.
+    pub fn confirm<V>(&self, call: impl Hash, ready: Result<V>) -> Result<V> {
+        let mut hasher = DefaultHasher::new();
+        call.hash(&mut hasher);
+        let mine = hasher.finish();
+        let mut votes = [mine, !mine, ready.is_err().into()];
+        self.comm.all_reduce_in_place(&mut votes, ReduceOp::Max)?;
+        if votes[2] != 0 {
+            return agree(&self.comm, ready);
+        }
+        if votes[0] == !votes[1] {
+            return ready;
+        }
+        let mut calls = vec![0; self.comm.size()];
+        self.comm.all_gather(&[mine], &mut calls)?;
+        let other = calls.iter().position(|&call| call != calls[0]).unwrap_or(0);
+        Err(error!(Mismatch, "rank 0 and rank {other} differ in the call, or in its sizes, layouts, type or limit").with_rank(other))
+    }
+
+    /// Runs `work`, and returns the elements that it received.
+    fn exchange<T: Scalar>(
+        &mut self,
+        mut workspace: Workspace,
+        work: impl FnOnce(&mut Post<'_>, [ViewMut<'_, T>; 2]) -> Result<()>,
+    ) -> Result<u64> {
+        let mut post = Post::new(&self.comm);
+        work(&mut post, workspace.columns())?;
+        self.workspace = Some(workspace).filter(|workspace| workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES);
+        Ok(post.words_received)
+    }
+
+    /// C = alpha op(A) op(B) + beta C. With beta = 0, C is not read; with alpha = 0, A and B are not.
+    pub fn gemm<T: Scalar>(
+        &mut self,
+        backend: &impl Backend,
+        [alpha, beta]: [T; 2],
+        [(a, op_a), (b, op_b)]: [(&Spread<View<'_, T>>, Op); 2],
+        c: Spread<ViewMut<'_, T>>,
+    ) -> Result<Report> {
+        let ([m, k], [inner, n]) = (op_a.orient(a.layout.shape()), op_b.orient(b.layout.shape()));
+        let (problem, layouts) = (self.problem::<T, _>(backend, [m, n, k], [op_a, op_b]), [&a.layout, &b.layout, &c.layout]);
+        let trivial = alpha == T::ZERO || problem.shape.contains(&0);
+        let mut prepare = || {
+            let [rows, cols] = c.layout.shape();
+            ensure!([inner, rows, cols] == [k, m, n], InvalidArgument, "{m} x {k} times {inner} x {n} is not {rows} x {cols}");
+            layouts.iter().try_for_each(|layout| layout.check_ranks(self.comm.size()))?;
+            let plan = (!trivial).then(|| self.plan(problem, layouts)).transpose()?;
+            plan.map(|plan| Ok((self.reserve::<T, _>(backend, plan.workspace())?, plan))).transpose()
+        };
+        let ready = prepare();
+        let Some((workspace, plan)) = self.confirm((problem, layouts, T::TYPE, trivial), ready)? else {
+            c.blocks.into_iter().for_each(|(_, block)| backend.scale(block, beta));
+            return backend.finish().map(|()| Report { plan: None, words_received: 0 });
+        };
+        let output = (c, Blend { alpha, beta });
+        let words_received = self.exchange(workspace, |post, room| plan.run(backend, post, [a, b], output, room))?;
+        Ok(Report { plan: Some(plan), words_received })
+    }
+
+    /// `to` = alpha op(`from`) + beta `to`. With beta = 0, `to` is not read; with alpha = 0, `from` is not.
+    pub fn copy<T: Scalar>(
+        &mut self,
+        backend: &impl Backend,
+        [alpha, beta]: [T; 2],
+        (from, op): (&Spread<View<'_, T>>, Op),
+        mut to: Spread<ViewMut<'_, T>>,
+    ) -> Result<()> {
+        let source = if op == Op::None { from.layout.clone() } else { from.layout.transposed() };
+        let ([m, n], [rows, cols], ranks) = (source.shape(), to.layout.shape(), self.comm.size());
+        let prepare = || {
+            ensure!([m, n] == [rows, cols], InvalidArgument, "{m} x {n} cannot be copied to {rows} x {cols}");
+            source.check_ranks(ranks).and(to.layout.check_ranks(ranks))?;
+            let plan = Redistribution::new(source, to.layout.clone(), ranks);
+            Ok((self.reserve::<T, _>(backend, [0, plan.mailbox as usize])?, plan))
+        };
+        let ready = prepare();
+        let (workspace, plan) = self.confirm((&from.layout, op, &to.layout, T::TYPE, alpha == T::ZERO), ready)?;
+        if alpha == T::ZERO {
+            to.blocks.into_iter().for_each(|(_, block)| backend.scale(block, beta));
+            return backend.finish();
+        }
+        let output = (to.reborrow(), Blend { alpha, beta });
+        self.exchange(workspace, |post, [_, mailbox]| plan.run(backend, post, (from, op), output, mailbox)).map(drop)
+    }
+}

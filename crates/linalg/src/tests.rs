@@ -1,0 +1,325 @@
+//! The distributed algorithms against textbook loops, with ranks as threads.
+
+use std::sync::Arc;
+
+use allfold_base::{Complex, ErrorKind, Result};
+use allfold_coll::{Communicator, with_threads};
+use proptest::prelude::*;
+
+use crate::backend::{Backend, Blend, Dense, Product, Progress, Span, Triangle};
+use crate::lu::Factors;
+use crate::plain::{Plain, assert_near};
+use crate::view::{Op, Operand, View, ViewMut};
+use crate::{Blas, Cpu, Cyclic, Layout, Linalg, Matrix, MatrixMut, Plan, Problem, Scalar, Session, Spread};
+
+const OPS: [Op; 3] = [Op::None, Op::Transpose, Op::Adjoint];
+
+/// The cores, claiming not to be the host, and a shallow depth: small problems then take the paths of a
+/// device, and many steps.
+struct Distant(Cpu);
+
+impl Backend for Distant {
+    const HOST: bool = false;
+
+    fn depth(&self) -> usize {
+        24
+    }
+    fn cpu(&self) -> &Cpu {
+        &self.0
+    }
+    fn name(&self) -> String {
+        self.0.name()
+    }
+    fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>> {
+        self.0.allocate(rows, cols)
+    }
+    fn mailbox<T: Scalar>(&self, len: usize) -> Result<Dense<T>> {
+        self.0.mailbox(len)
+    }
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+    fn gemm<T: Scalar>(&self, product: Product<'_, T>, _: Progress<'_>) {
+        self.0.gemm(product, &mut || false);
+    }
+    fn copy<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, spans: [&[Span]; 2], blend: Blend<T>) {
+        self.0.copy(from, to, spans, blend);
+    }
+    fn scale<T: Scalar>(&self, c: ViewMut<'_, T>, beta: T) {
+        self.0.scale(c, beta);
+    }
+    fn swap_and_solve<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>) {
+        self.0.swap_and_solve(x, partners, lower);
+    }
+    fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
+        self.0.solve(triangle, t, x);
+    }
+}
+
+fn on_ranks<V: Send>(ranks: usize, body: impl Fn(Communicator) -> Result<V> + Sync) -> Vec<V> {
+    with_threads(ranks, body).unwrap().into_iter().collect::<Result<_>>().unwrap()
+}
+
+fn cpu() -> Cpu {
+    Cpu::alone(Blas::Builtin, Some(1)).unwrap()
+}
+
+/// Numbers from which a layout and a margin around a submatrix are made.
+type Recipe = [usize; 12];
+
+fn recipe() -> impl Strategy<Value = Recipe> {
+    prop::array::uniform12(0..1000usize)
+}
+
+/// A submatrix of a matrix that is spread over ranks.
+struct Sample<T> {
+    whole: Plain<T>,
+    layout: Layout,
+    part: [std::ops::Range<usize>; 2],
+}
+
+impl<T: Scalar> Sample<T> {
+    fn new(inner: &Plain<T>, ranks: usize, r: Recipe) -> Self {
+        let part = [(r[0] % 3 * 4, inner.rows), (r[1] % 3 * 5, inner.cols)].map(|(start, len)| start..start + len);
+        let shape = [part[0].end + r[0] % 2, part[1].end + r[1] % 2];
+        let layout = if r[2] % 3 == 0 {
+            let cuts = [0, 1].map(|side| {
+                let inner = (0..r[3 + side] % 6).map(|cut| (r[5 + side] + cut * r[7 + side]) % (shape[side] + 1));
+                let mut cuts: Vec<usize> = inner.chain([0, shape[side]]).collect();
+                cuts.sort_unstable();
+                cuts
+            });
+            Layout::blocks(&cuts[0], &cuts[1], |row, col| (row * r[9] + col * r[10] + r[11]) % ranks).unwrap()
+        } else {
+            let p = 1 + r[3] % ranks;
+            let grid = [p, (ranks / p).saturating_sub(r[4] % 4 / 3).max(1)];
+            let axes = [0, 1].map(|side| {
+                // One axis in eight is replicated.
+                let (classes, block) = (if r[5 + side] % 8 == 0 { 1 } else { grid[side] }, 1 + r[7 + side] % 11);
+                Cyclic { len: shape[side], first: 1 + r[9 + side] % 13, block, classes, source: r[11] % classes }
+            });
+            Layout::cyclic(axes, grid, |[row, col]| (row + col * p + r[11]) % ranks)
+        };
+        let mut sample = Self { whole: Plain::random(shape, 9), layout, part };
+        sample.whole = sample.around(inner);
+        sample
+    }
+
+    fn exactly(whole: &Plain<T>, layout: &Layout) -> Self {
+        Self { whole: whole.clone(), layout: layout.clone(), part: [0..whole.rows, 0..whole.cols] }
+    }
+
+    /// The whole matrix with another submatrix.
+    fn around(&self, inner: &Plain<T>) -> Plain<T> {
+        let [rows, cols] = &self.part;
+        Plain::from_fn([self.whole.rows, self.whole.cols], |row, col| match rows.contains(&row) && cols.contains(&col) {
+            true => inner.get(row - rows.start, col - cols.start),
+            false => self.whole.get(row, col),
+        })
+    }
+
+    fn local(&self, rank: usize) -> Vec<T> {
+        self.layout.indices(rank).map(|(row, col)| self.whole.get(row, col)).collect()
+    }
+
+    fn spread<'a>(&self, rank: usize, local: &'a mut [T]) -> Spread<ViewMut<'a, T>> {
+        let mut column = ViewMut::new(local, self.layout.local_len(rank), 1, usize::MAX);
+        Spread::packed(self.layout.clone(), rank, &mut column).into_part(self.part.clone())
+    }
+
+    /// Checks a rank's elements of the submatrix, and that those around it are unchanged.
+    fn check(&self, rank: usize, local: &[T], expected: &Plain<T>, terms: usize) {
+        let expected = self.around(expected);
+        self.layout.indices(rank).zip(local).for_each(|((row, col), &got)| assert_near(got, expected.get(row, col), terms));
+    }
+}
+
+fn session(comm: Communicator, backend: &impl Backend) -> Result<(usize, Session)> {
+    Ok((comm.rank(), Session::new(comm.split(Some(0), 0)?.unwrap(), backend)?))
+}
+
+struct Trial {
+    shape: [usize; 3],
+    ops: [Op; 2],
+    ranks: usize,
+    reads_c: bool,
+    /// How far the memory limit lies from the least that will do, towards what is taken with none.
+    room: Option<f64>,
+}
+
+impl Trial {
+    /// Multiplies, checks the result and the traffic on every rank, and returns the plan.
+    fn run<T: Scalar, B: Backend>(&self, backend: fn() -> B, sample: impl Fn(usize, &Plain<T>) -> Sample<T>) -> Option<Arc<Plan>> {
+        let ([m, n, k], [op_a, op_b]) = (self.shape, self.ops);
+        let (a, b) = (Plain::<T>::random(op_a.orient([m, k]), 1), Plain::random(op_b.orient([k, n]), 2));
+        let c = if self.reads_c { Plain::random([m, n], 3) } else { Plain::nan([m, n]) };
+        let scalars = [T::from_f64(0.75, -0.5), if self.reads_c { T::from_f64(-1.5, 0.25) } else { T::ZERO }];
+        let expected = a.op(op_a).times(&b.op(op_b)).blend(scalars[0], scalars[1], &c);
+        let samples = [sample(0, &a), sample(1, &b), sample(2, &c)];
+        let mut plans = on_ranks(self.ranks, |comm| {
+            let backend = backend();
+            let (rank, mut session) = session(comm, &backend)?;
+            let [mut a, mut b, mut local_c] = samples.each_ref().map(|sample| sample.local(rank));
+            let (a, b) = (samples[0].spread(rank, &mut a), samples[1].spread(rank, &mut b));
+            let c = samples[2].spread(rank, &mut local_c);
+            let mut limit = None;
+            if let Some(room) = self.room.filter(|_| !self.shape.contains(&0)) {
+                let problem = session.problem::<T, _>(&backend, self.shape, self.ops);
+                let plan = |limit| Plan::new(Problem { limit, ..problem }, Some([&a.layout, &b.layout, &c.layout]));
+                let refusal = plan(Some(0)).err().unwrap().to_string();
+                let least: f64 = refusal.split(" bytes").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+                limit = Some((least + room * (plan(None)?.buffer_bytes() as f64 - least).max(0.0)) as u64);
+                session.set_limit(limit);
+            }
+            let report = session.gemm(&backend, scalars, [(&a.view(), op_a), (&b.view(), op_b)], c)?;
+            samples[2].check(rank, &local_c, &expected, k);
+            assert_eq!(report.words_received, report.plan.as_ref().map_or(0, |plan| plan.words_received(rank)));
+            assert!(report.plan.iter().zip(limit).all(|(plan, limit)| plan.buffer_bytes() <= limit));
+            Ok(report.plan)
+        });
+        plans.swap_remove(0)
+    }
+}
+
+fn check_copy<T: Scalar, B: Backend>(backend: fn() -> B, shape: [usize; 2], op: Op, ranks: usize, recipes: [Recipe; 2], beta: f64) {
+    let from = Plain::<T>::random(op.orient(shape), 1);
+    let to = if beta == 0.0 { Plain::nan(shape) } else { Plain::random(shape, 2) };
+    let scalars = [T::from_f64(1.0, beta), T::from_f64(beta, 0.0)];
+    let expected = from.op(op).blend(scalars[0], scalars[1], &to);
+    let (from, to) = (Sample::new(&from, ranks, recipes[0]), Sample::new(&to, ranks, recipes[1]));
+    on_ranks(ranks, |comm| {
+        let backend = backend();
+        let (rank, mut session) = session(comm, &backend)?;
+        let (mut source, mut target) = (from.local(rank), to.local(rank));
+        session.copy(&backend, scalars, (&from.spread(rank, &mut source).view(), op), to.spread(rank, &mut target))?;
+        to.check(rank, &target, &expected, 1);
+        Ok(())
+    });
+}
+
+fn check_solve<T: Scalar, B: Backend>(backend: fn() -> B, [n, count]: [usize; 2], op: Op, ranks: usize, recipes: [Recipe; 2]) {
+    // Well conditioned, but with its large elements off the diagonal.
+    let mut a = Plain::<T>::random([n, n], 1).blend(T::from_f64(1.0 / (n as f64).sqrt().max(1.0), 0.0), T::ZERO, &Plain::nan([0, 0]));
+    (0..n).for_each(|col| a.data[(n + n / 3 - col) % n + col * n] = T::from_f64(2.0, 1.0));
+    let x = Plain::random([n, count], 2);
+    let (b, a) = (Sample::new(&a.op(op).times(&x), ranks, recipes[1]), Sample::new(&a, ranks, recipes[0]));
+    on_ranks(ranks, |comm| {
+        let backend = backend();
+        let (rank, mut session) = session(comm, &backend)?;
+        let (mut matrix, mut rhs) = (a.local(rank), b.local(rank));
+        let factors = Factors::new(&mut session, &backend, (&a.spread(rank, &mut matrix).view(), op))?;
+        factors.solve(&mut session, &backend, b.spread(rank, &mut rhs))?;
+        b.check(rank, &rhs, &x, n);
+        Ok(())
+    });
+}
+
+fn distant() -> Distant {
+    Distant(cpu())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(300))]
+
+    #[test]
+    fn products_match_in_any_layouts(
+        shape in [0..130usize, 0..130, 0..130], ops in [0..3usize, 0..3], ranks in 1..10usize, reads_c: bool,
+        recipes in [recipe(), recipe(), recipe()], room in prop::option::of(0.0..0.5), kind in 0..4,
+    ) {
+        let trial = Trial { shape, ops: ops.map(|op| OPS[op]), ranks, reads_c, room };
+        match kind {
+            0 => trial.run::<f32, _>(cpu, |x, plain| Sample::new(plain, ranks, recipes[x])),
+            1 => trial.run::<f64, _>(cpu, |x, plain| Sample::new(plain, ranks, recipes[x])),
+            2 => trial.run::<Complex<f32>, _>(distant, |x, plain| Sample::new(plain, ranks, recipes[x])),
+            _ => trial.run::<Complex<f64>, _>(cpu, |x, plain| Sample::new(plain, ranks, recipes[x])),
+        };
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(100))]
+
+    #[test]
+    fn copies_match_between_any_layouts(
+        shape in prop_oneof![9 => [0..60usize, 0..60], 1 => [500..900usize, 500..900]], op in 0..3usize,
+        ranks in 1..10usize, recipes in [recipe(), recipe()], beta in 0..2u8, host: bool,
+    ) {
+        match host {
+            true => check_copy::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes, beta.into()),
+            false => check_copy::<f32, _>(distant, shape, OPS[op], ranks, recipes, beta.into()),
+        }
+    }
+
+    #[test]
+    fn solutions_match_in_any_layouts(
+        shape in [0..300usize, 0..40], op in 0..3usize, ranks in 1..10usize, recipes in [recipe(), recipe()], host: bool,
+    ) {
+        match host {
+            true => check_solve::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes),
+            false => check_solve::<f32, _>(distant, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes),
+        }
+    }
+}
+
+#[test]
+fn many_right_hand_sides_go_in_batches() {
+    check_solve::<f64, _>(cpu, [150, 1100], Op::None, 4, [[1; 12], [3; 12]]);
+}
+
+/// Runs in the planner's own layouts.
+fn in_own_layouts(shape: [usize; 3], ranks: usize, room: Option<f64>) -> Arc<Plan> {
+    let problem = Problem { networked: false, ..Problem::new(shape, ranks) };
+    let layouts = Plan::new(problem, None).unwrap().layouts();
+    let trial = Trial { shape, ops: [Op::None; 2], ranks, reads_c: true, room };
+    trial.run::<f64, _>(cpu, |x, plain| Sample::exactly(plain, &layouts[x])).unwrap()
+}
+
+#[test]
+fn large_groups_split_every_dimension_and_step_under_a_limit() {
+    for (ranks, n, grid) in [(8, 500, [2, 2, 2]), (12, 600, [2, 2, 3]), (65, 900, [4, 4, 4])] {
+        let (free, cramped) = (in_own_layouts([n; 3], ranks, None), in_own_layouts([n; 3], ranks, Some(0.3)));
+        let mut sorted = free.grid();
+        sorted.sort_unstable();
+        assert_eq!(sorted, grid);
+        let count = |plan: &Plan| plan.steps().iter().product::<usize>();
+        assert!(count(&cramped) > count(&free) && !cramped.grid().contains(&1), "{:?} {:?}", cramped.grid(), cramped.steps());
+    }
+}
+
+#[test]
+fn the_shape_of_cp2k_splits_only_k() {
+    for ranks in [8, 12, 65] {
+        let (m, k) = (68, 2 * 106 * ranks);
+        let tall = Layout::block_cyclic([k, m], [106, 34], [ranks, 1]).unwrap();
+        let layouts = [&tall, &tall, &Layout::block_cyclic([m, m], [34, 34], [ranks, 1]).unwrap()];
+        let trial = Trial { shape: [m, m, k], ops: [Op::Transpose, Op::None], ranks, reads_c: false, room: None };
+        let plan = trial.run::<f64, _>(cpu, |x, plain| Sample::exactly(plain, layouts[x])).unwrap();
+        assert_eq!(plan.grid(), [1, 1, ranks]);
+    }
+}
+
+#[test]
+fn one_ranks_mistake_is_every_ranks_error() {
+    let layout = Layout::block_cyclic([40, 40], [4, 4], [1, 3]).unwrap();
+    let other = Layout::block_cyclic([40, 40], [5, 4], [1, 3]).unwrap();
+    on_ranks(3, |comm| {
+        let (mut linalg, rank) = (Linalg::new(&comm)?, comm.rank());
+        let (ones, mut c) = (vec![1.0; layout.local_len(rank)], vec![f64::NAN; layout.local_len(rank)]);
+        let a = Matrix::new(&layout, &ones);
+        let mut times = |linalg: &mut Linalg, b| linalg.gemm(1.0, a, b, 0.0, MatrixMut::new(&layout, &mut c));
+
+        let error = times(&mut linalg, Matrix::new(&layout, &ones[rank / 2..])).unwrap_err();
+        assert!(error.to_string().starts_with("rank 2 gave 479 elements"), "{error}");
+        let error = times(&mut linalg, Matrix::new(if rank == 1 { &other } else { &layout }, &ones)).unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Mismatch, Some(1)));
+        linalg.set_memory_limit(Some(100));
+        assert_eq!(times(&mut linalg, a).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        linalg.set_memory_limit(None);
+        let error = linalg.factor(a).err().unwrap();
+        assert_eq!(error.to_string(), "the matrix is singular: column 1 has no pivot");
+
+        times(&mut linalg, a.transposed())?;
+        assert!(c.iter().all(|&value| value == 40.0));
+        Ok(())
+    });
+}

@@ -1,0 +1,291 @@
+//! Borrowed column-major matrices.
+//!
+//! A view may point into any back end's memory, so only a back end looks at its elements.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+/// How a product or a copy takes a matrix.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// As it is: BLAS's `N`.
+    #[default]
+    None,
+    /// Transposed: `T`.
+    Transpose,
+    /// Transposed and conjugated: `C`.
+    Adjoint,
+}
+
+impl Op {
+    /// The operation that a BLAS letter names, in either case.
+    pub fn from_letter(letter: u8) -> Option<Self> {
+        [Self::None, Self::Transpose, Self::Adjoint]
+            .into_iter()
+            .find(|op| op.letter() == letter.to_ascii_uppercase())
+    }
+
+    pub(crate) fn letter(self) -> u8 {
+        b"NTC"[self as usize]
+    }
+
+    /// Turns a (row, column) pair of op(X) into that of X, or back.
+    pub fn orient<V>(self, [row, col]: [V; 2]) -> [V; 2] {
+        if self == Self::None { [row, col] } else { [col, row] }
+    }
+}
+
+/// A matrix that is read. Column `j` is the `rows` elements from `start + j * stride`.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a, T> {
+    start: *const T,
+    rows: usize,
+    cols: usize,
+    /// At least `rows`, and at least 1.
+    stride: usize,
+    borrow: PhantomData<&'a T>,
+}
+
+/// A matrix that is written.
+#[derive(Debug)]
+pub struct ViewMut<'a, T> {
+    view: View<'a, T>,
+    /// The index of column 0 within the allocation, which decides the NUMA node of each column.
+    origin: usize,
+    borrow: PhantomData<&'a mut T>,
+}
+
+// SAFETY: a view is a shared borrow of its elements.
+unsafe impl<T: Sync> Send for View<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for View<'_, T> {}
+
+impl<'a, T: Copy> View<'a, T> {
+    /// Views foreign memory.
+    ///
+    /// # Safety
+    /// The elements must be valid, and written by nobody, for `'a`.
+    pub unsafe fn from_raw(start: *const T, rows: usize, cols: usize, stride: usize) -> Self {
+        assert!(stride >= rows || cols <= 1, "columns overlap");
+        Self { start, rows, cols, stride: stride.max(rows).max(1), borrow: PhantomData }
+    }
+
+    /// Views the start of `data`, which must be long enough.
+    pub fn new(data: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
+        assert!(extent(rows, cols, stride).is_some_and(|extent| extent <= data.len()));
+        // SAFETY: the elements lie within `data`.
+        unsafe { Self::from_raw(data.as_ptr(), rows, cols, stride) }
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of columns.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.rows * self.cols
+    }
+
+    /// Whether the columns follow one another without gaps.
+    pub(crate) fn is_packed(&self) -> bool {
+        self.stride == self.rows || self.cols <= 1 || self.rows == 0
+    }
+
+    /// The address of an element.
+    #[inline(always)]
+    pub(crate) fn at(&self, row: usize, col: usize) -> *const T {
+        self.start.wrapping_add(row + col * self.stride)
+    }
+
+    #[inline]
+    pub(crate) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.rows);
+        assert!(cols.start <= cols.end && cols.end <= self.cols);
+        Self { start: self.at(rows.start, cols.start), rows: rows.len(), cols: cols.len(), ..self }
+    }
+
+    /// Cuts a packed matrix off the front of this single column.
+    pub(crate) fn take(&mut self, rows: usize, cols: usize) -> Self {
+        assert!(self.cols == 1 && rows * cols <= self.rows, "the workspace is too small");
+        let taken = Self { rows, cols, stride: rows.max(1), ..*self };
+        *self = self.part(rows * cols..self.rows, 0..1);
+        taken
+    }
+
+    pub(crate) fn with(self, op: Op) -> Operand<'a, T> {
+        Operand { view: self, op }
+    }
+
+    /// A column of a view of host memory.
+    #[inline(always)]
+    pub fn column(&self, col: usize) -> &'a [T] {
+        assert!(col < self.cols);
+        // SAFETY: the column is within the view. An empty one may have a null start.
+        if self.rows == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.at(0, col), self.rows) } }
+    }
+}
+
+impl<'a, T: Copy> ViewMut<'a, T> {
+    /// Views foreign memory.
+    ///
+    /// # Safety
+    /// The elements must be valid, and used by nobody else, for `'a`.
+    pub unsafe fn from_raw(start: *mut T, rows: usize, cols: usize, stride: usize) -> Self {
+        // SAFETY: the caller promises more than a shared view needs.
+        Self { view: unsafe { View::from_raw(start, rows, cols, stride) }, origin: 0, borrow: PhantomData }
+    }
+
+    /// Views the start of `data`, which must be long enough.
+    pub fn new(data: &'a mut [T], rows: usize, cols: usize, stride: usize) -> Self {
+        assert!(extent(rows, cols, stride).is_some_and(|extent| extent <= data.len()));
+        // SAFETY: the elements lie within `data`.
+        unsafe { Self::from_raw(data.as_mut_ptr(), rows, cols, stride) }
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.view.rows
+    }
+
+    /// The number of columns.
+    pub fn cols(&self) -> usize {
+        self.view.cols
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        self.view.stride
+    }
+
+    pub(crate) fn origin(&self) -> usize {
+        self.origin
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(&self, row: usize, col: usize) -> *mut T {
+        self.view.at(row, col).cast_mut()
+    }
+
+    /// Lends the matrix for reading.
+    pub fn view(&self) -> View<'_, T> {
+        self.view
+    }
+
+    pub(crate) fn into_view(self) -> View<'a, T> {
+        self.view
+    }
+
+    pub(crate) fn reborrow(&mut self) -> ViewMut<'_, T> {
+        ViewMut { ..*self }
+    }
+
+    /// A part that the borrow checker does not track.
+    ///
+    /// # Safety
+    /// While the part is in use, its elements must be reached in no other way.
+    #[inline]
+    pub(crate) unsafe fn alias(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        Self { origin: self.origin + cols.start, view: self.view.part(rows, cols), borrow: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn into_part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        // SAFETY: `self` is consumed.
+        unsafe { self.alias(rows, cols) }
+    }
+
+    #[inline]
+    pub(crate) fn part(&mut self, rows: Range<usize>, cols: Range<usize>) -> ViewMut<'_, T> {
+        self.reborrow().into_part(rows, cols)
+    }
+
+    pub(crate) fn split_cols(self, at: usize) -> (Self, Self) {
+        // SAFETY: the parts are disjoint, and `self` is consumed.
+        unsafe { (self.alias(0..self.rows(), 0..at), self.alias(0..self.rows(), at..self.cols())) }
+    }
+
+    pub(crate) fn split_rows(self, at: usize) -> (Self, Self) {
+        // SAFETY: the parts are disjoint, and `self` is consumed.
+        unsafe { (self.alias(0..at, 0..self.cols()), self.alias(at..self.rows(), 0..self.cols())) }
+    }
+
+    /// Cuts a packed matrix off the front of this single column.
+    pub(crate) fn take(&mut self, rows: usize, cols: usize) -> Self {
+        Self { view: self.view.take(rows, cols), origin: 0, borrow: PhantomData }
+    }
+
+    /// All elements of a packed view of host memory.
+    pub(crate) fn elements(&mut self) -> &mut [T] {
+        assert!(self.view.is_packed());
+        if self.view.len() == 0 {
+            return &mut [];
+        }
+        // SAFETY: they follow one another, and the view is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.at(0, 0), self.view.len()) }
+    }
+
+    /// A column of a view of host memory.
+    #[inline(always)]
+    pub fn column(&mut self, col: usize) -> &mut [T] {
+        assert!(col < self.cols());
+        if self.rows() == 0 {
+            return &mut [];
+        }
+        // SAFETY: the column is within the view, which is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.at(0, col), self.rows()) }
+    }
+}
+
+/// Elements from the first of a matrix to its last, unless that overflows.
+pub(crate) fn extent(rows: usize, cols: usize, stride: usize) -> Option<usize> {
+    if rows == 0 || cols == 0 { Some(0) } else { (cols - 1).checked_mul(stride)?.checked_add(rows) }
+}
+
+/// op(X). Its rows and columns are those after the operation.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand<'a, T> {
+    pub(crate) view: View<'a, T>,
+    pub(crate) op: Op,
+}
+
+impl<'a, T: Copy> From<View<'a, T>> for Operand<'a, T> {
+    fn from(view: View<'a, T>) -> Self {
+        view.with(Op::None)
+    }
+}
+
+impl<T: Copy> Operand<'_, T> {
+    #[inline]
+    pub(crate) fn shape(&self) -> [usize; 2] {
+        self.op.orient([self.view.rows, self.view.cols])
+    }
+
+    #[inline]
+    pub(crate) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        let [rows, cols] = self.op.orient([rows, cols]);
+        self.view.part(rows, cols).with(self.op)
+    }
+}
+
+/// The `index`th of `parts` nearly equal pieces of `0..len`.
+pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
+    let edge = |index: usize| len / parts * index + (len % parts).min(index);
+    edge(index)..edge(index + 1)
+}
+
+/// `range` in the fewest nearly equal pieces of at most `limit`, a multiple of `unit`. All but the last
+/// are multiples of `unit`.
+pub(crate) fn pieces(range: Range<usize>, limit: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = range.len().div_ceil(limit).max(1);
+    let (size, end) = (range.len().div_ceil(count).next_multiple_of(unit).max(1), range.end);
+    range.step_by(size).map(move |start| start..end.min(start + size))
+}
