@@ -18,3 +18,5 @@ pub use allfold_base::{
     Complex, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, ReduceOp, Result, bf16, f16,
 };
 pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
+pub use allfold_device::DeviceCommunicator;
+pub use allfold_gpu::{DeviceBuffer, Gpu, Stream};

@@ -11,6 +11,7 @@ use allfold_coll::Communicator;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
+use crate::gpu::{self, OnGpu};
 use crate::{output, ranks};
 use collective::{Case, Collective};
 use timing::Sample;
@@ -68,7 +69,12 @@ fn sweep(world: &Communicator, arguments: &Arguments) -> Result<bool> {
         "--max needs {needed} bytes on this node, which has {usable}"
     );
     let speaks = world.rank() == 0 && !options.json;
-    let place = crate::check::describe_job(world);
+    let mut place = crate::check::describe_job(world);
+    let on_gpu = gpu::choose(world)?.map(|gpu| OnGpu::new(world, gpu)).transpose()?;
+    if let Some(on_gpu) = &on_gpu {
+        on_gpu.check_room(max)?;
+        place += &format!("; {}", on_gpu.describe()?);
+    }
     if speaks {
         let op = if operation.reduces() { format!(", {op}") } else { String::new() };
         output::say(format_args!("{} of {data_type}{op}: {place}", operation.name()));
@@ -86,7 +92,11 @@ fn sweep(world: &Communicator, arguments: &Arguments) -> Result<bool> {
         {
             continue;
         }
-        let sample = case.measure_on_host(world, Duration::from_millis(60))?;
+        let budget = Duration::from_millis(60);
+        let sample = match &on_gpu {
+            Some(on_gpu) => on_gpu.measure(&case, budget)?,
+            None => case.measure_on_host(world, budget)?,
+        };
         if speaks {
             let Sample { bytes, count, seconds, algbw, busbw, errors } = sample;
             let [time, algbw, busbw] = [seconds * 1e6, algbw, busbw].map(|value| format!("{value:.2}"));

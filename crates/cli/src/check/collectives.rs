@@ -9,27 +9,32 @@ use serde_json::json;
 
 use super::Row;
 use crate::bench::collective::{Case, Collective};
+use crate::bench::timing::Sample;
 use crate::output::size;
 
 const BUDGET: Duration = Duration::from_millis(40);
 
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
-    let timed = Collective::value_variants().iter().map(|&collective| timed(world, collective));
-    let mut rows = timed.collect::<Result<Vec<Row>>>()?;
-    rows.extend([every_type(world)?, split(world)?]);
+    let row = |&collective| timed(world, collective, |case, budget| case.measure_on_host(world, budget));
+    let mut rows = Collective::value_variants().iter().map(row).collect::<Result<Vec<Row>>>()?;
+    rows.extend([every_type(world, |case| case.verify_on_host(world))?, split(world)?]);
     Ok(rows)
 }
 
 /// The latency of one element for each rank that needs one, and the bandwidth of a long vector.
-fn timed(world: &Communicator, collective: Collective) -> Result<Row> {
+pub(super) fn timed(
+    world: &Communicator,
+    collective: Collective,
+    measure: impl Fn(&Case, Duration) -> Result<Sample>,
+) -> Result<Row> {
     let case = |bytes| Case::new(world, collective, DataType::F64, ReduceOp::Sum, bytes);
     let short = Some(case(8)).filter(|case| case.count > 0).unwrap_or_else(|| case(8 * world.size()));
-    let short = short.measure_on_host(world, BUDGET)?;
+    let short = measure(&short, BUDGET)?;
     let mut summary = format!("{:7.2} µs", short.seconds * 1e6);
     let mut samples = vec![short];
     if collective != Collective::Barrier {
         let bytes = (8 << 20).max(8 * world.size());
-        let long = case(bytes).measure_on_host(world, BUDGET)?;
+        let long = measure(&case(bytes), BUDGET)?;
         summary += &format!(" at {:<6} {:6.2} GB/s at {}", size(short.bytes) + ",", long.algbw, size(bytes));
         samples.push(long);
     }
@@ -37,12 +42,12 @@ fn timed(world: &Communicator, collective: Collective) -> Result<Row> {
     Ok(Row { name: collective.name(), summary, passed, figures: json!(samples) })
 }
 
-fn every_type(world: &Communicator) -> Result<Row> {
+pub(super) fn every_type(world: &Communicator, verify: impl Fn(&Case) -> Result<usize>) -> Result<Row> {
     let (mut pairs, mut errors) = (0, 0);
     for &data_type in DataType::ALL {
         for &op in ReduceOp::ALL.iter().filter(|op| op.check(data_type).is_ok()) {
             let case = Case::new(world, Collective::AllReduce, data_type, op, 301 * data_type.size());
-            errors += case.verify_on_host(world)?;
+            errors += verify(&case)?;
             pairs += 1;
         }
     }

@@ -1,6 +1,7 @@
 //! `allfold check`: every layer, verified and timed.
 
 mod collectives;
+mod gpu;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -32,7 +33,7 @@ pub(crate) struct Row {
 
 /// Every rank runs each of these in turn, and gets as many rows as the others.
 type Section = fn(&Communicator) -> Result<Vec<Row>>;
-const SECTIONS: &[Section] = &[collectives::rows];
+const SECTIONS: &[Section] = &[collectives::rows, gpu::rows];
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     ranks::run(&arguments.options, ranks::one_a_core(8), |world| check(world, arguments))

@@ -1,0 +1,32 @@
+//! The rows of `allfold check` for GPUs.
+
+use std::time::Instant;
+
+use allfold_base::Result;
+use allfold_coll::Communicator;
+use clap::ValueEnum;
+use serde_json::json;
+
+use super::Row;
+use super::collectives::{every_type, timed};
+use crate::bench::collective::Collective;
+use crate::gpu::{OnGpu, choose};
+
+pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
+    let Some(gpu) = choose(world)? else { return Ok(Vec::new()) };
+    world.barrier()?;
+    let start = Instant::now();
+    let on_gpu = OnGpu::new(world, gpu)?;
+    let seconds = start.elapsed().as_secs_f64();
+    let mut rows = vec![Row {
+        name: "start-up".into(),
+        summary: format!("{:7.2} ms on {}", seconds * 1e3, on_gpu.describe()?),
+        passed: true,
+        figures: json!({ "seconds": seconds }),
+    }];
+    for &collective in Collective::value_variants() {
+        rows.push(timed(world, collective, |case, budget| on_gpu.measure(case, budget))?);
+    }
+    rows.push(every_type(world, |case| on_gpu.verify(case))?);
+    Ok(rows.into_iter().map(|row| Row { name: format!("GPU {}", row.name), ..row }).collect())
+}
