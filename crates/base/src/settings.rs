@@ -66,6 +66,8 @@ pub struct Settings {
     pub reduce_order: ReduceOrder,
     /// `ALLFOLD_BLAS`.
     pub blas: BlasChoice,
+    /// `ALLFOLD_TRACE`: where the job's timeline goes.
+    pub trace: Option<PathBuf>,
     /// `NCCL_SOCKET_IFNAME`: the interfaces that may carry traffic between nodes.
     pub interfaces: Option<String>,
 }
@@ -101,6 +103,7 @@ impl Settings {
             transport: choice(lookup, "ALLFOLD_TRANSPORT", &transports)?,
             reduce_order: choice(lookup, "ALLFOLD_REDUCE_ORDER", &orders)?,
             blas: read(lookup, "ALLFOLD_BLAS", "auto, builtin or a path", blas)?.unwrap_or_default(),
+            trace: read(lookup, "ALLFOLD_TRACE", "a path", |path| Some(path.into()))?,
             interfaces: lookup("NCCL_SOCKET_IFNAME").filter(|names| !names.is_empty()),
         })
     }

@@ -23,11 +23,11 @@ pub(crate) fn has_others(own_is_listed: bool) -> bool {
 }
 
 /// Gives every engine but `own` a turn, and says whether any moved.
-pub(crate) fn drive_others(own: &Engine) -> bool {
+pub(crate) fn drive(own: Option<&Engine>) -> bool {
     let Ok(mut engines) = ENGINES.try_lock() else { return false };
     let mut moved = false;
     engines.retain(|engine| {
-        std::ptr::eq(engine.as_ptr(), own)
+        own.is_some_and(|own| std::ptr::eq(engine.as_ptr(), own))
             || engine.upgrade().is_some_and(|engine| engine.lend_a_hand(&mut moved))
     });
     COUNT.store(engines.len(), Relaxed);

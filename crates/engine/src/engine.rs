@@ -2,22 +2,23 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold_base::{Error, Result, Settings};
 use allfold_boot::{Job, Regroup, Topology, agree, at_exit};
-use allfold_fabric::{Channels, Node};
+use allfold_fabric::{Channels, Net, Node};
 
 use crate::backoff::Backoff;
 use crate::queue::{Queue, Ticket};
 use crate::stall::{Inquiry, explain};
 use crate::task::Fault;
+use crate::trace::Trace;
 use crate::{Health, Order, Schedule, busy};
 
-/// The longest sleep, and so the longest between two inquiries into a wait.
-const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// The sleep of a thread that has other communicators to drive, whose doorbells it cannot hear.
 const NAP: Duration = Duration::from_micros(200);
+/// The longest sleep of a thread that waits for a plain store, which rings no doorbell.
+const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 /// Runs a communicator's operations. Any thread may call it.
 pub struct Engine {
@@ -25,6 +26,7 @@ pub struct Engine {
     health: Arc<Health>,
     topology: Arc<Topology>,
     pub(crate) node: Arc<Node>,
+    pub(crate) net: Option<Arc<Net>>,
     pub(crate) timeout: Option<Duration>,
     /// Whether it is on the [`busy`] list. Changes only while `queue` is locked.
     listed: AtomicBool,
@@ -34,18 +36,25 @@ pub struct Engine {
 
 /// An operation that has been started. Dropping it waits for it.
 #[must_use = "dropping a request waits for it"]
-pub struct Request(Option<(Arc<Engine>, Ticket)>);
+pub struct Request {
+    /// `None` once it is over.
+    pending: Option<(Arc<Engine>, Ticket)>,
+    /// Since when tests have seen nothing move.
+    stalled: Option<Box<(Instant, Inquiry)>>,
+}
 
 impl Engine {
     /// Sets up the transports and the watch on the other ranks. Every rank of `job` calls this.
     pub fn new(job: Job<'_>, settings: &Settings) -> Result<(Arc<Self>, Regroup)> {
         let (topology, node) = (job.topology.clone(), Arc::new(Node::join(&job)?));
         let health = Health::new(node.clone(), topology.clone());
-        agree(&job, health.as_ref().map(drop).map_err(Clone::clone))?;
+        let trace = settings.trace.as_ref().map(|path| Trace::new(path, &topology)).transpose();
+        agree(&job, health.as_ref().and(trace.as_ref()).map(drop).map_err(Clone::clone))?;
         let (health, channels) = (health?, Channels::connect(&job, topology.clone(), node.clone())?);
-        health.adopt(job.mesh)?;
+        health.adopt(job.mesh, channels.net())?;
         let engine = Arc::new(Self {
-            queue: Mutex::new(Queue::new(channels, topology.size())),
+            net: channels.net().cloned(),
+            queue: Mutex::new(Queue::new(channels, node.clone(), topology.size(), trace?)),
             health,
             topology,
             node,
@@ -71,7 +80,20 @@ impl Engine {
 
     /// What carries the data, in words.
     pub fn transports(&self) -> String {
-        self.queue().channels.describe()
+        let far = self.net.as_ref().map(|net| format!("UCX ({})", net.transports().join(", ")));
+        let shares = far.is_none() || self.topology.node_count() < self.topology.size();
+        shares.then(|| "shared memory".to_owned()).into_iter().chain(far).collect::<Vec<_>>().join(" and ")
+    }
+
+    /// Whether the nodes are joined by more than TCP.
+    pub fn has_rdma(&self) -> bool {
+        self.net.as_ref().is_some_and(|net| net.is_rdma())
+    }
+
+    /// Drives the network, if there is one, and says whether that may have helped.
+    #[inline]
+    fn poll_network(&self) -> bool {
+        self.net.as_ref().is_some_and(|net| net.poll())
     }
 
     #[inline]
@@ -88,7 +110,7 @@ impl Engine {
     pub unsafe fn run(&self, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<()> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut pending = queue.admit(order, plan, &self.node);
+        let mut pending = queue.admit(order, plan);
         let mut backoff = Backoff::new(self.topology.is_crowded());
         // With nothing else to drive, a short wait need not go through the queue.
         while queue.pending.is_empty() {
@@ -100,6 +122,7 @@ impl Engine {
                     return Ok(());
                 }
                 Ok(true) => backoff.reset(),
+                Ok(false) if self.poll_network() => {}
                 Ok(false) if backoff.spin() => {}
                 Ok(false) => break,
             }
@@ -117,19 +140,19 @@ impl Engine {
     pub unsafe fn start(self: &Arc<Self>, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<Request> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut pending = queue.admit(order, plan, &self.node);
+        let mut pending = queue.admit(order, plan);
         let ticket = pending.ticket;
         // SAFETY: the caller's contract.
         unsafe { queue.advance(&mut pending) }.map_err(|fault| self.give_up(&mut queue, fault))?;
         if queue.is_due(ticket) && pending.task.is_finished() {
             queue.retire(pending);
-            return Ok(Request(None));
+            return Ok(Request { pending: None, stalled: None });
         }
         queue.pending.push(pending);
         if !self.listed.swap(true, Relaxed) {
             busy::enlist(self);
         }
-        Ok(Request(Some((self.clone(), ticket))))
+        Ok(Request { pending: Some((self.clone(), ticket)), stalled: None })
     }
 
     /// Fails the communicator, lets go of every buffer, and returns the first cause.
@@ -140,12 +163,14 @@ impl Engine {
             Fault::Foreign(clash) => explain(self, queue, &clash),
         };
         self.health.fail(&cause);
+        self.net.iter().for_each(|net| net.close());
         queue.pending.clear();
         self.health.failure().unwrap_or(cause)
     }
 
     /// Gives every pending operation a turn, and says whether any moved.
     fn pass(&self, queue: &mut Queue) -> Result<bool> {
+        let arrived = self.poll_network();
         // What has arrived is still good after a failure, and may be all that is needed.
         let moved = queue.pass().and_then(|moved| Ok(moved || self.health.check().map(|()| false)?));
         let moved = moved.map_err(|fault| self.give_up(queue, fault))?;
@@ -153,7 +178,7 @@ impl Engine {
             // The operation may be another thread's.
             self.node.own().wake();
         }
-        Ok(moved)
+        Ok(moved || arrived)
     }
 
     /// A turn from a thread that waits elsewhere. Says whether more will be needed.
@@ -167,7 +192,7 @@ impl Engine {
         !queue.pending.is_empty()
     }
 
-    /// Gives everything a turn. Says whether `ticket` is finished, and whether anything moved.
+    /// Gives everything a turn. Says whether `ticket` is finished, and whether anything of ours moved.
     fn poll(&self, ticket: Ticket) -> Result<(bool, bool)> {
         let mut queue = self.queue();
         let moved = if queue.is_finished(ticket) { Ok(false) } else { self.pass(&mut queue) };
@@ -175,35 +200,83 @@ impl Engine {
             return Ok((true, true));
         }
         drop(queue);
-        Ok((false, moved? | (self.has_company() && busy::drive_others(self))))
+        Ok((false, moved? | (self.has_company() && busy::drive(Some(self)))))
     }
 
     fn has_company(&self) -> bool {
         busy::has_others(self.listed.load(Relaxed))
     }
 
-    fn wait(&self, ticket: Ticket, mut backoff: Backoff) -> Result<()> {
-        let (mut inquiry, mut next_inquiry) = (Inquiry::default(), Duration::ZERO);
+    /// Fails the communicator if the operation of `ticket`, stalled for `waited`, never will move.
+    fn inquire(&self, inquiry: &mut Inquiry, ticket: Ticket, waited: Duration) -> Result<()> {
+        if !inquiry.is_due(waited) {
+            return Ok(());
+        }
+        let mut queue = self.queue();
+        let verdict = inquiry.about_operation(self, &mut queue, ticket, waited);
+        verdict.map_err(|cause| self.give_up(&mut queue, cause.into()))
+    }
+
+    fn wait(&self, ticket: Ticket, backoff: Backoff) -> Result<()> {
+        self.wait_loop(backoff, Duration::MAX, || self.poll(ticket), |inquiry, waited| self.inquire(inquiry, ticket, waited))
+    }
+
+    /// Waits until `is_ready`, which may be by a plain store of another rank, and drives all requests
+    /// meanwhile. Messages say that this happened in `call`, and that it is up to `awaited`.
+    #[inline]
+    pub fn wait_until(&self, call: &str, awaited: Option<usize>, mut is_ready: impl FnMut() -> bool) -> Result<()> {
+        let mut backoff = Backoff::new(self.topology.is_crowded());
+        while !is_ready() {
+            if !self.poll_network() && !backoff.spin() {
+                return self.wait_long(call, awaited, backoff, &mut is_ready);
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn wait_long(&self, call: &str, awaited: Option<usize>, backoff: Backoff, is_ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        let poll = || {
+            // Other traffic is no reason to think that this wait will end.
+            self.poll_network();
+            if busy::has_others(false) {
+                busy::drive(None);
+            }
+            let failure = self.health.check();
+            if is_ready() { Ok((true, true)) } else { failure.map(|()| (false, false)) }
+        };
+        let inquire = |inquiry: &mut Inquiry, waited| match inquiry.is_due(waited) {
+            true => inquiry.about_wait(self, call, awaited, waited),
+            false => Ok(()),
+        };
+        self.wait_loop(backoff, LONGEST_NAP, poll, inquire).map_err(|cause| self.give_up(&mut self.queue(), cause.into()))
+    }
+
+    /// The one wait loop. `poll` says whether the wait is over and whether anything moved, and
+    /// `inquire` is told how long nothing has.
+    fn wait_loop(
+        &self,
+        mut backoff: Backoff,
+        longest_sleep: Duration,
+        mut poll: impl FnMut() -> Result<(bool, bool)>,
+        mut inquire: impl FnMut(&mut Inquiry, Duration) -> Result<()>,
+    ) -> Result<()> {
+        let mut inquiry = Inquiry::default();
         // While set, the poll that follows is the last look before sleeping.
         let mut drowsy = backoff.pause().map(|waited| (waited, self.node.own().listen()));
         loop {
-            match (self.poll(ticket)?, drowsy) {
+            match (poll()?, drowsy) {
                 ((true, _), _) => return Ok(()),
                 ((_, true), _) => {
                     backoff.reset();
-                    (drowsy, next_inquiry) = (None, Duration::ZERO);
+                    (drowsy, inquiry) = (None, Inquiry::default());
                     continue;
                 }
                 (_, Some((waited, token))) => {
-                    if waited >= next_inquiry {
-                        let mut queue = self.queue();
-                        let verdict = inquiry.hold(self, &mut queue, ticket, waited);
-                        verdict.map_err(|cause| self.give_up(&mut queue, cause.into()))?;
-                        next_inquiry = waited + (4 * waited).min(LONGEST_SLEEP);
-                    }
-                    self.node
-                        .own()
-                        .sleep(token, if self.has_company() { NAP } else { next_inquiry - waited });
+                    inquire(&mut inquiry, waited)?;
+                    self.net.iter().for_each(|net| net.rest());
+                    let longest = if self.has_company() { NAP } else { longest_sleep };
+                    self.node.own().sleep(token, inquiry.time_left(waited).min(longest));
                 }
                 (_, None) => {}
             }
@@ -213,8 +286,14 @@ impl Engine {
 
     /// Tells the others that this rank has finished with the communicator.
     fn depart(&self) {
-        if self.owner == std::process::id() {
-            self.health.depart();
+        if self.owner != std::process::id() {
+            // Closing a forked child's copy would disturb the parent's connections.
+            return std::mem::forget(self.net.clone());
+        }
+        self.net.iter().for_each(|net| net.leave());
+        self.health.depart();
+        if let Ok(mut queue) = self.queue.try_lock() {
+            queue.trace.iter_mut().for_each(Trace::flush);
         }
     }
 }
@@ -243,10 +322,16 @@ fn depart_at_exit(engine: &Arc<Engine>) {
 impl Request {
     /// Makes some progress, and says whether the operation is over.
     pub fn test(&mut self) -> Result<bool> {
-        let Some((engine, ticket)) = &self.0 else { return Ok(true) };
-        let (finished, _) = engine.poll(*ticket)?;
-        self.0.take_if(|_| finished);
-        Ok(finished)
+        let Some((engine, ticket)) = &self.pending else { return Ok(true) };
+        match engine.poll(*ticket)? {
+            (true, _) => (self.pending, self.stalled) = (None, None),
+            (_, true) => self.stalled = None,
+            _ => {
+                let (since, inquiry) = &mut **self.stalled.get_or_insert_with(|| Box::new((Instant::now(), Inquiry::default())));
+                engine.inquire(inquiry, *ticket, since.elapsed())?;
+            }
+        }
+        Ok(self.pending.is_none())
     }
 
     /// Waits until the operation is over.
@@ -256,14 +341,12 @@ impl Request {
 
     /// As [`wait`](Self::wait), for a request that stays where it is.
     pub fn finish(&mut self) -> Result<()> {
-        match self.test() {
-            Ok(false) => {}
-            over => return over.map(drop),
-        }
-        if let Some((engine, ticket)) = &self.0 {
+        if let Some((engine, ticket)) = &self.pending
+            && !engine.poll(*ticket)?.0
+        {
             engine.wait(*ticket, Backoff::new(engine.topology.is_crowded()))?;
         }
-        self.0 = None;
+        (self.pending, self.stalled) = (None, None);
         Ok(())
     }
 }

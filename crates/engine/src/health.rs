@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use allfold_base::{Error, Result, error};
 use allfold_boot::{Mesh, Process, Topology, Watch, watch};
-use allfold_fabric::Node;
+use allfold_fabric::{Net, Node};
 
 type Listener = Box<dyn Fn(&Error) + Send + Sync>;
 
@@ -18,6 +18,7 @@ pub struct Health {
     node: Arc<Node>,
     topology: Arc<Topology>,
     mesh: OnceLock<Mesh>,
+    net: OnceLock<Weak<Net>>,
     /// `None` once they have been told.
     listeners: Mutex<Option<Vec<Listener>>>,
     obituary: OnceLock<Obituary>,
@@ -37,6 +38,7 @@ impl Health {
             node,
             topology,
             mesh: OnceLock::new(),
+            net: OnceLock::new(),
             listeners: Mutex::new(Some(Vec::new())),
             obituary: OnceLock::new(),
         });
@@ -55,7 +57,8 @@ impl Health {
 
     /// Takes over the control connections once start-up is over, or closes them if the kernel
     /// reports every rank's death directly.
-    pub(crate) fn adopt(self: &Arc<Self>, mesh: Mesh) -> Result<()> {
+    pub(crate) fn adopt(self: &Arc<Self>, mesh: Mesh, net: Option<&Arc<Net>>) -> Result<()> {
+        self.net.get_or_init(|| net.map_or(Weak::new(), Arc::downgrade));
         let watched = self.obituary.get().is_some_and(|of| of.processes.iter().all(Option::is_some));
         if watched && self.topology.node_count() == 1 {
             mesh.say_goodbye();
@@ -123,9 +126,12 @@ impl Health {
         self.failure().inspect(listener);
     }
 
-    /// Whether `rank` is on this node, and has destroyed the communicator or exited.
+    /// Whether `rank` is known to have destroyed the communicator or exited.
     pub fn has_departed(&self, rank: usize) -> bool {
-        self.topology.local_index(rank).is_some_and(|local| self.node.presence(local).has_departed())
+        match self.topology.local_index(rank) {
+            Some(local) => self.node.presence(local).has_departed(),
+            None => self.net.get().and_then(Weak::upgrade).is_some_and(|net| net.has_departed(rank)),
+        }
     }
 
     /// Says that this rank's going is no failure.

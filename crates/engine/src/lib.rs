@@ -14,6 +14,8 @@ mod schedule;
 mod signature;
 mod stall;
 mod task;
+mod trace;
+mod window;
 
 pub use allfold_fabric::Lane;
 pub use engine::{Engine, Request};
@@ -21,3 +23,4 @@ pub use health::Health;
 pub use queue::Order;
 pub use schedule::{Action, Buffer, Operand, Place, Schedule, Step};
 pub use signature::{Operation, Signature};
+pub use window::Until;

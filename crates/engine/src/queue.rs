@@ -1,8 +1,12 @@
 //! A communicator's pending operations, their order, and the plans that it has used lately.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use allfold_fabric::{Channels, Node};
 
 use crate::task::{Fault, Task};
+use crate::trace::{self, Trace};
 use crate::{Operation, Schedule, Signature};
 
 /// An operation to carry out.
@@ -62,11 +66,15 @@ pub(crate) struct Pending {
     pub task: Box<Task>,
     key: Option<Key>,
     begun: bool,
+    /// When it was started, if there is a trace.
+    admitted: Duration,
 }
 
 pub(crate) struct Queue {
     pub channels: Channels,
     pub pending: Vec<Pending>,
+    pub trace: Option<Trace>,
+    node: Arc<Node>,
     ranks: usize,
     /// By line: how many tickets have been issued, and how many of them are finished.
     lines: Vec<[u64; 2]>,
@@ -79,10 +87,12 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(channels: Channels, ranks: usize) -> Self {
+    pub(crate) fn new(channels: Channels, node: Arc<Node>, ranks: usize, trace: Option<Trace>) -> Self {
         Self {
             channels,
             pending: Vec::new(),
+            trace,
+            node,
             ranks,
             lines: vec![[0; 2]; 1 + 2 * ranks],
             digest: 0,
@@ -93,7 +103,7 @@ impl Queue {
 
     /// Numbers an operation and makes it ready to run.
     #[inline]
-    pub(crate) fn admit(&mut self, order: &Order, plan: impl FnOnce() -> Schedule, node: &Node) -> Pending {
+    pub(crate) fn admit(&mut self, order: &Order, plan: impl FnOnce() -> Schedule) -> Pending {
         let (signature, key) = (&order.signature, order.key());
         let cached = key.and_then(|key| {
             let mut ways = self.cache[key.set()].iter_mut();
@@ -113,13 +123,14 @@ impl Queue {
         let label = if line == COLLECTIVES {
             let label = signature.label(number, self.digest);
             self.digest = signature.digest(self.digest);
-            node.own().begin(number, label);
+            self.node.own().begin(number, label);
             label
         } else {
             signature.pair_label()
         };
         task.prepare(label, order.input, order.output);
-        Pending { ticket: Ticket { line, number }, task, key, begun: false }
+        let admitted = if self.trace.is_some() { trace::now() } else { Duration::ZERO };
+        Pending { ticket: Ticket { line, number }, task, key, begun: false, admitted }
     }
 
     /// Gives an operation that is not in the queue one turn, and says whether it moved.
@@ -143,8 +154,14 @@ impl Queue {
 
     /// Records that an operation has finished, and keeps its task for the next like it.
     #[inline]
-    pub(crate) fn retire(&mut self, Pending { ticket, task, key, .. }: Pending) {
+    pub(crate) fn retire(&mut self, Pending { ticket, task, key, admitted, .. }: Pending) {
         self.lines[ticket.line][1] = ticket.number;
+        if ticket.line == COLLECTIVES {
+            self.node.own().finish(ticket.number);
+        }
+        if let Some(trace) = &mut self.trace {
+            trace.record(task.signature, ticket.number, admitted);
+        }
         if let Some(key) = key {
             let [first, second] = &mut self.cache[key.set()];
             if let Some(older) = first.replace((key, task)) {

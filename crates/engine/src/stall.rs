@@ -1,33 +1,55 @@
 //! Why an operation is not moving: a rank that disagrees, one that has left, or one that is late.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use allfold_base::{Error, Result, error};
 use allfold_boot::{WARNING_INTERVAL, name_ranks};
-use allfold_fabric::{HISTORY, Label};
+use allfold_fabric::{HISTORY, Label, Node};
 
 use crate::queue::{Queue, Ticket};
 use crate::signature::call_number;
 use crate::task::Clash;
 use crate::{Engine, Operation, Signature};
 
-/// What one wait remembers between its inquiries.
+/// Inquiries begin this long into a wait, and grow rarer until they are the second time apart.
+const FIRST_INQUIRY: Duration = Duration::from_millis(2);
+const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
+/// Ranks of other nodes are asked where they stand after this long, and then at most this often.
+const QUERY_INTERVAL: Duration = Duration::from_millis(40);
+/// The most ranks that are asked at once.
+const QUERIES: usize = 8;
+
+/// What one wait remembers between its inquiries. Times count from when it last moved.
 #[derive(Default)]
 pub(crate) struct Inquiry {
+    next: Duration,
+    last_query: Duration,
     /// Awaited ranks that had already left last time. Whatever they sent has been seen since.
     gone: Vec<usize>,
     warnings: u64,
+    /// Where the wait is on show.
+    complained: Option<Arc<Node>>,
+}
+
+impl Drop for Inquiry {
+    fn drop(&mut self) {
+        self.complained.iter().for_each(|node| node.own().complain(None, ""));
+    }
 }
 
 impl Inquiry {
+    pub(crate) fn is_due(&self, waited: Duration) -> bool {
+        waited >= self.next.max(FIRST_INQUIRY)
+    }
+
+    pub(crate) fn time_left(&self, waited: Duration) -> Duration {
+        self.next.saturating_sub(waited)
+    }
+
     /// Fails if the operation of `ticket`, for which nothing has moved for `waited`, never will.
-    pub(crate) fn hold(
-        &mut self,
-        engine: &Engine,
-        queue: &mut Queue,
-        ticket: Ticket,
-        waited: Duration,
-    ) -> Result<()> {
+    pub(crate) fn about_operation(&mut self, engine: &Engine, queue: &mut Queue, ticket: Ticket, waited: Duration) -> Result<()> {
         let Some((index, number)) = queue.head_of(ticket) else { return Ok(()) };
         let (task, topology) = (&queue.pending[index].task, engine.topology());
         let call = name_call(number, &task.signature);
@@ -38,42 +60,58 @@ impl Inquiry {
         let own = topology.rank();
         let to_itself = |signature: &Signature| signature.operation.is_pairwise() && signature.root == own;
         let other_half = |other: &Signature| to_itself(other) && other.operation != task.signature.operation;
-        if to_itself(&task.signature) && !queue.pending.iter().any(|other| other_half(&other.task.signature))
-        {
-            return Err(error!(
-                InvalidUsage,
-                "rank {own} waits for itself in {call}: start both halves together"
-            ));
+        if to_itself(&task.signature) && !queue.pending.iter().any(|other| other_half(&other.task.signature)) {
+            return Err(error!(InvalidUsage, "rank {own} waits for itself in {call}: start both halves together"));
         }
-        let awaited = || senders.iter().chain(&receivers).copied();
-        if let Some(rank) = awaited().find(|rank| self.gone.contains(rank)) {
+        // A rank of this node that has not even begun a collective is the likelier cause.
+        let neighbours = topology.local_ranks().iter().enumerate().filter(|_| !task.signature.operation.is_pairwise());
+        let absent = neighbours.filter(|(local, _)| engine.node.presence(*local).calls() < number).map(|(_, &rank)| rank);
+        let awaited = [&senders[..], &receivers].concat();
+        let late = [absent.collect(), senders, receivers].into_iter().find(|ranks| !ranks.is_empty());
+        self.judge(engine, &call, &awaited, &late.unwrap_or_default(), waited)
+    }
+
+    /// Fails if a wait in `call`, which only `awaited` can end if that is given, never will.
+    pub(crate) fn about_wait(&mut self, engine: &Engine, call: &str, awaited: Option<usize>, waited: Duration) -> Result<()> {
+        self.judge(engine, call, awaited.as_slice(), awaited.as_slice(), waited)
+    }
+
+    /// The call needs all of `awaited`, and is held up by `late`.
+    fn judge(&mut self, engine: &Engine, call: &str, awaited: &[usize], late: &[usize], waited: Duration) -> Result<()> {
+        self.next = waited + (4 * waited).min(LONGEST_INTERVAL);
+        let (topology, own) = (engine.topology(), engine.topology().rank());
+        if let Some(&rank) = awaited.iter().find(|rank| self.gone.contains(rank)) {
             let who = topology.describe(rank);
             return Err(error!(PeerLost, "{who} left while rank {own} awaited it in {call}").with_rank(rank));
         }
-        self.gone = awaited().filter(|&rank| engine.health().has_departed(rank)).collect();
+        self.gone = awaited.iter().copied().filter(|&rank| engine.health().has_departed(rank)).collect();
 
-        let mut late = if senders.is_empty() { receivers } else { senders };
-        // A rank of this node that has not even begun the call is the likelier cause.
-        if !task.signature.operation.is_pairwise() {
-            let ranks = topology.local_ranks().iter().enumerate();
-            let absent: Vec<usize> = ranks
-                .filter(|(local, _)| engine.node.presence(*local).calls() < number)
-                .map(|(_, &rank)| rank)
-                .collect();
-            late = if absent.is_empty() { late } else { absent };
-        }
-        late.sort_unstable();
-        late.dedup();
-        let wait = |seconds: f64| {
-            format!("rank {own} has waited {seconds} s for {} in {call}", name_ranks(late.clone()))
+        // A rank that is itself kept waiting is not the cause, unless the waits form a circle.
+        let behind = |rank| match topology.local_index(rank) {
+            Some(local) => engine.node.presence(local).blamed(),
+            None => engine.net.as_ref()?.standing(rank)?.blamed,
         };
+        let culprit = |&rank: &usize| behind(rank).filter(|&other| other != own && other < topology.size()).unwrap_or(rank);
+        let culprits: BTreeSet<usize> = late.iter().map(culprit).collect();
+        let whom = if culprits.is_empty() { "another rank".into() } else { name_ranks(culprits.iter().copied()) };
+        let wait = |seconds: f64| format!("rank {own} has waited {seconds} s for {whom} in {call}");
         if let Some(limit) = engine.timeout.filter(|&limit| waited >= limit) {
             let cause = error!(Timeout, "{} (ALLFOLD_TIMEOUT)", wait(limit.as_secs_f64()));
-            return Err(late.first().into_iter().fold(cause, |cause, &rank| cause.with_rank(rank)));
+            return Err(culprits.first().into_iter().fold(cause, |cause, &rank| cause.with_rank(rank)));
         }
         let due = waited.as_secs() / WARNING_INTERVAL.as_secs();
         if std::mem::replace(&mut self.warnings, due) < due {
             tracing::warn!(target: "allfold", "{}", wait(waited.as_secs() as f64));
+        }
+        let note = format!("for {whom} in {call}, for {:.1} s", waited.as_secs_f64());
+        self.complained.get_or_insert_with(|| engine.node.clone()).own().complain(culprits.first().copied(), &note);
+        if let Some(net) = &engine.net
+            && waited >= self.last_query + (waited / 8).clamp(QUERY_INTERVAL, Duration::from_secs(1))
+        {
+            self.last_query = waited;
+            let far: BTreeSet<usize> = awaited.iter().copied().filter(|&rank| topology.local_index(rank).is_none()).collect();
+            let (first, rest): (Vec<usize>, Vec<usize>) = far.into_iter().partition(|rank| late.contains(rank));
+            first.into_iter().chain(rest).take(QUERIES).for_each(|rank| net.query(rank));
         }
         Ok(())
     }
@@ -129,6 +167,15 @@ fn first_disagreement(engine: &Engine, queue: &Queue) -> Option<Error> {
 pub(crate) fn explain(engine: &Engine, queue: &Queue, &Clash { rank, seen, expected }: &Clash) -> Error {
     let (own, calls) = (engine.topology().rank(), engine.node.own().calls());
     let number = call_number(&expected, calls);
+    // The two may have parted at an earlier call, which only the other rank's history shows.
+    if let Some(net) = engine.net.as_ref().filter(|_| engine.topology().local_index(rank).is_none()) {
+        let asked = Instant::now();
+        net.query(rank);
+        while net.standing(rank).is_none() && !engine.node.has_failed() && asked.elapsed() < 2 * LONGEST_INTERVAL {
+            net.poll();
+            std::thread::yield_now();
+        }
+    }
     let direct = || {
         let (ours, theirs) = (Signature::of(&expected)?, Signature::of(&seen)?);
         let what = match ours.operation {

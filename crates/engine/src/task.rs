@@ -246,7 +246,7 @@ impl Cursor {
                     let mut moved = false;
                     if !*sent {
                         let (data, len) = (bases.at(from, done), allowed << from.shift);
-                        let Some(len) = channels.send(audience, label, data, len, *may_lend)? else {
+                        let Some(len) = channels.send(audience, label, data, len, *may_lend) else {
                             return Ok(false);
                         };
                         self.done += len >> from.shift;

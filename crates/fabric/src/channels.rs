@@ -2,49 +2,73 @@
 
 use std::sync::Arc;
 
-use allfold_base::{Result, ensure};
+use allfold_base::Result;
 use allfold_boot::{Group, Topology};
 
 use crate::message::LANES;
 use crate::shm::Rings;
-use crate::{Arrival, Label, Lane, Node, Target};
+use crate::{Arrival, Label, Lane, Net, Node, Target};
 
 /// This rank's end of the two channels that it has with one peer on one lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Port(u32);
+pub struct Port(Way);
 
-/// Ports that all get the same bytes. Those of this node share one copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Way {
+    /// A port of the rings.
+    Near(u32),
+    /// A rank and a lane.
+    Far((usize, usize)),
+}
+
+/// Ports that all get the same bytes: some of this node, which share one copy, or one of another.
 #[derive(Clone, Debug, Default)]
 pub struct Audience {
-    local: Vec<u32>,
+    near: Vec<u32>,
+    far: Option<(usize, usize)>,
 }
 
 /// One rank's channels.
 pub struct Channels {
     topology: Arc<Topology>,
     rings: Rings,
+    net: Option<Arc<Net>>,
 }
 
 impl Channels {
     /// Sets up the transports. Every rank of `group` calls this.
     pub fn connect(group: &dyn Group, topology: Arc<Topology>, node: Arc<Node>) -> Result<Self> {
-        ensure!(topology.node_count() == 1, Unsupported, "the ranks are on several nodes");
-        Ok(Self { topology, rings: Rings::new(node, group)? })
+        let net = (topology.node_count() > 1).then(|| Net::connect(group, node.clone())).transpose()?;
+        Ok(Self { topology, rings: Rings::new(node, group)?, net })
     }
 
-    /// The transports in use, in words.
-    pub fn describe(&self) -> String {
-        "shared memory".into()
+    /// The transport between nodes, if there are several. Someone must drive it.
+    #[inline]
+    pub fn net(&self) -> Option<&Arc<Net>> {
+        self.net.as_ref()
+    }
+
+    fn far(&self) -> &Net {
+        self.net.as_ref().expect("a rank is on another node")
     }
 
     /// The port for `rank` on `lane`.
     pub fn port(&self, rank: usize, lane: Lane) -> Port {
-        Port((rank * LANES + lane as usize) as u32)
+        let near = |local| Way::Near((local * LANES + lane as usize) as u32);
+        Port(self.topology.local_index(rank).map_or(Way::Far((rank, lane as usize)), near))
     }
 
-    /// The audience of `ranks` on `lane`.
+    /// The audience of `ranks` on `lane`. They are all on this node, or there is only one.
     pub fn audience(&self, ranks: &[usize], lane: Lane) -> Audience {
-        Audience { local: ranks.iter().map(|&rank| self.port(rank, lane).0).collect() }
+        let mut audience = Audience::default();
+        for &rank in ranks {
+            match self.port(rank, lane).0 {
+                Way::Near(port) => audience.near.push(port),
+                Way::Far(stream) => audience.far = Some(stream),
+            }
+        }
+        assert!(audience.far.is_none() || ranks.len() == 1, "a rank of another node is an audience alone");
+        audience
     }
 
     /// Sends as many of `len` bytes as can go now, and says how many; `None` if no message went.
@@ -54,54 +78,64 @@ impl Channels {
     ///
     /// # Safety
     /// `data` is readable for `len` bytes. If lent, they stay so and unchanged until they are
-    /// repaid, or until [`Node::fail`].
+    /// repaid, or until [`Node::fail`] and [`Net::close`].
     #[inline]
-    pub unsafe fn send(
-        &mut self,
-        to: &Audience,
-        label: &Label,
-        data: *const u8,
-        len: usize,
-        may_lend: bool,
-    ) -> Result<Option<usize>> {
-        let lend = may_lend && self.rings.prefers_loan(&to.local, len);
-        let Some(len) = self.rings.room(&to.local, len, lend) else { return Ok(None) };
+    pub unsafe fn send(&mut self, to: &Audience, label: &Label, data: *const u8, len: usize, may_lend: bool) -> Option<usize> {
+        if let Some(stream) = to.far {
+            // SAFETY: the caller's contract.
+            return unsafe { self.far().send(stream, label, data, len, may_lend) };
+        }
+        let lend = may_lend && self.rings.prefers_loan(&to.near, len);
+        let len = self.rings.room(&to.near, len, lend)?;
         // SAFETY: there is room, and the rest is the caller's contract.
-        unsafe { self.rings.send(&to.local, label, data, len, lend) };
-        Ok(Some(len))
+        unsafe { self.rings.send(&to.near, label, data, len, lend) };
+        Some(len)
     }
 
     /// Whether nothing that was lent to `to` will be read any more.
     #[inline]
     pub fn is_repaid(&mut self, to: &Audience) -> bool {
-        to.local.iter().all(|&port| self.rings.is_repaid(port))
+        to.near.iter().all(|&port| self.rings.is_repaid(port)) && to.far.is_none_or(|stream| self.far().is_repaid(stream))
     }
 
     /// The ranks of `to` that have yet to repay a loan.
     pub fn debtors(&mut self, to: &Audience) -> Vec<usize> {
-        let owing = to.local.iter().filter(|&&port| !self.rings.is_repaid(port));
-        owing.map(|&port| self.topology.local_ranks()[port as usize / LANES]).collect()
+        let far = to.far.filter(|&stream| !self.far().is_repaid(stream)).map(|(rank, _)| rank);
+        let near = to.near.iter().filter(|&&port| !self.rings.is_repaid(port));
+        near.map(|&port| self.topology.local_ranks()[port as usize / LANES]).chain(far).collect()
     }
 
     /// Whether no message from `port` is waiting.
     pub fn is_empty(&self, port: Port) -> bool {
-        self.rings.peek(port.0).is_none()
+        match port.0 {
+            Way::Near(port) => self.rings.peek(port).is_none(),
+            Way::Far(stream) => self.far().is_empty(stream),
+        }
     }
 
     /// Looks at the head of the channel from `port`, expecting `label`.
     ///
     /// # Safety
-    /// `target` is writable. Once given, it is given again until bytes have arrived.
+    /// `target` is writable until it is full, or until [`Net::close`]. Once given, what is left of
+    /// it is given again until then.
     #[inline]
     pub unsafe fn receive(&mut self, port: Port, label: &Label, target: Option<Target>) -> Result<Arrival> {
         // SAFETY: the caller's contract.
-        unsafe { self.rings.receive(port.0, label, target) }
+        unsafe {
+            match port.0 {
+                Way::Near(port) => self.rings.receive(port, label, target),
+                Way::Far(stream) => Ok(self.far().receive(stream, label, target)),
+            }
+        }
     }
 
     /// Drops the first `len` of the [`Arrival::Bytes`] that `port` has just shown.
     #[inline]
     pub fn consume(&mut self, port: Port, len: usize) {
-        self.rings.consume(port.0, len);
+        match port.0 {
+            Way::Near(port) => self.rings.consume(port, len),
+            Way::Far(stream) => self.far().consume(stream, len),
+        }
     }
 
     /// Wakes the peers that have news. Call it after sending or consuming, before waiting.
@@ -110,12 +144,13 @@ impl Channels {
         self.rings.notify();
     }
 
-    /// The labels at the heads of the collective lanes, with their senders.
+    /// Labels of collectives that other ranks are known to have used, with those ranks.
     pub fn overheard(&self) -> Vec<(usize, Label)> {
+        let lanes = [Lane::Up as usize, Lane::Down as usize];
         let heads = |(local, &rank): (usize, &usize)| {
-            [Lane::Up, Lane::Down]
-                .map(|lane| Some((rank, self.rings.peek((local * LANES + lane as usize) as u32)?)))
+            lanes.map(|lane| Some((rank, self.rings.peek((local * LANES + lane) as u32)?)))
         };
-        self.topology.local_ranks().iter().enumerate().flat_map(heads).flatten().collect()
+        let near = self.topology.local_ranks().iter().enumerate().flat_map(heads).flatten();
+        near.chain(self.net.iter().flat_map(|net| net.overheard(lanes))).collect()
     }
 }

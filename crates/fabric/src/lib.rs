@@ -1,16 +1,23 @@
 //! Moves bytes between ranks: through shared memory on a node, and a network between nodes.
 //!
-//! A *channel* is an ordered stream of labelled messages from one rank to another. Nothing here
-//! blocks, and nothing knows what the bytes mean.
+//! A *channel* is an ordered stream of labelled messages from one rank to another. A *window* is
+//! memory that other ranks put to, get from and update. Once they are set up nothing here blocks,
+//! and nothing knows what the bytes mean.
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod atomic;
 mod channels;
 mod mapping;
 mod message;
+mod net;
 mod shm;
+mod window;
 
+pub use atomic::{Atomic, Update, copy_whole};
 pub use channels::{Audience, Channels, Port};
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{Arrival, Label, Lane, Target};
-pub use shm::{HISTORY, Node, Presence};
+pub use net::{Net, rdma_ports, ucx_version};
+pub use shm::{HISTORY, Identity, Node, Presence, Region, Standing};
+pub use window::{Access, Window};

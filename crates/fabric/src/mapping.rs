@@ -37,6 +37,23 @@ impl Mapping {
         Ok(Self { start: NonNull::new(start.cast()).expect("a mapping is never at 0"), len })
     }
 
+    /// Maps them at a multiple of `alignment`. `len` is a multiple of that too.
+    pub fn aligned(file: impl AsFd, len: usize, alignment: usize) -> Result<Self> {
+        let room = Self::new(&file, len + alignment)?;
+        let before = room.start.align_offset(alignment);
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: only our own room is replaced, and what is left of it on either side is given back.
+        unsafe {
+            let start = room.start.add(before);
+            mmap(start.as_ptr().cast(), len, access, flags, file, 0)
+                .context(format_args!("map {len} bytes of shared memory"))?;
+            let _ = munmap(room.at(0).cast(), before);
+            let _ = munmap(room.at(before + len).cast(), alignment - before);
+            std::mem::forget(room);
+            Ok(Self { start, len })
+        }
+    }
+
     /// The address of byte `offset`.
     #[inline]
     pub fn at(&self, offset: usize) -> *mut u8 {

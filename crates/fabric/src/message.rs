@@ -29,6 +29,13 @@ pub struct Target {
     pub len: usize,
 }
 
+impl Target {
+    /// What is left after `len` bytes, if anything is.
+    pub(crate) fn after(self, len: usize) -> Option<Self> {
+        (len < self.len).then(|| Self { data: self.data.wrapping_add(len), len: self.len - len })
+    }
+}
+
 /// What is at the head of a channel.
 #[derive(Clone, Copy, Debug)]
 pub enum Arrival {

@@ -67,3 +67,19 @@ pub fn stdout_of(command: &mut Command) -> String {
     assert!(output.status.success(), "{command:?}: {}\n{stdout}\n{stderr}", output.status);
     stdout
 }
+
+/// Asserts C expressions about `header`, which pkg-config finds in `package`. Records a skip without it.
+///
+/// # Panics
+/// With the compiler's words, if a claim is false.
+pub fn assert_header(package: &str, header: &str, claims: impl IntoIterator<Item = String>) {
+    let found = Command::new("pkg-config").args(["--cflags", package]).output();
+    let Some(found) = found.ok().filter(|found| found.status.success()) else {
+        return skip(&format!("{header} is not installed: run `cargo xtask setup`"));
+    };
+    let claims = claims.into_iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n"));
+    let mut source = tempfile::Builder::new().suffix(".c").tempfile().expect("a temporary file");
+    write!(source, "#include <stddef.h>\n#include <{header}>\n{}", claims.collect::<String>()).expect("it is writable");
+    let flags = String::from_utf8_lossy(&found.stdout).into_owned();
+    stdout_of(Command::new("cc").arg("-fsyntax-only").args(flags.split_whitespace()).arg(source.path()));
+}

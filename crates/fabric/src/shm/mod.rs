@@ -6,11 +6,13 @@ mod node;
 mod pool;
 mod presence;
 mod protocol;
+mod region;
 mod rings;
 
 /// The atomics under [`protocol`]. Its model test puts loom's here.
 use std::sync::atomic;
 
 pub use node::Node;
-pub use presence::{HISTORY, Presence};
+pub use presence::{HISTORY, Identity, Presence, Standing};
+pub use region::Region;
 pub(crate) use rings::Rings;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 use rustix::thread::futex;
+use serde::{Deserialize, Serialize};
 
 use super::geometry::PAGE;
 use super::protocol::Doorbell;
@@ -13,6 +14,7 @@ use crate::Label;
 /// How many of a rank's latest collective calls the others can see.
 pub const HISTORY: usize = 64;
 const CAUSE: usize = 1536;
+const NOTE: usize = 512;
 
 #[repr(C, align(128))]
 struct Apart<T>(T);
@@ -28,7 +30,34 @@ pub struct Presence {
     cause: [AtomicU8; CAUSE],
     /// How many collective calls the rank has begun.
     calls: AtomicU64,
+    /// And how many it has finished.
+    finished: AtomicU64,
     history: [[AtomicU64; 3]; HISTORY],
+    /// Its [`Identity`].
+    identity: [AtomicU32; 3],
+    /// During a long wait: one more than the rank that it holds responsible, and the wait in words.
+    blamed: AtomicU32,
+    note: [AtomicU8; NOTE],
+}
+
+/// Whose page a [`Presence`] is.
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    /// Its number in the communicator.
+    pub rank: usize,
+    /// The communicator's size.
+    pub size: usize,
+    /// Its process id.
+    pub process: u32,
+}
+
+/// What a rank tells one of another node that is waiting for it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Standing {
+    /// As [`Presence::blamed`].
+    pub blamed: Option<usize>,
+    /// The labels of its latest calls.
+    pub(crate) history: Vec<[u64; 3]>,
 }
 
 const _: () = assert!(size_of::<Presence>() <= PAGE);
@@ -93,6 +122,52 @@ impl Presence {
         (begun && self.calls() + 1 < number + HISTORY as u64).then_some(label)
     }
 
+    /// Records that the rank has finished collective call `number`.
+    #[inline]
+    pub fn finish(&self, number: u64) {
+        self.finished.store(number, Relaxed);
+    }
+
+    /// How many collective calls the rank has finished.
+    pub fn finished(&self) -> u64 {
+        self.finished.load(Relaxed)
+    }
+
+    pub(super) fn introduce(&self, Identity { rank, size, process }: Identity) {
+        self.identity.iter().zip([rank as u32, size as u32, process]).for_each(|(cell, word)| cell.store(word, Relaxed));
+    }
+
+    /// Whose page this is. All is 0 until the rank has come.
+    pub fn identity(&self) -> Identity {
+        let [rank, size, process] = self.identity.each_ref().map(|word| word.load(Relaxed));
+        Identity { rank: rank as usize, size: size as usize, process }
+    }
+
+    /// Shows a long wait to others, or with an empty `note` that it is over. Nothing relies on
+    /// the note, so a reader may see parts of two.
+    pub fn complain(&self, blamed: Option<usize>, note: &str) {
+        self.blamed.store(blamed.map_or(0, |rank| rank as u32 + 1), Relaxed);
+        self.note.iter().zip(note.bytes().chain([0])).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+    }
+
+    /// The rank that this one has long been kept waiting by, directly or through others.
+    pub fn blamed(&self) -> Option<usize> {
+        (self.blamed.load(Relaxed) as usize).checked_sub(1)
+    }
+
+    /// The rank's long wait in words, or nothing.
+    pub fn note(&self) -> String {
+        let bytes = self.note.iter().map(|cell| cell.load(Relaxed)).take_while(|&byte| byte != 0);
+        String::from_utf8_lossy(&bytes.collect::<Vec<u8>>()).into_owned()
+    }
+
+    /// Where the rank stands.
+    pub fn standing(&self) -> Standing {
+        let calls = self.calls();
+        let history = (calls.saturating_sub(HISTORY as u64)..=calls).filter_map(|number| Some(self.recall(number)?.0));
+        Standing { blamed: self.blamed(), history: history.collect() }
+    }
+
     /// Writes what fits. [`Node::fail`](super::Node::fail) publishes it.
     pub(super) fn write_cause(&self, bytes: &[u8]) {
         self.cause.iter().zip(bytes).for_each(|(cell, &byte)| cell.store(byte, Relaxed));
@@ -108,6 +183,8 @@ impl Presence {
 pub(super) struct Header {
     /// One more than the local rank whose cause came first, or 0 while all is well.
     pub failed: AtomicU32,
+    /// How many ranks the node has.
+    pub ranks: AtomicU32,
 }
 
 /// The most bytes of a message that [`Presence::write_cause`] has room for.

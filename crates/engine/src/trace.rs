@@ -1,0 +1,122 @@
+//! `ALLFOLD_TRACE`: one timeline for the whole job, in the JSON format that Perfetto reads.
+//!
+//! Every process adds its events to the one file, which is a complete document after each addition.
+//! Two byte-range locks keep order: each process shares the first for as long as it lives, so one
+//! that finds it free knows that the contents are an earlier job's; a writer holds the second.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use allfold_base::{Context, Result};
+use allfold_boot::Topology;
+use serde_json::{Value, json};
+
+use crate::Signature;
+
+const OPENING: &str = "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"producer\",\"pid\":0,\"args\":{\"name\":\"allfold\"}}";
+const CLOSING: &str = "\n]}\n";
+/// Events are written when there are this many, and when the communicator ends.
+const BATCH: usize = 1 << 14;
+
+#[derive(Clone, Copy)]
+enum Lock {
+    Living,
+    Writing,
+}
+
+/// Takes, changes or drops a lock, and says whether that worked.
+fn lock(file: &File, which: Lock, kind: i32, command: i32) -> bool {
+    // SAFETY: a lock's description is plain data, which the call only reads.
+    unsafe {
+        let range = libc::flock { l_type: kind as i16, l_start: which as i64, l_len: 1, ..std::mem::zeroed() };
+        libc::fcntl(file.as_raw_fd(), command, &range) == 0
+    }
+}
+
+fn open(path: &Path) -> std::io::Result<File> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+    lock(&file, Lock::Writing, libc::F_WRLCK, libc::F_OFD_SETLKW);
+    if lock(&file, Lock::Living, libc::F_WRLCK, libc::F_OFD_SETLK) || file.metadata()?.len() == 0 {
+        file.set_len(0)?;
+        file.write_all_at(format!("{OPENING}{CLOSING}").as_bytes(), 0)?;
+    }
+    lock(&file, Lock::Living, libc::F_RDLCK, libc::F_OFD_SETLK);
+    lock(&file, Lock::Writing, libc::F_UNLCK, libc::F_OFD_SETLK);
+    Ok(file)
+}
+
+/// Time since the epoch, which is the clock that nodes have in common.
+pub(crate) fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// The calls of one rank of one communicator.
+pub(crate) struct Trace {
+    file: Arc<Mutex<File>>,
+    /// Perfetto's process and thread.
+    track: [u64; 2],
+    calls: Vec<(Signature, u64, [Duration; 2])>,
+}
+
+impl Trace {
+    pub(crate) fn new(path: &Path, topology: &Topology) -> Result<Self> {
+        static FILE: Mutex<Option<Arc<Mutex<File>>>> = Mutex::new(None);
+        static COMMUNICATORS: AtomicU32 = AtomicU32::new(0);
+        let mut shared = FILE.lock().unwrap_or_else(PoisonError::into_inner);
+        let first = shared.is_none();
+        let file = match &*shared {
+            Some(file) => file.clone(),
+            None => {
+                let file = open(path).context(format_args!("write {} (ALLFOLD_TRACE)", path.display()))?;
+                shared.insert(Arc::new(Mutex::new(file))).clone()
+            }
+        };
+        // Process ids repeat between nodes.
+        let host = topology.host_of(topology.rank()).bytes();
+        let process = host.fold(0u32, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into())) << 22 ^ std::process::id();
+        let [pid, tid] = [process & i32::MAX as u32, 1 + COMMUNICATORS.fetch_add(1, Relaxed)].map(u64::from);
+        let name = |what: &str, name: String| json!({ "ph": "M", "name": what, "pid": pid, "tid": tid, "args": { "name": name } });
+        let thread = name("thread_name", format!("rank {} of {}", topology.rank(), topology.size()));
+        let process = first.then(|| name("process_name", topology.describe(topology.rank())));
+        let trace = Self { file, track: [pid, tid], calls: Vec::new() };
+        trace.append(process.into_iter().chain([thread]));
+        Ok(trace)
+    }
+
+    /// Records a call that ends now.
+    #[cold]
+    pub(crate) fn record(&mut self, signature: Signature, number: u64, began: Duration) {
+        self.calls.push((signature, number, [began, now()]));
+        if self.calls.len() == BATCH {
+            self.flush();
+        }
+    }
+
+    pub(crate) fn flush(&mut self) {
+        let ([pid, tid], calls) = (self.track, std::mem::take(&mut self.calls));
+        let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
+        self.append(calls.into_iter().map(|(signature, number, [began, ended])| {
+            json!({
+                "ph": "X", "name": signature.operation.name(), "pid": pid, "tid": tid,
+                "ts": micros(began), "dur": micros(ended.saturating_sub(began)),
+                "args": { "call": number, "signature": signature.to_string() },
+            })
+        }));
+    }
+
+    fn append(&self, events: impl Iterator<Item = Value>) {
+        let text: String = events.map(|event| format!(",\n{event}")).chain([CLOSING.into()]).collect();
+        let file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        lock(&file, Lock::Writing, libc::F_WRLCK, libc::F_OFD_SETLKW);
+        let end = file.metadata().map(|about| about.len().saturating_sub(CLOSING.len() as u64));
+        if let Err(cause) = end.and_then(|end| file.write_all_at(text.as_bytes(), end)) {
+            tracing::warn!(target: "allfold", "cannot write the trace: {cause}");
+        }
+        lock(&file, Lock::Writing, libc::F_UNLCK, libc::F_OFD_SETLK);
+    }
+}

@@ -1,0 +1,102 @@
+//! Indivisible operations on a word of a window.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+/// What an [`Atomic`] does with its operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "they are named for what they do")]
+pub enum Update {
+    Load,
+    Swap,
+    CompareSwap,
+    Add,
+    And,
+    Or,
+    Xor,
+}
+
+/// An operation on an aligned word of 4 or 8 bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic {
+    /// What it does.
+    pub update: Update,
+    /// Whether the word has 8 bytes.
+    pub wide: bool,
+    /// What is stored or combined.
+    pub operand: u64,
+    /// What [`Update::CompareSwap`] must find.
+    pub expected: u64,
+}
+
+impl Atomic {
+    /// Bytes in the word.
+    #[inline]
+    pub fn width(self) -> usize {
+        if self.wide { 8 } else { 4 }
+    }
+
+    /// Applies it, and returns the old value.
+    ///
+    /// It releases what this thread has written to, and acquires from, every other `apply` to the word.
+    ///
+    /// # Safety
+    /// `word` is aligned and writable.
+    #[inline(always)]
+    pub unsafe fn apply(self, word: *mut u8) -> u64 {
+        macro_rules! on {
+            ($atomic:ty) => {{
+                // SAFETY: the caller's contract.
+                let (word, operand) = (unsafe { <$atomic>::from_ptr(word.cast()) }, self.operand as _);
+                match self.update {
+                    Update::Load => word.load(Acquire),
+                    Update::Swap => word.swap(operand, AcqRel),
+                    Update::CompareSwap => {
+                        word.compare_exchange(self.expected as _, operand, AcqRel, Acquire).unwrap_or_else(|old| old)
+                    }
+                    Update::Add => word.fetch_add(operand, AcqRel),
+                    Update::And => word.fetch_and(operand, AcqRel),
+                    Update::Or => word.fetch_or(operand, AcqRel),
+                    Update::Xor => word.fetch_xor(operand, AcqRel),
+                }
+            }};
+        }
+        if self.wide { on!(AtomicU64) } else { on!(AtomicU32).into() }
+    }
+
+    pub(crate) fn encode(self) -> (u8, [u64; 2]) {
+        ((self.update as u8) << 1 | u8::from(self.wide), [self.operand, self.expected])
+    }
+
+    pub(crate) fn decode(code: u8, [operand, expected]: [u64; 2]) -> Option<Self> {
+        use Update::{Add, And, CompareSwap, Load, Or, Swap, Xor};
+        let update = *[Load, Swap, CompareSwap, Add, And, Or, Xor].get(usize::from(code >> 1))?;
+        Some(Self { update, wide: code & 1 == 1, operand, expected })
+    }
+}
+
+/// Copies `len` bytes. One aligned word is not torn on either side, so a rank may wait on it.
+///
+/// # Safety
+/// `from` is readable and `to` writable for `len` bytes.
+#[inline(always)]
+pub unsafe fn copy_whole(from: *const u8, to: *mut u8, len: usize) {
+    macro_rules! as_word {
+        ($atomic:ty, $word:ty) => {{
+            let (from, to) = (from.cast::<$word>().cast_mut(), to.cast::<$word>());
+            let word = if from.is_aligned() { <$atomic>::from_ptr(from).load(Relaxed) } else { from.read_unaligned() };
+            if to.is_aligned() { <$atomic>::from_ptr(to).store(word, Relaxed) } else { to.write_unaligned(word) }
+        }};
+    }
+    // SAFETY: the caller's contract. A relaxed load of a word works on read-only memory too.
+    unsafe {
+        match len {
+            0 => {}
+            1 => as_word!(AtomicU8, u8),
+            2 => as_word!(AtomicU16, u16),
+            4 => as_word!(AtomicU32, u32),
+            8 => as_word!(AtomicU64, u64),
+            _ => to.copy_from(from, len),
+        }
+    }
+}

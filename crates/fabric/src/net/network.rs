@@ -1,0 +1,76 @@
+//! What a network library must offer. UCX does; libfabric could.
+
+use std::os::fd::BorrowedFd;
+
+use allfold_base::Result;
+
+/// A send or a fetch that is under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Transfer(pub usize);
+
+/// Bytes that stay with their sender until they are fetched, straight into place.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Offer(pub usize);
+
+/// What follows a message's header.
+#[derive(Clone, Copy)]
+pub(super) enum Body<'a> {
+    Bytes(&'a [u8]),
+    Offered(Offer, usize),
+}
+
+pub(super) enum Event<'a> {
+    /// Messages may arrive in any order.
+    Message { header: &'a [u8], body: Body<'a> },
+    /// The transfer's memory is no longer in use.
+    Over { transfer: Transfer, succeeded: bool },
+    /// The connection to this rank has broken.
+    Lost(usize),
+}
+
+/// How a network is best used.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    /// The most bytes to send unasked in one message.
+    pub eager: usize,
+    /// From this many bytes on, an offer is faster.
+    pub shortest_offer: usize,
+}
+
+/// One rank's access to a network. It connects to a rank on first use, and nothing blocks.
+///
+/// Once it has been dropped, it touches no memory that it was given.
+pub(super) trait Network: Send {
+    /// What the other ranks need to reach this one.
+    fn address(&self) -> Vec<u8>;
+
+    /// Takes every rank's address, and names the transports that lead to `sample`.
+    fn introduce(&mut self, addresses: Vec<Vec<u8>>, sample: usize) -> Result<Vec<String>>;
+
+    /// Sends or offers `len` bytes. `None` says that this is already over.
+    ///
+    /// # Safety
+    /// `header` and `data` stay readable until the transfer is over.
+    unsafe fn send(
+        &mut self,
+        rank: usize,
+        header: &[u8],
+        data: *const u8,
+        len: usize,
+        offer: bool,
+    ) -> Result<Option<Transfer>>;
+
+    /// Takes up an offer of `len` bytes. `None` says that they have arrived.
+    ///
+    /// # Safety
+    /// `to` stays writable until the transfer is over.
+    unsafe fn fetch(&mut self, offer: Offer, to: *mut u8, len: usize) -> Result<Option<Transfer>>;
+
+    /// Moves what can move, and says whether anything did.
+    fn progress(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> bool;
+
+    /// Has [`descriptor`](Self::descriptor) become readable at the next news, unless there is some now.
+    fn arm(&mut self) -> bool;
+
+    fn descriptor(&self) -> BorrowedFd<'_>;
+}

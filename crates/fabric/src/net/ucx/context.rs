@@ -1,0 +1,69 @@
+//! UCX's context: which devices it may use, and how it is tuned. Communicators share it.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::ptr::{null, null_mut};
+use std::sync::{Mutex, PoisonError};
+
+use allfold_base::Result;
+
+use super::api::*;
+
+/// The context in which TCP keeps to `interface`. It lasts as long as the process.
+pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
+    type Contexts = BTreeMap<(u32, Option<String>), usize>;
+    static CONTEXTS: Mutex<Contexts> = Mutex::new(BTreeMap::new());
+    let mut contexts = CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let key = (std::process::id(), interface.map(str::to_owned));
+    if let Some(&context) = contexts.get(&key) {
+        return Ok(context as Handle);
+    }
+    let params = Params {
+        field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+        features: UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+        mt_workers_shared: 1,
+        ..Params::default()
+    };
+    let (mut config, mut context) = (null_mut(), null_mut());
+    // SAFETY: the configuration is used between being read and released, and UCX copies the strings.
+    unsafe {
+        api.check((api.ucp_config_read)(null(), null(), &mut config), "read its UCX_ variables")?;
+        for (name, value) in defaults(interface) {
+            if let (None, Ok(name), Ok(value)) =
+                (std::env::var_os(format!("UCX_{name}")), CString::new(name), CString::new(value))
+            {
+                // A release that lacks a setting does without.
+                (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+            }
+        }
+        let status = (api.ucp_init_version)(1, 10, &params, config, &mut context);
+        (api.ucp_config_release)(config);
+        api.check(status, "start")?;
+    }
+    contexts.insert(key, context as usize);
+    Ok(context)
+}
+
+/// Our choices, each of which gives way to the user's `UCX_` variable.
+fn defaults(interface: Option<&str>) -> Vec<(&'static str, String)> {
+    // Shared memory is our own job, and UCX's leaves files behind when a rank is killed.
+    let mut settings = vec![("TLS", "^sm".into()), ("WARN_INVALID_CONFIG", "n".into())];
+    if let Some(interface) = interface {
+        // Left alone, UCX takes every interface to reach every node.
+        let devices: Vec<String> = rdma_ports().into_iter().chain([interface.to_owned()]).collect();
+        settings.push(("NET_DEVICES", devices.join(",")));
+    }
+    settings
+}
+
+/// The InfiniBand and RoCE ports that are up, as UCX names them.
+pub fn rdma_ports() -> Vec<String> {
+    let entries = |path: std::path::PathBuf| path.read_dir().into_iter().flatten().flatten();
+    let ports = entries("/sys/class/infiniband".into()).flat_map(|device| {
+        let active = entries(device.path().join("ports")).filter(|port| {
+            std::fs::read_to_string(port.path().join("state")).is_ok_and(|state| state.contains("ACTIVE"))
+        });
+        active.map(move |port| format!("{}:{}", device.file_name().display(), port.file_name().display()))
+    });
+    ports.collect()
+}

@@ -1,0 +1,296 @@
+//! A [`Network`] on UCX's active messages. An offer is its rendezvous, which is RDMA where there is any.
+
+mod api;
+mod context;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ffi::{CStr, c_int};
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+use std::slice::from_raw_parts;
+
+use allfold_base::{Result, ensure, error};
+
+use super::network::{Body, Event, Network, Offer, Transfer};
+use api::*;
+pub use context::rdma_ports;
+
+/// The version of the UCX that a job on several nodes would use.
+pub fn ucx_version() -> Result<String> {
+    Api::get().map(|api| api.version().map(|number| number.to_string()).join("."))
+}
+
+type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
+
+/// What UCX's callbacks can reach. They run only inside our calls on the worker.
+#[derive(Default)]
+struct Shared {
+    /// A [`Sink`], during `progress`.
+    sink: Cell<Handle>,
+    finished: RefCell<Vec<(Handle, Status)>>,
+    broken: RefCell<Vec<Handle>>,
+    /// Those that have been passed on and not fetched.
+    offers: RefCell<HashSet<usize>>,
+}
+
+pub(super) struct Ucx {
+    api: &'static Api,
+    worker: Handle,
+    descriptor: c_int,
+    shared: Box<Shared>,
+    address: Vec<u8>,
+    addresses: Vec<Vec<u8>>,
+    endpoints: HashMap<usize, Handle>,
+    /// Requests that have not been reported as over.
+    under_way: usize,
+}
+
+// SAFETY: the worker is in serialised mode, which lets threads take turns.
+unsafe impl Send for Ucx {}
+
+impl Ucx {
+    /// TCP keeps to `interface`, if one is given.
+    pub(super) fn open(interface: Option<&str>) -> Result<Self> {
+        let api = Api::get()?;
+        let [major, minor, _] = api.version();
+        ensure!((major, minor) >= (1, 10), Unavailable, "UCX {major}.{minor} is too old: install 1.10 or later");
+        let (context, mut worker) = (context::context(api, interface)?, null_mut());
+        let params =
+            WorkerParams { field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE, thread_mode: UCS_THREAD_MODE_SERIALIZED };
+        // SAFETY: the context is never released, and `shared` outlives the worker.
+        unsafe {
+            api.check((api.ucp_worker_create)(context, &params, &mut worker), "create a worker")?;
+            let mut ucx = Self {
+                api,
+                worker,
+                descriptor: -1,
+                shared: Box::default(),
+                address: Vec::new(),
+                addresses: Vec::new(),
+                endpoints: HashMap::new(),
+                under_way: 0,
+            };
+            let handler = HandlerParams {
+                field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
+                    | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                    | UCP_AM_HANDLER_PARAM_FIELD_CB
+                    | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+                id: 0,
+                flags: UCP_AM_FLAG_WHOLE_MSG,
+                cb: Some(on_message),
+                arg: ucx.shared(),
+            };
+            api.check((api.ucp_worker_set_am_recv_handler)(worker, &handler), "receive active messages")?;
+            api.check((api.ucp_worker_get_efd)(worker, &mut ucx.descriptor), "wake a thread")?;
+            let (mut address, mut len) = (null_mut(), 0);
+            api.check((api.ucp_worker_get_address)(worker, &mut address, &mut len), "give its address")?;
+            ucx.address = from_raw_parts(address, len).to_vec();
+            (api.ucp_worker_release_address)(worker, address);
+            Ok(ucx)
+        }
+    }
+
+    fn shared(&self) -> Handle {
+        std::ptr::from_ref(&*self.shared).cast_mut().cast()
+    }
+
+    fn endpoint(&mut self, rank: usize) -> Result<Handle> {
+        if let Some(&endpoint) = self.endpoints.get(&rank) {
+            return Ok(endpoint);
+        }
+        let params = EndpointParams {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: self.addresses[rank].as_ptr(),
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ErrorHandler { cb: Some(on_error), arg: self.shared() },
+            ..EndpointParams::default()
+        };
+        let mut endpoint = null_mut();
+        // SAFETY: the address is one that UCX made.
+        let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
+        self.api.check(status, format_args!("reach rank {rank}"))?;
+        self.endpoints.insert(rank, endpoint);
+        Ok(endpoint)
+    }
+
+    /// For a request on host memory whose end `callback` reports.
+    fn params(&self, flags: u32, callback: Handle) -> RequestParams {
+        RequestParams {
+            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
+                | UCP_OP_ATTR_FIELD_USER_DATA
+                | UCP_OP_ATTR_FIELD_FLAGS
+                | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            flags,
+            cb: callback,
+            user_data: self.shared(),
+            memory_type: UCS_MEMORY_TYPE_HOST,
+            ..RequestParams::default()
+        }
+    }
+
+    /// Reads a pointer that is null, a small negative status, or a request.
+    fn started(&mut self, request: Handle, action: &str) -> Result<Option<Transfer>> {
+        if (isize::from(UCS_ERR_LAST)..=0).contains(&(request as isize)) {
+            return self.api.check(request as Status, action).map(|()| None);
+        }
+        self.under_way += 1;
+        Ok(Some(Transfer(request as usize)))
+    }
+
+    /// What UCX says about an endpoint.
+    fn report(&self, endpoint: Handle) -> Result<String> {
+        let mut text = vec![0u8; 1 << 16];
+        // SAFETY: the stream writes into all of `text` but its last zero, and is closed before that is read.
+        unsafe {
+            let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
+            ensure!(!stream.is_null(), OutOfMemory, "cannot open a stream in memory");
+            (self.api.ucp_ep_print_info)(endpoint, stream);
+            libc::fclose(stream);
+        }
+        let text = CStr::from_bytes_until_nul(&text).map_err(|cause| error!(Internal, "{cause}"))?;
+        Ok(text.to_string_lossy().into_owned())
+    }
+}
+
+/// The "tcp/eth0" in each line like `#  lane[0]:  1:tcp/eth0.0 md[1] -> md[1]/tcp am am_bw#0`.
+fn transports(report: &str) -> Vec<String> {
+    let lanes = report.lines().filter_map(|line| line.split_once("lane[")?.1.split_whitespace().nth(1));
+    let names = lanes.filter_map(|lane| Some(lane.split_once(':')?.1.rsplit_once('.')?.0.to_owned()));
+    names.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+impl Network for Ucx {
+    fn address(&self) -> Vec<u8> {
+        self.address.clone()
+    }
+
+    fn introduce(&mut self, addresses: Vec<Vec<u8>>, sample: usize) -> Result<Vec<String>> {
+        self.addresses = addresses;
+        let endpoint = self.endpoint(sample)?;
+        Ok(transports(&self.report(endpoint)?))
+    }
+
+    unsafe fn send(
+        &mut self,
+        rank: usize,
+        header: &[u8],
+        data: *const u8,
+        len: usize,
+        offer: bool,
+    ) -> Result<Option<Transfer>> {
+        let flags = if offer { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER };
+        let (endpoint, params) = (self.endpoint(rank)?, self.params(flags, on_sent as Handle));
+        // SAFETY: the caller's contract.
+        let request =
+            unsafe { (self.api.ucp_am_send_nbx)(endpoint, 0, header.as_ptr(), header.len(), data, len, &params) };
+        self.started(request, "send")
+    }
+
+    unsafe fn fetch(&mut self, offer: Offer, to: *mut u8, len: usize) -> Result<Option<Transfer>> {
+        self.shared.offers.borrow_mut().remove(&offer.0);
+        let params = self.params(0, on_fetched as Handle);
+        // SAFETY: the caller's contract. UCX keeps an offer until it is fetched or released.
+        let request = unsafe { (self.api.ucp_am_recv_data_nbx)(self.worker, offer.0 as Handle, to, len, &params) };
+        self.started(request, "receive")
+    }
+
+    fn progress(&mut self, mut sink: Sink<'_>) -> bool {
+        self.shared.sink.set((&raw mut sink).cast());
+        // SAFETY: the worker is ours, and the sink is withdrawn before it goes out of scope.
+        let mut moved = unsafe { (self.api.ucp_worker_progress)(self.worker) } > 0;
+        self.shared.sink.set(null_mut());
+        for (request, status) in self.shared.finished.borrow_mut().drain(..) {
+            sink(Event::Over { transfer: Transfer(request as usize), succeeded: status == UCS_OK });
+            // SAFETY: it is over. Until now its address could not become another transfer's.
+            unsafe { (self.api.ucp_request_free)(request) };
+            (self.under_way, moved) = (self.under_way - 1, true);
+        }
+        for broken in self.shared.broken.borrow_mut().drain(..) {
+            let ranks = self.endpoints.iter().filter(|(_, endpoint)| **endpoint == broken);
+            ranks.for_each(|(&rank, _)| sink(Event::Lost(rank)));
+        }
+        moved
+    }
+
+    fn arm(&mut self) -> bool {
+        // SAFETY: the worker is ours.
+        self.shared.finished.borrow().is_empty() && unsafe { (self.api.ucp_worker_arm)(self.worker) } == UCS_OK
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is the worker's, and open for as long as that lives.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+    }
+}
+
+impl Drop for Ucx {
+    fn drop(&mut self) {
+        let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle);
+        // SAFETY: each offer, endpoint and the worker is given up once. Forced closing needs no peer.
+        unsafe {
+            self.shared.offers.take().into_iter().for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
+            for endpoint in std::mem::take(&mut self.endpoints).into_values() {
+                let _ = self.started((self.api.ucp_ep_close_nbx)(endpoint, &params), "close");
+            }
+            // Closing cancels the requests in a few turns. Any that are left go with the worker.
+            for _ in 0..1000 {
+                if !self.progress(&mut |_| {}) && self.under_way == 0 {
+                    break;
+                }
+            }
+            self.shared.offers.take().into_iter().for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
+            (self.api.ucp_worker_destroy)(self.worker);
+        }
+    }
+}
+
+unsafe extern "C" fn on_message(
+    shared: Handle,
+    header: *const u8,
+    header_len: usize,
+    data: *mut u8,
+    len: usize,
+    arrival: &Arrival,
+) -> Status {
+    // SAFETY: `shared` is what we registered, its sink is live if set, and UCX vouches for the lengths.
+    unsafe {
+        let shared = &*shared.cast::<Shared>();
+        let (Some(sink), 1..) = (shared.sink.get().cast::<Sink<'_>>().as_mut(), header_len) else { return UCS_OK };
+        let header = from_raw_parts(header, header_len);
+        if arrival.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
+            shared.offers.borrow_mut().insert(data as usize);
+            sink(Event::Message { header, body: Body::Offered(Offer(data as usize), len) });
+            return UCS_INPROGRESS;
+        }
+        sink(Event::Message { header, body: Body::Bytes(if len == 0 { &[] } else { from_raw_parts(data, len) }) });
+        UCS_OK
+    }
+}
+
+unsafe extern "C" fn on_sent(request: Handle, status: Status, shared: Handle) {
+    // SAFETY: `shared` is what we passed.
+    unsafe { &*shared.cast::<Shared>() }.finished.borrow_mut().push((request, status));
+}
+
+unsafe extern "C" fn on_fetched(request: Handle, status: Status, _len: usize, shared: Handle) {
+    // SAFETY: the same contract.
+    unsafe { on_sent(request, status, shared) }
+}
+
+unsafe extern "C" fn on_error(shared: Handle, endpoint: Handle, _status: Status) {
+    // SAFETY: `shared` is what we passed.
+    unsafe { &*shared.cast::<Shared>() }.broken.borrow_mut().push(endpoint);
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn transports_are_read_from_an_endpoint_report() {
+        let report = "#  peer: a\n#  lane[0]:  3:rc_mlx5/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[255] am am_bw#0\n\
+                      #  lane[1]:  1:tcp/eth0.7.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0\n";
+        assert_eq!(super::transports(report), ["rc_mlx5/mlx5_0:1", "tcp/eth0.7"]);
+    }
+}

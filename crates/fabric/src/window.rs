@@ -1,0 +1,108 @@
+//! Memory of the same length on every rank, which all ranks can put to, get from and update.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use allfold_base::{Result, ensure, error};
+use allfold_boot::{Group, agree, share_descriptors};
+
+use crate::{Atomic, Mapping, Net, Target, anonymous_file};
+
+/// Each rank's part starts on such a boundary, which is that of a huge page.
+const ALIGNMENT: usize = 2 << 20;
+
+/// One operation on a window of another node.
+#[derive(Clone, Copy, Debug)]
+pub enum Access {
+    /// Writes bytes there.
+    Put {
+        /// The first byte.
+        from: *const u8,
+        /// How many.
+        len: usize,
+        /// Whether they may be read until [`Net::has_read_sources`].
+        lend: bool,
+    },
+    /// Reads bytes from there.
+    Get(Target),
+    /// Updates a word there.
+    Atomic {
+        /// How.
+        atomic: Atomic,
+        /// Where its old value goes, if that is wanted.
+        old: Option<*mut u8>,
+    },
+}
+
+/// One rank's view of a window. It costs only what is touched, and starts as zeros.
+///
+/// The parts of this node's ranks are plain memory. Accesses to another rank's are applied there in
+/// the order in which they were started.
+pub struct Window {
+    memory: Arc<Mapping>,
+    file: OwnedFd,
+    len: usize,
+    /// By rank: the start of its part, or 0 if that is on another node.
+    starts: Box<[usize]>,
+    rank: usize,
+    remote: Option<(Arc<Net>, u32)>,
+}
+
+impl Window {
+    /// Every rank of `group` calls this with the same `len`. `net` is that of the group's channels,
+    /// which keep the memory until they close.
+    pub fn new(group: &dyn Group, net: Option<&Arc<Net>>, len: usize) -> Result<Self> {
+        let (topology, lengths) = (group.topology(), agree(group, Ok(len))?);
+        if let Some(other) = lengths.iter().position(|&other| other != lengths[0]) {
+            let (first, theirs) = (lengths[0], lengths[other]);
+            return Err(error!(Mismatch, "rank 0 asks for {first} bytes, but rank {other} for {theirs}").with_rank(other));
+        }
+        ensure!(len < 1 << 47, OutOfMemory, "no address space holds {len} bytes");
+        let stride = len.max(1).next_multiple_of(ALIGNMENT);
+        let whole = stride * topology.local_size();
+        let [file] = share_descriptors(group, || Ok([anonymous_file("allfold-window", whole)?]))?;
+        let memory = Mapping::aligned(&file, whole, ALIGNMENT).map(Arc::new);
+        let own = stride * topology.local_rank();
+        let remote = net.zip(memory.as_ref().ok()).map(|(net, memory)| (net.clone(), net.expose(memory.clone(), own, len)));
+        agree(group, memory.as_ref().map(drop).map_err(Clone::clone))?;
+        let memory = memory?;
+        let start = |rank| topology.local_index(rank).map_or(0, |local| memory.at(local * stride) as usize);
+        let starts = (0..topology.size()).map(start).collect();
+        Ok(Self { memory, file, len, starts, rank: topology.rank(), remote })
+    }
+
+    /// Bytes in each rank's part.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// The start of the part of `rank`, if there is such a rank on this node.
+    #[inline]
+    pub fn local(&self, rank: usize) -> Option<*mut u8> {
+        self.starts.get(rank).filter(|&&start| start != 0).map(|&start| start as *mut u8)
+    }
+
+    /// The start of this rank's part.
+    #[inline]
+    pub fn own(&self) -> *mut u8 {
+        self.starts[self.rank] as *mut u8
+    }
+
+    /// The file and the offset at which this rank's part can be mapped a second time.
+    pub fn backing(&self) -> (BorrowedFd<'_>, usize) {
+        (self.file.as_fd(), self.own() as usize - self.memory.at(0) as usize)
+    }
+
+    /// Starts as much of `access` as there is room for, at `offset` in the part of `rank`, which is
+    /// on another node. Says how many bytes that covers, and at how many [`Net::answers`] what it
+    /// reads will have come.
+    ///
+    /// # Safety
+    /// The access's memory stays valid until it is over, or until [`Net::close`].
+    pub unsafe fn start(&self, rank: usize, offset: usize, access: Access) -> Option<(usize, u64)> {
+        let (net, number) = self.remote.as_ref()?;
+        // SAFETY: the caller's contract.
+        unsafe { net.access(rank, *number, offset, access) }
+    }
+}
