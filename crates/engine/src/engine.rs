@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use allfold_base::{Error, Result, Settings};
 use allfold_boot::{Job, Regroup, Topology, agree, at_exit};
-use allfold_fabric::{Channels, Net, Node};
+use allfold_fabric::{Channels, Lending, Net, Node};
 
 use crate::backoff::Backoff;
 use crate::queue::{Queue, Ticket};
@@ -110,15 +110,21 @@ impl Engine {
     pub unsafe fn run(&self, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<()> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut pending = queue.admit(order, plan);
-        let mut backoff = Backoff::new(self.topology.is_crowded());
+        let mut pending = queue.admit(order, plan, Lending::IfFaster);
+        let (mut backoff, mut turns) = (Backoff::new(self.topology.is_crowded()), 0u32);
         // With nothing else to drive, a short wait need not go through the queue.
         while queue.pending.is_empty() {
+            // Waking peers takes a fence, which would keep us from their answer until our message is out.
+            turns = turns.wrapping_add(1);
+            if turns.is_multiple_of(16) {
+                queue.channels.notify();
+            }
             // SAFETY: the caller's contract.
             match unsafe { queue.advance(&mut pending) } {
                 Err(fault) => return Err(self.give_up(&mut queue, fault)),
                 Ok(_) if pending.task.is_finished() => {
                     queue.retire(pending);
+                    queue.channels.notify();
                     return Ok(());
                 }
                 Ok(true) => backoff.reset(),
@@ -128,6 +134,7 @@ impl Engine {
             }
         }
         let ticket = pending.ticket;
+        queue.channels.notify();
         queue.pending.push(pending);
         drop(queue);
         self.wait(ticket, backoff)
@@ -140,10 +147,11 @@ impl Engine {
     pub unsafe fn start(self: &Arc<Self>, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<Request> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut pending = queue.admit(order, plan);
+        let mut pending = queue.admit(order, plan, Lending::Gladly);
         let ticket = pending.ticket;
         // SAFETY: the caller's contract.
         unsafe { queue.advance(&mut pending) }.map_err(|fault| self.give_up(&mut queue, fault))?;
+        queue.channels.notify();
         if queue.is_due(ticket) && pending.task.is_finished() {
             queue.retire(pending);
             return Ok(Request { pending: None, stalled: None });

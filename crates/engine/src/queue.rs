@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_fabric::{Channels, Node};
+use allfold_fabric::{Channels, Lending, Node};
 
 use crate::task::{Fault, Task};
 use crate::trace::{self, Trace};
@@ -103,7 +103,7 @@ impl Queue {
 
     /// Numbers an operation and makes it ready to run.
     #[inline]
-    pub(crate) fn admit(&mut self, order: &Order, plan: impl FnOnce() -> Schedule) -> Pending {
+    pub(crate) fn admit(&mut self, order: &Order, plan: impl FnOnce() -> Schedule, lending: Lending) -> Pending {
         let (signature, key) = (&order.signature, order.key());
         let cached = key.and_then(|key| {
             let mut ways = self.cache[key.set()].iter_mut();
@@ -128,12 +128,13 @@ impl Queue {
         } else {
             signature.pair_label()
         };
-        task.prepare(label, order.input, order.output);
+        task.prepare(label, order.input, order.output, lending);
         let admitted = if self.trace.is_some() { trace::now() } else { Duration::ZERO };
         Pending { ticket: Ticket { line, number }, task, key, begun: false, admitted }
     }
 
-    /// Gives an operation that is not in the queue one turn, and says whether it moved.
+    /// Gives an operation that is not in the queue one turn, and says whether it moved. Peers that
+    /// sleep hear of it at the next [`Channels::notify`].
     ///
     /// # Safety
     /// Its buffers are as its schedule takes them to be.
@@ -147,9 +148,7 @@ impl Queue {
             pending.begun = true;
         }
         // SAFETY: the caller's contract.
-        let moved = unsafe { pending.task.advance(&mut self.channels) };
-        self.channels.notify();
-        moved
+        unsafe { pending.task.advance(&mut self.channels) }
     }
 
     /// Records that an operation has finished, and keeps its task for the next like it.
@@ -185,6 +184,7 @@ impl Queue {
             }
         }
         self.pending = pending;
+        self.channels.notify();
         outcome
     }
 

@@ -2,7 +2,7 @@
 
 use allfold_base::reduce::{self, Reducer};
 use allfold_base::{Error, Result, error};
-use allfold_fabric::{Arrival, Audience, Channels, Label, Port, Target};
+use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target};
 
 use crate::{Action, Buffer, Lane, Operand, Place, Schedule, Signature, Step};
 
@@ -84,7 +84,8 @@ struct Cursor {
 
 pub(crate) struct Task {
     pub signature: Signature,
-    pub label: Label,
+    label: Label,
+    lending: Lending,
     steps: Vec<Cursor>,
     /// Where each round ends in `steps`.
     ends: Vec<usize>,
@@ -146,13 +147,13 @@ impl Task {
         let scratch =
             [(schedule.scratch << shift(false)).next_multiple_of(64), schedule.partials << shift(true)];
         let bases = Bases([std::ptr::null_mut(); 4]);
-        Self { signature, label: Label::default(), steps, ends, round: 0, first: 0, bases, scratch }
+        Self { signature, label: Label::default(), lending: Lending::Never, steps, ends, round: 0, first: 0, bases, scratch }
     }
 
     /// Makes a new or finished task ready to run.
     #[inline]
-    pub(crate) fn prepare(&mut self, label: Label, input: *const u8, output: *mut u8) {
-        (self.label, self.round, self.first) = (label, 0, 0);
+    pub(crate) fn prepare(&mut self, label: Label, input: *const u8, output: *mut u8, lending: Lending) {
+        (self.label, self.lending, self.round, self.first) = (label, lending, 0, 0);
         (self.bases.0[Buffer::Input as usize], self.bases.0[Buffer::Output as usize]) =
             (input.cast_mut(), output);
         for step in &mut self.steps {
@@ -196,7 +197,7 @@ impl Task {
                     label.0[0] = step.count as u64;
                 }
                 // SAFETY: the caller's contract.
-                moved |= unsafe { self.steps[index].take_turn(limit, &label, &self.bases, channels) }?;
+                moved |= unsafe { self.steps[index].take_turn(limit, &label, self.lending, &self.bases, channels) }?;
             }
             self.first += usize::from(index == self.first && self.steps[index].finished);
         }
@@ -231,6 +232,7 @@ impl Cursor {
         &mut self,
         limit: usize,
         label: &Label,
+        lending: Lending,
         bases: &Bases,
         channels: &mut Channels,
     ) -> Result<bool, Fault> {
@@ -246,7 +248,7 @@ impl Cursor {
                     let mut moved = false;
                     if !*sent {
                         let (data, len) = (bases.at(from, done), allowed << from.shift);
-                        let Some(len) = channels.send(audience, label, data, len, *may_lend) else {
+                        let Some(len) = channels.send(audience, label, data, len, if *may_lend { lending } else { Lending::Never }) else {
                             return Ok(false);
                         };
                         self.done += len >> from.shift;

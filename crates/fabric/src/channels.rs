@@ -7,7 +7,7 @@ use allfold_boot::{Group, Topology};
 
 use crate::message::LANES;
 use crate::shm::Rings;
-use crate::{Arrival, Label, Lane, Net, Node, Target};
+use crate::{Arrival, Label, Lane, Lending, Net, Node, Target};
 
 /// This rank's end of the two channels that it has with one peer on one lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,19 +73,19 @@ impl Channels {
 
     /// Sends as many of `len` bytes as can go now, and says how many; `None` if no message went.
     ///
-    /// Unless all go, a multiple of 32 do. With `may_lend` they may be read at any time until
+    /// Unless all go, a multiple of 32 do. If `lending` allows, they may be read at any time until
     /// [`is_repaid`](Self::is_repaid).
     ///
     /// # Safety
     /// `data` is readable for `len` bytes. If lent, they stay so and unchanged until they are
     /// repaid, or until [`Node::fail`] and [`Net::close`].
     #[inline]
-    pub unsafe fn send(&mut self, to: &Audience, label: &Label, data: *const u8, len: usize, may_lend: bool) -> Option<usize> {
+    pub unsafe fn send(&mut self, to: &Audience, label: &Label, data: *const u8, len: usize, lending: Lending) -> Option<usize> {
         if let Some(stream) = to.far {
             // SAFETY: the caller's contract.
-            return unsafe { self.far().send(stream, label, data, len, may_lend) };
+            return unsafe { self.far().send(stream, label, data, len, lending != Lending::Never) };
         }
-        let lend = may_lend && self.rings.prefers_loan(&to.near, len);
+        let lend = lending == Lending::Gladly && self.rings.prefers_loan(&to.near, len);
         let len = self.rings.room(&to.near, len, lend)?;
         // SAFETY: there is room, and the rest is the caller's contract.
         unsafe { self.rings.send(&to.near, label, data, len, lend) };

@@ -17,7 +17,7 @@ mod window;
 pub use atomic::{Atomic, Update, copy_whole};
 pub use channels::{Audience, Channels, Port};
 pub use mapping::{Mapping, anonymous_file};
-pub use message::{Arrival, Label, Lane, Target};
+pub use message::{Arrival, Label, Lane, Lending, Target};
 pub use net::{Net, rdma_ports, ucx_version};
 pub use shm::{HISTORY, Identity, Node, Presence, Region, Standing};
 pub use window::{Access, Window};

@@ -20,6 +20,17 @@ pub enum Lane {
 
 pub(crate) const LANES: usize = 3;
 
+/// Whether a transport may read a sender's bytes after the send has returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lending {
+    /// No: they are about to change.
+    Never,
+    /// If that is faster. The sender waits for them to go.
+    IfFaster,
+    /// Gladly: the sender has other work, and a receiver need not wait for it to come back.
+    Gladly,
+}
+
 /// Where a receiver wants the rest of a stream, so that a transport can save a copy.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {

@@ -85,6 +85,8 @@ unsafe fn zip<A: Pod, B: Pod>(a: *const A, b: *const A, out: *mut B, count: usiz
     // SAFETY: every index is below `count`, and no access assumes alignment.
     unsafe {
         for at in (0..whole).step_by(LANES) {
+            // Without this the compiler vectorises across iterations, with gathers, 10 times slower.
+            std::arch::asm!("", options(nomem, nostack, preserves_flags));
             let a = a.add(at).cast::<[A; LANES]>().read_unaligned();
             let b = b.add(at).cast::<[A; LANES]>().read_unaligned();
             let mut results = [B::zeroed(); LANES];

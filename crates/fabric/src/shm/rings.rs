@@ -32,8 +32,8 @@ const HEADER: usize = size_of::<Cell>();
 const LOAN: u32 = 1 << 31;
 /// The most chunks that one channel holds. More would only push the first out of cache.
 const WINDOW: usize = 8;
-/// Below this a system call costs more than a second copy.
-const SHORTEST_LOAN: usize = 64 << 10;
+/// The kernel's one copy is no faster than our two, so what a channel can hold is not lent.
+const SHORTEST_LOAN: usize = 256 << 10;
 const LONGEST_LOAN: usize = 1 << 30;
 /// Bytes of a loan that are read at once: into place, and into a buffer that should stay in cache.
 const PLACED_PIECE: usize = 4 << 20;
