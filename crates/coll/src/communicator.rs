@@ -32,8 +32,7 @@ impl Communicator {
         let near =
             if topology.node_count() == 1 && topology.is_crowded() { Link::CROWDED } else { Link::MEMORY };
         let far = if engine.has_rdma() { Link::RDMA } else { Link::TCP };
-        let site =
-            Site::new(topology.nodes().to_vec(), near, far, settings.reduce_order == ReduceOrder::Any);
+        let site = Site::new(topology.nodes().to_vec(), near, far, settings.reduce_order == ReduceOrder::Any);
         Ok(Self { rank: topology.rank(), engine, site, regroup })
     }
 

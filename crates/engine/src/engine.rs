@@ -9,7 +9,7 @@ use allfold_boot::{Job, Regroup, Topology, agree, at_exit};
 use allfold_fabric::{Channels, Lending, Net, Node};
 
 use crate::backoff::Backoff;
-use crate::queue::{Queue, Ticket};
+use crate::queue::{Attempt, Pending, Queue, Ticket};
 use crate::stall::{Inquiry, explain};
 use crate::task::Fault;
 use crate::trace::Trace;
@@ -110,8 +110,28 @@ impl Engine {
     pub unsafe fn run(&self, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<()> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut pending = queue.admit(order, plan, Lending::IfFaster);
-        let (mut backoff, mut turns) = (Backoff::new(self.topology.is_crowded()), 0u32);
+        let mut backoff = Backoff::new(self.topology.is_crowded());
+        // SAFETY: the caller's contract.
+        unsafe {
+            let pending = match queue.cut_short(order, || backoff.spin()) {
+                Attempt::Finished => return Ok(()),
+                Attempt::Begun(pending) => pending,
+                Attempt::NotBegun => queue.admit(order, plan, Lending::IfFaster),
+            };
+            self.see_through(queue, pending, backoff)
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[inline(never)]
+    unsafe fn see_through(
+        &self,
+        mut queue: MutexGuard<'_, Queue>,
+        mut pending: Pending,
+        mut backoff: Backoff,
+    ) -> Result<()> {
+        let mut turns = 0u32;
         // With nothing else to drive, a short wait need not go through the queue.
         while queue.pending.is_empty() {
             // Waking peers takes a fence, which would keep us from their answer until our message is out.
@@ -226,13 +246,23 @@ impl Engine {
     }
 
     fn wait(&self, ticket: Ticket, backoff: Backoff) -> Result<()> {
-        self.wait_loop(backoff, Duration::MAX, || self.poll(ticket), |inquiry, waited| self.inquire(inquiry, ticket, waited))
+        self.wait_loop(
+            backoff,
+            Duration::MAX,
+            || self.poll(ticket),
+            |inquiry, waited| self.inquire(inquiry, ticket, waited),
+        )
     }
 
     /// Waits until `is_ready`, which may be by a plain store of another rank, and drives all requests
     /// meanwhile. Messages say that this happened in `call`, and that it is up to `awaited`.
     #[inline]
-    pub fn wait_until(&self, call: &str, awaited: Option<usize>, mut is_ready: impl FnMut() -> bool) -> Result<()> {
+    pub fn wait_until(
+        &self,
+        call: &str,
+        awaited: Option<usize>,
+        mut is_ready: impl FnMut() -> bool,
+    ) -> Result<()> {
         let mut backoff = Backoff::new(self.topology.is_crowded());
         while !is_ready() {
             if !self.poll_network() && !backoff.spin() {
@@ -243,7 +273,13 @@ impl Engine {
     }
 
     #[cold]
-    fn wait_long(&self, call: &str, awaited: Option<usize>, backoff: Backoff, is_ready: &mut dyn FnMut() -> bool) -> Result<()> {
+    fn wait_long(
+        &self,
+        call: &str,
+        awaited: Option<usize>,
+        backoff: Backoff,
+        is_ready: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
         let poll = || {
             // Other traffic is no reason to think that this wait will end.
             self.poll_network();
@@ -257,7 +293,8 @@ impl Engine {
             true => inquiry.about_wait(self, call, awaited, waited),
             false => Ok(()),
         };
-        self.wait_loop(backoff, LONGEST_NAP, poll, inquire).map_err(|cause| self.give_up(&mut self.queue(), cause.into()))
+        self.wait_loop(backoff, LONGEST_NAP, poll, inquire)
+            .map_err(|cause| self.give_up(&mut self.queue(), cause.into()))
     }
 
     /// The one wait loop. `poll` says whether the wait is over and whether anything moved, and
@@ -335,7 +372,8 @@ impl Request {
             (true, _) => (self.pending, self.stalled) = (None, None),
             (_, true) => self.stalled = None,
             _ => {
-                let (since, inquiry) = &mut **self.stalled.get_or_insert_with(|| Box::new((Instant::now(), Inquiry::default())));
+                let (since, inquiry) =
+                    &mut **self.stalled.get_or_insert_with(|| Box::new((Instant::now(), Inquiry::default())));
                 engine.inquire(inquiry, *ticket, since.elapsed())?;
             }
         }

@@ -11,6 +11,7 @@ mod engine;
 mod health;
 mod queue;
 mod schedule;
+mod shortcut;
 mod signature;
 mod stall;
 mod task;

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_fabric::{Channels, Lending, Node};
+use allfold_fabric::{Channels, Label, Lending, Node};
 
-use crate::task::{Fault, Task};
+use crate::shortcut::Shortcut;
+use crate::task::{Bases, Fault, Task};
 use crate::trace::{self, Trace};
 use crate::{Operation, Schedule, Signature};
 
@@ -70,6 +71,18 @@ pub(crate) struct Pending {
     admitted: Duration,
 }
 
+/// How far a shortcut has got.
+pub(crate) enum Attempt {
+    NotBegun,
+    Begun(Pending),
+    Finished,
+}
+
+#[inline(always)]
+fn shortcut_in(way: &Way) -> Option<&Shortcut> {
+    way.as_ref()?.1.shortcut.as_ref()
+}
+
 pub(crate) struct Queue {
     pub channels: Channels,
     pub pending: Vec<Pending>,
@@ -101,9 +114,38 @@ impl Queue {
         }
     }
 
+    /// The ticket and the label of the next operation with this signature.
+    #[inline(always)]
+    fn next(&self, signature: &Signature) -> (Ticket, Label) {
+        let line = match signature.operation {
+            Operation::Send => 1 + 2 * signature.root,
+            Operation::Receive => 2 + 2 * signature.root,
+            _ => COLLECTIVES,
+        };
+        let number = self.lines[line][0] + 1;
+        let label =
+            if line == COLLECTIVES { signature.label(number, self.digest) } else { signature.pair_label() };
+        (Ticket { line, number }, label)
+    }
+
+    /// Takes what [`next`](Self::next) has offered.
+    #[inline(always)]
+    fn issue(&mut self, signature: &Signature, ticket: Ticket, label: Label) {
+        self.lines[ticket.line][0] = ticket.number;
+        if ticket.line == COLLECTIVES {
+            self.digest = signature.digest(self.digest);
+            self.node.own().begin(ticket.number, label);
+        }
+    }
+
     /// Numbers an operation and makes it ready to run.
-    #[inline]
-    pub(crate) fn admit(&mut self, order: &Order, plan: impl FnOnce() -> Schedule, lending: Lending) -> Pending {
+    #[inline(never)]
+    pub(crate) fn admit(
+        &mut self,
+        order: &Order,
+        plan: impl FnOnce() -> Schedule,
+        lending: Lending,
+    ) -> Pending {
         let (signature, key) = (&order.signature, order.key());
         let cached = key.and_then(|key| {
             let mut ways = self.cache[key.set()].iter_mut();
@@ -113,24 +155,57 @@ impl Queue {
             Some((_, task)) => task,
             None => Box::new(Task::new(*signature, plan(), &self.channels, self.ranks)),
         };
-        let line = match signature.operation {
-            Operation::Send => 1 + 2 * signature.root,
-            Operation::Receive => 2 + 2 * signature.root,
-            _ => COLLECTIVES,
-        };
-        self.lines[line][0] += 1;
-        let number = self.lines[line][0];
-        let label = if line == COLLECTIVES {
-            let label = signature.label(number, self.digest);
-            self.digest = signature.digest(self.digest);
-            self.node.own().begin(number, label);
-            label
-        } else {
-            signature.pair_label()
-        };
+        let (ticket, label) = self.next(signature);
+        self.issue(signature, ticket, label);
         task.prepare(label, order.input, order.output, lending);
         let admitted = if self.trace.is_some() { trace::now() } else { Duration::ZERO };
-        Pending { ticket: Ticket { line, number }, task, key, begun: false, admitted }
+        Pending { ticket, task, key, begun: false, admitted }
+    }
+
+    /// Carries out `order` by its [shortcut](crate::shortcut), waiting for as long as `spin` is true.
+    ///
+    /// # Safety
+    /// Its buffers are as its schedule takes them to be.
+    #[inline(always)]
+    pub(crate) unsafe fn cut_short(&mut self, order: &Order, spin: impl FnMut() -> bool) -> Attempt {
+        let Some(key) = order.key().filter(|_| self.pending.is_empty() && self.trace.is_none()) else {
+            return Attempt::NotBegun;
+        };
+        let Some(way) =
+            self.cache[key.set()].iter().position(|way| way.as_ref().is_some_and(|(other, _)| *other == key))
+        else {
+            return Attempt::NotBegun;
+        };
+        let ((ticket, label), bases) = (self.next(&order.signature), Bases::new(order.input, order.output));
+        // SAFETY: the caller's contract.
+        if !shortcut_in(&self.cache[key.set()][way])
+            .is_some_and(|shortcut| unsafe { shortcut.send(&label, &bases, &mut self.channels) })
+        {
+            return Attempt::NotBegun;
+        }
+        self.issue(&order.signature, ticket, label);
+        self.channels.notify();
+        let way = &mut self.cache[key.set()][way];
+        // SAFETY: the caller's contract.
+        if shortcut_in(way)
+            .is_some_and(|shortcut| unsafe { shortcut.finish(&label, &bases, &mut self.channels, spin) })
+        {
+            self.close(ticket);
+            self.channels.notify();
+            return Attempt::Finished;
+        }
+        let (_, mut task) = way.take().expect("it has just been found");
+        task.prepare(label, order.input, order.output, Lending::Never);
+        task.skip_sends();
+        Attempt::Begun(Pending { ticket, task, key: Some(key), begun: false, admitted: Duration::ZERO })
+    }
+
+    #[inline(always)]
+    fn close(&mut self, ticket: Ticket) {
+        self.lines[ticket.line][1] = ticket.number;
+        if ticket.line == COLLECTIVES {
+            self.node.own().finish(ticket.number);
+        }
     }
 
     /// Gives an operation that is not in the queue one turn, and says whether it moved. Peers that
@@ -154,10 +229,7 @@ impl Queue {
     /// Records that an operation has finished, and keeps its task for the next like it.
     #[inline]
     pub(crate) fn retire(&mut self, Pending { ticket, task, key, admitted, .. }: Pending) {
-        self.lines[ticket.line][1] = ticket.number;
-        if ticket.line == COLLECTIVES {
-            self.node.own().finish(ticket.number);
-        }
+        self.close(ticket);
         if let Some(trace) = &mut self.trace {
             trace.record(task.signature, ticket.number, admitted);
         }

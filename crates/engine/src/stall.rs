@@ -49,7 +49,13 @@ impl Inquiry {
     }
 
     /// Fails if the operation of `ticket`, for which nothing has moved for `waited`, never will.
-    pub(crate) fn about_operation(&mut self, engine: &Engine, queue: &mut Queue, ticket: Ticket, waited: Duration) -> Result<()> {
+    pub(crate) fn about_operation(
+        &mut self,
+        engine: &Engine,
+        queue: &mut Queue,
+        ticket: Ticket,
+        waited: Duration,
+    ) -> Result<()> {
         let Some((index, number)) = queue.head_of(ticket) else { return Ok(()) };
         let (task, topology) = (&queue.pending[index].task, engine.topology());
         let call = name_call(number, &task.signature);
@@ -60,24 +66,44 @@ impl Inquiry {
         let own = topology.rank();
         let to_itself = |signature: &Signature| signature.operation.is_pairwise() && signature.root == own;
         let other_half = |other: &Signature| to_itself(other) && other.operation != task.signature.operation;
-        if to_itself(&task.signature) && !queue.pending.iter().any(|other| other_half(&other.task.signature)) {
-            return Err(error!(InvalidUsage, "rank {own} waits for itself in {call}: start both halves together"));
+        if to_itself(&task.signature) && !queue.pending.iter().any(|other| other_half(&other.task.signature))
+        {
+            return Err(error!(
+                InvalidUsage,
+                "rank {own} waits for itself in {call}: start both halves together"
+            ));
         }
         // A rank of this node that has not even begun a collective is the likelier cause.
-        let neighbours = topology.local_ranks().iter().enumerate().filter(|_| !task.signature.operation.is_pairwise());
-        let absent = neighbours.filter(|(local, _)| engine.node.presence(*local).calls() < number).map(|(_, &rank)| rank);
+        let neighbours =
+            topology.local_ranks().iter().enumerate().filter(|_| !task.signature.operation.is_pairwise());
+        let absent = neighbours
+            .filter(|(local, _)| engine.node.presence(*local).calls() < number)
+            .map(|(_, &rank)| rank);
         let awaited = [&senders[..], &receivers].concat();
         let late = [absent.collect(), senders, receivers].into_iter().find(|ranks| !ranks.is_empty());
         self.judge(engine, &call, &awaited, &late.unwrap_or_default(), waited)
     }
 
     /// Fails if a wait in `call`, which only `awaited` can end if that is given, never will.
-    pub(crate) fn about_wait(&mut self, engine: &Engine, call: &str, awaited: Option<usize>, waited: Duration) -> Result<()> {
+    pub(crate) fn about_wait(
+        &mut self,
+        engine: &Engine,
+        call: &str,
+        awaited: Option<usize>,
+        waited: Duration,
+    ) -> Result<()> {
         self.judge(engine, call, awaited.as_slice(), awaited.as_slice(), waited)
     }
 
     /// The call needs all of `awaited`, and is held up by `late`.
-    fn judge(&mut self, engine: &Engine, call: &str, awaited: &[usize], late: &[usize], waited: Duration) -> Result<()> {
+    fn judge(
+        &mut self,
+        engine: &Engine,
+        call: &str,
+        awaited: &[usize],
+        late: &[usize],
+        waited: Duration,
+    ) -> Result<()> {
         self.next = waited + (4 * waited).min(LONGEST_INTERVAL);
         let (topology, own) = (engine.topology(), engine.topology().rank());
         if let Some(&rank) = awaited.iter().find(|rank| self.gone.contains(rank)) {
@@ -91,9 +117,12 @@ impl Inquiry {
             Some(local) => engine.node.presence(local).blamed(),
             None => engine.net.as_ref()?.standing(rank)?.blamed,
         };
-        let culprit = |&rank: &usize| behind(rank).filter(|&other| other != own && other < topology.size()).unwrap_or(rank);
+        let culprit = |&rank: &usize| {
+            behind(rank).filter(|&other| other != own && other < topology.size()).unwrap_or(rank)
+        };
         let culprits: BTreeSet<usize> = late.iter().map(culprit).collect();
-        let whom = if culprits.is_empty() { "another rank".into() } else { name_ranks(culprits.iter().copied()) };
+        let whom =
+            if culprits.is_empty() { "another rank".into() } else { name_ranks(culprits.iter().copied()) };
         let wait = |seconds: f64| format!("rank {own} has waited {seconds} s for {whom} in {call}");
         if let Some(limit) = engine.timeout.filter(|&limit| waited >= limit) {
             let cause = error!(Timeout, "{} (ALLFOLD_TIMEOUT)", wait(limit.as_secs_f64()));
@@ -104,13 +133,18 @@ impl Inquiry {
             tracing::warn!(target: "allfold", "{}", wait(waited.as_secs() as f64));
         }
         let note = format!("for {whom} in {call}, for {:.1} s", waited.as_secs_f64());
-        self.complained.get_or_insert_with(|| engine.node.clone()).own().complain(culprits.first().copied(), &note);
+        self.complained
+            .get_or_insert_with(|| engine.node.clone())
+            .own()
+            .complain(culprits.first().copied(), &note);
         if let Some(net) = &engine.net
             && waited >= self.last_query + (waited / 8).clamp(QUERY_INTERVAL, Duration::from_secs(1))
         {
             self.last_query = waited;
-            let far: BTreeSet<usize> = awaited.iter().copied().filter(|&rank| topology.local_index(rank).is_none()).collect();
-            let (first, rest): (Vec<usize>, Vec<usize>) = far.into_iter().partition(|rank| late.contains(rank));
+            let far: BTreeSet<usize> =
+                awaited.iter().copied().filter(|&rank| topology.local_index(rank).is_none()).collect();
+            let (first, rest): (Vec<usize>, Vec<usize>) =
+                far.into_iter().partition(|rank| late.contains(rank));
             first.into_iter().chain(rest).take(QUERIES).for_each(|rank| net.query(rank));
         }
         Ok(())
@@ -171,7 +205,10 @@ pub(crate) fn explain(engine: &Engine, queue: &Queue, &Clash { rank, seen, expec
     if let Some(net) = engine.net.as_ref().filter(|_| engine.topology().local_index(rank).is_none()) {
         let asked = Instant::now();
         net.query(rank);
-        while net.standing(rank).is_none() && !engine.node.has_failed() && asked.elapsed() < 2 * LONGEST_INTERVAL {
+        while net.standing(rank).is_none()
+            && !engine.node.has_failed()
+            && asked.elapsed() < 2 * LONGEST_INTERVAL
+        {
             net.poll();
             std::thread::yield_now();
         }

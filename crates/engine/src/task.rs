@@ -4,6 +4,7 @@ use allfold_base::reduce::{self, Reducer};
 use allfold_base::{Error, Result, error};
 use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target};
 
+use crate::shortcut::{MOST_AWAITED, Origin, Shortcut};
 use crate::{Action, Buffer, Lane, Operand, Place, Schedule, Signature, Step};
 
 /// Bytes that a step with no channel handles before the others get their turn.
@@ -35,7 +36,7 @@ fn clash(rank: usize, seen: Label, expected: &Label) -> Fault {
 
 /// A [`Place`] in bytes.
 #[derive(Clone, Copy)]
-struct Spot {
+pub(crate) struct Spot {
     buffer: Buffer,
     offset: usize,
     /// The base-2 logarithm of an element's size.
@@ -44,11 +45,16 @@ struct Spot {
 
 /// The start of each [`Buffer`].
 #[derive(Clone, Copy)]
-struct Bases([*mut u8; 4]);
+pub(crate) struct Bases([*mut u8; 4]);
 
 impl Bases {
     #[inline]
-    fn at(&self, spot: &Spot, element: usize) -> *mut u8 {
+    pub(crate) fn new(input: *const u8, output: *mut u8) -> Self {
+        Self([input.cast_mut(), output, std::ptr::null_mut(), std::ptr::null_mut()])
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, spot: &Spot, element: usize) -> *mut u8 {
         self.0[spot.buffer as usize].wrapping_add(spot.offset + (element << spot.shift))
     }
 }
@@ -68,7 +74,7 @@ struct Reduction {
 }
 
 enum Work {
-    Send { from: Spot, ranks: Vec<usize>, audience: Audience, may_lend: bool, sent: bool },
+    Send { from: Spot, ranks: Vec<usize>, lane: Lane, audience: Audience, may_lend: bool, sent: bool },
     Receive { rank: usize, port: Port, to: Spot },
     Copy { from: Spot, to: Spot },
     Reduce(Reduction),
@@ -86,6 +92,7 @@ pub(crate) struct Task {
     pub signature: Signature,
     label: Label,
     lending: Lending,
+    pub shortcut: Option<Shortcut>,
     steps: Vec<Cursor>,
     /// Where each round ends in `steps`.
     ends: Vec<usize>,
@@ -117,7 +124,7 @@ impl Task {
         let work = |action| match action {
             Action::Send { from, to, lane } => {
                 let audience = channels.audience(&to, lane);
-                Work::Send { from: spot(from), ranks: to, audience, may_lend: true, sent: false }
+                Work::Send { from: spot(from), ranks: to, lane, audience, may_lend: true, sent: false }
             }
             Action::Receive { from, to, lane } => {
                 Work::Receive { rank: from, port: channels.port(from, lane), to: spot(to) }
@@ -147,17 +154,36 @@ impl Task {
         let scratch =
             [(schedule.scratch << shift(false)).next_multiple_of(64), schedule.partials << shift(true)];
         let bases = Bases([std::ptr::null_mut(); 4]);
-        Self { signature, label: Label::default(), lending: Lending::Never, steps, ends, round: 0, first: 0, bases, scratch }
+        let simple = ends.len() == 1 && scratch == [0; 2] && !signature.operation.counts_each_message();
+        let shortcut = simple.then(|| shortcut(&steps, channels)).flatten();
+        Self {
+            signature,
+            shortcut,
+            label: Label::default(),
+            lending: Lending::Never,
+            steps,
+            ends,
+            round: 0,
+            first: 0,
+            bases,
+            scratch,
+        }
     }
 
     /// Makes a new or finished task ready to run.
     #[inline]
     pub(crate) fn prepare(&mut self, label: Label, input: *const u8, output: *mut u8, lending: Lending) {
         (self.label, self.lending, self.round, self.first) = (label, lending, 0, 0);
-        (self.bases.0[Buffer::Input as usize], self.bases.0[Buffer::Output as usize]) =
-            (input.cast_mut(), output);
+        self.bases = Bases::new(input, output);
         for step in &mut self.steps {
             (step.done, step.finished) = (0, false);
+        }
+    }
+
+    /// Records that the shortcut has done the sending.
+    pub(crate) fn skip_sends(&mut self) {
+        for step in self.steps.iter_mut().filter(|step| matches!(step.work, Work::Send { .. })) {
+            (step.done, step.finished) = (step.count, true);
         }
     }
 
@@ -197,7 +223,9 @@ impl Task {
                     label.0[0] = step.count as u64;
                 }
                 // SAFETY: the caller's contract.
-                moved |= unsafe { self.steps[index].take_turn(limit, &label, self.lending, &self.bases, channels) }?;
+                moved |= unsafe {
+                    self.steps[index].take_turn(limit, &label, self.lending, &self.bases, channels)
+                }?;
             }
             self.first += usize::from(index == self.first && self.steps[index].finished);
         }
@@ -225,6 +253,42 @@ impl Task {
     }
 }
 
+/// The shortcut through one round, if it only sends what it has, and then uses what it gets.
+fn shortcut(steps: &[Cursor], channels: &Channels) -> Option<Shortcut> {
+    let mut shortcut = Shortcut::default();
+    for &Cursor { ref work, count, behind, .. } in steps {
+        behind.is_none_or(|ahead| matches!(steps[ahead].work, Work::Send { .. })).then_some(())?;
+        let mut expect = |port, shift: u32| {
+            shortcut.awaited.push(channels.note(port, count << shift)?);
+            Some(Origin::Message(shortcut.awaited.len() - 1))
+        };
+        match *work {
+            Work::Send { from, ref ranks, lane, .. } => {
+                for &rank in ranks {
+                    shortcut
+                        .sends
+                        .push((from, channels.note(channels.port(rank, lane), count << from.shift)?));
+                }
+            }
+            Work::Receive { port, to, .. } => {
+                shortcut.copies.push((expect(port, to.shift)?, to, count << to.shift))
+            }
+            Work::Copy { from, to } if count << to.shift <= TURN => {
+                shortcut.copies.push((Origin::Local(from), to, count << to.shift))
+            }
+            Work::Reduce(Reduction { ref sources, to, reducer, .. }) if shortcut.reduction.is_none() => {
+                let origins = sources.iter().map(|source| match *source {
+                    Source::Local(spot) => Some(Origin::Local(spot)),
+                    Source::Peer { port, shift, .. } => expect(port, shift).filter(|_| shift == to.shift),
+                });
+                shortcut.reduction = Some((origins.collect::<Option<_>>()?, to, count, reducer));
+            }
+            _ => return None,
+        }
+    }
+    (shortcut.awaited.len() <= MOST_AWAITED).then_some(shortcut)
+}
+
 impl Cursor {
     /// Handles one piece of the elements below `limit`, if it can.
     #[inline]
@@ -248,7 +312,13 @@ impl Cursor {
                     let mut moved = false;
                     if !*sent {
                         let (data, len) = (bases.at(from, done), allowed << from.shift);
-                        let Some(len) = channels.send(audience, label, data, len, if *may_lend { lending } else { Lending::Never }) else {
+                        let Some(len) = channels.send(
+                            audience,
+                            label,
+                            data,
+                            len,
+                            if *may_lend { lending } else { Lending::Never },
+                        ) else {
                             return Ok(false);
                         };
                         self.done += len >> from.shift;

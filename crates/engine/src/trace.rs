@@ -18,7 +18,8 @@ use serde_json::{Value, json};
 
 use crate::Signature;
 
-const OPENING: &str = "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"producer\",\"pid\":0,\"args\":{\"name\":\"allfold\"}}";
+const OPENING: &str =
+    "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"producer\",\"pid\":0,\"args\":{\"name\":\"allfold\"}}";
 const CLOSING: &str = "\n]}\n";
 /// Events are written when there are this many, and when the communicator ends.
 const BATCH: usize = 1 << 14;
@@ -33,7 +34,8 @@ enum Lock {
 fn lock(file: &File, which: Lock, kind: i32, command: i32) -> bool {
     // SAFETY: a lock's description is plain data, which the call only reads.
     unsafe {
-        let range = libc::flock { l_type: kind as i16, l_start: which as i64, l_len: 1, ..std::mem::zeroed() };
+        let range =
+            libc::flock { l_type: kind as i16, l_start: which as i64, l_len: 1, ..std::mem::zeroed() };
         libc::fcntl(file.as_raw_fd(), command, &range) == 0
     }
 }
@@ -78,7 +80,8 @@ impl Trace {
         };
         // Process ids repeat between nodes.
         let host = topology.host_of(topology.rank()).bytes();
-        let process = host.fold(0u32, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into())) << 22 ^ std::process::id();
+        let process = host.fold(0u32, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into())) << 22
+            ^ std::process::id();
         let [pid, tid] = [process & i32::MAX as u32, 1 + COMMUNICATORS.fetch_add(1, Relaxed)].map(u64::from);
         let name = |what: &str, name: String| json!({ "ph": "M", "name": what, "pid": pid, "tid": tid, "args": { "name": name } });
         let thread = name("thread_name", format!("rank {} of {}", topology.rank(), topology.size()));

@@ -29,7 +29,14 @@ impl Engine {
     /// # Safety
     /// The access lies within the window. Its own memory is valid for as long as `until` says, or
     /// until a call on this engine has failed.
-    pub unsafe fn access(&self, call: &str, window: &Window, (rank, mut offset): (usize, usize), mut access: Access, until: Until) -> Result<()> {
+    pub unsafe fn access(
+        &self,
+        call: &str,
+        window: &Window,
+        (rank, mut offset): (usize, usize),
+        mut access: Access,
+        until: Until,
+    ) -> Result<()> {
         let net: &Arc<_> = self.net.as_ref().expect("the rank is on another node");
         let mut answers = 0;
         self.wait_until(call, Some(rank), || {
@@ -37,15 +44,21 @@ impl Engine {
             while let Some((covered, needed)) = unsafe { window.start(rank, offset, access) } {
                 (offset, answers) = (offset + covered, needed);
                 access = match access {
-                    Access::Put { from, len, lend } if covered < len => Access::Put { from: from.wrapping_add(covered), len: len - covered, lend },
-                    Access::Get(Target { data, len }) if covered < len => Access::Get(Target { data: data.wrapping_add(covered), len: len - covered }),
+                    Access::Put { from, len, lend } if covered < len => {
+                        Access::Put { from: from.wrapping_add(covered), len: len - covered, lend }
+                    }
+                    Access::Get(Target { data, len }) if covered < len => {
+                        Access::Get(Target { data: data.wrapping_add(covered), len: len - covered })
+                    }
                     _ => return true,
                 };
             }
             false
         })?;
         match (until, access) {
-            (Until::Started, _) | (_, Access::Atomic { old: None, .. } | Access::Put { lend: false, .. }) => Ok(()),
+            (Until::Started, _) | (_, Access::Atomic { old: None, .. } | Access::Put { lend: false, .. }) => {
+                Ok(())
+            }
             (_, Access::Put { .. }) => self.wait_until(call, Some(rank), || net.has_read_sources(rank)),
             _ => self.wait_until(call, Some(rank), || net.answers(rank) >= answers),
         }

@@ -51,9 +51,9 @@ impl Atomic {
                 match self.update {
                     Update::Load => word.load(Acquire),
                     Update::Swap => word.swap(operand, AcqRel),
-                    Update::CompareSwap => {
-                        word.compare_exchange(self.expected as _, operand, AcqRel, Acquire).unwrap_or_else(|old| old)
-                    }
+                    Update::CompareSwap => word
+                        .compare_exchange(self.expected as _, operand, AcqRel, Acquire)
+                        .unwrap_or_else(|old| old),
                     Update::Add => word.fetch_add(operand, AcqRel),
                     Update::And => word.fetch_and(operand, AcqRel),
                     Update::Or => word.fetch_or(operand, AcqRel),
@@ -84,8 +84,16 @@ pub unsafe fn copy_whole(from: *const u8, to: *mut u8, len: usize) {
     macro_rules! as_word {
         ($atomic:ty, $word:ty) => {{
             let (from, to) = (from.cast::<$word>().cast_mut(), to.cast::<$word>());
-            let word = if from.is_aligned() { <$atomic>::from_ptr(from).load(Relaxed) } else { from.read_unaligned() };
-            if to.is_aligned() { <$atomic>::from_ptr(to).store(word, Relaxed) } else { to.write_unaligned(word) }
+            let word = if from.is_aligned() {
+                <$atomic>::from_ptr(from).load(Relaxed)
+            } else {
+                from.read_unaligned()
+            };
+            if to.is_aligned() {
+                <$atomic>::from_ptr(to).store(word, Relaxed)
+            } else {
+                to.write_unaligned(word)
+            }
         }};
     }
     // SAFETY: the caller's contract. A relaxed load of a word works on read-only memory too.

@@ -28,6 +28,13 @@ pub struct Audience {
     far: Option<(usize, usize)>,
 }
 
+/// A message to or from a rank of this node that is short enough to be one with its label.
+#[derive(Clone, Copy, Debug)]
+pub struct Note {
+    port: u32,
+    len: u32,
+}
+
 /// One rank's channels.
 pub struct Channels {
     topology: Arc<Topology>,
@@ -80,7 +87,14 @@ impl Channels {
     /// `data` is readable for `len` bytes. If lent, they stay so and unchanged until they are
     /// repaid, or until [`Node::fail`] and [`Net::close`].
     #[inline]
-    pub unsafe fn send(&mut self, to: &Audience, label: &Label, data: *const u8, len: usize, lending: Lending) -> Option<usize> {
+    pub unsafe fn send(
+        &mut self,
+        to: &Audience,
+        label: &Label,
+        data: *const u8,
+        len: usize,
+        lending: Lending,
+    ) -> Option<usize> {
         if let Some(stream) = to.far {
             // SAFETY: the caller's contract.
             return unsafe { self.far().send(stream, label, data, len, lending != Lending::Never) };
@@ -95,7 +109,8 @@ impl Channels {
     /// Whether nothing that was lent to `to` will be read any more.
     #[inline]
     pub fn is_repaid(&mut self, to: &Audience) -> bool {
-        to.near.iter().all(|&port| self.rings.is_repaid(port)) && to.far.is_none_or(|stream| self.far().is_repaid(stream))
+        to.near.iter().all(|&port| self.rings.is_repaid(port))
+            && to.far.is_none_or(|stream| self.far().is_repaid(stream))
     }
 
     /// The ranks of `to` that have yet to repay a loan.
@@ -136,6 +151,46 @@ impl Channels {
             Way::Near(port) => self.rings.consume(port, len),
             Way::Far(stream) => self.far().consume(stream, len),
         }
+    }
+
+    /// `len` bytes through `port` as a note, if they can be one.
+    pub fn note(&self, port: Port, len: usize) -> Option<Note> {
+        let Way::Near(port) = port.0 else { return None };
+        (len <= self.rings.cell_capacity()).then_some(Note { port, len: len as u32 })
+    }
+
+    /// Whether `note` can be sent now.
+    #[inline(always)]
+    pub fn has_room_for(&mut self, note: Note) -> bool {
+        self.rings.has_cell(note.port)
+    }
+
+    /// Does what [`send`](Self::send) would.
+    ///
+    /// # Safety
+    /// There is room for it, and `data` is readable for its length.
+    #[inline(always)]
+    pub unsafe fn write_note(&mut self, note: Note, label: &Label, data: *const u8) {
+        // SAFETY: the caller's contract.
+        unsafe { self.rings.write_cell(note.port, label, data, note.len as usize) }
+    }
+
+    /// Starts to fetch the place where `note` will be.
+    #[inline(always)]
+    pub fn prefetch_note(&self, note: Note) {
+        self.rings.prefetch(note.port);
+    }
+
+    /// `None` while its channel is empty. Then its bytes, or `None` if something else has come.
+    #[inline(always)]
+    pub fn read_note(&self, note: Note, label: &Label) -> Option<Option<*const u8>> {
+        self.rings.read_cell(note.port, label, note.len as usize)
+    }
+
+    /// Consumes a note that has been read.
+    #[inline(always)]
+    pub fn drop_note(&mut self, note: Note) {
+        self.rings.release(note.port, note.len as usize);
     }
 
     /// Wakes the peers that have news. Call it after sending or consuming, before waiting.

@@ -15,7 +15,7 @@ mod shm;
 mod window;
 
 pub use atomic::{Atomic, Update, copy_whole};
-pub use channels::{Audience, Channels, Port};
+pub use channels::{Audience, Channels, Note, Port};
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{Arrival, Label, Lane, Lending, Target};
 pub use net::{Net, rdma_ports, ucx_version};

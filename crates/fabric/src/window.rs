@@ -55,7 +55,8 @@ impl Window {
         let (topology, lengths) = (group.topology(), agree(group, Ok(len))?);
         if let Some(other) = lengths.iter().position(|&other| other != lengths[0]) {
             let (first, theirs) = (lengths[0], lengths[other]);
-            return Err(error!(Mismatch, "rank 0 asks for {first} bytes, but rank {other} for {theirs}").with_rank(other));
+            return Err(error!(Mismatch, "rank 0 asks for {first} bytes, but rank {other} for {theirs}")
+                .with_rank(other));
         }
         ensure!(len < 1 << 47, OutOfMemory, "no address space holds {len} bytes");
         let stride = len.max(1).next_multiple_of(ALIGNMENT);
@@ -63,7 +64,9 @@ impl Window {
         let [file] = share_descriptors(group, || Ok([anonymous_file("allfold-window", whole)?]))?;
         let memory = Mapping::aligned(&file, whole, ALIGNMENT).map(Arc::new);
         let own = stride * topology.local_rank();
-        let remote = net.zip(memory.as_ref().ok()).map(|(net, memory)| (net.clone(), net.expose(memory.clone(), own, len)));
+        let remote = net
+            .zip(memory.as_ref().ok())
+            .map(|(net, memory)| (net.clone(), net.expose(memory.clone(), own, len)));
         agree(group, memory.as_ref().map(drop).map_err(Clone::clone))?;
         let memory = memory?;
         let start = |rank| topology.local_index(rank).map_or(0, |local| memory.at(local * stride) as usize);

@@ -78,7 +78,12 @@ impl Case {
         Tuning {
             depth: self.depth,
             broadcast: Broadcast { route, spares_next: self.bcast % 2 == 1 },
-            recursion: Recursion { outer: self.rfact, parts: self.ndiv, inner: self.pfact, narrowest: self.nbmin },
+            recursion: Recursion {
+                outer: self.rfact,
+                parts: self.ndiv,
+                inner: self.pfact,
+                narrowest: self.nbmin,
+            },
             keeps_lower: false,
         }
     }
@@ -88,13 +93,22 @@ impl Case {
         let ([rows, cols], [row, col]) = (self.shape().axes(self.grid), grid.here());
         let generator = Generator::new(self.n, cols.indices(col));
         backend.fill(system.transposed_mut(grid), |local, values| {
-            values.iter_mut().zip(generator.row(rows.global(row, local))).for_each(|(value, new)| *value = new);
+            values
+                .iter_mut()
+                .zip(generator.row(rows.global(row, local)))
+                .for_each(|(value, new)| *value = new);
         })?;
         Ok(system)
     }
 
     /// Runs the case, telling `progress` the fraction of the operations done. Collective.
-    pub fn run(&self, backend: &impl Backend, grid: &Grid, threshold: f64, progress: &mut dyn FnMut(f64)) -> Result<Outcome> {
+    pub fn run(
+        &self,
+        backend: &impl Backend,
+        grid: &Grid,
+        threshold: f64,
+        progress: &mut dyn FnMut(f64),
+    ) -> Result<Outcome> {
         let mut system = self.generate(backend, grid)?;
         grid.comm().barrier()?;
         let (start, clock) = (SystemTime::now(), Instant::now());
@@ -108,7 +122,13 @@ impl Case {
         Ok(Outcome { case: *self, start, seconds: seconds[0], times, norms, passed })
     }
 
-    fn judge(&self, backend: &impl Backend, grid: &Grid, threshold: f64, x: &[f64]) -> Result<(Option<Norms>, bool)> {
+    fn judge(
+        &self,
+        backend: &impl Backend,
+        grid: &Grid,
+        threshold: f64,
+        x: &[f64],
+    ) -> Result<(Option<Norms>, bool)> {
         let norms = (threshold > 0.0).then(|| Norms::of(backend.cpu(), grid, self.shape(), x)).transpose()?;
         Ok((norms, norms.is_none_or(|norms| norms.residual(self.n) < threshold)))
     }
@@ -147,9 +167,14 @@ mod tests {
     #[test]
     fn the_solution_agrees_across_grids() {
         let (expected, _) = solve(case(1300, 1300, [1, 1]), 1, |_| ());
-        for (grid, nb, threads) in [([1, 1], 96, 3), ([2, 1], 50, 2), ([1, 3], 65, 1), ([2, 3], 32, 1), ([3, 2], 7, 1)] {
+        for (grid, nb, threads) in
+            [([1, 1], 96, 3), ([2, 1], 50, 2), ([1, 3], 65, 1), ([2, 3], 32, 1), ([3, 2], 7, 1)]
+        {
             let (x, passed) = solve(case(1300, nb, grid), threads, |_| ());
-            assert!(passed && x.iter().zip(&expected).all(|(x, expected)| (x - expected).abs() < 1e-9), "{grid:?}");
+            assert!(
+                passed && x.iter().zip(&expected).all(|(x, expected)| (x - expected).abs() < 1e-9),
+                "{grid:?}"
+            );
         }
     }
 

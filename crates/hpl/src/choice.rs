@@ -92,11 +92,16 @@ mod tests {
     #[test]
     fn a_budget_decides_the_order_and_flags_override_a_file() {
         let room = Room::of_machine(6);
-        let chosen = Wishes { memory: Some(Budget::Bytes(80 << 30)), ..Wishes::default() }.settle(None, &room).unwrap();
+        let chosen = Wishes { memory: Some(Budget::Bytes(80 << 30)), ..Wishes::default() }
+            .settle(None, &room)
+            .unwrap();
         assert_eq!((&chosen.grids[..], &chosen.nb[..], chosen.n[0] % 384), (&[[2, 3]][..], &[384][..], 0));
         assert!((0.95..1.0).contains(&(8.0 * (chosen.n[0] as f64).powi(2) / (80u64 << 30) as f64)));
 
         let wishes = Wishes { n: Some(1001), grid: Some([3, 1]), ..Wishes::default() };
-        assert_eq!(wishes.settle(Some(Input::new(5, 7, [1, 2])), &room).unwrap(), Input::new(1001, 7, [3, 1]));
+        assert_eq!(
+            wishes.settle(Some(Input::new(5, 7, [1, 2])), &room).unwrap(),
+            Input::new(1001, 7, [3, 1])
+        );
     }
 }

@@ -16,7 +16,8 @@ const MOST: usize = 20;
 /// The largest value in a list: the reference's are C `int`s.
 const LARGEST: usize = i32::MAX as usize;
 /// Lines that are accepted and change nothing.
-const WITHOUT_EFFECT: [&str; 6] = ["SWAP", "swapping threshold", "L1 form", "U form", "equilibration", "alignment"];
+const WITHOUT_EFFECT: [&str; 6] =
+    ["SWAP", "swapping threshold", "L1 form", "U form", "equilibration", "alignment"];
 
 #[derive(Clone, Copy)]
 struct Line<'a> {
@@ -45,11 +46,14 @@ impl<'a> Line<'a> {
         let next = |found: usize| match words.next() {
             Some(word) if word.starts_with(|c: char| c.is_numeric() || "+-.".contains(c)) || count == 1 => {
                 let value = word.parse().ok().filter(|value| range.contains(value));
-                let why = format_args!("{name} must be a plain integer from {least} to {most}, not {word:.40?}");
+                let why =
+                    format_args!("{name} must be a plain integer from {least} to {most}, not {word:.40?}");
                 value.map_or_else(|| self.refuse(why), Ok)
             }
             _ if count == 1 => self.refuse(format_args!("{name} is missing")),
-            _ => self.refuse(format_args!("{count} values of {name} are announced, but the line has {found}")),
+            _ => {
+                self.refuse(format_args!("{count} values of {name} are announced, but the line has {found}"))
+            }
         };
         (0..count).map(next).collect()
     }
@@ -66,7 +70,10 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn line(&mut self, name: &str) -> Result<Line<'a>> {
         let end = Line { number: self.taken + 1, text: "" };
-        let line = self.lines.pop_front().map_or_else(|| end.refuse(format_args!("the file ends before {name}")), Ok)?;
+        let line = self
+            .lines
+            .pop_front()
+            .map_or_else(|| end.refuse(format_args!("the file ends before {name}")), Ok)?;
         self.taken = line.number;
         Ok(line)
     }
@@ -89,7 +96,13 @@ impl<'a> Reader<'a> {
     }
 
     /// Replaces `values` by a list, unless the file has ended.
-    fn tuning<V>(&mut self, name: &'static str, least: usize, values: &mut Vec<V>, read: fn(usize) -> V) -> Result<()> {
+    fn tuning<V>(
+        &mut self,
+        name: &'static str,
+        least: usize,
+        values: &mut Vec<V>,
+        read: fn(usize) -> V,
+    ) -> Result<()> {
         if self.has(name) {
             *values = self.list(name, least)?.into_iter().map(read).collect();
         }
@@ -108,11 +121,13 @@ impl Input {
         let ending = if text.trim_end().contains('\n') { '\n' } else { '\r' };
         let lines = text.split(ending).zip(1..).map(|(text, number)| Line { number, text });
         // Two lines of free text and the name of the output may be blank. Later blank lines are spacing.
-        let lines = lines.filter(|line| line.number == 3 || (line.number > 3 && line.words().next().is_some()));
+        let lines =
+            lines.filter(|line| line.number == 3 || (line.number > 3 && line.words().next().is_some()));
         let mut file = Reader { lines: lines.collect(), taken: 2, missing: Vec::new() };
 
         let name = file.line("the name of the output")?;
-        let output = match file.line("the output device")?.values().next().and_then(|word| word.parse().ok()) {
+        let output = match file.line("the output device")?.values().next().and_then(|word| word.parse().ok())
+        {
             Some(6) => Output::Stdout,
             Some(7) => Output::Stderr,
             _ => match name.words().next() {
@@ -131,7 +146,8 @@ impl Input {
             let line = file.line("the threshold")?;
             let word = line.values().next().unwrap_or_default();
             let why = format_args!("the threshold must be a number such as 16.0, not {word:.40?}");
-            input.threshold = word.parse().ok().filter(|v: &f64| v.is_finite()).map_or_else(|| line.refuse(why), Ok)?;
+            input.threshold =
+                word.parse().ok().filter(|v: &f64| v.is_finite()).map_or_else(|| line.refuse(why), Ok)?;
         }
         file.tuning("PFACT", 0, &mut input.pfact, variant)?;
         file.tuning("NBMIN", 1, &mut input.nbmin, usize::from)?;
@@ -150,8 +166,12 @@ impl Input {
             notes.push(format!("from line {} on, these have no effect: {}", line.number, present.join(", ")));
         }
         if !absent.is_empty() {
-            let (last, names) = (file.lines.back().map_or(file.taken, |line| line.number), [&file.missing, absent]);
-            notes.push(format!("warning: the file ends at line {last}; defaults are used for {}", names.concat().join(", ")));
+            let (last, names) =
+                (file.lines.back().map_or(file.taken, |line| line.number), [&file.missing, absent]);
+            notes.push(format!(
+                "warning: the file ends at line {last}; defaults are used for {}",
+                names.concat().join(", ")
+            ));
         }
         Ok((input, notes))
     }
@@ -166,7 +186,11 @@ impl Input {
             values(&[list.len()], &format!("# of {name}s")) + &values(list, &format!("{name}s{legend}"))
         };
         let variants = |variants: &[Variant], name: &str| {
-            list(&variants.iter().map(|&variant| variant as usize).collect::<Vec<_>>(), name, " (0=left, 1=Crout, 2=right)")
+            list(
+                &variants.iter().map(|&variant| variant as usize).collect::<Vec<_>>(),
+                name,
+                " (0=left, 1=Crout, 2=right)",
+            )
         };
         let (name, device) = match &self.output {
             Output::Stdout => ("HPL.out", 6),
@@ -192,7 +216,8 @@ impl Input {
             list(&self.bcast, "BCAST", " (0=1rg, 1=1rM, 2=2rg, 3=2rM, 4=Lng, 5=LnM)"),
             list(&self.depth, "DEPTH", ""),
         ];
-        let tail = [2, 64, 0, 0, 1, 8].into_iter().zip(WITHOUT_EFFECT).map(|(value, name)| values(&[value], name));
+        let tail =
+            [2, 64, 0, 0, 1, 8].into_iter().zip(WITHOUT_EFFECT).map(|(value, name)| values(&[value], name));
         head.into_iter().chain(tail).collect()
     }
 }
@@ -220,7 +245,10 @@ mod tests {
 
     fn with_line(number: usize, text: &str) -> String {
         let dat = sample().to_dat();
-        dat.lines().zip(1..).map(|(line, at)| format!("{}\n", if at == number { text } else { line })).collect()
+        dat.lines()
+            .zip(1..)
+            .map(|(line, at)| format!("{}\n", if at == number { text } else { line }))
+            .collect()
     }
 
     #[test]
@@ -274,7 +302,10 @@ mod tests {
         let (input, notes) = Input::parse(first(23).as_bytes()).unwrap();
         assert_eq!(input, Input { depth: vec![1], ..sample() });
         assert!(notes[0].contains("ends at line 23; defaults are used for DEPTH, SWAP"), "{notes:?}");
-        assert_eq!(Input::parse(first(11).as_bytes()).unwrap_err().to_string(), "line 12: the file ends before Q");
+        assert_eq!(
+            Input::parse(first(11).as_bytes()).unwrap_err().to_string(),
+            "line 12: the file ends before Q"
+        );
     }
 
     #[test]

@@ -60,7 +60,10 @@ mod tests {
     #[test]
     fn the_first_values_are_the_references() {
         let column: Vec<f64> = (0..4).flat_map(|row| Generator::new(9, 0..1).row(row).next()).collect();
-        assert_eq!(column, [-5.159944193766641e-05, 0.38413122531282284, 0.4436836675989427, -0.46046395121548966]);
+        assert_eq!(
+            column,
+            [-5.159944193766641e-05, 0.38413122531282284, 0.4436836675989427, -0.46046395121548966]
+        );
     }
 
     #[test]

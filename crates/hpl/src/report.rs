@@ -46,7 +46,10 @@ pub fn opening(input: &Input) -> String {
     };
     [
         rule("="),
-        format!("allfold {}  --  the Linpack benchmark, in the format of HPLinpack 2.3\n", env!("CARGO_PKG_VERSION")),
+        format!(
+            "allfold {}  --  the Linpack benchmark, in the format of HPLinpack 2.3\n",
+            env!("CARGO_PKG_VERSION")
+        ),
         rule("="),
         "\nThe following parameter values will be used:\n\n".into(),
         echo("N", &input.n),
@@ -78,7 +81,8 @@ pub fn run(outcome: &Outcome, is_first: bool) -> String {
     text += &format!("HPL_pdgesv() start time {}\n", date(*start));
     text += &format!("HPL_pdgesv() end time   {}\n", date(*start + Duration::from_secs_f64(*seconds)));
     let Some(norms) = outcome.norms else { return text };
-    let (residual, verdict) = (scientific(norms.residual(case.n), 8), if outcome.passed { "PASSED" } else { "FAILED" });
+    let (residual, verdict) =
+        (scientific(norms.residual(case.n), 8), if outcome.passed { "PASSED" } else { "FAILED" });
     text += &format!("{}{RESIDUAL} {residual:>16} ...... {verdict}\n", rule("-"));
     if !outcome.passed {
         for (name, norm) in [("Ax-b", norms.error), ("A", norms.a), ("x", norms.x), ("b", norms.b)] {
@@ -99,7 +103,9 @@ pub fn closing(input: &Input, runs: usize, failed: usize) -> String {
     };
     let skipped = format!("{:15} tests skipped because of illegal input values.", 0);
     let (thick, thin) = (rule("="), rule("-"));
-    format!("{thick}\nFinished {runs:6} tests with the following results:\n{counts}\n{skipped}\n{thin}\nEnd of Tests.\n{thick}")
+    format!(
+        "{thick}\nFinished {runs:6} tests with the following results:\n{counts}\n{skipped}\n{thin}\nEnd of Tests.\n{thick}"
+    )
 }
 
 #[cfg(test)]
@@ -114,9 +120,18 @@ mod tests {
         let (start, times) = (SystemTime::now(), Default::default());
         let text = run(&Outcome { case, start, seconds: 12.5, times, norms, passed: true }, false);
         let lines: Vec<&str> = text.lines().collect();
-        assert_eq!(lines[1], "T/V                N    NB     P     Q               Time                 Gflops");
-        assert_eq!(lines[3], "WR11R2C4       12000   256     1     2              12.50             9.2177e+01");
+        assert_eq!(
+            lines[1],
+            "T/V                N    NB     P     Q               Time                 Gflops"
+        );
+        assert_eq!(
+            lines[3],
+            "WR11R2C4       12000   256     1     2              12.50             9.2177e+01"
+        );
         assert_eq!(lines[4].len(), "HPL_pdgesv() start time Thu Jan  1 00:00:00 1970".len());
-        assert_eq!(lines[9], "||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)=   3.90625000e-03 ...... PASSED");
+        assert_eq!(
+            lines[9],
+            "||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)=   3.90625000e-03 ...... PASSED"
+        );
     }
 }

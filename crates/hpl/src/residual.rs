@@ -26,7 +26,8 @@ fn largest(values: impl Iterator<Item = f64>) -> f64 {
 impl Norms {
     /// Measures the solution `x`. Collective.
     pub(crate) fn of(cpu: &Cpu, grid: &Grid, shape: Shape, x: &[f64]) -> Result<Self> {
-        let ([rows, cols], [row, col]) = (Shape { augmented: false, ..shape }.axes(grid.shape()), grid.here());
+        let ([rows, cols], [row, col]) =
+            (Shape { augmented: false, ..shape }.axes(grid.shape()), grid.here());
         let generator = Generator::new(shape.n, cols.indices(col));
         let factors: Vec<f64> = cols.indices(col).map(|index| x[index]).collect();
         // For each row, its product with x and the sum of its magnitudes.

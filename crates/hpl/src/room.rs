@@ -40,14 +40,29 @@ impl<'a> Room<'a> {
             let [matrix, messages] = case.shape().bytes(case.grid, place, &case.tuning(), true, 384);
             matrix.saturating_add(messages).saturating_add(OVERHEAD)
         };
-        self.ranks.iter().filter(|&&rank| rank < case.grid[0] * case.grid[1]).map(of_rank).fold(0, u64::saturating_add)
+        self.ranks
+            .iter()
+            .filter(|&&rank| rank < case.grid[0] * case.grid[1])
+            .map(of_rank)
+            .fold(0, u64::saturating_add)
     }
 
     /// The most that any of the input's runs would need at order `n`.
     fn most_needed(&self, input: &Input, n: usize) -> u64 {
         let depth = input.depth.iter().copied().max().into_iter().collect();
-        let hungriest = Input { nb: input.nb.clone(), depth, column_major: input.column_major, ..Input::new(n, 1, [1, 1]) };
-        input.grids.iter().flat_map(|&grid| hungriest.cases(grid)).map(|case| self.need(&case)).max().unwrap_or(0)
+        let hungriest = Input {
+            nb: input.nb.clone(),
+            depth,
+            column_major: input.column_major,
+            ..Input::new(n, 1, [1, 1])
+        };
+        input
+            .grids
+            .iter()
+            .flat_map(|&grid| hungriest.cases(grid))
+            .map(|case| self.need(&case))
+            .max()
+            .unwrap_or(0)
     }
 
     /// The largest N at which all the input's runs fit on every node.

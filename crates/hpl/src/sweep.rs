@@ -53,7 +53,11 @@ pub fn wait_quietly(comm: &Communicator) -> Result<()> {
 /// Refuses an input for which there are too few ranks or too little memory. Collective.
 pub fn admit(comm: &Communicator, input: &Input) -> Result<()> {
     let (needed, size) = (input.ranks(), comm.size());
-    ensure!(needed <= size, InvalidArgument, "Need at least {needed} processes for these tests, but the job has {size}");
+    ensure!(
+        needed <= size,
+        InvalidArgument,
+        "Need at least {needed} processes for these tests, but the job has {size}"
+    );
     Room::of_node(comm).check(input)
 }
 
@@ -73,7 +77,12 @@ pub fn sweep(comm: &Communicator, input: &Input, observe: &mut dyn FnMut(Event<'
     Ok(passed == [1])
 }
 
-fn on_grid(backend: &impl Backend, grid: &Grid, input: &Input, observe: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+fn on_grid(
+    backend: &impl Backend,
+    grid: &Grid,
+    input: &Input,
+    observe: &mut dyn FnMut(Event<'_>),
+) -> Result<bool> {
     let (comm, threads) = (grid.comm(), backend.cpu().threads());
     let mut all_threads = vec![0; comm.size()];
     comm.all_gather(&[threads as u32], &mut all_threads)?;
@@ -83,7 +92,8 @@ fn on_grid(backend: &impl Backend, grid: &Grid, input: &Input, observe: &mut dyn
     observe(Event::Grid { backend: backend.name(), threads, node_threads, gemm_gflops });
     let mut passed = true;
     for case in input.cases(grid.shape()) {
-        let outcome = case.run(backend, grid, input.threshold, &mut |done| observe(Event::Progress(&case, done)))?;
+        let outcome =
+            case.run(backend, grid, input.threshold, &mut |done| observe(Event::Progress(&case, done)))?;
         passed &= outcome.passed;
         observe(Event::Finished(outcome));
     }

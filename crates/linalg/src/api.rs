@@ -68,7 +68,11 @@ impl<'a, T: Scalar> MatrixMut<'a, T> {
 
 fn check_len(layout: &Layout, rank: usize, len: usize) -> Result<()> {
     let expected = layout.local_len(rank);
-    ensure!(len == expected, InvalidArgument, "rank {rank} gave {len} elements of a matrix whose layout gives it {expected}");
+    ensure!(
+        len == expected,
+        InvalidArgument,
+        "rank {rank} gave {len} elements of a matrix whose layout gives it {expected}"
+    );
     Ok(())
 }
 
@@ -115,7 +119,14 @@ impl Linalg {
     }
 
     /// C = alpha A B + beta C, in any layouts. With beta = 0, C is not read.
-    pub fn gemm<T: Scalar>(&mut self, alpha: T, a: Matrix<'_, T>, b: Matrix<'_, T>, beta: T, c: MatrixMut<'_, T>) -> Result<()> {
+    pub fn gemm<T: Scalar>(
+        &mut self,
+        alpha: T,
+        a: Matrix<'_, T>,
+        b: Matrix<'_, T>,
+        beta: T,
+        c: MatrixMut<'_, T>,
+    ) -> Result<()> {
         let (rank, ops) = (self.rank(), [a.op, b.op]);
         let spreads = a.spread(rank).and_then(|a| Ok((a, b.spread(rank)?, c.spread(rank)?)));
         let (a, b, c) = self.session.confirm("gemm", spreads)?;

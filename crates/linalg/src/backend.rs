@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use allfold_base::Result;
 
-use crate::{Cpu, Scalar};
 use crate::view::{Op, Operand, View, ViewMut, pieces};
+use crate::{Cpu, Scalar};
 
 /// Local linear algebra on one kind of memory. Calls take effect in order, at the latest in `finish`.
 pub trait Backend {
@@ -56,7 +56,11 @@ pub trait Backend {
     }
 
     /// Has the cores compute each column of `matrix`, given its index.
-    fn fill<T: Scalar>(&self, mut matrix: ViewMut<'_, T>, column: impl Fn(usize, &mut [T]) + Sync) -> Result<()> {
+    fn fill<T: Scalar>(
+        &self,
+        mut matrix: ViewMut<'_, T>,
+        column: impl Fn(usize, &mut [T]) + Sync,
+    ) -> Result<()> {
         if Self::HOST {
             self.cpu().for_each_column(matrix, column);
             return Ok(());
@@ -82,7 +86,8 @@ pub trait Backend {
 
     /// The best rate, in flops a second, of square `f64` products of order `n` over about `duration`.
     fn gemm_rate(&self, n: usize, duration: Duration) -> Result<f64> {
-        let (mut a, mut c) = (self.allocate::<f64>(padded::<f64>(n), n)?, self.allocate(padded::<f64>(n), n)?);
+        let (mut a, mut c) =
+            (self.allocate::<f64>(padded::<f64>(n), n)?, self.allocate(padded::<f64>(n), n)?);
         self.fill(a.view_mut(), |col, values| {
             values.iter_mut().enumerate().for_each(|(row, value)| *value = 1.0 / (1 + row + col) as f64);
         })?;

@@ -89,7 +89,12 @@ impl<'a> Post<'a> {
     ///
     /// # Safety
     /// It must be host memory, and from then on be unchanged until a wait has covered this send.
-    pub(crate) unsafe fn send<T: Scalar>(&mut self, data: View<'_, T>, peer: usize, after: Mark) -> Result<()> {
+    pub(crate) unsafe fn send<T: Scalar>(
+        &mut self,
+        data: View<'_, T>,
+        peer: usize,
+        after: Mark,
+    ) -> Result<()> {
         assert!(data.is_packed());
         self.held.push_back((after.receives, Call::send(data.at(0, 0).cast(), data.len(), T::TYPE, peer)));
         self.release()
@@ -108,7 +113,8 @@ impl<'a> Post<'a> {
     pub(crate) fn poll(&mut self) -> bool {
         if self.failure.is_none() {
             let received = self.receives.retire_finished();
-            self.failure = received.and_then(|()| self.release()).and_then(|()| self.sends.retire_finished()).err();
+            self.failure =
+                received.and_then(|()| self.release()).and_then(|()| self.sends.retire_finished()).err();
         }
         self.failure.is_none() && self.is_busy()
     }
@@ -164,6 +170,7 @@ pub fn agree<V>(comm: &Communicator, outcome: Result<V>) -> Result<V> {
     comm.broadcast(&mut len, root)?;
     bytes.resize(len[0] as usize, 0);
     comm.broadcast(&mut bytes, root)?;
-    let error = postcard::from_bytes(&bytes).unwrap_or_else(|cause| allfold_base::error!(Internal, "{cause}"));
+    let error =
+        postcard::from_bytes(&bytes).unwrap_or_else(|cause| allfold_base::error!(Internal, "{cause}"));
     Err(error.with_rank(root))
 }

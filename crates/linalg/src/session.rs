@@ -65,7 +65,14 @@ impl Session {
     pub fn new(comm: Communicator, backend: &impl Backend) -> Result<Self> {
         let mut threads = [backend.cpu().packing_threads() as u64];
         comm.all_reduce_in_place(&mut threads, ReduceOp::Max)?;
-        Ok(Self { comm, limit: None, adapts: true, packing_threads: threads[0] as usize, plans: Vec::new(), workspace: None })
+        Ok(Self {
+            comm,
+            limit: None,
+            adapts: true,
+            packing_threads: threads[0] as usize,
+            plans: Vec::new(),
+            workspace: None,
+        })
     }
 
     /// The ranks.
@@ -93,7 +100,10 @@ impl Session {
     }
 
     fn plan(&mut self, problem: Problem, layouts: [&Layout; 3]) -> Result<Arc<Plan>> {
-        let known = self.plans.iter().position(|(known, plan)| *plan.problem() == problem && known.each_ref() == layouts);
+        let known = self
+            .plans
+            .iter()
+            .position(|(known, plan)| *plan.problem() == problem && known.each_ref() == layouts);
         let entry = match known {
             Some(at) => self.plans.remove(at),
             None => (layouts.map(Layout::clone), Arc::new(Plan::new(problem, Some(layouts))?)),
@@ -105,7 +115,9 @@ impl Session {
 
     fn reserve<T: Scalar, B: Backend>(&mut self, backend: &B, words: [usize; 2]) -> Result<Workspace> {
         let bytes = words.map(|words| words.saturating_mul(size_of::<T>()));
-        let suffices = |kept: &Workspace| kept.host == B::HOST && kept.bytes().iter().zip(bytes).all(|(&has, needs)| has >= needs);
+        let suffices = |kept: &Workspace| {
+            kept.host == B::HOST && kept.bytes().iter().zip(bytes).all(|(&has, needs)| has >= needs)
+        };
         if let Some(kept) = self.workspace.take().filter(suffices) {
             return Ok(kept);
         }
@@ -129,7 +141,11 @@ impl Session {
         let mut calls = vec![0; self.comm.size()];
         self.comm.all_gather(&[mine], &mut calls)?;
         let other = calls.iter().position(|&call| call != calls[0]).unwrap_or(0);
-        Err(error!(Mismatch, "rank 0 and rank {other} differ in the call, or in its sizes, layouts, type or limit").with_rank(other))
+        Err(error!(
+            Mismatch,
+            "rank 0 and rank {other} differ in the call, or in its sizes, layouts, type or limit"
+        )
+        .with_rank(other))
     }
 
     /// Runs `work`, and returns the elements that it received.
@@ -140,7 +156,8 @@ impl Session {
     ) -> Result<u64> {
         let mut post = Post::new(&self.comm);
         work(&mut post, workspace.columns())?;
-        self.workspace = Some(workspace).filter(|workspace| workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES);
+        self.workspace =
+            Some(workspace).filter(|workspace| workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES);
         Ok(post.words_received)
     }
 
@@ -153,11 +170,16 @@ impl Session {
         c: Spread<ViewMut<'_, T>>,
     ) -> Result<Report> {
         let ([m, k], [inner, n]) = (op_a.orient(a.layout.shape()), op_b.orient(b.layout.shape()));
-        let (problem, layouts) = (self.problem::<T, _>(backend, [m, n, k], [op_a, op_b]), [&a.layout, &b.layout, &c.layout]);
+        let (problem, layouts) =
+            (self.problem::<T, _>(backend, [m, n, k], [op_a, op_b]), [&a.layout, &b.layout, &c.layout]);
         let trivial = alpha == T::ZERO || problem.shape.contains(&0);
         let mut prepare = || {
             let [rows, cols] = c.layout.shape();
-            ensure!([inner, rows, cols] == [k, m, n], InvalidArgument, "{m} x {k} times {inner} x {n} is not {rows} x {cols}");
+            ensure!(
+                [inner, rows, cols] == [k, m, n],
+                InvalidArgument,
+                "{m} x {k} times {inner} x {n} is not {rows} x {cols}"
+            );
             layouts.iter().try_for_each(|layout| layout.check_ranks(self.comm.size()))?;
             let plan = (!trivial).then(|| self.plan(problem, layouts)).transpose()?;
             plan.map(|plan| Ok((self.reserve::<T, _>(backend, plan.workspace())?, plan))).transpose()
@@ -168,7 +190,8 @@ impl Session {
             return backend.finish().map(|()| Report { plan: None, words_received: 0 });
         };
         let output = (c, Blend { alpha, beta });
-        let words_received = self.exchange(workspace, |post, room| plan.run(backend, post, [a, b], output, room))?;
+        let words_received =
+            self.exchange(workspace, |post, room| plan.run(backend, post, [a, b], output, room))?;
         Ok(Report { plan: Some(plan), words_received })
     }
 
@@ -189,12 +212,14 @@ impl Session {
             Ok((self.reserve::<T, _>(backend, [0, plan.mailbox as usize])?, plan))
         };
         let ready = prepare();
-        let (workspace, plan) = self.confirm((&from.layout, op, &to.layout, T::TYPE, alpha == T::ZERO), ready)?;
+        let (workspace, plan) =
+            self.confirm((&from.layout, op, &to.layout, T::TYPE, alpha == T::ZERO), ready)?;
         if alpha == T::ZERO {
             to.blocks.into_iter().for_each(|(_, block)| backend.scale(block, beta));
             return backend.finish();
         }
         let output = (to.reborrow(), Blend { alpha, beta });
-        self.exchange(workspace, |post, [_, mailbox]| plan.run(backend, post, (from, op), output, mailbox)).map(drop)
+        self.exchange(workspace, |post, [_, mailbox]| plan.run(backend, post, (from, op), output, mailbox))
+            .map(drop)
     }
 }

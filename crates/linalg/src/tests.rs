@@ -42,7 +42,13 @@ impl Backend for Distant {
     fn gemm<T: Scalar>(&self, product: Product<'_, T>, _: Progress<'_>) {
         self.0.gemm(product, &mut || false);
     }
-    fn copy<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, spans: [&[Span]; 2], blend: Blend<T>) {
+    fn copy<T: Scalar>(
+        &self,
+        from: Operand<'_, T>,
+        to: ViewMut<'_, T>,
+        spans: [&[Span]; 2],
+        blend: Blend<T>,
+    ) {
         self.0.copy(from, to, spans, blend);
     }
     fn scale<T: Scalar>(&self, c: ViewMut<'_, T>, beta: T) {
@@ -80,11 +86,13 @@ struct Sample<T> {
 
 impl<T: Scalar> Sample<T> {
     fn new(inner: &Plain<T>, ranks: usize, r: Recipe) -> Self {
-        let part = [(r[0] % 3 * 4, inner.rows), (r[1] % 3 * 5, inner.cols)].map(|(start, len)| start..start + len);
+        let part =
+            [(r[0] % 3 * 4, inner.rows), (r[1] % 3 * 5, inner.cols)].map(|(start, len)| start..start + len);
         let shape = [part[0].end + r[0] % 2, part[1].end + r[1] % 2];
         let layout = if r[2] % 3 == 0 {
             let cuts = [0, 1].map(|side| {
-                let inner = (0..r[3 + side] % 6).map(|cut| (r[5 + side] + cut * r[7 + side]) % (shape[side] + 1));
+                let inner =
+                    (0..r[3 + side] % 6).map(|cut| (r[5 + side] + cut * r[7 + side]) % (shape[side] + 1));
                 let mut cuts: Vec<usize> = inner.chain([0, shape[side]]).collect();
                 cuts.sort_unstable();
                 cuts
@@ -95,8 +103,15 @@ impl<T: Scalar> Sample<T> {
             let grid = [p, (ranks / p).saturating_sub(r[4] % 4 / 3).max(1)];
             let axes = [0, 1].map(|side| {
                 // One axis in eight is replicated.
-                let (classes, block) = (if r[5 + side] % 8 == 0 { 1 } else { grid[side] }, 1 + r[7 + side] % 11);
-                Cyclic { len: shape[side], first: 1 + r[9 + side] % 13, block, classes, source: r[11] % classes }
+                let (classes, block) =
+                    (if r[5 + side] % 8 == 0 { 1 } else { grid[side] }, 1 + r[7 + side] % 11);
+                Cyclic {
+                    len: shape[side],
+                    first: 1 + r[9 + side] % 13,
+                    block,
+                    classes,
+                    source: r[11] % classes,
+                }
             });
             Layout::cyclic(axes, grid, |[row, col]| (row + col * p + r[11]) % ranks)
         };
@@ -112,9 +127,11 @@ impl<T: Scalar> Sample<T> {
     /// The whole matrix with another submatrix.
     fn around(&self, inner: &Plain<T>) -> Plain<T> {
         let [rows, cols] = &self.part;
-        Plain::from_fn([self.whole.rows, self.whole.cols], |row, col| match rows.contains(&row) && cols.contains(&col) {
-            true => inner.get(row - rows.start, col - cols.start),
-            false => self.whole.get(row, col),
+        Plain::from_fn([self.whole.rows, self.whole.cols], |row, col| {
+            match rows.contains(&row) && cols.contains(&col) {
+                true => inner.get(row - rows.start, col - cols.start),
+                false => self.whole.get(row, col),
+            }
         })
     }
 
@@ -130,7 +147,10 @@ impl<T: Scalar> Sample<T> {
     /// Checks a rank's elements of the submatrix, and that those around it are unchanged.
     fn check(&self, rank: usize, local: &[T], expected: &Plain<T>, terms: usize) {
         let expected = self.around(expected);
-        self.layout.indices(rank).zip(local).for_each(|((row, col), &got)| assert_near(got, expected.get(row, col), terms));
+        self.layout
+            .indices(rank)
+            .zip(local)
+            .for_each(|((row, col), &got)| assert_near(got, expected.get(row, col), terms));
     }
 }
 
@@ -149,7 +169,11 @@ struct Trial {
 
 impl Trial {
     /// Multiplies, checks the result and the traffic on every rank, and returns the plan.
-    fn run<T: Scalar, B: Backend>(&self, backend: fn() -> B, sample: impl Fn(usize, &Plain<T>) -> Sample<T>) -> Option<Arc<Plan>> {
+    fn run<T: Scalar, B: Backend>(
+        &self,
+        backend: fn() -> B,
+        sample: impl Fn(usize, &Plain<T>) -> Sample<T>,
+    ) -> Option<Arc<Plan>> {
         let ([m, n, k], [op_a, op_b]) = (self.shape, self.ops);
         let (a, b) = (Plain::<T>::random(op_a.orient([m, k]), 1), Plain::random(op_b.orient([k, n]), 2));
         let c = if self.reads_c { Plain::random([m, n], 3) } else { Plain::nan([m, n]) };
@@ -165,15 +189,20 @@ impl Trial {
             let mut limit = None;
             if let Some(room) = self.room.filter(|_| !self.shape.contains(&0)) {
                 let problem = session.problem::<T, _>(&backend, self.shape, self.ops);
-                let plan = |limit| Plan::new(Problem { limit, ..problem }, Some([&a.layout, &b.layout, &c.layout]));
+                let plan =
+                    |limit| Plan::new(Problem { limit, ..problem }, Some([&a.layout, &b.layout, &c.layout]));
                 let refusal = plan(Some(0)).err().unwrap().to_string();
-                let least: f64 = refusal.split(" bytes").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+                let least: f64 =
+                    refusal.split(" bytes").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
                 limit = Some((least + room * (plan(None)?.buffer_bytes() as f64 - least).max(0.0)) as u64);
                 session.set_limit(limit);
             }
             let report = session.gemm(&backend, scalars, [(&a.view(), op_a), (&b.view(), op_b)], c)?;
             samples[2].check(rank, &local_c, &expected, k);
-            assert_eq!(report.words_received, report.plan.as_ref().map_or(0, |plan| plan.words_received(rank)));
+            assert_eq!(
+                report.words_received,
+                report.plan.as_ref().map_or(0, |plan| plan.words_received(rank))
+            );
             assert!(report.plan.iter().zip(limit).all(|(plan, limit)| plan.buffer_bytes() <= limit));
             Ok(report.plan)
         });
@@ -181,7 +210,14 @@ impl Trial {
     }
 }
 
-fn check_copy<T: Scalar, B: Backend>(backend: fn() -> B, shape: [usize; 2], op: Op, ranks: usize, recipes: [Recipe; 2], beta: f64) {
+fn check_copy<T: Scalar, B: Backend>(
+    backend: fn() -> B,
+    shape: [usize; 2],
+    op: Op,
+    ranks: usize,
+    recipes: [Recipe; 2],
+    beta: f64,
+) {
     let from = Plain::<T>::random(op.orient(shape), 1);
     let to = if beta == 0.0 { Plain::nan(shape) } else { Plain::random(shape, 2) };
     let scalars = [T::from_f64(1.0, beta), T::from_f64(beta, 0.0)];
@@ -191,15 +227,30 @@ fn check_copy<T: Scalar, B: Backend>(backend: fn() -> B, shape: [usize; 2], op: 
         let backend = backend();
         let (rank, mut session) = session(comm, &backend)?;
         let (mut source, mut target) = (from.local(rank), to.local(rank));
-        session.copy(&backend, scalars, (&from.spread(rank, &mut source).view(), op), to.spread(rank, &mut target))?;
+        session.copy(
+            &backend,
+            scalars,
+            (&from.spread(rank, &mut source).view(), op),
+            to.spread(rank, &mut target),
+        )?;
         to.check(rank, &target, &expected, 1);
         Ok(())
     });
 }
 
-fn check_solve<T: Scalar, B: Backend>(backend: fn() -> B, [n, count]: [usize; 2], op: Op, ranks: usize, recipes: [Recipe; 2]) {
+fn check_solve<T: Scalar, B: Backend>(
+    backend: fn() -> B,
+    [n, count]: [usize; 2],
+    op: Op,
+    ranks: usize,
+    recipes: [Recipe; 2],
+) {
     // Well conditioned, but with its large elements off the diagonal.
-    let mut a = Plain::<T>::random([n, n], 1).blend(T::from_f64(1.0 / (n as f64).sqrt().max(1.0), 0.0), T::ZERO, &Plain::nan([0, 0]));
+    let mut a = Plain::<T>::random([n, n], 1).blend(
+        T::from_f64(1.0 / (n as f64).sqrt().max(1.0), 0.0),
+        T::ZERO,
+        &Plain::nan([0, 0]),
+    );
     (0..n).for_each(|col| a.data[(n + n / 3 - col) % n + col * n] = T::from_f64(2.0, 1.0));
     let x = Plain::random([n, count], 2);
     let (b, a) = (Sample::new(&a.op(op).times(&x), ranks, recipes[1]), Sample::new(&a, ranks, recipes[0]));
@@ -282,7 +333,12 @@ fn large_groups_split_every_dimension_and_step_under_a_limit() {
         sorted.sort_unstable();
         assert_eq!(sorted, grid);
         let count = |plan: &Plan| plan.steps().iter().product::<usize>();
-        assert!(count(&cramped) > count(&free) && !cramped.grid().contains(&1), "{:?} {:?}", cramped.grid(), cramped.steps());
+        assert!(
+            count(&cramped) > count(&free) && !cramped.grid().contains(&1),
+            "{:?} {:?}",
+            cramped.grid(),
+            cramped.steps()
+        );
     }
 }
 
@@ -292,7 +348,8 @@ fn the_shape_of_cp2k_splits_only_k() {
         let (m, k) = (68, 2 * 106 * ranks);
         let tall = Layout::block_cyclic([k, m], [106, 34], [ranks, 1]).unwrap();
         let layouts = [&tall, &tall, &Layout::block_cyclic([m, m], [34, 34], [ranks, 1]).unwrap()];
-        let trial = Trial { shape: [m, m, k], ops: [Op::Transpose, Op::None], ranks, reads_c: false, room: None };
+        let trial =
+            Trial { shape: [m, m, k], ops: [Op::Transpose, Op::None], ranks, reads_c: false, room: None };
         let plan = trial.run::<f64, _>(cpu, |x, plain| Sample::exactly(plain, layouts[x])).unwrap();
         assert_eq!(plan.grid(), [1, 1, ranks]);
     }
@@ -310,7 +367,8 @@ fn one_ranks_mistake_is_every_ranks_error() {
 
         let error = times(&mut linalg, Matrix::new(&layout, &ones[rank / 2..])).unwrap_err();
         assert!(error.to_string().starts_with("rank 2 gave 479 elements"), "{error}");
-        let error = times(&mut linalg, Matrix::new(if rank == 1 { &other } else { &layout }, &ones)).unwrap_err();
+        let error =
+            times(&mut linalg, Matrix::new(if rank == 1 { &other } else { &layout }, &ones)).unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::Mismatch, Some(1)));
         linalg.set_memory_limit(Some(100));
         assert_eq!(times(&mut linalg, a).unwrap_err().kind(), ErrorKind::OutOfMemory);

@@ -79,7 +79,8 @@ pub fn assert_header(package: &str, header: &str, claims: impl IntoIterator<Item
     };
     let claims = claims.into_iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n"));
     let mut source = tempfile::Builder::new().suffix(".c").tempfile().expect("a temporary file");
-    write!(source, "#include <stddef.h>\n#include <{header}>\n{}", claims.collect::<String>()).expect("it is writable");
+    write!(source, "#include <stddef.h>\n#include <{header}>\n{}", claims.collect::<String>())
+        .expect("it is writable");
     let flags = String::from_utf8_lossy(&found.stdout).into_owned();
     stdout_of(Command::new("cc").arg("-fsyntax-only").args(flags.split_whitespace()).arg(source.path()));
 }

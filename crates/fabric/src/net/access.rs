@@ -17,7 +17,13 @@ impl Post {
     ///
     /// # Safety
     /// As for [`Window::start`](crate::Window::start).
-    pub(super) unsafe fn access(&mut self, rank: usize, window: u32, offset: usize, access: Access) -> Option<usize> {
+    pub(super) unsafe fn access(
+        &mut self,
+        rank: usize,
+        window: u32,
+        offset: usize,
+        access: Access,
+    ) -> Option<usize> {
         let header = |kind, detail, [first, second]: [u64; 2]| {
             let mut header = Header::new(kind, detail, Label([offset as u64, first, second]));
             header.window = window;
@@ -37,7 +43,11 @@ impl Post {
             Access::Atomic { atomic, old } => {
                 let (code, operands) = atomic.encode();
                 let kind = if old.is_some() { Kind::Fetch } else { Kind::Atomic };
-                (header(kind, code, operands), old.map(|data| Target { data, len: atomic.width() }), atomic.width())
+                (
+                    header(kind, code, operands),
+                    old.map(|data| Target { data, len: atomic.width() }),
+                    atomic.width(),
+                )
             }
         };
         if question.is_some() && self.peer(rank).questions.len() >= QUESTIONS {
@@ -61,8 +71,11 @@ impl Post {
                 Kind::Get => Some(first as usize).filter(|&len| len <= LONGEST_OFFER),
                 _ => atomic.map(Atomic::width).filter(|&width| offset.is_multiple_of(width as u64)),
             };
-            let place = span.filter(|_| header.kind == Kind::Put || len == 0).and_then(|span| self.place(header.window, offset, span));
-            let place = place.ok_or_else(|| error!(Mismatch, "rank {rank} reached outside a window").with_rank(rank))?;
+            let place = span
+                .filter(|_| header.kind == Kind::Put || len == 0)
+                .and_then(|span| self.place(header.window, offset, span));
+            let place = place
+                .ok_or_else(|| error!(Mismatch, "rank {rank} reached outside a window").with_rank(rank))?;
             // SAFETY: the place is in a window, whose memory outlives the network.
             unsafe {
                 if !self.take_into(rank, ACCESSES, &header.words, place) {
@@ -80,7 +93,8 @@ impl Post {
         }
         while let Some((header, len)) = self.head(rank, ANSWERS) {
             let target = self.peer(rank).questions.front().copied().filter(|target| target.len == len);
-            let target = target.ok_or_else(|| error!(Mismatch, "rank {rank} answered no question").with_rank(rank))?;
+            let target =
+                target.ok_or_else(|| error!(Mismatch, "rank {rank} answered no question").with_rank(rank))?;
             // SAFETY: whoever asked has vouched for the target.
             if !unsafe { self.take_into(rank, ANSWERS, &header.words, target) } {
                 break;

@@ -16,7 +16,9 @@ use std::time::{Duration, Instant};
 
 use allfold_base::{Context, Result};
 use allfold_boot::{Group, Watch, agree, watch};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 
 use crate::{Access, Arrival, Label, Mapping, Node, Standing, Target};
 use network::{Limits, Network};
@@ -65,7 +67,8 @@ impl Net {
         let sample = (rank..size).chain(0..rank).find(|&other| topology.local_index(other).is_none());
         let transports = network.introduce(addresses, sample.unwrap_or(rank));
         let is_rdma = |names: &Vec<String>| names.iter().any(|name| !name.starts_with("tcp"));
-        let rdma = agree(group, transports.as_ref().map(is_rdma).map_err(Clone::clone))?.into_iter().all(|is| is);
+        let rdma =
+            agree(group, transports.as_ref().map(is_rdma).map_err(Clone::clone))?.into_iter().all(|is| is);
         let post = Post::new(network, if rdma { RDMA } else { TCP }, node.clone(), rank, size);
         let net = Self::new(post, node, transports?, rdma);
         agree(group, net.as_ref().map(drop).map_err(Clone::clone)).and(net)
@@ -121,7 +124,8 @@ impl Net {
     }
 
     fn set_timer(&self, delay: Duration) {
-        let once = Itimerspec { it_interval: Default::default(), it_value: delay.try_into().unwrap_or_default() };
+        let once =
+            Itimerspec { it_interval: Default::default(), it_value: delay.try_into().unwrap_or_default() };
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
     }
 
@@ -146,7 +150,9 @@ impl Net {
     /// Does what there is to do, and has the helper called at the next news.
     fn hand_over(&self, state: &mut State) {
         for _ in 0..64 {
-            if !self.progress(&mut state.post).0 && state.post.network.as_mut().is_none_or(|network| network.arm()) {
+            if !self.progress(&mut state.post).0
+                && state.post.network.as_mut().is_none_or(|network| network.arm())
+            {
                 state.standing_by = false;
                 state.watches.first().inspect(|news| news.resume());
                 return;
@@ -176,9 +182,18 @@ impl Net {
 
     /// # Safety
     /// As for [`Channels::send`](crate::Channels::send).
-    pub(crate) unsafe fn send(&self, (rank, lane): (usize, usize), label: &Label, data: *const u8, len: usize, may_lend: bool) -> Option<usize> {
+    pub(crate) unsafe fn send(
+        &self,
+        (rank, lane): (usize, usize),
+        label: &Label,
+        data: *const u8,
+        len: usize,
+        may_lend: bool,
+    ) -> Option<usize> {
         // SAFETY: the caller's contract.
-        self.with(|post| unsafe { post.send(rank, Header::new(Kind::Data, lane as u8, *label), data, len, may_lend) })
+        self.with(|post| unsafe {
+            post.send(rank, Header::new(Kind::Data, lane as u8, *label), data, len, may_lend)
+        })
     }
 
     pub(crate) fn is_repaid(&self, (rank, lane): (usize, usize)) -> bool {
@@ -196,7 +211,12 @@ impl Net {
 
     /// # Safety
     /// As for [`Channels::receive`](crate::Channels::receive).
-    pub(crate) unsafe fn receive(&self, (rank, lane): (usize, usize), label: &Label, target: Option<Target>) -> Arrival {
+    pub(crate) unsafe fn receive(
+        &self,
+        (rank, lane): (usize, usize),
+        label: &Label,
+        target: Option<Target>,
+    ) -> Arrival {
         // SAFETY: the caller's contract.
         self.with(|post| unsafe { post.receive(rank, lane, label, target) })
     }
@@ -210,8 +230,10 @@ impl Net {
         let post = &self.state().post;
         let peers = post.known.iter().filter_map(|&rank| Some((rank, post.peers[rank].as_ref()?)));
         let labels = peers.flat_map(|(rank, peer)| {
-            let heads = lanes.into_iter().filter_map(|lane| Some(peer.inboxes[lane].parcels.front()?.header.words));
-            let reported = peer.standing.iter().flat_map(|standing| standing.history.iter().map(|&words| Label(words)));
+            let heads =
+                lanes.into_iter().filter_map(|lane| Some(peer.inboxes[lane].parcels.front()?.header.words));
+            let reported =
+                peer.standing.iter().flat_map(|standing| standing.history.iter().map(|&words| Label(words)));
             heads.chain(reported).map(move |label| (rank, label))
         });
         labels.collect()
@@ -233,7 +255,9 @@ impl Net {
     /// Whether nothing more will come from `rank`.
     pub fn has_departed(&self, rank: usize) -> bool {
         let peers = &self.state().post.peers;
-        peers[rank].as_ref().is_some_and(|peer| peer.heard_farewell || peer.lost.is_some_and(|at| at.elapsed() > GRACE))
+        peers[rank]
+            .as_ref()
+            .is_some_and(|peer| peer.heard_farewell || peer.lost.is_some_and(|at| at.elapsed() > GRACE))
     }
 
     /// Lets the ranks of other nodes at `len` bytes of `memory`, and returns the window's number.
@@ -247,7 +271,13 @@ impl Net {
     ///
     /// # Safety
     /// As for [`Window::start`](crate::Window::start).
-    pub(crate) unsafe fn access(&self, rank: usize, window: u32, offset: usize, access: Access) -> Option<(usize, u64)> {
+    pub(crate) unsafe fn access(
+        &self,
+        rank: usize,
+        window: u32,
+        offset: usize,
+        access: Access,
+    ) -> Option<(usize, u64)> {
         self.with(|post| {
             // SAFETY: the caller's contract.
             let len = unsafe { post.access(rank, window, offset, access) }?;

@@ -158,8 +158,11 @@ impl Peer {
 
     /// Copies `bytes` to where the receiver wants them, if it has said.
     fn place(&mut self, header: &Header, bytes: &[u8]) -> bool {
-        let Some(posted) = header.stream().map(|stream| &mut self.inboxes[stream].posted) else { return false };
-        let Some((label, target)) = posted.take_if(|(label, to)| *label == header.words && bytes.len() <= to.len)
+        let Some(posted) = header.stream().map(|stream| &mut self.inboxes[stream].posted) else {
+            return false;
+        };
+        let Some((label, target)) =
+            posted.take_if(|(label, to)| *label == header.words && bytes.len() <= to.len)
         else {
             return false;
         };

@@ -21,8 +21,13 @@ const SHORTEST_LOAN: usize = 4 << 10;
 /// What a transfer is for.
 enum Flight {
     /// The header, with the bytes unless they are on loan from this stream.
-    Send { buffer: Vec<u8>, lender: Option<usize> },
-    Fetch { stream: usize },
+    Send {
+        buffer: Vec<u8>,
+        lender: Option<usize>,
+    },
+    Fetch {
+        stream: usize,
+    },
 }
 
 /// How a message's bytes go.
@@ -63,7 +68,13 @@ fn meet<'a>(peers: &'a mut [Option<Box<Peer>>], known: &mut Vec<usize>, rank: us
 }
 
 impl Post {
-    pub(super) fn new(network: Box<dyn Network>, limits: Limits, node: Arc<Node>, rank: usize, size: usize) -> Self {
+    pub(super) fn new(
+        network: Box<dyn Network>,
+        limits: Limits,
+        node: Arc<Node>,
+        rank: usize,
+        size: usize,
+    ) -> Self {
         Self {
             network: Some(network),
             limits,
@@ -102,7 +113,14 @@ impl Post {
     ///
     /// # Safety
     /// `data` is readable, and with `may_lend` stays so while the stream has loans.
-    pub(super) unsafe fn send(&mut self, rank: usize, header: Header, data: *const u8, len: usize, may_lend: bool) -> Option<usize> {
+    pub(super) unsafe fn send(
+        &mut self,
+        rank: usize,
+        header: Header,
+        data: *const u8,
+        len: usize,
+        may_lend: bool,
+    ) -> Option<usize> {
         let (len, carriage) = self.portion(len, may_lend);
         let outbox = &mut self.peer(rank).outboxes[header.stream()?];
         if !outbox.has_credit() || (carriage == Carriage::Offered && outbox.loans >= OFFERS) {
@@ -124,7 +142,14 @@ impl Post {
     ///
     /// # Safety
     /// As for [`send`](Self::send).
-    pub(super) unsafe fn dispatch(&mut self, rank: usize, mut header: Header, data: *const u8, len: usize, carriage: Carriage) {
+    pub(super) unsafe fn dispatch(
+        &mut self,
+        rank: usize,
+        mut header: Header,
+        data: *const u8,
+        len: usize,
+        carriage: Carriage,
+    ) {
         let peer = meet(&mut self.peers, &mut self.known, rank);
         let lender = header.stream().filter(|_| carriage != Carriage::Copied);
         let reachable = self.network.as_mut().filter(|_| !peer.said_farewell && peer.lost.is_none());
@@ -212,7 +237,13 @@ impl Post {
     ///
     /// # Safety
     /// `target` stays writable until it is full, or the network has been closed.
-    pub(super) unsafe fn receive(&mut self, rank: usize, stream: usize, label: &Label, target: Option<Target>) -> Arrival {
+    pub(super) unsafe fn receive(
+        &mut self,
+        rank: usize,
+        stream: usize,
+        label: &Label,
+        target: Option<Target>,
+    ) -> Arrival {
         // SAFETY: the caller's contract.
         unsafe { self.direct(rank, stream, label, target) };
         let inbox = &self.peer(rank).inboxes[stream];
@@ -246,7 +277,11 @@ impl Post {
             if let Contents::Offered(offer) = parcel.contents {
                 let place = room.filter(|room| parcel.len <= room.len);
                 let mut buffer = place.is_none().then(|| self.spares.take(parcel.len));
-                let to = buffer.as_mut().map(Vec::as_mut_ptr).or(place.map(|place| place.data)).unwrap_or_default();
+                let to = buffer
+                    .as_mut()
+                    .map(Vec::as_mut_ptr)
+                    .or(place.map(|place| place.data))
+                    .unwrap_or_default();
                 // SAFETY: the caller vouches for the target, and the parcel keeps the buffer.
                 parcel.contents = match unsafe { network.fetch(offer, to, parcel.len) } {
                     Ok(Some(transfer)) => {

@@ -38,7 +38,14 @@ impl Node {
             Ok([anonymous_file(Region::NAME, geometry.len())?, alarm])
         })?;
         let memory = Mapping::new(&file, geometry.len()).inspect_err(|cause| group.fail(cause))?;
-        let node = Self { region: Region { memory, ranks }, _file: file, geometry, local_rank, alarm, offered: Once::new() };
+        let node = Self {
+            region: Region { memory, ranks },
+            _file: file,
+            geometry,
+            local_rank,
+            alarm,
+            offered: Once::new(),
+        };
         let (rank, size) = (group.topology().rank(), group.topology().size());
         node.own().introduce(Identity { rank, size, process: std::process::id() });
         node.header().ranks.store(ranks as u32, Relaxed);

@@ -134,7 +134,10 @@ impl Presence {
     }
 
     pub(super) fn introduce(&self, Identity { rank, size, process }: Identity) {
-        self.identity.iter().zip([rank as u32, size as u32, process]).for_each(|(cell, word)| cell.store(word, Relaxed));
+        self.identity
+            .iter()
+            .zip([rank as u32, size as u32, process])
+            .for_each(|(cell, word)| cell.store(word, Relaxed));
     }
 
     /// Whose page this is. All is 0 until the rank has come.
@@ -164,7 +167,8 @@ impl Presence {
     /// Where the rank stands.
     pub fn standing(&self) -> Standing {
         let calls = self.calls();
-        let history = (calls.saturating_sub(HISTORY as u64)..=calls).filter_map(|number| Some(self.recall(number)?.0));
+        let history =
+            (calls.saturating_sub(HISTORY as u64)..=calls).filter_map(|number| Some(self.recall(number)?.0));
         Standing { blamed: self.blamed(), history: history.collect() }
     }
 

@@ -24,7 +24,8 @@ impl Region {
 
     /// The region behind a link in `/proc/PID/fd`, if that is one and the user may open it.
     pub fn open(link: &Path) -> Option<Self> {
-        (std::fs::read_link(link).ok()?.to_str()? == format!("/memfd:{} (deleted)", Self::NAME)).then_some(())?;
+        (std::fs::read_link(link).ok()?.to_str()? == format!("/memfd:{} (deleted)", Self::NAME))
+            .then_some(())?;
         let file = File::options().read(true).write(true).open(link).ok()?;
         let len = file.metadata().ok()?.len() as usize;
         let region = Self { memory: Mapping::new(&file, len).ok().filter(|_| len >= PAGE)?, ranks: 0 };

@@ -17,7 +17,7 @@ use super::pool::Pool;
 use super::protocol::{Doorbell, Reader, Writer};
 use super::{Node, loan};
 use crate::message::LANES;
-use crate::{Arrival, Label, Target};
+use crate::{Arrival, Label, Target, copy_whole};
 
 /// The start of a cell. Bytes follow that hold the message, or a `u64` that says where it is.
 #[repr(C)]
@@ -38,6 +38,44 @@ const LONGEST_LOAN: usize = 1 << 30;
 /// Bytes of a loan that are read at once: into place, and into a buffer that should stay in cache.
 const PLACED_PIECE: usize = 4 << 20;
 const BORROWED_PIECE: usize = 256 << 10;
+
+/// Writes a cell's bytes. The line that the reader polls comes last, so that it changes hands once.
+///
+/// # Safety
+/// `len` bytes fit the cell whose `body` this is, and `data` is readable for as many.
+#[inline(always)]
+unsafe fn fill(body: *mut u8, data: *const u8, len: usize) {
+    const FIRST: usize = 64 - HEADER;
+    // SAFETY: the caller's contract.
+    unsafe {
+        if len > FIRST {
+            body.add(FIRST).copy_from_nonoverlapping(data.add(FIRST), len - FIRST);
+            body.copy_from_nonoverlapping(data, FIRST);
+        } else {
+            copy_whole(data, body, len);
+        }
+    }
+}
+
+/// Copies into lines that other cores hold.
+///
+/// A string move claims whole lines without fetching them. Between chiplets that is over twice as
+/// fast as the vector stores that `memcpy` may choose.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+unsafe fn copy_to_shared(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's contract. The direction flag is clear, and later stores stay behind these.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if std::arch::is_x86_feature_detected!("ermsb") {
+            std::arch::asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _, options(nostack, preserves_flags));
+            return;
+        }
+        to.copy_from_nonoverlapping(from, len);
+    }
+}
 
 /// A ring in the shared region.
 #[derive(Clone, Copy)]
@@ -146,11 +184,8 @@ impl Rings {
     /// How many of `wanted` bytes can go to all of `ports` now, as a loan or as a copy.
     #[inline]
     pub(crate) fn room(&mut self, ports: &[u32], wanted: usize, lend: bool) -> Option<usize> {
-        for &port in ports {
-            let outbox = &mut self.outboxes[port as usize];
-            if !outbox.writer.has_room(self.geometry.cells, outbox.ring.receipt()) {
-                return None;
-            }
+        if !ports.iter().all(|&port| self.has_cell(port)) {
+            return None;
         }
         match wanted {
             _ if lend => Some(wanted.min(LONGEST_LOAN)),
@@ -195,37 +230,29 @@ impl Rings {
         len: usize,
         lend: bool,
     ) {
-        let mut chunk = None;
-        if !lend && len > self.geometry.cell - HEADER {
-            let taken = self.pool.take(ports.len()).expect("there was room");
-            let offset = self.geometry.pool(self.node.local_rank) + self.geometry.chunk_offset(taken.into());
+        if !lend && len <= self.cell_capacity() {
+            // SAFETY: the caller's contract.
+            return ports.iter().for_each(|&port| unsafe { self.write_cell(port, label, data, len) });
+        }
+        let chunk = (!lend).then(|| self.pool.take(ports.len()).expect("there was room"));
+        let offset = chunk.map(|chunk| self.geometry.chunk_offset(chunk.into()));
+        if let Some(offset) = offset {
+            let start = self.node.memory.at(self.geometry.pool(self.node.local_rank) + offset);
             // SAFETY: every reader has released the chunk, and `len` fits it.
-            unsafe { self.node.memory.at(offset).copy_from_nonoverlapping(data, len) };
-            chunk = Some(taken);
+            unsafe { copy_to_shared(data, start, len) };
         }
         for &port in ports {
             let outbox = &mut self.outboxes[port as usize];
             let number = outbox.writer.next();
+            match chunk {
+                Some(chunk) => outbox.held.push_back((number, chunk)),
+                None => outbox.last_loan = Some(number),
+            }
             let cell = outbox.ring.cell(number, &self.geometry);
             // SAFETY: the reader has released the cell, and looks at nothing but its stamp.
             unsafe {
-                let body = cell.add(1).cast::<u8>();
-                if lend {
-                    body.cast::<u64>().write(data as u64);
-                    outbox.last_loan = Some(number);
-                } else if let Some(chunk) = chunk {
-                    body.cast::<u64>().write(self.geometry.chunk_offset(chunk.into()) as u64);
-                    outbox.held.push_back((number, chunk));
-                } else {
-                    // The line that the reader polls is written last, so that it changes hands once.
-                    let first = len.min(64 - HEADER);
-                    if len > first {
-                        body.add(first).copy_from_nonoverlapping(data.add(first), len - first);
-                    }
-                    body.copy_from_nonoverlapping(data, first);
-                }
-                (*cell).len = len as u32 | if lend { LOAN } else { 0 };
-                (*cell).label = *label;
+                cell.add(1).cast::<u64>().write(offset.unwrap_or(data as usize) as u64);
+                ((*cell).len, (*cell).label) = (len as u32 | if lend { LOAN } else { 0 }, *label);
                 outbox.writer.publish(&(*cell).stamp);
             }
             self.stirred.push(port);
@@ -249,6 +276,14 @@ impl Rings {
         let cell = inbox.ring.cell(inbox.reader.next(), &self.geometry);
         // SAFETY: the stamp is atomic, and in the region.
         inbox.reader.is_ready(unsafe { &(*cell).stamp }).then_some(cell.cast_const())
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, port: u32) {
+        let inbox = &self.inboxes[port as usize];
+        // SAFETY: the stamp is atomic, and in the region.
+        let stamp = unsafe { &(*inbox.ring.cell(inbox.reader.next(), &self.geometry)).stamp };
+        std::hint::black_box(stamp.load(std::sync::atomic::Ordering::Relaxed));
     }
 
     /// The head message's label.
@@ -332,9 +367,56 @@ impl Rings {
         let whole = unsafe { (*inbox.ring.cell(inbox.reader.next(), &self.geometry)).len } & !LOAN;
         if inbox.taken == whole as usize {
             (inbox.taken, inbox.fetched) = (0, 0);
-            inbox.reader.release(inbox.ring.receipt());
+            self.release(port, whole as usize);
+        }
+    }
+
+    /// Gives back the head cell, whose message had `len` bytes.
+    #[inline(always)]
+    pub(crate) fn release(&mut self, port: u32, len: usize) {
+        let inbox = &mut self.inboxes[port as usize];
+        inbox.reader.release(inbox.ring.receipt());
+        // A writer waits for a mere cell only when the ring is full, and hears before it is empty.
+        if len > self.geometry.cell - HEADER || inbox.reader.next() & (self.geometry.cells / 2 - 1) == 0 {
             self.stirred.push(port);
         }
+    }
+
+    /// The most bytes that a cell holds itself.
+    pub(crate) fn cell_capacity(&self) -> usize {
+        self.geometry.cell - HEADER
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_cell(&mut self, port: u32) -> bool {
+        let outbox = &mut self.outboxes[port as usize];
+        outbox.writer.has_room(self.geometry.cells, outbox.ring.receipt())
+    }
+
+    /// Sends a message that fits a cell.
+    ///
+    /// # Safety
+    /// [`has_cell`](Self::has_cell) has just said so, and `data` is readable for `len` bytes.
+    #[inline(always)]
+    pub(crate) unsafe fn write_cell(&mut self, port: u32, label: &Label, data: *const u8, len: usize) {
+        let outbox = &mut self.outboxes[port as usize];
+        let cell = outbox.ring.cell(outbox.writer.next(), &self.geometry);
+        // SAFETY: the reader has released the cell, and looks at nothing but its stamp.
+        unsafe {
+            fill(cell.add(1).cast(), data, len);
+            ((*cell).len, (*cell).label) = (len as u32, *label);
+            outbox.writer.publish(&(*cell).stamp);
+        }
+        self.stirred.push(port);
+    }
+
+    /// If there is a message: its bytes, provided that it has this label and length, which fits a cell.
+    #[inline(always)]
+    pub(crate) fn read_cell(&self, port: u32, label: &Label, len: usize) -> Option<Option<*const u8>> {
+        // SAFETY: the cell is ours.
+        self.head(port).map(|cell| unsafe {
+            ((*cell).len == len as u32 && (*cell).label == *label).then_some(cell.add(1).cast())
+        })
     }
 
     /// Wakes the ranks that have been sent a message, or given room, since the last time.

@@ -117,13 +117,23 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
             let beta = if inner.start == 0 { beta } else { T::Real::ONE };
             let b = b.part(inner.clone(), cols.clone());
             // SAFETY: the scratch has room for `nc` columns, `deepest` deep.
-            unsafe { V::outlined(#[inline(always)] || pack_b::<T, NR>(b, blend.alpha, packed_b)) };
+            unsafe {
+                V::outlined(
+                    #[inline(always)]
+                    || pack_b::<T, NR>(b, blend.alpha, packed_b),
+                )
+            };
             for rows in pieces(0..m, mc, strip) {
                 let a = a.part(rows.clone(), inner.clone());
                 let unpacked = if in_place { rows.len() / strip * strip } else { 0 };
                 let rest = a.part(unpacked..rows.len(), 0..inner.len());
                 // SAFETY: the scratch has room for `mc` rows, `deepest` deep.
-                unsafe { V::outlined(#[inline(always)] || pack_a::<T, V, MV>(rest, packed_a)) };
+                unsafe {
+                    V::outlined(
+                        #[inline(always)]
+                        || pack_a::<T, V, MV>(rest, packed_a),
+                    )
+                };
                 // Each kernel fetches its share of the next sliver of B from the third-level cache.
                 let ahead = (NR * depth * real).div_ceil(64 * rows.len().div_ceil(strip));
                 for (sliver, col) in cols.clone().step_by(NR).enumerate() {
@@ -180,9 +190,18 @@ unsafe fn any_kernel<V: Vector, const MV: usize, const NR: usize>(
     // SAFETY: the caller's promise; a smaller kernel reads less.
     unsafe {
         match tile.rows.div_ceil(V::LANES) {
-            1 => V::outlined(#[inline(always)] move || kernel::<V, 1, NR>(depth, a, a_step, b, tile)),
-            2 => V::outlined(#[inline(always)] move || kernel::<V, 2, NR>(depth, a, a_step, b, tile)),
-            _ => V::outlined(#[inline(always)] move || kernel::<V, MV, NR>(depth, a, a_step, b, tile)),
+            1 => V::outlined(
+                #[inline(always)]
+                move || kernel::<V, 1, NR>(depth, a, a_step, b, tile),
+            ),
+            2 => V::outlined(
+                #[inline(always)]
+                move || kernel::<V, 2, NR>(depth, a, a_step, b, tile),
+            ),
+            _ => V::outlined(
+                #[inline(always)]
+                move || kernel::<V, MV, NR>(depth, a, a_step, b, tile),
+            ),
         }
     }
 }
@@ -257,7 +276,8 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
             }
             for j in 0..tile.cols {
                 for i in 0..tile.rows {
-                    let (sum, to) = (*spilled.add(j * MV * V::LANES + i), tile.start.add(j * tile.stride + i));
+                    let (sum, to) =
+                        (*spilled.add(j * MV * V::LANES + i), tile.start.add(j * tile.stride + i));
                     *to = if reads { sum + tile.beta * *to } else { sum };
                 }
             }

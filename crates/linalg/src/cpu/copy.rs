@@ -94,7 +94,9 @@ fn combine<T: Scalar>(
 fn transpose<T: Scalar>(from: View<'_, T>, mut to: ViewMut<'_, T>, put: impl Fn(T, &mut T)) {
     const TILE: usize = 64;
     let (rows, cols) = (to.rows(), to.cols());
-    for (first_col, first_row) in (0..cols).step_by(4 * TILE).flat_map(|col| (0..rows).step_by(TILE).map(move |row| (col, row))) {
+    for (first_col, first_row) in
+        (0..cols).step_by(4 * TILE).flat_map(|col| (0..rows).step_by(TILE).map(move |row| (col, row)))
+    {
         let last_row = rows.min(first_row + TILE);
         for row in (first_row..last_row).step_by(8) {
             for col in first_col..cols.min(first_col + 4 * TILE) {
@@ -118,7 +120,9 @@ pub(super) fn swap_columns<T: Scalar>(isa: Isa, mut x: ViewMut<'_, T>, partners:
         #[inline(always)]
         || {
             for (col, &partner) in partners.iter().enumerate().filter(|(col, partner)| col != *partner) {
-                let next = partners.get(col + 1).map_or([x.at(0, col); 2], |&next| [x.at(0, col + 1), x.at(0, next)]);
+                let next = partners
+                    .get(col + 1)
+                    .map_or([x.at(0, col); 2], |&next| [x.at(0, col + 1), x.at(0, next)]);
                 let (mut left, mut right) = x.reborrow().split_cols(partner);
                 let (near, near_rest) = left.column(col).as_chunks_mut::<8>();
                 let (far, far_rest) = right.column(0).as_chunks_mut::<8>();

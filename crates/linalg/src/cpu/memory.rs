@@ -32,7 +32,8 @@ impl Pages {
         let start = mapping.wrapping_add(mapping.align_offset(align));
         if bytes >= HUGE_PAGE {
             // SAFETY: the range is within the mapping. A kernel without huge pages refuses, harmlessly.
-            let _ = unsafe { mm::madvise(start.cast(), bytes / HUGE_PAGE * HUGE_PAGE, Advice::LinuxHugepage) };
+            let _ =
+                unsafe { mm::madvise(start.cast(), bytes / HUGE_PAGE * HUGE_PAGE, Advice::LinuxHugepage) };
         }
         Ok(Self { mapping, mapped, start, bytes })
     }

@@ -102,7 +102,12 @@ impl Cpu {
     }
 
     /// Factors a tall panel in place, with the pivots that `election` chooses.
-    pub(crate) fn factor<T: Scalar>(&self, panel: ViewMut<'_, T>, how: Recursion, election: &mut dyn Election<T>) {
+    pub(crate) fn factor<T: Scalar>(
+        &self,
+        panel: ViewMut<'_, T>,
+        how: Recursion,
+        election: &mut dyn Election<T>,
+    ) {
         panel::factor(self.isa, &self.team, panel, how, election);
     }
 
@@ -144,7 +149,8 @@ impl Cpu {
                 let width = STRIPE.min(matrix.cols() - first);
                 let cols = share(width, peers(domains), peers(&domains[..thread]));
                 // SAFETY: each thread has its own columns.
-                let mut mine = unsafe { matrix.alias(0..matrix.rows(), first + cols.start..first + cols.end) };
+                let mut mine =
+                    unsafe { matrix.alias(0..matrix.rows(), first + cols.start..first + cols.end) };
                 for col in 0..mine.cols() {
                     mine.column(col).iter_mut().step_by(4096 / size_of::<T>()).for_each(|at| *at = T::ZERO);
                 }
@@ -224,7 +230,13 @@ impl Backend for Cpu {
         self.team.run(threads, || work(0, progress), &|thread| work(thread, &mut || false));
     }
 
-    fn copy<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, spans: [&[Span]; 2], blend: Blend<T>) {
+    fn copy<T: Scalar>(
+        &self,
+        from: Operand<'_, T>,
+        to: ViewMut<'_, T>,
+        spans: [&[Span]; 2],
+        blend: Blend<T>,
+    ) {
         let ([rows, cols], isa) = (spans, self.isa);
         let [height, width] = spans.map(|spans| spans.iter().map(|span| span.len).sum::<usize>());
         if self.team.len() == 1 || height * width < 2 * COPY_GRAIN {

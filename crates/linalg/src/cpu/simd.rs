@@ -151,7 +151,11 @@ pub(super) fn prefetch<const NEAR: bool>(address: *const impl Sized) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {
-        if NEAR { _mm_prefetch(address.cast(), _MM_HINT_T0) } else { _mm_prefetch(address.cast(), _MM_HINT_T1) }
+        if NEAR {
+            _mm_prefetch(address.cast(), _MM_HINT_T0)
+        } else {
+            _mm_prefetch(address.cast(), _MM_HINT_T1)
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -24,7 +24,10 @@ fn check_product<T: Scalar>(cpu: &Cpu, [m, n, k]: [usize; 3], [op_a, op_b]: [Op;
     let (before, product) = (c.clone(), a.op(op_a).times(&b.op(op_b)));
     let new = product.blend(blend.alpha, blend.beta, &before);
     let pick = |inside: &Plain<T>| {
-        Plain::from_fn([m + 1, n + 1], |i, j| if i < m && j < n { inside.get(i, j) } else { before.get(i, j) })
+        Plain::from_fn(
+            [m + 1, n + 1],
+            |i, j| if i < m && j < n { inside.get(i, j) } else { before.get(i, j) },
+        )
     };
     if blend.beta == T::ZERO {
         c = pick(&Plain::nan([m, n]));
@@ -144,8 +147,11 @@ impl<T: Scalar> Election<T> for Unopposed {
 fn every_recursion_factors_with_partial_pivoting() {
     let (a, variants) = (Plain::<f64>::random([900, 37], 5), [Variant::Left, Variant::Crout, Variant::Right]);
     for cpu in cpus(1).chain(cpus(3).take(1)) {
-        for (index, (parts, narrowest)) in [(2, 1), (2, 4), (3, 5), (7, 64)].into_iter().cycle().take(36).enumerate() {
-            let recursion = Recursion { outer: variants[index / 12], inner: variants[index / 4 % 3], parts, narrowest };
+        for (index, (parts, narrowest)) in
+            [(2, 1), (2, 4), (3, 5), (7, 64)].into_iter().cycle().take(36).enumerate()
+        {
+            let recursion =
+                Recursion { outer: variants[index / 12], inner: variants[index / 4 % 3], parts, narrowest };
             let (mut factors, mut permuted, mut pivots) = (a.clone(), a.clone(), Unopposed(Vec::new()));
             cpu.factor(factors.view_mut(), recursion, &mut pivots);
             for (row, &pivot) in pivots.0.iter().enumerate() {

@@ -22,7 +22,8 @@ impl Tiles {
         // Spare tiles even out the threads, but each tile packs its own operands, so they must be large.
         let count = threads * (m * n / (threads << 21)).clamp(1, 4);
         let mut queues: Vec<_> = (0..domains).map(|_| (Vec::new(), AtomicUsize::new(0))).collect();
-        let cut = |len: usize, parts: usize, unit| pieces(0..len, len.div_ceil(parts).next_multiple_of(unit), unit);
+        let cut =
+            |len: usize, parts: usize, unit| pieces(0..len, len.div_ceil(parts).next_multiple_of(unit), unit);
         if domains > 1 && n >= domains * STRIPE {
             let stripes = origin / STRIPE..(origin + n).div_ceil(STRIPE);
             let down = (4 * threads).div_ceil(stripes.len());
@@ -53,7 +54,9 @@ mod tests {
 
     #[test]
     fn tiles_cover_the_matrix_and_start_at_home() {
-        for (m, n, origin, threads, domains) in [(100, 7, 0, 3, 1), (900, 5000, 700, 8, 2), (5, 9000, 0, 64, 4)] {
+        for (m, n, origin, threads, domains) in
+            [(100, 7, 0, 3, 1), (900, 5000, 700, 8, 2), (5, 9000, 0, 64, 4)]
+        {
             let tiles = Tiles::new([m, n], origin, threads, domains);
             let all: Vec<_> = std::iter::from_fn(|| tiles.next(domains - 1)).collect();
             assert_eq!((origin + all[0][1].start) / STRIPE % domains, domains - 1);

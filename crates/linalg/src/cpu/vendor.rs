@@ -78,12 +78,13 @@ impl Vendor {
         // SAFETY: the user asked for this library to run, and each symbol has its documented type.
         let vendor = unsafe {
             let threads_itself = Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD).is_ok();
-            let library = Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NODELETE).map_err(refusal)?;
+            let library =
+                Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NODELETE).map_err(refusal)?;
             let find = |name: &str| library.get::<FortranGemm>(name.as_bytes()).map(|f| *f).map_err(refusal);
             let gemm = [find("sgemm_")?, find("dgemm_")?, find("cgemm_")?, find("zgemm_")?];
-            let setters =
-                ["openblas_set_num_threads", "bli_thread_set_num_threads", "MKL_Set_Num_Threads"];
-            let setter = setters.iter().find_map(|name| library.get::<extern "C" fn(i64)>(name.as_bytes()).ok());
+            let setters = ["openblas_set_num_threads", "bli_thread_set_num_threads", "MKL_Set_Num_Threads"];
+            let setter =
+                setters.iter().find_map(|name| library.get::<extern "C" fn(i64)>(name.as_bytes()).ok());
             if let Some(set_threads) = setter.filter(|_| !threads_itself) {
                 set_threads(1);
             }

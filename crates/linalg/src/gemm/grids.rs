@@ -48,8 +48,12 @@ impl Problem {
                 } else {
                     let (sides, peers) = (self.sides(grid), (pm + pn + grid[2]) as f64);
                     let shared = [pn, pm, grid[2]].map(|sharers| 1.0 - 1.0 / sharers as f64);
-                    let moved: f64 = faces(sides).iter().zip(shared).map(|(face, shared)| face * shared).sum();
-                    offer(2, 2.0 * sides.iter().product::<f64>() + self.word_cost() * moved + MESSAGE * peers);
+                    let moved: f64 =
+                        faces(sides).iter().zip(shared).map(|(face, shared)| face * shared).sum();
+                    offer(
+                        2,
+                        2.0 * sides.iter().product::<f64>() + self.word_cost() * moved + MESSAGE * peers,
+                    );
                 }
             }
         }

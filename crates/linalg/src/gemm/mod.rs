@@ -35,7 +35,17 @@ impl Problem {
     /// A plain product of `f64`, on a cluster with one thread a rank.
     pub fn new(shape: [usize; 3], ranks: usize) -> Self {
         let (ops, depth) = ([Op::None; 2], crate::cpu::DEPTH);
-        Self { shape, ops, ranks, element: 8, limit: None, depth, packing_threads: 1, networked: true, adapts: true }
+        Self {
+            shape,
+            ops,
+            ranks,
+            element: 8,
+            limit: None,
+            depth,
+            packing_threads: 1,
+            networked: true,
+            adapts: true,
+        }
     }
 
     /// The dimensions of the stored rows and columns of A, B or C.

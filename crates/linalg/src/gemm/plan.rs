@@ -52,12 +52,16 @@ impl Strategy {
         let options = (0..3).flat_map(|dimension| {
             [steps[dimension] + steps[dimension].div_ceil(2), 4 * steps[dimension]].map(|count| {
                 let mut next = steps;
-                next[dimension] = count.min(self.sides()[dimension].div_ceil(NARROWEST)).max(steps[dimension]);
+                next[dimension] =
+                    count.min(self.sides()[dimension].div_ceil(NARROWEST)).max(steps[dimension]);
                 (next, bytes - self.bytes(next))
             })
         });
         let price = |&(next, saved): &([usize; 3], f64)| (self.cost(next) - cost) / saved;
-        options.filter(|&(_, saved)| saved > bytes / 64.0).min_by(|a, b| price(a).total_cmp(&price(b))).map(|best| best.0)
+        options
+            .filter(|&(_, saved)| saved > bytes / 64.0)
+            .min_by(|a, b| price(a).total_cmp(&price(b)))
+            .map(|best| best.0)
     }
 }
 
@@ -79,7 +83,13 @@ impl Search {
         }
     }
 
-    fn try_division(&mut self, problem: Problem, division: &Division, layouts: [&Layout; 3], follows: Option<usize>) {
+    fn try_division(
+        &mut self,
+        problem: Problem,
+        division: &Division,
+        layouts: [&Layout; 3],
+        follows: Option<usize>,
+    ) {
         self.offer(Strategy::new(problem, division, layouts, [false; 3]), follows);
         let detours = [0, 1, 2].map(|matrix| division.is_lopsided(&problem, matrix, layouts[matrix]));
         if detours.contains(&true) {
@@ -93,8 +103,13 @@ impl Plan {
     pub fn new(problem: Problem, layouts: Option<[&Layout; 3]>) -> Result<Self> {
         let [m, n, k] = problem.shape;
         let countable = |words: f64| words * (problem.element as f64) < 2f64.powi(63);
-        let valid = m.min(n).min(k) > 0 && faces(problem.shape.map(|size| size as f64)).into_iter().all(countable);
-        ensure!(valid, InvalidArgument, "cannot plan {m} x {n} x {k}: each matrix must have from 1 element to 2^63 bytes");
+        let valid =
+            m.min(n).min(k) > 0 && faces(problem.shape.map(|size| size as f64)).into_iter().all(countable);
+        ensure!(
+            valid,
+            InvalidArgument,
+            "cannot plan {m} x {n} x {k}: each matrix must have from 1 element to 2^63 bytes"
+        );
         let mut search = Search { best: None, least: f64::INFINITY };
         if let Some(layouts) = layouts.filter(|_| problem.adapts) {
             for matrix in [2, 0, 1] {
@@ -104,7 +119,8 @@ impl Plan {
             }
         }
         // Any other division moves about all that a rank touches. Thin products stop here.
-        let work = 2.0 * problem.shape.iter().map(|&size| size as f64).product::<f64>() / problem.ranks as f64;
+        let work =
+            2.0 * problem.shape.iter().map(|&size| size as f64).product::<f64>() / problem.ranks as f64;
         let elsewhere = work + COPY * problem.least_touched() + problem.word_cost() * problem.least_moved();
         if search.best.as_ref().is_none_or(|best| best.0 > elsewhere) {
             for grid in problem.promising_grids() {
@@ -215,7 +231,8 @@ mod tests {
     #[test]
     fn the_callers_layout_is_kept_where_leaving_costs_more() {
         let follows = |shape @ [m, n, k]: [usize; 3], grid| {
-            let layouts = [[m, k], [k, n], [m, n]].map(|shape| Layout::block_cyclic(shape, [64, 64], grid).unwrap());
+            let layouts =
+                [[m, k], [k, n], [m, n]].map(|shape| Layout::block_cyclic(shape, [64, 64], grid).unwrap());
             Plan::new(Problem::new(shape, 64), Some(layouts.each_ref())).unwrap().follows()
         };
         assert_eq!(follows([30_000, 30_000, 64], [8, 8]), Some('C'));
@@ -239,7 +256,9 @@ mod tests {
         let problem = Problem { limit: Some(1000), ..Problem::new([5000, 7000, 9000], 24) };
         let error = Plan::new(problem, None).err().unwrap().to_string();
         let needed = error.split(" bytes").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
-        assert!(Plan::new(Problem { limit: Some(needed), ..problem }, None).unwrap().buffer_bytes() <= needed);
+        assert!(
+            Plan::new(Problem { limit: Some(needed), ..problem }, None).unwrap().buffer_bytes() <= needed
+        );
     }
 
     proptest! {

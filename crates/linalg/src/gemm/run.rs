@@ -31,7 +31,8 @@ impl<'a> Itinerary<'a> {
     fn new(plan: &'a Plan, matrix: usize, rank: usize) -> Self {
         let (strategy, outward) = (&plan.strategy, matrix == C);
         let (leg, edges) = (&strategy.legs[matrix], edges(&strategy.problem, &strategy.dimensions, matrix));
-        let (dimensions, steps) = (edges.map(|edge| edge.0), strategy.problem.stored(matrix).map(|d| plan.steps[d]));
+        let (dimensions, steps) =
+            (edges.map(|edge| edge.0), strategy.problem.stored(matrix).map(|d| plan.steps[d]));
         let order = if outward { Op::Transpose } else { Op::None };
         let frames = edges.map(|(_, side)| order.orient([Frame::Side(side), Frame::Window]));
         let tables = tables(dimensions, steps, frames, order.orient([&leg.holders, &leg.faces]), rank);
@@ -40,7 +41,8 @@ impl<'a> Itinerary<'a> {
     }
 
     fn route(&self, window: Window) -> Route<'_> {
-        let (Leg { holders, faces, .. }, groups) = (self.leg, [0, 1].map(|side| &self.tables[side][window[side]][..]));
+        let (Leg { holders, faces, .. }, groups) =
+            (self.leg, [0, 1].map(|side| &self.tables[side][window[side]][..]));
         match self.outward {
             true => Route { from: faces, to: holders, sums: true, groups },
             false => Route { from: holders, to: faces, sums: false, groups },
@@ -49,7 +51,9 @@ impl<'a> Itinerary<'a> {
 
     /// The rows and columns of this rank's window.
     fn shape(&self, window: Window) -> [usize; 2] {
-        let len = |face: Block, side: usize| self.dimensions[side].window(face[side], self.steps[side], window[side]);
+        let len = |face: Block, side: usize| {
+            self.dimensions[side].window(face[side], self.steps[side], window[side])
+        };
         self.face.map_or([0; 2], |face| [len(face, 0), len(face, 1)])
     }
 }
@@ -68,7 +72,11 @@ impl<'a, T: Scalar> Stream<'a, T> {
         let Buffers { window, slots, mailbox, .. } = itinerary.buffers;
         let first = room.take(window as usize, 1);
         // SAFETY: a stream of one window uses its slot for one thing at a time.
-        let second = if slots == 2 { room.take(window as usize, 1) } else { unsafe { first.alias(0..first.rows(), 0..1) } };
+        let second = if slots == 2 {
+            room.take(window as usize, 1)
+        } else {
+            unsafe { first.alias(0..first.rows(), 0..1) }
+        };
         Self { itinerary, slots: [first, second], mailbox: mailboxes.take(mailbox as usize, 1), moving: None }
     }
 
@@ -108,7 +116,8 @@ impl<'a, T: Scalar> Input<'a, T> {
             let (route, targets) = (self.stream.itinerary.route(window), &mut self.targets(window));
             let ends = Ends { sources: &self.sources, targets, mailbox: self.stream.mailbox.reborrow() };
             // SAFETY: nothing but `receive` touches the travelling slot and the mailbox.
-            self.stream.moving = Some((window, unsafe { Exchange::start(backend, post, route, Blend::REPLACE, ends) }?));
+            self.stream.moving =
+                Some((window, unsafe { Exchange::start(backend, post, route, Blend::REPLACE, ends) }?));
         }
         Ok(())
     }
@@ -117,7 +126,11 @@ impl<'a, T: Scalar> Input<'a, T> {
     fn receive(&mut self, backend: &impl Backend, post: &mut Post<'_>) -> Result<View<'a, T>> {
         if let Some((window, exchange)) = self.stream.moving.take() {
             let targets = &mut self.targets(window);
-            exchange.finish(backend, post, Ends { sources: &self.sources, targets, mailbox: self.stream.mailbox.reborrow() })?;
+            exchange.finish(
+                backend,
+                post,
+                Ends { sources: &self.sources, targets, mailbox: self.stream.mailbox.reborrow() },
+            )?;
             self.stream.slots.swap(0, 1);
             let view = self.in_place(window).unwrap_or_else(|| self.stream.window(0, window).into_view());
             self.current = Some((window, view));
@@ -142,7 +155,9 @@ impl<'a, T: Scalar> Output<'a, T> {
         }
         let [rows, cols] = [0, 1].map(|side| {
             let mut groups = itinerary.tables[side][window[side]].iter();
-            groups.find(|group| itinerary.face.is_some_and(|face| face[side] == group.ends[0])).expect("it is not empty")
+            groups
+                .find(|group| itinerary.face.is_some_and(|face| face[side] == group.ends[0]))
+                .expect("it is not empty")
         });
         let target = self.targets.iter_mut().find(|target| target.0 == [rows.ends[1], cols.ends[1]]);
         let [rows, cols] = [rows, cols].map(|group| group.spans[0].to..group.spans[0].to + group.len);
@@ -162,7 +177,8 @@ impl<'a, T: Scalar> Output<'a, T> {
             let (route, sources) = (self.stream.itinerary.route(window), &self.sources(window));
             let ends = Ends { sources, targets: &mut self.targets, mailbox: self.stream.mailbox.reborrow() };
             // SAFETY: nothing but `settle` touches the travelling slot, C and the mailbox.
-            self.stream.moving = Some((window, unsafe { Exchange::start(backend, post, route, self.blend, ends) }?));
+            self.stream.moving =
+                Some((window, unsafe { Exchange::start(backend, post, route, self.blend, ends) }?));
         }
         Ok(())
     }
@@ -192,11 +208,19 @@ impl Plan {
     ) -> Result<()> {
         let (legs, rank) = (&self.strategy.legs, post.rank());
         let [mut a, mut b, mut balanced_c] = legs.each_ref().map(|leg| {
-            leg.detour.as_ref().map(|detour| (&detour.plan, Spread::packed(leg.holders.clone(), rank, &mut room)))
+            leg.detour
+                .as_ref()
+                .map(|detour| (&detour.plan, Spread::packed(leg.holders.clone(), rank, &mut room)))
         });
         for (detour, input) in [&mut a, &mut b].into_iter().zip(inputs) {
             if let Some((plan, balanced)) = detour {
-                plan.run(backend, post, (input, Op::None), (balanced.reborrow(), Blend::REPLACE), mailbox.reborrow())?;
+                plan.run(
+                    backend,
+                    post,
+                    (input, Op::None),
+                    (balanced.reborrow(), Blend::REPLACE),
+                    mailbox.reborrow(),
+                )?;
             }
         }
         let sources = [(&a, inputs[0]), (&b, inputs[1])].map(|(detour, input)| match detour {
@@ -222,8 +246,10 @@ impl Plan {
         let (problem, [sm, sn, sk]) = (self.problem(), self.steps);
         let itineraries = [0, 1, 2].map(|matrix| Itinerary::new(self, matrix, post.rank()));
         let (mut room, mut mailboxes) = (room.reborrow(), mailboxes.reborrow());
-        let [of_a, of_b, of_c] = itineraries.each_ref().map(|way| Stream::new(way, &mut room, &mut mailboxes));
-        let mut inputs = [(of_a, a), (of_b, b)].map(|(stream, sources)| Input { stream, sources, current: None });
+        let [of_a, of_b, of_c] =
+            itineraries.each_ref().map(|way| Stream::new(way, &mut room, &mut mailboxes));
+        let mut inputs =
+            [(of_a, a), (of_b, b)].map(|(stream, sources)| Input { stream, sources, current: None });
         let mut output = Output { stream: of_c, targets, blend };
         let step_at = |number: usize| [number / (sn * sk), number / sk % sn, number % sk];
         let window = |matrix: usize, number: usize| problem.stored(matrix).map(|d| step_at(number)[d]);
@@ -232,7 +258,9 @@ impl Plan {
         for number in 0..sm * sn * sk {
             let (a, b) = (inputs[0].receive(backend, post)?, inputs[1].receive(backend, post)?);
             if number + 1 < sm * sn * sk {
-                (0..2).try_for_each(|matrix| inputs[matrix].request(backend, post, window(matrix, number + 1)))?;
+                (0..2).try_for_each(|matrix| {
+                    inputs[matrix].request(backend, post, window(matrix, number + 1))
+                })?;
             }
             let (c, first) = output.target(window(C, number));
             let blend = if number % sk == 0 { first } else { Blend { beta: T::ONE, ..first } };

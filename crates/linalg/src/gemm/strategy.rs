@@ -50,7 +50,8 @@ impl Division {
         });
         let [pm, pn, pk] = parts.each_ref().map(Axis::classes);
         let place = |worker: usize| [worker / (pn * pk), worker / pk % pn, worker % pk];
-        let workers = (0..pm * pn * pk).map(|worker| layout.holders(stored.map(|d| place(worker)[d]))[0] as usize);
+        let workers =
+            (0..pm * pn * pk).map(|worker| layout.holders(stored.map(|d| place(worker)[d]))[0] as usize);
         Some(Self { workers: workers.collect(), parts })
     }
 
@@ -68,7 +69,9 @@ impl Division {
     /// The faces of `matrix`, each held by all the workers that need it.
     fn faces(&self, problem: &Problem, matrix: usize) -> Layout {
         let axes = problem.stored(matrix).map(|dimension| self.parts[dimension].clone());
-        Layout::new(axes, self.grid()[LACKS[matrix]], |face, sharer| self.worker(problem, matrix, face, sharer))
+        Layout::new(axes, self.grid()[LACKS[matrix]], |face, sharer| {
+            self.worker(problem, matrix, face, sharer)
+        })
     }
 
     /// The planner's own layout: each face of an even division is cut up among its workers.
@@ -88,7 +91,8 @@ impl Division {
         let mut held = vec![0.0; problem.ranks];
         layout.holdings().for_each(|(rank, block)| held[rank] += layout.block_len(block) as f64);
         let (most, grid) = (held.into_iter().fold(0.0, f64::max), self.grid());
-        let face: f64 = problem.stored(matrix).map(|d| problem.shape[d].div_ceil(grid[d]) as f64).iter().product();
+        let face: f64 =
+            problem.stored(matrix).map(|d| problem.shape[d].div_ceil(grid[d]) as f64).iter().product();
         most * (grid[LACKS[matrix]] as f64 - 1.0) > 1.25 * (most + face) * layout.copies as f64
     }
 }
@@ -109,7 +113,8 @@ impl Traffic {
         single.holdings().for_each(|(rank, face)| faces[rank] = Some(face));
         let (mut held, mut kept) = (vec![0; ranks], vec![0; ranks]);
         for (rank, block) in holders.holdings() {
-            let overlap = |face: Block, side: usize| edges[side].0.overlap(edges[side].1, block[side], face[side]);
+            let overlap =
+                |face: Block, side: usize| edges[side].0.overlap(edges[side].1, block[side], face[side]);
             held[rank] += holders.block_len(block) as u64;
             kept[rank] += faces[rank].map_or(0, |face| overlap(face, 0) * overlap(face, 1)) as u64;
         }
@@ -139,9 +144,15 @@ impl Detour {
             false => Redistribution::new(caller.clone(), balanced.clone(), ranks),
         };
         let dimension = |side: usize| {
-            Dimension::new(balanced.axes[side].clone(), [caller.axes[side].clone(), balanced.axes[side].clone()])
+            Dimension::new(
+                balanced.axes[side].clone(),
+                [caller.axes[side].clone(), balanced.axes[side].clone()],
+            )
         };
-        Self { traffic: Traffic::new(caller, balanced, [(&dimension(0), 0), (&dimension(1), 0)], outward, ranks), plan }
+        Self {
+            traffic: Traffic::new(caller, balanced, [(&dimension(0), 0), (&dimension(1), 0)], outward, ranks),
+            plan,
+        }
     }
 }
 
@@ -181,8 +192,14 @@ pub(super) fn edges<'a>(problem: &Problem, dimensions: &'a [Dimension; 3], matri
 }
 
 impl Strategy {
-    pub(super) fn new(problem: Problem, division: &Division, layouts: [&Layout; 3], detours: [bool; 3]) -> Self {
-        let holders = [0, 1, 2].map(|x| if detours[x] { division.balanced(&problem, x) } else { layouts[x].clone() });
+    pub(super) fn new(
+        problem: Problem,
+        division: &Division,
+        layouts: [&Layout; 3],
+        detours: [bool; 3],
+    ) -> Self {
+        let holders =
+            [0, 1, 2].map(|x| if detours[x] { division.balanced(&problem, x) } else { layouts[x].clone() });
         let dimensions = [0, 1, 2].map(|d| {
             let axis = |x: usize| holders[x].axes[usize::from(problem.stored(x)[1] == d)].clone();
             Dimension::new(division.parts[d].clone(), HAVE[d].map(axis))
@@ -221,7 +238,8 @@ impl Strategy {
         }
         let window = [0, 1].map(|side| edges[side].0.longest.div_ceil(steps[side]) as f64).iter().product();
         let terms = if matrix == C { leg.faces.copies as f64 } else { 1.0 };
-        let mailbox = if leg.traffic.busiest == 0.0 { 0.0 } else { window + terms * leg.load.per_step(steps) };
+        let mailbox =
+            if leg.traffic.busiest == 0.0 { 0.0 } else { window + terms * leg.load.per_step(steps) };
         Buffers { in_place: false, window, slots: if steps == [1, 1] { 1 } else { 2 }, mailbox, detour }
     }
 
@@ -255,16 +273,20 @@ impl Strategy {
         let of_matrix = |(matrix, leg): (usize, &Leg)| {
             let (face, passes) = (faces(sides)[matrix], Self::passes(steps)[matrix] as f64);
             let [rows, cols] = self.problem.stored(matrix);
-            let peers = (self.dimensions[rows].most_cells * self.dimensions[cols].most_cells).max(leg.faces.copies);
+            let peers =
+                (self.dimensions[rows].most_cells * self.dimensions[cols].most_cells).max(leg.faces.copies);
             let messages = (peers.min(self.problem.ranks) * steps[rows] * steps[cols]) as f64;
             let moving = word * leg.traffic.busiest + COPY * face + MESSAGE * messages;
-            let detour = leg.detour.as_ref().map_or(0.0, |detour| (word + 2.0 * COPY) * detour.traffic.busiest);
+            let detour =
+                leg.detour.as_ref().map_or(0.0, |detour| (word + 2.0 * COPY) * detour.traffic.busiest);
             let multiplying = PASS * face * steps[LACKS[matrix]] as f64;
             multiplying + detour + if self.buffers(matrix, steps).in_place { 0.0 } else { passes * moving }
         };
         // A buffer that is large misses the cache, and its first window travels with nothing to hide it.
         let buffers = COPY * self.workspace(steps).iter().sum::<f64>();
-        2.0 * sides.iter().product::<f64>() + self.legs.iter().enumerate().map(of_matrix).sum::<f64>() + buffers
+        2.0 * sides.iter().product::<f64>()
+            + self.legs.iter().enumerate().map(of_matrix).sum::<f64>()
+            + buffers
     }
 
     /// The elements that `rank` receives.

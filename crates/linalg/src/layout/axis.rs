@@ -149,7 +149,9 @@ impl Axis {
     /// The longest run that starts at `index`.
     pub(crate) fn run(&self, index: usize) -> Run {
         match self {
-            Self::Cyclic(cyclic) if cyclic.classes == 1 => Run { class: 0, local: index, len: cyclic.len - index },
+            Self::Cyclic(cyclic) if cyclic.classes == 1 => {
+                Run { class: 0, local: index, len: cyclic.len - index }
+            }
             Self::Cyclic(cyclic) => {
                 let (class, end) = (cyclic.class_of(index), cyclic.block_of(index).1);
                 Run { class, local: cyclic.below(class, index), len: end.min(cyclic.len) - index }

@@ -43,7 +43,11 @@ impl Layout {
 
     /// Any grid of blocks. Block (i, j) has the rows `row_cuts[i]..row_cuts[i + 1]`, likewise its
     /// columns, and is held by the rank `owner(i, j)`.
-    pub fn blocks(row_cuts: &[usize], col_cuts: &[usize], owner: impl Fn(usize, usize) -> usize) -> Result<Self> {
+    pub fn blocks(
+        row_cuts: &[usize],
+        col_cuts: &[usize],
+        owner: impl Fn(usize, usize) -> usize,
+    ) -> Result<Self> {
         let cuts = [row_cuts, col_cuts];
         let valid = cuts.iter().all(|cuts| cuts.len() >= 2 && cuts[0] == 0 && cuts.is_sorted());
         ensure!(valid, InvalidArgument, "cuts must start at 0, never fall, and bound at least one block");
@@ -55,7 +59,9 @@ impl Layout {
     #[doc(hidden)]
     pub fn cyclic(axes: [Cyclic; 2], grid: [usize; 2], rank_at: impl Fn([usize; 2]) -> usize) -> Self {
         let [down, across] = [0, 1].map(|side| grid[side] / axes[side].classes);
-        Self::new(axes.map(Axis::Cyclic), down * across, |[row, col], copy| rank_at([row + copy % down, col + copy / down]))
+        Self::new(axes.map(Axis::Cyclic), down * across, |[row, col], copy| {
+            rank_at([row + copy % down, col + copy / down])
+        })
     }
 
     pub(crate) fn new(axes: [Axis; 2], copies: usize, holder: impl Fn(Block, usize) -> usize) -> Self {
@@ -89,7 +95,9 @@ impl Layout {
         self.blocks_of(rank).flat_map(move |block| {
             let global = move |side: usize, local| self.axes[side].global(block[side], local);
             let [rows, cols] = self.block_shape(block);
-            (0..cols).map(move |col| global(1, col)).flat_map(move |col| (0..rows).map(move |row| (global(0, row), col)))
+            (0..cols)
+                .map(move |col| global(1, col))
+                .flat_map(move |col| (0..rows).map(move |row| (global(0, row), col)))
         })
     }
 
@@ -115,7 +123,10 @@ impl Layout {
     /// Every rank with each block that it holds.
     pub(crate) fn holdings(&self) -> impl Iterator<Item = (usize, Block)> {
         let (down, copies) = (self.axes[0].classes(), self.copies);
-        self.holders.iter().enumerate().map(move |(at, &rank)| (rank as usize, [at / copies % down, at / copies / down]))
+        self.holders
+            .iter()
+            .enumerate()
+            .map(move |(at, &rank)| (rank as usize, [at / copies % down, at / copies / down]))
     }
 
     pub(crate) fn blocks_of(&self, rank: usize) -> impl Iterator<Item = Block> {
@@ -152,10 +163,17 @@ impl<V> Spread<V> {
         Self { blocks: blocks.collect(), layout }
     }
 
-    fn cut<W>(self, ranges: [Range<usize>; 2], part: impl Fn(V, Range<usize>, Range<usize>) -> W) -> Spread<W> {
+    fn cut<W>(
+        self,
+        ranges: [Range<usize>; 2],
+        part: impl Fn(V, Range<usize>, Range<usize>) -> W,
+    ) -> Spread<W> {
         let axes = &self.layout.axes;
         let places = |block: Block, side: usize| axes[side].places(block[side], ranges[side].clone());
-        let blocks = self.blocks.into_iter().map(|(block, view)| (block, part(view, places(block, 0), places(block, 1))));
+        let blocks = self
+            .blocks
+            .into_iter()
+            .map(|(block, view)| (block, part(view, places(block, 0), places(block, 1))));
         let axes = [0, 1].map(|side| axes[side].part(ranges[side].clone()));
         Spread { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
     }

@@ -35,7 +35,11 @@ impl Broadcast {
     /// How many segments a panel of `bytes` makes among `ranks`.
     pub(super) fn segments(self, bytes: usize, ranks: usize) -> usize {
         let wanted = if ranks <= 2 { 1 } else { bytes.div_ceil(1 << 20).clamp(1, 64) };
-        if self.route == Route::Long { wanted.next_multiple_of(self.ring(ranks).len().max(1)) } else { wanted }
+        if self.route == Route::Long {
+            wanted.next_multiple_of(self.ring(ranks).len().max(1))
+        } else {
+            wanted
+        }
     }
 
     /// The ranks that pass segments on.

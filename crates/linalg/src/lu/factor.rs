@@ -59,7 +59,12 @@ pub(super) struct Factoring<'a, T: 'static, B> {
 }
 
 impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
-    pub(super) fn new(backend: &'a B, geometry: Geometry<'a>, tuning: Tuning, store: ViewMut<'a, T>) -> Result<Self> {
+    pub(super) fn new(
+        backend: &'a B,
+        geometry: Geometry<'a>,
+        tuning: Tuning,
+        store: ViewMut<'a, T>,
+    ) -> Result<Self> {
         let slot = |_| {
             let len = message_len::<T>(geometry.panel_shape(0));
             let resident = backend.allocate(if B::HOST { 0 } else { len }, 1)?;
@@ -165,7 +170,11 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         if geometry.rows.classes > 1 {
             let mut top = cpu.read(matrix.view().part(0..width, 0..width))?;
             geometry.grid.column.broadcast(&mut top, top_owner)?;
-            cpu.assign(View::new(&top, width, width, width).into(), matrix.part(0..width, 0..width), Blend::REPLACE);
+            cpu.assign(
+                View::new(&top, width, width, width).into(),
+                matrix.part(0..width, 0..width),
+                Blend::REPLACE,
+            );
         }
         let pivots = bytemuck::cast_slice_mut(header.column(0));
         let (post, singular) = (&mut self.post, &mut self.singular);

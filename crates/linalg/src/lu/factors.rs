@@ -22,7 +22,11 @@ pub(crate) struct Factors<T: 'static> {
 
 impl<T: Scalar> Factors<T> {
     /// Factors a copy of op(`a`). Collective.
-    pub(crate) fn new(session: &mut Session, backend: &impl Backend, (a, op): (&Spread<View<'_, T>>, Op)) -> Result<Self> {
+    pub(crate) fn new(
+        session: &mut Session,
+        backend: &impl Backend,
+        (a, op): (&Spread<View<'_, T>>, Op),
+    ) -> Result<Self> {
         let [n, cols] = a.layout.shape();
         let square = || Ok(ensure!(n == cols, InvalidArgument, "a matrix of {n} x {cols} is not square"));
         session.confirm(n, square())?;
@@ -50,14 +54,30 @@ impl<T: Scalar> Factors<T> {
     }
 
     /// Replaces B by the X for which A X = B. Collective.
-    pub(crate) fn solve(&self, session: &mut Session, backend: &impl Backend, mut b: Spread<ViewMut<'_, T>>) -> Result<()> {
+    pub(crate) fn solve(
+        &self,
+        session: &mut Session,
+        backend: &impl Backend,
+        mut b: Spread<ViewMut<'_, T>>,
+    ) -> Result<()> {
         let (geometry, store) = (self.system.geometry(&self.grid), self.system.transposed(&self.grid));
         let (Geometry { grid, rows, row, col, .. }, [height, count]) = (geometry, b.layout.shape());
         let prepare = || {
             let (n, ranks) = (rows.len, grid.comm().size());
-            ensure!(height == n, InvalidArgument, "the matrix has {n} rows, but the right-hand sides have {height}");
-            ensure!(ranks == session.comm().size(), InvalidArgument, "these factors belong to another group of ranks");
-            Ok((backend.mailbox(count.min(BATCH) * store.cols())?, Swapper::new(backend, geometry, count.min(BATCH))?))
+            ensure!(
+                height == n,
+                InvalidArgument,
+                "the matrix has {n} rows, but the right-hand sides have {height}"
+            );
+            ensure!(
+                ranks == session.comm().size(),
+                InvalidArgument,
+                "these factors belong to another group of ranks"
+            );
+            Ok((
+                backend.mailbox(count.min(BATCH) * store.cols())?,
+                Swapper::new(backend, geometry, count.min(BATCH))?,
+            ))
         };
         let (mut mailbox, mut swapper) = session.confirm(count, prepare())?;
         for batch in pieces(0..count, BATCH, 1).filter(|_| height > 0) {
@@ -67,7 +87,12 @@ impl<T: Scalar> Factors<T> {
             let whole = Cyclic::new(batch.len(), batch.len(), 1);
             let layout = Layout::cyclic([whole, rows], [1, rows.classes], |[_, row]| grid.rank_at(row, 0));
             let blocks = (col == 0).then(|| ([0, row], sums.reborrow())).into_iter().collect();
-            session.copy(backend, [T::ONE, T::ZERO], (&b.view(), Op::Transpose), Spread { layout, blocks })?;
+            session.copy(
+                backend,
+                [T::ONE, T::ZERO],
+                (&b.view(), Op::Transpose),
+                Spread { layout, blocks },
+            )?;
             for panel in (0..geometry.panels()).filter(|_| col == 0) {
                 let pivots = &self.system.pivots[geometry.span(panel)];
                 swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| ())?;
@@ -81,7 +106,9 @@ impl<T: Scalar> Factors<T> {
                 let [row, col] = geometry.owner(panel);
                 grid.rank_at(row, col)
             });
-            let block = |[_, panel]: [usize; 2], _| sums.view().part(0..batch.len(), rows.places(row, geometry.span(panel)));
+            let block = |[_, panel]: [usize; 2], _| {
+                sums.view().part(0..batch.len(), rows.places(row, geometry.span(panel)))
+            };
             let x = Spread::new(layout, grid.comm().rank(), block);
             session.copy(backend, [T::ONE, T::ZERO], (&x, Op::Transpose), b.reborrow())?;
         }

@@ -133,7 +133,14 @@ impl Shape {
 
     /// Bytes that a system of `f64` takes on the rank at `place`: of the back end's memory, and of
     /// mailboxes. `depth` is the back end's. It saturates.
-    pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool, depth: usize) -> [u64; 2] {
+    pub fn bytes(
+        &self,
+        grid: [usize; 2],
+        place: [usize; 2],
+        tuning: &Tuning,
+        host: bool,
+        depth: usize,
+    ) -> [u64; 2] {
         let [rows, cols] = self.axes(grid);
         let (height, width) = (rows.below(place[0], rows.len), cols.below(place[1], cols.len));
         let slots = tuning.depth_for(self.n.div_ceil(rows.block), grid[1], host) + 1;
@@ -142,7 +149,8 @@ impl Shape {
         let chunk = swap::chunk_width(grid[0], width, depth) as f64 * rows.block as f64;
         let matrix = padded::<f64>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.
-        let words = [matrix + chunk + if host { 0.0 } else { panels }, panels + 4.0 * (chunk + self.n as f64)];
+        let words =
+            [matrix + chunk + if host { 0.0 } else { panels }, panels + 4.0 * (chunk + self.n as f64)];
         words.map(|words| (8.0 * words) as u64)
     }
 }
@@ -195,7 +203,8 @@ impl<T: Scalar> System<T> {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Times> {
         let geometry = self.geometry(grid);
-        let mut factoring = agree(grid.comm(), Factoring::new(backend, geometry, tuning, self.transposed_mut(grid)))?;
+        let mut factoring =
+            agree(grid.comm(), Factoring::new(backend, geometry, tuning, self.transposed_mut(grid)))?;
         factoring.run(progress)?;
         let (times, pivots) = (factoring.times, std::mem::take(&mut factoring.pivots));
         let mut singular = [factoring.singular.map_or(u64::MAX, |column| column as u64)];
@@ -219,7 +228,11 @@ impl<T: Scalar> System<T> {
         }
         substitute(backend, geometry, Triangle::Upper, store, sums)?;
         let mut x = vec![T::ZERO; self.shape.n];
-        geometry.rows.indices(geometry.row).zip(mailbox.view().column(0)).for_each(|(at, &value)| x[at] = value);
+        geometry
+            .rows
+            .indices(geometry.row)
+            .zip(mailbox.view().column(0))
+            .for_each(|(at, &value)| x[at] = value);
         grid.comm().all_reduce_in_place(&mut x, ReduceOp::Sum)?;
         times.substitution = start.elapsed();
         Ok(x)

@@ -67,7 +67,8 @@ pub(super) fn substitute<T: Scalar, B: Backend>(
         grid.column.broadcast(solved.elements(), diagonal)?;
         let subtract = |sums: &mut ViewMut<'_, T>, rows: Range<usize>, post: &mut Post<'_>| {
             let (a, b) = (solved.view().with(Op::Transpose), store.part(stored.clone(), rows.clone()));
-            backend.gemm(Product::new(a, b, sums.part(0..count, rows), Blend::subtract()), &mut || post.poll());
+            backend
+                .gemm(Product::new(a, b, sums.part(0..count, rows), Blend::subtract()), &mut || post.poll());
         };
         if !leaving.is_empty() {
             subtract(&mut sums, leaving.clone(), &mut post);

@@ -51,7 +51,9 @@ fn bundles(geometry: Geometry<'_>, panel: usize, pivots: &[usize]) -> [Bundle; 2
         origins.insert(row, elected);
     }
     let place = |row: usize| (rows.class_of(row) == mine).then(|| rows.below(mine, row));
-    let rising = origins.range(..top.end).map(|(row, &from)| (rows.class_of(from), place(from), Some(row - top.start)));
+    let rising = origins
+        .range(..top.end)
+        .map(|(row, &from)| (rows.class_of(from), place(from), Some(row - top.start)));
     let sinking = origins.range(top.end..).map(|(&row, &from)| (rows.class_of(row), place(from), place(row)));
     [rising.collect(), sinking.collect()].map(|moves| Bundle::new(moves, rows.classes))
 }
@@ -82,7 +84,8 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
     pub(super) fn new(backend: &'a B, geometry: Geometry<'a>, width: usize) -> Result<Self> {
         let chunk = chunk_width(geometry.rows.classes, width, backend.depth());
         let room = chunk * geometry.rows.block;
-        let (mailboxes, upper) = ([backend.mailbox(2 * room)?, backend.mailbox(2 * room)?], backend.allocate(room, 1)?);
+        let (mailboxes, upper) =
+            ([backend.mailbox(2 * room)?, backend.mailbox(2 * room)?], backend.allocate(room, 1)?);
         Ok(Self { post: Post::new(geometry.grid.comm()), backend, geometry, chunk, mailboxes, upper })
     }
 
@@ -149,7 +152,8 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
             let peer = geometry.grid.rank_at(other, geometry.col);
             // A bundle, whose share of it, and whether that comes or goes.
             let messages = [(0, other, true), (0, mine, false)].into_iter();
-            let displaced = [(other == top).then_some((1, mine, true)), (mine == top).then_some((1, other, false))];
+            let displaced =
+                [(other == top).then_some((1, mine, true)), (mine == top).then_some((1, other, false))];
             for (bundle, whose, comes) in messages.chain(displaced.into_iter().flatten()) {
                 let share = packed[bundle].part(0..width, bundles[bundle].shares[whose].clone());
                 // SAFETY: shares are disjoint, and `apply` waits for the mark before it uses the mailbox.

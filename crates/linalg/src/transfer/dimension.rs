@@ -70,14 +70,19 @@ fn runs(parts: &Axis, sides: &[Axis; 2]) -> Vec<Run> {
 fn totals<K: Ord + Copy>(items: impl Iterator<Item = (K, usize)>) -> Vec<(K, usize)> {
     let mut items: Vec<_> = items.collect();
     items.sort_by_key(|item| item.0);
-    items.chunk_by(|a, b| a.0 == b.0).map(|equal| (equal[0].0, equal.iter().map(|item| item.1).sum())).collect()
+    items
+        .chunk_by(|a, b| a.0 == b.0)
+        .map(|equal| (equal[0].0, equal.iter().map(|item| item.1).sum()))
+        .collect()
 }
 
 impl Dimension {
     pub(crate) fn new(parts: Axis, sides: [Axis; 2]) -> Self {
         let runs = runs(&parts, &sides);
         let contiguous = [0, 1].map(|side| {
-            let continues = |a: &Run, b: &Run| a.cell[1 + side] == b.cell[1 + side] && a.places[side] + a.len == b.places[side];
+            let continues = |a: &Run, b: &Run| {
+                a.cell[1 + side] == b.cell[1 + side] && a.places[side] + a.len == b.places[side]
+            };
             runs.windows(2).all(|pair| pair[0].cell[0] != pair[1].cell[0] || continues(&pair[0], &pair[1]))
         });
         let cells = totals(runs.iter().map(|run| (run.cell, run.len)));
@@ -87,7 +92,8 @@ impl Dimension {
             counts
         });
         Self {
-            overlaps: [0, 1].map(|side| totals(cells.iter().map(|&(cell, len)| ([cell[1 + side], cell[0]], len)))),
+            overlaps: [0, 1]
+                .map(|side| totals(cells.iter().map(|&(cell, len)| ([cell[1 + side], cell[0]], len)))),
             longest: (0..parts.classes()).map(|part| parts.class_len(part)).max().unwrap_or(0),
             most_cells: cells.chunk_by(|a, b| a.0[0] == b.0[0]).map(<[_]>::len).max().unwrap_or(0),
             cells: cells.len(),
@@ -127,7 +133,12 @@ impl Dimension {
     }
 
     /// For each step, in the order of their ends, the groups whose ends are `wanted`.
-    pub(crate) fn groups(&self, steps: usize, frames: [Frame; 2], wanted: impl Fn([usize; 2]) -> bool) -> Vec<Vec<Group>> {
+    pub(crate) fn groups(
+        &self,
+        steps: usize,
+        frames: [Frame; 2],
+        wanted: impl Fn([usize; 2]) -> bool,
+    ) -> Vec<Vec<Group>> {
         let mut runs = runs(&self.parts, &self.sides);
         // A single step keeps the order of the indices where that lets a matrix be used in place.
         if steps > 1 || self.contiguous == [false; 2] {
@@ -138,7 +149,9 @@ impl Dimension {
             let mut before = 0;
             for cell in part.chunk_by_mut(|a, b| a.cell == b.cell) {
                 let after = before + cell.iter().map(|run| run.len).sum::<usize>();
-                let ends = frames.map(|frame| if let Frame::Side(side) = frame { cell[0].cell[1 + side] } else { cell[0].cell[0] });
+                let ends = frames.map(|frame| {
+                    if let Frame::Side(side) = frame { cell[0].cell[1 + side] } else { cell[0].cell[0] }
+                });
                 if wanted(ends) {
                     let mut rest = cell;
                     for (step, groups) in groups.iter_mut().enumerate() {
@@ -169,9 +182,11 @@ fn take(runs: &mut &mut [Run], mut window: std::ops::Range<usize>, frames: [Fram
     while !window.is_empty() {
         let run = &mut runs[0];
         let len = run.len.min(window.len());
-        let [from, to] = frames.map(|frame| if let Frame::Side(side) = frame { run.places[side] } else { window.start });
+        let [from, to] =
+            frames.map(|frame| if let Frame::Side(side) = frame { run.places[side] } else { window.start });
         Span { from, to, len }.push_onto(&mut group.spans);
-        (run.places, run.len, window.start) = (run.places.map(|place| place + len), run.len - len, window.start + len);
+        (run.places, run.len, window.start) =
+            (run.places.map(|place| place + len), run.len - len, window.start + len);
         if run.len == 0 {
             runs.split_off_first_mut();
         }

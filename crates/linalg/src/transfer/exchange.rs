@@ -49,7 +49,9 @@ impl<'a> Route<'a> {
                 groups.filter(move |(_, group)| group.ends[end] == classes[side]).map(|(number, _)| number)
             });
             let rows: Vec<usize> = rows.collect();
-            cols.for_each(|col| crossings.extend(rows.iter().map(|&row| Crossing { groups: [row, col], block })));
+            cols.for_each(|col| {
+                crossings.extend(rows.iter().map(|&row| Crossing { groups: [row, col], block }))
+            });
         }
         crossings.sort_unstable();
         crossings
@@ -86,7 +88,8 @@ impl<'a> Route<'a> {
 fn packed(group: &Group, end: usize) -> Vec<Span> {
     let (mut spans, mut place) = (Vec::new(), 0);
     for &span in &group.spans {
-        if end == 0 { Span { to: place, ..span } } else { Span { from: place, ..span } }.push_onto(&mut spans);
+        if end == 0 { Span { to: place, ..span } } else { Span { from: place, ..span } }
+            .push_onto(&mut spans);
         place += span.len;
     }
     spans
@@ -146,7 +149,9 @@ impl<'a, T: Scalar> Exchange<'a, T> {
             let parcel = parcels.entry(crossings).or_insert_with(|| {
                 let source = sources[crossings[0].block].1;
                 let whole = route.rectangle(crossings, 0).map(|[rows, cols]| source.part(rows, cols));
-                if let Some(whole) = whole.filter(|whole| B::HOST && whole.op == Op::None && whole.view.is_packed()) {
+                if let Some(whole) =
+                    whole.filter(|whole| B::HOST && whole.op == Op::None && whole.view.is_packed())
+                {
                     return whole.view;
                 }
                 let mut parcel = mailbox.take(route.len(crossings), 1);
@@ -154,7 +159,12 @@ impl<'a, T: Scalar> Exchange<'a, T> {
                 for &crossing in crossings {
                     let [rows, cols] = route.of(crossing);
                     let spans = [&packed(rows, 0)[..], &packed(cols, 0)];
-                    backend.copy(sources[crossing.block].1, room.take(rows.len, cols.len), spans, Blend::REPLACE);
+                    backend.copy(
+                        sources[crossing.block].1,
+                        room.take(rows.len, cols.len),
+                        spans,
+                        Blend::REPLACE,
+                    );
                 }
                 parcel.into_view()
             });
@@ -162,13 +172,18 @@ impl<'a, T: Scalar> Exchange<'a, T> {
         }
         backend.finish()?;
         // SAFETY: the caller's promise.
-        sends.into_iter().try_for_each(|(peer, parcel)| unsafe { post.send(parcel, peer, Mark::default()) })?;
+        sends
+            .into_iter()
+            .try_for_each(|(peer, parcel)| unsafe { post.send(parcel, peer, Mark::default()) })?;
 
         let mut by_sender = BTreeMap::<(usize, usize), Vec<Crossing>>::new();
         for crossing in route.crossings(targets, 1) {
-            let (block, mut expect) = (route.block(crossing, 0), |key| by_sender.entry(key).or_default().push(crossing));
+            let (block, mut expect) =
+                (route.block(crossing, 0), |key| by_sender.entry(key).or_default().push(crossing));
             match route.sums {
-                true => route.from.holders(block).iter().map(|&peer| peer as usize).enumerate().for_each(expect),
+                true => {
+                    route.from.holders(block).iter().map(|&peer| peer as usize).enumerate().for_each(expect)
+                }
                 false => expect((0, route.from.source(block, me))),
             }
         }
@@ -194,7 +209,12 @@ impl<'a, T: Scalar> Exchange<'a, T> {
     }
 
     /// Waits for the messages, and puts everything in its place. Terms are added in a fixed order.
-    pub(crate) fn finish(self, backend: &impl Backend, post: &mut Post<'_>, ends: Ends<'_, '_, T>) -> Result<()> {
+    pub(crate) fn finish(
+        self,
+        backend: &impl Backend,
+        post: &mut Post<'_>,
+        ends: Ends<'_, '_, T>,
+    ) -> Result<()> {
         let (Ends { sources, targets, mut mailbox }, route) = (ends, self.route);
         post.wait_for_receives(self.mark)?;
         for Arrival { crossings, offset, adds } in self.arrivals {
@@ -207,7 +227,12 @@ impl<'a, T: Scalar> Exchange<'a, T> {
                     backend.copy(arrived.into(), target, [&packed(rows, 1), &packed(cols, 1)], blend);
                 } else {
                     let own = sources.iter().find(|source| source.0 == route.block(crossing, 0));
-                    backend.copy(own.expect("this rank holds it").1, target, [&rows.spans, &cols.spans], blend);
+                    backend.copy(
+                        own.expect("this rank holds it").1,
+                        target,
+                        [&rows.spans, &cols.spans],
+                        blend,
+                    );
                 }
             }
         }

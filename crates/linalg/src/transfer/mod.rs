@@ -98,16 +98,21 @@ impl Redistribution {
             Dimension::new(to.axes[side].clone(), [from.axes[side].clone(), to.axes[side].clone()])
         });
         let layouts = [from, to];
-        let loads = [0, 1].map(|end| Load::new(&layouts[end], dimensions.each_ref().map(|d| (d, end)), ranks));
+        let loads =
+            [0, 1].map(|end| Load::new(&layouts[end], dimensions.each_ref().map(|d| (d, end)), ranks));
         let peers = (dimensions[0].most_cells * dimensions[1].most_cells).min(ranks);
-        let wanted = (loads[0].whole().max(loads[1].whole()) / Self::STEP.max(Self::MESSAGE * peers as f64)).ceil();
+        let wanted =
+            (loads[0].whole().max(loads[1].whole()) / Self::STEP.max(Self::MESSAGE * peers as f64)).ceil();
         // Windows of fewer than 64 columns would waste most of each cache line in a transposition.
         let across = (wanted as usize).min(dimensions[1].longest / 64).max(1);
         let steps = [(wanted as usize).div_ceil(across).min(dimensions[0].longest).max(1), across];
         let cells = |side: usize| loads[0].cells[side] + loads[1].cells[side];
         Self {
             mailbox: loads[0].per_step(steps) + loads[1].per_step(steps),
-            table_bytes: [0, 1].map(|side| dimensions[side].table_bytes(steps[side], cells(side))).iter().sum(),
+            table_bytes: [0, 1]
+                .map(|side| dimensions[side].table_bytes(steps[side], cells(side)))
+                .iter()
+                .sum(),
             layouts,
             dimensions,
             steps,
@@ -131,7 +136,11 @@ impl Redistribution {
             let ends = Ends { sources, targets: &mut targets, mailbox: mailbox.reborrow() };
             // SAFETY: it is finished at once. After an error the caller drops `post`.
             let exchange = unsafe { Exchange::start(backend, post, route, blend, ends) }?;
-            exchange.finish(backend, post, Ends { sources, targets: &mut targets, mailbox: mailbox.reborrow() })?;
+            exchange.finish(
+                backend,
+                post,
+                Ends { sources, targets: &mut targets, mailbox: mailbox.reborrow() },
+            )?;
         }
         backend.finish()
     }

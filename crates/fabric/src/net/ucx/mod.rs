@@ -54,10 +54,16 @@ impl Ucx {
     pub(super) fn open(interface: Option<&str>) -> Result<Self> {
         let api = Api::get()?;
         let [major, minor, _] = api.version();
-        ensure!((major, minor) >= (1, 10), Unavailable, "UCX {major}.{minor} is too old: install 1.10 or later");
+        ensure!(
+            (major, minor) >= (1, 10),
+            Unavailable,
+            "UCX {major}.{minor} is too old: install 1.10 or later"
+        );
         let (context, mut worker) = (context::context(api, interface)?, null_mut());
-        let params =
-            WorkerParams { field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE, thread_mode: UCS_THREAD_MODE_SERIALIZED };
+        let params = WorkerParams {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+        };
         // SAFETY: the context is never released, and `shared` outlives the worker.
         unsafe {
             api.check((api.ucp_worker_create)(context, &params, &mut worker), "create a worker")?;
@@ -184,8 +190,9 @@ impl Network for Ucx {
         let flags = if offer { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER };
         let (endpoint, params) = (self.endpoint(rank)?, self.params(flags, on_sent as Handle));
         // SAFETY: the caller's contract.
-        let request =
-            unsafe { (self.api.ucp_am_send_nbx)(endpoint, 0, header.as_ptr(), header.len(), data, len, &params) };
+        let request = unsafe {
+            (self.api.ucp_am_send_nbx)(endpoint, 0, header.as_ptr(), header.len(), data, len, &params)
+        };
         self.started(request, "send")
     }
 
@@ -193,7 +200,8 @@ impl Network for Ucx {
         self.shared.offers.borrow_mut().remove(&offer.0);
         let params = self.params(0, on_fetched as Handle);
         // SAFETY: the caller's contract. UCX keeps an offer until it is fetched or released.
-        let request = unsafe { (self.api.ucp_am_recv_data_nbx)(self.worker, offer.0 as Handle, to, len, &params) };
+        let request =
+            unsafe { (self.api.ucp_am_recv_data_nbx)(self.worker, offer.0 as Handle, to, len, &params) };
         self.started(request, "receive")
     }
 
@@ -217,7 +225,8 @@ impl Network for Ucx {
 
     fn arm(&mut self) -> bool {
         // SAFETY: the worker is ours.
-        self.shared.finished.borrow().is_empty() && unsafe { (self.api.ucp_worker_arm)(self.worker) } == UCS_OK
+        self.shared.finished.borrow().is_empty()
+            && unsafe { (self.api.ucp_worker_arm)(self.worker) } == UCS_OK
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -231,7 +240,11 @@ impl Drop for Ucx {
         let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle);
         // SAFETY: each offer, endpoint and the worker is given up once. Forced closing needs no peer.
         unsafe {
-            self.shared.offers.take().into_iter().for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
+            self.shared
+                .offers
+                .take()
+                .into_iter()
+                .for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
             for endpoint in std::mem::take(&mut self.endpoints).into_values() {
                 let _ = self.started((self.api.ucp_ep_close_nbx)(endpoint, &params), "close");
             }
@@ -241,7 +254,11 @@ impl Drop for Ucx {
                     break;
                 }
             }
-            self.shared.offers.take().into_iter().for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
+            self.shared
+                .offers
+                .take()
+                .into_iter()
+                .for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
             (self.api.ucp_worker_destroy)(self.worker);
         }
     }
@@ -258,14 +275,19 @@ unsafe extern "C" fn on_message(
     // SAFETY: `shared` is what we registered, its sink is live if set, and UCX vouches for the lengths.
     unsafe {
         let shared = &*shared.cast::<Shared>();
-        let (Some(sink), 1..) = (shared.sink.get().cast::<Sink<'_>>().as_mut(), header_len) else { return UCS_OK };
+        let (Some(sink), 1..) = (shared.sink.get().cast::<Sink<'_>>().as_mut(), header_len) else {
+            return UCS_OK;
+        };
         let header = from_raw_parts(header, header_len);
         if arrival.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
             shared.offers.borrow_mut().insert(data as usize);
             sink(Event::Message { header, body: Body::Offered(Offer(data as usize), len) });
             return UCS_INPROGRESS;
         }
-        sink(Event::Message { header, body: Body::Bytes(if len == 0 { &[] } else { from_raw_parts(data, len) }) });
+        sink(Event::Message {
+            header,
+            body: Body::Bytes(if len == 0 { &[] } else { from_raw_parts(data, len) }),
+        });
         UCS_OK
     }
 }
