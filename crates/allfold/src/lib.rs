@@ -20,3 +20,5 @@ pub use allfold_base::{
 pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
 pub use allfold_device::DeviceCommunicator;
 pub use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+
+pub mod linalg;

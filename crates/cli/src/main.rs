@@ -2,10 +2,14 @@
 
 mod bench;
 mod check;
+mod gemm;
 mod gpu;
+mod hpl;
 mod output;
+mod plan;
 mod ranks;
 mod run;
+mod values;
 
 use std::process::ExitCode;
 
@@ -22,6 +26,12 @@ enum Command {
     Run(run::Arguments),
     /// Times one operation over a range of sizes
     Bench(bench::Arguments),
+    /// Times and verifies a distributed matrix product
+    Gemm(gemm::Arguments),
+    /// Shows the strategy, memory and traffic of a matrix product, without running it
+    Plan(plan::Arguments),
+    /// Runs the Linpack benchmark
+    Hpl(hpl::Arguments),
 }
 
 impl Command {
@@ -30,10 +40,14 @@ impl Command {
             Self::Check(arguments) => check::main(&arguments),
             Self::Run(arguments) => run::main(arguments),
             Self::Bench(arguments) => bench::main(&arguments),
+            Self::Gemm(arguments) => gemm::main(&arguments),
+            Self::Plan(arguments) => plan::main(&arguments),
+            Self::Hpl(arguments) => hpl::main(&arguments),
         }
     }
 }
 
 fn main() -> ExitCode {
-    Command::parse().run().unwrap_or_else(|cause| output::failure(&cause, false))
+    let command = hpl::Arguments::of_xhpl().map_or_else(Command::parse, Command::Hpl);
+    command.run().unwrap_or_else(|cause| output::failure(&cause, false))
 }

@@ -13,6 +13,11 @@ pub(crate) fn say(text: impl Display) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
+/// Tells the user something on stderr: in one write, so that the lines of several ranks stay apart.
+pub(crate) fn remark(text: impl Display) {
+    let _ = std::io::stderr().write_all(format!("allfold: {text}\n").as_bytes());
+}
+
 /// Prints the one JSON document of a command.
 pub(crate) fn document(value: &Value) {
     say(format_args!("{value:#}"));
@@ -32,6 +37,12 @@ pub(crate) fn size(bytes: usize) -> String {
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB"][power])
 }
 
+/// "1.5 GiB".
+pub(crate) fn rounded_size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() as usize / 10).clamp(1, 5);
+    format!("{:.1} {}iB", bytes as f64 / (1u64 << (10 * power)) as f64, &" KMGTP"[power..=power])
+}
+
 /// 2 for bad usage or input, otherwise 1.
 pub(crate) fn status(cause: &Error) -> ExitCode {
     ExitCode::from(if cause.kind() == ErrorKind::InvalidArgument { 2 } else { 1 })
@@ -39,8 +50,7 @@ pub(crate) fn status(cause: &Error) -> ExitCode {
 
 /// Reports `cause`, also as a document if one is expected.
 pub(crate) fn failure(cause: &Error, json: bool) -> ExitCode {
-    // In one write, so that the lines of several ranks stay apart.
-    let _ = std::io::stderr().write_all(format!("allfold: {cause}\n").as_bytes());
+    remark(cause);
     if json {
         document(&json!({ "passed": false, "error": cause.to_string() }));
     }

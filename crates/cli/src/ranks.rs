@@ -25,6 +25,37 @@ pub(crate) struct Options {
     pub json: bool,
 }
 
+impl Options {
+    /// Makes `--device` the setting of this process and its ranks. The first call comes before any thread.
+    pub(crate) fn choose_device(&self) {
+        let is_new = |device: &&String| std::env::var("ALLFOLD_DEVICE").as_ref() != Ok(device);
+        if let Some(device) = self.device.as_ref().filter(is_new) {
+            // SAFETY: this is the only thread.
+            unsafe { std::env::set_var("ALLFOLD_DEVICE", device) };
+        }
+    }
+
+    /// How many GPUs the ranks may use, for a process that may yet start them.
+    pub(crate) fn gpu_count(&self) -> Result<usize> {
+        self.choose_device();
+        // The driver's threads inherit the mask, and so leave signals to the launcher.
+        // SAFETY: the sets are plain data that these calls fill.
+        unsafe {
+            let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+            let count = allfold_linalg::Equipment::gpu_count();
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+            count
+        }
+    }
+}
+
+/// The ranks that fill this machine: one for each GPU, or else for each core.
+pub(crate) fn filling(gpus: usize) -> usize {
+    if gpus > 0 { gpus } else { allfold_host::cores().len() }
+}
+
 /// Runs `body` on every rank; it says whether all went well. Without a launcher or `--ranks` there
 /// are `default` ranks, each a copy of this process with the same arguments.
 ///
@@ -34,10 +65,7 @@ pub(crate) fn run(
     default: usize,
     body: impl FnOnce(&Communicator) -> Result<bool>,
 ) -> Result<ExitCode> {
-    if let Some(device) = &options.device {
-        // SAFETY: this is the only thread.
-        unsafe { std::env::set_var("ALLFOLD_DEVICE", device) };
-    }
+    options.choose_device();
     let outcome = Settings::from_env().and_then(|_| Launcher::detect()).and_then(|launcher| match launcher {
         Launcher::None => launch(options.ranks.unwrap_or(default), options.json),
         _ => Ok(take_part(&Communicator::world()?, options, body)),

@@ -7,6 +7,7 @@
 //! Internal to allfold: programs depend on the `allfold` crate.
 
 mod api;
+mod blas;
 mod cache;
 mod compile;
 mod context;
@@ -17,6 +18,7 @@ mod safe;
 mod stream;
 
 pub use api::Vendor;
+pub use blas::{Blas, BlasMatrix, BlasTriangle};
 pub use compile::{Source, Target, compile};
 pub use context::{Context, Properties};
 pub use memory::{Allocation, Export, Mapping, Pinned};

@@ -37,7 +37,7 @@ pub(crate) fn open(path: &Path) -> Result<&'static Library, String> {
     unsafe { allfold_base::library::open(&[&path.to_string_lossy()]) }
 }
 
-fn find(vendor: Vendor, names: &[impl AsRef<Path>]) -> Option<&'static Library> {
+pub(crate) fn find(vendor: Vendor, names: &[impl AsRef<Path>]) -> Option<&'static Library> {
     let in_folder = |folder: PathBuf| {
         let library = names.iter().find_map(|name| open(&folder.join(name)).ok())?;
         // The compilers load their built-ins by bare name, which finds them only if they are loaded.

@@ -111,6 +111,7 @@ impl Case {
     ) -> Result<Outcome> {
         let mut system = self.generate(backend, grid)?;
         grid.comm().barrier()?;
+        progress(0.0);
         let (start, clock) = (SystemTime::now(), Instant::now());
         let mut columns_done = |done: usize| progress(1.0 - (1.0 - done as f64 / self.n as f64).powi(3));
         let mut times = system.factor(backend, grid, self.tuning(), &mut columns_done)?;
@@ -147,7 +148,7 @@ mod tests {
     fn solve(case: Case, threads: usize, damage: fn(&mut [f64])) -> (Vec<f64>, bool) {
         let ranks = with_threads(case.grid[0] * case.grid[1], |comm| {
             let grid = Grid::new(&comm, case.grid, case.column_major)?.unwrap();
-            let cpu = Cpu::alone(Blas::Builtin, Some(threads))?;
+            let cpu = Cpu::alone(Blas::Builtin, threads)?;
             let mut system = case.generate(&cpu, &grid)?;
             let mut times = system.factor(&cpu, &grid, case.tuning(), &mut |_| ())?;
             if comm.rank() == 0 && case.n > 0 {

@@ -1,7 +1,7 @@
 //! Choosing what the user left open.
 
 use allfold_base::{Result, ensure};
-use allfold_linalg::{Blas, Cpu, Grid, agree, default_block};
+use allfold_linalg::{Grid, default_block, with_backend};
 
 use crate::sweep::measure_gemm;
 use crate::{Input, Room};
@@ -11,6 +11,7 @@ const SECONDS: f64 = 60.0;
 const SHARE: f64 = 0.8;
 /// Stands in for a measurement where no rank runs.
 const GFLOPS_PER_CORE: f64 = 50.0;
+const GFLOPS_PER_GPU: f64 = 30_000.0;
 
 /// How much of each node's memory to fill.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,7 +43,7 @@ impl Wishes {
 
     /// The runs to do. In a job that has started, it is collective and may measure the ranks' speed.
     pub fn settle(&self, file: Option<Input>, room: &Room<'_>) -> Result<Input> {
-        let (has_file, depth) = (file.is_some(), 384);
+        let (has_file, depth) = (file.is_some(), room.equipment.depth());
         let mut input = file.unwrap_or_else(|| Input::new(0, depth, Grid::squarest(room.job_size())));
         input.grids = self.grid.map_or(input.grids, |grid| vec![grid]);
         input.nb = self.nb.map_or(input.nb, |nb| vec![nb]);
@@ -62,13 +63,13 @@ impl Wishes {
 
 /// The order that fills a budget.
 fn filling(budget: Budget, input: &Input, room: &Room<'_>) -> Result<usize> {
-    let mut room = room.clone();
-    room.bytes = match budget {
-        Budget::Share(share) => (room.bytes as f64 * share) as u64,
-        Budget::Bytes(bytes) => bytes,
-    };
-    let n = room.largest_order(input)?;
-    ensure!(n > 0, InvalidArgument, "{} bytes of memory are too few for any problem", room.bytes);
+    let n = room.within(budget).largest_order(input)?;
+    ensure!(
+        n > 0,
+        InvalidArgument,
+        "the memory that may be used is too little for any problem on {} ranks",
+        input.ranks()
+    );
     Ok(n)
 }
 
@@ -76,8 +77,10 @@ fn filling(budget: Budget, input: &Input, room: &Room<'_>) -> Result<usize> {
 fn lasting(seconds: f64, input: &Input, room: &Room<'_>) -> Result<usize> {
     let gflops = match room.comm {
         Some(comm) => {
-            let cpu = Cpu::for_rank(comm, agree(comm, Blas::from_env())?, None)?;
-            cpu.bound(|| measure_gemm(comm, &cpu))?
+            with_backend!(room.equipment.processor(comm), |backend| measure_gemm(comm, backend, usize::MAX))?
+        }
+        None if room.equipment.has_gpu() => {
+            GFLOPS_PER_GPU * room.job_size().div_ceil(room.equipment.sharers()) as f64
         }
         None => GFLOPS_PER_CORE * allfold_host::cores().len() as f64,
     };
@@ -91,7 +94,8 @@ mod tests {
 
     #[test]
     fn a_budget_decides_the_order_and_flags_override_a_file() {
-        let room = Room::of_machine(6);
+        let equipment = allfold_linalg::Equipment::default();
+        let room = Room::of_machine(6, &equipment).unwrap();
         let chosen = Wishes { memory: Some(Budget::Bytes(80 << 30)), ..Wishes::default() }
             .settle(None, &room)
             .unwrap();

@@ -16,4 +16,4 @@ pub use case::{Case, Outcome};
 pub use choice::{Budget, Wishes};
 pub use input::{Input, Output};
 pub use room::Room;
-pub use sweep::{Event, admit, sweep, wait_quietly};
+pub use sweep::{Crew, Event, admit, sweep, wait_quietly};

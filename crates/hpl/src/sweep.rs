@@ -5,37 +5,50 @@ use std::time::Duration;
 use allfold_base::{ReduceOp, Result, ensure};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call};
-use allfold_linalg::{Backend, Blas, Cpu, Grid, agree};
+use allfold_linalg::{Backend, Equipment, Grid, agree, with_backend};
 
 use crate::{Case, Input, Outcome, Room};
 
 /// Below this order a run is over before a rate means anything.
 const WORTH_COMPARING: usize = 1000;
 
-/// What happens during a sweep, as one rank of the grid sees it.
+/// Who does the runs on a grid, as one of its ranks sees it.
+#[derive(Clone, Debug)]
+pub struct Crew {
+    /// What does the products.
+    pub backend: String,
+    /// Whether that is a GPU.
+    pub on_gpu: bool,
+    /// This rank's threads.
+    pub threads: usize,
+    /// The grid's ranks on this rank's node.
+    pub node_ranks: usize,
+    /// The threads of them all.
+    pub node_threads: usize,
+    /// What all its ranks together reach in products, if any run is large enough to compare.
+    pub gemm_gflops: Option<f64>,
+}
+
+/// What happens during a sweep.
 pub enum Event<'a> {
     /// The runs on a grid are about to start.
-    Grid {
-        /// What does the products.
-        backend: String,
-        /// This rank's threads.
-        threads: usize,
-        /// The threads of all the grid's ranks on this rank's node.
-        node_threads: usize,
-        /// What all its ranks together reach in products, if any run is large enough to compare.
-        gemm_gflops: Option<f64>,
-    },
-    /// This fraction of a run's operations is done.
+    Grid(Crew),
+    /// This fraction of a run's operations is done. It is 0 when the clock starts.
     Progress(&'a Case, f64),
     /// A run has ended.
     Finished(Outcome),
 }
 
+/// Is told of each event on the ranks of a grid. An error, except on progress, ends the sweep on all.
+type Observer<'a> = &'a mut dyn FnMut(Event<'_>) -> Result<()>;
+
 /// The GFLOP/s of all ranks, while each multiplies matrices of its own. Collective.
-pub(crate) fn measure_gemm<B: Backend>(comm: &Communicator, backend: &B) -> Result<f64> {
-    let n = if B::HOST { (1536.0 * (backend.cpu().threads() as f64).sqrt()) as usize } else { 8192 };
+pub(crate) fn measure_gemm<B: Backend>(comm: &Communicator, backend: &B, n: usize) -> Result<f64> {
     comm.barrier()?;
-    let mut rate = [agree(comm, backend.gemm_rate(n, Duration::from_millis(250)))? / 1e9];
+    let rates =
+        agree(comm, backend.gemm_rates(n.min(backend.full_rate_order()), Duration::from_millis(250)))?;
+    // Ranks that share a GPU take turns, so the best time of each would count it several times.
+    let mut rate = [if B::HOST { rates.best } else { rates.mean } / 1e9];
     comm.all_reduce_in_place(&mut rate, ReduceOp::Sum)?;
     Ok(rate[0])
 }
@@ -50,26 +63,37 @@ pub fn wait_quietly(comm: &Communicator) -> Result<()> {
     Ok(())
 }
 
-/// Refuses an input for which there are too few ranks or too little memory. Collective.
-pub fn admit(comm: &Communicator, input: &Input) -> Result<()> {
-    let (needed, size) = (input.ranks(), comm.size());
+/// Refuses an input for which there are too few ranks or too little memory.
+pub fn admit(input: &Input, room: &Room<'_>) -> Result<()> {
+    let (needed, size) = (input.ranks(), room.job_size());
     ensure!(
         needed <= size,
         InvalidArgument,
         "Need at least {needed} processes for these tests, but the job has {size}"
     );
-    Room::of_node(comm).check(input)
+    room.check(input)
 }
 
 /// Does every run of `input`, and returns whether all passed. Ranks that a grid leaves out sleep.
 /// Collective.
-pub fn sweep(comm: &Communicator, input: &Input, observe: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-    let blas = agree(comm, Blas::from_env())?;
+pub fn sweep(
+    comm: &Communicator,
+    equipment: &Equipment,
+    input: &Input,
+    observe: Observer<'_>,
+) -> Result<bool> {
     let mut passed = [1u8];
     for &shape in &input.grids {
         if let Some(grid) = Grid::new(comm, shape, input.column_major)? {
-            let cpu = Cpu::for_rank(grid.comm(), blas.clone(), None)?;
-            passed[0] &= u8::from(cpu.bound(|| on_grid(&cpu, &grid, input, observe))?);
+            let verdict = with_backend!(equipment.processor(grid.comm()), |backend| on_grid(
+                backend, &grid, input, observe
+            ));
+            // The other ranks learn the cause, and not just that this one has left.
+            let verdict = verdict.inspect_err(|cause| {
+                raw::health(comm).fail(cause);
+                grid.fail(cause);
+            });
+            passed[0] &= u8::from(verdict?);
         }
         wait_quietly(comm)?;
     }
@@ -77,25 +101,31 @@ pub fn sweep(comm: &Communicator, input: &Input, observe: &mut dyn FnMut(Event<'
     Ok(passed == [1])
 }
 
-fn on_grid(
-    backend: &impl Backend,
-    grid: &Grid,
-    input: &Input,
-    observe: &mut dyn FnMut(Event<'_>),
-) -> Result<bool> {
+fn on_grid<B: Backend>(backend: &B, grid: &Grid, input: &Input, observe: Observer<'_>) -> Result<bool> {
     let (comm, threads) = (grid.comm(), backend.cpu().threads());
-    let mut all_threads = vec![0; comm.size()];
+    let (neighbours, mut all_threads) = (raw::topology(comm).local_ranks(), vec![0; comm.size()]);
     comm.all_gather(&[threads as u32], &mut all_threads)?;
-    let node_threads = raw::topology(comm).local_ranks().iter().map(|&rank| all_threads[rank] as usize).sum();
-    let compared = input.n.iter().any(|&n| n >= WORTH_COMPARING);
-    let gemm_gflops = compared.then(|| measure_gemm(comm, backend)).transpose()?;
-    observe(Event::Grid { backend: backend.name(), threads, node_threads, gemm_gflops });
+    let largest = input.n.iter().copied().max().unwrap_or(0);
+    // Its two matrices take no more than a rank's part of the largest run.
+    let order = (largest as f64 / (2.0 * comm.size() as f64).sqrt()) as usize;
+    observe(Event::Grid(Crew {
+        backend: backend.name(),
+        on_gpu: !B::HOST,
+        threads,
+        node_ranks: neighbours.len(),
+        node_threads: neighbours.iter().map(|&rank| all_threads[rank] as usize).sum(),
+        gemm_gflops: (largest >= WORTH_COMPARING).then(|| measure_gemm(comm, backend, order)).transpose()?,
+    }))?;
+    // A GPU's libraries load each kernel when it is first used.
+    if let Some(case) = input.cases(grid.shape()).next().filter(|_| !B::HOST && largest >= WORTH_COMPARING) {
+        Case { n: (largest / 4).min(4 * case.nb), ..case }.run(backend, grid, 0.0, &mut |_| ())?;
+    }
     let mut passed = true;
     for case in input.cases(grid.shape()) {
         let outcome =
-            case.run(backend, grid, input.threshold, &mut |done| observe(Event::Progress(&case, done)))?;
+            case.run(backend, grid, input.threshold, &mut |done| _ = observe(Event::Progress(&case, done)))?;
         passed &= outcome.passed;
-        observe(Event::Finished(outcome));
+        observe(Event::Finished(outcome))?;
     }
     Ok(passed)
 }

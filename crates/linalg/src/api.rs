@@ -2,6 +2,7 @@
 
 use allfold_base::{Result, ensure};
 use allfold_coll::Communicator;
+use allfold_gpu::{Context, DeviceBuffer};
 
 use crate::backend::Backend;
 use crate::cpu::{Blas, Cpu};
@@ -10,21 +11,37 @@ use crate::layout::{Layout, Spread};
 use crate::lu::Factors;
 use crate::post::agree;
 use crate::view::{Op, View, ViewMut};
-use crate::{Scalar, Session};
+use crate::{Device, Scalar, Session};
+
+/// The GPU that holds a matrix, or `None` for the host.
+type Place = Option<Context>;
 
 /// A distributed matrix that is read: its layout, and the elements that this rank stores.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Matrix<'a, T> {
     layout: &'a Layout,
     /// One column.
     elements: View<'a, T>,
     op: Op,
+    place: Place,
 }
 
 impl<'a, T: Scalar> Matrix<'a, T> {
     /// A matrix in host memory.
     pub fn new(layout: &'a Layout, elements: &'a [T]) -> Self {
-        Self { layout, elements: View::new(elements, elements.len(), 1, elements.len()), op: Op::None }
+        Self {
+            layout,
+            elements: View::new(elements, elements.len(), 1, elements.len()),
+            op: Op::None,
+            place: None,
+        }
+    }
+
+    /// A matrix in a GPU's memory. Work that writes it must have finished.
+    pub fn on_device(layout: &'a Layout, elements: &'a DeviceBuffer<T>) -> Self {
+        // SAFETY: the buffer is borrowed, and `place` keeps the host from looking at it.
+        let view = unsafe { View::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
+        Self { layout, elements: view, op: Op::None, place: Some(elements.context()) }
     }
 
     /// The transpose of the stored matrix.
@@ -46,18 +63,25 @@ impl<'a, T: Scalar> Matrix<'a, T> {
 }
 
 /// A distributed matrix that is written.
-#[derive(Debug)]
 pub struct MatrixMut<'a, T> {
     layout: &'a Layout,
     /// One column.
     elements: ViewMut<'a, T>,
+    place: Place,
 }
 
 impl<'a, T: Scalar> MatrixMut<'a, T> {
     /// A matrix in host memory.
     pub fn new(layout: &'a Layout, elements: &'a mut [T]) -> Self {
         let len = elements.len();
-        Self { layout, elements: ViewMut::new(elements, len, 1, len) }
+        Self { layout, elements: ViewMut::new(elements, len, 1, len), place: None }
+    }
+
+    /// A matrix in a GPU's memory. Work that uses it must have finished.
+    pub fn on_device(layout: &'a Layout, elements: &'a mut DeviceBuffer<T>) -> Self {
+        // SAFETY: the buffer is borrowed exclusively, and `place` keeps the host from looking at it.
+        let view = unsafe { ViewMut::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
+        Self { layout, elements: view, place: Some(elements.context()) }
     }
 
     fn spread(mut self, rank: usize) -> Result<Spread<ViewMut<'a, T>>> {
@@ -76,28 +100,41 @@ fn check_len(layout: &Layout, rank: usize, len: usize) -> Result<()> {
     Ok(())
 }
 
-/// The factors of a matrix, from [`Linalg::factor`].
-pub struct Lu<T: 'static>(Factors<T>);
+/// The factors of a matrix, from [`Linalg::factor`]. They are where the matrix was.
+pub struct Lu<T: 'static>(Factors<T>, Place);
 
 /// Distributed linear algebra on the ranks of a communicator.
 ///
 /// Every rank makes the same calls in the same order. A wrong argument on one is an error on all, and
 /// leaves this usable. Each rank computes with one thread for each core that it has to itself, or with
-/// `OMP_NUM_THREADS`.
+/// `OMP_NUM_THREADS`. The matrices of a call are all in host memory, or all on the rank's GPU, and
+/// the call has finished when it returns.
 pub struct Linalg {
     session: Session,
     cpu: Cpu,
+    /// The GPU of the first device matrix.
+    device: Option<Device>,
+}
+
+/// Evaluates an expression with the back end for a place that [`Linalg::begin`] has accepted.
+macro_rules! at {
+    ($linalg:ident, $place:expr, |$backend:ident| $body:expr) => {
+        match ($place.and($linalg.device.as_ref()), &$linalg.cpu) {
+            (Some($backend), _) => $body,
+            (None, $backend) => $body,
+        }
+    };
 }
 
 impl Linalg {
     /// Collective. Its traffic is separate from that of `comm`.
     pub fn new(comm: &Communicator) -> Result<Self> {
-        let cpu = Cpu::for_rank(comm, agree(comm, Blas::from_env())?, None)?;
+        let cpu = Cpu::for_rank(comm, agree(comm, Blas::from_env())?)?;
         let session = Session::new(comm.split(Some(0), 0)?.expect("this rank has a colour"), &cpu)?;
-        Ok(Self { session, cpu })
+        Ok(Self { session, cpu, device: None })
     }
 
-    /// The BLAS that multiplies host matrices.
+    /// The BLAS that multiplied host matrices last, or else would for small ones.
     pub fn backend(&self) -> String {
         self.cpu.name()
     }
@@ -118,7 +155,45 @@ impl Linalg {
         self.session.comm().rank()
     }
 
+    /// Confirms that all ranks make this call with good `operands`, and readies the back end for their
+    /// `places`. A product gives its m, n and k.
+    fn begin<V>(
+        &mut self,
+        call: &str,
+        places: &[Place],
+        shape: Option<[usize; 3]>,
+        operands: Result<V>,
+    ) -> Result<V> {
+        let (place, rank, comm) = (places[0], self.rank(), self.session.comm());
+        let known = self.device.as_ref().map(Device::context);
+        let ready = operands.and_then(|operands| {
+            let together = places.iter().all(|&other| other == place);
+            ensure!(
+                together,
+                InvalidArgument,
+                "rank {rank} gave {call} matrices that are in different memories"
+            );
+            let same = place.zip(known).is_none_or(|(new, old)| new == old);
+            ensure!(
+                same,
+                InvalidArgument,
+                "rank {rank} gave {call} another GPU than before: each needs its own Linalg"
+            );
+            Ok(operands)
+        });
+        let shape = shape.filter(|&shape| place.is_none() && self.cpu.wants_gpu(shape, comm.size()));
+        let operands = self.session.confirm((call, place.is_some(), shape.is_some()), ready)?;
+        self.cpu.prepare(comm, shape)?;
+        if let Some(context) = place.filter(|_| known.is_none()) {
+            self.device = Some(agree(comm, Device::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
+        }
+        Ok(operands)
+    }
+
     /// C = alpha A B + beta C, in any layouts. With beta = 0, C is not read.
+    ///
+    /// A large product of host matrices passes through a GPU if every rank has one, unless
+    /// `ALLFOLD_DEVICE` is `cpu`.
     pub fn gemm<T: Scalar>(
         &mut self,
         alpha: T,
@@ -127,30 +202,34 @@ impl Linalg {
         beta: T,
         c: MatrixMut<'_, T>,
     ) -> Result<()> {
-        let (rank, ops) = (self.rank(), [a.op, b.op]);
+        let (rank, ops, places) = (self.rank(), [a.op, b.op], [a.place, b.place, c.place]);
+        let ([m, n], [_, k]) = (c.layout.shape(), a.op.orient(a.layout.shape()));
         let spreads = a.spread(rank).and_then(|a| Ok((a, b.spread(rank)?, c.spread(rank)?)));
-        let (a, b, c) = self.session.confirm("gemm", spreads)?;
-        self.session.gemm(&self.cpu, [alpha, beta], [(&a, ops[0]), (&b, ops[1])], c).map(drop)
+        let (a, b, c) = self.begin("gemm", &places, Some([m, n, k]), spreads)?;
+        let operands = [(&a, ops[0]), (&b, ops[1])];
+        at!(self, places[0], |backend| self.session.gemm(backend, [alpha, beta], operands, c)).map(drop)
     }
 
     /// Copies a matrix, or its transpose or adjoint, into another layout.
     pub fn redistribute<T: Scalar>(&mut self, from: Matrix<'_, T>, to: MatrixMut<'_, T>) -> Result<()> {
-        let (rank, op) = (self.rank(), from.op);
+        let (rank, op, places) = (self.rank(), from.op, [from.place, to.place]);
         let spreads = from.spread(rank).and_then(|from| Ok((from, to.spread(rank)?)));
-        let (from, to) = self.session.confirm("redistribute", spreads)?;
-        self.session.copy(&self.cpu, [T::ONE, T::ZERO], (&from, op), to)
+        let (from, to) = self.begin("redistribute", &places, None, spreads)?;
+        at!(self, places[0], |backend| self.session.copy(backend, [T::ONE, T::ZERO], (&from, op), to))
     }
 
     /// Factors a copy of a square matrix, with partial pivoting. A zero pivot is an error of the kind
     /// `Singular`.
     pub fn factor<T: Scalar>(&mut self, a: Matrix<'_, T>) -> Result<Lu<T>> {
-        let spread = self.session.confirm("factor", a.spread(self.rank()))?;
-        Factors::new(&mut self.session, &self.cpu, (&spread, a.op)).map(Lu)
+        let spread = self.begin("factor", &[a.place], None, a.spread(self.rank()))?;
+        let factors =
+            at!(self, a.place, |backend| Factors::new(&mut self.session, backend, (&spread, a.op)))?;
+        Ok(Lu(factors, a.place))
     }
 
     /// Replaces B by the X for which A X = B, where `lu` is what [`Self::factor`] made of A.
     pub fn solve<T: Scalar>(&mut self, lu: &Lu<T>, b: MatrixMut<'_, T>) -> Result<()> {
-        let b = self.session.confirm("solve", b.spread(self.rank()))?;
-        lu.0.solve(&mut self.session, &self.cpu, b)
+        let b = self.begin("solve", &[lu.1, b.place], None, b.spread(self.rank()))?;
+        at!(self, lu.1, |backend| lu.0.solve(&mut self.session, backend, b))
     }
 }

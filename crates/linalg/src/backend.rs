@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use allfold_base::Result;
+use allfold_base::{Result, error};
 
 use crate::view::{Op, Operand, View, ViewMut, pieces};
 use crate::{Cpu, Scalar};
@@ -17,7 +17,10 @@ pub trait Backend {
     /// The least depth at which products run at their full rate.
     fn depth(&self) -> usize;
 
-    /// The rank's cores. They factor panels, whichever processor holds the matrix.
+    /// The order of a square product that is large enough to show the full rate.
+    fn full_rate_order(&self) -> usize;
+
+    /// The rank's cores. They factor the panels that ranks share, whichever processor holds the matrix.
     fn cpu(&self) -> &Cpu;
 
     /// What does the products, for reports.
@@ -26,11 +29,17 @@ pub trait Backend {
     /// A matrix of zeros.
     fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>>;
 
-    /// A column of zeros that both this back end and the host can address. Messages go through these.
+    /// A column of zeros that both the host and [`Self::copy`] can address. Messages go through these.
     fn mailbox<T: Scalar>(&self, len: usize) -> Result<Dense<T>>;
 
-    /// Waits for every earlier call, and returns the first failure among them.
-    fn finish(&self) -> Result<()>;
+    /// Waits for every earlier call, and returns the first failure among them. Meanwhile it calls
+    /// `progress`, until the answer is that nothing is pending.
+    fn wait(&self, progress: Progress<'_>) -> Result<()>;
+
+    /// As [`Self::wait`], with nothing else to do.
+    fn finish(&self) -> Result<()> {
+        self.wait(&mut || false)
+    }
 
     /// Computes the product. If that occupies this thread, it calls `progress` every millisecond or so,
     /// until the answer is that nothing is pending.
@@ -49,6 +58,16 @@ pub trait Backend {
     /// Replaces X by T⁻¹ X.
     fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>);
 
+    /// Factors a tall panel that no other rank has a part of, and waits for that. Gives the row that
+    /// was swapped with each of the first, and returns the first column whose pivot is zero.
+    fn factor<T: Scalar>(
+        &self,
+        panel: ViewMut<'_, T>,
+        how: Recursion,
+        pivots: &mut [u64],
+        progress: Progress<'_>,
+    ) -> Result<Option<usize>>;
+
     /// Copies a whole matrix.
     fn assign<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, blend: Blend<T>) {
         let [rows, cols] = from.shape().map(|len| [Span { from: 0, to: 0, len }]);
@@ -65,7 +84,7 @@ pub trait Backend {
             self.cpu().for_each_column(matrix, column);
             return Ok(());
         }
-        let (rows, batch) = (matrix.rows(), matrix.cols().clamp(1, 512));
+        let (rows, batch) = (matrix.rows(), matrix.cols().min((1 << 24) / matrix.rows().max(1)).max(1));
         let mut mailbox = self.mailbox(rows * batch)?;
         for cols in pieces(0..matrix.cols(), batch, 1) {
             let mut staged = mailbox.view_mut().take(rows, cols.len());
@@ -84,22 +103,66 @@ pub trait Backend {
         Ok(mailbox.view().column(0).to_vec())
     }
 
-    /// The best rate, in flops a second, of square `f64` products of order `n` over about `duration`.
-    fn gemm_rate(&self, n: usize, duration: Duration) -> Result<f64> {
+    /// Times square `f64` products of order `n` for about `duration`.
+    fn gemm_rates(&self, n: usize, duration: Duration) -> Result<Rates> {
         let (mut a, mut c) =
             (self.allocate::<f64>(padded::<f64>(n), n)?, self.allocate(padded::<f64>(n), n)?);
+        // Processors draw less power, and so run faster, on regular numbers.
         self.fill(a.view_mut(), |col, values| {
-            values.iter_mut().enumerate().for_each(|(row, value)| *value = 1.0 / (1 + row + col) as f64);
+            values
+                .iter_mut()
+                .zip(col * n..)
+                .for_each(|(value, key)| *value = crate::sample::noise(key as u64));
         })?;
         let a = a.view().part(0..n, 0..n);
-        let (start, mut best, mut rounds) = (Instant::now(), Duration::MAX, 0);
-        while rounds < 2 || start.elapsed() < duration {
-            let (round, c) = (Instant::now(), c.view_mut().into_part(0..n, 0..n));
+        let mut round = || {
+            let (start, c) = (Instant::now(), c.view_mut().into_part(0..n, 0..n));
             self.gemm(Product::new(a, a.with(Op::Transpose), c, Blend::ADD), &mut || false);
-            self.finish()?;
-            (best, rounds) = (best.min(round.elapsed()), rounds + 1);
+            self.finish().map(|()| start.elapsed())
+        };
+        let (mut best, mut total, mut rounds) = (round()?, Duration::ZERO, 0);
+        while rounds == 0 || total < duration {
+            let time = round()?;
+            (best, total, rounds) = (best.min(time), total + time, rounds + 1);
         }
-        Ok(2.0 * (n as f64).powi(3) / best.as_secs_f64())
+        let [best, mean] = [best, total / rounds].map(|time| 2.0 * (n as f64).powi(3) / time.as_secs_f64());
+        Ok(Rates { best, mean })
+    }
+}
+
+/// Flops a second.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    /// Of the fastest product.
+    pub best: f64,
+    /// Of all but the first.
+    pub mean: f64,
+}
+
+/// The elections of a panel that one rank has to itself.
+pub(crate) struct Unopposed<'a> {
+    pub(crate) pivots: &'a mut [u64],
+    pub(crate) singular: Option<usize>,
+    pub(crate) progress: Progress<'a>,
+}
+
+impl<T: Scalar> Election<T> for Unopposed<'_> {
+    fn owns_top(&self) -> bool {
+        true
+    }
+
+    fn is_contested(&self) -> bool {
+        false
+    }
+
+    fn elect(&mut self, column: usize, nominee: Option<(usize, f64)>, _: &mut [T]) -> Option<usize> {
+        if column.is_multiple_of(8) {
+            (self.progress)();
+        }
+        let (row, magnitude) = nominee?;
+        self.pivots[column] = row as u64;
+        self.singular = self.singular.or((magnitude == 0.0).then_some(column));
+        Some(row)
     }
 }
 
@@ -235,6 +298,12 @@ impl<T: Scalar> Dense<T> {
     /// `view` must stay valid until `memory` is dropped.
     pub(crate) unsafe fn new(view: ViewMut<'static, T>, memory: impl Any + Send + Sync) -> Self {
         Self { view, _memory: Box::new(memory) }
+    }
+
+    /// The bytes in a matrix, unless they cannot be counted.
+    pub(crate) fn bytes(rows: usize, cols: usize) -> Result<usize> {
+        let bytes = rows.checked_mul(cols).and_then(|elements| elements.checked_mul(size_of::<T>()));
+        bytes.ok_or_else(|| error!(OutOfMemory, "cannot allocate {rows} x {cols}"))
     }
 
     /// Lends the matrix for reading.

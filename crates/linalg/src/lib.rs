@@ -5,7 +5,9 @@
 mod api;
 mod backend;
 mod cpu;
+mod equipment;
 mod gemm;
+mod gpu;
 mod layout;
 mod lu;
 #[cfg(test)]
@@ -20,9 +22,11 @@ mod transfer;
 mod view;
 
 pub use api::{Linalg, Lu, Matrix, MatrixMut};
-pub use backend::{Backend, Dense, Recursion, Variant};
+pub use backend::{Backend, Dense, Rates, Recursion, Variant};
 pub use cpu::{Blas, Cpu, FortranGemm, Vendor};
+pub use equipment::{Equipment, Processor};
 pub use gemm::{Plan, Problem};
+pub use gpu::Device;
 pub use layout::{Cyclic, Layout, Spread};
 pub use lu::{Broadcast, Grid, Route, Shape, System, Times, Tuning, default_block};
 pub use post::agree;

@@ -9,7 +9,7 @@ use crate::layout::{Layout, Spread};
 use crate::view::{Op, View, ViewMut, pieces};
 
 /// A number from -0.5 to 0.5 for each key: SplitMix64's finaliser.
-fn noise(key: u64) -> f64 {
+pub(crate) fn noise(key: u64) -> f64 {
     let key = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -111,7 +111,7 @@ mod tests {
     #[test]
     fn one_wrong_element_or_nan_is_noticed() {
         let errors = with_threads(1, |comm| -> Result<Vec<f64>> {
-            let cpu = Cpu::alone(Blas::Builtin, Some(1))?;
+            let cpu = Cpu::alone(Blas::Builtin, 1)?;
             let sample =
                 |seed| Sample::<f64>::new(&cpu, Layout::block_cyclic([90, 90], [8, 8], [1, 1])?, 0, seed);
             let (a, b, mut c, mut session) = (sample(1)?, sample(2)?, sample(3)?, Session::new(comm, &cpu)?);

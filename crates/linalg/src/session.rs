@@ -93,6 +93,7 @@ impl Session {
             limit: self.limit,
             depth: backend.depth(),
             packing_threads: if B::HOST { self.packing_threads } else { 0 },
+            staging: if backend.cpu().streams() { crate::gpu::Streamer::HOST_BYTES } else { 0 },
             networked: raw::topology(&self.comm).node_count() > 1,
             adapts: self.adapts,
             ..Problem::new(shape, self.comm.size())
@@ -155,7 +156,8 @@ impl Session {
         work: impl FnOnce(&mut Post<'_>, [ViewMut<'_, T>; 2]) -> Result<()>,
     ) -> Result<u64> {
         let mut post = Post::new(&self.comm);
-        work(&mut post, workspace.columns())?;
+        // The other ranks learn the cause, and not just that this one has stopped.
+        work(&mut post, workspace.columns()).inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
         self.workspace =
             Some(workspace).filter(|workspace| workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES);
         Ok(post.words_received)

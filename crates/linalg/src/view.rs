@@ -26,7 +26,8 @@ impl Op {
             .find(|op| op.letter() == letter.to_ascii_uppercase())
     }
 
-    pub(crate) fn letter(self) -> u8 {
+    /// BLAS's letter for it.
+    pub fn letter(self) -> u8 {
         b"NTC"[self as usize]
     }
 

@@ -63,7 +63,8 @@ impl Hardware {
 
 /// Builds the simulator once, and returns the folder in which it poses as NVIDIA's libraries.
 fn simulator() -> Option<PathBuf> {
-    const SOURCES: [(&str, &str); 3] = [
+    const SOURCES: [(&str, &str); 4] = [
+        ("blas.cc", include_str!("../simulator/blas.cc")),
         ("driver.cc", include_str!("../simulator/driver.cc")),
         ("compiler.cc", include_str!("../simulator/compiler.cc")),
         ("threads.h", include_str!("../simulator/threads.h")),
@@ -78,7 +79,9 @@ fn simulator() -> Option<PathBuf> {
     lock.lock().expect("files can be locked");
     if !folder.join("libnvrtc.so.13").exists() {
         SOURCES.iter().for_each(|(name, text)| fs::write(folder.join(name), text).expect("there is room"));
-        for (source, library) in [("driver.cc", "libcuda.so.1"), ("compiler.cc", "libnvrtc.so.13")] {
+        for (source, library) in
+            [("driver.cc", "libcuda.so.1"), ("blas.cc", "libcublas.so.13"), ("compiler.cc", "libnvrtc.so.13")]
+        {
             let flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", source, "-ldl", "-o", library];
             stdout_of(Command::new("c++").args(flags).current_dir(&folder));
         }

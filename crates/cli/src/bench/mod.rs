@@ -12,6 +12,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use crate::gpu::{self, OnGpu};
+use crate::values::bytes;
 use crate::{output, ranks};
 use collective::{Case, Collective};
 use timing::Sample;
@@ -40,11 +41,7 @@ pub(crate) struct Arguments {
     options: ranks::Options,
 }
 
-fn bytes(text: &str) -> Result<usize, parse_size::Error> {
-    parse_size::Config::new().with_binary().parse_size(text).map(|bytes| bytes as usize)
-}
-
-fn named<T: Copy + Send + Sync>(
+pub(crate) fn named<T: Copy + Send + Sync>(
     all: &'static [T],
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {

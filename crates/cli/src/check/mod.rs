@@ -2,6 +2,7 @@
 
 mod collectives;
 mod gpu;
+mod linalg;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -33,7 +34,7 @@ pub(crate) struct Row {
 
 /// Every rank runs each of these in turn, and gets as many rows as the others.
 type Section = fn(&Communicator) -> Result<Vec<Row>>;
-const SECTIONS: &[Section] = &[collectives::rows, gpu::rows];
+const SECTIONS: &[Section] = &[collectives::rows, gpu::rows, linalg::rows];
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     ranks::run(&arguments.options, ranks::one_a_core(8), |world| check(world, arguments))

@@ -8,7 +8,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 const HUGE_PAGE: usize = 2 << 20;
 
 /// A private mapping.
-pub(super) struct Pages {
+pub(crate) struct Pages {
     mapping: *mut u8,
     mapped: usize,
     start: *mut u8,
@@ -21,7 +21,7 @@ unsafe impl Send for Pages {}
 unsafe impl Sync for Pages {}
 
 impl Pages {
-    pub(super) fn new(bytes: usize) -> Result<Self> {
+    pub(crate) fn new(bytes: usize) -> Result<Self> {
         let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let mapped = bytes.saturating_add(align);
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -39,12 +39,12 @@ impl Pages {
     }
 
     /// `old` if it is large enough, otherwise new pages. For a few megabytes, so failure is fatal.
-    pub(super) fn at_least(old: Option<Self>, bytes: usize) -> Self {
+    pub(crate) fn at_least(old: Option<Self>, bytes: usize) -> Self {
         let kept = old.filter(|pages| pages.bytes >= bytes);
         kept.unwrap_or_else(|| Self::new(bytes).unwrap_or_else(|error| panic!("{error}")))
     }
 
-    pub(super) fn start(&self) -> *mut u8 {
+    pub(crate) fn start(&self) -> *mut u8 {
         self.start
     }
 }

@@ -6,6 +6,7 @@
 mod builtin;
 mod copy;
 mod memory;
+mod offload;
 mod panel;
 mod seats;
 mod simd;
@@ -18,17 +19,20 @@ mod vendor;
 
 use std::ops::Range;
 
-use allfold_base::{BlasChoice, Result, Settings, error};
+use allfold_base::{BlasChoice, Result, Settings};
 use allfold_coll::Communicator;
 
 pub(crate) use self::builtin::{DEPTH, scratch_bytes};
-use self::memory::Pages;
+pub(crate) use self::memory::Pages;
+use self::offload::Offload;
 use self::simd::Isa;
 use self::team::{Seat, Team};
 use self::tiles::{STRIPE, Tiles};
 pub use self::vendor::{FortranGemm, Vendor};
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Dense, Election, Product, Progress, Recursion, Span, Triangle};
+use crate::backend::{
+    Backend, Blend, Dense, Election, Product, Progress, Recursion, Span, Triangle, Unopposed,
+};
 use crate::view::{Operand, View, ViewMut, pieces, share};
 
 /// Elements to copy, and multiplications to do, that repay waking a thread.
@@ -36,9 +40,10 @@ const COPY_GRAIN: usize = 1 << 15;
 const PRODUCT_GRAIN: usize = 1 << 20;
 
 /// What does the large local products.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub enum Blas {
     /// The embedded kernels.
+    #[default]
     Builtin,
     /// A library.
     Vendor(Vendor),
@@ -69,26 +74,24 @@ pub struct Cpu {
     team: Team,
     /// Where the calling thread belongs.
     seat: Seat,
+    offload: Offload,
 }
 
 impl Cpu {
-    /// Fills this rank's share of its CPU mask with threads, or starts as many as `threads` or
-    /// `OMP_NUM_THREADS` say. Collective.
-    pub fn for_rank(comm: &Communicator, blas: Blas, threads: Option<usize>) -> Result<Self> {
-        Self::seated(blas, seats::of_rank(comm, threads.or_else(seats::requested_threads))?)
+    /// Fills this rank's share of its CPU mask with threads, or starts as many as `OMP_NUM_THREADS`
+    /// says. Collective.
+    pub fn for_rank(comm: &Communicator, blas: Blas) -> Result<Self> {
+        crate::agree(comm, Self::seated(blas, seats::of_rank(comm, seats::requested_threads())?))
     }
 
-    /// As [`Self::for_rank`], for a rank that has its CPU mask to itself.
-    pub fn alone(blas: Blas, threads: Option<usize>) -> Result<Self> {
-        let threads = threads.or_else(seats::requested_threads);
-        Self::seated(blas, seats::deal(&allfold_host::cores(), 0, 1, threads))
+    /// So many threads, for a rank that has its CPU mask to itself.
+    pub fn alone(blas: Blas, threads: usize) -> Result<Self> {
+        Self::seated(blas, seats::deal(&allfold_host::cores(), 0, 1, Some(threads)))
     }
 
     fn seated(blas: Blas, mut seats: Vec<Seat>) -> Result<Self> {
-        if matches!(&blas, Blas::Vendor(vendor) if vendor.threads_itself) {
-            seats = vec![Seat::default()];
-        }
-        Ok(Self { isa: Isa::best(), blas, team: Team::new(&seats)?, seat: seats.swap_remove(0) })
+        let (team, offload) = (Team::new(&seats)?, Offload::new(Settings::from_env()?.device));
+        Ok(Self { isa: Isa::best(), blas, team, seat: seats.swap_remove(0), offload })
     }
 
     /// How many threads share the work.
@@ -102,7 +105,7 @@ impl Cpu {
     }
 
     /// Factors a tall panel in place, with the pivots that `election` chooses.
-    pub(crate) fn factor<T: Scalar>(
+    pub(crate) fn factor_with<T: Scalar>(
         &self,
         panel: ViewMut<'_, T>,
         how: Recursion,
@@ -113,6 +116,9 @@ impl Cpu {
 
     /// Runs `work` with the calling thread bound to its own core, as the other threads are.
     pub fn bound<R>(&self, work: impl FnOnce() -> R) -> R {
+        if self.packing_threads() == 0 {
+            return work();
+        }
         let before = allfold_host::allowed_cpus();
         bind(&self.seat.cpus);
         let result = work();
@@ -177,7 +183,11 @@ impl Backend for Cpu {
     const HOST: bool = true;
 
     fn depth(&self) -> usize {
-        DEPTH
+        if self.streams() { crate::gpu::Streamer::DEPTH } else { DEPTH }
+    }
+
+    fn full_rate_order(&self) -> usize {
+        (1536.0 * (self.threads() as f64).sqrt()) as usize
     }
 
     fn cpu(&self) -> &Cpu {
@@ -185,15 +195,14 @@ impl Backend for Cpu {
     }
 
     fn name(&self) -> String {
-        match &self.blas {
+        self.offload.name().unwrap_or_else(|| match &self.blas {
             Blas::Builtin => format!("builtin ({:?})", self.isa).to_lowercase(),
             Blas::Vendor(vendor) => vendor.name.clone(),
-        }
+        })
     }
 
     fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>> {
-        let bytes = rows.checked_mul(cols).and_then(|elements| elements.checked_mul(size_of::<T>()));
-        let pages = Pages::new(bytes.ok_or_else(|| error!(OutOfMemory, "cannot allocate {rows} x {cols}"))?)?;
+        let pages = Pages::new(Dense::<T>::bytes(rows, cols)?)?;
         // SAFETY: the pages hold that many zeros, and move into the matrix.
         let view = unsafe { ViewMut::from_raw(pages.start().cast(), rows, cols, rows) };
         if self.domain_count() > 1 && cols > STRIPE {
@@ -207,13 +216,16 @@ impl Backend for Cpu {
         self.allocate(len, 1)
     }
 
-    fn finish(&self) -> Result<()> {
-        Ok(())
+    fn wait(&self, _: Progress<'_>) -> Result<()> {
+        self.offload.outcome()
     }
 
     fn gemm<T: Scalar>(&self, product: Product<'_, T>, progress: Progress<'_>) {
         let ([m, n, k], isa, blas) = (product.shape(), self.isa, &self.blas);
-        let threads = ((m * n).saturating_mul(k) / PRODUCT_GRAIN).clamp(1, self.team.len());
+        if self.streams() && m * n * k.min(1) > 0 {
+            return self.stream(product, progress);
+        }
+        let threads = ((m * n).saturating_mul(k) / PRODUCT_GRAIN).min(self.packing_threads()).max(1);
         if threads == 1 {
             return gemm_alone(isa, blas, product, progress);
         }
@@ -274,5 +286,17 @@ impl Backend for Cpu {
 
     fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
         triangle::solve_left(self.isa, triangle, t, x);
+    }
+
+    fn factor<T: Scalar>(
+        &self,
+        panel: ViewMut<'_, T>,
+        how: Recursion,
+        pivots: &mut [u64],
+        progress: Progress<'_>,
+    ) -> Result<Option<usize>> {
+        let mut election = Unopposed { pivots, singular: None, progress };
+        self.factor_with(panel, how, &mut election);
+        Ok(election.singular)
     }
 }

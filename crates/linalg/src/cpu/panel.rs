@@ -24,7 +24,7 @@ type Nominee = Option<(usize, f64)>;
 #[derive(Default)]
 struct Ballot(Mutex<Nominee>);
 
-/// See [`super::Cpu::factor`].
+/// See [`super::Cpu::factor_with`].
 pub(super) fn factor<T: Scalar>(
     isa: Isa,
     team: &Team,

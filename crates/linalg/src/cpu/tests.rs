@@ -87,7 +87,7 @@ fn a_loaded_library_matches() {
     let Ok(vendor) = Vendor::load("libopenblas.so.0".as_ref()) else {
         return allfold_testkit::skip("OpenBLAS is not installed: run `cargo xtask setup`");
     };
-    let cpu = Cpu::alone(Blas::Vendor(vendor), Some(2)).unwrap();
+    let cpu = Cpu::alone(Blas::Vendor(vendor), 2).unwrap();
     assert!(cpu.name().contains("OpenBLAS"), "{}", cpu.name());
     check_all_types(&cpu, [2500, 30, 50], [Op::Adjoint, Op::Transpose], [0.0, 0.0]);
     check_all_types(&cpu, [9, 2100, 3], [Op::None, Op::None], [2.0, 1.0]);
@@ -128,21 +128,6 @@ fn solves_undo_products() {
     }
 }
 
-struct Unopposed(Vec<usize>);
-
-impl<T: Scalar> Election<T> for Unopposed {
-    fn owns_top(&self) -> bool {
-        true
-    }
-    fn is_contested(&self) -> bool {
-        false
-    }
-    fn elect(&mut self, _: usize, nominee: Option<(usize, f64)>, _: &mut [T]) -> Option<usize> {
-        self.0.push(nominee?.0);
-        self.0.last().copied()
-    }
-}
-
 #[test]
 fn every_recursion_factors_with_partial_pivoting() {
     let (a, variants) = (Plain::<f64>::random([900, 37], 5), [Variant::Left, Variant::Crout, Variant::Right]);
@@ -152,9 +137,9 @@ fn every_recursion_factors_with_partial_pivoting() {
         {
             let recursion =
                 Recursion { outer: variants[index / 12], inner: variants[index / 4 % 3], parts, narrowest };
-            let (mut factors, mut permuted, mut pivots) = (a.clone(), a.clone(), Unopposed(Vec::new()));
-            cpu.factor(factors.view_mut(), recursion, &mut pivots);
-            for (row, &pivot) in pivots.0.iter().enumerate() {
+            let (mut factors, mut permuted, mut pivots) = (a.clone(), a.clone(), vec![0; a.cols]);
+            assert_eq!(cpu.factor(factors.view_mut(), recursion, &mut pivots, &mut || false), Ok(None));
+            for (row, pivot) in pivots.into_iter().map(|pivot| pivot as usize).enumerate() {
                 (0..a.cols).for_each(|col| permuted.data.swap(row + col * a.rows, pivot + col * a.rows));
             }
             let [lower, upper] = triangles(&factors);

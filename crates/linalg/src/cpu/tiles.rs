@@ -32,7 +32,7 @@ impl Tiles {
                 queues[stripe % domains].0.extend(cut(m, down, 24).map(|rows| [rows, cols.clone()]));
             }
         } else {
-            let divisors = (1..=count).filter(|down| count % down == 0);
+            let divisors = (1..=count).filter(|&down| count.is_multiple_of(down));
             let down = divisors.min_by_key(|down| m / down + n / (count / down)).unwrap_or(1);
             for cols in cut(n, count / down, 8) {
                 queues[0].0.extend(cut(m, down, 24).map(|rows| [rows, cols.clone()]));

@@ -25,6 +25,8 @@ pub struct Problem {
     pub depth: usize,
     /// Threads that pack operands for the embedded kernels.
     pub packing_threads: usize,
+    /// Bytes through which operands pass to a GPU.
+    pub staging: usize,
     /// Whether the ranks are on several nodes.
     pub networked: bool,
     /// Whether a division may follow the caller's layout.
@@ -43,6 +45,7 @@ impl Problem {
             limit: None,
             depth,
             packing_threads: 1,
+            staging: 0,
             networked: true,
             adapts: true,
         }

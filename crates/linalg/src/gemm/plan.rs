@@ -179,11 +179,6 @@ impl Plan {
         self.strategy.bytes(self.steps).ceil() as u64
     }
 
-    /// The most bytes that a rank has of the three matrices, in [`Self::layouts`].
-    pub fn matrix_bytes(&self) -> u64 {
-        self.bytes_in(&self.layouts())
-    }
-
     /// The most bytes that a rank has of the three matrices, in `layouts`.
     pub fn bytes_in(&self, layouts: &[Layout; 3]) -> u64 {
         let mut held = vec![0.0; self.problem().ranks];

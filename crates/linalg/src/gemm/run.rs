@@ -71,11 +71,10 @@ impl<'a, T: Scalar> Stream<'a, T> {
     fn new(itinerary: &'a Itinerary<'a>, room: &mut ViewMut<'a, T>, mailboxes: &mut ViewMut<'a, T>) -> Self {
         let Buffers { window, slots, mailbox, .. } = itinerary.buffers;
         let first = room.take(window as usize, 1);
-        // SAFETY: a stream of one window uses its slot for one thing at a time.
-        let second = if slots == 2 {
-            room.take(window as usize, 1)
-        } else {
-            unsafe { first.alias(0..first.rows(), 0..1) }
+        let second = match slots {
+            2 => room.take(window as usize, 1),
+            // SAFETY: a stream of one window uses its slot for one thing at a time.
+            _ => unsafe { first.alias(0..first.rows(), 0..1) },
         };
         Self { itinerary, slots: [first, second], mailbox: mailboxes.take(mailbox as usize, 1), moving: None }
     }

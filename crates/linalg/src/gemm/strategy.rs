@@ -255,7 +255,7 @@ impl Strategy {
 
     /// All the bytes that a rank takes besides its matrices and its communicator.
     pub(super) fn bytes(&self, steps: [usize; 3]) -> f64 {
-        let Problem { element, packing_threads, .. } = self.problem;
+        let Problem { element, packing_threads, staging, .. } = self.problem;
         let tables = self.legs.iter().enumerate().map(|(matrix, leg)| {
             let listed = self.problem.stored(matrix).into_iter().zip(leg.load.cells).map(|(d, cells)| {
                 self.dimensions[d].table_bytes(steps[d], cells + self.dimensions[d].most_cells)
@@ -263,7 +263,7 @@ impl Strategy {
             listed.sum::<f64>() + leg.detour.as_ref().map_or(0.0, |detour| detour.plan.table_bytes)
         });
         let window = [0, 1, 2].map(|d| self.sides()[d].div_ceil(steps[d]));
-        let packing = packing_threads * scratch_bytes(window, element);
+        let packing = staging + packing_threads * scratch_bytes(window, element);
         self.workspace(steps).iter().sum::<f64>() * element as f64 + tables.sum::<f64>() + packing as f64
     }
 

@@ -1,6 +1,6 @@
 //! Partial pivoting across a grid column: the greatest magnitude wins, and the first row among equals.
 
-use allfold_base::{Error, Result};
+use allfold_base::Result;
 
 use super::Geometry;
 use crate::Scalar;
@@ -16,10 +16,9 @@ pub(super) struct Ballot<'a, 'p> {
     pub(super) post: &'a mut Post<'p>,
     /// The row of the matrix that each column elected.
     pub(super) pivots: &'a mut [u64],
-    /// The first column of the matrix whose pivot is zero.
-    pub(super) singular: &'a mut Option<usize>,
-    /// After a failure the remaining columns keep their own rows, and nobody is asked.
-    pub(super) failure: Option<Error>,
+    /// The first column whose pivot is zero. After a failure the remaining columns keep their own rows,
+    /// and nobody is asked.
+    pub(super) outcome: Result<Option<usize>>,
 }
 
 impl Ballot<'_, '_> {
@@ -43,7 +42,7 @@ impl<T: Scalar> Election<T> for Ballot<'_, '_> {
     }
 
     fn is_contested(&self) -> bool {
-        self.geometry.rows.classes > 1
+        true
     }
 
     fn elect(&mut self, column: usize, nominee: Option<(usize, f64)>, row: &mut [T]) -> Option<usize> {
@@ -58,21 +57,14 @@ impl<T: Scalar> Election<T> for Ballot<'_, '_> {
             None => top.start + at,
         };
         // Even a column of NaN, whose magnitude is -1, beats a rank with no rows.
-        let mut winner = nominee.map_or([0.0, -2.0], |(at, magnitude)| [in_matrix(at) as f64, magnitude]);
-        if Election::<T>::is_contested(self) {
-            match self.failure.take().map_or_else(|| self.contest(winner, row), Err) {
-                Ok(elected) => winner = elected,
-                Err(error) => {
-                    self.failure = Some(error);
-                    return Some(column);
-                }
-            }
-        }
-        let pivot = winner[0] as usize;
+        let nominee = nominee.map_or([0.0, -2.0], |(at, magnitude)| [in_matrix(at) as f64, magnitude]);
+        let mut pivot = top.start + column;
+        self.outcome = self.outcome.clone().and_then(|singular| {
+            let [winner, magnitude] = self.contest(nominee, row)?;
+            pivot = winner as usize;
+            Ok(singular.or((magnitude == 0.0).then_some(column)))
+        });
         self.pivots[column] = pivot as u64;
-        if winner[1] == 0.0 {
-            self.singular.get_or_insert(top.start + column);
-        }
         if top.contains(&pivot) {
             return Some(pivot - top.start);
         }

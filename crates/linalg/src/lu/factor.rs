@@ -36,10 +36,16 @@ pub(super) fn message_len<T>([height, width]: [usize; 2]) -> usize {
     header::<T>(width) + padded::<T>(height) * width
 }
 
-/// The pivots and the matrix in a panel's message.
-fn open<T: Scalar>(mut message: ViewMut<'_, T>, [height, width]: [usize; 2]) -> [ViewMut<'_, T>; 2] {
-    let header = message.take(header::<T>(width), 1);
-    [header, message.take(padded::<T>(height), width).into_part(0..height, 0..width)]
+/// The pivots in a panel's message.
+fn pivots_in<'m, T: Scalar>(message: &'m mut ViewMut<'_, T>, width: usize) -> &'m mut [u64] {
+    &mut bytemuck::cast_slice_mut(&mut message.column(0)[..header::<T>(width)])[..width]
+}
+
+/// The matrix in a panel's message.
+fn matrix_in<T: Scalar>(message: &mut Dense<T>, [height, width]: [usize; 2]) -> ViewMut<'_, T> {
+    let mut message = message.view_mut();
+    message.take(header::<T>(width), 1);
+    message.take(padded::<T>(height), width).into_part(0..height, 0..width)
 }
 
 /// A factorisation under way.
@@ -66,11 +72,15 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         store: ViewMut<'a, T>,
     ) -> Result<Self> {
         let slot = |_| {
-            let len = message_len::<T>(geometry.panel_shape(0));
-            let resident = backend.allocate(if B::HOST { 0 } else { len }, 1)?;
-            Ok(Slot { mailbox: backend.mailbox(len)?, resident, uploaded: None, mark: Mark::default() })
+            let shape @ [_, width] = geometry.panel_shape(0);
+            let resident = backend.allocate(if B::HOST { 0 } else { message_len::<T>(shape) }, 1)?;
+            // A GPU that works alone needs nothing on the host but the pivots.
+            let stays = !B::HOST && geometry.grid.shape() == [1, 1];
+            let mailbox =
+                backend.mailbox(if stays { header::<T>(width) } else { message_len::<T>(shape) })?;
+            Ok(Slot { mailbox, resident, uploaded: None, mark: Mark::default() })
         };
-        let depth = tuning.depth_for(geometry.panels(), geometry.cols.classes, B::HOST);
+        let depth = tuning.depth_for(geometry.panels(), geometry.grid.shape(), B::HOST);
         Ok(Self {
             post: Post::new(geometry.grid.comm()),
             swapper: Swapper::new(backend, geometry, store.rows())?,
@@ -99,13 +109,12 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 self.claim(round)?;
                 self.timed(|times| &mut times.panels, |this| this.copy_out(round, cols.clone()))?;
                 // A device works through its queue while the cores factor.
-                if let Some(panel) = due.take_if(|_| !B::HOST && depth > 0) {
+                if let Some(panel) = due.take_if(|_| !B::HOST && depth > 0 && !self.factors_on_device()) {
                     self.update(panel, beyond.clone())?;
                 }
                 self.timed(|times| &mut times.panels, |this| this.factor(round, cols))?;
             } else if round < geometry.panels() {
                 self.claim(round)?;
-                self.backend.finish()?;
                 self.broadcast(round)?;
             }
             if let Some(panel) = due {
@@ -118,7 +127,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             for panel in 1..geometry.panels() {
                 let (span, height) = (geometry.span(panel), self.store.cols());
                 let left = self.store.part(0..geometry.cols.below(geometry.col, span.start), 0..height);
-                self.swapper.apply(left, (panel, &self.pivots[span]), None, &mut |_, _, _| ())?;
+                self.swapper.apply(left, (panel, &self.pivots[span]), None, &mut |_, _, _| Ok(()))?;
             }
         }
         self.backend.finish()
@@ -139,9 +148,16 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         panel % self.slots.len()
     }
 
-    /// Waits until the panel that last had this panel's slot has left.
+    /// Whether panels are factored in a device's memory. One that ranks share is not: every column
+    /// needs messages.
+    fn factors_on_device(&self) -> bool {
+        !B::HOST && self.geometry.rows.classes == 1
+    }
+
+    /// Waits until the panel that last had this panel's slot has been applied, and has left.
     fn claim(&mut self, panel: usize) -> Result<()> {
         let mark = self.slots[self.slot(panel)].mark;
+        self.timed(|times| &mut times.products, |this| this.backend.wait(&mut || this.post.poll()))?;
         self.timed(|times| &mut times.waiting, |this| this.post.wait(mark))
     }
 
@@ -155,7 +171,8 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
     /// Copies the panel out of the matrix, turning it upright.
     fn copy_out(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
         let ([stored, rows], slot) = (self.own_rows(panel), self.slot(panel));
-        let [_, matrix] = open(self.slots[slot].mailbox.view_mut(), self.geometry.panel_shape(panel));
+        let (on_device, Slot { mailbox, resident, .. }) = (self.factors_on_device(), &mut self.slots[slot]);
+        let matrix = matrix_in(if on_device { resident } else { mailbox }, self.geometry.panel_shape(panel));
         let target = matrix.into_part(rows, 0..cols.len());
         self.backend.assign(self.store.view().part(cols, stored).with(Op::Transpose), target, Blend::REPLACE);
         self.backend.finish()
@@ -165,9 +182,17 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
     fn factor(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
         let (geometry, slot, width) = (self.geometry, self.slot(panel), cols.len());
         let (shape, top_owner) = (geometry.panel_shape(panel), geometry.owner(panel)[0]);
-        let [mut header, mut matrix] = open(self.slots[slot].mailbox.view_mut(), shape);
-        let cpu = self.backend.cpu();
-        if geometry.rows.classes > 1 {
+        let (backend, how, on_device, first) =
+            (self.backend, self.tuning.recursion, self.factors_on_device(), geometry.span(panel).start);
+        let (Slot { mailbox, resident, uploaded, .. }, post) = (&mut self.slots[slot], &mut self.post);
+        let mut pivots = vec![0; width];
+        let mut matrix = matrix_in(if on_device { resident } else { mailbox }, shape);
+        let singular = if geometry.rows.classes == 1 {
+            let singular = backend.factor(matrix, how, &mut pivots, &mut || post.poll())?;
+            pivots.iter_mut().for_each(|row| *row += first as u64);
+            singular
+        } else {
+            let cpu = backend.cpu();
             let mut top = cpu.read(matrix.view().part(0..width, 0..width))?;
             geometry.grid.column.broadcast(&mut top, top_owner)?;
             cpu.assign(
@@ -175,18 +200,28 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 matrix.part(0..width, 0..width),
                 Blend::REPLACE,
             );
+            let mut ballot = Ballot { geometry, panel, post, pivots: &mut pivots, outcome: Ok(None) };
+            cpu.factor_with(matrix, how, &mut ballot);
+            ballot.outcome?
+        };
+        self.singular = self.singular.or(singular.map(|column| first + column));
+        pivots_in(&mut mailbox.view_mut(), width).copy_from_slice(&pivots);
+        *uploaded = on_device.then_some(panel);
+        if on_device && geometry.cols.classes > 1 {
+            backend.assign(
+                matrix_in(resident, shape).view().into(),
+                matrix_in(mailbox, shape),
+                Blend::REPLACE,
+            );
+            backend.wait(&mut || post.poll())?;
         }
-        let pivots = bytemuck::cast_slice_mut(header.column(0));
-        let (post, singular) = (&mut self.post, &mut self.singular);
-        let mut ballot = Ballot { geometry, panel, post, pivots, singular, failure: None };
-        cpu.factor(matrix, self.tuning.recursion, &mut ballot);
-        ballot.failure.map_or(Ok(()), Err)?;
         self.broadcast(panel)?;
 
         let [stored, rows] = self.own_rows(panel);
         let top = if top_owner == geometry.row { width } else { 0 };
         let kept = if self.tuning.keeps_lower { rows.len() } else { top };
-        let [_, matrix] = open(self.slots[slot].mailbox.view_mut(), shape);
+        let Slot { mailbox, resident, .. } = &mut self.slots[slot];
+        let matrix = matrix_in(if on_device { resident } else { mailbox }, shape);
         let source = matrix.view().part(rows.start..rows.start + kept, 0..width).with(Op::Transpose);
         self.backend.assign(source, self.store.part(cols, stored.start..stored.start + kept), Blend::REPLACE);
         Ok(())
@@ -196,6 +231,9 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
     fn broadcast(&mut self, panel: usize) -> Result<()> {
         let (geometry, slot) = (self.geometry, self.slot(panel));
         let (ranks, root) = (geometry.cols.classes, geometry.owner(panel)[1]);
+        if ranks == 1 {
+            return Ok(());
+        }
         let peer = |offset: usize| geometry.grid.rank_at(geometry.row, (root + offset) % ranks);
         let len = message_len::<T>(geometry.panel_shape(panel));
         let segments = self.tuning.broadcast.segments(len * size_of::<T>(), ranks).min(len);
@@ -221,24 +259,38 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         let mark = self.slots[slot].mark;
         self.timed(|times| &mut times.waiting, |this| this.post.wait_for_receives(mark))?;
         let (start, shape) = (Instant::now(), self.geometry.panel_shape(panel));
-        let Slot { mailbox, resident, uploaded, .. } = &mut self.slots[slot];
-        let [header, mut matrix] = open(mailbox.view_mut(), shape);
-        let elected: &[u64] = bytemuck::cast_slice(header.view().column(0));
-        self.pivots[span.clone()].iter_mut().zip(elected).for_each(|(pivot, &row)| *pivot = row as usize);
-        if !B::HOST {
-            let [_, mut copy] = open(resident.view_mut(), shape);
-            if uploaded.replace(panel) != Some(panel) {
-                backend.assign(matrix.view().into(), copy.reborrow(), Blend::REPLACE);
-            }
-            matrix = copy;
+        let (on_device, Slot { mailbox, resident, uploaded, .. }) =
+            (self.factors_on_device(), &mut self.slots[slot]);
+        for (pivot, &mut row) in
+            self.pivots[span.clone()].iter_mut().zip(pivots_in(&mut mailbox.view_mut(), span.len()))
+        {
+            *pivot = row as usize;
         }
-        let (top, lower) = matrix.split_rows(span.len());
+        if !B::HOST && uploaded.replace(panel) != Some(panel) {
+            backend.assign(
+                matrix_in(mailbox, shape).view().into(),
+                matrix_in(resident, shape),
+                Blend::REPLACE,
+            );
+        }
+        let (top, lower) = matrix_in(if B::HOST { mailbox } else { resident }, shape).split_rows(span.len());
         let (post, mut products) = (&mut self.post, Duration::ZERO);
         let mut subtract = |upper: View<'_, T>, rest: ViewMut<'_, T>, swaps: &mut Post<'_>| {
+            let mut progress = || post.poll() | swaps.poll();
+            // The cores have nothing else to do then, so they may as well see where the time goes.
+            if on_device {
+                backend.wait(&mut progress)?;
+            }
             let start = Instant::now();
-            let product = Product::new(upper, lower.view().with(Op::Transpose), rest, Blend::subtract());
-            backend.gemm(product, &mut || post.poll() | swaps.poll());
+            backend.gemm(
+                Product::new(upper, lower.view().with(Op::Transpose), rest, Blend::subtract()),
+                &mut progress,
+            );
+            if on_device {
+                backend.wait(&mut progress)?;
+            }
             products += start.elapsed();
+            Ok(())
         };
         let x = self.store.part(cols, 0..self.store.cols());
         self.swapper.apply(x, (panel, &self.pivots[span]), Some(top.view()), &mut subtract)?;

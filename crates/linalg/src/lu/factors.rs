@@ -28,7 +28,10 @@ impl<T: Scalar> Factors<T> {
         (a, op): (&Spread<View<'_, T>>, Op),
     ) -> Result<Self> {
         let [n, cols] = a.layout.shape();
-        let square = || Ok(ensure!(n == cols, InvalidArgument, "a matrix of {n} x {cols} is not square"));
+        let square = || {
+            ensure!(n == cols, InvalidArgument, "a matrix of {n} x {cols} is not square");
+            Ok(())
+        };
         session.confirm(n, square())?;
         let shape = Grid::squarest(session.comm().size());
         let grid = Grid::new(session.comm(), shape, false)?.expect("the grid has every rank");
@@ -75,14 +78,14 @@ impl<T: Scalar> Factors<T> {
                 "these factors belong to another group of ranks"
             );
             Ok((
-                backend.mailbox(count.min(BATCH) * store.cols())?,
+                backend.allocate(count.min(BATCH) * store.cols(), 1)?,
                 Swapper::new(backend, geometry, count.min(BATCH))?,
             ))
         };
-        let (mut mailbox, mut swapper) = session.confirm(count, prepare())?;
+        let (mut room, mut swapper) = session.confirm(count, prepare())?;
         for batch in pieces(0..count, BATCH, 1).filter(|_| height > 0) {
             let mut b = b.reborrow().into_part([0..height, batch.clone()]);
-            let mut sums = mailbox.view_mut().take(batch.len(), store.cols());
+            let mut sums = room.view_mut().take(batch.len(), store.cols());
             backend.scale(sums.reborrow(), T::ZERO);
             let whole = Cyclic::new(batch.len(), batch.len(), 1);
             let layout = Layout::cyclic([whole, rows], [1, rows.classes], |[_, row]| grid.rank_at(row, 0));
@@ -95,7 +98,7 @@ impl<T: Scalar> Factors<T> {
             )?;
             for panel in (0..geometry.panels()).filter(|_| col == 0) {
                 let pivots = &self.system.pivots[geometry.span(panel)];
-                swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| ())?;
+                swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| Ok(()))?;
             }
             // The forward sweep leaves each block where the backward sweep can start with it.
             substitute(backend, geometry, Triangle::UnitLower, store, sums.reborrow())?;

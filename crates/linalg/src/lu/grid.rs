@@ -1,7 +1,7 @@
 //! The P x Q grid of ranks on which a matrix is factored.
 
-use allfold_base::{Result, ensure};
-use allfold_coll::Communicator;
+use allfold_base::{Error, Result, ensure};
+use allfold_coll::{Communicator, raw};
 
 /// One rank's place in a grid.
 pub struct Grid {
@@ -39,6 +39,11 @@ impl Grid {
     /// The ranks of the grid.
     pub fn comm(&self) -> &Communicator {
         &self.comm
+    }
+
+    /// Ends the waits of the other ranks with `cause`.
+    pub fn fail(&self, cause: &Error) {
+        [&self.comm, &self.column].into_iter().for_each(|comm| raw::health(comm).fail(cause));
     }
 
     /// P and Q.

@@ -52,9 +52,9 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    /// The depth that is of use: cores that do everything themselves have nobody to get ahead of.
-    fn depth_for(&self, panels: usize, grid_cols: usize, host: bool) -> usize {
-        if host && grid_cols == 1 { 0 } else { self.depth.min(panels) }
+    /// The depth that is of use: a processor that does everything itself has nobody to get ahead of.
+    fn depth_for(&self, panels: usize, [p, q]: [usize; 2], host: bool) -> usize {
+        if q == 1 && (host || p == 1) { 0 } else { self.depth.min(panels) }
     }
 }
 
@@ -77,6 +77,20 @@ pub struct Times {
     pub products: Duration,
     /// Back substitution.
     pub substitution: Duration,
+}
+
+impl Times {
+    /// Each time with its name.
+    pub fn named(&self) -> [(&'static str, Duration); 5] {
+        let Self { panels, waiting, swaps, products, substitution } = *self;
+        [
+            ("products", products),
+            ("panels", panels),
+            ("swaps", swaps),
+            ("waiting", waiting),
+            ("substitution", substitution),
+        ]
+    }
 }
 
 /// How a matrix lies on its grid, as one rank sees it.
@@ -132,21 +146,14 @@ impl Shape {
     }
 
     /// Bytes that a system of `f64` takes on the rank at `place`: of the back end's memory, and of
-    /// mailboxes. `depth` is the back end's. It saturates.
-    pub fn bytes(
-        &self,
-        grid: [usize; 2],
-        place: [usize; 2],
-        tuning: &Tuning,
-        host: bool,
-        depth: usize,
-    ) -> [u64; 2] {
+    /// mailboxes. It saturates.
+    pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool) -> [u64; 2] {
         let [rows, cols] = self.axes(grid);
         let (height, width) = (rows.below(place[0], rows.len), cols.below(place[1], cols.len));
-        let slots = tuning.depth_for(self.n.div_ceil(rows.block), grid[1], host) + 1;
+        let slots = tuning.depth_for(self.n.div_ceil(rows.block), grid, host) + 1;
         let tallest = height + if place[0] == 0 { 0 } else { rows.block };
         let panels = slots as f64 * (message_len::<f64>([tallest, 1]) as f64 * rows.block as f64);
-        let chunk = swap::chunk_width(grid[0], width, depth) as f64 * rows.block as f64;
+        let chunk = swap::chunk_width(grid[0], width, host) as f64 * rows.block as f64;
         let matrix = padded::<f64>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.
         let words =
@@ -205,7 +212,8 @@ impl<T: Scalar> System<T> {
         let geometry = self.geometry(grid);
         let mut factoring =
             agree(grid.comm(), Factoring::new(backend, geometry, tuning, self.transposed_mut(grid)))?;
-        factoring.run(progress)?;
+        // The other ranks learn the cause, and not just that this one has stopped.
+        factoring.run(progress).inspect_err(|cause| grid.fail(cause))?;
         let (times, pivots) = (factoring.times, std::mem::take(&mut factoring.pivots));
         let mut singular = [factoring.singular.map_or(u64::MAX, |column| column as u64)];
         drop(factoring);
@@ -220,8 +228,8 @@ impl<T: Scalar> System<T> {
     pub fn solution(&self, backend: &impl Backend, grid: &Grid, times: &mut Times) -> Result<Vec<T>> {
         assert!(self.shape.augmented);
         let (start, geometry, store) = (Instant::now(), self.geometry(grid), self.transposed(grid));
-        let mut mailbox = agree(grid.comm(), backend.mailbox(store.cols()))?;
-        let mut sums = mailbox.view_mut().take(1, store.cols());
+        let mut room = agree(grid.comm(), backend.allocate(1, store.cols()))?;
+        let mut sums = room.view_mut();
         if geometry.cols.class_of(self.shape.n) == geometry.col {
             let rhs = store.part(store.rows() - 1..store.rows(), 0..store.cols());
             backend.assign(rhs.into(), sums.reborrow(), Blend::REPLACE);
@@ -231,8 +239,8 @@ impl<T: Scalar> System<T> {
         geometry
             .rows
             .indices(geometry.row)
-            .zip(mailbox.view().column(0))
-            .for_each(|(at, &value)| x[at] = value);
+            .zip(backend.read(room.view())?)
+            .for_each(|(at, value)| x[at] = value);
         grid.comm().all_reduce_in_place(&mut x, ReduceOp::Sum)?;
         times.substitution = start.elapsed();
         Ok(x)

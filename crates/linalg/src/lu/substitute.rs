@@ -16,7 +16,7 @@ use crate::view::{Op, View, ViewMut};
 
 /// Solves with one triangle of the transposed matrix `store`.
 ///
-/// `sums` is a packed mailbox with a column for each local row. A block of the right-hand sides starts
+/// `sums` has a column for each local row. A block of the right-hand sides starts
 /// in the grid column of its own diagonal block, or in that of the block solved first; all else is zero.
 /// Each block of the solution ends on the rank of its diagonal block, and again all else is zero.
 pub(super) fn substitute<T: Scalar, B: Backend>(
@@ -38,14 +38,17 @@ pub(super) fn substitute<T: Scalar, B: Backend>(
         rows.places(row, geometry.span(blocks.start).start..geometry.span(blocks.end).start)
     };
     let widest = (ahead.div_ceil(rows.classes) * rows.block).min(sums.cols());
-    let mut mailbox = agree(grid.comm(), backend.mailbox(count * (rows.block + 2 * widest)))?;
+    let buffers = backend.mailbox(count * (rows.block + 2 * widest));
+    let buffers = buffers.and_then(|mailbox| Ok((mailbox, backend.allocate(count * rows.block, 1)?)));
+    let (mut mailbox, mut resident) = agree(grid.comm(), buffers)?;
     let mut post = Post::new(grid.comm());
     for step in (0..=last).filter(|&step| geometry.owner(block_at(step))[1] == col) {
         let (block, mut room) = (block_at(step), mailbox.view_mut());
         let (span, diagonal) = (geometry.span(block), geometry.owner(block)[0]);
         let neighbour = |step: usize| grid.rank_at(row, geometry.owner(block_at(step))[1]);
         let (arriving, leaving) = (rows_of(step..step + ahead), rows_of(step + 1..step + 1 + ahead));
-        let mut solved = room.take(span.len(), count);
+        let (mut solved, mut shared) =
+            (resident.view_mut().take(span.len(), count), room.take(span.len(), count));
         let [inbox, mut outbox] = [&arriving, &leaving].map(|rows| room.take(count, rows.len()));
         post.drain()?;
         backend.finish()?;
@@ -62,9 +65,13 @@ pub(super) fn substitute<T: Scalar, B: Backend>(
             backend.assign(own.view().with(Op::Transpose), solved.reborrow(), Blend::REPLACE);
             backend.solve(triangle, square, solved.reborrow());
             backend.assign(solved.view().with(Op::Transpose), own.reborrow(), Blend::REPLACE);
+            backend.assign(solved.view().into(), shared.reborrow(), Blend::REPLACE);
             backend.finish()?;
         }
-        grid.column.broadcast(solved.elements(), diagonal)?;
+        grid.column.broadcast(shared.elements(), diagonal)?;
+        if row != diagonal {
+            backend.assign(shared.view().into(), solved.reborrow(), Blend::REPLACE);
+        }
         let subtract = |sums: &mut ViewMut<'_, T>, rows: Range<usize>, post: &mut Post<'_>| {
             let (a, b) = (solved.view().with(Op::Transpose), store.part(stored.clone(), rows.clone()));
             backend

@@ -12,6 +12,7 @@ use allfold_base::Result;
 use super::Geometry;
 use crate::Scalar;
 use crate::backend::{Backend, Blend, Dense, Span};
+use crate::cpu::DEPTH;
 use crate::post::{Mark, Post};
 use crate::view::{View, ViewMut, pieces};
 
@@ -59,7 +60,7 @@ fn bundles(geometry: Geometry<'_>, panel: usize, pivots: &[usize]) -> [Bundle; 2
 }
 
 /// The rows of U for some columns, and those columns below the top square. Both are transposed.
-pub(super) type Work<'w, T> = &'w mut dyn FnMut(View<'_, T>, ViewMut<'_, T>, &mut Post<'_>);
+pub(super) type Work<'w, T> = &'w mut dyn FnMut(View<'_, T>, ViewMut<'_, T>, &mut Post<'_>) -> Result<()>;
 
 /// The buffers and the traffic of swaps.
 pub(super) struct Swapper<'a, T: 'static, B> {
@@ -75,14 +76,17 @@ pub(super) struct Swapper<'a, T: 'static, B> {
 }
 
 /// The columns in a chunk when there are `width` in all. A single grid row needs no buffers.
-pub(super) fn chunk_width(grid_rows: usize, width: usize, depth: usize) -> usize {
-    if grid_rows == 1 { 0 } else { (width / 8).clamp(depth, 8 * depth).min(width).next_multiple_of(24) }
+///
+/// Packing a chunk waits for a device. With only two, both are packed before its first product.
+pub(super) fn chunk_width(grid_rows: usize, width: usize, host: bool) -> usize {
+    let chunk = if host { (width / 8).clamp(DEPTH, 8 * DEPTH).min(width) } else { width.div_ceil(2) };
+    if grid_rows == 1 { 0 } else { chunk.next_multiple_of(24) }
 }
 
 impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
     /// Prepares for matrices of up to `width` local columns.
     pub(super) fn new(backend: &'a B, geometry: Geometry<'a>, width: usize) -> Result<Self> {
-        let chunk = chunk_width(geometry.rows.classes, width, backend.depth());
+        let chunk = chunk_width(geometry.rows.classes, width, B::HOST);
         let room = chunk * geometry.rows.block;
         let (mailboxes, upper) =
             ([backend.mailbox(2 * room)?, backend.mailbox(2 * room)?], backend.allocate(room, 1)?);
@@ -108,8 +112,7 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
             let mut x = x.into_part(0..width, top.start..height);
             backend.swap_and_solve(x.reborrow(), &partners, lower);
             let (upper, below) = x.split_cols(top.len());
-            work(upper.view(), below, &mut self.post);
-            return Ok(());
+            return work(upper.view(), below, &mut self.post);
         }
         let bundles = bundles(geometry, panel, pivots);
         let chunks: Vec<_> = pieces(0..width, self.chunk, 24).collect();
@@ -131,7 +134,7 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
             };
             backend.copy(risen.into(), upper.reborrow(), [&all, &bundles[0].unpack], Blend::REPLACE);
             backend.swap_and_solve(upper.reborrow(), &[], lower);
-            work(upper.view(), below, &mut self.post);
+            work(upper.view(), below, &mut self.post)?;
         }
         Ok(())
     }

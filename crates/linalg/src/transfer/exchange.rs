@@ -171,10 +171,10 @@ impl<'a, T: Scalar> Exchange<'a, T> {
             sends.push((peer, *parcel));
         }
         backend.finish()?;
-        // SAFETY: the caller's promise.
-        sends
-            .into_iter()
-            .try_for_each(|(peer, parcel)| unsafe { post.send(parcel, peer, Mark::default()) })?;
+        for (peer, parcel) in sends {
+            // SAFETY: the caller's promise.
+            unsafe { post.send(parcel, peer, Mark::default()) }?;
+        }
 
         let mut by_sender = BTreeMap::<(usize, usize), Vec<Crossing>>::new();
         for crossing in route.crossings(targets, 1) {

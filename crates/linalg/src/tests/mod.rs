@@ -1,12 +1,14 @@
 //! The distributed algorithms against textbook loops, with ranks as threads.
 
+mod gpu;
+
 use std::sync::Arc;
 
 use allfold_base::{Complex, ErrorKind, Result};
 use allfold_coll::{Communicator, with_threads};
 use proptest::prelude::*;
 
-use crate::backend::{Backend, Blend, Dense, Product, Progress, Span, Triangle};
+use crate::backend::{Backend, Blend, Dense, Product, Progress, Recursion, Span, Triangle};
 use crate::lu::Factors;
 use crate::plain::{Plain, assert_near};
 use crate::view::{Op, Operand, View, ViewMut};
@@ -36,8 +38,20 @@ impl Backend for Distant {
     fn mailbox<T: Scalar>(&self, len: usize) -> Result<Dense<T>> {
         self.0.mailbox(len)
     }
-    fn finish(&self) -> Result<()> {
+    fn full_rate_order(&self) -> usize {
+        self.0.full_rate_order()
+    }
+    fn wait(&self, _: Progress<'_>) -> Result<()> {
         Ok(())
+    }
+    fn factor<T: Scalar>(
+        &self,
+        panel: ViewMut<'_, T>,
+        how: Recursion,
+        pivots: &mut [u64],
+        progress: Progress<'_>,
+    ) -> Result<Option<usize>> {
+        self.0.factor(panel, how, pivots, progress)
     }
     fn gemm<T: Scalar>(&self, product: Product<'_, T>, _: Progress<'_>) {
         self.0.gemm(product, &mut || false);
@@ -67,7 +81,7 @@ fn on_ranks<V: Send>(ranks: usize, body: impl Fn(Communicator) -> Result<V> + Sy
 }
 
 fn cpu() -> Cpu {
-    Cpu::alone(Blas::Builtin, Some(1)).unwrap()
+    Cpu::alone(Blas::Builtin, 1).unwrap()
 }
 
 /// Numbers from which a layout and a margin around a submatrix are made.
@@ -89,7 +103,7 @@ impl<T: Scalar> Sample<T> {
         let part =
             [(r[0] % 3 * 4, inner.rows), (r[1] % 3 * 5, inner.cols)].map(|(start, len)| start..start + len);
         let shape = [part[0].end + r[0] % 2, part[1].end + r[1] % 2];
-        let layout = if r[2] % 3 == 0 {
+        let layout = if r[2].is_multiple_of(3) {
             let cuts = [0, 1].map(|side| {
                 let inner =
                     (0..r[3 + side] % 6).map(|cut| (r[5 + side] + cut * r[7 + side]) % (shape[side] + 1));
@@ -104,7 +118,7 @@ impl<T: Scalar> Sample<T> {
             let axes = [0, 1].map(|side| {
                 // One axis in eight is replicated.
                 let (classes, block) =
-                    (if r[5 + side] % 8 == 0 { 1 } else { grid[side] }, 1 + r[7 + side] % 11);
+                    (if r[5 + side].is_multiple_of(8) { 1 } else { grid[side] }, 1 + r[7 + side] % 11);
                 Cyclic {
                     len: shape[side],
                     first: 1 + r[9 + side] % 13,
@@ -139,9 +153,16 @@ impl<T: Scalar> Sample<T> {
         self.layout.indices(rank).map(|(row, col)| self.whole.get(row, col)).collect()
     }
 
-    fn spread<'a>(&self, rank: usize, local: &'a mut [T]) -> Spread<ViewMut<'a, T>> {
-        let mut column = ViewMut::new(local, self.layout.local_len(rank), 1, usize::MAX);
-        Spread::packed(self.layout.clone(), rank, &mut column).into_part(self.part.clone())
+    /// A rank's elements in the memory of `backend`.
+    fn place(&self, rank: usize, backend: &impl Backend) -> Dense<T> {
+        let local = self.local(rank);
+        let mut placed = backend.allocate(local.len(), 1).unwrap();
+        backend.fill(placed.view_mut(), |_, values| values.copy_from_slice(&local)).unwrap();
+        placed
+    }
+
+    fn spread<'a>(&self, rank: usize, local: &'a mut Dense<T>) -> Spread<ViewMut<'a, T>> {
+        Spread::packed(self.layout.clone(), rank, &mut local.view_mut()).into_part(self.part.clone())
     }
 
     /// Checks a rank's elements of the submatrix, and that those around it are unchanged.
@@ -183,7 +204,7 @@ impl Trial {
         let mut plans = on_ranks(self.ranks, |comm| {
             let backend = backend();
             let (rank, mut session) = session(comm, &backend)?;
-            let [mut a, mut b, mut local_c] = samples.each_ref().map(|sample| sample.local(rank));
+            let [mut a, mut b, mut local_c] = samples.each_ref().map(|sample| sample.place(rank, &backend));
             let (a, b) = (samples[0].spread(rank, &mut a), samples[1].spread(rank, &mut b));
             let c = samples[2].spread(rank, &mut local_c);
             let mut limit = None;
@@ -198,7 +219,7 @@ impl Trial {
                 session.set_limit(limit);
             }
             let report = session.gemm(&backend, scalars, [(&a.view(), op_a), (&b.view(), op_b)], c)?;
-            samples[2].check(rank, &local_c, &expected, k);
+            samples[2].check(rank, &backend.read(local_c.view())?, &expected, k);
             assert_eq!(
                 report.words_received,
                 report.plan.as_ref().map_or(0, |plan| plan.words_received(rank))
@@ -226,14 +247,14 @@ fn check_copy<T: Scalar, B: Backend>(
     on_ranks(ranks, |comm| {
         let backend = backend();
         let (rank, mut session) = session(comm, &backend)?;
-        let (mut source, mut target) = (from.local(rank), to.local(rank));
+        let (mut source, mut target) = (from.place(rank, &backend), to.place(rank, &backend));
         session.copy(
             &backend,
             scalars,
             (&from.spread(rank, &mut source).view(), op),
             to.spread(rank, &mut target),
         )?;
-        to.check(rank, &target, &expected, 1);
+        to.check(rank, &backend.read(target.view())?, &expected, 1);
         Ok(())
     });
 }
@@ -257,10 +278,10 @@ fn check_solve<T: Scalar, B: Backend>(
     on_ranks(ranks, |comm| {
         let backend = backend();
         let (rank, mut session) = session(comm, &backend)?;
-        let (mut matrix, mut rhs) = (a.local(rank), b.local(rank));
+        let (mut matrix, mut rhs) = (a.place(rank, &backend), b.place(rank, &backend));
         let factors = Factors::new(&mut session, &backend, (&a.spread(rank, &mut matrix).view(), op))?;
         factors.solve(&mut session, &backend, b.spread(rank, &mut rhs))?;
-        b.check(rank, &rhs, &x, n);
+        b.check(rank, &backend.read(rhs.view())?, &x, n);
         Ok(())
     });
 }
@@ -328,17 +349,15 @@ fn in_own_layouts(shape: [usize; 3], ranks: usize, room: Option<f64>) -> Arc<Pla
 #[test]
 fn large_groups_split_every_dimension_and_step_under_a_limit() {
     for (ranks, n, grid) in [(8, 500, [2, 2, 2]), (12, 600, [2, 2, 3]), (65, 900, [4, 4, 4])] {
-        let (free, cramped) = (in_own_layouts([n; 3], ranks, None), in_own_layouts([n; 3], ranks, Some(0.3)));
+        let free = in_own_layouts([n; 3], ranks, None);
         let mut sorted = free.grid();
         sorted.sort_unstable();
         assert_eq!(sorted, grid);
         let count = |plan: &Plan| plan.steps().iter().product::<usize>();
-        assert!(
-            count(&cramped) > count(&free) && !cramped.grid().contains(&1),
-            "{:?} {:?}",
-            cramped.grid(),
-            cramped.steps()
-        );
+        // The tightest limits may be met better by another grid.
+        let cramped = [0.3, 0.8].map(|room| in_own_layouts([n; 3], ranks, Some(room)));
+        assert!(cramped.iter().all(|plan| count(plan) > count(&free)));
+        assert_eq!(cramped[1].grid(), free.grid());
     }
 }
 

@@ -1,0 +1,109 @@
+//! The rows of `allfold check` for products and Linpack.
+
+use std::time::Duration;
+
+use allfold_base::{DataType, Result};
+use allfold_coll::{Communicator, raw};
+use allfold_hpl::{Event, Input, sweep};
+use allfold_linalg::{Backend, Equipment, Grid, Op, agree, default_block, with_backend};
+use serde_json::{Value, json};
+
+use super::Row;
+use crate::gemm::Trial;
+use crate::plan::Product;
+
+/// A node is named if it is slower than this share of the median.
+const SLOW: f64 = 0.75;
+
+pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
+    let equipment = Equipment::choose(world)?;
+    let (nodes, gflops) = each_node(world, &equipment)?;
+    // Orders that take about this long, and are worth the start-up of every rank.
+    let order = |seconds: f64, flops: f64| {
+        let most = if equipment.has_gpu() { 8192.0 } else { 4000.0 } * (world.size() as f64).sqrt();
+        ((seconds * gflops * 1e9 / flops).cbrt().min(most) as usize).next_multiple_of(64)
+    };
+    Ok(vec![
+        nodes,
+        product(world, &equipment, order(0.15, 2.0))?,
+        linpack(world, &equipment, order(0.6, 2.0 / 3.0))?,
+    ])
+}
+
+/// The median of `rates`, the higher of two, and the places of those that are far below it.
+fn outliers(rates: &[f64]) -> (f64, Vec<usize>) {
+    let mut sorted = rates.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let median = sorted[sorted.len() / 2];
+    (median, (0..rates.len()).filter(|&node| rates[node] < SLOW * median).collect())
+}
+
+/// All ranks multiply matrices of their own at once. Also returns the GFLOP/s of the whole job.
+fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(Row, f64)> {
+    let (own, backend) = with_backend!(equipment.processor(world), |backend| {
+        world.barrier()?;
+        let rates =
+            agree(world, backend.gemm_rates(backend.full_rate_order() / 2, Duration::from_millis(400)))?;
+        // Nodes may have different numbers of ranks and threads, so they are compared by the core.
+        let workers = if equipment.has_gpu() {
+            1.0 / equipment.sharers() as f64
+        } else {
+            backend.cpu().threads() as f64
+        };
+        Ok(([rates.mean / 1e9, workers], backend.name()))
+    })?;
+    let (topology, mut all) = (raw::topology(world), vec![[0.0; 2]; world.size()]);
+    world.all_gather(&own, all.as_flattened_mut())?;
+    let mut nodes = vec![("", 0.0, 0.0); topology.node_count()];
+    for (rank, [gflops, workers]) in all.into_iter().enumerate() {
+        let node = &mut nodes[topology.node_of(rank)];
+        *node = (topology.host_of(rank), node.1 + gflops, node.2 + workers);
+    }
+    let rates: Vec<f64> = nodes.iter().map(|(_, gflops, workers)| gflops / workers).collect();
+    let ((median, slow), unit) = (outliers(&rates), if equipment.has_gpu() { "GPU" } else { "core" });
+    let named = slow.iter().map(|&node| format!("; {} is slow: {:.1}", nodes[node].0, rates[node]));
+    let summary = format!("{median:7.1} GFLOP/s a {unit}, {backend}{}", named.collect::<String>());
+    let figures = json!({
+        "backend": backend,
+        "median_gflops": median,
+        "nodes": nodes.iter().map(|(host, gflops, _)| json!({ "host": host, "gflops": gflops })).collect::<Value>(),
+        "outliers": slow.iter().map(|&node| nodes[node].0).collect::<Value>(),
+    });
+    Ok((
+        Row { name: "gemm on each node".into(), summary, passed: true, figures },
+        nodes.iter().map(|node| node.1).sum(),
+    ))
+}
+
+fn product(world: &Communicator, equipment: &Equipment, n: usize) -> Result<Row> {
+    let (data_type, transpose) = (DataType::F64, [Op::Transpose, Op::None]);
+    let product = Product { m: n, n, k: n, data_type, transpose, memory: None, nb: Some(64), grid: None };
+    let trial = Trial::run(world, &product, 2, equipment)?;
+    let summary = format!("{:7.1} GFLOP/s at n = {n}, block-cyclic", trial.gflops);
+    Ok(Row { name: "gemm".into(), summary, passed: trial.passed, figures: trial.figures() })
+}
+
+fn linpack(world: &Communicator, equipment: &Equipment, n: usize) -> Result<Row> {
+    let (grid @ [p, q], mut figures) = (Grid::squarest(world.size()), (0.0, 0.0));
+    let nb = default_block(n, grid, equipment.depth());
+    let passed = sweep(world, equipment, &Input::new(n, nb, grid), &mut |event| {
+        if let Event::Finished(outcome) = event {
+            figures = (outcome.gflops(), outcome.residual().unwrap_or(f64::NAN));
+        }
+        Ok(())
+    })?;
+    let (gflops, residual) = figures;
+    Ok(Row {
+        name: "hpl".into(),
+        summary: format!("{gflops:7.1} GFLOP/s at N = {n} on {p} x {q}, residual {residual:.4}"),
+        passed,
+        figures: json!({ "n": n, "nb": nb, "p": p, "q": q, "gflops": gflops, "residual": residual }),
+    })
+}
+
+#[test]
+fn only_nodes_far_below_the_median_are_outliers() {
+    assert_eq!(outliers(&[50.0, 20.0, 47.0, 90.0, 52.0]), (50.0, vec![1]));
+    assert_eq!(outliers(&[30.0, 50.0]), (50.0, vec![0]));
+    assert_eq!(outliers(&[30.0]), (30.0, vec![]));
+}

@@ -1,0 +1,180 @@
+//! `allfold hpl`, which is also `xhpl`.
+
+mod journal;
+mod nodes;
+mod source;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use allfold_base::{Result, error};
+use allfold_boot::Launcher;
+use allfold_coll::Communicator;
+use allfold_hpl::{Budget, Input, Room, Wishes, admit, sweep};
+use allfold_linalg::{Equipment, agree};
+use clap::Parser;
+use serde_json::{Value, json};
+
+use crate::{output, ranks, values};
+use journal::Journal;
+
+/// The Linpack benchmark of allfold. It reads HPL.dat from the working directory
+#[derive(Parser)]
+#[command(name = "xhpl", version)]
+pub(crate) struct Arguments {
+    /// An HPL.dat. Without one, a problem of about a minute is chosen
+    file: Option<PathBuf>,
+    /// The order of the matrix
+    #[arg(long, value_parser = values::within(0, i32::MAX as usize))]
+    n: Option<usize>,
+    /// The block size
+    #[arg(long, value_parser = values::within(1, i32::MAX as usize))]
+    nb: Option<usize>,
+    /// The grid of ranks, such as 2x4
+    #[arg(long, value_name = "PxQ", value_parser = values::grid)]
+    grid: Option<[usize; 2]>,
+    /// Chooses N to fill this much of each node's or GPU's memory: a share such as 80%, or a size such as 64G
+    #[arg(long, value_name = "SHARE", conflicts_with = "n", value_parser = budget)]
+    memory: Option<Budget>,
+    /// Saves what was chosen as an HPL.dat
+    #[arg(long, value_name = "FILE")]
+    write_dat: Option<PathBuf>,
+    /// Shows what would run, and stops
+    #[arg(long)]
+    dry_run: bool,
+    /// Solves on every node at once, and ranks the nodes
+    #[arg(long)]
+    each_node: bool,
+    /// Fails a job, or with --each-node a node, whose best run is slower
+    #[arg(long, value_name = "GFLOP/S", value_parser = rate)]
+    min_gflops: Option<f64>,
+    #[command(flatten)]
+    options: ranks::Options,
+}
+
+fn budget(text: &str) -> Result<Budget, String> {
+    let share = |percent: &str| percent.trim().parse().ok().filter(|&p: &f64| p > 0.0 && p <= 100.0);
+    let budget = match text.strip_suffix('%') {
+        Some(percent) => share(percent).map(|percent| Budget::Share(percent / 100.0)),
+        None if text.ends_with(char::is_alphabetic) => {
+            values::bytes(text).ok().map(|b| Budget::Bytes(b as u64))
+        }
+        None => None,
+    };
+    budget.ok_or("give a share up to 100%, such as 80%, or a size with its unit, such as 64G".into())
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rate: &f64| rate.is_finite() && *rate >= 0.0).ok_or("give a number from 0")
+}
+
+impl Arguments {
+    /// The arguments of `xhpl`, if that is the name by which this program was called.
+    pub(crate) fn of_xhpl() -> Option<Self> {
+        let name = PathBuf::from(std::env::args_os().next()?);
+        let mut arguments = (name.file_name()? == "xhpl").then(Self::parse)?;
+        arguments.file.get_or_insert(source::USUAL.into());
+        Some(arguments)
+    }
+
+    fn wishes(&self) -> Wishes {
+        Wishes { n: self.n, nb: self.nb, grid: self.grid, memory: self.memory }
+    }
+
+    fn save(&self, input: &Input) -> Result<()> {
+        let write = |path: &Path| {
+            let refusal = |cause| error!(InvalidArgument, "cannot write {}: {cause}", path.display());
+            std::fs::write(path, input.to_dat()).map_err(refusal)
+        };
+        self.write_dat.as_deref().map_or(Ok(()), write)
+    }
+}
+
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
+    let options = &arguments.options;
+    let mut ranks = 1;
+    if arguments.dry_run || Launcher::detect() == Ok(Launcher::None) {
+        match prepare(arguments) {
+            Ok(Some(needed)) => ranks = needed,
+            Ok(None) => return Ok(ExitCode::SUCCESS),
+            Err(cause) => return Ok(output::failure(&cause, options.json)),
+        }
+    }
+    ranks::run(options, ranks, |world| {
+        let file = source::share(world, arguments.file.as_deref())?;
+        if arguments.each_node { nodes::rank(world, arguments, file) } else { solve(world, arguments, file) }
+    })
+}
+
+/// What happens before any rank exists. Returns how many to start, or `None` after a dry run.
+fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
+    let (file, wishes) = (arguments.file.as_deref().map(source::read).transpose()?, arguments.wishes());
+    if let Some(file) = &file {
+        source::hand_down(file);
+    }
+    let gpus = arguments.options.gpu_count()?;
+    let ranks =
+        arguments.options.ranks.or(wishes.ranks(file.as_ref())).unwrap_or(ranks::filling(gpus)).max(1);
+    // Asking a GPU for its free memory would take some of that for as long as this process lives.
+    if gpus > 0 && !arguments.dry_run {
+        return Ok(Some(ranks));
+    }
+    let equipment = Equipment::foresee(ranks)?;
+    let room = Room::of_machine(ranks, &equipment)?;
+    let input = wishes.settle(file, &room)?;
+    if !arguments.dry_run {
+        return admit(&input, &room).map(|()| Some(ranks));
+    }
+    arguments.save(&input)?;
+    match arguments.options.json {
+        true => output::document(&json!({
+            "n": input.n,
+            "nb": input.nb,
+            "grids": input.grids,
+            "threshold": input.threshold,
+            "run_count": input.run_count(),
+            "output": input.output.to_string(),
+        })),
+        false => output::say(format_args!(
+            "{}Runs: {}. Ranks needed: {}. Output: {}.",
+            allfold_hpl::report::opening(&input),
+            input.run_count(),
+            input.ranks(),
+            input.output
+        )),
+    }
+    Ok(None)
+}
+
+fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<bool> {
+    let equipment = Equipment::choose(world)?;
+    let room = Room::of_node(world, &equipment)?;
+    let input = arguments.wishes().settle(file, &room)?;
+    admit(&input, &room)?;
+    let open = || arguments.save(&input).and_then(|()| Journal::open(world, &input, arguments));
+    let mut journal = agree(world, (world.rank() == 0).then(open).transpose())?;
+    let right = sweep(world, &equipment, &input, &mut |event| {
+        journal.as_mut().map_or(Ok(()), |journal| journal.note(event))
+    })?;
+    let Some(journal) = journal else { return Ok(right) };
+    let runs = journal.close()?;
+    let passed = right && is_fast_enough(arguments, "the job", &runs);
+    if arguments.options.json {
+        output::document(&json!({ "passed": passed, "runs": runs }));
+    }
+    Ok(passed)
+}
+
+/// The highest score among runs.
+fn best(runs: &[Value]) -> f64 {
+    runs.iter().filter_map(|run| run["gflops"].as_f64()).fold(0.0, f64::max)
+}
+
+/// Applies `--min-gflops`, and says so if `who` fails.
+fn is_fast_enough(arguments: &Arguments, who: &str, runs: &[Value]) -> bool {
+    let (least, best) = (arguments.min_gflops.unwrap_or(0.0), best(runs));
+    if best < least {
+        output::remark(format_args!("{who} reached {best:.1} GFLOP/s, which is below --min-gflops {least}"));
+    }
+    best >= least
+}

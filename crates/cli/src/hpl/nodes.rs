@@ -1,0 +1,88 @@
+//! `--each-node`: the same problem on every node at once, and the nodes in order of speed.
+
+use allfold_base::{ReduceOp, Result};
+use allfold_boot::Group;
+use allfold_coll::{Communicator, raw};
+use allfold_hpl::{Event, Input, Room, admit, sweep, wait_quietly};
+use allfold_linalg::{Equipment, agree};
+use serde_json::{Value, json};
+
+use super::journal::{advise, record};
+use super::{Arguments, best, is_fast_enough};
+use crate::output;
+
+pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<bool> {
+    let (topology, equipment) = (raw::topology(world), Equipment::choose(world)?);
+    let node = world.split(Some(topology.node_of(world.rank()) as u32), 0)?.expect("every rank has a colour");
+    let room = agree(world, Room::of_node(&node, &equipment))?;
+    let mut input = agree(world, arguments.wishes().settle(file, &room))?;
+    // Scores compare only at one size. Where nodes have chosen their own, the smallest fits all.
+    for list in [&mut input.n, &mut input.nb] {
+        let mut least: Vec<u64> = list.iter().map(|&value| value as u64).collect();
+        world.all_reduce_in_place(&mut least, ReduceOp::Min)?;
+        *list = least.into_iter().map(|value| value as usize).collect();
+    }
+    agree(world, admit(&input, &room))?;
+    agree(world, if world.rank() == 0 { arguments.save(&input) } else { Ok(()) })?;
+
+    let (mut crew, mut runs) = (None, Vec::new());
+    sweep(&node, &equipment, &input, &mut |event| {
+        match event {
+            Event::Grid(new) if world.rank() == 0 && crew.is_none() => advise(crew.insert(new)),
+            Event::Grid(new) => crew = Some(new),
+            Event::Finished(outcome) if node.rank() == 0 => {
+                runs.extend(crew.iter().map(|crew| record(&outcome, crew)))
+            }
+            _ => {}
+        }
+        Ok(())
+    })?;
+    wait_quietly(world)?;
+    let all = raw::group(world).all_gather(Value::from(runs).to_string().into())?;
+    if world.rank() != 0 {
+        return Ok(true);
+    }
+    let runs = all.iter().map(|text| serde_json::from_slice::<Vec<Value>>(text).unwrap_or_default());
+    let mut nodes: Vec<_> = runs.enumerate().map(|(rank, runs)| (topology.host_of(rank), runs)).collect();
+    nodes.retain(|node| !node.1.is_empty());
+    nodes.sort_by(|a, b| best(&b.1).total_cmp(&best(&a.1)));
+    Ok(report(arguments, &nodes))
+}
+
+/// Prints the ranking, and returns whether every node passed.
+fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> bool {
+    let verdict = |(host, runs): &(&str, Vec<Value>)| match is_fast_enough(arguments, host, runs) {
+        _ if runs.iter().any(|run| run["passed"] == false) => "FAILED",
+        true => "PASSED",
+        false => "SLOW",
+    };
+    let verdicts: Vec<&str> = nodes.iter().map(verdict).collect();
+    let (passed, judged) = (verdicts.iter().all(|&verdict| verdict == "PASSED"), nodes.iter().zip(&verdicts));
+    if arguments.options.json {
+        let node = |((host, runs), &verdict): (&(&str, Vec<Value>), &&str)| json!({ "host": host, "gflops": best(runs), "passed": verdict == "PASSED" });
+        let runs = nodes.iter().flat_map(|(host, runs)| {
+            runs.iter().cloned().map(move |mut run| {
+                run["host"] = json!(host);
+                run
+            })
+        });
+        let (nodes, runs): (Value, Value) = (judged.map(node).collect(), runs.collect());
+        output::document(&json!({ "passed": passed, "nodes": nodes, "runs": runs }));
+        return passed;
+    }
+    let rows = judged.map(|((host, runs), verdict)| {
+        let gflops = best(runs);
+        let run = runs.iter().find(|run| run["gflops"] == gflops).unwrap_or(&runs[0]);
+        let (grid, share) = (format!("{}x{}", run["p"], run["q"]), 100.0 * gflops / best(&nodes[0].1));
+        let figures = [
+            run["n"].to_string(),
+            run["nb"].to_string(),
+            grid,
+            format!("{gflops:.1}"),
+            format!("{share:.0}%"),
+        ];
+        [host.to_string(), verdict.to_string()].into_iter().chain(figures).collect()
+    });
+    output::say(output::table(&["node", "result", "N", "NB", "grid", "GFLOP/s", "of the best"], rows, 2));
+    passed
+}

@@ -1,0 +1,46 @@
+//! How HPL.dat reaches the ranks. One process reads it, once: it may be a pipe, or on one node only.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use allfold_base::{Result, ensure, error};
+use allfold_boot::Group;
+use allfold_coll::{Communicator, raw};
+use allfold_hpl::Input;
+use allfold_linalg::agree;
+
+use crate::output;
+
+/// What `xhpl` reads.
+pub(super) const USUAL: &str = "HPL.dat";
+/// Carries the file from the command to the ranks that it starts.
+const HANDED_DOWN: &str = "ALLFOLD_JOB_INPUT";
+const MOST_MIB: u64 = 16;
+
+/// Reads a file, and prints what its author should be told.
+pub(super) fn read(path: &Path) -> Result<Input> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    let read = File::open(path).and_then(|file| file.take((MOST_MIB << 20) + 1).read_to_end(&mut bytes));
+    let advice = "`allfold hpl` without a file chooses a problem";
+    let length = read.map_err(|cause| error!(InvalidArgument, "cannot read {name}: {cause}; {advice}"))?;
+    ensure!(length as u64 <= MOST_MIB << 20, InvalidArgument, "{name} is longer than {MOST_MIB} MiB");
+    let refusal = |cause| error!(InvalidArgument, "Illegal input in file {name}: {cause}");
+    let (input, notes) = Input::parse(&bytes).map_err(refusal)?;
+    notes.iter().for_each(|note| output::remark(format_args!("{name}: {note}")));
+    Ok(input)
+}
+
+/// Leaves `input` for the ranks that this process starts. Call it before starting any thread.
+pub(super) fn hand_down(input: &Input) {
+    // SAFETY: this is the only thread.
+    unsafe { std::env::set_var(HANDED_DOWN, input.to_dat()) };
+}
+
+/// Gives every rank the file at rank 0's `path`. Collective.
+pub(super) fn share(world: &Communicator, path: Option<&Path>) -> Result<Option<Input>> {
+    let text = |path| std::env::var(HANDED_DOWN).or_else(|_| read(path).map(|input| input.to_dat()));
+    let text = agree(world, path.filter(|_| world.rank() == 0).map(text).transpose())?;
+    let bytes = raw::group(world).all_gather(text.unwrap_or_default().into())?.swap_remove(0);
+    (!bytes.is_empty()).then(|| Ok(Input::parse(&bytes)?.0)).transpose()
+}

@@ -1,0 +1,159 @@
+//! `allfold plan`: what a product would do, without running it.
+
+use std::process::ExitCode;
+
+use allfold_base::{DataType, Result, ensure};
+use allfold_linalg::{Grid, Layout, Op, Plan, Problem};
+use serde_json::{Value, json};
+
+use crate::output::{self, rounded_size};
+use crate::{bench, values};
+
+const TYPES: &[DataType] = &[DataType::F32, DataType::F64, DataType::C32, DataType::C64];
+const LONGEST: usize = 1 << 48;
+const MOST_RANKS: usize = 1 << 20;
+/// Planning takes time for each block along a dimension.
+const MOST_BLOCKS: usize = 1 << 22;
+
+/// The flags that describe a product.
+#[derive(clap::Args)]
+pub(crate) struct Product {
+    /// The rows of C
+    #[arg(long, value_parser = values::within(1, LONGEST))]
+    pub m: usize,
+    /// The columns of C
+    #[arg(long, value_parser = values::within(1, LONGEST))]
+    pub n: usize,
+    /// The length of the sums
+    #[arg(long, value_parser = values::within(1, LONGEST))]
+    pub k: usize,
+    /// The element type
+    #[arg(long = "type", value_name = "TYPE", default_value = "f64", value_parser = bench::named(TYPES, DataType::name))]
+    pub data_type: DataType,
+    /// How A and B are taken: N, T or C for each
+    #[arg(long, value_name = "XY", default_value = "NN", value_parser = ops)]
+    pub transpose: [Op; 2],
+    /// The most that a rank may take besides its matrices, such as 512M
+    #[arg(long, value_name = "BYTES", value_parser = values::bytes)]
+    pub memory: Option<usize>,
+    /// Makes the matrices block-cyclic, with blocks of this order. Otherwise the planner lays them out
+    #[arg(long, value_parser = values::within(1, LONGEST))]
+    pub nb: Option<usize>,
+    /// The grid of the block-cyclic matrices, such as 2x4
+    #[arg(long, value_name = "PxQ", requires = "nb", value_parser = values::grid)]
+    pub grid: Option<[usize; 2]>,
+}
+
+fn ops(text: &str) -> Result<[Op; 2], &'static str> {
+    let ops: Option<Vec<Op>> = text.bytes().map(Op::from_letter).collect();
+    ops.and_then(|ops| ops.try_into().ok()).ok_or("give two of the letters N, T and C, such as TN")
+}
+
+impl Product {
+    /// Plans `problem`, and returns the layouts of A, B and C too.
+    pub(crate) fn plan(&self, problem: Problem) -> Result<(Plan, [Layout; 3])> {
+        let Some(nb) = self.nb else {
+            let plan = Plan::new(problem, None)?;
+            let layouts = plan.layouts();
+            return Ok((plan, layouts));
+        };
+        let ([m, n, k], [op_a, op_b], ranks) = (problem.shape, problem.ops, problem.ranks);
+        let grid @ [p, q] = self.grid.unwrap_or(Grid::squarest(ranks));
+        ensure!(p * q <= ranks, InvalidArgument, "a grid of {p} x {q} does not fit {ranks} ranks");
+        let blocks = m.max(n).max(k) / nb;
+        ensure!(
+            blocks <= MOST_BLOCKS,
+            InvalidArgument,
+            "--nb {nb} cuts a dimension into more than {MOST_BLOCKS} blocks"
+        );
+        let [a, b, c] = [op_a.orient([m, k]), op_b.orient([k, n]), [m, n]]
+            .map(|shape| Layout::block_cyclic(shape, [nb; 2], grid));
+        let layouts = [a?, b?, c?];
+        Ok((Plan::new(problem, Some(layouts.each_ref()))?, layouts))
+    }
+
+    /// "f64, 100 x 200 x 300, NN".
+    pub(crate) fn describe(&self) -> String {
+        let [a, b] = self.transpose.map(|op| char::from(op.letter()));
+        format!("{}, {} x {} x {}, {a}{b}", self.data_type, self.m, self.n, self.k)
+    }
+}
+
+/// A plan's figures, for scripts.
+pub(crate) fn figures(plan: &Plan, layouts: &[Layout; 3]) -> Value {
+    let (problem, matrices, buffers) = (plan.problem(), plan.bytes_in(layouts), plan.buffer_bytes());
+    let (summa_grid, summa_words) = problem.summa();
+    json!({
+        "grid": plan.grid(),
+        "ranks_used": plan.ranks_used(),
+        "steps": plan.steps(),
+        "stays": plan.follows(),
+        "bytes_per_rank": matrices.saturating_add(buffers),
+        "matrix_bytes": matrices,
+        "buffer_bytes": buffers,
+        "words_moved": plan.words_moved(),
+        "lower_bound_words": problem.least_moved() as u64,
+        "words_touched": plan.words_touched() as u64,
+        "lower_bound_touched": problem.least_touched() as u64,
+        "summa_grid": summa_grid,
+        "summa_words": summa_words as u64,
+    })
+}
+
+/// A plan in words, as lines with a label.
+pub(crate) fn explain(plan: &Plan, layouts: &[Layout; 3]) -> Vec<(&'static str, String)> {
+    let (problem, by) = (plan.problem(), |sizes: [usize; 3]| sizes.map(|size| size.to_string()).join(" x "));
+    let (used, ranks, matrices, buffers) =
+        (plan.ranks_used(), problem.ranks, plan.bytes_in(layouts), plan.buffer_bytes());
+    let idle = if used < ranks { ": the rest would cost more than they add" } else { "" };
+    let stays = plan.follows().map(|matrix| format!("; {matrix} stays where it is")).unwrap_or_default();
+    let (moved, ([p, q], summa)) = (plan.words_moved(), problem.summa());
+    let [total, matrices, buffers] = [matrices.saturating_add(buffers), matrices, buffers].map(rounded_size);
+    let touched = plan.words_touched();
+    vec![
+        ("grid", format!("{} over m, n and k, on {used} of {ranks} ranks{idle}{stays}", by(plan.grid()))),
+        ("each rank", format!("{}, in {} steps", by(plan.sides()), by(plan.steps()))),
+        ("memory", format!("{total} a rank: {matrices} of matrices and {buffers} of buffers")),
+        (
+            "touched",
+            format!("{touched:.0} words, {:.3} times the lower bound", touched / problem.least_touched()),
+        ),
+        ("received", format!("{moved} words by the busiest rank")),
+        ("lower bound", format!("{:.0} words", problem.least_moved())),
+        ("2-D SUMMA", format!("{summa:.0} words, on {p} x {q}")),
+    ]
+}
+
+/// Prints lines with their labels.
+pub(crate) fn say(lines: Vec<(&str, String)>) {
+    lines.into_iter().for_each(|(label, text)| output::say(format_args!("{label:<12} {text}")));
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    product: Product,
+    /// How many ranks there are
+    #[arg(long, value_name = "P", value_parser = values::within(1, MOST_RANKS))]
+    ranks: usize,
+    /// Prints one JSON document instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn main(&Arguments { ref product, ranks, json }: &Arguments) -> Result<ExitCode> {
+    let problem = Problem {
+        ops: product.transpose,
+        element: product.data_type.size(),
+        limit: product.memory.map(|bytes| bytes as u64),
+        ..Problem::new([product.m, product.n, product.k], ranks)
+    };
+    match product.plan(problem) {
+        Ok((plan, layouts)) if json => output::document(&figures(&plan, &layouts)),
+        Ok((plan, layouts)) => {
+            say([vec![("product", product.describe())], explain(&plan, &layouts)].concat())
+        }
+        Err(cause) => return Ok(output::failure(&cause, json)),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,20 @@
+//! Readers for the values of flags that several commands have.
+
+use clap::builder::RangedU64ValueParser;
+
+/// A number of bytes, with K, M or G for powers of 1024.
+pub(crate) fn bytes(text: &str) -> Result<usize, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text).map(|bytes| bytes as usize)
+}
+
+pub(crate) fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+/// `2x4`.
+pub(crate) fn grid(text: &str) -> Result<[usize; 2], &'static str> {
+    let side =
+        |text: &str| text.trim().parse::<i32>().ok().filter(|&side| side > 0).map(|side| side as usize);
+    let sides = text.split_once(['x', 'X', ',']).and_then(|(p, q)| Some([side(p)?, side(q)?]));
+    sides.ok_or("give rows and columns of ranks, such as 2x4")
+}

@@ -1,0 +1,231 @@
+//! cuBLAS and rocBLAS: products and triangular solves.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use allfold_base::{DataType, Element, Result, ensure, error};
+use libloading::Library;
+
+use crate::api::{Function, Handle, functions};
+use crate::{Context, RawStream, Vendor, library};
+
+functions!(Handles {
+    create: "cublasCreate_v2" "rocblas_create_handle" (*mut Handle) -> c_int;
+    destroy: "cublasDestroy_v2" "rocblas_destroy_handle" (Handle) -> c_int;
+    set_stream: "cublasSetStream_v2" "rocblas_set_stream" (Handle, Handle) -> c_int;
+});
+
+type Scalar = *const c_void;
+#[rustfmt::skip]
+type Gemm = unsafe extern "C" fn(
+    Handle, c_int, c_int, c_int, c_int, c_int, Scalar, u64, c_int, u64, c_int, Scalar, u64, c_int,
+) -> c_int;
+type Trsm = unsafe extern "C" fn(
+    Handle,
+    c_int,
+    c_int,
+    c_int,
+    c_int,
+    c_int,
+    c_int,
+    Scalar,
+    u64,
+    c_int,
+    u64,
+    c_int,
+) -> c_int;
+
+/// The names of `?gemm` and `?trsm`.
+fn names(vendor: Vendor, data_type: DataType) -> [&'static str; 2] {
+    match data_type {
+        DataType::F32 => {
+            vendor.pick(["cublasSgemm_v2", "cublasStrsm_v2"], ["rocblas_sgemm", "rocblas_strsm"])
+        }
+        DataType::F64 => {
+            vendor.pick(["cublasDgemm_v2", "cublasDtrsm_v2"], ["rocblas_dgemm", "rocblas_dtrsm"])
+        }
+        DataType::C32 => {
+            vendor.pick(["cublasCgemm_v2", "cublasCtrsm_v2"], ["rocblas_cgemm", "rocblas_ctrsm"])
+        }
+        DataType::C64 => {
+            vendor.pick(["cublasZgemm_v2", "cublasZtrsm_v2"], ["rocblas_zgemm", "rocblas_ztrsm"])
+        }
+        other => panic!("BLAS has no {other}"),
+    }
+}
+
+/// A column-major matrix in device memory.
+#[derive(Clone, Copy, Debug)]
+pub struct BlasMatrix {
+    /// Its first element.
+    pub address: u64,
+    /// Elements from one column to the next.
+    pub stride: usize,
+    /// How it is taken: 0 as it is, 1 transposed, 2 transposed and conjugated.
+    pub op: u8,
+}
+
+/// Which triangle of a matrix to solve with, as it is stored.
+#[derive(Clone, Copy, Debug)]
+pub struct BlasTriangle {
+    /// Whether it stands to the right of the unknowns.
+    pub right: bool,
+    /// Whether it is above the diagonal.
+    pub upper: bool,
+    /// Whether its diagonal counts as ones.
+    pub unit: bool,
+}
+
+/// The vendor's BLAS, working on one stream. Its types are `f32`, `f64` and their complex forms.
+pub struct Blas {
+    stream: RawStream,
+    library: &'static Library,
+    handles: Handles,
+    handle: usize,
+}
+
+fn library(context: Context) -> Result<&'static Library> {
+    let (vendor, major) = (context.vendor(), context.properties()?.target.runtime);
+    let (stem, majors) = vendor.pick(("libcublas", 12..=major), ("librocblas", 4..=6));
+    let names: Vec<String> = majors.rev().map(|major| format!("{stem}.so.{major}")).collect();
+    let advice = vendor.pick(
+        "install the CUDA toolkit and set CUDA_HOME, or `pip install nvidia-cublas`",
+        "install rocBLAS or set ROCM_PATH",
+    );
+    library::find(vendor, &names).ok_or_else(|| error!(Unavailable, "cannot load {stem}: {advice}"))
+}
+
+fn integers<const N: usize>(sizes: [usize; N]) -> Result<[c_int; N]> {
+    let most = sizes.into_iter().max().unwrap_or(0);
+    ensure!(most <= c_int::MAX as usize, Unsupported, "a GPU's BLAS cannot take {most} rows or columns");
+    Ok(sizes.map(|size| size as c_int))
+}
+
+impl Blas {
+    /// # Safety
+    /// `stream` must outlive the result.
+    pub unsafe fn new(stream: RawStream) -> Result<Self> {
+        let library = library(stream.context)?;
+        let handles = Handles::resolve(library, stream.context.vendor())?;
+        let (mut blas, mut handle) = (Self { stream, library, handles, handle: 0 }, null_mut());
+        // SAFETY: the pointer is to a local.
+        blas.call(blas.handles.create, |create| unsafe { create(&mut handle) })?;
+        blas.handle = handle as usize;
+        // SAFETY: the handle and the stream are live.
+        blas.call(blas.handles.set_stream, |set| unsafe { set(handle, stream.handle()) })?;
+        Ok(blas)
+    }
+
+    /// "cuBLAS" or "rocBLAS".
+    pub fn name(&self) -> &'static str {
+        self.vendor().pick("cuBLAS", "rocBLAS")
+    }
+
+    fn vendor(&self) -> Vendor {
+        self.stream.context.vendor()
+    }
+
+    fn call<F>(&self, function: Function<F>, call: impl FnOnce(F) -> c_int) -> Result<()> {
+        let _current = self.stream.context.enter()?;
+        let status = call(function.address.expect("both libraries have every function"));
+        ensure!(status == 0, Gpu, "{} failed (status {status})", function.name);
+        Ok(())
+    }
+
+    fn op(&self, matrix: BlasMatrix) -> c_int {
+        self.vendor().pick(0, 111) + c_int::from(matrix.op)
+    }
+
+    /// Enqueues C = alpha op(A) op(B) + beta C, given m, n and k.
+    ///
+    /// # Safety
+    /// The matrices must be valid until that has run.
+    pub unsafe fn gemm<T: Element>(
+        &self,
+        [m, n, k]: [usize; 3],
+        [alpha, beta]: [T; 2],
+        [a, b, c]: [BlasMatrix; 3],
+    ) -> Result<()> {
+        let [m, n, k, lda, ldb, ldc] = integers([m, n, k, a.stride, b.stride, c.stride])?;
+        let scalars = [Aligned(alpha), Aligned(beta)];
+        let ([alpha, beta], handle) = (scalars.each_ref().map(Aligned::pointer), self.handle as Handle);
+        // SAFETY: the type is that of the vendors' headers, and the caller vouches for the matrices.
+        unsafe {
+            self.call(Function::<Gemm>::resolve(self.library, names(self.vendor(), T::TYPE)[0])?, |gemm| {
+                gemm(
+                    handle,
+                    self.op(a),
+                    self.op(b),
+                    m,
+                    n,
+                    k,
+                    alpha,
+                    a.address,
+                    lda,
+                    b.address,
+                    ldb,
+                    beta,
+                    c.address,
+                    ldc,
+                )
+            })
+        }
+    }
+
+    /// Enqueues X = alpha op(T)⁻¹ X, or alpha X op(T)⁻¹, given the rows and columns of X.
+    ///
+    /// # Safety
+    /// The matrices must be valid until that has run.
+    pub unsafe fn trsm<T: Element>(
+        &self,
+        [m, n]: [usize; 2],
+        alpha: T,
+        triangle: BlasTriangle,
+        [t, x]: [BlasMatrix; 2],
+    ) -> Result<()> {
+        let [m, n, ldt, ldx] = integers([m, n, t.stride, x.stride])?;
+        let choose = |flag: bool, cuda: [c_int; 2], hip| self.vendor().pick(cuda, hip)[usize::from(flag)];
+        let side = choose(triangle.right, [0, 1], [141, 142]);
+        let fill = choose(triangle.upper, [0, 1], [122, 121]);
+        let diagonal = choose(triangle.unit, [0, 1], [131, 132]);
+        let (alpha, handle) = (Aligned(alpha), self.handle as Handle);
+        // SAFETY: the type is that of the vendors' headers, and the caller vouches for the matrices.
+        unsafe {
+            self.call(Function::<Trsm>::resolve(self.library, names(self.vendor(), T::TYPE)[1])?, |trsm| {
+                trsm(
+                    handle,
+                    side,
+                    fill,
+                    self.op(t),
+                    diagonal,
+                    m,
+                    n,
+                    alpha.pointer(),
+                    t.address,
+                    ldt,
+                    x.address,
+                    ldx,
+                )
+            })
+        }
+    }
+}
+
+/// cuBLAS reads a complex number with one aligned load.
+#[repr(C, align(16))]
+struct Aligned<T>(T);
+
+impl<T> Aligned<T> {
+    fn pointer(&self) -> Scalar {
+        std::ptr::from_ref(self).cast()
+    }
+}
+
+impl Drop for Blas {
+    fn drop(&mut self) {
+        if self.handle != 0 {
+            // SAFETY: the handle is ours.
+            let _ = self.call(self.handles.destroy, |destroy| unsafe { destroy(self.handle as Handle) });
+        }
+    }
+}

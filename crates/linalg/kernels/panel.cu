@@ -1,0 +1,160 @@
+// LU factorisation with partial pivoting of a few tall columns. Each struct has a twin in
+// src/gpu/kernels.rs.
+//
+// Every thread keeps its rows, and an elected row stays where it is until `permute` moves it. So blocks
+// share nothing but a board, on which each posts its nominee for a column with that row's elements. A
+// word of the board carries the column's tag beside 32 bits of news, which makes fences needless. Two
+// boards take turns: no block can get more than one column ahead of another.
+
+constexpr u32 LEAF = 32, MOST_THREADS = 512, MOST_BLOCKS = 512, ROW_WORDS = LEAF * 4, ZERO_PIVOT = 1u << 31;
+
+struct Board {
+    u64 nominees[3][MOST_BLOCKS];
+    u64 rows[MOST_BLOCKS][ROW_WORDS];
+};
+
+struct Move {
+    u32 from, to;
+};
+
+// All blocks must be resident together, and a thread has at most 64 rows.
+struct Leaf {
+    T* matrix;
+    u64 stride;
+    Board* boards;
+    // Results: the row swapped with each of the first `width`, and the 2 `width` moves that come of that.
+    u32* pivots;
+    Move* moves;
+    u32 height, width, tag, threads;
+};
+
+struct Nominee {
+    // 0 for nobody, 1 for NaN, and above that in the order of the magnitudes.
+    u64 merit;
+    u32 row;
+};
+
+constexpr u64 MERIT_OF_ZERO = 2;
+
+INLINE Nominee nominate(T value, u32 row) {
+    const double size = magnitude(value);
+    return {size > 0 ? bit_cast<u64>(size) + MERIT_OF_ZERO : size == 0 ? MERIT_OF_ZERO : 1, row};
+}
+
+INLINE Nominee better(Nominee a, Nominee b) { return b.merit > a.merit || (b.merit == a.merit && b.row < a.row) ? b : a; }
+
+// The best nominee of the first `count` threads, for all threads.
+INLINE Nominee best_of_block(Nominee best, u32 count, Nominee* shared) {
+    for (Nominee* level = shared;; level += count, count = (count + 7) / 8) {
+        if (threadIdx.x < count) level[threadIdx.x] = best;
+        __syncthreads();
+        const u32 groups = (count + 7) / 8, first = groups == 1 ? 0 : threadIdx.x;
+        if (first < groups) {
+            best = level[first];
+#pragma unroll
+            for (u32 i = 1; i < 8; i++)
+                if (first + i * groups < count) best = better(best, level[first + i * groups]);
+        }
+        if (groups == 1) return best;
+    }
+}
+
+INLINE void post(u64* word, u32 tag, u32 news) { store_relaxed(word, u64(tag) << 32 | news); }
+
+INLINE u32 await(const u64* word, u32 tag, u64 seen) {
+    for (; seen >> 32 != tag; seen = load_relaxed(word)) relax();
+    return u32(seen);
+}
+
+// Finishes column `col` - 1 of this thread's rows, brings column `col` up to date, and nominates.
+INLINE Nominee advance(const Leaf& p, u32 col, u64 elected, const T (*upper)[LEAF]) {
+    Nominee best{0, 0};
+    for (u32 row = blockIdx.x * p.threads + threadIdx.x; row < p.height; row += gridDim.x * p.threads, elected >>= 1) {
+        if (elected & 1) continue;
+        T* at = p.matrix + row;
+        T value = col < p.width ? at[col * p.stride] : T{};
+        if (col > 0) {
+            T last = at[(col - 1) * p.stride];
+            if (col < p.width) {
+#pragma unroll 8
+                for (u32 i = 0; i < col - 1; i++) value = value - at[i * p.stride] * upper[i][col];
+            }
+            const T pivot = upper[col - 1][col - 1];
+            if (magnitude(pivot) != 0) last = last / pivot;
+            at[(col - 1) * p.stride] = last;
+            if (col == p.width) continue;
+            at[col * p.stride] = value = value - last * upper[col - 1][col];
+        }
+        best = better(best, nominate(value, row));
+    }
+    return best;
+}
+
+extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p) {
+    constexpr u32 WORDS = sizeof(T) / 4;
+    __shared__ T upper[LEAF][LEAF];
+    __shared__ union {
+        T elements[LEAF];
+        u32 words[LEAF * WORDS];
+    } winning;
+    __shared__ Nominee scratch[2][MOST_THREADS * 5 / 4];
+    // What swaps would have done so far: the row at each of the first places, and the place of each first row.
+    __shared__ u32 row_at[LEAF], place_of[LEAF];
+    const u32 me = threadIdx.x, step = gridDim.x * p.threads;
+    if (me < LEAF) row_at[me] = place_of[me] = me;
+    u64 elected = 0;
+    for (u32 col = 0; col < p.width; col++) {
+        const u32 tag = p.tag + col;
+        Board& board = p.boards[tag % 2];
+        const Nominee ours = best_of_block(advance(p, col, elected, upper), p.threads, scratch[0]);
+        if (me < 3) post(&board.nominees[me][blockIdx.x], tag, me == 2 ? ours.row : u32(ours.merit >> 32 * me));
+        for (u32 word = me; word < p.width * WORDS && ours.merit; word += p.threads)
+            post(&board.rows[blockIdx.x][word], tag, ((const u32*)(p.matrix + ours.row + word / WORDS * p.stride))[word % WORDS]);
+
+        Nominee theirs{0, 0};
+        if (me < gridDim.x) {
+            u64 news[3];
+            for (u32 i = 0; i < 3; i++) news[i] = load_relaxed(&board.nominees[i][me]);
+            for (u32 i = 0; i < 3; i++) news[i] = await(&board.nominees[i][me], tag, news[i]);
+            theirs = {news[0] | news[1] << 32, u32(news[2])};
+        }
+        const Nominee winner = best_of_block(theirs, gridDim.x, scratch[1]);
+        const u32 owner = winner.row % step, block = owner / p.threads;
+        for (u32 word = me; word < p.width * WORDS; word += p.threads)
+            winning.words[word] = await(&board.rows[block][word], tag, load_relaxed(&board.rows[block][word]));
+        if (owner == blockIdx.x * p.threads + me) elected |= u64(1) << winner.row / step;
+        __syncthreads();
+
+        if (me >= col && me < p.width) {
+            T value = winning.elements[me];
+            for (u32 i = 0; i < col && me > col; i++) value = value - winning.elements[i] * upper[i][me];
+            upper[col][me] = value;
+            if (block == blockIdx.x) p.matrix[winner.row + me * p.stride] = value;
+        } else if (me == p.threads - 1 && blockIdx.x == 0) {
+            const u32 place = winner.row < p.width ? place_of[winner.row] : winner.row, displaced = row_at[col];
+            place_of[displaced] = place;
+            if (place < p.width) row_at[place] = displaced;
+            if (winner.row < p.width) place_of[winner.row] = col;
+            p.pivots[col] = place | (winner.merit == MERIT_OF_ZERO ? ZERO_PIVOT : 0);
+            p.moves[col] = {winner.row, col};
+        }
+        __syncthreads();
+    }
+    advance(p, p.width, elected, upper);
+    if (blockIdx.x == 0 && me < p.width) p.moves[p.width + me] = {me, place_of[me]};
+}
+
+// One block for each column, and one thread for each move.
+struct Permute {
+    T* matrix;
+    u64 stride;
+    const Move* moves;
+};
+
+extern "C" __global__ void permute(PARAMETER Permute p) {
+    T* column = p.matrix + blockIdx.x * p.stride;
+    const Move move = p.moves[threadIdx.x];
+    const T value = column[move.from];
+    __syncthreads();
+    column[move.to] = value;
+}

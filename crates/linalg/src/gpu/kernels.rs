@@ -1,0 +1,134 @@
+//! The kernels of one element type, and their parameters. Each struct has a twin in `kernels/`.
+
+use allfold_base::Result;
+use allfold_gpu::{Context, Kernel, Module, Source};
+
+use crate::Scalar;
+
+pub(super) const TILE: usize = 32;
+pub(super) const TRANSPOSES: u32 = 1;
+pub(super) const CONJUGATES: u32 = 2;
+pub(super) const READS_NEW: u32 = 4;
+pub(super) const SCALES_NEW: u32 = 8;
+pub(super) const READS_OLD: u32 = 16;
+pub(super) const BATCH: usize = 4;
+
+pub(super) const LEAF: usize = 32;
+pub(super) const MOST_THREADS: usize = 512;
+pub(super) const ROWS_PER_THREAD: usize = 64;
+pub(super) const ZERO_PIVOT: u32 = 1 << 31;
+/// Both boards.
+pub(super) const BOARD_BYTES: usize = 2 * 8 * (3 + 4 * LEAF) * MOST_THREADS;
+
+#[repr(C)]
+pub(super) struct Copy<T> {
+    pub from: u64,
+    pub to: u64,
+    pub strides: [usize; 2],
+    pub count: [usize; 2],
+    pub places: [u64; 2],
+    pub flags: u32,
+    pub threads: u32,
+    pub scalars: [T; 2],
+}
+
+#[repr(C)]
+pub(super) struct Swap {
+    pub matrix: u64,
+    pub stride: usize,
+    pub rows: usize,
+    pub pairs: u64,
+    pub batches: u32,
+    pub threads: u32,
+}
+
+#[repr(C)]
+pub(super) struct Leaf {
+    pub matrix: u64,
+    pub stride: usize,
+    pub boards: u64,
+    pub pivots: u64,
+    pub moves: u64,
+    pub height: u32,
+    pub width: u32,
+    pub tag: u32,
+    pub threads: u32,
+}
+
+#[repr(C)]
+pub(super) struct Permute {
+    pub matrix: u64,
+    pub stride: usize,
+    pub moves: u64,
+}
+
+pub(super) struct Kernels {
+    pub copy: Kernel,
+    pub swap_columns: Kernel,
+    pub factor_leaf: Kernel,
+    pub permute: Kernel,
+    _module: Module,
+}
+
+fn source<T: Scalar>() -> Source {
+    let real = if size_of::<T::Real>() == 4 { "float" } else { "double" };
+    let sizes = [
+        ("Copy", size_of::<Copy<T>>()),
+        ("Swap", size_of::<Swap>()),
+        ("Leaf", size_of::<Leaf>()),
+        ("Permute", size_of::<Permute>()),
+        ("Board[2]", BOARD_BYTES),
+    ];
+    Source(vec![
+        ("type", format!("using Real = {real};\nconstexpr int PARTS = {};", T::PARTS)),
+        ("scalar.cu", include_str!("../../kernels/scalar.cu").into()),
+        ("move.cu", include_str!("../../kernels/move.cu").into()),
+        ("panel.cu", include_str!("../../kernels/panel.cu").into()),
+        ("twins", sizes.map(|(name, size)| format!("static_assert(sizeof({name}) == {size});\n")).concat()),
+    ])
+}
+
+impl Kernels {
+    pub(super) fn load<T: Scalar>(context: Context) -> Result<Self> {
+        let module = Module::new(context, &source::<T>())?;
+        Ok(Self {
+            copy: module.kernel(c"copy")?,
+            swap_columns: module.kernel(c"swap_columns")?,
+            factor_leaf: module.kernel(c"factor_leaf")?,
+            permute: module.kernel(c"permute")?,
+            _module: module,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allfold_base::Complex;
+    use allfold_gpu::{Target, Vendor, compile};
+    use allfold_testkit::gpu::{rerun_with, toolchain};
+
+    use super::*;
+
+    fn compile_for(name: &str, target: Target) {
+        let Some(tools) = toolchain(name) else { return };
+        if !rerun_with("LD_LIBRARY_PATH", &tools.join("lib")) {
+            for source in [source::<f64>(), source::<Complex<f32>>()] {
+                assert!(
+                    compile(&source, &target)
+                        .unwrap_or_else(|cause| panic!("{cause}"))
+                        .starts_with(b"\x7fELF")
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn kernels_compile_for_nvidia() {
+        compile_for("cuda", Target { vendor: Vendor::Cuda, architecture: "sm_90".into(), runtime: 13 });
+    }
+
+    #[test]
+    fn kernels_compile_for_amd() {
+        compile_for("hip", Target { vendor: Vendor::Hip, architecture: "gfx942".into(), runtime: 6 });
+    }
+}

@@ -1,0 +1,98 @@
+//! Recursive LU factorisation of a panel that one GPU has to itself.
+
+use std::ops::Range;
+
+use allfold_base::{Result, ensure};
+
+use super::Device;
+use super::kernels::{BOARD_BYTES, LEAF, Leaf, MOST_THREADS, Permute, ROWS_PER_THREAD, ZERO_PIVOT};
+
+use crate::Scalar;
+use crate::backend::{Backend, Blend, Product, Progress, Triangle};
+use crate::view::ViewMut;
+
+/// The most columns in a panel.
+const WIDEST: usize = 1 << 16;
+/// After the boards, the scratch space has the moves of the latest leaf, and then the pivots.
+const MOVES: usize = BOARD_BYTES;
+const PIVOTS: usize = MOVES + 2 * LEAF * size_of::<[u32; 2]>();
+pub(super) const SCRATCH_BYTES: usize = PIVOTS + WIDEST * size_of::<u32>();
+
+impl Device {
+    /// The blocks and threads of a leaf. With one block for each multiprocessor, all are resident.
+    fn leaf_grid(&self, height: usize) -> [usize; 2] {
+        let threads = self.threads(MOST_THREADS);
+        [height.div_ceil(threads).min(self.properties.processors).min(threads), threads]
+    }
+
+    fn scratch(&self, offset: usize) -> u64 {
+        self.scratch.address() + offset as u64
+    }
+
+    /// See [`Backend::factor`].
+    pub(super) fn factor_panel<T: Scalar>(
+        &self,
+        mut panel: ViewMut<'_, T>,
+        pivots: &mut [u64],
+        progress: Progress<'_>,
+    ) -> Result<Option<usize>> {
+        let (height, width) = (panel.rows(), panel.cols());
+        let tallest = self.leaf_grid(usize::MAX).iter().product::<usize>() * ROWS_PER_THREAD;
+        let fits = height <= tallest && width <= WIDEST;
+        ensure!(
+            fits,
+            Unsupported,
+            "this GPU factors panels of up to {tallest} x {WIDEST}, not {height} x {width}"
+        );
+        self.recurse(&mut panel, 0..width);
+        self.wait(progress)?;
+        let mut words = vec![0u32; width];
+        // SAFETY: both ranges have this length, and the copy is waited for.
+        unsafe {
+            self.stream.raw().copy(words.as_mut_ptr() as u64, self.scratch(PIVOTS), size_of_val(&*words))
+        }?;
+        self.finish()?;
+        for (col, (pivot, word)) in pivots.iter_mut().zip(&words).enumerate() {
+            *pivot = u64::from(word & !ZERO_PIVOT) + (col - col % LEAF) as u64;
+        }
+        Ok(words.iter().position(|word| word & ZERO_PIVOT != 0))
+    }
+
+    /// Factors `cols`, which start at a multiple of `LEAF`, and swaps the rows of the whole panel.
+    fn recurse<T: Scalar>(&self, panel: &mut ViewMut<'_, T>, cols: Range<usize>) {
+        if cols.len() <= LEAF {
+            return self.enqueue(|| self.factor_leaf(panel, cols));
+        }
+        let (half, height) = ((cols.len() / 2).next_multiple_of(LEAF), panel.rows());
+        self.recurse(panel, cols.start..cols.start + half);
+        let (left, right) = panel.part(cols.start..height, cols.clone()).split_cols(half);
+        let ((square, lower), (mut upper, rest)) = (left.split_rows(half), right.split_rows(half));
+        self.solve(Triangle::UnitLower, square.view().into(), upper.reborrow());
+        self.gemm(Product::new(lower.view(), upper.view(), rest, Blend::subtract()), &mut || false);
+        self.recurse(panel, cols.start + half..cols.end);
+    }
+
+    fn factor_leaf<T: Scalar>(&self, panel: &ViewMut<'_, T>, cols: Range<usize>) -> Result<()> {
+        let (height, width, stride) = (panel.rows() - cols.start, cols.len() as u32, panel.stride());
+        let ([blocks, threads], moves) =
+            (self.leaf_grid(height).map(|count| count as u32), self.scratch(MOVES));
+        let leaf = Leaf {
+            matrix: panel.at(cols.start, cols.start) as u64,
+            stride,
+            boards: self.scratch(0),
+            pivots: self.scratch(PIVOTS + cols.start * size_of::<u32>()),
+            moves,
+            height: height as u32,
+            width,
+            tag: self.tag.replace(self.tag.get().wrapping_add(width)),
+            threads,
+        };
+        let permute = Permute { matrix: panel.at(cols.start, 0) as u64, stride, moves };
+        let (kernels, stream) = (self.kernels::<T>()?, self.stream.raw());
+        // SAFETY: the panel is at least as tall as wide, and the results have room.
+        unsafe {
+            kernels.factor_leaf.launch(stream, blocks, threads, &leaf)?;
+            kernels.permute.launch(stream, panel.cols() as u32, 2 * width, &permute)
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Products of host matrices on a GPU, which need not have room for them.
+//!
+//! As much of B as fits stays on the GPU while rows of tiles of A pass by, so each element goes up once
+//! if all of B fits. While one tile of C is computed, the next one's operands go up and the last one
+//! comes down. The cores copy between the matrices and a few pinned slots, and apply alpha and beta, so
+//! C never goes up.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use allfold_base::{Result, ensure};
+use allfold_gpu::{Allocation, Blas, Context, Event, Stream};
+
+use super::memory::Shared;
+use super::{describe, multiply};
+use crate::backend::{Backend, Blend, Product, Progress};
+use crate::view::{Operand, ViewMut, pieces};
+use crate::{Cpu, Scalar};
+
+const SLOTS: usize = 4;
+const SLOT_BYTES: usize = 16 << 20;
+/// Device memory up to this size is kept for the next product.
+const KEPT_BYTES: usize = 1 << 30;
+
+/// A GPU that serves host matrices.
+pub(crate) struct Streamer {
+    blas: Blas,
+    pub(crate) name: String,
+    /// The most rows and columns in a tile of C, and the most elements of the GPU's memory to use.
+    pub(crate) limits: [usize; 2],
+    /// The ranks that share the GPU's memory.
+    sharers: usize,
+    kept: Option<(Allocation, usize)>,
+    staging: Shared,
+    /// The last copy to or from each slot, and the slot whose turn it is.
+    copied: [Event; SLOTS],
+    turn: usize,
+    /// The last product for each of the two tiles of C.
+    computed: [Event; 2],
+    copies: Arc<Stream>,
+    /// It outlives `blas`.
+    products: Stream,
+}
+
+/// A tile of C that has yet to come down.
+struct Pending<'a, T> {
+    buffer: usize,
+    on_device: ViewMut<'a, T>,
+    ranges: [Range<usize>; 2],
+}
+
+impl Streamer {
+    /// The depth that repays bringing C down.
+    pub(crate) const DEPTH: usize = 8192;
+    /// The host memory that it takes.
+    pub(crate) const HOST_BYTES: usize = SLOTS * SLOT_BYTES;
+
+    pub(crate) fn new(context: Context, sharers: usize) -> Result<Self> {
+        let (copies, products, event) =
+            (Arc::new(Stream::in_context(context)?), Stream::in_context(context)?, || Event::new(context));
+        // SAFETY: the stream is dropped last.
+        let blas = unsafe { Blas::new(products.raw()) }?;
+        Ok(Self {
+            name: describe(&blas, &context.properties()?) + ", streaming host matrices",
+            blas,
+            limits: [8192, usize::MAX],
+            sharers,
+            kept: None,
+            staging: Shared::new(&copies, Self::HOST_BYTES)?,
+            copied: [event()?, event()?, event()?, event()?],
+            turn: 0,
+            computed: [event()?, event()?],
+            copies,
+            products,
+        })
+    }
+
+    /// The side of a tile, the columns and the depth of what stays of B, and the elements that it all takes.
+    fn divide(&self, [m, n, k]: [usize; 3], room: usize) -> Result<([usize; 3], usize)> {
+        let mut tile = self.limits[0];
+        loop {
+            let (height, side, depth) = (tile.min(m), tile.min(n), k.min(4 * tile));
+            let passing = 2 * height * (depth + side);
+            let width = (room.saturating_sub(passing) / depth / side * side).min(n);
+            if width > 0 {
+                return Ok(([tile, width, depth], passing + width * depth));
+            }
+            ensure!(tile > 1, OutOfMemory, "the GPU has no memory left for a product");
+            tile /= 2;
+        }
+    }
+
+    pub(crate) fn gemm<T: Scalar>(
+        &mut self,
+        cpu: &Cpu,
+        mut product: Product<'_, T>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let (shape @ [m, n, k], context) = (product.shape(), self.products.context());
+        let kept = self.kept.take();
+        // Half of what is free is left to the application.
+        let room = context.memory()?.0 / 2 / self.sharers + kept.as_ref().map_or(0, |kept| kept.1);
+        let ([tile, width, depth], len) = self.divide(shape, (room / size_of::<T>()).min(self.limits[1]))?;
+        let bytes = len * size_of::<T>();
+        let memory = match kept.filter(|kept| kept.1 >= bytes) {
+            Some(kept) => kept,
+            None => (Allocation::new(context, bytes)?, bytes),
+        };
+        for (cols, inner) in pieces(0..n, width, 1)
+            .flat_map(|cols| pieces(0..k, depth, 1).map(move |inner| (cols.clone(), inner)))
+        {
+            // SAFETY: the allocation holds `len` elements, and waits for the GPU when it goes.
+            let room = unsafe { ViewMut::from_raw(memory.0.address() as *mut T, len, 1, len) };
+            self.pass(cpu, product.part(0..m, cols, inner), [tile.min(m), tile.min(n)], room, progress)?;
+        }
+        self.kept = Some(memory).filter(|memory| memory.1 <= KEPT_BYTES);
+        Ok(())
+    }
+
+    /// Computes a product whose B fits in `room`, in tiles of up to `height` x `width`.
+    fn pass<T: Scalar>(
+        &mut self,
+        cpu: &Cpu,
+        mut product: Product<'_, T>,
+        [height, width]: [usize; 2],
+        mut room: ViewMut<'_, T>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let ([m, n, k], Product { a, b, .. }) = (product.shape(), &product);
+        let (a, b) = (*a, *b);
+        let [of_a, of_c] = [k, width].map(|cols| [(); 2].map(|()| room.take(height * cols, 1)));
+        // SAFETY: a buffer is used again two tiles later, when the first of them has come down.
+        let reuse =
+            |buffer: &ViewMut<'_, T>| unsafe { ViewMut::from_raw(buffer.at(0, 0), buffer.rows(), 1, 0) };
+        let chunks: Vec<_> = pieces(0..k, height.max(width).div_ceil(2).max(self.limits[0] / 4), 1).collect();
+        let (mut on_b, mut pending, mut number) = (Vec::new(), None, 0);
+        for (i, rows) in pieces(0..m, height, 1).enumerate() {
+            let (mut on_a, mut room_a) = (Vec::new(), reuse(&of_a[i % 2]));
+            for (j, cols) in pieces(0..n, width, 1).enumerate() {
+                let (buffer, mut c) = (number % 2, reuse(&of_c[number % 2]).take(rows.len(), cols.len()));
+                for (l, inner) in chunks.iter().enumerate() {
+                    if j == 0 {
+                        on_a.push(self.upload(
+                            cpu,
+                            a.part(rows.clone(), inner.clone()),
+                            &mut room_a,
+                            progress,
+                        )?);
+                    }
+                    if i == 0 {
+                        on_b.push(self.upload(
+                            cpu,
+                            b.part(inner.clone(), cols.clone()),
+                            &mut room,
+                            progress,
+                        )?);
+                    }
+                    let blend = if l == 0 { Blend::REPLACE } else { Blend::ADD };
+                    // SAFETY: all three lie in `room`.
+                    unsafe {
+                        multiply(
+                            &self.blas,
+                            Product::new(on_a[l], on_b[j * chunks.len() + l], c.reborrow(), blend),
+                        )
+                    }?;
+                }
+                self.products.raw().record(&self.computed[buffer])?;
+                if let Some(last) =
+                    pending.replace(Pending { buffer, on_device: c, ranges: [rows.clone(), cols] })
+                {
+                    self.download(cpu, last, &mut product, progress)?;
+                }
+                number += 1;
+            }
+        }
+        pending.map_or(Ok(()), |last| self.download(cpu, last, &mut product, progress))
+    }
+
+    /// A matrix in a slot, once the slot's last copy has run.
+    fn slot<'a, T: Scalar>(
+        &self,
+        slot: usize,
+        [rows, cols]: [usize; 2],
+        progress: Progress<'_>,
+    ) -> Result<ViewMut<'a, T>> {
+        while progress() && !self.copied[slot].has_happened() {}
+        self.copied[slot].synchronize()?;
+        assert!(rows * cols * size_of::<T>() <= SLOT_BYTES);
+        // SAFETY: the slot has room, and is lent to one caller at a time.
+        Ok(unsafe { ViewMut::from_raw(self.staging.start().add(slot * SLOT_BYTES).cast(), rows, cols, rows) })
+    }
+
+    /// Starts a copy between a slot and the GPU.
+    fn transfer<T: Scalar>(&self, slot: usize, to: &ViewMut<'_, T>, from: &ViewMut<'_, T>) -> Result<()> {
+        // SAFETY: both are packed, of one shape, and outlive the stream's work.
+        unsafe {
+            self.copies.raw().copy(to.at(0, 0) as u64, from.at(0, 0) as u64, to.view().len() * size_of::<T>())
+        }?;
+        self.copies.raw().record(&self.copied[slot])
+    }
+
+    /// Copies a matrix to the front of `room`, where later products find it.
+    fn upload<'a, T: Scalar>(
+        &mut self,
+        cpu: &Cpu,
+        from: Operand<'_, T>,
+        room: &mut ViewMut<'a, T>,
+        progress: Progress<'_>,
+    ) -> Result<Operand<'a, T>> {
+        let (rows, mut last) = (from.view.rows(), self.turn);
+        let mut to = room.take(rows, from.view.cols());
+        for cols in slotfuls(&to) {
+            last = self.turn;
+            self.turn = (last + 1) % SLOTS;
+            let mut staged = self.slot(last, [rows, cols.len()], progress)?;
+            cpu.assign(from.view.part(0..rows, cols.clone()).into(), staged.reborrow(), Blend::REPLACE);
+            self.transfer(last, &to.part(0..rows, cols), &staged)?;
+        }
+        self.products.raw().wait(&self.copied[last])?;
+        Ok(to.into_view().with(from.op))
+    }
+
+    /// Blends a tile into C.
+    fn download<T: Scalar>(
+        &self,
+        cpu: &Cpu,
+        tile: Pending<'_, T>,
+        product: &mut Product<'_, T>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let Pending { buffer, on_device: mut from, ranges: [rows, cols] } = tile;
+        let (mut to, parts, height) =
+            (product.c.part(rows, cols), slotfuls(&from).collect::<Vec<_>>(), from.rows());
+        self.copies.raw().wait(&self.computed[buffer])?;
+        for step in 0..parts.len() + SLOTS {
+            let slot = step % SLOTS;
+            if let Some(cols) = step.checked_sub(SLOTS).map(|earlier| parts[earlier].clone()) {
+                let staged = self.slot(slot, [height, cols.len()], progress)?;
+                cpu.assign(staged.view().into(), to.part(0..height, cols), product.blend);
+            }
+            if let Some(cols) = parts.get(step) {
+                self.transfer(
+                    slot,
+                    &self.slot(slot, [height, cols.len()], progress)?,
+                    &from.part(0..height, cols.clone()),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The columns of `matrix`, as many at a time as a slot holds.
+fn slotfuls<T: Scalar>(matrix: &ViewMut<'_, T>) -> impl Iterator<Item = Range<usize>> + use<T> {
+    pieces(0..matrix.cols(), SLOT_BYTES / size_of::<T>() / matrix.rows(), 1)
+}
