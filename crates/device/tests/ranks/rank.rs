@@ -61,6 +61,8 @@ fn run(hardware: Hardware, comm: &Communicator, body: &impl Fn(&Rank<'_>)) {
     // A failed rank must not wait in a destructor for kernels that wait for others.
     if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&rank))).is_err() {
         comm.abort();
+        // Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
+        let _ = rank.device().drain();
         std::process::exit(1);
     }
 }
