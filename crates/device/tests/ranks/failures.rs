@@ -1,6 +1,6 @@
 //! An error, not a hang.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold_base::{Error, ErrorKind, ReduceOp};
 use allfold_device::DeviceCommunicator;
@@ -43,6 +43,48 @@ pub(crate) fn death(on: &Rank<'_>) {
         unsafe { libc::_exit(ON_PURPOSE) };
     }
     assert_says(&failing_sums(on, &on.on_gpu, 1000), ErrorKind::PeerLost, &["rank 1"]);
+}
+
+/// Rank 1 is killed while every rank has launches queued.
+pub(crate) fn kill(on: &Rank<'_>) {
+    const LIFE: Duration = Duration::from_millis(300);
+    // Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
+    assert!(on.device().describe().contains("taking turns"), "this test must run without MPS");
+    let (gpu, stream) = (&on.on_gpu, &on.streams[0]);
+    let mut buffer = DeviceBuffer::<f32>::zeroed(on.large / 4, stream).unwrap();
+    on.comm.barrier().unwrap();
+    let start = Instant::now();
+    if on.comm.rank() == 1 {
+        std::thread::spawn(|| {
+            std::thread::sleep(LIFE);
+            // SAFETY: this only ends the process.
+            unsafe { libc::raise(libc::SIGKILL) }
+        });
+    }
+    let mut sums = || {
+        let enqueued = (0..4).try_for_each(|_| gpu.all_reduce_in_place(&mut buffer, ReduceOp::Sum, stream));
+        gpu.synchronize(stream).and(enqueued).err()
+    };
+    let cause = std::iter::repeat_with(&mut sums).flatten().next().unwrap();
+    assert_says(&cause, ErrorKind::PeerLost, &["rank 1"]);
+    eprintln!("the stream was released {:?} after the kill", start.elapsed().saturating_sub(LIFE));
+}
+
+/// Rank 1 never makes the call, and another thread of rank 0 aborts.
+pub(crate) fn abort(on: &Rank<'_>) {
+    let comm = on.comm;
+    std::thread::scope(|scope| {
+        if comm.rank() == 0 {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(200));
+                comm.abort();
+            });
+        }
+        while comm.rank() == 1 && on.device().check().is_ok() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        assert_says(&failing_sums(on, &on.on_gpu, 1000), ErrorKind::Aborted, &["rank 0"]);
+    });
 }
 
 pub(crate) fn departure(on: &Rank<'_>) {

@@ -51,12 +51,16 @@ on_each_hardware! {
     four_on_a_ring: in_processes(4, [("NCCL_ALGO", "Ring"), ("SIMULATED_MPS", "0")], on_route("ring"));
     three_without_peer_access: in_processes(3, [STAGED], on_route("host memory"));
     two_taking_turns_without_peer_access: in_processes(2, [STAGED, ("SIMULATED_MPS", "0")], everything);
+    three_over_ucx: in_processes(3, [("ALLFOLD_TRANSPORT", "ucx")], on_route("host memory"));
     a_disagreement_is_named: in_processes(3, [], failures::disagreement);
     a_disagreement_is_named_without_peer_access: in_processes(2, [STAGED], failures::disagreement);
     a_message_of_another_length_is_refused: in_processes(2, [], failures::wrong_length);
     a_message_of_another_length_is_refused_without_peer_access: in_processes(2, [STAGED], failures::wrong_length);
     a_death_ends_kernels: in_processes(2, [], failures::death);
     a_death_ends_stream_waits: in_processes(2, [("SIMULATED_MPS", "0")], failures::death);
+    a_kill_releases_ranks_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], failures::kill);
+    an_abort_ends_kernels: in_processes(3, [], failures::abort);
+    an_abort_ends_stream_waits: in_processes(3, [("SIMULATED_MPS", "0")], failures::abort);
     a_departure_is_named: in_processes(2, [("SIMULATED_MPS", "0")], failures::departure);
     a_late_rank_is_named: in_processes(2, [], failures::lateness);
     bad_arguments_are_refused: in_processes(1, [], failures::bad_arguments);

@@ -1,6 +1,7 @@
 //! Starting ranks, and what each has.
 
-use std::process::Stdio;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use allfold_coll::{Communicator, UniqueId};
@@ -119,10 +120,12 @@ fn start(hardware: Hardware, processes: usize, variables: &[(&str, &str)]) {
     while Instant::now() < deadline && children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
         std::thread::sleep(Duration::from_millis(10));
     }
-    children.iter_mut().for_each(|child| child.kill().unwrap());
+    assert!(children.iter_mut().all(|child| child.kill().is_ok()) && Instant::now() < deadline, "ranks hang");
     let statuses: Vec<_> = children.iter_mut().map(|child| child.wait().unwrap()).collect();
+    let on_purpose =
+        |status: &ExitStatus| status.code() == Some(ON_PURPOSE) || status.signal() == Some(libc::SIGKILL);
     assert!(
-        statuses[0].success() && statuses.iter().all(|status| matches!(status.code(), Some(0 | ON_PURPOSE))),
+        statuses[0].success() && statuses.iter().all(|status| status.success() || on_purpose(status)),
         "{statuses:?}"
     );
 }
