@@ -29,6 +29,8 @@ const LINES_BYTES: usize = 256 << 10;
 const LINES_PER_BLOCK: usize = 4 << 10;
 /// Up to this many bytes from all ranks together, one shot is faster than two.
 const ONE_SHOT_BYTES: usize = 1 << 20;
+/// Between two ranks a second shot saves nothing on the link, so it pays later.
+const ONE_SHOT_PAIR_BYTES: usize = 4 << 20;
 /// Otherwise a call gets a block for each this many bytes.
 const BYTES_PER_BLOCK: usize = 8 << 10;
 /// The most that a block takes in at a step, so that the slots stay in the cache.
@@ -81,7 +83,11 @@ impl Shape {
             return Plan { protocol: Protocol::Lines, split: false, piece: bytes, blocks, rounds: 1, chunk };
         }
         // A second shot saves traffic and costs a step.
-        let one_shot = if self.gives_way { self.blocks * self.slot() } else { ONE_SHOT_BYTES / size };
+        let one_shot = match size {
+            _ if self.gives_way => self.blocks * self.slot(),
+            2 => ONE_SHOT_PAIR_BYTES / size,
+            _ => ONE_SHOT_BYTES / size,
+        };
         let split = match signature.kind {
             Kind::AllReduce => direct || bytes > one_shot,
             Kind::Reduce | Kind::Broadcast => size > 2 && bytes > one_shot && !self.ring,
