@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-fn main() {
+pub(crate) fn main() {
     let folder = std::env::var("CARGO_MANIFEST_DIR").expect("cargo names the package's folder");
     let manifest =
         std::fs::read_to_string(Path::new(&folder).join("Cargo.toml")).expect("the package has a manifest");

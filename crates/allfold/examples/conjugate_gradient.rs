@@ -29,7 +29,7 @@ fn laplacian(world: &Communicator, band: &[f64]) -> Result<Vec<f64>> {
     })?;
     let padded = [&above, band, &below].concat();
     let point = |at: usize| {
-        let left = if at % SIDE > 0 { padded[at - 1] } else { 0.0 };
+        let left = if at.is_multiple_of(SIDE) { 0.0 } else { padded[at - 1] };
         let right = if at % SIDE < SIDE - 1 { padded[at + 1] } else { 0.0 };
         4.0 * padded[at] - left - right - padded[at - SIDE] - padded[at + SIDE]
     };

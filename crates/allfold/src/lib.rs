@@ -20,5 +20,6 @@ pub use allfold_base::{
 pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
 pub use allfold_device::DeviceCommunicator;
 pub use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+pub use allfold_shmem::{Comparison, Heap, Symmetric, Word};
 
 pub mod linalg;

@@ -55,17 +55,28 @@ extern "C" fn forget_in_child() {
     }
 }
 
+/// With the process that each belongs to.
+type ExitHandlers = Vec<(u32, fn())>;
+static EXIT_HANDLERS: Mutex<ExitHandlers> = Mutex::new(Vec::new());
+
 /// Runs `handler` when this process calls `exit`, but not when a child that it forked does.
 pub fn at_exit(handler: fn()) {
-    type Handlers = Vec<(u32, fn())>;
-    static HANDLERS: Mutex<Handlers> = Mutex::new(Vec::new());
-    extern "C" fn run_latest() {
-        let latest = HANDLERS.try_lock().ok().and_then(|mut handlers| handlers.pop());
-        if let Some((_, handler)) = latest.filter(|(owner, _)| *owner == std::process::id()) {
-            handler();
-        }
+    extern "C" fn on_exit() {
+        run_latest();
     }
-    HANDLERS.lock().unwrap_or_else(PoisonError::into_inner).push((std::process::id(), handler));
+    EXIT_HANDLERS.lock().unwrap_or_else(PoisonError::into_inner).push((std::process::id(), handler));
     // SAFETY: this library is never unloaded.
-    unsafe { libc::atexit(run_latest) };
+    unsafe { libc::atexit(on_exit) };
+}
+
+/// Runs them now, for a process that is about to end without `exit`.
+pub fn run_exit_handlers() {
+    while run_latest() {}
+}
+
+/// Says whether there was one.
+fn run_latest() -> bool {
+    let latest = EXIT_HANDLERS.try_lock().ok().and_then(|mut handlers| handlers.pop());
+    latest.iter().filter(|(owner, _)| *owner == std::process::id()).for_each(|(_, handler)| handler());
+    latest.is_some()
 }

@@ -5,6 +5,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use allfold_base::{Context, Result, Settings};
@@ -80,12 +81,15 @@ pub(crate) struct Door {
     pub card: Card,
     unix: Socket,
     tcp: Option<Socket>,
+    lobby: Mutex<Lobby>,
+    /// Callers that have given the secret, for a communicator that this rank has yet to form.
+    early: Mutex<Vec<(Hello, Link)>>,
 }
 
 /// Callers that have been greeted and have not yet answered in full.
-#[derive(Default)]
-pub(crate) struct Lobby(Vec<Caller>);
+type Lobby = Vec<Caller>;
 
+#[derive(Debug)]
 struct Caller {
     socket: Socket,
     since: Instant,
@@ -97,7 +101,8 @@ impl Door {
     /// Opens the door that `card` describes, to this node.
     pub(crate) fn local(card: Card) -> Result<Self> {
         let unix = unix_address(card.door).and_then(|address| listen(AddressFamily::UNIX, &address));
-        Ok(Self { card, unix: unix.context("listen on a Unix socket")?, tcp: None })
+        let unix = unix.context("listen on a Unix socket")?;
+        Ok(Self { card, unix, tcp: None, lobby: Mutex::default(), early: Mutex::default() })
     }
 
     /// Opens a new door to all nodes.
@@ -116,20 +121,33 @@ impl Door {
         Ok(door)
     }
 
-    /// Waits a moment, and returns the callers that have now given the secret.
-    pub(crate) fn admit(&self, lobby: &mut Lobby) -> Result<Vec<(Hello, Link)>> {
-        let full = lobby.0.len() >= LOBBY_SIZE;
+    /// Waits a moment, and returns the callers that have given the secret and have this `purpose`.
+    pub(crate) fn admit(&self, purpose: u64) -> Result<Vec<(Hello, Link)>> {
+        let early = || self.early.lock().unwrap_or_else(PoisonError::into_inner);
+        early().retain(|(_, link)| !link.has_hung_up());
+        if !early().iter().any(|(hello, _)| hello.purpose == purpose) {
+            match self.lobby.try_lock() {
+                Ok(mut lobby) => self.hear(&mut lobby).map(|callers| early().extend(callers))?,
+                // Another thread is at the door, and lets in our callers too.
+                Err(_) => std::thread::sleep(SLICE / 50),
+            }
+        }
+        Ok(early().extract_if(.., |(hello, _)| hello.purpose == purpose).collect())
+    }
+
+    fn hear(&self, lobby: &mut Lobby) -> Result<Vec<(Hello, Link)>> {
+        let full = lobby.len() >= LOBBY_SIZE;
         let listeners =
             || [Some((&self.unix, true)), self.tcp.as_ref().map(|tcp| (tcp, false))].into_iter().flatten();
         let open = listeners().filter(|_| !full).map(|(listener, _)| listener);
-        let sockets = open.chain(lobby.0.iter().map(|caller| &caller.socket));
+        let sockets = open.chain(lobby.iter().map(|caller| &caller.socket));
         doze(&mut sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect::<Vec<_>>(), SLICE)?;
         for (listener, is_unix) in listeners() {
             self.greet(listener, is_unix, lobby)?;
         }
         let allowed = if full { HANDSHAKE_TIME / 10 } else { HANDSHAKE_TIME };
         let mut admitted = Vec::new();
-        for mut caller in std::mem::take(&mut lobby.0) {
+        for mut caller in std::mem::take(lobby) {
             match net::recv(&caller.socket, &mut caller.answer[caller.received..], RecvFlags::empty()) {
                 Ok((length @ 1.., _)) => caller.received += length,
                 Err(Errno::AGAIN | Errno::INTR) => {}
@@ -139,14 +157,14 @@ impl Door {
                 let hello = Hello::decode(&caller.answer, &self.card.secret).transpose()?;
                 admitted.extend(hello.map(|hello| (hello, Link::new(caller.socket))));
             } else if caller.since.elapsed() < allowed {
-                lobby.0.push(caller);
+                lobby.push(caller);
             }
         }
         Ok(admitted)
     }
 
     fn greet(&self, listener: impl AsFd, is_unix: bool, lobby: &mut Lobby) -> Result<()> {
-        for _ in lobby.0.len()..LOBBY_SIZE {
+        for _ in lobby.len()..LOBBY_SIZE {
             let socket = match net::accept_with(&listener, FLAGS) {
                 Ok(descriptor) => Socket::new(descriptor),
                 Err(cause @ (Errno::MFILE | Errno::NFILE)) => return Err(cause).context("accept a rank"),
@@ -155,12 +173,7 @@ impl Door {
             if (!is_unix || is_own_user(&socket))
                 && net::send(&socket, &greeting(self.card.door), SendFlags::NOSIGNAL).is_ok()
             {
-                lobby.0.push(Caller {
-                    socket,
-                    since: Instant::now(),
-                    answer: [0; Hello::BYTES],
-                    received: 0,
-                });
+                lobby.push(Caller { socket, since: Instant::now(), answer: [0; Hello::BYTES], received: 0 });
             }
         }
         Ok(())

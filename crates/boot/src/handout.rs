@@ -14,7 +14,7 @@ use rustix::net::{
 
 use crate::card::Card;
 use crate::dial::dial;
-use crate::door::{Door, Hello, Lobby};
+use crate::door::{Door, Hello};
 use crate::patience::{SLICE, doze};
 use crate::{Group, agree};
 
@@ -42,10 +42,10 @@ pub fn share_descriptors<const N: usize>(
 
 fn give(descriptors: &[OwnedFd], door: &Door, group: &dyn Group) -> Result<()> {
     let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-    let (mut lobby, mut served) = (Lobby::default(), 1);
+    let mut served = 1;
     while served < group.topology().local_size() {
         group.check()?;
-        for (hello, link) in door.admit(&mut lobby)? {
+        for (hello, link) in door.admit(0)? {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(&borrowed));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allfold_base::{Error, Result, Settings, ensure};
+use allfold_base::{Error, Result, Settings, ensure, error};
 
 use crate::card::{Card, digest};
 use crate::door::{Door, Hello};
@@ -112,7 +112,7 @@ pub struct Regroup {
 enum Doors {
     /// On one node nothing need stay open: each rank works out all doors from one card.
     Derived(Card),
-    /// Ports cannot be worked out, so this rank's door stays, though nobody is let in meanwhile.
+    /// Ports cannot be worked out, so this rank's door stays, though it is attended only while a job forms.
     Kept(Arc<Door>, Arc<[Card]>),
 }
 
@@ -142,16 +142,29 @@ impl Regroup {
             staying[rank] = false;
         }
         let survivors: Vec<usize> = (0..self.size).filter(|&rank| staying[rank]).collect();
-        let purpose = digest((self.purpose, &survivors));
+        self.among(&survivors, 0, settings, patience)
+    }
+
+    /// Forms a job of `members`, in that order. Jobs of the same members that may be forming at
+    /// once need different tags.
+    pub fn among<'a>(
+        &self,
+        members: &[usize],
+        tag: u64,
+        settings: &Settings,
+        patience: &'a Patience<'a>,
+    ) -> Result<Job<'a>> {
+        let rank = members.iter().position(|&member| member == self.rank);
+        let rank = rank.ok_or_else(|| error!(InvalidArgument, "rank {} is not a member", self.rank))?;
+        let purpose = digest((self.purpose, members, tag));
         let door = match &self.doors {
             Doors::Derived(card) => Arc::new(Door::local(card.derived(purpose, self.rank))?),
             Doors::Kept(door, _) => door.clone(),
         };
         let card_of = |rank: usize| match &self.doors {
-            Doors::Derived(card) => Ok(card.derived(purpose, survivors[rank])),
-            Doors::Kept(_, cards) => Ok(cards[survivors[rank]].clone()),
+            Doors::Derived(card) => Ok(card.derived(purpose, members[rank])),
+            Doors::Kept(_, cards) => Ok(cards[members[rank]].clone()),
         };
-        let rank = survivors.partition_point(|&other| other < self.rank);
-        Applicant { door, purpose }.join(rank, survivors.len(), card_of, settings, patience)
+        Applicant { door, purpose }.join(rank, members.len(), card_of, settings, patience)
     }
 }

@@ -25,7 +25,7 @@ mod topology;
 mod unique_id;
 
 pub use card::Card;
-pub use descriptor::at_exit;
+pub use descriptor::{at_exit, run_exit_handlers};
 pub use group::{Group, agree, decode, encode};
 pub use handout::share_descriptors;
 pub use helper::{Watch, watch};

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 use serde::Serialize;
@@ -105,6 +105,11 @@ impl Link {
             Some(Errno::BADMSG) => "sent a malformed message",
             Some(_) => "is cut off from the network",
         })
+    }
+
+    /// Whether the peer has closed its end, whatever is still unread.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::RDHUP)], Some(&Default::default())) == Ok(1)
     }
 
     /// What to poll for, unless the connection is over.

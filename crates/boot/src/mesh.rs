@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::card::Card;
 use crate::dial::dial;
-use crate::door::{Door, Hello, Lobby};
+use crate::door::{Door, Hello};
 use crate::link::Link;
 use crate::patience::{SLICE, doze};
 use crate::{Patience, name_ranks};
@@ -94,21 +94,18 @@ impl Mesh {
     fn answer(&self, own: Hello, door: &Door, patience: &Patience<'_>) -> Result<()> {
         let mut awaited: Vec<usize> =
             distances(self.size).map(|d| (self.rank + self.size - d) % self.size).collect();
-        let mut lobby = Lobby::default();
         while !awaited.is_empty() {
             self.check()?;
             patience.check(|| name_ranks(awaited.iter().copied()))?;
-            for (Hello { rank, size, purpose }, link) in door.admit(&mut lobby)? {
-                if purpose == own.purpose {
-                    let (own_rank, own_size) = (own.rank, own.size);
-                    ensure!(
-                        size == own_size,
-                        Mismatch,
-                        "rank {rank} counts {size} ranks, but rank {own_rank} counts {own_size}"
-                    );
-                    awaited.retain(|&other| other != rank);
-                    self.add(rank, false, link);
-                }
+            for (Hello { rank, size, .. }, link) in door.admit(own.purpose)? {
+                let (own_rank, own_size) = (own.rank, own.size);
+                ensure!(
+                    size == own_size,
+                    Mismatch,
+                    "rank {rank} counts {size} ranks, but rank {own_rank} counts {own_size}"
+                );
+                awaited.retain(|&other| other != rank);
+                self.add(rank, false, link);
             }
         }
         Ok(())

@@ -33,6 +33,11 @@ impl<'a> Patience<'a> {
         }
     }
 
+    /// For a start-up in mid-job, where a late rank is an error only if `ALLFOLD_TIMEOUT` says so.
+    pub fn in_mid_job(settings: &Settings) -> Self {
+        Self { limit: settings.timeout.unwrap_or(Duration::MAX), ..Self::new(settings, None) }
+    }
+
     /// Gives up as soon as `hopeless` fails.
     #[must_use]
     pub fn unless(self, hopeless: &'a (dyn Fn() -> Result<()> + Sync)) -> Self {

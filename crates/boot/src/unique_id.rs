@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::card::Card;
 use crate::dial::dial;
-use crate::door::{Door, Hello, Lobby};
+use crate::door::{Door, Hello};
 use crate::helper::spawn_without_signals;
 use crate::job::check_place;
 use crate::link::Link;
@@ -117,12 +117,11 @@ struct Maker {
 
 impl Maker {
     fn run(mut self, door: Door) {
-        let mut lobby = Lobby::default();
         let cause = loop {
-            match door.admit(&mut lobby).and_then(|callers| self.hear(callers)) {
+            match door.admit(0).and_then(|callers| self.hear(callers)) {
                 Ok(false) => {}
                 Ok(true) => {
-                    drop((door, lobby));
+                    drop(door);
                     return self.introduce();
                 }
                 Err(cause) => break cause,
@@ -135,7 +134,7 @@ impl Maker {
         let (refusal, failed) = (Reply::Refused(cause), Instant::now());
         links.iter_mut().for_each(|link| link.send(&refusal));
         while links.len() < size && failed.elapsed() < Duration::from_secs(10) {
-            for (_, mut link) in door.admit(&mut lobby).unwrap_or_default() {
+            for (_, mut link) in door.admit(0).unwrap_or_default() {
                 link.send(&refusal);
                 links.push(link);
             }

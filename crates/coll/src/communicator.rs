@@ -21,7 +21,7 @@ pub struct Communicator {
     pub(crate) engine: Arc<Engine>,
     pub(crate) site: Site,
     rank: usize,
-    regroup: Regroup,
+    pub(crate) regroup: Regroup,
 }
 
 impl Communicator {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use allfold_base::{Error, Result, Settings};
+use allfold_base::{Error, Result, Settings, error};
 use allfold_boot::{Group, Job, Patience, Topology, UniqueId};
 use allfold_engine::{Engine, Schedule};
 pub use allfold_engine::{Health, Request};
@@ -67,6 +67,20 @@ pub fn join_cancellable(
         Job::from_id(id, rank, size, &settings, &Patience::new(&settings, Some(cancel)))?,
         &settings,
     )
+}
+
+/// A communicator of `members`, in that order, which only they call for. Those of the same members
+/// need different tags.
+pub fn among(communicator: &Communicator, members: &[usize], tag: u64) -> Result<Communicator> {
+    let (settings, health) = (Settings::from_env()?, health(communicator));
+    let hopeless = || match members.iter().find(|&&rank| health.has_departed(rank)) {
+        Some(&rank) => {
+            Err(error!(PeerLost, "{} has left", topology(communicator).describe(rank)).with_rank(rank))
+        }
+        None => health.check(),
+    };
+    let patience = Patience::in_mid_job(&settings).unless(&hopeless);
+    Communicator::new(communicator.regroup.among(members, tag, &settings, &patience)?, &settings)
 }
 
 /// Its ranks, for agreeing on small things and for sharing descriptors. Using it is a collective call.

@@ -272,6 +272,15 @@ impl Engine {
         Ok(())
     }
 
+    /// For a caller that polls: gives the network a turn, and the CPU to a rank that may need it.
+    #[inline]
+    pub fn give_way(&self) -> Result<()> {
+        if !self.poll_network() && self.topology.is_crowded() {
+            std::thread::yield_now();
+        }
+        self.health.check()
+    }
+
     #[cold]
     fn wait_long(
         &self,

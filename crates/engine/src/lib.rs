@@ -18,7 +18,7 @@ mod task;
 mod trace;
 mod window;
 
-pub use allfold_fabric::Lane;
+pub use allfold_fabric::{Access, Atomic, Lane, Target, Update, Window, copy_whole};
 pub use engine::{Engine, Request};
 pub use health::Health;
 pub use queue::Order;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allfold_base::Result;
 use allfold_boot::Group;
-use allfold_fabric::{Access, Target, Window};
+use allfold_fabric::{Access, Net, Target, Window};
 
 use crate::Engine;
 
@@ -65,8 +65,12 @@ impl Engine {
     }
 
     /// Waits until every access that this rank has started, to any of its windows, is over at both ends.
+    #[inline]
     pub fn quiet(&self, call: &str, window: &Window) -> Result<()> {
-        let Some(net) = &self.net else { return Ok(()) };
+        self.net.as_ref().map_or(Ok(()), |net| self.settle(call, window, net))
+    }
+
+    fn settle(&self, call: &str, window: &Window, net: &Net) -> Result<()> {
         let nothing = Access::Get(Target { data: std::ptr::dangling_mut(), len: 0 });
         let unsettled = net.unsettled();
         for &(rank, _) in unsettled.iter().filter(|(_, unconfirmed)| *unconfirmed) {

@@ -1,7 +1,10 @@
 //! Indivisible operations on a word of a window.
 
+use std::ffi::c_void;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use bytemuck::Pod;
 
 /// What an [`Atomic`] does with its operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +33,16 @@ pub struct Atomic {
 }
 
 impl Atomic {
+    /// The operation on a word of type `T`, which has 4 or 8 bytes.
+    #[inline(always)]
+    pub fn of<T: Pod>(update: Update, operand: T, expected: T) -> Self {
+        const { assert!(matches!(size_of::<T>(), 4 | 8)) };
+        let wide = size_of::<T>() == 8;
+        let bits =
+            |value: T| if wide { bytemuck::cast(value) } else { bytemuck::cast::<T, u32>(value).into() };
+        Self { update, wide, operand: bits(operand), expected: bits(expected) }
+    }
+
     /// Bytes in the word.
     #[inline]
     pub fn width(self) -> usize {
@@ -75,12 +88,16 @@ impl Atomic {
     }
 }
 
-/// Copies `len` bytes. One aligned word is not torn on either side, so a rank may wait on it.
+/// Copies `len` bytes of memory that other ranks may be using.
+///
+/// One aligned word is not torn on either side, so a rank may wait on it. A longer copy is hidden
+/// from the compiler, which so assumes nothing about it: a race gives some mix of old and new bytes.
 ///
 /// # Safety
 /// `from` is readable and `to` writable for `len` bytes.
 #[inline(always)]
 pub unsafe fn copy_whole(from: *const u8, to: *mut u8, len: usize) {
+    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
     macro_rules! as_word {
         ($atomic:ty, $word:ty) => {{
             let (from, to) = (from.cast::<$word>().cast_mut(), to.cast::<$word>());
@@ -104,7 +121,7 @@ pub unsafe fn copy_whole(from: *const u8, to: *mut u8, len: usize) {
             2 => as_word!(AtomicU16, u16),
             4 => as_word!(AtomicU32, u32),
             8 => as_word!(AtomicU64, u64),
-            _ => to.copy_from(from, len),
+            _ => _ = (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len),
         }
     }
 }

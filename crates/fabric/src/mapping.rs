@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null_mut};
 
 use allfold_base::{Context, Result};
 use rustix::fs::{MemfdFlags, Mode, fchmod, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
 /// Zeroed memory that costs only what is touched, and that other users cannot open.
 pub fn anonymous_file(name: &str, len: usize) -> Result<OwnedFd> {
@@ -38,6 +38,7 @@ impl Mapping {
     }
 
     /// Maps them at a multiple of `alignment`. `len` is a multiple of that too.
+    /// Core dumps leave them out.
     pub fn aligned(file: impl AsFd, len: usize, alignment: usize) -> Result<Self> {
         let room = Self::new(&file, len + alignment)?;
         let before = room.start.align_offset(alignment);
@@ -49,6 +50,8 @@ impl Mapping {
                 .context(format_args!("map {len} bytes of shared memory"))?;
             let _ = munmap(room.at(0).cast(), before);
             let _ = munmap(room.at(before + len).cast(), alignment - before);
+            // A core dump would touch every page.
+            let _ = madvise(start.as_ptr().cast(), len, Advice::LinuxDontDump);
             std::mem::forget(room);
             Ok(Self { start, len })
         }

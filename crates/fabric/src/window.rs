@@ -8,9 +8,6 @@ use allfold_boot::{Group, agree, share_descriptors};
 
 use crate::{Atomic, Mapping, Net, Target, anonymous_file};
 
-/// Each rank's part starts on such a boundary, which is that of a huge page.
-const ALIGNMENT: usize = 2 << 20;
-
 /// One operation on a window of another node.
 #[derive(Clone, Copy, Debug)]
 pub enum Access {
@@ -59,10 +56,11 @@ impl Window {
                 .with_rank(other));
         }
         ensure!(len < 1 << 47, OutOfMemory, "no address space holds {len} bytes");
-        let stride = len.max(1).next_multiple_of(ALIGNMENT);
+        let alignment = Self::alignment(len);
+        let stride = len.max(1).next_multiple_of(alignment);
         let whole = stride * topology.local_size();
         let [file] = share_descriptors(group, || Ok([anonymous_file("allfold-window", whole)?]))?;
-        let memory = Mapping::aligned(&file, whole, ALIGNMENT).map(Arc::new);
+        let memory = Mapping::aligned(&file, whole, alignment).map(Arc::new);
         let own = stride * topology.local_rank();
         let remote = net
             .zip(memory.as_ref().ok())
@@ -72,6 +70,11 @@ impl Window {
         let start = |rank| topology.local_index(rank).map_or(0, |local| memory.at(local * stride) as usize);
         let starts = (0..topology.size()).map(start).collect();
         Ok(Self { memory, file, len, starts, rank: topology.rank(), remote })
+    }
+
+    /// Each part of a window of `len` bytes starts at a multiple of this.
+    pub fn alignment(len: usize) -> usize {
+        (len.next_power_of_two() / 2).clamp(2 << 20, 1 << 30)
     }
 
     /// Bytes in each rank's part.

@@ -1,6 +1,7 @@
 //! What the tests share: recorded skips, and the places that `cargo xtask` prepares.
 
 pub mod gpu;
+pub mod jobs;
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -54,6 +55,16 @@ pub fn have(programs: &[&str]) -> bool {
     let found = |name: &str| std::env::split_paths(&path).any(|folder| folder.join(name).is_file());
     let missing = programs.iter().find(|name| !found(name));
     missing.inspect(|name| skip(&format!("{name} is not installed: run `cargo xtask setup`"))).is_none()
+}
+
+/// Whether UCX is installed. Records a skip if not.
+pub fn have_ucx() -> bool {
+    let known = Command::new("/sbin/ldconfig").arg("-p").output();
+    let found = known.is_ok_and(|known| String::from_utf8_lossy(&known.stdout).contains("libucp.so.0"));
+    if !found {
+        skip("UCX is not installed: run `cargo xtask setup`");
+    }
+    found
 }
 
 /// Runs `command` and returns its standard output.

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::network::{Body, Offer, Transfer};
 use super::wire::{ANSWERS, Header, Kind, STREAMS};
-use crate::{Label, Standing, Target};
+use crate::{Label, Standing, Target, copy_whole};
 
 /// The cost of the messages that a stream may hold unconsumed, and so a bound on a receiver's memory.
 pub(super) const CREDIT: u32 = 2 << 20;
@@ -167,7 +167,7 @@ impl Peer {
             return false;
         };
         // SAFETY: a target stays writable until it is full, or the network has been closed.
-        unsafe { target.data.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe { copy_whole(bytes.as_ptr(), target.data, bytes.len()) };
         *posted = target.after(bytes.len()).map(|rest| (label, rest));
         true
     }

@@ -10,7 +10,7 @@ use allfold_boot::encode;
 use super::network::{Event, Limits, Network, Transfer};
 use super::peer::{CREDIT, Contents, Peer, Spares, cost};
 use super::wire::{ANSWERS, Header, Kind};
-use crate::{Arrival, Label, Mapping, Node, Target};
+use crate::{Arrival, Label, Mapping, Node, Target, copy_whole};
 
 /// The most bytes in one offer, and the most offers of a stream that are open at once.
 pub(super) const LONGEST_OFFER: usize = 1 << 20;
@@ -164,7 +164,7 @@ impl Post {
         // SAFETY: the buffer has room for the copy, and is kept until the transfer is over.
         let started = unsafe {
             let copy = buffer.as_mut_ptr().add(buffer.len());
-            copy.copy_from_nonoverlapping(data, copied);
+            copy_whole(data, copy, copied);
             let data = if lender.is_some() { data } else { copy };
             network.send(rank, &buffer, data, len, carriage == Carriage::Offered)
         };

@@ -1,0 +1,162 @@
+//! Starting and finishing, and what a PE knows about itself.
+
+use std::ffi::c_char;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use allfold_base::{Result, error};
+use allfold_coll::{Communicator, raw};
+use allfold_shmem::{HeapSize, Space};
+
+use crate::ending::{self, OrEnd};
+use crate::table::Name;
+use crate::teams::Teams;
+
+const THREAD_MULTIPLE: i32 = 3;
+const VERSION: [i32; 2] = [1, 6];
+
+pub(crate) struct Runtime {
+    pub space: Space<'static>,
+    pub teams: Teams,
+}
+
+/// Made by the first initialisation, and kept for any that follow the last finalisation.
+static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+/// The same, while calls are allowed.
+static LIVE: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
+/// Initialisations that have not been finalised.
+static DEPTH: Mutex<usize> = Mutex::new(0);
+
+/// Before the program's own fork handlers, so that those run inside ours.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn guard() {
+        allfold_shmem::guard_forks();
+    }
+    guard
+};
+
+#[inline(always)]
+pub(crate) fn live() -> Option<&'static Runtime> {
+    // SAFETY: it is null or leads to `RUNTIME`. Pairs with the Release in `initialise`.
+    unsafe { LIVE.load(Acquire).as_ref() }
+}
+
+#[inline(always)]
+pub(crate) fn runtime(call: Name) -> &'static Runtime {
+    live().unwrap_or_else(|| too_early_or_late(call))
+}
+
+#[inline(always)]
+pub(crate) fn space(call: Name) -> &'static Space<'static> {
+    &runtime(call).space
+}
+
+/// The job, from the first initialisation on.
+pub(crate) fn world() -> Option<&'static Communicator> {
+    RUNTIME.get().map(|runtime| runtime.space.world())
+}
+
+#[cold]
+fn too_early_or_late(call: Name) -> ! {
+    let when = if world().is_some() { "after shmem_finalize" } else { "before shmem_init" };
+    ending::fail(call, &error!(InvalidUsage, "called {when}"))
+}
+
+fn start() -> Result<Runtime> {
+    let world: &Communicator = Box::leak(Box::new(Communicator::world()?));
+    let size = HeapSize::agree(world, &["SHMEM_SYMMETRIC_SIZE", "SMA_SYMMETRIC_SIZE"])?;
+    let mut space = Space::new(world, size)?;
+    // SAFETY: the runtime is made once and kept. Threads must leave the variables alone during `shmem_init`.
+    unsafe { space.share_statics() }?;
+    announce(&space);
+    ending::watch(world);
+    Ok(Runtime { space, teams: Teams::new(world) })
+}
+
+/// Prints what the standard variables ask for.
+fn announce(space: &Space<'_>) {
+    let is_set =
+        |name| ["SHMEM", "SMA"].iter().any(|prefix| std::env::var_os(format!("{prefix}_{name}")).is_some());
+    let (world, heap, [major, minor]) = (space.world(), space.heap(), VERSION);
+    if world.rank() == 0 && (is_set("VERSION") || is_set("INFO")) {
+        eprintln!("allfold {}, OpenSHMEM {major}.{minor}", env!("CARGO_PKG_VERSION"));
+    }
+    if world.rank() == 0 && is_set("INFO") {
+        eprintln!(
+            "SHMEM_SYMMETRIC_SIZE  bytes in each PE's heap, now {}\n\
+             SHMEM_VERSION         if set, prints the version\n\
+             SHMEM_INFO            if set, prints this\n\
+             SHMEM_DEBUG           if set, prints each PE's host, heap and transports\n\
+             ALLFOLD_TIMEOUT       seconds after which a wait for a late PE is an error",
+            heap.size()
+        );
+    }
+    if is_set("DEBUG") {
+        let (host, transports) =
+            (raw::topology(world).host_of(world.rank()), raw::engine(world).transports());
+        eprintln!(
+            "allfold: PE {} on {host} has its heap at {:p}, and uses {transports}",
+            world.rank(),
+            heap.own()
+        );
+    }
+}
+
+fn initialise(call: Name) {
+    let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
+    let runtime = RUNTIME.get_or_init(|| start().or_end(call));
+    // Pairs with the Acquire in `live`.
+    LIVE.store(std::ptr::from_ref(runtime).cast_mut(), Release);
+    *depth += 1;
+    drop(depth);
+    runtime.space.barrier(call).or_end(call);
+}
+
+/// Undoes one initialisation, or with `all` every one.
+pub(crate) fn finalise(call: Name, all: bool) {
+    let Some(runtime) = live().filter(|_| !ending::has_begun()) else { return };
+    let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
+    *depth = if all { 0 } else { depth.saturating_sub(1) };
+    let is_last = *depth == 0;
+    if is_last {
+        // From here on, a PE that has passed the barrier may end as it likes.
+        LIVE.store(null_mut(), Release);
+    }
+    drop(depth);
+    runtime.space.barrier(call).or_end(call);
+    if is_last {
+        runtime.teams.destroy_all();
+        // SAFETY: all PEs have completed their accesses, and finalising frees the heap.
+        unsafe { runtime.space.free_all() };
+    }
+}
+
+fn job(call: Name) -> &'static Communicator {
+    world().unwrap_or_else(|| too_early_or_late(call))
+}
+
+export! {
+    ["shmem_init"] () = |call| initialise(call);
+    ["start_pes"] (_pes: i32) = |call| if live().is_none() { initialise(call) };
+    ["shmem_init_thread"] (_requested: i32, provided: Option<&mut i32>) -> i32 = |call| {
+        initialise(call);
+        provided.into_iter().for_each(|provided| *provided = THREAD_MULTIPLE);
+        0
+    };
+    ["shmem_query_thread"] (provided: *mut i32) = |_| provided.write(THREAD_MULTIPLE);
+    ["shmem_query_initialized"] (initialised: *mut i32) = |_| initialised.write(live().is_some().into());
+    ["shmem_finalize"] () = |call| finalise(call, false);
+    ["shmem_global_exit"] (status: i32) -> ! = |_| ending::end_job(status);
+    ["shmem_my_pe"] () -> i32 = |call| job(call).rank() as i32;
+    ["_my_pe"] () -> i32 = |call| job(call).rank() as i32;
+    ["shmem_n_pes"] () -> i32 = |call| job(call).size() as i32;
+    ["_num_pes"] () -> i32 = |call| job(call).size() as i32;
+    ["shmem_pe_accessible"] (pe: i32) -> i32 = |call| ((pe as usize) < job(call).size()).into();
+    ["shmem_info_get_version"] (major: *mut i32, minor: *mut i32) = |_| [*major, *minor] = VERSION;
+    ["shmem_info_get_name"] (name: *mut c_char) = |_| _ = libc::strcpy(name, c"allfold".as_ptr());
+    ["shmem_pcontrol"] (_level: i32) = |_| ();
+}

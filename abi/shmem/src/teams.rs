@@ -1,0 +1,262 @@
+//! Teams, active sets and contexts.
+//!
+//! All contexts share one ordered stream to each PE, so a context is only its team's numbering.
+
+use std::collections::HashMap;
+use std::ptr::{null, without_provenance};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allfold_base::error;
+use allfold_coll::Communicator;
+use allfold_shmem::{Members, Team};
+
+use crate::ending::{OrEnd, fail};
+use crate::runtime::{runtime, space};
+use crate::table::Name;
+
+/// The bit of a mask that selects [`Config::contexts`].
+const NUM_CONTEXTS: i64 = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Config {
+    contexts: i32,
+}
+
+struct Split {
+    team: Team<'static>,
+    config: Config,
+}
+
+/// A `shmem_team_t`: null, one of two small numbers, or a [`Split`].
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct TeamHandle(*const Split);
+
+/// A `shmem_ctx_t`: null, a small number, or a box with the handle of its team.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub(crate) struct Context(*const TeamHandle);
+
+pub(crate) struct Teams {
+    world: Team<'static>,
+    shared: Team<'static>,
+    /// By address.
+    splits: Mutex<HashMap<usize, Box<Split>>>,
+    active_sets: Mutex<HashMap<Members, Arc<Team<'static>>>>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Teams {
+    pub(crate) fn new(world: &'static Communicator) -> Self {
+        Self {
+            world: Team::world(world),
+            shared: Team::shared(world),
+            splits: Mutex::default(),
+            active_sets: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn destroy_all(&self) {
+        locked(&self.splits).clear();
+    }
+
+    fn keep(&self, team: Option<Team<'static>>, config: Option<&Config>, mask: i64) -> TeamHandle {
+        let config = config.copied().filter(|_| mask & NUM_CONTEXTS != 0).unwrap_or_default();
+        let Some(split) = team.map(|team| Box::new(Split { team, config })) else {
+            return TeamHandle::INVALID;
+        };
+        let mut splits = locked(&self.splits);
+        TeamHandle(&**splits.entry((&raw const *split).addr()).or_insert(split))
+    }
+}
+
+impl TeamHandle {
+    const INVALID: Self = Self(null());
+    const WORLD: Self = Self(without_provenance(1));
+    const SHARED: Self = Self(without_provenance(2));
+
+    /// # Safety
+    /// The team has not been destroyed, and is not while the result is in use.
+    #[inline]
+    pub(crate) unsafe fn get(self, call: Name) -> Option<&'static Team<'static>> {
+        let teams = &runtime(call).teams;
+        match self.0.addr() {
+            1 => Some(&teams.world),
+            2 => Some(&teams.shared),
+            // SAFETY: the caller's contract.
+            _ => unsafe { self.0.as_ref() }.map(|split| &split.team),
+        }
+    }
+
+    /// Runs a collective on the team, and returns its C status.
+    ///
+    /// # Safety
+    /// As for [`get`](Self::get).
+    #[inline(always)]
+    pub(crate) unsafe fn run(
+        self,
+        call: Name,
+        body: impl FnOnce(&Team<'_>) -> allfold_base::Result<()>,
+    ) -> i32 {
+        // SAFETY: the caller's contract.
+        unsafe { self.get(call) }.map_or(1, |team| (body(team).or_end(call), 0).1)
+    }
+}
+
+/// The PEs of a deprecated collective: the first, the base-2 logarithm of their distance, and their number.
+#[derive(Clone, Copy)]
+pub(crate) struct ActiveSet(pub i32, pub i32, pub i32);
+
+impl ActiveSet {
+    /// Runs a collective on it.
+    #[inline(always)]
+    pub(crate) fn run(self, call: Name, body: impl FnOnce(&Team<'_>) -> allfold_base::Result<()>) {
+        let world = &runtime(call).teams.world;
+        let other =
+            ((self.0, self.1, self.2 as usize) != (0, 0, world.members().size())).then(|| self.team(call));
+        body(other.as_deref().unwrap_or(world)).or_end(call);
+    }
+
+    fn team(self, call: Name) -> Arc<Team<'static>> {
+        let (Self(start, log_stride, size), runtime) = (self, runtime(call));
+        let (world, stride) = (runtime.space.world(), (0..32).contains(&log_stride).then(|| 1 << log_stride));
+        let members = Members::all(world.size()).subset(start.into(), stride.unwrap_or(0), size.into());
+        let Some(members) = members.filter(|members| members.index(world.rank()).is_some()) else {
+            let fault = if members.is_some() {
+                "lacks this PE".into()
+            } else {
+                format!("is not one of {} PEs", world.size())
+            };
+            fail(
+                call,
+                &error!(
+                    InvalidArgument,
+                    "the active set with PE_start {start}, logPE_stride {log_stride} and PE_size {size} {fault}"
+                ),
+            );
+        };
+        locked(&runtime.teams.active_sets)
+            .entry(members)
+            .or_insert_with(|| Arc::new(Team::of(world, members)))
+            .clone()
+    }
+}
+
+impl Context {
+    const INVALID: Self = Self(null());
+    const DEFAULT: Self = Self(without_provenance(1));
+
+    pub(crate) fn is_valid(self) -> bool {
+        !self.0.is_null()
+    }
+
+    /// # Safety
+    /// The context has not been destroyed.
+    #[inline]
+    unsafe fn team(self) -> TeamHandle {
+        match self.0 == Self::DEFAULT.0 {
+            true => TeamHandle::WORLD,
+            // SAFETY: the caller's contract.
+            false => unsafe { self.0.as_ref() }.copied().unwrap_or(TeamHandle::INVALID),
+        }
+    }
+
+    /// The rank in the world of the context's `pe`.
+    ///
+    /// # Safety
+    /// Neither the context nor its team has been destroyed.
+    #[inline(never)]
+    pub(crate) unsafe fn rank(self, call: Name, pe: i32) -> usize {
+        // SAFETY: the caller's contract.
+        let Some(members) = unsafe { self.team().get(call) }.map(Team::members) else {
+            fail(call, &error!(InvalidArgument, "the context is SHMEM_CTX_INVALID"));
+        };
+        members.rank(pe as usize).unwrap_or_else(|| {
+            fail(call, &error!(InvalidArgument, "there is no PE {pe} among {}", members.size()))
+        })
+    }
+
+    fn create(team: TeamHandle, context: &mut Self) -> i32 {
+        *context =
+            if team == TeamHandle::INVALID { Self::INVALID } else { Self(Box::into_raw(Box::new(team))) };
+        (!context.is_valid()).into()
+    }
+}
+
+/// One of the teams that a split makes: the parent's members that are in it, and how it is configured.
+type Wish<'a> = ([i64; 3], Option<&'a Config>, i64, &'a mut TeamHandle);
+
+/// `arguments` are the caller's, on which all members must agree.
+fn split(
+    call: Name,
+    parent: Option<&Team<'static>>,
+    arguments: [i32; 3],
+    (shape, config, mask, new): Wish<'_>,
+) -> i32 {
+    *new = TeamHandle::INVALID;
+    let Some(parent) = parent else { return 1 };
+    let members = parent.members().subset(shape[0], shape[1], shape[2]);
+    let team = parent.split(arguments.map(i64::from), members).or_end(call);
+    *new = runtime(call).teams.keep(team, config, mask);
+    members.is_none().into()
+}
+
+/// The row and the column of this PE when its team is laid out in rows of `width`.
+fn axes(parent: Option<&Team<'_>>, width: i32) -> [[i64; 3]; 2] {
+    let Some(parent) = parent.filter(|_| width > 0) else { return [[0; 3]; 2] };
+    let (index, size) = (parent.index() as i64, parent.members().size() as i64);
+    let width = size.min(width.into());
+    let (row, column) = (index / width * width, index % width);
+    [[row, 1, width.min(size - row)], [column, width, (size - column + width - 1) / width]]
+}
+
+export! {
+    ["shmem_team_my_pe"] (team: TeamHandle) -> i32 = |call| team.get(call).map_or(-1, |team| team.index() as i32);
+    ["shmem_team_n_pes"] (team: TeamHandle) -> i32 = |call| team.get(call).map_or(-1, |team| team.members().size() as i32);
+    ["shmem_team_get_config"] (team: TeamHandle, mask: i64, config: Option<&mut Config>) -> i32 = |_| match (team, config) {
+        (TeamHandle::INVALID, _) => 1,
+        _ if mask & NUM_CONTEXTS == 0 => 0,
+        (_, None) => 1,
+        (_, Some(config)) => {
+            *config = if team == TeamHandle::WORLD || team == TeamHandle::SHARED { Config::default() } else { (*team.0).config };
+            0
+        }
+    };
+    ["shmem_team_translate_pe"] (from: TeamHandle, pe: i32, to: TeamHandle) -> i32 = |call| {
+        let rank = from.get(call).and_then(|from| from.members().rank(pe as usize));
+        rank.and_then(|rank| to.get(call)?.members().index(rank)).map_or(-1, |index| index as i32)
+    };
+    ["shmem_team_split_strided"] (parent: TeamHandle, start: i32, stride: i32, size: i32, config: Option<&Config>, mask: i64, new: &mut TeamHandle) -> i32 = |call| {
+        let arguments = [start, stride, size];
+        split(call, parent.get(call), arguments, (arguments.map(i64::from), config, mask, new))
+    };
+    ["shmem_team_split_2d"] (parent: TeamHandle, width: i32, row_config: Option<&Config>, row_mask: i64, row: &mut TeamHandle, column_config: Option<&Config>, column_mask: i64, column: &mut TeamHandle) -> i32 = |call| {
+        let (parent, arguments) = (parent.get(call), [0, 1, width]);
+        let [across, down] = axes(parent, width);
+        split(call, parent, arguments, (across, row_config, row_mask, row)) | split(call, parent, arguments, (down, column_config, column_mask, column))
+    };
+    ["shmem_team_destroy"] (team: TeamHandle) = |call| if team != TeamHandle::INVALID {
+        let split = locked(&runtime(call).teams.splits).remove(&team.0.addr());
+        split.ok_or_else(|| error!(InvalidArgument, "the team is predefined, or has been destroyed")).or_end(call);
+        space(call).quiet(call).or_end(call);
+    };
+    ["shmem_team_create_ctx"] (team: TeamHandle, _options: i64, context: &mut Context) -> i32 = |_| Context::create(team, context);
+    ["shmem_ctx_create"] (_options: i64, context: &mut Context) -> i32 = |_| Context::create(TeamHandle::WORLD, context);
+    ["shmem_ctx_destroy"] (context: Context) = |call| if context.0 == Context::DEFAULT.0 {
+        fail(call, &error!(InvalidArgument, "SHMEM_CTX_DEFAULT cannot be destroyed"));
+    } else if context.is_valid() {
+        space(call).quiet(call).or_end(call);
+        drop(Box::from_raw(context.0.cast_mut()));
+    };
+    ["shmem_ctx_get_team"] (context: Context, team: &mut TeamHandle) -> i32 = |_| {
+        *team = context.team();
+        (!context.is_valid()).into()
+    };
+    // Sessions are hints, and there is nothing here for them to tune.
+    ["shmem_ctx_session_start"] (_context: Context, _options: i64, _config: *const u8, _mask: i64) = |_| ();
+    ["shmem_ctx_session_stop"] (_context: Context) = |_| ();
+}

@@ -1,0 +1,132 @@
+//! The installed library, as programs that are built with `oshcc` see it.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::process::Command;
+
+use allfold_testkit::jobs::{Outputs, slurm};
+use allfold_testkit::{have, prefix, stdout_of};
+use tempfile::TempDir;
+
+struct Folder {
+    folder: TempDir,
+    home: PathBuf,
+}
+
+impl Folder {
+    fn with(files: &[(&str, &str)]) -> Option<Self> {
+        let (home, folder) = (prefix()?.join("lib/allfold"), TempDir::with_prefix("a space ").unwrap());
+        files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+        Some(Self { folder, home })
+    }
+
+    fn families() -> Option<Self> {
+        let folder = Self::with(&[("families.c", include_str!("families.c"))])?;
+        stdout_of(&mut folder.tool("oshcc -std=gnu11 -Wall -Werror -pthread families.c -o families"));
+        Some(folder)
+    }
+
+    fn tool(&self, line: &str) -> Command {
+        let mut words = line.split(' ');
+        let mut command = Command::new(self.home.join("bin").join(words.next().unwrap()));
+        command.args(words).current_dir(&self.folder);
+        command
+    }
+}
+
+#[test]
+fn every_family_works_on_one_node_and_over_ucx() {
+    let Some(folder) = Folder::families() else { return };
+    assert_eq!(stdout_of(&mut Command::new(folder.folder.path().join("families"))), "passed\n");
+    for pes in [2, 5] {
+        assert_eq!(
+            stdout_of(&mut folder.tool(&format!("oshrun -np {pes} families"))),
+            "passed\n".repeat(pes)
+        );
+    }
+    if allfold_testkit::have_ucx() {
+        assert_eq!(
+            stdout_of(&mut folder.tool("oshrun -x ALLFOLD_TRANSPORT=ucx -np 3 ./families")),
+            "passed\n".repeat(3)
+        );
+    }
+}
+
+#[test]
+fn every_family_works_on_two_slurm_nodes() {
+    let script = "srun --mpi=pmix -N 2 -n 4 ./families && srun --mpi=pmi2 -N 2 -n 3 -m cyclic ./families";
+    let Some((folder, mut cluster)) = Folder::families().zip(slurm(2, script)) else { return };
+    assert_eq!(stdout_of(cluster.current_dir(&folder.folder)), "passed\n".repeat(7));
+}
+
+#[test]
+fn a_job_that_goes_wrong_ends_on_every_pe_and_says_why() {
+    let Some(folder) = Folder::families() else { return };
+    let ways = [
+        ("address", 1, "shmem_long_p on PE 1: the 8 bytes at 0x"),
+        ("pe", 1, "shmem_long_atomic_inc on PE 1: there is no PE 3 among 3"),
+        ("free", 1, "is not a block of the symmetric heap"),
+        ("sizes", 1, ": PEs disagree on the size: PE 0 has 100, PE 1 has 200"),
+        ("exit", 5, ""),
+        ("global_exit", 7, ""),
+        ("killed", 137, "shmem_long_wait_until on PE 0: rank 1 on "),
+    ];
+    for (way, status, words) in ways {
+        // The launcher ends no PE here: each must do that itself.
+        let ended = Outputs::of(
+            &mut folder.tool(&format!("../../../bin/allfold run --keep-going -n 3 ./families {way}")),
+        );
+        assert!(ended.status == Some(status) && ended.stderr.contains(words), "{way}: {ended:?}");
+        assert!(
+            ended.stdout.contains("PE 0 was here") && ended.stdout.contains("PE 2 was here"),
+            "{way}: {ended:?}"
+        );
+    }
+    let ended = Outputs::of(&mut folder.tool("oshrun -np 2 -x ALLFOLD_TIMEOUT=0.3 ./families late"));
+    assert!(ended.stderr.contains("has waited 0.3 s for another rank in shmem_long_wait_until"), "{ended:?}");
+    for (size, words) in [
+        ("200t", "219902325555200 bytes a PE cannot be had: set SHMEM_SYMMETRIC_SIZE"),
+        ("lots", "SHMEM_SYMMETRIC_SIZE is \"lots\""),
+    ] {
+        let ended = Outputs::of(folder.tool("oshrun -np 2 ./families").env("SHMEM_SYMMETRIC_SIZE", size));
+        assert!(ended.status == Some(1) && ended.stderr.contains(words), "{ended:?}");
+    }
+}
+
+#[test]
+fn the_library_exports_exactly_what_the_header_declares() {
+    let Some(folder) = Folder::with(&[("all.c", "#include <pshmem.h>\n")]) else { return };
+    let text = stdout_of(&mut folder.tool("oshcc -std=c99 -E -P all.c"))
+        .replace("__attribute__((__noreturn__))", "");
+    let name = |declaration: &str| Some(declaration.split_once('(')?.0.rsplit([' ', '*']).next()?.to_owned());
+    let declared: BTreeSet<String> =
+        text.split_once("shmem_ctx_session_config_t;").unwrap().1.split(';').filter_map(name).collect();
+    let symbols = stdout_of(
+        Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(folder.home.join("lib/libshmem.so")),
+    );
+    let exported: BTreeSet<String> = symbols.lines().map(str::to_owned).collect();
+    assert!(declared.len() > 3000);
+    assert_eq!(declared.symmetric_difference(&exported).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn oshcc_serves_build_systems_old_c_and_c_plus_plus() {
+    let library = "#define int64 long\n#include <mpp/shmem.h>\nint pes(void) { return shmem_n_pes(); }\n";
+    let program = "#include <shmemx.h>\n#include <iostream>\nextern \"C\" int pes();\nlong count;\n\
+        int main() { shmem_init(); shmem_atomic_inc(SHMEM_CTX_DEFAULT, &count, 0); shmem_barrier_all();\n\
+        std::cout << shmem_g(&count, 0) * pes() << '\\n'; shmem_sync(SHMEM_TEAM_WORLD); shmem_finalize(); }\n";
+    let Some(folder) = Folder::with(&[("old.c", library), ("new.cc", program)]).filter(|_| have(&["c++"]))
+    else {
+        return;
+    };
+    for line in [
+        "oshcc -v",
+        "oshcc -std=c89 -pedantic -Wall -Wextra -Werror -fPIC -MD -c old.c",
+        "oshcc -shared old.o -o libold.so",
+        "oshc++ -pedantic -Wall -Wextra -Werror -no-pie new.cc ./libold.so -o new",
+    ] {
+        stdout_of(&mut folder.tool(line));
+    }
+    assert_eq!(stdout_of(&mut folder.tool("oshrun --oversubscribe -n 3 ./new")), "9\n9\n9\n");
+    assert!(stdout_of(&mut folder.tool("oshcc --showme:link")).ends_with("-lshmem\n"));
+}

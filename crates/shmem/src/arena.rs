@@ -1,0 +1,127 @@
+//! Which offsets of the heap are in use. The same calls give the same answers on every rank.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+/// Blocks start and end on cache lines, so that no two share one.
+const GRAIN: usize = 64;
+
+/// A best-fit allocator. It keeps nothing in the heap, where a stray put could reach it.
+pub(crate) struct Arena {
+    /// By start, the ends of the gaps. No two touch.
+    gaps: BTreeMap<usize, usize>,
+    /// The same gaps, as lengths and starts.
+    by_length: BTreeSet<(usize, usize)>,
+    /// By start, the lengths of the blocks.
+    blocks: HashMap<usize, usize>,
+}
+
+impl Arena {
+    pub(crate) fn new(len: usize) -> Self {
+        let mut arena = Self { gaps: BTreeMap::new(), by_length: BTreeSet::new(), blocks: HashMap::new() };
+        arena.open(0, len / GRAIN * GRAIN);
+        arena
+    }
+
+    /// The length of the block at `start`, if there is one.
+    pub(crate) fn length(&self, start: usize) -> Option<usize> {
+        self.blocks.get(&start).copied()
+    }
+
+    /// The start of a new block. `alignment` is a power of two.
+    pub(crate) fn take(&mut self, len: usize, alignment: usize) -> Option<usize> {
+        let len = len.max(1).checked_next_multiple_of(GRAIN)?;
+        let (gap, start) = self.by_length.range((len, 0)..).find_map(|&(length, gap)| {
+            let start = gap.checked_next_multiple_of(alignment)?;
+            (start - gap <= length - len).then_some((gap, start))
+        })?;
+        self.carve(gap, start, len);
+        Some(start)
+    }
+
+    /// Frees the block at `start`.
+    pub(crate) fn give(&mut self, start: usize) {
+        if let Some(len) = self.blocks.remove(&start) {
+            self.open(start, start + len);
+        }
+    }
+
+    /// Makes the block at `start` one of `len` bytes, in place if it can, and returns its new start.
+    /// That may overlap the old block, which stays if there is no room.
+    pub(crate) fn resize(&mut self, start: usize, len: usize) -> Option<usize> {
+        let (old, len) = (self.length(start)?, len.max(1).checked_next_multiple_of(GRAIN)?);
+        self.give(start);
+        let (&gap, &end) = self.gaps.range(..=start).next_back().expect("it has just been freed");
+        let moved = if len <= end - start { Some(start) } else { self.take(len, GRAIN) };
+        match moved {
+            Some(place) if place == start => self.carve(gap, start, len),
+            Some(_) => {}
+            None => self.carve(gap, start, old),
+        }
+        moved
+    }
+
+    fn carve(&mut self, gap: usize, start: usize, len: usize) {
+        let end = self.close(gap);
+        self.blocks.insert(start, len);
+        self.open(gap, start);
+        self.open(start + len, end);
+    }
+
+    fn open(&mut self, mut start: usize, mut end: usize) {
+        if start == end {
+            return;
+        }
+        if let Some((&before, _)) = self.gaps.range(..start).next_back().filter(|(_, end)| **end == start) {
+            self.close(before);
+            start = before;
+        }
+        if self.gaps.contains_key(&end) {
+            end = self.close(end);
+        }
+        self.gaps.insert(start, end);
+        self.by_length.insert((end - start, start));
+    }
+
+    /// Removes the gap at `start`, and returns its end.
+    fn close(&mut self, start: usize) -> usize {
+        let end = self.gaps.remove(&start).expect("there is such a gap");
+        self.by_length.remove(&(end - start, start));
+        end
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn blocks_are_aligned_and_apart_and_freeing_all_gives_the_heap_back(
+            calls in prop::collection::vec((0..3u8, 0..30_000usize, 0..14u32), 0..200),
+        ) {
+            const LEN: usize = 200 << 10;
+            let (mut arena, mut live) = (Arena::new(LEN), Vec::<(usize, usize)>::new());
+            for (call, len, number) in calls {
+                let which = number as usize % live.len().max(1);
+                match call {
+                    1 if !live.is_empty() => arena.give(live.swap_remove(which).0),
+                    2 if !live.is_empty() => {
+                        live[which] = arena.resize(live[which].0, len).map_or(live[which], |start| (start, len));
+                    }
+                    _ => {
+                        let start = arena.take(len, 1 << number);
+                        prop_assert!(start.is_none_or(|start| start % (1 << number) == 0));
+                        live.extend(start.map(|start| (start, len)));
+                    }
+                }
+                live.sort_unstable();
+                prop_assert!(live.windows(2).all(|pair| pair[0].0 + pair[0].1.max(1) <= pair[1].0));
+                prop_assert!(live.last().is_none_or(|(start, len)| start + len <= LEN));
+            }
+            live.into_iter().for_each(|(start, _)| arena.give(start));
+            prop_assert_eq!([arena.take(usize::MAX, 1), arena.take(LEN + 1, 1), arena.take(LEN, 1)], [None, None, Some(0)]);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Symmetric memory: each object has the same offset on every rank, and any rank may access it.
+//!
+//! [`Space`] works on raw addresses, for the C interfaces. [`Heap`] and [`Symmetric`] are its safe form.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod allocation;
+mod arena;
+mod lock;
+mod safe;
+mod size;
+mod space;
+mod statics;
+mod team;
+mod wait;
+
+pub use allfold_engine::{Atomic, Until, Update};
+pub use safe::{Heap, Symmetric, Word};
+pub use size::HeapSize;
+pub use space::{Space, Strides};
+pub use statics::guard_forks;
+pub use team::{Combine, Members, Prefix, Team};
+pub use wait::{Comparison, Condition, Values};

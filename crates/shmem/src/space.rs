@@ -1,0 +1,325 @@
+//! One-sided access. On a node it is a load, a store or an atomic; between nodes, a message.
+
+use std::sync::Mutex;
+use std::sync::atomic::{Ordering, fence};
+
+use allfold_base::{Error, ErrorKind, Result, ensure, error};
+use allfold_coll::{Communicator, raw};
+use allfold_engine::{Access, Atomic, Engine, Target, Until, Window, copy_whole};
+
+use crate::allocation::Books;
+use crate::{HeapSize, statics};
+
+/// From this many bytes on, waiting until a put's source has been read beats copying it.
+const SHORTEST_LOAN: usize = 256 << 10;
+
+/// A window, and the address by which this rank knows its own part.
+pub(crate) struct Segment {
+    pub start: usize,
+    pub window: Window,
+}
+
+/// Where bytes are on the rank that an access is for.
+enum Place<'s> {
+    Near(*mut u8),
+    /// With their offset.
+    Far(&'s Window, usize),
+}
+
+/// The layout of a strided access, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Strides {
+    /// From one block of the destination to the next.
+    pub to: isize,
+    /// From one block of the source to the next.
+    pub from: isize,
+    /// In one block.
+    pub len: usize,
+    /// How many blocks there are.
+    pub blocks: usize,
+}
+
+/// One rank's symmetric memory. An address in it stands for the same object on any rank.
+///
+/// `call` is the name that messages about a long wait give. Any thread may use it.
+pub struct Space<'c> {
+    pub(crate) heap: Segment,
+    /// The executable's variables.
+    statics: Option<Segment>,
+    pub(crate) engine: &'c Engine,
+    pub(crate) world: &'c Communicator,
+    pub(crate) books: Mutex<Books>,
+}
+
+impl<'c> Space<'c> {
+    /// Every rank of `world` calls this.
+    pub fn new(world: &'c Communicator, HeapSize { bytes, variable }: HeapSize) -> Result<Self> {
+        let engine = raw::engine(world);
+        let window = engine.window(&raw::group(world), bytes).map_err(|cause| match cause.kind() {
+            ErrorKind::OutOfMemory | ErrorKind::System => error!(
+                OutOfMemory,
+                "a symmetric heap of {bytes} bytes a PE cannot be had: set {variable} to less ({cause})"
+            ),
+            _ => cause,
+        })?;
+        let heap = Segment { start: window.own() as usize, window };
+        Ok(Self { heap, statics: None, engine, world, books: Mutex::new(Books::new(bytes)) })
+    }
+
+    /// Makes the executable's variables symmetric too, for good. Every rank calls this.
+    ///
+    /// # Safety
+    /// It happens once in a process, while no other thread writes them. The space is never dropped.
+    pub unsafe fn share_statics(&mut self) -> Result<()> {
+        // SAFETY: the caller's contract.
+        self.statics = Some(unsafe { statics::share(self.world, &self.heap.window) }?);
+        Ok(())
+    }
+
+    /// The ranks.
+    #[inline]
+    pub fn world(&self) -> &'c Communicator {
+        self.world
+    }
+
+    /// The heaps of this node's ranks.
+    pub fn heap(&self) -> &Window {
+        &self.heap.window
+    }
+
+    /// The window that holds all `len` bytes at `address`, and their offset in it.
+    #[inline(always)]
+    pub(crate) fn find<'s>(&'s self, address: *const u8, len: usize) -> Option<(&'s Window, usize)> {
+        let within = |segment: &'s Segment| {
+            let (offset, size) = (address.addr().wrapping_sub(segment.start), segment.window.size());
+            (len <= size.checked_sub(offset)?).then_some((&segment.window, offset))
+        };
+        within(&self.heap).or_else(|| within(self.statics.as_ref()?))
+    }
+
+    /// Fails unless `len` bytes at `address` are symmetric.
+    #[inline]
+    pub fn check(&self, address: *const u8, len: usize) -> Result<()> {
+        self.find(address, len).map(drop).ok_or_else(|| self.refusal(address, len, 0))
+    }
+
+    #[inline(always)]
+    fn locate(&self, address: *const u8, len: usize, rank: usize) -> Result<Place<'_>> {
+        match self.find(address, len).map(|(window, offset)| (window, offset, window.local(rank))) {
+            Some((_, offset, Some(start))) => Ok(Place::Near(start.wrapping_add(offset))),
+            Some((window, offset, None)) if rank < self.world.size() => Ok(Place::Far(window, offset)),
+            _ => Err(self.refusal(address, len, rank)),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, address: *const u8, len: usize, rank: usize) -> Error {
+        match self.world.size() {
+            size if rank >= size => error!(InvalidArgument, "there is no PE {} among {size}", rank as isize),
+            _ => error!(InvalidArgument, "the {len} bytes at {address:p} are not in symmetric memory"),
+        }
+    }
+
+    /// Whether `rank` can be asked for the byte at `address`.
+    pub fn is_accessible(&self, address: *const u8, rank: usize) -> bool {
+        rank < self.world.size() && (self.find(address, 1).is_some() || self.is_constant(address, 1))
+    }
+
+    fn is_constant(&self, address: *const u8, len: usize) -> bool {
+        self.statics.is_some() && statics::is_constant(address, len)
+    }
+
+    /// The address here of the object that `rank` has at `address`, if the rank is on this node.
+    pub fn pointer(&self, address: *const u8, rank: usize) -> Option<*mut u8> {
+        match self.locate(address, 1, rank).ok()? {
+            Place::Near(_) if rank == self.world.rank() => Some(address.cast_mut()),
+            Place::Near(pointer) => Some(pointer),
+            Place::Far(..) => None,
+        }
+    }
+
+    /// Copies `len` bytes to the object that `rank` has at `to`.
+    ///
+    /// # Safety
+    /// `from` is readable for as long as `until` says. No reference to the object is live.
+    #[inline(always)]
+    pub unsafe fn put(
+        &self,
+        call: &str,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        rank: usize,
+        until: Until,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract, and the place is in a window.
+        unsafe {
+            match self.locate(to, len, rank) {
+                Ok(Place::Near(to)) => copy_whole(from, to, len),
+                _ if len == 0 && rank < self.world.size() => {}
+                Ok(Place::Far(window, offset)) => {
+                    let access =
+                        Access::Put { from, len, lend: until == Until::Started || len >= SHORTEST_LOAN };
+                    return self.engine.access(call, window, (rank, offset), access, until);
+                }
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies `len` bytes from the object that `rank` has at `from`.
+    ///
+    /// # Safety
+    /// `to` is writable for as long as `until` says. No mutable reference to the object is live.
+    #[inline(always)]
+    pub unsafe fn get(
+        &self,
+        call: &str,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        rank: usize,
+        until: Until,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract, and the place is in a window or among the constants.
+        unsafe {
+            match self.locate(from, len, rank) {
+                Ok(Place::Near(from)) => copy_whole(from, to, len),
+                _ if len == 0 && rank < self.world.size() => {}
+                Ok(Place::Far(window, offset)) => {
+                    return self.engine.access(
+                        call,
+                        window,
+                        (rank, offset),
+                        Access::Get(Target { data: to, len }),
+                        until,
+                    );
+                }
+                // A constant is the same on every rank.
+                Err(_) if rank < self.world.size() && self.is_constant(from, len) => to.copy_from(from, len),
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    /// A [`put`](Self::put) of blocks, which returns when the source is free.
+    ///
+    /// # Safety
+    /// As for `put`.
+    #[inline]
+    pub unsafe fn put_strided(
+        &self,
+        call: &str,
+        to: *mut u8,
+        from: *const u8,
+        strides: Strides,
+        rank: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        strides
+            .each(to, from, |to, from, len| unsafe { self.put(call, to, from, len, rank, Until::Released) })
+    }
+
+    /// A [`get`](Self::get) of blocks, which returns when all have come.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline]
+    pub unsafe fn get_strided(
+        &self,
+        call: &str,
+        to: *mut u8,
+        from: *const u8,
+        strides: Strides,
+        rank: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract, and the gets are over before this returns.
+        strides
+            .each(to, from, |to, from, len| unsafe { self.get(call, to, from, len, rank, Until::Started) })?;
+        self.engine.quiet(call, &self.heap.window)
+    }
+
+    /// Applies `atomic` to the word that `rank` has at `word`, and stores what it held in `old`.
+    ///
+    /// # Safety
+    /// `old` has room for the word, for as long as `until` says. No reference to the word is live.
+    #[inline(always)]
+    pub unsafe fn atomic(
+        &self,
+        call: &str,
+        word: *mut u8,
+        atomic: Atomic,
+        old: Option<*mut u8>,
+        rank: usize,
+        until: Until,
+    ) -> Result<()> {
+        let width = atomic.width();
+        ensure!(
+            word.addr() & (width - 1) == 0,
+            InvalidArgument,
+            "the {width} bytes at {word:p} are not aligned"
+        );
+        // SAFETY: the caller's contract, and the place is an aligned one in a window.
+        unsafe {
+            match self.locate(word, width, rank)? {
+                Place::Near(word) => match (atomic.apply(word), old) {
+                    (value, Some(old)) if atomic.wide => old.cast::<u64>().write_unaligned(value),
+                    (value, Some(old)) => old.cast::<u32>().write_unaligned(value as u32),
+                    (_, None) => {}
+                },
+                Place::Far(window, offset) => {
+                    return self.engine.access(
+                        call,
+                        window,
+                        (rank, offset),
+                        Access::Atomic { atomic, old },
+                        until,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps later puts and atomics to a rank behind earlier ones. The network does so anyway.
+    #[inline]
+    pub fn fence(&self) {
+        // Pairs with the Acquire in `Condition::holds`, and in `Atomic::apply`.
+        fence(Ordering::Release);
+    }
+
+    /// Waits until every access that this rank has started is over at both ends.
+    #[inline]
+    pub fn quiet(&self, call: &str) -> Result<()> {
+        self.engine.quiet(call, &self.heap.window)?;
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Waits until every access that any rank has started is over. Every rank calls this.
+    #[inline]
+    pub fn barrier(&self, call: &str) -> Result<()> {
+        self.engine.quiet(call, &self.heap.window)?;
+        self.world.barrier()
+    }
+}
+
+impl Strides {
+    #[inline(always)]
+    fn each(
+        self,
+        to: *mut u8,
+        from: *const u8,
+        mut copy: impl FnMut(*mut u8, *const u8, usize) -> Result<()>,
+    ) -> Result<()> {
+        if self.blocks == 0 || [self.to, self.from] == [self.len as isize; 2] {
+            return copy(to, from, self.len.saturating_mul(self.blocks));
+        }
+        (0..self.blocks).try_for_each(|block| {
+            let offset = |stride: isize| stride.wrapping_mul(block as isize);
+            copy(to.wrapping_offset(offset(self.to)), from.wrapping_offset(offset(self.from)), self.len)
+        })
+    }
+}

@@ -1,0 +1,276 @@
+//! Teams: evenly spaced ranks with a communicator of their own, and the collectives that only teams have.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use allfold_base::{DataType, Result};
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, Call};
+
+use crate::Strides;
+use crate::allocation::insist;
+
+/// Evenly spaced ranks, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Members {
+    start: usize,
+    /// Never 0.
+    stride: isize,
+    size: usize,
+}
+
+impl Members {
+    /// Ranks 0 to `size - 1`.
+    pub fn all(size: usize) -> Self {
+        Self { start: 0, stride: 1, size }
+    }
+
+    /// How many there are.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.size
+    }
+
+    /// The rank of the member with this index, if there is one.
+    #[inline]
+    pub fn rank(self, index: usize) -> Option<usize> {
+        (index < self.size).then(|| self.start.wrapping_add_signed(self.stride * index as isize))
+    }
+
+    /// The index of `rank`, if it is a member.
+    pub fn index(self, rank: usize) -> Option<usize> {
+        let index = (rank.wrapping_sub(self.start) as isize).wrapping_div(self.stride) as usize;
+        (self.rank(index) == Some(rank)).then_some(index)
+    }
+
+    /// The members with the indices `start`, `start + stride`, …, if there are `size` different ones.
+    pub fn subset(self, start: i64, stride: i64, size: i64) -> Option<Self> {
+        let stride = if size == 1 { 1 } else { stride };
+        self.rank(usize::try_from(start.checked_add(stride.checked_mul(size - 1)?)?).ok()?)?;
+        let start = self.rank(usize::try_from(start).ok()?)?;
+        (size > 0 && stride != 0).then(|| Self {
+            start,
+            stride: self.stride * stride as isize,
+            size: size as usize,
+        })
+    }
+}
+
+/// Which members' values a member gets the reduction of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefix {
+    /// Those before it. The first gets zeros.
+    Exclusive,
+    /// Its own too.
+    Inclusive,
+    /// All.
+    Whole,
+}
+
+/// Combines the elements of its second argument into those of its first, as their left operands.
+pub type Combine<'a> = &'a dyn Fn(&mut [u8], &[u8]);
+
+/// A team, as one of its members has it.
+pub struct Team<'c> {
+    world: &'c Communicator,
+    members: Members,
+    /// Tells it from other teams of the same members. The world's is 0.
+    tag: u64,
+    splits: AtomicU64,
+    own: OnceLock<Result<Communicator>>,
+}
+
+impl<'c> Team<'c> {
+    /// All ranks.
+    pub fn world(world: &'c Communicator) -> Self {
+        Self::tagged(world, Members::all(world.size()), 0)
+    }
+
+    /// A team that `members` can name without asking the other ranks. It forms at its first collective.
+    pub fn of(world: &'c Communicator, members: Members) -> Self {
+        Self::tagged(world, members, 1)
+    }
+
+    /// The ranks of this node, or each alone if they are not evenly spaced.
+    pub fn shared(world: &'c Communicator) -> Self {
+        let (ranks, all) = (raw::topology(world).local_ranks(), Members::all(world.size()));
+        let stride = ranks.get(1).map_or(1, |second| second - ranks[0]);
+        let even = ranks.windows(2).all(|pair| pair[1] - pair[0] == stride);
+        let members = match even {
+            true => all.subset(ranks[0] as i64, stride as i64, ranks.len() as i64),
+            false => all.subset(world.rank() as i64, 1, 1),
+        };
+        Self::tagged(world, members.expect("they are ranks of the world"), 2)
+    }
+
+    fn tagged(world: &'c Communicator, members: Members, tag: u64) -> Self {
+        Self { world, members, tag, splits: AtomicU64::new(0), own: OnceLock::new() }
+    }
+
+    /// Its members, as ranks of the world.
+    #[inline]
+    pub fn members(&self) -> Members {
+        self.members
+    }
+
+    /// This rank's number in it.
+    pub fn index(&self) -> usize {
+        self.members.index(self.world.rank()).expect("only members have a team")
+    }
+
+    /// Its communicator. The first call is collective.
+    #[inline]
+    pub fn communicator(&self) -> Result<&Communicator> {
+        if self.tag == 0 {
+            return Ok(self.world);
+        }
+        let form = || {
+            let ranks: Vec<usize> =
+                (0..self.members.size).filter_map(|index| self.members.rank(index)).collect();
+            raw::among(self.world, &ranks, self.tag)
+        };
+        self.own.get_or_init(form).as_ref().map_err(Clone::clone)
+    }
+
+    /// Forms teams of its members. All call this with the same `arguments`, and each with the
+    /// `members` that those put it among, if any.
+    pub fn split(&self, arguments: [i64; 3], members: Option<Members>) -> Result<Option<Self>> {
+        insist(
+            self.communicator()?,
+            ["new team's start", "new team's stride", "new team's size"],
+            arguments,
+        )?;
+        let mut tag = DefaultHasher::new();
+        (self.tag, self.members, self.splits.fetch_add(1, Relaxed)).hash(&mut tag);
+        let joined = members.filter(|members| members.index(self.world.rank()).is_some());
+        let team = joined.map(|members| Self::tagged(self.world, members, tag.finish() | 4));
+        team.iter().try_for_each(|team| team.communicator().map(drop))?;
+        Ok(team)
+    }
+
+    /// Gives every member all members' bytes, in order. Their lengths may differ.
+    ///
+    /// # Safety
+    /// `from` is readable for `len` bytes, and `to` writable for all.
+    pub unsafe fn collect(&self, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
+        let (ranks, mut lengths) = (self.communicator()?, vec![0u64; self.members.size]);
+        ranks.all_gather(&[len as u64], &mut lengths)?;
+        let lengths: Vec<usize> = lengths.into_iter().map(|length| length as usize).collect();
+        let total = lengths.iter().sum();
+        if total == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's contract.
+        let all = unsafe {
+            to.add(lengths[..ranks.rank()].iter().sum()).copy_from(from, len);
+            std::slice::from_raw_parts_mut(to, total)
+        };
+        ranks.all_gather_v_in_place(all, &lengths)
+    }
+
+    /// An all-to-all in which each member has `strides.blocks` strided elements for each.
+    ///
+    /// # Safety
+    /// `from` is readable, and `to` writable, for all of them.
+    pub unsafe fn all_to_all(&self, to: *mut u8, from: *const u8, strides: Strides) -> Result<()> {
+        let (ranks, len) = (self.communicator()?, strides.len);
+        // SAFETY: the caller's contract.
+        unsafe {
+            if [strides.to, strides.from] == [len as isize; 2] {
+                return raw::run(
+                    ranks,
+                    Call::all_to_all(from, to, len.saturating_mul(strides.blocks), DataType::U8),
+                );
+            }
+            let mut packed = vec![0u8; len * strides.blocks * ranks.size()];
+            for (index, element) in packed.chunks_exact_mut(len).enumerate() {
+                from.offset(index as isize * strides.from).copy_to(element.as_mut_ptr(), len);
+            }
+            ranks.all_to_all_in_place(&mut packed)?;
+            for (index, element) in packed.chunks_exact(len).enumerate() {
+                to.offset(index as isize * strides.to).copy_from(element.as_ptr(), len);
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces `data`, of elements of `width` bytes, by the reduction of a prefix of the members'
+    /// data. It has the bits of an all-reduce among just those.
+    ///
+    /// Each member works out every prefix for one slice of the elements, between two all-to-alls.
+    pub fn scan(&self, data: &mut Vec<u8>, width: usize, prefix: Prefix, combine: Combine<'_>) -> Result<()> {
+        let (ranks, len) = (self.communicator()?, data.len());
+        insist(ranks, ["bytes to reduce"], [len as i64])?;
+        let slice = (len / width).div_ceil(ranks.size()).max(1) * width;
+        data.resize(slice * ranks.size(), 0);
+        ranks.all_to_all_in_place(data)?;
+        // The finished subtrees of the fixed order: one for each 1 in the number of members so far.
+        let mut subtrees: Vec<Vec<u8>> = Vec::new();
+        let mut total = vec![0; slice];
+        for (index, block) in data.chunks_exact_mut(slice).enumerate() {
+            let mut joined = block.to_vec();
+            block.copy_from_slice(&total);
+            (0..index.trailing_ones())
+                .filter_map(|_| subtrees.pop())
+                .for_each(|left| combine(&mut joined, &left));
+            total.copy_from_slice(&joined);
+            subtrees.iter().rev().for_each(|left| combine(&mut total, left));
+            subtrees.push(joined);
+            if prefix == Prefix::Inclusive {
+                block.copy_from_slice(&total);
+            }
+        }
+        match prefix {
+            Prefix::Whole => ranks.all_gather(&total, data)?,
+            _ => ranks.all_to_all_in_place(data)?,
+        }
+        data.truncate(len);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allfold_base::ReduceOp;
+    use allfold_base::reduce::plain;
+
+    use super::*;
+
+    #[test]
+    fn subsets_go_either_way_and_stay_inside() {
+        let backwards = Members::all(10).subset(9, -2, 5).unwrap();
+        let inner = backwards.subset(1, 2, 2).unwrap();
+        assert_eq!([0, 1, 2].map(|index| inner.rank(index)), [Some(7), Some(3), None]);
+        assert_eq!([3, 5, 9, usize::MAX].map(|rank| inner.index(rank)), [Some(1), None, None, None]);
+        for (start, stride, size) in [(0, 1, 6), (-1, 1, 2), (1, 0, 2), (0, 1, 0), (2, -1, 0), (0, -1, 2)] {
+            assert_eq!(backwards.subset(start, stride, size), None);
+        }
+    }
+
+    #[test]
+    fn each_prefix_has_the_bits_of_the_fixed_order() {
+        let input = |rank: usize| {
+            let mut bytes = vec![0; 4 * 23];
+            plain::fill(DataType::F32, rank as u64 + 1, &mut bytes);
+            bytes
+        };
+        let sum = |operands: &[&[u8]]| plain::reduce(DataType::F32, ReduceOp::Sum, operands);
+        allfold_coll::with_threads(7, |world| {
+            for (prefix, count) in
+                [(Prefix::Exclusive, world.rank()), (Prefix::Inclusive, world.rank() + 1), (Prefix::Whole, 7)]
+            {
+                let (mut data, inputs) = (input(world.rank()), (0..count).map(input).collect::<Vec<_>>());
+                let combine = |right: &mut [u8], left: &[u8]| right.copy_from_slice(&sum(&[left, right]));
+                Team::world(&world).scan(&mut data, 4, prefix, &combine).unwrap();
+                let expected = if count == 0 {
+                    vec![0; 4 * 23]
+                } else {
+                    sum(&inputs.iter().map(|input| &input[..]).collect::<Vec<_>>())
+                };
+                assert_eq!(plain::differences(DataType::F32, &data, &expected), 0);
+            }
+        })
+        .unwrap();
+    }
+}

@@ -1,0 +1,80 @@
+//! For tests that run several processes: a Slurm cluster, and copies of the running test.
+
+use std::process::Command;
+
+use crate::{have, have_ucx, skip, workspace};
+
+const ROLE: &str = "ALLFOLD_TEST_ROLE";
+
+/// How a command ended.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "they are named for what they are")]
+pub struct Outputs {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outputs {
+    /// Runs `command`.
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self { status: output.status.code(), stdout, stderr }
+    }
+}
+
+/// Whether the tests may make namespaces and change users. Records a skip if not.
+pub fn am_root() -> bool {
+    let root =
+        std::os::unix::fs::MetadataExt::uid(&std::fs::metadata("/proc/self").expect("/proc is mounted")) == 0;
+    if !root {
+        skip("needs root, to make namespaces");
+    }
+    root
+}
+
+/// Runs a shell `script` on the login node of a new cluster, for at most five minutes. Further
+/// arguments are the script's. Records a skip if there can be no cluster.
+pub fn slurm(nodes: usize, script: &str) -> Option<Command> {
+    (am_root() && have(&["slurmd", "munged", "ip"]) && have_ucx()).then(|| {
+        let mut command = Command::new(workspace().join("tools/with-slurm"));
+        command.args([
+            &nodes.to_string(),
+            "--",
+            "timeout",
+            "300",
+            "bash",
+            "-euo",
+            "pipefail",
+            "-c",
+            script,
+            "script",
+        ]);
+        command.envs([
+            ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+            ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+            ("ALLFOLD_DEVICE", "cpu"),
+        ]);
+        command
+    })
+}
+
+/// What this process is to do, if it is a copy that a test has started.
+pub fn role() -> Option<String> {
+    std::env::var(ROLE).ok()
+}
+
+/// Makes `launcher` run the current test again, with `role`: the test's command line goes on its end.
+pub fn again(mut launcher: Command, role: &str) -> Command {
+    let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
+    launcher.arg(std::env::current_exe().expect("the test has a path"));
+    launcher.args(["--exact", &test, "--nocapture", "--include-ignored", "--quiet"]).env(ROLE, role);
+    launcher
+}
+
+/// A command that runs the current test again, with `role`.
+pub fn copy(role: &str) -> Command {
+    again(Command::new("env"), role)
+}
