@@ -124,8 +124,8 @@ macro_rules! deprecated_standard {
 for_types!(extended: atomic float);
 for_types!(standard: atomic);
 for_types!(bitwise: bitwise);
-for_types!(deprecated_extended: signed float);
-for_types!(deprecated_standard: signed);
+for_types!(deprecated_extended: atomic float);
+for_types!(deprecated_standard: atomic);
 
 export! {
     ["shmem_swap"] (word: *mut i64, value: i64, pe: i32) -> i64 = |call| fetch(word, value, value, pe as usize, call, Swap);

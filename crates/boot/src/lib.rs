@@ -30,7 +30,7 @@ pub use group::{Group, agree, decode, encode};
 pub use handout::share_descriptors;
 pub use helper::{Watch, watch};
 pub use job::{Applicant, Job, Regroup};
-pub use launcher::{Launcher, local_job_variable};
+pub use launcher::{Launcher, local_job_variable, pmix_version};
 pub use mesh::Mesh;
 pub use patience::{Patience, WARNING_INTERVAL, name_ranks};
 pub use processes::Process;

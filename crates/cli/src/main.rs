@@ -2,13 +2,17 @@
 
 mod bench;
 mod check;
+mod doctor;
 mod gemm;
 mod gpu;
 mod hpl;
+mod manual;
 mod output;
 mod plan;
 mod ranks;
+mod report;
 mod run;
+mod status;
 mod values;
 
 use std::process::ExitCode;
@@ -32,6 +36,13 @@ enum Command {
     Plan(plan::Arguments),
     /// Runs the Linpack benchmark
     Hpl(hpl::Arguments),
+    /// Lists what this machine offers, and what to install or set for each gap
+    Doctor(doctor::Arguments),
+    /// Shows what each rank of your jobs on this machine is waiting for
+    Status(status::Arguments),
+    /// Writes shell completions and man pages
+    #[command(hide = true)]
+    Manual(manual::Arguments),
 }
 
 impl Command {
@@ -43,6 +54,9 @@ impl Command {
             Self::Gemm(arguments) => gemm::main(&arguments),
             Self::Plan(arguments) => plan::main(&arguments),
             Self::Hpl(arguments) => hpl::main(&arguments),
+            Self::Doctor(arguments) => Ok(doctor::main(&arguments)),
+            Self::Status(arguments) => Ok(status::main(&arguments)),
+            Self::Manual(arguments) => manual::main(&arguments),
         }
     }
 }

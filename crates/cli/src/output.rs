@@ -18,6 +18,11 @@ pub(crate) fn remark(text: impl Display) {
     let _ = std::io::stderr().write_all(format!("allfold: {text}\n").as_bytes());
 }
 
+/// Outside text, with nothing in it that a terminal would act on.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
 /// Prints the one JSON document of a command.
 pub(crate) fn document(value: &Value) {
     say(format_args!("{value:#}"));

@@ -1,6 +1,12 @@
 //! Readers for the values of flags that several commands have.
 
+use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+
+/// The word for `value` on the command line.
+pub(crate) fn name_of(value: impl ValueEnum) -> String {
+    value.to_possible_value().expect("none is hidden").get_name().to_owned()
+}
 
 /// A number of bytes, with K, M or G for powers of 1024.
 pub(crate) fn bytes(text: &str) -> Result<usize, parse_size::Error> {

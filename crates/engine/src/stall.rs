@@ -151,7 +151,7 @@ impl Inquiry {
     }
 }
 
-fn name_call(number: u64, signature: &Signature) -> String {
+pub(crate) fn name_call(number: u64, signature: &Signature) -> String {
     match signature.operation.is_pairwise() {
         true => format!("a {signature}"),
         false => format!("call {number} ({signature})"),

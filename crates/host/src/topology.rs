@@ -24,6 +24,19 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// The processor's model, and those of its features that allfold's loops use.
+pub fn processor() -> (String, Vec<&'static str>) {
+    let text = read_text("/proc/cpuinfo").unwrap_or_default();
+    let field = |names: &[&str]| {
+        let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+        fields.find(|(name, _)| names.contains(&name.trim())).map(|(_, value)| value.trim())
+    };
+    let flags = field(&["flags", "Features"]).unwrap_or_default();
+    let used = ["avx2", "fma", "f16c", "avx512f", "erms", "asimd"].into_iter();
+    let model = field(&["model name"]).unwrap_or(std::env::consts::ARCH);
+    (model.to_owned(), used.filter(|name| flags.split(' ').any(|flag| flag == *name)).collect())
+}
+
 /// The CPUs in this thread's affinity mask.
 pub fn allowed_cpus() -> Vec<usize> {
     let Ok(mask) = sched_getaffinity(None) else { return vec![0] };

@@ -6,7 +6,7 @@
 
 /* ---- Types, as X(A, type, name). Those of a DISTINCT list can be told apart by a generic. ---- */
 
-#define ALLFOLD_OLD_ATOMIC_TYPES(X, A) X(A, int, _int) X(A, long, _long) X(A, long long, _longlong)
+#define ALLFOLD_SIGNED_TYPES(X, A) X(A, int, _int) X(A, long, _long) X(A, long long, _longlong)
 #define ALLFOLD_UNSIGNED_TYPES(X, A) \
     X(A, unsigned int, _uint) X(A, unsigned long, _ulong) X(A, unsigned long long, _ulonglong)
 #define ALLFOLD_FLOAT_TYPES(X, A) X(A, float, _float) X(A, double, _double)
@@ -17,10 +17,9 @@
 #define ALLFOLD_UNSIGNED_WORDS(X, A) X(A, uint32_t, _uint32) X(A, uint64_t, _uint64)
 #define ALLFOLD_SIGNED_PARTS(X, A) X(A, int8_t, _int8) X(A, int16_t, _int16)
 #define ALLFOLD_UNSIGNED_PARTS(X, A) X(A, uint8_t, _uint8) X(A, uint16_t, _uint16)
-#define ALLFOLD_OLD_INTEGER_TYPES(X, A) X(A, short, _short) ALLFOLD_OLD_ATOMIC_TYPES(X, A)
-#define ALLFOLD_OLD_EXTENDED_TYPES(X, A) ALLFOLD_OLD_ATOMIC_TYPES(X, A) ALLFOLD_FLOAT_TYPES(X, A)
+#define ALLFOLD_OLD_INTEGER_TYPES(X, A) X(A, short, _short) ALLFOLD_SIGNED_TYPES(X, A)
 
-#define ALLFOLD_DISTINCT_ATOMIC(X, A) ALLFOLD_OLD_ATOMIC_TYPES(X, A) ALLFOLD_UNSIGNED_TYPES(X, A)
+#define ALLFOLD_DISTINCT_ATOMIC(X, A) ALLFOLD_SIGNED_TYPES(X, A) ALLFOLD_UNSIGNED_TYPES(X, A)
 #define ALLFOLD_DISTINCT_EXTENDED(X, A) ALLFOLD_DISTINCT_ATOMIC(X, A) ALLFOLD_FLOAT_TYPES(X, A)
 #define ALLFOLD_DISTINCT_BITWISE(X, A) ALLFOLD_UNSIGNED_TYPES(X, A) ALLFOLD_SIGNED_WORDS(X, A)
 #define ALLFOLD_DISTINCT_AWAITED(X, A) ALLFOLD_DISTINCT_ATOMIC(X, A) ALLFOLD_SHORT_TYPES(X, A)
@@ -86,11 +85,12 @@
     ALLFOLD_FETCHING(D, T, N, _atomic_fetch##OP, T *dest, T value) \
     D##_CTX(void, N, _atomic##OP, T *dest, T value, int pe)
 #define ALLFOLD_EXTENDED(D, T, N)                                 \
+    ALLFOLD_OLD_EXTENDED(D, T, N)                                 \
     ALLFOLD_FETCHING(D, T, N, _atomic_fetch, const T *source)     \
     ALLFOLD_FETCHING(D, T, N, _atomic_swap, T *dest, T value)     \
     D##_CTX(void, N, _atomic_set, T *dest, T value, int pe)
 #define ALLFOLD_ATOMIC(D, T, N)                                                 \
-    ALLFOLD_EXTENDED(D, T, N) ALLFOLD_UPDATE(D, T, N, _add)                     \
+    ALLFOLD_EXTENDED(D, T, N) ALLFOLD_UPDATE(D, T, N, _add) ALLFOLD_OLD_ATOMIC(D, T, N) \
     ALLFOLD_FETCHING(D, T, N, _atomic_compare_swap, T *dest, T cond, T value)   \
     ALLFOLD_FETCHING(D, T, N, _atomic_fetch_inc, T *dest)                       \
     D##_CTX(void, N, _atomic_inc, T *dest, int pe)
@@ -146,8 +146,7 @@
     ALLFOLD_DISTINCT_STANDARD(ALLFOLD_STANDARD, D) ALLFOLD_COMPLEX_TYPES(ALLFOLD_SUMS, D)         \
     ALLFOLD_DISTINCT_MASKED(ALLFOLD_MASKS, D) ALLFOLD_DISTINCT_AWAITED(ALLFOLD_WAITS, D)          \
     ALLFOLD_DISTINCT_ATOMIC(ALLFOLD_ATOMIC, D) ALLFOLD_FLOAT_TYPES(ALLFOLD_EXTENDED, D)           \
-    ALLFOLD_DISTINCT_BITWISE(ALLFOLD_BITWISE, D) ALLFOLD_OLD_INTEGER_TYPES(ALLFOLD_OLD_WAIT, D)   \
-    ALLFOLD_OLD_ATOMIC_TYPES(ALLFOLD_OLD_ATOMIC, D) ALLFOLD_OLD_EXTENDED_TYPES(ALLFOLD_OLD_EXTENDED, D)
+    ALLFOLD_DISTINCT_BITWISE(ALLFOLD_BITWISE, D) ALLFOLD_OLD_INTEGER_TYPES(ALLFOLD_OLD_WAIT, D)
 
 #define ALLFOLD_SHMEM_FUNCTIONS(D)                                                                \
     ALLFOLD_SHMEM_GENERIC_FUNCTIONS(D)                                                            \

@@ -113,15 +113,15 @@ void allfold_shmem_has_no_such_type(void);
 #define shmem_or_reduce(...) ALLFOLD_GENERIC_TEAM(ALLFOLD_DISTINCT_MASKED, _or_reduce, __VA_ARGS__)
 #define shmem_xor_reduce(...) ALLFOLD_GENERIC_TEAM(ALLFOLD_DISTINCT_MASKED, _xor_reduce, __VA_ARGS__)
 
-#define shmem_fetch(...) ALLFOLD_GENERIC(ALLFOLD_OLD_EXTENDED_TYPES, _fetch, __VA_ARGS__)
-#define shmem_set(...) ALLFOLD_GENERIC(ALLFOLD_OLD_EXTENDED_TYPES, _set, __VA_ARGS__)
-#define shmem_swap(...) ALLFOLD_GENERIC(ALLFOLD_OLD_EXTENDED_TYPES, _swap, __VA_ARGS__)
+#define shmem_fetch(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_EXTENDED, _fetch, __VA_ARGS__)
+#define shmem_set(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_EXTENDED, _set, __VA_ARGS__)
+#define shmem_swap(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_EXTENDED, _swap, __VA_ARGS__)
 
-#define shmem_cswap(...) ALLFOLD_GENERIC(ALLFOLD_OLD_ATOMIC_TYPES, _cswap, __VA_ARGS__)
-#define shmem_fadd(...) ALLFOLD_GENERIC(ALLFOLD_OLD_ATOMIC_TYPES, _fadd, __VA_ARGS__)
-#define shmem_add(...) ALLFOLD_GENERIC(ALLFOLD_OLD_ATOMIC_TYPES, _add, __VA_ARGS__)
-#define shmem_finc(...) ALLFOLD_GENERIC(ALLFOLD_OLD_ATOMIC_TYPES, _finc, __VA_ARGS__)
-#define shmem_inc(...) ALLFOLD_GENERIC(ALLFOLD_OLD_ATOMIC_TYPES, _inc, __VA_ARGS__)
+#define shmem_cswap(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_ATOMIC, _cswap, __VA_ARGS__)
+#define shmem_fadd(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_ATOMIC, _fadd, __VA_ARGS__)
+#define shmem_add(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_ATOMIC, _add, __VA_ARGS__)
+#define shmem_finc(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_ATOMIC, _finc, __VA_ARGS__)
+#define shmem_inc(...) ALLFOLD_GENERIC(ALLFOLD_DISTINCT_ATOMIC, _inc, __VA_ARGS__)
 
 #define shmem_wait(...) ALLFOLD_GENERIC(ALLFOLD_OLD_INTEGER_TYPES, _wait, __VA_ARGS__)
 

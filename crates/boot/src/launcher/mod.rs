@@ -9,6 +9,7 @@ use allfold_base::{Result, Settings, error};
 
 use crate::card::Card;
 use crate::{Applicant, Job, Patience, Regroup};
+pub use pmix::pmix_version;
 
 /// Holds the card from which the ranks of `allfold run` work out each other's doors.
 const LOCAL_JOB: &str = "ALLFOLD_JOB";

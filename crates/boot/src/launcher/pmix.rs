@@ -59,8 +59,28 @@ function_table! {
         fn PMIx_Commit() -> c_int;
         fn PMIx_Fence_nb(procs: *const Proc, proc_count: usize, info: *const c_void, count: usize, done: Callback, data: *mut c_void) -> c_int;
         fn PMIx_Get(owner: *const Proc, key: *const c_char, info: *const c_void, count: usize, value: *mut *mut Value) -> c_int;
+        fn PMIx_Get_version() -> *const c_char;
         fn PMIx_Error_string(status: c_int) -> *const c_char;
     }
+}
+
+fn load() -> Result<Api> {
+    let chosen = variable("ALLFOLD_PMIX");
+    let names = chosen.as_deref().map_or(LIBRARIES.to_vec(), |path| vec![path]);
+    // SAFETY: the table follows pmix.h.
+    unsafe { Api::load(&names) }.map_err(|cause| {
+        error!(
+            Unavailable,
+            "Open MPI's mpirun and `srun --mpi=pmix` need PMIx, but {cause}. Install libpmix2 (Debian) or pmix \
+             (RHEL), set ALLFOLD_PMIX to the library's path, or use `srun --mpi=pmi2`"
+        )
+    })
+}
+
+/// The version of the PMIx library that a job would use.
+pub fn pmix_version() -> Result<String> {
+    // SAFETY: it needs no server, and returns a static string.
+    load().map(|api| unsafe { CStr::from_ptr((api.PMIx_Get_version)()) }.to_string_lossy().into_owned())
 }
 
 static CLIENT: OnceLock<Result<Client>> = OnceLock::new();
@@ -77,17 +97,7 @@ impl Client {
     }
 
     fn open() -> Result<Self> {
-        let chosen = variable("ALLFOLD_PMIX");
-        let names = chosen.as_deref().map_or(LIBRARIES.to_vec(), |path| vec![path]);
-        // SAFETY: the table follows pmix.h.
-        let api = unsafe { Api::load(&names) }.map_err(|cause| {
-            error!(
-                Unavailable,
-                "the launcher speaks PMIx, but {cause}. Install libpmix2 (Debian) or pmix (RHEL), set \
-                 ALLFOLD_PMIX to the library's path, or use `srun --mpi=pmi2`"
-            )
-        })?;
-        let mut client = Self { api, own: Proc { namespace: [0; 256], rank: 0 }, size: 0 };
+        let mut client = Self { api: load()?, own: Proc { namespace: [0; 256], rank: 0 }, size: 0 };
         // SAFETY: `own` is writable, and the array of options is empty.
         let status = unsafe { (client.api.PMIx_Init)(&mut client.own, ptr::null(), 0) };
         client.check("PMIx_Init", status)?;
@@ -173,4 +183,22 @@ impl Store for Client {
             card
         })
     }
+}
+
+#[test]
+fn constants_and_layouts_are_those_of_the_header() {
+    allfold_testkit::assert_header(
+        "pmix",
+        "pmix.h",
+        [
+            format!("PMIX_RANK_WILDCARD == {RANK_WILDCARD}u && PMIX_GLOBAL == {SCOPE_GLOBAL}"),
+            format!("PMIX_STRING == {TYPE_STRING} && PMIX_UINT32 == {TYPE_UINT32}"),
+            format!("PMIX_OPERATION_SUCCEEDED == {OPERATION_SUCCEEDED}"),
+            format!("sizeof(pmix_proc_t) == {}", size_of::<Proc>()),
+            format!("offsetof(pmix_proc_t, rank) == {}", std::mem::offset_of!(Proc, rank)),
+            format!("sizeof(pmix_value_t) == {}", size_of::<Value>()),
+            format!("offsetof(pmix_value_t, data) == {}", std::mem::offset_of!(Value, data)),
+            "sizeof(pmix_scope_t) == 1 && sizeof(pmix_data_type_t) == 2".into(),
+        ],
+    );
 }

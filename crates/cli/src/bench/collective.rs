@@ -27,7 +27,7 @@ pub(crate) enum Collective {
 
 impl Collective {
     pub(crate) fn name(self) -> String {
-        self.to_possible_value().expect("none is hidden").get_name().to_owned()
+        crate::values::name_of(self)
     }
 
     pub(crate) fn reduces(self) -> bool {

@@ -1,5 +1,6 @@
 //! `allfold bench`: a sweep of sizes, in the terms of nccl-tests.
 
+pub(crate) mod access;
 pub(crate) mod collective;
 pub(crate) mod timing;
 
@@ -8,12 +9,16 @@ use std::time::Duration;
 
 use allfold_base::{DataType, ReduceOp, Result, ensure};
 use allfold_coll::Communicator;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use allfold_shmem::Heap;
+use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use crate::gpu::{self, OnGpu};
-use crate::values::bytes;
+use crate::report::{Report, Results, Table};
+use crate::values::{bytes, name_of};
 use crate::{output, ranks};
+use access::Access;
 use collective::{Case, Collective};
 use timing::Sample;
 
@@ -21,7 +26,7 @@ use timing::Sample;
 pub(crate) struct Arguments {
     /// What to time
     #[arg(value_name = "OP")]
-    operation: Collective,
+    operation: Operation,
     /// The first size: bytes in the largest buffer, with K, M or G for powers of 1024
     #[arg(long, default_value = "8", value_parser = bytes)]
     min: usize,
@@ -38,8 +43,33 @@ pub(crate) struct Arguments {
     #[arg(long, default_value = "sum", value_parser = named(ReduceOp::ALL, ReduceOp::name))]
     op: ReduceOp,
     #[command(flatten)]
+    report: Report,
+    #[command(flatten)]
     options: ranks::Options,
 }
+
+#[derive(Clone, Copy)]
+enum Operation {
+    Collective(Collective),
+    Access(Access),
+}
+
+impl ValueEnum for Operation {
+    fn value_variants<'a>() -> &'a [Self] {
+        let collectives = Collective::value_variants().iter().copied().map(Self::Collective);
+        Vec::leak(collectives.chain(Access::value_variants().iter().copied().map(Self::Access)).collect())
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::Collective(collective) => collective.to_possible_value(),
+            Self::Access(access) => access.to_possible_value(),
+        }
+    }
+}
+
+const BUDGET: Duration = Duration::from_millis(60);
+const HEADER: [&str; 6] = ["size (B)", "count", "time (µs)", "algbw (GB/s)", "busbw (GB/s)", "errors"];
 
 pub(crate) fn named<T: Copy + Send + Sync>(
     all: &'static [T],
@@ -53,70 +83,106 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     let Arguments { min, max, .. } = *arguments;
     ensure!(min <= max, InvalidArgument, "--min is {min}, which is above --max, {max}");
     arguments.op.check(arguments.data_type)?;
-    ranks::run(&arguments.options, 2, |world| sweep(world, arguments))
+    let (on_host, name) = (matches!(arguments.operation, Operation::Access(_)), name_of(arguments.operation));
+    let on_gpu = arguments.options.device.as_deref() == Some("gpu");
+    ensure!(
+        !(on_host && on_gpu),
+        InvalidArgument,
+        "{name} is timed on host memory only: leave out --device gpu"
+    );
+    let title = format!("bench {name}");
+    ranks::run(&arguments.options, 2, |world| {
+        arguments.report.around(world, &title, || bench(world, arguments))
+    })
 }
 
-fn sweep(world: &Communicator, arguments: &Arguments) -> Result<bool> {
-    let Arguments { operation, min, max, factor, data_type, op, ref options } = *arguments;
-    let needed = max.saturating_mul(2 * allfold_coll::raw::topology(world).local_size());
+fn bench(world: &Communicator, arguments: &Arguments) -> Result<Results> {
+    let Arguments { min, max, factor, data_type, op, .. } = *arguments;
+    let needed = max.saturating_mul(3 * allfold_coll::raw::topology(world).local_size());
     let usable = allfold_host::usable_memory();
     ensure!(
         needed as u64 <= usable,
         InvalidArgument,
         "--max needs {needed} bytes on this node, which has {usable}"
     );
-    let speaks = world.rank() == 0 && !options.json;
+    let next = |&size: &usize| size.max(1).checked_mul(factor.into());
+    let mut sizes: Vec<usize> =
+        std::iter::successors(Some(min), next).take_while(|&size| size <= max).collect();
     let mut place = crate::check::describe_job(world);
-    let on_gpu = gpu::choose(world)?.map(|gpu| OnGpu::new(world, gpu)).transpose()?;
-    if let Some(on_gpu) = &on_gpu {
-        on_gpu.check_room(max)?;
-        place += &format!("; {}", on_gpu.describe()?);
+    match arguments.operation {
+        Operation::Access(access) => {
+            sizes.truncate(if access == Access::Atomic { 1 } else { usize::MAX });
+            let (heap, data_type) =
+                (Heap::new(world)?, if access == Access::Atomic { DataType::U64 } else { DataType::U8 });
+            let samples = sizes.into_iter().map(|size| access.measure(world, &heap, size, BUDGET));
+            sweep(world, arguments, (data_type, None), &place, samples)
+        }
+        Operation::Collective(collective) => {
+            let on_gpu = gpu::choose(world)?.map(|gpu| OnGpu::new(world, gpu)).transpose()?;
+            if let Some(on_gpu) = &on_gpu {
+                on_gpu.check_room(max)?;
+                place += &format!("; {}", on_gpu.describe()?);
+            }
+            // Sizes that are too small to divide among the ranks all come to nothing.
+            let case = |&size: &usize| Case::new(world, collective, data_type, op, size);
+            let last = sizes[sizes.len() - 1];
+            sizes.retain(|size| case(size).bytes() > 0 || [0, last].contains(size));
+            sizes.dedup_by_key(|size| case(size).bytes());
+            let samples = sizes.iter().map(case).map(|case| match &on_gpu {
+                Some(on_gpu) => on_gpu.measure(&case, BUDGET),
+                None => case.measure_on_host(world, BUDGET),
+            });
+            sweep(world, arguments, (data_type, collective.reduces().then_some(op)), &place, samples)
+        }
     }
+}
+
+/// Takes the samples, and shows each as it comes.
+fn sweep(
+    world: &Communicator,
+    arguments: &Arguments,
+    (data_type, op): (DataType, Option<ReduceOp>),
+    place: &str,
+    samples: impl Iterator<Item = Result<Sample>>,
+) -> Result<Results> {
+    let (name, speaks) = (name_of(arguments.operation), world.rank() == 0 && !arguments.options.json);
+    let show = |cells: &[String]| {
+        if speaks {
+            output::say(cells.iter().map(|cell| format!("{cell:>14}")).collect::<String>());
+        }
+    };
     if speaks {
-        let op = if operation.reduces() { format!(", {op}") } else { String::new() };
-        output::say(format_args!("{} of {data_type}{op}: {place}", operation.name()));
-        output::say(line(
-            ["size (B)", "count", "time (µs)", "algbw (GB/s)", "busbw (GB/s)", "errors"].map(String::from),
+        output::say(format_args!(
+            "{name} of {data_type}{}: {place}",
+            op.map_or(String::new(), |op| format!(", {op}"))
         ));
     }
-    let next = |&size: &usize| size.max(1).checked_mul(factor.into());
-    let mut samples: Vec<Sample> = Vec::new();
-    for size in std::iter::successors(Some(min), next).take_while(|&size| size <= max) {
-        let case = Case::new(world, operation, data_type, op, size);
-        // Sizes that are too small to divide among the ranks all come to nothing.
-        if samples.last().is_some_and(|last| last.bytes == case.bytes())
-            || (case.bytes() == 0 && size > 0 && size < max && operation != Collective::Barrier)
-        {
-            continue;
-        }
-        let budget = Duration::from_millis(60);
-        let sample = match &on_gpu {
-            Some(on_gpu) => on_gpu.measure(&case, budget)?,
-            None => case.measure_on_host(world, budget)?,
-        };
-        if speaks {
-            let Sample { bytes, count, seconds, algbw, busbw, errors } = sample;
-            let [time, algbw, busbw] = [seconds * 1e6, algbw, busbw].map(|value| format!("{value:.2}"));
-            output::say(line([bytes.to_string(), count.to_string(), time, algbw, busbw, errors.to_string()]));
-        }
-        samples.push(sample);
-    }
+    show(&HEADER.map(String::from));
+    let cells = |&Sample { bytes, count, seconds, algbw, busbw, errors }: &Sample| {
+        let [algbw, busbw] = [algbw, busbw].map(|value| format!("{value:.2}"));
+        vec![
+            bytes.to_string(),
+            count.to_string(),
+            format!("{:.3}", seconds * 1e6),
+            algbw,
+            busbw,
+            errors.to_string(),
+        ]
+    };
+    let samples =
+        samples.map(|sample| sample.inspect(|sample| show(&cells(sample)))).collect::<Result<Vec<_>>>()?;
     let passed = samples.iter().all(|sample| sample.errors == 0);
-    if world.rank() == 0 && options.json {
+    if world.rank() == 0 && arguments.options.json {
         output::document(&json!({
             "passed": passed,
-            "operation": operation.name(),
+            "operation": name,
             "type": data_type.name(),
-            "op": operation.reduces().then_some(op.name()),
+            "op": op.map(ReduceOp::name),
             "ranks": world.size(),
             "job": place,
             "samples": samples,
         }));
     }
-    Ok(passed)
-}
-
-/// Rows appear as they are measured, so their widths are fixed.
-fn line(cells: [String; 6]) -> String {
-    cells.map(|cell| format!("{cell:>14}")).concat()
+    let table = Table { header: HEADER.into(), rows: samples.iter().map(cells).collect(), words: 0 };
+    Ok(Results { passed, table, curves: vec![(name, samples)] })
 }

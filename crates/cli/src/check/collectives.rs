@@ -7,12 +7,9 @@ use allfold_coll::Communicator;
 use clap::ValueEnum;
 use serde_json::json;
 
-use super::Row;
+use super::{BUDGET, Row};
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
-use crate::output::size;
-
-const BUDGET: Duration = Duration::from_millis(40);
 
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
     let row = |&collective| timed(world, collective, |case, budget| case.measure_on_host(world, budget));
@@ -29,17 +26,9 @@ pub(super) fn timed(
 ) -> Result<Row> {
     let case = |bytes| Case::new(world, collective, DataType::F64, ReduceOp::Sum, bytes);
     let short = Some(case(8)).filter(|case| case.count > 0).unwrap_or_else(|| case(8 * world.size()));
-    let short = measure(&short, BUDGET)?;
-    let mut summary = format!("{:7.2} µs", short.seconds * 1e6);
-    let mut samples = vec![short];
-    if collective != Collective::Barrier {
-        let bytes = (8 << 20).max(8 * world.size());
-        let long = measure(&case(bytes), BUDGET)?;
-        summary += &format!(" at {:<6} {:6.2} GB/s at {}", size(short.bytes) + ",", long.algbw, size(bytes));
-        samples.push(long);
-    }
-    let passed = samples.iter().all(|sample| sample.errors == 0);
-    Ok(Row { name: collective.name(), summary, passed, figures: json!(samples) })
+    let long = (collective != Collective::Barrier).then(|| case((8 << 20).max(8 * world.size())));
+    let samples = [short].into_iter().chain(long).map(|case| measure(&case, BUDGET));
+    Ok(Row::of_samples(collective.name(), samples.collect::<Result<_>>()?))
 }
 
 pub(super) fn every_type(world: &Communicator, verify: impl Fn(&Case) -> Result<usize>) -> Result<Row> {

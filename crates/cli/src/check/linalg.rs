@@ -39,7 +39,7 @@ fn outliers(rates: &[f64]) -> (f64, Vec<usize>) {
 }
 
 /// All ranks multiply matrices of their own at once. Also returns the GFLOP/s of the whole job.
-fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(Row, f64)> {
+pub(crate) fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(Row, f64)> {
     let (own, backend) = with_backend!(equipment.processor(world), |backend| {
         world.barrier()?;
         let rates =

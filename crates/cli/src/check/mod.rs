@@ -1,25 +1,33 @@
 //! `allfold check`: every layer, verified and timed.
 
+mod access;
 mod collectives;
 mod gpu;
-mod linalg;
+pub(crate) mod linalg;
+pub(crate) mod links;
 
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use allfold_base::Result;
 use allfold_coll::{Communicator, raw};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::bench::timing;
+use crate::bench::timing::{self, Sample};
+use crate::report::{Report, Results, Table};
 use crate::{output, ranks};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
+    report: Report,
+    #[command(flatten)]
     options: ranks::Options,
 }
+
+/// About how long one operation is timed at one size.
+const BUDGET: Duration = Duration::from_millis(40);
 
 /// One line of the table. Rank 0's words are shown, and the row passes if it does on every rank.
 #[derive(Serialize)]
@@ -32,12 +40,31 @@ pub(crate) struct Row {
     pub figures: Value,
 }
 
+impl Row {
+    /// The latency of the first sample, and the bandwidth of the second if there is one.
+    fn of_samples(name: String, samples: Vec<Sample>) -> Self {
+        let mut summary = format!("{:7.2} µs", samples[0].seconds * 1e6);
+        if let [short, long] = &samples[..] {
+            let [small, large] = [short.bytes, long.bytes].map(output::size);
+            summary += &format!(" at {:<6} {:6.2} GB/s at {large}", small + ",", long.algbw);
+        }
+        Self {
+            name,
+            summary,
+            passed: samples.iter().all(|sample| sample.errors == 0),
+            figures: json!(samples),
+        }
+    }
+}
+
 /// Every rank runs each of these in turn, and gets as many rows as the others.
 type Section = fn(&Communicator) -> Result<Vec<Row>>;
-const SECTIONS: &[Section] = &[collectives::rows, gpu::rows, linalg::rows];
+const SECTIONS: &[Section] = &[collectives::rows, access::rows, links::rows, gpu::rows, linalg::rows];
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
-    ranks::run(&arguments.options, ranks::one_a_core(8), |world| check(world, arguments))
+    ranks::run(&arguments.options, ranks::one_a_core(8), |world| {
+        arguments.report.around(world, "check", || check(world, arguments))
+    })
 }
 
 /// "4 ranks on 2 nodes, over shared memory and UCX (tcp)".
@@ -47,7 +74,7 @@ pub(crate) fn describe_job(world: &Communicator) -> String {
     format!("{} on {nodes}, over {}", plural(world.size(), "rank"), raw::engine(world).transports())
 }
 
-fn check(world: &Communicator, arguments: &Arguments) -> Result<bool> {
+fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
     let (start, job, mut rows) = (Instant::now(), describe_job(world), Vec::new());
     for section in SECTIONS {
         for row in section(world)? {
@@ -55,6 +82,9 @@ fn check(world: &Communicator, arguments: &Arguments) -> Result<bool> {
         }
     }
     let (failed, seconds) = (rows.iter().filter(|row| !row.passed).count(), start.elapsed().as_secs_f64());
+    let verdict = |passed| if passed { "ok" } else { "FAILED" }.to_owned();
+    let cells = rows.iter().map(|row| vec![row.name.clone(), verdict(row.passed), row.summary.clone()]);
+    let table = Table { header: vec!["check", "result", "speed"], rows: cells.collect(), words: 3 };
     if world.rank() == 0 && arguments.options.json {
         output::document(&json!({
             "passed": failed == 0,
@@ -65,14 +95,12 @@ fn check(world: &Communicator, arguments: &Arguments) -> Result<bool> {
             "rows": rows,
         }));
     } else if world.rank() == 0 {
-        let verdict = |passed| if passed { "ok" } else { "FAILED" }.to_owned();
-        let cells = rows.iter().map(|row| vec![row.name.clone(), verdict(row.passed), row.summary.clone()]);
         output::say(format_args!("allfold {}: {job}\n", env!("CARGO_PKG_VERSION")));
-        output::say(output::table(&["check", "result", "speed"], cells, 3));
+        output::say(output::table(&table.header, table.rows.clone(), table.words));
         match failed {
             0 => output::say(format_args!("\nAll {} checks passed in {seconds:.1} s.", rows.len())),
             _ => output::say(format_args!("\n{failed} of {} checks FAILED.", rows.len())),
         }
     }
-    Ok(failed == 0)
+    Ok(Results { passed: failed == 0, table, curves: Vec::new() })
 }

@@ -15,6 +15,7 @@ use allfold_linalg::{Equipment, agree};
 use clap::Parser;
 use serde_json::{Value, json};
 
+use crate::report::{Report, Results, Table};
 use crate::{output, ranks, values};
 use journal::Journal;
 
@@ -48,6 +49,8 @@ pub(crate) struct Arguments {
     /// Fails a job, or with --each-node a node, whose best run is slower
     #[arg(long, value_name = "GFLOP/S", value_parser = rate)]
     min_gflops: Option<f64>,
+    #[command(flatten)]
+    report: Report,
     #[command(flatten)]
     options: ranks::Options,
 }
@@ -102,7 +105,8 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     }
     ranks::run(options, ranks, |world| {
         let file = source::share(world, arguments.file.as_deref())?;
-        if arguments.each_node { nodes::rank(world, arguments, file) } else { solve(world, arguments, file) }
+        let run = if arguments.each_node { nodes::rank } else { solve };
+        arguments.report.around(world, "hpl", || run(world, arguments, file))
     })
 }
 
@@ -146,7 +150,7 @@ fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
     Ok(None)
 }
 
-fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<bool> {
+fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<Results> {
     let equipment = Equipment::choose(world)?;
     let room = Room::of_node(world, &equipment)?;
     let input = arguments.wishes().settle(file, &room)?;
@@ -156,13 +160,34 @@ fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Re
     let right = sweep(world, &equipment, &input, &mut |event| {
         journal.as_mut().map_or(Ok(()), |journal| journal.note(event))
     })?;
-    let Some(journal) = journal else { return Ok(right) };
+    let Some(journal) = journal else { return Ok(results(right, &[])) };
     let runs = journal.close()?;
     let passed = right && is_fast_enough(arguments, "the job", &runs);
     if arguments.options.json {
         output::document(&json!({ "passed": passed, "runs": runs }));
     }
-    Ok(passed)
+    Ok(results(passed, &runs))
+}
+
+/// The runs, for a report.
+fn results(passed: bool, runs: &[Value]) -> Results {
+    let row = |run: &Value| {
+        let verdict = if run["passed"] == true { "PASSED" } else { "FAILED" };
+        let words =
+            [run["host"].as_str().unwrap_or("all"), verdict, run["variant"].as_str().unwrap_or_default()];
+        let figure = |(key, places): (&str, usize)| {
+            run[key].as_f64().map_or("-".into(), |value| format!("{value:.places$}"))
+        };
+        let figures =
+            [("n", 0), ("nb", 0), ("p", 0), ("q", 0), ("seconds", 2), ("gflops", 1), ("residual", 4)];
+        words.map(String::from).into_iter().chain(figures.map(figure)).collect()
+    };
+    let header = vec!["nodes", "result", "variant", "N", "NB", "P", "Q", "seconds", "GFLOP/s", "residual"];
+    Results {
+        passed,
+        table: Table { header, rows: runs.iter().map(row).collect(), words: 3 },
+        curves: Vec::new(),
+    }
 }
 
 /// The highest score among runs.

@@ -8,10 +8,11 @@ use allfold_linalg::{Equipment, agree};
 use serde_json::{Value, json};
 
 use super::journal::{advise, record};
-use super::{Arguments, best, is_fast_enough};
+use super::{Arguments, best, is_fast_enough, results};
 use crate::output;
+use crate::report::Results;
 
-pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<bool> {
+pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<Results> {
     let (topology, equipment) = (raw::topology(world), Equipment::choose(world)?);
     let node = world.split(Some(topology.node_of(world.rank()) as u32), 0)?.expect("every rank has a colour");
     let room = agree(world, Room::of_node(&node, &equipment))?;
@@ -40,7 +41,7 @@ pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Inp
     wait_quietly(world)?;
     let all = raw::group(world).all_gather(Value::from(runs).to_string().into())?;
     if world.rank() != 0 {
-        return Ok(true);
+        return Ok(results(true, &[]));
     }
     let runs = all.iter().map(|text| serde_json::from_slice::<Vec<Value>>(text).unwrap_or_default());
     let mut nodes: Vec<_> = runs.enumerate().map(|(rank, runs)| (topology.host_of(rank), runs)).collect();
@@ -49,8 +50,8 @@ pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Inp
     Ok(report(arguments, &nodes))
 }
 
-/// Prints the ranking, and returns whether every node passed.
-fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> bool {
+/// Prints the ranking. It passes if every node has.
+fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Results {
     let verdict = |(host, runs): &(&str, Vec<Value>)| match is_fast_enough(arguments, host, runs) {
         _ if runs.iter().any(|run| run["passed"] == false) => "FAILED",
         true => "PASSED",
@@ -58,17 +59,18 @@ fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> bool {
     };
     let verdicts: Vec<&str> = nodes.iter().map(verdict).collect();
     let (passed, judged) = (verdicts.iter().all(|&verdict| verdict == "PASSED"), nodes.iter().zip(&verdicts));
+    let runs = nodes.iter().flat_map(|(host, runs)| {
+        runs.iter().cloned().map(move |mut run| {
+            run["host"] = json!(host);
+            run
+        })
+    });
+    let runs: Vec<Value> = runs.collect();
     if arguments.options.json {
         let node = |((host, runs), &verdict): (&(&str, Vec<Value>), &&str)| json!({ "host": host, "gflops": best(runs), "passed": verdict == "PASSED" });
-        let runs = nodes.iter().flat_map(|(host, runs)| {
-            runs.iter().cloned().map(move |mut run| {
-                run["host"] = json!(host);
-                run
-            })
-        });
-        let (nodes, runs): (Value, Value) = (judged.map(node).collect(), runs.collect());
+        let nodes: Value = judged.map(node).collect();
         output::document(&json!({ "passed": passed, "nodes": nodes, "runs": runs }));
-        return passed;
+        return results(passed, &runs);
     }
     let rows = judged.map(|((host, runs), verdict)| {
         let gflops = best(runs);
@@ -84,5 +86,5 @@ fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> bool {
         [host.to_string(), verdict.to_string()].into_iter().chain(figures).collect()
     });
     output::say(output::table(&["node", "result", "N", "NB", "grid", "GFLOP/s", "of the best"], rows, 2));
-    passed
+    results(passed, &runs)
 }

@@ -23,7 +23,7 @@ use rustix::time::{
 use crate::{Access, Arrival, Label, Mapping, Node, Standing, Target};
 use network::{Limits, Network};
 use post::Post;
-pub use ucx::{rdma_ports, ucx_version};
+pub use ucx::{rdma_ports, ucx_offers};
 use wire::{ACCESSES, Header, Kind};
 
 const TCP: Limits = Limits { eager: 60 << 10, shortest_offer: 256 << 10 };

@@ -120,6 +120,7 @@ function_table! {
         fn ucp_config_modify(config: Handle, name: *const c_char, value: *const c_char) -> Status;
         fn ucp_config_release(config: Handle);
         fn ucp_init_version(major: c_uint, minor: c_uint, params: &Params, config: Handle, context: &mut Handle) -> Status;
+        fn ucp_context_print_info(context: Handle, stream: *mut libc::FILE);
         fn ucp_worker_create(context: Handle, params: &WorkerParams, worker: &mut Handle) -> Status;
         fn ucp_worker_destroy(worker: Handle);
         fn ucp_worker_get_address(worker: Handle, address: &mut *mut u8, len: &mut usize) -> Status;

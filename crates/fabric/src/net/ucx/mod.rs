@@ -2,24 +2,21 @@
 
 mod api;
 mod context;
+mod report;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::ffi::{CStr, c_int};
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::slice::from_raw_parts;
 
-use allfold_base::{Result, ensure, error};
+use allfold_base::{Result, ensure};
 
 use super::network::{Body, Event, Network, Offer, Transfer};
 use api::*;
 pub use context::rdma_ports;
-
-/// The version of the UCX that a job on several nodes would use.
-pub fn ucx_version() -> Result<String> {
-    Api::get().map(|api| api.version().map(|number| number.to_string()).join("."))
-}
+pub use report::ucx_offers;
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
@@ -145,27 +142,6 @@ impl Ucx {
         self.under_way += 1;
         Ok(Some(Transfer(request as usize)))
     }
-
-    /// What UCX says about an endpoint.
-    fn report(&self, endpoint: Handle) -> Result<String> {
-        let mut text = vec![0u8; 1 << 16];
-        // SAFETY: the stream writes into all of `text` but its last zero, and is closed before that is read.
-        unsafe {
-            let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
-            ensure!(!stream.is_null(), OutOfMemory, "cannot open a stream in memory");
-            (self.api.ucp_ep_print_info)(endpoint, stream);
-            libc::fclose(stream);
-        }
-        let text = CStr::from_bytes_until_nul(&text).map_err(|cause| error!(Internal, "{cause}"))?;
-        Ok(text.to_string_lossy().into_owned())
-    }
-}
-
-/// The "tcp/eth0" in each line like `#  lane[0]:  1:tcp/eth0.0 md[1] -> md[1]/tcp am am_bw#0`.
-fn transports(report: &str) -> Vec<String> {
-    let lanes = report.lines().filter_map(|line| line.split_once("lane[")?.1.split_whitespace().nth(1));
-    let names = lanes.filter_map(|lane| Some(lane.split_once(':')?.1.rsplit_once('.')?.0.to_owned()));
-    names.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 impl Network for Ucx {
@@ -176,7 +152,7 @@ impl Network for Ucx {
     fn introduce(&mut self, addresses: Vec<Vec<u8>>, sample: usize) -> Result<Vec<String>> {
         self.addresses = addresses;
         let endpoint = self.endpoint(sample)?;
-        Ok(transports(&self.report(endpoint)?))
+        report::lanes(self.api, endpoint)
     }
 
     unsafe fn send(
@@ -305,14 +281,4 @@ unsafe extern "C" fn on_fetched(request: Handle, status: Status, _len: usize, sh
 unsafe extern "C" fn on_error(shared: Handle, endpoint: Handle, _status: Status) {
     // SAFETY: `shared` is what we passed.
     unsafe { &*shared.cast::<Shared>() }.broken.borrow_mut().push(endpoint);
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn transports_are_read_from_an_endpoint_report() {
-        let report = "#  peer: a\n#  lane[0]:  3:rc_mlx5/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[255] am am_bw#0\n\
-                      #  lane[1]:  1:tcp/eth0.7.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0\n";
-        assert_eq!(super::transports(report), ["rc_mlx5/mlx5_0:1", "tcp/eth0.7"]);
-    }
 }
