@@ -163,6 +163,11 @@ impl<V> Spread<V> {
         Self { blocks: blocks.collect(), layout }
     }
 
+    /// The numbers of rows and columns of the whole matrix.
+    pub fn shape(&self) -> [usize; 2] {
+        self.layout.shape()
+    }
+
     fn cut<W>(
         self,
         ranges: [Range<usize>; 2],

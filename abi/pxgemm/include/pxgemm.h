@@ -1,0 +1,93 @@
+/* allfold's libpxgemm: ScaLAPACK's p?gemm, p?tran and p?gemr2d, and COSMA's C interface.
+ *
+ * The routines take ScaLAPACK's arguments, and every process of the grid calls them. Each also has the
+ * names in capitals, without the underscore, and with a prefix: cosma_ for p?gemm, costa_ for the others.
+ * A complex number is two reals, the real part first. The output must not overlap an input.
+ *
+ * Integers are as wide as those of the program's BLACS. Define PXGEMM_INT if that is not `int`.
+ * Include <mpi.h> first for ?multiply_using_layout. */
+#ifndef PXGEMM_H
+#define PXGEMM_H
+
+#ifndef PXGEMM_INT
+#define PXGEMM_INT int
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A matrix, the row and the column at which its submatrix starts, and its descriptor. */
+#define PXGEMM_MATRIX(T) T*, const PXGEMM_INT*, const PXGEMM_INT*, const PXGEMM_INT*
+
+/* C = alpha op(A) op(B) + beta C. With beta = 0, C is not read. */
+#define PXGEMM_GEMM(name, T)                                                                          \
+    void name(const char* transa, const char* transb, const PXGEMM_INT* m, const PXGEMM_INT* n,       \
+              const PXGEMM_INT* k, const T* alpha, PXGEMM_MATRIX(const T), PXGEMM_MATRIX(const T),    \
+              const T* beta, PXGEMM_MATRIX(T));
+
+/* C = alpha op(A) + beta C, where C is m x n. */
+#define PXGEMM_TRAN(name, T)                                                                          \
+    void name(const PXGEMM_INT* m, const PXGEMM_INT* n, const T* alpha, PXGEMM_MATRIX(const T),       \
+              const T* beta, PXGEMM_MATRIX(T));
+
+/* B = A. Every process of the grid of `context` calls it; one outside a matrix's grid gives -1 as that
+ * descriptor's context. */
+#define PXGEMM_GEMR2D(name, T)                                                                        \
+    void name(const PXGEMM_INT* m, const PXGEMM_INT* n, PXGEMM_MATRIX(const T), PXGEMM_MATRIX(T),     \
+              const PXGEMM_INT* context);
+
+#define PXGEMM_NAMES(KIND, T, prefix, PREFIX, name, NAME)                                             \
+    KIND(name, T) KIND(name##_, T) KIND(NAME, T) KIND(NAME##_, T)                                     \
+    KIND(prefix##name, T) KIND(prefix##name##_, T) KIND(PREFIX##NAME, T) KIND(PREFIX##NAME##_, T)
+
+PXGEMM_NAMES(PXGEMM_GEMM, float, cosma_, COSMA_, psgemm, PSGEMM)
+PXGEMM_NAMES(PXGEMM_GEMM, double, cosma_, COSMA_, pdgemm, PDGEMM)
+PXGEMM_NAMES(PXGEMM_GEMM, float, cosma_, COSMA_, pcgemm, PCGEMM)
+PXGEMM_NAMES(PXGEMM_GEMM, double, cosma_, COSMA_, pzgemm, PZGEMM)
+PXGEMM_NAMES(PXGEMM_TRAN, float, costa_, COSTA_, pstran, PSTRAN)
+PXGEMM_NAMES(PXGEMM_TRAN, double, costa_, COSTA_, pdtran, PDTRAN)
+PXGEMM_NAMES(PXGEMM_TRAN, float, costa_, COSTA_, pctranu, PCTRANU)
+PXGEMM_NAMES(PXGEMM_TRAN, double, costa_, COSTA_, pztranu, PZTRANU)
+PXGEMM_NAMES(PXGEMM_TRAN, float, costa_, COSTA_, pctranc, PCTRANC)
+PXGEMM_NAMES(PXGEMM_TRAN, double, costa_, COSTA_, pztranc, PZTRANC)
+PXGEMM_NAMES(PXGEMM_GEMR2D, PXGEMM_INT, costa_, COSTA_, pigemr2d, PIGEMR2D)
+PXGEMM_NAMES(PXGEMM_GEMR2D, float, costa_, COSTA_, psgemr2d, PSGEMR2D)
+PXGEMM_NAMES(PXGEMM_GEMR2D, double, costa_, COSTA_, pdgemr2d, PDGEMR2D)
+PXGEMM_NAMES(PXGEMM_GEMR2D, float, costa_, COSTA_, pcgemr2d, PCGEMR2D)
+PXGEMM_NAMES(PXGEMM_GEMR2D, double, costa_, COSTA_, pzgemr2d, PZGEMR2D)
+
+#ifdef MPI_VERSION
+
+/* A block that this rank owns: column-major, and at this place in the grid of blocks. */
+struct block {
+    void* data;
+    int ld, row, col;
+};
+
+/* Block (i, j) has the rows from rowsplit[i] up to rowsplit[i + 1], likewise its columns, and belongs to
+ * the rank owners[i * colblocks + j]. */
+struct layout {
+    int rowblocks, colblocks;
+    const int *rowsplit, *colsplit, *owners;
+    int nlocalblocks;
+    struct block* localblocks;
+};
+
+/* C = alpha op(A) op(B) + beta C. Every rank of `comm` calls it. */
+#define PXGEMM_MULTIPLY(name, T)                                                                      \
+    void name(MPI_Comm comm, const char* transa, const char* transb, const T* alpha,                  \
+              const struct layout* a, const struct layout* b, const T* beta, const struct layout* c);
+
+PXGEMM_MULTIPLY(smultiply_using_layout, float)
+PXGEMM_MULTIPLY(dmultiply_using_layout, double)
+PXGEMM_MULTIPLY(cmultiply_using_layout, float)
+PXGEMM_MULTIPLY(zmultiply_using_layout, double)
+
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,95 @@
+//! Finding the application's own BLACS, BLAS, MPI and ScaLAPACK. None is ever loaded from here.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::io::Write;
+
+use allfold_linalg::{FortranGemm, Vendor};
+
+const LINKED: [&CStr; 9] = [
+    c"Cblacs_gridinfo",
+    c"Cdgsum2d",
+    c"Cblacs_abort",
+    c"sgemm_",
+    c"dgemm_",
+    c"cgemm_",
+    c"zgemm_",
+    c"PB_Cwarn",
+    c"PB_Cabort",
+];
+
+unsafe extern "C" {
+    /// Their addresses, or 0: see `references.c`.
+    safe static allfold_references: [usize; LINKED.len()];
+}
+
+/// The program, and then each library that it has loaded.
+fn objects() -> Vec<CString> {
+    unsafe extern "C" fn list(object: *mut libc::dl_phdr_info, _: usize, names: *mut c_void) -> c_int {
+        // SAFETY: the loader describes an object, and `names` is the vector below.
+        unsafe { (*names.cast::<Vec<CString>>()).push(CStr::from_ptr((*object).dlpi_name).into()) };
+        0
+    }
+    let mut names = Vec::<CString>::new();
+    // SAFETY: the callback expects this vector.
+    unsafe { libc::dl_iterate_phdr(Some(list), (&raw mut names).cast()) };
+    names
+}
+
+/// The start of the object that holds `address`.
+fn home(address: usize) -> usize {
+    // SAFETY: the struct is plain data, which `dladdr` fills or leaves alone.
+    unsafe {
+        let mut object: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(address as *const c_void, &mut object);
+        object.dli_fbase as usize
+    }
+}
+
+/// The address of `name` in one of the loaded objects that `accept` takes. An interpreter keeps its
+/// modules' libraries out of the global scope, so each object is asked.
+fn search(name: &CStr, accept: impl Fn(usize) -> bool) -> Option<usize> {
+    objects().iter().find_map(|path| {
+        // SAFETY: this loads nothing. The handle stays open if it is of use, and so does the object.
+        unsafe {
+            let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
+            let found = Some(libc::dlsym(handle, name.as_ptr()) as usize).filter(|&found| found != 0 && accept(found));
+            found.or_else(|| (libc::dlclose(handle), None).1)
+        }
+    })
+}
+
+/// The application's `name`.
+///
+/// # Safety
+/// `F` must be the type of its address.
+pub(crate) unsafe fn find<F>(name: &CStr) -> Option<F> {
+    let linked = LINKED.iter().zip(allfold_references).find(|&(&known, address)| known == name && address != 0);
+    let address = linked.map(|(_, address)| address).or_else(|| search(name, |_| true))?;
+    // SAFETY: the caller's promise.
+    Some(unsafe { std::mem::transmute_copy(&address) })
+}
+
+/// ScaLAPACK's routine `name`, which ours hides. A static link leaves it out.
+pub(crate) fn hidden(name: &str) -> Option<usize> {
+    search(&CString::new(name).ok()?, |found| home(found) != home(home as *const () as usize))
+}
+
+/// The BLAS that the application calls.
+pub(crate) fn blas() -> Option<Vendor> {
+    // SAFETY: these are the four products.
+    unsafe {
+        let [s, d, c, z] = [c"sgemm_", c"dgemm_", c"cgemm_", c"zgemm_"].map(|name| find::<FortranGemm>(name));
+        Some(Vendor::of_application([s?, d?, c?, z?]))
+    }
+}
+
+/// Writes a line to stderr in one piece, so that the lines of several ranks stay apart.
+pub(crate) fn say(text: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("allfold: {text}\n").as_bytes());
+}
+
+/// These routines cannot return an error.
+pub(crate) fn stop(routine: &str, cause: impl std::fmt::Display) -> ! {
+    say(format_args!("{routine}: {cause}"));
+    std::process::exit(1)
+}

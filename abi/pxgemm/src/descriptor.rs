@@ -1,0 +1,151 @@
+//! ScaLAPACK's array descriptors: checking them as PBLAS does, and turning them into layouts.
+
+use allfold_linalg::{Cyclic, Layout, Scalar, Spread, View, ViewMut};
+
+use crate::Address;
+use crate::blacs::{Blacs, Grid, Integers};
+
+/// The entries of a descriptor of type 2, by whose numbers PBLAS reports those of type 1 too.
+const ENTRIES: [&str; 11] = ["DTYPE", "CTXT", "M", "N", "IMB", "INB", "MB", "NB", "RSRC", "CSRC", "LLD"];
+const TYPE: usize = 0;
+const CONTEXT: usize = 1;
+/// These are for the rows, and the next entry is for the columns.
+const LEN: usize = 2;
+const FIRST: usize = 4;
+const BLOCK: usize = 6;
+const SOURCE: usize = 8;
+const STRIDE: usize = 10;
+
+/// The first bad argument of a call. Its position is a hundred times its number, plus that of the entry
+/// if it is a descriptor.
+#[derive(Default)]
+pub(crate) struct Verdict(Option<(i64, String)>);
+
+impl Verdict {
+    pub(crate) fn require(&mut self, holds: bool, position: i64, why: impl FnOnce() -> String) {
+        if !holds && self.0.as_ref().is_none_or(|first| position < first.0) {
+            self.0 = Some((position, why()));
+        }
+    }
+
+    /// The number that PBLAS gives the argument, and what is wrong with it.
+    pub(crate) fn fault(self) -> Option<(i64, String)> {
+        self.0.map(|(position, why)| (if position % 100 == 0 { position / 100 } else { position }, why))
+    }
+}
+
+/// A size that a call gives, with the number of its argument.
+pub(crate) type Size = (i64, i64);
+
+/// The arguments that stand for one matrix.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<T> {
+    pub data: *mut T,
+    pub described: Described,
+}
+
+/// The row and column at which a submatrix starts, from 1, and the descriptor's entries.
+#[derive(Clone, Copy)]
+pub(crate) struct Described {
+    pub start: [i64; 2],
+    pub entries: [i64; ENTRIES.len()],
+}
+
+impl Described {
+    /// `p?gemr2d` has never looked at the type.
+    pub(crate) fn of_any_type(mut self) -> Self {
+        self.entries[TYPE] = 2;
+        self
+    }
+
+    pub(crate) fn context(&self) -> i64 {
+        self.entries[CONTEXT]
+    }
+
+    /// Checks the submatrix `name` of `sizes`, whose descriptor is argument number `argument`.
+    pub(crate) fn check(&self, verdict: &mut Verdict, grid: &Grid, name: char, sizes: [Size; 2], argument: i64) {
+        let (entries, empty) = (self.entries, sizes.iter().any(|size| size.0 == 0));
+        let require = |verdict: &mut Verdict, entry: usize, holds: bool, must: &dyn std::fmt::Display| {
+            let why = || format!("DESC{name}[{}_] is {}, but must be {must}", ENTRIES[entry], entries[entry]);
+            verdict.require(holds, 100 * argument + 1 + entry as i64, why);
+        };
+        let of_start = |side: usize| (100 * (argument - 2 + side as i64), ['I', 'J'][side], ["rows", "columns"][side]);
+        for (side, (size, number)) in sizes.into_iter().enumerate() {
+            let ((position, letter, what), start) = (of_start(side), self.start[side]);
+            verdict.require(size >= 0, 100 * number, || format!("sub({name}) cannot have {size} {what}"));
+            verdict.require(start >= 1, position, || format!("{letter}{name} is {start}, but must be at least 1"));
+        }
+        let (known, ours) = (matches!(entries[TYPE], 1 | 2), self.context() == grid.context);
+        require(verdict, TYPE, known, &"1 or 2");
+        require(verdict, CONTEXT, ours, &"that of the other operands");
+        if !known || !ours {
+            return;
+        }
+        for (side, (size, _)) in sizes.into_iter().enumerate() {
+            let ((position, letter, what), start, len) = (of_start(side), self.start[side], entries[LEN + side]);
+            require(verdict, LEN + side, len >= i64::from(!empty), &format_args!("at least {}", u8::from(!empty)));
+            [FIRST, BLOCK].into_iter().for_each(|entry| require(verdict, entry + side, entries[entry + side] >= 1, &"at least 1"));
+            let last = grid.shape[side] as i64 - 1;
+            require(verdict, SOURCE + side, (-1..=last).contains(&entries[SOURCE + side]), &format_args!("from -1 to {last}"));
+            let inside = empty || entries[LEN].min(entries[LEN + 1]) < 1 || start.saturating_add(size) <= len.saturating_add(1);
+            verdict.require(inside, position, || format!("{size} {what} from {letter}{name} = {start} do not lie within {len}"));
+        }
+        let mut least = 1;
+        if !empty && verdict.0.is_none() {
+            let [rows, cols] = [0, 1].map(|side| {
+                let axis = self.axis(side, grid.shape);
+                axis.below(grid.here[side] % axis.classes, axis.len)
+            });
+            least = if cols == 0 { 1 } else { rows.max(1) as i64 };
+        }
+        require(verdict, STRIDE, entries[STRIDE] >= least, &format_args!("at least {least}"));
+    }
+
+    /// The whole matrix's rows or columns. A source of -1 gives every process all of them.
+    fn axis(&self, side: usize, grid: [usize; 2]) -> Cyclic {
+        let [len, first, block] = [LEN, FIRST, BLOCK].map(|entry| self.entries[entry + side] as usize);
+        let (classes, source) = usize::try_from(self.entries[SOURCE + side]).map_or((1, 0), |source| (grid[side], source));
+        Cyclic { len, first, block, classes, source }
+    }
+}
+
+impl<T> Matrix<T> {
+    /// # Safety
+    /// `descriptor` must have the entries of its type.
+    pub(crate) unsafe fn read(blacs: &Blacs, data: Address, start: [i64; 2], descriptor: Integers) -> Self {
+        // SAFETY: the caller's promise.
+        let entry = |index| unsafe { blacs.read(descriptor, index) };
+        let places = if entry(TYPE) == 2 { [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10] } else { [0, 1, 2, 3, 4, 5, 4, 5, 6, 7, 8] };
+        Self { data: data.cast(), described: Described { start, entries: places.map(entry) } }
+    }
+}
+
+impl<T: Scalar> Matrix<T> {
+    /// The submatrix of `shape` as `rank` has it, given who is where in its grid.
+    fn spread<V>(&self, shape: [usize; 2], (grid, rank): Placing<'_>, view: impl Fn(*mut T, usize, usize, usize) -> V) -> Spread<V> {
+        let axes = [0, 1].map(|side| self.described.axis(side, grid.0));
+        let (start, stride) = (self.described.start.map(|start| start as usize - 1), self.described.entries[STRIDE] as usize);
+        let parts = [0, 1].map(|side| axes[side].part(start[side]..start[side] + shape[side]));
+        Spread::new(Layout::cyclic(parts, grid.0, grid.1), rank, |block, [rows, cols]| {
+            let [row, col] = [0, 1].map(|side| axes[side].below(block[side], start[side]));
+            view(self.data.wrapping_add(row + col * stride), rows, cols, stride.max(rows))
+        })
+    }
+
+    /// # Safety
+    /// The description has been checked, and is true of the data, which nothing writes meanwhile.
+    pub(crate) unsafe fn input<'a>(&self, shape: [usize; 2], placing: Placing<'_>) -> Spread<View<'a, T>> {
+        // SAFETY: the caller's promise.
+        self.spread(shape, placing, |start, rows, cols, stride| unsafe { View::from_raw(start, rows, cols, stride) })
+    }
+
+    /// # Safety
+    /// The description has been checked, and is true of the data, which nothing else uses meanwhile.
+    pub(crate) unsafe fn output<'a>(&self, shape: [usize; 2], placing: Placing<'_>) -> Spread<ViewMut<'a, T>> {
+        // SAFETY: the caller's promise.
+        self.spread(shape, placing, |start, rows, cols, stride| unsafe { ViewMut::from_raw(start, rows, cols, stride) })
+    }
+}
+
+/// A grid's shape with the rank at each of its places, and this process's rank.
+pub(crate) type Placing<'a> = (([usize; 2], &'a dyn Fn([usize; 2]) -> usize), usize);

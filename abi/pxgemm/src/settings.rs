@@ -1,0 +1,50 @@
+//! The variables that only this library reads. They are read once.
+
+use std::sync::OnceLock;
+
+use allfold_base::{Result, error};
+
+use crate::application::stop;
+
+pub(crate) struct Settings {
+    /// `ALLFOLD_PXGEMM`.
+    pub on: bool,
+    /// `COSMA_CPU_MAX_MEMORY`, in bytes.
+    pub limit: Option<u64>,
+    /// `COSMA_ADAPT_STRATEGY`.
+    pub adapts: bool,
+    /// `COSMA_DIM_THRESHOLD`.
+    pub threshold: u64,
+}
+
+fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let text = std::env::var(name).unwrap_or_default();
+    let refusal = || error!(InvalidArgument, "{name} is {text:?}, but must be {expected}");
+    (!text.trim().is_empty()).then(|| parse(text.trim()).ok_or_else(refusal)).transpose()
+}
+
+fn switch(name: &str) -> Result<bool> {
+    let parse = |text: &str| match &*text.to_lowercase() {
+        "on" | "true" | "1" => Some(true),
+        "off" | "false" | "0" => Some(false),
+        _ => None,
+    };
+    Ok(read(name, "on or off", parse)?.unwrap_or(true))
+}
+
+impl Settings {
+    pub(crate) fn get(routine: &str) -> &'static Self {
+        static READ: OnceLock<Settings> = OnceLock::new();
+        READ.get_or_init(|| Self::from_env().unwrap_or_else(|cause| stop(routine, cause)))
+    }
+
+    fn from_env() -> Result<Self> {
+        let mebibytes = |text: &str| text.parse::<u64>().ok().map(|count| count.saturating_mul(1 << 20));
+        Ok(Self {
+            on: switch("ALLFOLD_PXGEMM")?,
+            limit: read("COSMA_CPU_MAX_MEMORY", "a whole number of MiB", mebibytes)?,
+            adapts: switch("COSMA_ADAPT_STRATEGY")?,
+            threshold: read("COSMA_DIM_THRESHOLD", "a whole number", |text| text.parse().ok())?.unwrap_or(0),
+        })
+    }
+}
