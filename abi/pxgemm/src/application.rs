@@ -52,7 +52,8 @@ fn search(name: &CStr, accept: impl Fn(usize) -> bool) -> Option<usize> {
         // SAFETY: this loads nothing. The handle stays open if it is of use, and so does the object.
         unsafe {
             let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
-            let found = Some(libc::dlsym(handle, name.as_ptr()) as usize).filter(|&found| found != 0 && accept(found));
+            let found = Some(libc::dlsym(handle, name.as_ptr()) as usize)
+                .filter(|&found| found != 0 && accept(found));
             found.or_else(|| (libc::dlclose(handle), None).1)
         }
     })
@@ -63,7 +64,8 @@ fn search(name: &CStr, accept: impl Fn(usize) -> bool) -> Option<usize> {
 /// # Safety
 /// `F` must be the type of its address.
 pub(crate) unsafe fn find<F>(name: &CStr) -> Option<F> {
-    let linked = LINKED.iter().zip(allfold_references).find(|&(&known, address)| known == name && address != 0);
+    let linked =
+        LINKED.iter().zip(allfold_references).find(|&(&known, address)| known == name && address != 0);
     let address = linked.map(|(_, address)| address).or_else(|| search(name, |_| true))?;
     // SAFETY: the caller's promise.
     Some(unsafe { std::mem::transmute_copy(&address) })

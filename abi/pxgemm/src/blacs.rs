@@ -41,7 +41,13 @@ impl Blacs {
     /// `integers` must have one at `index`.
     pub(crate) unsafe fn read(&self, integers: Integers, index: usize) -> i64 {
         // SAFETY: the caller's promise.
-        unsafe { if self.wide { *integers.cast::<i64>().add(index) } else { (*integers.cast::<i32>().add(index)).into() } }
+        unsafe {
+            if self.wide {
+                *integers.cast::<i64>().add(index)
+            } else {
+                (*integers.cast::<i32>().add(index)).into()
+            }
+        }
     }
 
     /// An integer that was passed by value.
@@ -72,7 +78,9 @@ pub(crate) fn refuse(context: i64, routine: &str, position: i64, why: &str) {
             warn(context, -1, name.as_ptr(), c"%s".as_ptr(), text.as_ptr());
             return abort(context, name.as_ptr(), -position);
         }
-        say(format_args!("PBLAS ERROR 'Parameter number {position} had an illegal value' in routine '{routine}': {why}"));
+        say(format_args!(
+            "PBLAS ERROR 'Parameter number {position} had an illegal value' in routine '{routine}': {why}"
+        ));
         find::<Abort>(c"Cblacs_abort").inspect(|abort| abort(context, -position));
     }
     std::process::exit(1)
@@ -109,6 +117,18 @@ impl Members for Grid {
     fn sum(&self, values: &mut [f64]) {
         let len = values.len() as i64;
         // SAFETY: the context is live, and the matrix is one column of this length.
-        unsafe { (self.blacs.sum)(self.context, c"All".as_ptr(), c" ".as_ptr(), len, 1, values.as_mut_ptr(), len, -1, -1) }
+        unsafe {
+            (self.blacs.sum)(
+                self.context,
+                c"All".as_ptr(),
+                c" ".as_ptr(),
+                len,
+                1,
+                values.as_mut_ptr(),
+                len,
+                -1,
+                -1,
+            )
+        }
     }
 }

@@ -39,18 +39,25 @@ unsafe fn list<'a, V>(start: *const V, len: i64) -> &'a [V] {
 impl<T> Blocks<T> {
     /// # Safety
     /// The lists must be as long as the counts say.
-    unsafe fn spread<V>(&self, name: char, rank: usize, view: impl Fn(*mut T, usize, usize, usize) -> V) -> Result<Spread<V>> {
+    unsafe fn spread<V>(
+        &self,
+        name: char,
+        rank: usize,
+        view: impl Fn(*mut T, usize, usize, usize) -> V,
+    ) -> Result<Spread<V>> {
         let [down, across] = self.counts.map(i64::from);
         // SAFETY: the caller's promise.
         let (cuts, owners, local) = unsafe {
             let cuts = [list(self.cuts[0], down + 1), list(self.cuts[1], across + 1)];
             (cuts, list(self.owners, down.max(0) * across), list(self.local, self.local_count.into()))
         };
-        let valid = !owners.is_empty() && cuts.iter().copied().chain([owners]).flatten().all(|&number| number >= 0);
+        let valid =
+            !owners.is_empty() && cuts.iter().copied().chain([owners]).flatten().all(|&number| number >= 0);
         ensure!(valid, InvalidArgument, "the layout of {name} has no blocks, or a negative split or owner");
         let [rows, cols] = cuts.map(|cuts| cuts.iter().map(|&cut| cut as usize).collect::<Vec<_>>());
         let layout = Layout::blocks(&rows, &cols, |row, col| owners[row * across as usize + col] as usize)?;
-        let (local, mut fault) = (local.iter().map(|block| (block.place, block)).collect::<BTreeMap<_, _>>(), None);
+        let (local, mut fault) =
+            (local.iter().map(|block| (block.place, block)).collect::<BTreeMap<_, _>>(), None);
         let spread = Spread::new(layout, rank, |place, [rows, cols]| {
             let fits = |block: &&&Block<T>| !block.data.is_null() && i64::from(block.stride) >= rows as i64;
             match local.get(&place.map(|index| index as c_int)).filter(fits) {
@@ -62,22 +69,33 @@ impl<T> Blocks<T> {
             }
         });
         fault.map_or(Ok(spread), |[row, col]| {
-            Err(error!(InvalidArgument, "rank {rank} owns block ({row}, {col}) of {name}, but gave no data for it or too small an ld"))
+            Err(error!(
+                InvalidArgument,
+                "rank {rank} owns block ({row}, {col}) of {name}, but gave no data for it or too small an ld"
+            ))
         })
     }
 }
 
 /// # Safety
 /// `comm` is an `MPI_Comm`, and the layouts are true of their data.
-pub(crate) unsafe fn multiply<T: Scalar>(routine: &str, comm: mpi::Handle, letters: [u8; 2], scalars: [T; 2], [a, b, c]: [&Blocks<T>; 3]) {
+pub(crate) unsafe fn multiply<T: Scalar>(
+    routine: &str,
+    comm: mpi::Handle,
+    letters: [u8; 2],
+    scalars: [T; 2],
+    [a, b, c]: [&Blocks<T>; 3],
+) {
     let op = |letter: u8| {
-        Op::from_letter(letter).ok_or_else(|| error!(InvalidArgument, "'{}' is not N, T or C", letter.escape_ascii()))
+        Op::from_letter(letter)
+            .ok_or_else(|| error!(InvalidArgument, "'{}' is not N, T or C", letter.escape_ascii()))
     };
     // SAFETY: the caller's promise.
     let operands = |rank| unsafe {
         let input = |start: *mut T, rows, cols, stride| View::from_raw(start, rows, cols, stride);
         let output = |start, rows, cols, stride| ViewMut::from_raw(start, rows, cols, stride);
-        let (a, b) = ((a.spread('A', rank, input)?, op(letters[0])?), (b.spread('B', rank, input)?, op(letters[1])?));
+        let (a, b) =
+            ((a.spread('A', rank, input)?, op(letters[0])?), (b.spread('B', rank, input)?, op(letters[1])?));
         Ok((a, b, c.spread('C', rank, output)?))
     };
     // SAFETY: the caller's promise.

@@ -63,17 +63,27 @@ impl Described {
     }
 
     /// Checks the submatrix `name` of `sizes`, whose descriptor is argument number `argument`.
-    pub(crate) fn check(&self, verdict: &mut Verdict, grid: &Grid, name: char, sizes: [Size; 2], argument: i64) {
+    pub(crate) fn check(
+        &self,
+        verdict: &mut Verdict,
+        grid: &Grid,
+        name: char,
+        sizes: [Size; 2],
+        argument: i64,
+    ) {
         let (entries, empty) = (self.entries, sizes.iter().any(|size| size.0 == 0));
         let require = |verdict: &mut Verdict, entry: usize, holds: bool, must: &dyn std::fmt::Display| {
             let why = || format!("DESC{name}[{}_] is {}, but must be {must}", ENTRIES[entry], entries[entry]);
             verdict.require(holds, 100 * argument + 1 + entry as i64, why);
         };
-        let of_start = |side: usize| (100 * (argument - 2 + side as i64), ['I', 'J'][side], ["rows", "columns"][side]);
+        let of_start =
+            |side: usize| (100 * (argument - 2 + side as i64), ['I', 'J'][side], ["rows", "columns"][side]);
         for (side, (size, number)) in sizes.into_iter().enumerate() {
             let ((position, letter, what), start) = (of_start(side), self.start[side]);
             verdict.require(size >= 0, 100 * number, || format!("sub({name}) cannot have {size} {what}"));
-            verdict.require(start >= 1, position, || format!("{letter}{name} is {start}, but must be at least 1"));
+            verdict.require(start >= 1, position, || {
+                format!("{letter}{name} is {start}, but must be at least 1")
+            });
         }
         let (known, ours) = (matches!(entries[TYPE], 1 | 2), self.context() == grid.context);
         require(verdict, TYPE, known, &"1 or 2");
@@ -82,13 +92,30 @@ impl Described {
             return;
         }
         for (side, (size, _)) in sizes.into_iter().enumerate() {
-            let ((position, letter, what), start, len) = (of_start(side), self.start[side], entries[LEN + side]);
-            require(verdict, LEN + side, len >= i64::from(!empty), &format_args!("at least {}", u8::from(!empty)));
-            [FIRST, BLOCK].into_iter().for_each(|entry| require(verdict, entry + side, entries[entry + side] >= 1, &"at least 1"));
+            let ((position, letter, what), start, len) =
+                (of_start(side), self.start[side], entries[LEN + side]);
+            require(
+                verdict,
+                LEN + side,
+                len >= i64::from(!empty),
+                &format_args!("at least {}", u8::from(!empty)),
+            );
+            [FIRST, BLOCK]
+                .into_iter()
+                .for_each(|entry| require(verdict, entry + side, entries[entry + side] >= 1, &"at least 1"));
             let last = grid.shape[side] as i64 - 1;
-            require(verdict, SOURCE + side, (-1..=last).contains(&entries[SOURCE + side]), &format_args!("from -1 to {last}"));
-            let inside = empty || entries[LEN].min(entries[LEN + 1]) < 1 || start.saturating_add(size) <= len.saturating_add(1);
-            verdict.require(inside, position, || format!("{size} {what} from {letter}{name} = {start} do not lie within {len}"));
+            require(
+                verdict,
+                SOURCE + side,
+                (-1..=last).contains(&entries[SOURCE + side]),
+                &format_args!("from -1 to {last}"),
+            );
+            let inside = empty
+                || entries[LEN].min(entries[LEN + 1]) < 1
+                || start.saturating_add(size) <= len.saturating_add(1);
+            verdict.require(inside, position, || {
+                format!("{size} {what} from {letter}{name} = {start} do not lie within {len}")
+            });
         }
         let mut least = 1;
         if !empty && verdict.0.is_none() {
@@ -104,7 +131,8 @@ impl Described {
     /// The whole matrix's rows or columns. A source of -1 gives every process all of them.
     fn axis(&self, side: usize, grid: [usize; 2]) -> Cyclic {
         let [len, first, block] = [LEN, FIRST, BLOCK].map(|entry| self.entries[entry + side] as usize);
-        let (classes, source) = usize::try_from(self.entries[SOURCE + side]).map_or((1, 0), |source| (grid[side], source));
+        let (classes, source) =
+            usize::try_from(self.entries[SOURCE + side]).map_or((1, 0), |source| (grid[side], source));
         Cyclic { len, first, block, classes, source }
     }
 }
@@ -115,16 +143,26 @@ impl<T> Matrix<T> {
     pub(crate) unsafe fn read(blacs: &Blacs, data: Address, start: [i64; 2], descriptor: Integers) -> Self {
         // SAFETY: the caller's promise.
         let entry = |index| unsafe { blacs.read(descriptor, index) };
-        let places = if entry(TYPE) == 2 { [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10] } else { [0, 1, 2, 3, 4, 5, 4, 5, 6, 7, 8] };
+        let places = if entry(TYPE) == 2 {
+            [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
+        } else {
+            [0, 1, 2, 3, 4, 5, 4, 5, 6, 7, 8]
+        };
         Self { data: data.cast(), described: Described { start, entries: places.map(entry) } }
     }
 }
 
 impl<T: Scalar> Matrix<T> {
     /// The submatrix of `shape` as `rank` has it, given who is where in its grid.
-    fn spread<V>(&self, shape: [usize; 2], (grid, rank): Placing<'_>, view: impl Fn(*mut T, usize, usize, usize) -> V) -> Spread<V> {
+    fn spread<V>(
+        &self,
+        shape: [usize; 2],
+        (grid, rank): Placing<'_>,
+        view: impl Fn(*mut T, usize, usize, usize) -> V,
+    ) -> Spread<V> {
         let axes = [0, 1].map(|side| self.described.axis(side, grid.0));
-        let (start, stride) = (self.described.start.map(|start| start as usize - 1), self.described.entries[STRIDE] as usize);
+        let (start, stride) =
+            (self.described.start.map(|start| start as usize - 1), self.described.entries[STRIDE] as usize);
         let parts = [0, 1].map(|side| axes[side].part(start[side]..start[side] + shape[side]));
         Spread::new(Layout::cyclic(parts, grid.0, grid.1), rank, |block, [rows, cols]| {
             let [row, col] = [0, 1].map(|side| axes[side].below(block[side], start[side]));
@@ -136,14 +174,22 @@ impl<T: Scalar> Matrix<T> {
     /// The description has been checked, and is true of the data, which nothing writes meanwhile.
     pub(crate) unsafe fn input<'a>(&self, shape: [usize; 2], placing: Placing<'_>) -> Spread<View<'a, T>> {
         // SAFETY: the caller's promise.
-        self.spread(shape, placing, |start, rows, cols, stride| unsafe { View::from_raw(start, rows, cols, stride) })
+        self.spread(shape, placing, |start, rows, cols, stride| unsafe {
+            View::from_raw(start, rows, cols, stride)
+        })
     }
 
     /// # Safety
     /// The description has been checked, and is true of the data, which nothing else uses meanwhile.
-    pub(crate) unsafe fn output<'a>(&self, shape: [usize; 2], placing: Placing<'_>) -> Spread<ViewMut<'a, T>> {
+    pub(crate) unsafe fn output<'a>(
+        &self,
+        shape: [usize; 2],
+        placing: Placing<'_>,
+    ) -> Spread<ViewMut<'a, T>> {
         // SAFETY: the caller's promise.
-        self.spread(shape, placing, |start, rows, cols, stride| unsafe { ViewMut::from_raw(start, rows, cols, stride) })
+        self.spread(shape, placing, |start, rows, cols, stride| unsafe {
+            ViewMut::from_raw(start, rows, cols, stride)
+        })
     }
 }
 

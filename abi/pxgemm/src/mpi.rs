@@ -47,9 +47,14 @@ impl Communicator {
                 double_and_sum: open_mpi.map_or(MPICH, Into::into),
             })
         });
-        let library = library.as_ref().ok_or_else(|| error!(Unavailable, "this program has no shared MPI library"))?;
+        let library =
+            library.as_ref().ok_or_else(|| error!(Unavailable, "this program has no shared MPI library"))?;
         let is_mpich = library.double_and_sum == MPICH;
-        ensure!(!is_mpich || handle & KIND == COMMUNICATOR, Unsupported, "the communicator is neither Open MPI's nor MPICH's");
+        ensure!(
+            !is_mpich || handle & KIND == COMMUNICATOR,
+            Unsupported,
+            "the communicator is neither Open MPI's nor MPICH's"
+        );
         let (handle, mut place) = (if is_mpich { handle as u32 as Handle } else { handle }, [0; 2]);
         // SAFETY: the caller's promise.
         let status = unsafe { (library.rank)(handle, &mut place[0]) | (library.size)(handle, &mut place[1]) };
@@ -74,7 +79,16 @@ impl Members for Communicator {
     fn sum(&self, values: &mut [f64]) {
         let (mine, [double, sum]) = (values.to_vec(), self.library.double_and_sum);
         // SAFETY: the communicator is live, and both buffers have this length.
-        let status = unsafe { (self.library.all_reduce)(mine.as_ptr(), values.as_mut_ptr(), mine.len() as c_int, double, sum, self.handle) };
+        let status = unsafe {
+            (self.library.all_reduce)(
+                mine.as_ptr(),
+                values.as_mut_ptr(),
+                mine.len() as c_int,
+                double,
+                sum,
+                self.handle,
+            )
+        };
         if status != 0 {
             crate::application::stop("MPI_Allreduce", format_args!("error {status}"));
         }

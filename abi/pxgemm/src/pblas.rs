@@ -21,10 +21,17 @@ pub(crate) struct Call<'a> {
 
 impl Call<'_> {
     /// The grid of the matrix whose descriptor is argument number `argument`, unless `check` finds fault.
-    fn admit(&self, first: &Described, argument: i64, check: impl FnOnce(&mut Verdict, &Grid)) -> Option<Grid> {
+    fn admit(
+        &self,
+        first: &Described,
+        argument: i64,
+        check: impl FnOnce(&mut Verdict, &Grid),
+    ) -> Option<Grid> {
         let (context, mut verdict) = (first.context(), Verdict::default());
         let grid = self.blacs.grid(context).inspect(|grid| check(&mut verdict, grid));
-        verdict.require(grid.is_some(), 100 * argument + 2, || format!("this process is in no grid of context {context}"));
+        verdict.require(grid.is_some(), 100 * argument + 2, || {
+            format!("this process is in no grid of context {context}")
+        });
         let Some((position, why)) = verdict.fault() else { return grid };
         refuse(context, self.routine, position, &why);
         None
@@ -38,7 +45,13 @@ impl Call<'_> {
 
     /// # Safety
     /// The descriptors are true of the data.
-    pub(crate) unsafe fn gemm<T: Scalar>(&self, letters: [u8; 2], [m, n, k]: [i64; 3], scalars: [T; 2], [a, b, c]: [Matrix<T>; 3]) {
+    pub(crate) unsafe fn gemm<T: Scalar>(
+        &self,
+        letters: [u8; 2],
+        [m, n, k]: [i64; 3],
+        scalars: [T; 2],
+        [a, b, c]: [Matrix<T>; 3],
+    ) {
         if (m.min(n).min(k) as u64) < Settings::get(self.routine).threshold && (self.original)() {
             return;
         }
@@ -46,7 +59,9 @@ impl Call<'_> {
         let [op_a, op_b] = ops.map(|op| op.unwrap_or(Op::Transpose));
         let Some(grid) = self.admit(&a.described, 10, |verdict, grid| {
             for (number, name) in [(1, 'A'), (2, 'B')] {
-                let why = || format!("TRANS{name} is '{}', but must be N, T or C", letters[number - 1].escape_ascii());
+                let why = || {
+                    format!("TRANS{name} is '{}', but must be N, T or C", letters[number - 1].escape_ascii())
+                };
                 verdict.require(ops[number - 1].is_some(), 100 * number as i64, why);
             }
             a.described.check(verdict, grid, 'A', op_a.orient([(m, 3), (k, 5)]), 10);
@@ -79,7 +94,13 @@ impl Call<'_> {
     ///
     /// # Safety
     /// The descriptors are true of the data.
-    pub(crate) unsafe fn transpose<T: Scalar>(&self, op: Op, [m, n]: [i64; 2], scalars: [T; 2], [a, c]: [Matrix<T>; 2]) {
+    pub(crate) unsafe fn transpose<T: Scalar>(
+        &self,
+        op: Op,
+        [m, n]: [i64; 2],
+        scalars: [T; 2],
+        [a, c]: [Matrix<T>; 2],
+    ) {
         let grid = self.admit(&a.described, 7, |verdict, grid| {
             a.described.check(verdict, grid, 'A', [(n, 2), (m, 1)], 7);
             c.described.check(verdict, grid, 'C', [(m, 1), (n, 2)], 12);
@@ -88,7 +109,9 @@ impl Call<'_> {
         let ([m, n], rank_at) = ([m as usize, n as usize], |place| grid.rank_at(place));
         let placing = ((grid.shape, &rank_at as _), grid.rank());
         // SAFETY: the caller's promise, and the checks above.
-        self.run(&grid, |team| unsafe { team.session.copy(&team.cpu, scalars, (&a.input([n, m], placing), op), c.output([m, n], placing)) });
+        self.run(&grid, |team| unsafe {
+            team.session.copy(&team.cpu, scalars, (&a.input([n, m], placing), op), c.output([m, n], placing))
+        });
     }
 
     /// Copies between two grids that both lie within that of `context`. A process outside one of them
@@ -96,14 +119,24 @@ impl Call<'_> {
     ///
     /// # Safety
     /// The descriptors are true of the data.
-    pub(crate) unsafe fn redistribute<T: Scalar>(&self, [m, n]: [i64; 2], ends: [([Address; 2], [i64; 2]); 2], context: i64) {
+    pub(crate) unsafe fn redistribute<T: Scalar>(
+        &self,
+        [m, n]: [i64; 2],
+        ends: [([Address; 2], [i64; 2]); 2],
+        context: i64,
+    ) {
         if m == 0 || n == 0 {
             return;
         }
         // SAFETY: the caller's promise.
-        let matrices = ends.map(|([data, descriptor], start)| unsafe { Matrix::<T>::read(self.blacs, data, start, descriptor) });
+        let matrices = ends.map(|([data, descriptor], start)| unsafe {
+            Matrix::<T>::read(self.blacs, data, start, descriptor)
+        });
         let Some(all) = self.blacs.grid(context) else {
-            stop(self.routine, format_args!("this process is in no grid of context {context}, the last argument"))
+            stop(
+                self.routine,
+                format_args!("this process is in no grid of context {context}, the last argument"),
+            )
         };
         self.run(&all, |Team { session, cpu }| {
             let (comm, mut verdict) = (session.comm(), Verdict::default());
@@ -112,9 +145,14 @@ impl Call<'_> {
                 let Some(grid) = self.blacs.grid(described.context()) else { return [0; RECORD] };
                 described.check(&mut verdict, &grid, ['A', 'B'][end], [(m, 1), (n, 2)], [6, 10][end]);
                 let place = [grid.shape, grid.here].map(|pair| pair.map(|number| number as i64));
-                [place.as_flattened(), &described.start, &described.entries].concat().try_into().expect("they fill a record")
+                [place.as_flattened(), &described.start, &described.entries]
+                    .concat()
+                    .try_into()
+                    .expect("they fill a record")
             });
-            let refusal = |(position, why)| error!(InvalidArgument, "rank {} gave a bad argument {position}: {why}", all.rank());
+            let refusal = |(position, why)| {
+                error!(InvalidArgument, "rank {} gave a bad argument {position}: {why}", all.rank())
+            };
             agree(comm, verdict.fault().map(refusal).map_or(Ok(()), Err))?;
             let mut records = vec![[[0; RECORD]; 2]; comm.size()];
             comm.all_gather(mine.as_flattened(), records.as_flattened_mut().as_flattened_mut())?;
@@ -144,13 +182,19 @@ struct Located<T> {
 
 impl<T> Located<T> {
     fn new(records: &[[[i64; RECORD]; 2]], end: usize, own: Matrix<T>, rank: usize) -> Result<Self> {
-        let mut members: Vec<usize> = (0..records.len()).filter(|&other| records[other][end][0] > 0).collect();
+        let mut members: Vec<usize> =
+            (0..records.len()).filter(|&other| records[other][end][0] > 0).collect();
         members.sort_by_key(|&member| &records[member][end][2..4]);
-        let known = records[members.iter().find(|&&member| member == rank).or(members.first()).map_or(rank, |&member| member)][end];
+        let known = records[members
+            .iter()
+            .find(|&&member| member == rank)
+            .or(members.first())
+            .map_or(rank, |&member| member)][end];
         let (shape, name) = ([known[0] as usize, known[1] as usize], ['A', 'B'][end]);
         let whole = !members.is_empty() && members.len() == shape[0] * shape[1];
         ensure!(whole, InvalidArgument, "the grid of {name} does not lie within that of the last argument");
-        let described = Described { start: [known[4], known[5]], entries: known[6..].try_into().expect("the rest") };
+        let described =
+            Described { start: [known[4], known[5]], entries: known[6..].try_into().expect("the rest") };
         Ok(Self { matrix: Matrix { described, ..own }, shape, ranks: members })
     }
 

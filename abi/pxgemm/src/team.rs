@@ -62,7 +62,8 @@ fn all(members: &impl Members, vote: bool) -> bool {
 }
 
 fn identify(members: &impl Members, routine: &str) -> Entry {
-    static IDENTITY: LazyLock<(RandomState, u32)> = LazyLock::new(|| (RandomState::new(), std::process::id()));
+    static IDENTITY: LazyLock<(RandomState, u32)> =
+        LazyLock::new(|| (RandomState::new(), std::process::id()));
     let (handle, place) = (members.handle(), (IDENTITY.1, members.rank(), members.size()));
     let guess = take(|entry| entry.handles.contains(&handle));
     let mine = [0, 1, 2].map(|word| (IDENTITY.0.hash_one((place, word)) % KEY_RANGE) as f64);
@@ -96,14 +97,20 @@ fn form(members: &impl Members, routine: &str) -> Result<Team> {
         let own = words[members.rank() * mine.len() / 4..].iter_mut().zip(mine.as_chunks().0);
         own.for_each(|(word, &bytes)| *word = u32::from_le_bytes(bytes).into());
         members.sum(&mut words);
-        all.as_chunks_mut().0.iter_mut().zip(words).for_each(|(bytes, word)| *bytes = (word as u32).to_le_bytes());
+        all.as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(words)
+            .for_each(|(bytes, word)| *bytes = (word as u32).to_le_bytes());
         Ok(())
     };
     let team = Communicator::from_all_gather(members.rank(), members.size(), all_gather).and_then(|comm| {
         let ready = || {
             let slow = raw::engine(&comm).transports().ends_with("(tcp)") && has_fast_network();
             ensure!(!slow, Unavailable, "UCX offers only TCP, beside a faster network");
-            Blas::requested()?.or_else(|| application::blas().map(Blas::Vendor)).map_or_else(Blas::from_env, Ok)
+            Blas::requested()?
+                .or_else(|| application::blas().map(Blas::Vendor))
+                .map_or_else(Blas::from_env, Ok)
         };
         let (cpu, settings) = (Cpu::for_rank(&comm, agree(&comm, ready())?)?, Settings::get(routine));
         let mut session = Session::new(comm, &cpu)?;
@@ -119,7 +126,11 @@ fn form(members: &impl Members, routine: &str) -> Result<Team> {
 
 /// Runs `work` on the team of `members`, and ends the process if that fails. The error is why there can
 /// be no team, and comes on every rank. Collective.
-pub(crate) fn with(members: &impl Members, routine: &str, work: impl FnOnce(&mut Team) -> Result<()>) -> Result<()> {
+pub(crate) fn with(
+    members: &impl Members,
+    routine: &str,
+    work: impl FnOnce(&mut Team) -> Result<()>,
+) -> Result<()> {
     let mut entry = identify(members, routine);
     let outcome = entry.team.as_mut().map_err(|cause| cause.clone()).map(|team| {
         if let Err(cause) = work(team) {
@@ -141,7 +152,12 @@ fn fail(comm: &Communicator, routine: &str, cause: &Error) -> ! {
 }
 
 /// Has ScaLAPACK do what `members` cannot, and says so once.
-pub(crate) fn hand_over(members: &impl Members, routine: &str, cause: &Error, original: impl FnOnce() -> bool) {
+pub(crate) fn hand_over(
+    members: &impl Members,
+    routine: &str,
+    cause: &Error,
+    original: impl FnOnce() -> bool,
+) {
     static SAID: Once = Once::new();
     if members.rank() == 0 {
         SAID.call_once(|| say(format_args!("{routine} and its kin are left to ScaLAPACK: {cause}")));

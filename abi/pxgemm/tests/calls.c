@@ -69,12 +69,12 @@ typedef struct {
 // Some of `count` ranks, from `first` on in a ring. Every rank calls this.
 static Grid grid_on(int first, int count, int rows) {
     Grid grid = {0, {rows, count / rows}, {-1, -1}};
-    Int members[128], unused;
+    Int members[128], p, q;
     for (int at = 0; at < count; at++) members[at] = (first + at) % ranks;
     Cblacs_get(-1, 0, &grid.context);
     Cblacs_gridmap(&grid.context, members, rows, rows, count / rows);
     if ((me + ranks - first) % ranks >= rows * (count / rows)) grid.context = -1;
-    else Cblacs_gridinfo(grid.context, &unused, &unused, &grid.here[0], &grid.here[1]);
+    else Cblacs_gridinfo(grid.context, &p, &q, &grid.here[0], &grid.here[1]);
     return grid;
 }
 
@@ -169,7 +169,7 @@ static void product(Grid grid, Int m, Int n, Int k) {
     const char ops[] = {"NTC"[draw(3)], "NTC"[draw(3)], 0}, lower = ops[1] | 32;
     Number scalars[2], stored[2];
     draw_scalars(scalars, stored);
-    if (k > 200) store(&stored[0], 0, scalars[0] = 2);
+    if (k > 40) store(&stored[0], 0, scalars[0] = 2);
     Matrix a = ops[0] == 'N' ? matrix(grid, m, k, 1, 1) : matrix(grid, k, m, 1, 1);
     Matrix b = ops[1] == 'N' ? matrix(grid, k, n, 2, 1) : matrix(grid, n, k, 2, 1);
     Matrix c = matrix(grid, m, n, scalars[1] == 0 ? UNSET : 3, 1);

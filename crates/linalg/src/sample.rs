@@ -3,10 +3,13 @@
 use allfold_base::{Complex, ReduceOp, Result};
 use allfold_coll::Communicator;
 
-use crate::Scalar;
-use crate::backend::{Backend, Dense};
+use crate::backend::{Backend, Blend, Dense};
 use crate::layout::{Layout, Spread};
 use crate::view::{Op, View, ViewMut, pieces};
+use crate::{Cpu, Scalar};
+
+/// The most elements that the check looks at in one go.
+const BATCH: usize = 1 << 23;
 
 /// A number from -0.5 to 0.5 for each key: SplitMix64's finaliser.
 pub(crate) fn noise(key: u64) -> f64 {
@@ -14,6 +17,24 @@ pub(crate) fn noise(key: u64) -> f64 {
     let key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     (key >> 11) as f64 / (1u64 << 53) as f64 - 0.5
+}
+
+/// op(A) x, perhaps with zeros after it, for a matrix in host memory.
+fn times_vector<T: Scalar>(cpu: &Cpu, a: View<'_, T>, op: Op, x: &[Complex<f64>]) -> Vec<Complex<f64>> {
+    let (len, strip) = (op.orient([a.rows(), a.cols()])[0], if op == Op::None { 128 } else { 1 });
+    let mut y = vec![Complex::ZERO; len.next_multiple_of(strip)];
+    cpu.for_each_column(ViewMut::new(&mut y, strip, len.div_ceil(strip), strip), |index, sums| {
+        if op == Op::None {
+            for (col, x) in x.iter().enumerate() {
+                let elements = &a.column(col)[index * strip..];
+                sums.iter_mut().zip(elements).for_each(|(sum, element)| *sum += element.to_f64() * x);
+            }
+        } else {
+            let taken = a.column(index).iter().map(|&it| if op == Op::Adjoint { it.conj() } else { it });
+            sums[0] = taken.zip(x).map(|(element, x)| element.to_f64() * x).sum();
+        }
+    });
+    y
 }
 
 /// One rank's part of a random matrix, whose elements do not depend on its layout.
@@ -51,29 +72,32 @@ impl<T: Scalar> Sample<T> {
     }
 
     /// op(self) x, in double precision and by plain loops. Collective.
-    fn times(
+    fn times<B: Backend>(
         &self,
         comm: &Communicator,
-        backend: &impl Backend,
+        backend: &B,
         op: Op,
         x: &[Complex<f64>],
     ) -> Result<Vec<Complex<f64>>> {
         let mut y = vec![Complex::ZERO; op.orient(self.layout.shape())[0]];
+        let mut mailbox = backend.mailbox::<T>(if B::HOST { 0 } else { BATCH })?;
         for (block, view) in self.spread().blocks {
-            let [rows, cols]: [Vec<usize>; 2] = [0, 1].map(|side| {
-                (0..self.layout.block_shape(block)[side])
-                    .map(|local| self.layout.axes[side].global(block[side], local))
-                    .collect()
-            });
-            for batch in
-                pieces(0..cols.len(), (1 << 18) / rows.len().max(1) + 1, 1).filter(|_| !rows.is_empty())
-            {
-                let elements = backend.read(view.part(0..rows.len(), batch.clone()))?;
-                for (column, &col) in elements.chunks(rows.len()).zip(&cols[batch]) {
-                    for (&element, &row) in column.iter().zip(&rows) {
-                        let [to, from] = op.orient([row, col]);
-                        y[to] += if op == Op::Adjoint { element.conj() } else { element }.to_f64() * x[from];
+            let height = view.rows().clamp(1, BATCH);
+            for rows in pieces(0..view.rows(), height, 1) {
+                for cols in pieces(0..view.cols(), BATCH / height, 1) {
+                    let mut part = view.part(rows.clone(), cols.clone());
+                    if !B::HOST {
+                        let mut staged = mailbox.view_mut().take(rows.len(), cols.len());
+                        backend.assign(part.into(), staged.reborrow(), Blend::REPLACE);
+                        backend.finish()?;
+                        part = staged.into_view();
                     }
+                    let [to, from] = op.orient([(0, rows.clone()), (1, cols)]).map(|(side, places)| {
+                        places.map(move |place| self.layout.axes[side].global(block[side], place))
+                    });
+                    let x: Vec<_> = from.map(|index| x[index]).collect();
+                    to.zip(times_vector(backend.cpu(), part, op, &x))
+                        .for_each(|(index, term)| y[index] += term);
                 }
             }
         }
@@ -106,7 +130,7 @@ mod tests {
     use allfold_coll::with_threads;
 
     use super::*;
-    use crate::{Blas, Cpu, Session};
+    use crate::{Blas, Session};
 
     #[test]
     fn one_wrong_element_or_nan_is_noticed() {

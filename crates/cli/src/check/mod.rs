@@ -92,6 +92,7 @@ fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
             "nodes": raw::topology(world).node_count(),
             "transport": raw::engine(world).transports(),
             "seconds": seconds,
+            "outliers": rows.iter().filter_map(|row| row.figures["outliers"].as_array()).flatten().collect::<Vec<_>>(),
             "rows": rows,
         }));
     } else if world.rank() == 0 {

@@ -5,7 +5,7 @@ use allfold_base::{Result, ensure, error};
 use super::Problem;
 use super::grids::faces;
 use super::strategy::{COPY, Division, Strategy};
-use crate::layout::Layout;
+use crate::layout::{Axis, Layout};
 
 /// A memory limit may shrink a window to this, and no further.
 const NARROWEST: usize = 8;
@@ -110,6 +110,13 @@ impl Plan {
             InvalidArgument,
             "cannot plan {m} x {n} x {k}: each matrix must have from 1 element to 2^63 bytes"
         );
+        // Matrices that are laid out as the planner advised get the plan that it had in mind.
+        if let Some(layouts) = layouts.filter(|layouts| matches!(layouts[0].axes[0], Axis::Cuts(_)))
+            && let Ok(own) = Self::new(problem, None)
+            && own.layouts().each_ref() == layouts
+        {
+            return Ok(own);
+        }
         let mut search = Search { best: None, least: f64::INFINITY };
         if let Some(layouts) = layouts.filter(|_| problem.adapts) {
             for matrix in [2, 0, 1] {

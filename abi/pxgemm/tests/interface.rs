@@ -1,0 +1,231 @@
+//! The installed library, under Debian's ScaLAPACK and its testers, and in programs of our own.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use allfold_testkit::gpu::Hardware;
+use allfold_testkit::{have, prefix, skip, stdout_of, workspace};
+
+const SOURCES: [(&str, &str); 3] = [
+    ("calls.c", include_str!("calls.c")),
+    ("forked_blacs.c", include_str!("forked_blacs.c")),
+    ("layouts.cc", include_str!("layouts.cc")),
+];
+const OPEN_MPI: &str = "mpirun.openmpi --oversubscribe --bind-to none";
+const BUILD: &str = "cc -O1 -Wall -Werror calls.c -o calls";
+const SHARED: &str = "$(pkg-config --cflags --libs allfold-pxgemm) -lm";
+
+/// A folder with our sources, in which shell commands find the installed files under `$OURS`.
+struct Bench {
+    folder: tempfile::TempDir,
+    prefix: PathBuf,
+}
+
+/// Where Debian has ScaLAPACK's testers.
+fn testers() -> PathBuf {
+    format!("/usr/lib/{}-linux-gnu/scalapack/openmpi-tests", std::env::consts::ARCH).into()
+}
+
+impl Bench {
+    fn new() -> Option<Self> {
+        let bench = Self { prefix: prefix()?, folder: tempfile::tempdir().unwrap() };
+        SOURCES.iter().for_each(|(name, text)| std::fs::write(bench.folder.path().join(name), text).unwrap());
+        have(&["cc", "pkg-config"]).then_some(bench)
+    }
+
+    /// With `calls` built for Open MPI's ScaLAPACK.
+    fn with_scalapack() -> Option<Self> {
+        if !testers().exists() {
+            skip("ScaLAPACK is not installed: run `cargo xtask setup`");
+            return None;
+        }
+        Self::new().inspect(|bench| drop(bench.run(&format!("{BUILD} {SHARED} -lscalapack-openmpi"))))
+    }
+
+    fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("timeout");
+        command.args(["--kill-after=5", "240", "sh", "-ec", script]).current_dir(&self.folder);
+        command
+            .env("OURS", self.prefix.join("lib/allfold"))
+            .env("PKG_CONFIG_PATH", self.prefix.join("lib/pkgconfig"));
+        command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+        command.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader")]);
+        command.envs([("OMP_NUM_THREADS", "1"), ("ALLFOLD_DEVICE", "cpu")]);
+        command
+    }
+
+    /// Both outputs of a script that succeeds.
+    fn run(&self, script: &str) -> String {
+        stdout_of(&mut self.command(&format!("exec 2>&1\n{script}")))
+    }
+
+    /// Both outputs of one of our programs, which has found nothing wrong.
+    fn passes(&self, script: &str) -> String {
+        let text = self.run(script);
+        assert!(text.contains("all right"), "{text}");
+        text
+    }
+
+    fn fails(&self, script: &str) -> String {
+        self.run(&format!("if {script}; then exit 1; fi"))
+    }
+}
+
+/// Runs a tester on 4 ranks with the library preloaded, and checks that its products were ours.
+fn preloaded(bench: &Bench, tester: &Path) -> String {
+    let (data, tester) = (tester.parent().unwrap().display(), tester.display());
+    let options = "-n 4 -x LD_PRELOAD=$OURS/lib/libpxgemm.so -x ALLFOLD_LOG=allfold=debug";
+    let text = bench
+        .run(&format!("cp {data}/*.dat .; {OPEN_MPI} {options} {tester} 2> log; grep -m 1 'GEMM of' log"));
+    assert!(text.contains("by the application's BLAS"), "{text}");
+    text
+}
+
+#[test]
+fn the_pblas_testers_pass_with_their_error_exits() {
+    let Some(bench) = Bench::with_scalapack() else { return };
+    for letter in ["s", "d", "c", "z"] {
+        let text = preloaded(&bench, &testers().join(format!("PBLAS/{letter}pb3tst")));
+        // A row of the summary is a routine, and its tests in all, passed, failed and skipped.
+        let rows = text.lines().filter_map(|line| line.trim().strip_prefix('|'));
+        let counts: Vec<Vec<&str>> = rows.map(|row| row.split_whitespace().skip(1).collect()).collect();
+        assert!(counts.len() >= 8 && counts.iter().all(|row| row == &["16", "16", "0", "0"]), "{text}");
+        assert!(text.contains("Error-exit tests completed") && !text.contains("ERROR"), "{text}");
+    }
+}
+
+#[test]
+fn scalapacks_own_routines_call_ours() {
+    let Some(bench) = Bench::with_scalapack() else { return };
+    let text = preloaded(&bench, &testers().join("xdlu"));
+    assert!(text.contains(" 0 tests completed and failed") && !text.contains("FAILED"), "{text}");
+}
+
+#[test]
+fn any_descriptors_on_grids_that_come_and_go() {
+    let Some(bench) = Bench::with_scalapack() else { return };
+    for ranks in [1, 4, 9] {
+        bench.passes(&format!("{OPEN_MPI} -n {ranks} ./calls products redistributions"));
+    }
+}
+
+#[test]
+fn the_same_library_serves_mpich() {
+    let Some(bench) = Bench::with_scalapack().filter(|_| have(&["mpirun.mpich"])) else { return };
+    bench.run(&format!("{BUILD} {SHARED} -l:libscalapack-mpich.so.2.2"));
+    bench.passes("UCX_TLS=sm,self mpirun.mpich -n 2 ./calls products 300");
+}
+
+#[test]
+fn two_slurm_nodes_multiply() {
+    let Some(bench) = Bench::with_scalapack().filter(|_| have(&["slurmd"])) else { return };
+    let cluster = workspace().join("tools/with-slurm");
+    let job = "srun --mpi=pmix -N 2 -n 4 ./calls 500 redistributions";
+    let text = bench
+        .passes(&format!("OMPI_MCA_btl=self,tcp ALLFOLD_LOG=allfold=debug {} 2 -- {job}", cluster.display()));
+    assert!(text.contains("PZGEMM of [501, 498, 503]"), "{text}");
+}
+
+#[test]
+fn without_a_network_path_scalapack_takes_over_and_that_is_said_once() {
+    let Some(bench) = Bench::with_scalapack() else { return };
+    let text = bench.passes(&format!("ALLFOLD_TRANSPORT=ucx UCX_TLS=none {OPEN_MPI} -n 2 ./calls 100 110"));
+    assert_eq!(text.matches("left to ScaLAPACK").count(), 1, "{text}");
+}
+
+#[test]
+fn variables_take_effect() {
+    let Some(bench) = Bench::with_scalapack() else { return };
+    let with = |variable: &str, order: usize| {
+        format!("ALLFOLD_LOG=allfold=debug {variable} {OPEN_MPI} -n 4 ./calls {order}")
+    };
+    assert!(!bench.passes(&with("ALLFOLD_PXGEMM=off", 100)).contains("GEMM of"));
+    assert!(!bench.passes(&with("COSMA_DIM_THRESHOLD=99", 100)).contains("GEMM of"));
+    assert!(bench.passes(&with("COSMA_DIM_THRESHOLD=98 ALLFOLD_BLAS=builtin", 100)).contains("by builtin"));
+    assert!(bench.passes(&with("COSMA_ADAPT_STRATEGY=OFF", 40)).contains("in [1, 1, 1] parts"));
+    assert_ne!(bench.passes(&with("COSMA_CPU_MAX_MEMORY=2", 600)), bench.passes(&with("", 600)));
+
+    let text = bench.fails(&with("COSMA_CPU_MAX_MEMORY=0", 100));
+    for rank in 0..4 {
+        let line = text.lines().find(|line| line.contains(&format!("PDGEMM on rank {rank}: ")));
+        assert!(
+            line.is_some_and(|line| line.contains("bytes of buffers on each rank, but the limit is 0")),
+            "{text}"
+        );
+    }
+    assert!(bench.fails(&with("COSMA_CPU_MAX_MEMORY=1G", 100)).contains("COSMA_CPU_MAX_MEMORY is \"1G\""));
+}
+
+#[test]
+fn a_bad_argument_is_reported_as_pblas_does() {
+    let Some(bench) = Bench::with_scalapack() else { return };
+    for switch in ["on", "off"] {
+        let text = bench.fails(&format!("ALLFOLD_PXGEMM={switch} {OPEN_MPI} -n 1 ./calls bad-argument"));
+        assert!(text.contains("PBLAS ERROR 'Parameter number 1905 had an illegal value'"), "{text}");
+    }
+}
+
+#[test]
+fn a_static_program_passes() {
+    let Some(bench) = Bench::with_scalapack() else { return };
+    bench.run(&format!("{BUILD} forked_blacs.c -static -I$OURS/include -L$OURS/lib -lpxgemm -lopenblas -lm"));
+    assert!(
+        bench
+            .passes("RANKS=4 ALLFOLD_LOG=allfold=debug ./calls 200 products redistributions")
+            .contains("application's BLAS")
+    );
+    assert!(bench.fails("RANKS=2 ./calls bad-argument").contains("1905"));
+}
+
+#[test]
+fn integers_may_have_64_bits() {
+    let Some(bench) = Bench::new() else { return };
+    bench.run(&format!("{BUILD} forked_blacs.c -DPXGEMM_INT=long {SHARED}"));
+    bench.passes("RANKS=3 ./calls products redistributions");
+}
+
+fn four_ranks_share_a_gpu(hardware: Hardware, device: &str, order: usize) {
+    let Some((bench, variables)) = Bench::new().zip(hardware.variables()) else { return };
+    bench.run(&format!("{BUILD} forked_blacs.c {SHARED}"));
+    let script = format!("RANKS=4 ALLFOLD_DEVICE={device} ALLFOLD_LOG=allfold=debug ./calls {order} 2>&1");
+    let text = stdout_of(bench.command(&script).envs(variables));
+    assert!(text.contains("all right") && text.matches("streaming host matrices").count() == 2, "{text}");
+}
+
+#[test]
+fn simulated_gpu() {
+    four_ranks_share_a_gpu(Hardware::Simulated, "gpu", 150);
+}
+
+#[test]
+fn real_gpu() {
+    four_ranks_share_a_gpu(Hardware::Real, "auto", 1700);
+}
+
+#[test]
+fn cosmas_layouts_work_under_both_mpis() {
+    let Some(bench) = Bench::new().filter(|_| have(&["mpicxx.openmpi", "mpicxx.mpich", "cmake"])) else {
+        return;
+    };
+    let project = "cmake_minimum_required(VERSION 3.18)\nproject(user CXX)\nfind_package(cosma 2.6 REQUIRED)\n\
+                   add_executable(layouts layouts.cc)\ntarget_link_libraries(layouts cosma::cosma)\n";
+    std::fs::write(bench.folder.path().join("CMakeLists.txt"), project).unwrap();
+    bench.run("CXX=mpicxx.openmpi cmake -B build -DCMAKE_PREFIX_PATH=$OURS; cmake --build build");
+    bench.passes(&format!("{OPEN_MPI} -n 5 build/layouts"));
+    bench.run("mpicxx.mpich layouts.cc -o layouts -I$OURS/include -L$OURS/lib -Wl,-rpath,$OURS/lib -lcosma");
+    bench.passes("UCX_TLS=sm,self mpirun.mpich -n 3 ./layouts");
+}
+
+#[test]
+fn the_library_exports_what_the_header_declares() {
+    let Some(bench) = Bench::new().filter(|_| have(&["nm"])) else { return };
+    let header = bench.run("cc -E -P -DMPI_VERSION $OURS/include/pxgemm.h");
+    let declared = header.split("void ").skip(1).filter_map(|rest| Some(rest.split_once('(')?.0.to_owned()));
+    let by_value = ["i", "s", "d", "c", "z"].map(|letter| format!("Cp{letter}gemr2d"));
+    let exported = bench.run("nm --dynamic --defined-only --format=just-symbols $OURS/lib/libpxgemm.so");
+    assert_eq!(
+        exported.lines().map(String::from).collect::<BTreeSet<_>>(),
+        declared.chain(by_value).collect()
+    );
+}

@@ -1,0 +1,117 @@
+//! Linpack on one machine.
+
+use allfold_testkit::gpu::Hardware;
+use serde_json::json;
+
+use crate::Folder;
+
+/// The values of the reference's sample input: 864 small runs on three grids.
+const SWEEP: &str = "HPL.out, 6, 4, 29 30 34 35, 4, 1 2 3 4, 0, 3, 2 1 4, 2 4 1, 16.0, 3, 0 1 2, 2, 2 4, 1, 2, \
+                     3, 0 1 2, 1, 0, 1, 0, 2, 64, 0, 0, 1, 8";
+
+/// One run on 1 x 2.
+pub(crate) fn one_run(device: u8, n: &str, threshold: &str) -> String {
+    format!(
+        "out.txt, {device}, 1, {n}, 1, 32, 0, 1, 1, 2, {threshold}, 1, 2, 1, 4, 1, 2, 1, 1, 1, 1, 1, 1, 2, 64, 0, 0, 1, 8"
+    )
+}
+
+#[test]
+fn xhpl_passes_a_sweep_of_864_runs() {
+    let ran = Folder::new().with_dat(SWEEP).run("./xhpl").ending(0);
+    let results: Vec<Vec<&str>> = ran
+        .stdout
+        .lines()
+        .filter(|line| line.starts_with("WR"))
+        .map(|line| line.split_whitespace().collect())
+        .collect();
+    assert_eq!((results.len(), ran.stdout.matches("...... PASSED").count()), (864, 864));
+    assert_eq!(results[0][..5], ["WR00L2L2", "29", "1", "2", "2"]);
+    assert_eq!(results[863][..5], ["WR00R2R4", "35", "4", "4", "1"]);
+    assert!(ran.stdout.lines().nth(1).unwrap().starts_with("allfold "));
+    assert_eq!(ran.stderr.matches("no effect").count(), 1, "{}", ran.stderr);
+}
+
+#[test]
+fn the_report_goes_to_the_device_that_the_file_names() {
+    let ran = Folder::new().with_dat(&one_run(7, "100", "16")).run("./xhpl").ending(0).saying("PASSED");
+    assert_eq!(ran.stdout, "");
+    let folder = Folder::new().with_dat(&one_run(8, "100", "16"));
+    let dry = folder.run("./allfold hpl HPL.dat --dry-run --json && ! test -e out.txt").ending(0).json();
+    let expected = json!({ "n": [100], "nb": [32], "grids": [[1, 2]], "threshold": 16.0, "run_count": 1, "output": "file:out.txt" });
+    assert_eq!(dry, expected);
+    // Two of the ranks are spare.
+    let run = &folder.run("./allfold hpl HPL.dat --ranks 4 --json").ending(0).json()["runs"][0];
+    assert!(run["n"] == 100 && run["q"] == 2 && run["residual"].as_f64().unwrap() < 1.0, "{run}");
+    assert!(folder.read("out.txt").contains("1 tests completed and passed"));
+}
+
+#[test]
+fn a_failed_residual_or_a_low_rate_is_status_1() {
+    let ran = Folder::new().with_dat(&one_run(6, "100", "1e-9")).run("./xhpl").ending(1);
+    assert!(ran.stdout.contains("...... FAILED") && ran.stdout.contains("1 tests completed and failed"));
+    let slow = Folder::new().run("./allfold hpl --n 200 --min-gflops 1e9 --json");
+    assert_eq!(slow.ending(1).saying("below --min-gflops").json()["passed"], false);
+}
+
+#[test]
+fn bad_input_is_status_2_and_spoils_no_report() {
+    Folder::new().run("./xhpl").ending(2).saying("cannot read HPL.dat");
+    let refused = |n, script| {
+        let folder = Folder::new().with_dat(&one_run(8, n, "16"));
+        folder.write("out.txt", "an earlier record");
+        let ran = folder.run(script).ending(2);
+        assert_eq!(folder.read("out.txt"), "an earlier record");
+        ran
+    };
+    refused("1e5", "./xhpl").saying("Illegal input in file HPL.dat: line 6: ");
+    refused("100", "./xhpl --ranks 1").saying("Need at least 2 processes for these tests");
+    refused("3000000", "./xhpl").saying("the largest N that fits is ");
+    refused("3000000", "./allfold run -n 2 ./xhpl").saying("the largest N that fits is ");
+}
+
+#[test]
+fn a_chosen_problem_fits_its_budget_and_can_be_saved() {
+    let folder = Folder::new();
+    let ran = folder.run("./allfold hpl --ranks 2 --memory 128M --write-dat saved.dat --json").ending(0);
+    let run = &ran.saying("measured for GEMM").saying("the time of rank 0: products").json()["runs"][0];
+    assert!((2000..4096).contains(&run["n"].as_u64().unwrap()), "{run}");
+    assert!(run["peak_bytes"].as_u64().unwrap() <= 64 << 20, "{run}");
+    let saved = folder.run("./allfold hpl saved.dat --dry-run --json").ending(0).json();
+    assert_eq!(
+        [&saved["n"][0], &saved["nb"][0], &saved["grids"][0]],
+        [&run["n"], &run["nb"], &json!([1, 2])]
+    );
+}
+
+#[test]
+fn one_rank_fills_the_cores_with_threads() {
+    let threads = |variable: &str| {
+        let script = format!("{variable} ./allfold hpl --n 1200 --grid 1x1 --json");
+        Folder::new().run(&script).ending(0).json()["runs"][0]["threads"].clone()
+    };
+    assert_eq!(threads(""), allfold_host::cores().len());
+    assert_eq!(threads("OMP_NUM_THREADS=3"), 3);
+}
+
+fn grids_share_a_gpu(hardware: Hardware, n: usize, nb: usize) {
+    for grid in ["1x1", "2x2", "1x3"] {
+        let script = format!("./allfold hpl --n {n} --nb {nb} --grid {grid} --json");
+        let Some(ran) = Folder::new().run_on(hardware, &script) else { return };
+        let report = ran.ending(0).json();
+        assert!(
+            report["passed"] == true && report["runs"][0]["backend"].as_str().unwrap().contains("BLAS on "),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn simulated_gpu() {
+    grids_share_a_gpu(Hardware::Simulated, 250, 40);
+}
+
+#[test]
+fn real_gpu() {
+    grids_share_a_gpu(Hardware::Real, 10_000, 512);
+}
