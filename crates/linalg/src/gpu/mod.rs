@@ -6,6 +6,7 @@ mod panel;
 mod streamer;
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use allfold_base::{DataType, Error, Result};
@@ -20,6 +21,8 @@ use crate::{Cpu, Scalar};
 
 /// The depth at which products reach their full rate.
 pub(crate) const DEPTH: usize = 1024;
+/// More rows or columns than this repay a call for the odd ones.
+const PEELED: usize = if cfg!(test) { 16 } else { 1024 };
 
 /// One rank's GPU.
 pub struct Device {
@@ -46,12 +49,21 @@ fn for_blas<T: Scalar>(Operand { view, op }: Operand<'_, T>) -> BlasMatrix {
 
 /// Enqueues a product of device matrices.
 ///
+/// cuBLAS loses a fifth of its rate unless m and n are whole vectors of 16 bytes, so the last rows and
+/// columns of a large product go separately.
+///
 /// # Safety
 /// They must be valid until it has run.
-unsafe fn multiply<T: Scalar>(blas: &Blas, product: Product<'_, T>) -> Result<()> {
-    let (shape, Product { a, b, c, blend }) = (product.shape(), product);
-    // SAFETY: the caller's promise.
-    unsafe { blas.gemm(shape, [blend.alpha, blend.beta], [a, b, c.view().into()].map(for_blas)) }
+unsafe fn multiply<T: Scalar>(blas: &Blas, mut product: Product<'_, T>) -> Result<()> {
+    let [m, n, k] = product.shape();
+    let [rows, cols] = [m, n].map(|len| if len > PEELED { len - len % (16 / size_of::<T>()) } else { len });
+    let parts = [[0..rows, 0..cols], [rows..m, 0..cols], [0..m, cols..n]];
+    parts.into_iter().filter(|part| !part.iter().any(Range::is_empty)).try_for_each(|[rows, cols]| {
+        let part = product.part(rows, cols, 0..k);
+        let (shape, Product { a, b, c, blend }) = (part.shape(), part);
+        // SAFETY: the caller's promise.
+        unsafe { blas.gemm(shape, [blend.alpha, blend.beta], [a, b, c.view().into()].map(for_blas)) }
+    })
 }
 
 fn describe(blas: &Blas, properties: &Properties) -> String {

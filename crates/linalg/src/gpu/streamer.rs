@@ -132,11 +132,11 @@ impl Streamer {
         // SAFETY: a buffer is used again two tiles later, when the first of them has come down.
         let reuse =
             |buffer: &ViewMut<'_, T>| unsafe { ViewMut::from_raw(buffer.at(0, 0), buffer.rows(), 1, 0) };
-        let chunks: Vec<_> = pieces(0..k, height.max(width).div_ceil(2).max(self.limits[0] / 4), 1).collect();
+        let chunks: Vec<_> = aligned(k, height.max(width).div_ceil(2).max(self.limits[0] / 4)).collect();
         let (mut on_b, mut pending, mut number) = (Vec::new(), None, 0);
-        for (i, rows) in pieces(0..m, height, 1).enumerate() {
+        for (i, rows) in aligned(m, height).enumerate() {
             let (mut on_a, mut room_a) = (Vec::new(), reuse(&of_a[i % 2]));
-            for (j, cols) in pieces(0..n, width, 1).enumerate() {
+            for (j, cols) in aligned(n, width).enumerate() {
                 let (buffer, mut c) = (number % 2, reuse(&of_c[number % 2]).take(rows.len(), cols.len()));
                 for (l, inner) in chunks.iter().enumerate() {
                     if j == 0 {
@@ -248,6 +248,11 @@ impl Streamer {
         }
         Ok(())
     }
+}
+
+/// `0..len` in pieces of at most `limit`: if that allows, of whole vectors, which the GPU multiplies faster.
+fn aligned(len: usize, limit: usize) -> impl Iterator<Item = Range<usize>> {
+    pieces(0..len, limit, if limit.is_multiple_of(4) { 4 } else { 1 })
 }
 
 /// The columns of `matrix`, as many at a time as a slot holds.
