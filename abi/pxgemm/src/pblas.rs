@@ -84,7 +84,8 @@ impl Call<'_> {
             let report = session.gemm(cpu, scalars, [(&a, op_a), (&b, op_b)], c)?;
             if let Some(plan) = report.plan.filter(|_| grid.rank() == 0) {
                 let (routine, parts, steps) = (self.routine, plan.grid(), plan.steps());
-                tracing::debug!(target: "allfold", "{routine} of {shape:?} in {parts:?} parts and {steps:?} steps, by {}", cpu.name());
+                let stays = || plan.follows().map(|matrix| format!(", where {matrix} lies")).unwrap_or_default();
+                tracing::debug!(target: "allfold", "{routine} of {shape:?} in {parts:?} parts and {steps:?} steps{}, by {}", stays(), cpu.name());
             }
             Ok(())
         });

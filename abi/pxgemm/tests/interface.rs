@@ -143,8 +143,11 @@ fn variables_take_effect() {
     assert!(!bench.passes(&with("ALLFOLD_PXGEMM=off", 100)).contains("GEMM of"));
     assert!(!bench.passes(&with("COSMA_DIM_THRESHOLD=99", 100)).contains("GEMM of"));
     assert!(bench.passes(&with("COSMA_DIM_THRESHOLD=98 ALLFOLD_BLAS=builtin", 100)).contains("by builtin"));
-    assert!(bench.passes(&with("COSMA_ADAPT_STRATEGY=OFF", 40)).contains("in [1, 1, 1] parts"));
-    assert_ne!(bench.passes(&with("COSMA_CPU_MAX_MEMORY=2", 600)), bench.passes(&with("", 600)));
+    let usual = bench.passes(&with("", 600));
+    assert!(
+        usual.contains(" lies") && !bench.passes(&with("COSMA_ADAPT_STRATEGY=OFF", 600)).contains(" lies")
+    );
+    assert_ne!(bench.passes(&with("COSMA_CPU_MAX_MEMORY=2", 600)), usual);
 
     let text = bench.fails(&with("COSMA_CPU_MAX_MEMORY=0", 100));
     for rank in 0..4 {

@@ -108,17 +108,20 @@ impl Vendor {
     /// A library cannot be interrupted, so it gets small boxes for as long as communication is pending.
     pub(super) fn gemm<T: Scalar>(&self, mut product: Product<'_, T>, progress: Progress<'_>) {
         let [m, n, k] = product.shape();
-        // A library packs as many columns of B as it is given, so those are limited to bound its memory.
-        let (height, width) = if self.threads_itself { (2304, 4096) } else { (768, 2048) };
-        let mut pending = true;
-        for cols in pieces(0..n, width, 8) {
-            let mut done = 0;
-            while done < m {
-                pending = pending && progress();
-                let end = if pending && m - done > 3 * height / 2 { done + height } else { m };
-                self.call(product.part(done..end, cols.clone(), 0..k));
-                done = end;
+        // Libraries pack B slowest, so a box is tall. They pack all its columns, so even a large box is
+        // limited, to bound their memory.
+        let ([height, width], widest) =
+            if self.threads_itself { ([4608, 2048], 4096) } else { ([3072, 512], 2048) };
+        let (mut pending, mut done) = (true, 0);
+        while done < n {
+            pending = pending && progress();
+            let cols =
+                pieces(done..n, if pending { width } else { widest }, 8).next().expect("some are left");
+            for rows in pieces(0..m, if pending { height } else { m + 1 }.next_multiple_of(48), 48) {
+                pending = pending && (rows.start == 0 || progress());
+                self.call(product.part(rows, cols.clone(), 0..k));
             }
+            done = cols.end;
         }
     }
 
