@@ -1,8 +1,9 @@
 //! For tests that run several processes: a Slurm cluster, and copies of the running test.
 
+use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{have, have_ucx, skip, workspace};
+use crate::{have, have_ucx, skip, tools, workspace};
 
 const ROLE: &str = "ALLFOLD_TEST_ROLE";
 
@@ -59,6 +60,15 @@ pub fn slurm(nodes: usize, script: &str) -> Option<Command> {
         ]);
         command
     })
+}
+
+/// The folder with a current UCX and PMIx. Records a skip if there is none.
+pub fn current_libraries() -> Option<PathBuf> {
+    let folder = Some(tools().join("current/lib")).filter(|folder| folder.join("libucp.so.0").exists());
+    if folder.is_none() {
+        skip("a current UCX is not installed: run `cargo xtask setup`");
+    }
+    folder
 }
 
 /// What this process is to do, if it is a copy that a test has started.

@@ -1,0 +1,48 @@
+//! The examples, unchanged: alone, under `allfold run` and under srun.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use allfold_testkit::jobs::{Outputs, slurm};
+use allfold_testkit::{prefix, stdout_of};
+
+/// Cargo builds the examples beside the tests.
+fn example(name: &str) -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name)
+}
+
+#[test]
+fn results_do_not_depend_on_how_the_ranks_were_started() {
+    let Some(prefix) = prefix() else { return };
+    for (name, words) in [
+        ("conjugate_gradient", "the solution peaks at 0.0736"),
+        ("halo_exchange", "the heat sums to 1.000000, and peaks at 0.025225"),
+        ("histogram", "of 20000 numbers take"),
+    ] {
+        let answer = |command: &mut Command| {
+            stdout_of(command.arg(example(name))).rsplit(": ").next().unwrap().to_owned()
+        };
+        let alone = answer(&mut Command::new("env"));
+        assert!(alone.contains(words), "{alone}");
+        assert_eq!(answer(Command::new(prefix.join("bin/allfold")).args(["run", "-n", "3"])), alone);
+        if let Some(mut cluster) = slurm(2, r#"srun --mpi=pmix -N 2 -n 4 "$1""#) {
+            assert_eq!(answer(&mut cluster), alone);
+        }
+    }
+    assert!(!stdout_of(&mut Command::new(example("threads"))).is_empty());
+}
+
+#[test]
+fn survivors_shrink_and_go_on() {
+    let Some(prefix) = prefix() else { return };
+    let mut local = Command::new(prefix.join("bin/allfold"));
+    local.args(["run", "--keep-going", "-n", "4"]);
+    for mut launcher in [local].into_iter().chain(slurm(2, r#"srun --mpi=pmi2 -N 2 -n 4 "$1""#)) {
+        let ended = Outputs::of(launcher.arg(example("survive")));
+        assert!(
+            ended.stdout.starts_with("going on because rank 1 on ")
+                && ended.stdout.ends_with("3 ranks finished\n"),
+            "{ended:?}"
+        );
+    }
+}

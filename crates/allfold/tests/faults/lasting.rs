@@ -1,0 +1,148 @@
+//! Long lives, and scarce resources. Each test has a process to itself.
+
+use std::time::{Duration, Instant};
+
+use allfold::{Communicator, ErrorKind, Heap, UniqueId, with_threads};
+use allfold_testkit::{have_ucx, jobs, stdout_of};
+
+use crate::workload::{Random, collective, messages};
+
+/// `body` is told whether it runs over UCX.
+fn on_each_transport(body: impl Fn(bool)) {
+    match jobs::role() {
+        Some(transport) => body(transport == "ucx"),
+        None => std::thread::scope(|scope| {
+            for transport in ["auto"].into_iter().chain(have_ucx().then_some("ucx")) {
+                let mut copy = jobs::copy(transport);
+                scope.spawn(move || print!("{}", stdout_of(copy.env("ALLFOLD_TRANSPORT", transport))));
+            }
+        }),
+    }
+}
+
+fn count(folder: &str) -> usize {
+    std::fs::read_dir(folder).unwrap().count()
+}
+
+#[test]
+fn creating_and_destroying_leaks_nothing() {
+    on_each_transport(|over_ucx| {
+        let cycle = |number: usize| {
+            let used = with_threads(2, |comm| match number % 10 {
+                0 => Heap::new(&comm)?.allocate::<u8>(100).and(comm.barrier()),
+                1 => comm.split(Some(0), 0)?.unwrap().barrier(),
+                _ => comm.barrier(),
+            });
+            assert_eq!(used, Ok(vec![Ok(()); 2]));
+        };
+        let held = || {
+            // Threads that have finished take a moment to go.
+            std::thread::sleep(Duration::from_millis(300));
+            let shared = std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
+            // SAFETY: it only reads the allocator's counters.
+            (
+                [count("/proc/self/fd"), count("/proc/self/task"), shared],
+                unsafe { libc::mallinfo2() }.uordblks,
+            )
+        };
+        let cycles = if over_ucx { 500 } else { 10_000 };
+        (0..100).for_each(cycle);
+        let before = held();
+        (0..cycles).for_each(cycle);
+        let after = held();
+        println!("{cycles} cycles: {before:?} became {after:?}");
+        assert!(after.0 == before.0 && after.1 < before.1 + (128 << 10), "{before:?} became {after:?}");
+    });
+}
+
+/// Every counter starts 1024 before its wrap. `ALLFOLD_TEST_SOAK` gives seconds to go on for.
+#[test]
+fn random_calls_on_overlapping_communicators_stay_right() {
+    let seconds = std::env::var("ALLFOLD_TEST_SOAK").map_or(0, |text| text.parse().unwrap());
+    on_each_transport(|_| {
+        let start = Instant::now();
+        let calls = with_threads(4, |world| {
+            let rank = world.rank() as u32;
+            let parts = [Some(rank / 2), Some(rank % 2), (rank > 0).then_some(0), Some(0)];
+            let parts = parts.map(|colour| world.split(colour, -i64::from(rank)).unwrap());
+            let (mut random, mut calls, mut goes_on) = (Random(1), 0, [1]);
+            while goes_on == [1] {
+                for _ in 0..1000 {
+                    let (which, mut call) =
+                        (random.below(parts.len()), Random(random.below(usize::MAX) as u64));
+                    let act = if call.below(5) == 0 { messages } else { collective };
+                    parts[which].iter().for_each(|part| act(part, &mut call).unwrap());
+                }
+                calls += 1000;
+                goes_on = [u8::from(calls < 6000 || start.elapsed().as_secs() < seconds)];
+                world.broadcast(&mut goes_on, 0).unwrap();
+            }
+            calls
+        });
+        println!("{} calls in {:?}", calls.unwrap()[0], start.elapsed());
+    });
+}
+
+fn limit(resource: libc::__rlimit_resource_t, value: u64) {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the limit is plain data.
+    unsafe {
+        libc::getrlimit(resource, &mut limit);
+        libc::setrlimit(resource, &libc::rlimit { rlim_cur: value, ..limit });
+    }
+}
+
+#[test]
+fn every_rank_learns_that_one_has_run_out() {
+    let Some(role) = jobs::role() else {
+        for scarce in (0..12).map(|spare| spare.to_string()).chain(["memory".into()]) {
+            let id = hex::encode(UniqueId::new().unwrap().to_bytes());
+            let rank = |rank| {
+                jobs::copy(&format!("{rank} {scarce} {id}"))
+                    .stdout(std::process::Stdio::null())
+                    .spawn()
+                    .unwrap()
+            };
+            assert_eq!(
+                [0, 1, 2].map(rank).map(|mut rank| rank.wait().unwrap().code()),
+                [Some(0); 3],
+                "{scarce}"
+            );
+        }
+        return;
+    };
+    let [rank, scarce, id] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
+    let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
+    let world = Communicator::join(&id, rank.parse().unwrap(), 3).unwrap();
+    // An odd number of spare descriptors starves rank 1, and an even one rank 0, which makes the shared memory.
+    let victim = scarce.parse::<usize>().map_or(1, |spare| spare % 2);
+    let mut hoard = Vec::new();
+    match scarce.parse::<usize>() {
+        _ if world.rank() != victim => {}
+        Ok(spare) => {
+            limit(libc::RLIMIT_NOFILE, 64);
+            hoard.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+            hoard.truncate(hoard.len() - spare / 2);
+        }
+        Err(_) => {
+            let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+            limit(
+                libc::RLIMIT_AS,
+                pages.split(' ').next().unwrap().parse::<u64>().unwrap() * 4096 + (6 << 20),
+            );
+        }
+    }
+    let error = world.split(Some(0), 0).and_then(|part| part.unwrap().barrier()).unwrap_err();
+    let (kind, words) = if scarce == "memory" {
+        (ErrorKind::OutOfMemory, "memory")
+    } else {
+        (ErrorKind::System, "open files")
+    };
+    let names_the_rank =
+        error.rank() == Some(victim) && error.to_string().contains(&format!("rank {victim}"));
+    assert!(
+        error.kind() == kind && error.to_string().contains(words) && names_the_rank,
+        "rank {rank}: {error:?}"
+    );
+    world.barrier().unwrap();
+}

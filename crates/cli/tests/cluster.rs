@@ -1,0 +1,142 @@
+//! The command on real Slurm nodes, each in its own namespaces.
+
+use allfold_testkit::jobs::{Outputs, current_libraries, slurm};
+use allfold_testkit::{have, stdout_of};
+use serde_json::Value;
+
+/// `allfold` checks, and then solves.
+const BOTH: &str = r#"both() { "$@" allfold check --json; "$@" allfold hpl --n 700 --nb 64 --json; }"#;
+
+fn cluster(nodes: usize, script: &str) -> Option<(std::process::Command, tempfile::TempDir)> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = slurm(nodes, &format!("PATH=$(dirname \"$1\"):$PATH\n{BOTH}\n{script}"))?;
+    command.arg(env!("CARGO_BIN_EXE_allfold")).current_dir(&folder).env("WITH_SLURM_CPUS", "6");
+    Some((command, folder))
+}
+
+/// The documents that `script` prints, all of which have passed.
+fn documents(nodes: usize, script: &str) -> Option<Vec<Value>> {
+    let (mut command, _folder) = cluster(nodes, script)?;
+    let text = stdout_of(&mut command);
+    let documents = serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>();
+    let documents = documents.unwrap_or_else(|cause| panic!("{cause}: {text}"));
+    assert!(documents.iter().all(|document| document["passed"] == true), "{text}");
+    Some(documents)
+}
+
+/// For a script that runs `both` once for each of `shapes`, which are ranks and nodes.
+fn passes(nodes: usize, script: &str, shapes: &[[u64; 2]]) {
+    let Some(documents) = documents(nodes, script) else { return };
+    assert_eq!(documents.len(), 2 * shapes.len());
+    for (pair, &[ranks, nodes]) in documents.chunks(2).zip(shapes) {
+        let (check, run) = (&pair[0], &pair[1]["runs"][0]);
+        assert!(check["ranks"] == ranks && check["nodes"] == nodes, "{check}");
+        assert!(check["transport"].as_str().unwrap().ends_with("UCX (tcp/eth0)"), "{check}");
+        assert_eq!(run["p"].as_u64().unwrap() * run["q"].as_u64().unwrap(), ranks);
+    }
+}
+
+#[test]
+fn srun_with_pmix_and_pmi2() {
+    passes(2, "both srun --mpi=pmix -N 2 -n 4; both srun --mpi=pmi2 -N 2", &[[4, 2], [2, 2]]);
+}
+
+#[test]
+fn mpirun_and_mpiexec() {
+    if have(&["mpirun.openmpi", "mpiexec.mpich"]) {
+        let script = "both salloc -Q -N 2 -n 2 mpirun.openmpi --bind-to none
+                      both mpiexec.mpich -launcher rsh -launcher-exec $(command -v on-node) -hosts node1,node2 -n 3";
+        passes(2, script, &[[2, 2], [3, 2]]);
+    }
+}
+
+#[test]
+fn the_shipped_batch_scripts() {
+    if have(&["mpirun.openmpi"]) {
+        let folder = allfold_testkit::workspace().join("deploy/slurm");
+        // Where MPICH is installed too, `mpirun` may be either.
+        let script = format!(
+            "ln -s $(command -v mpirun.openmpi) mpirun; PATH=$PWD:$PATH
+             for way in srun mpirun; do
+                 sbatch -Q --wait -N 2 -o $way.out -e errors '{}'/$way.sbatch --n 700 --json || cat errors >&2
+                 sed -n '/^{{/,$p' $way.out; grep -q 'ranks on 2 nodes' $way.out; grep -q 'checks passed' $way.out
+             done",
+            folder.display()
+        );
+        documents(2, &script).inspect(|documents| assert_eq!(documents.len(), 2));
+    }
+}
+
+#[test]
+fn uneven_nodes_with_a_short_name_and_a_decoy_interface() {
+    // Every node prefers the decoy, which leads nowhere: packets to it vanish.
+    let script = r#"
+        for i in 1 2 3; do
+            on-node node$i "ip link add decoy type veth peer name sink; ip address add 10.88.0.$i/24 dev decoy
+                            ip link set sink up; ip link set decoy up; ip link set decoy arp off
+                            ip link set eth0 down; ip link set eth0 name fabric; ip link set fabric up"
+        done
+        on-node node2 hostname node2
+        printf 'node%s\n' 1 2 2 3 3 3 >hosts
+        SLURM_HOSTFILE=hosts srun --mpi=pmix -n 6 -m arbitrary allfold check --json
+        SLURM_HOSTFILE=hosts srun --mpi=pmi2 -n 6 -m arbitrary allfold hpl --n 700 --json
+        NCCL_SOCKET_IFNAME=^decoy srun --mpi=pmi2 -N 3 allfold bench barrier --json"#;
+    let Some(documents) = documents(3, script) else { return };
+    assert!(documents[0]["nodes"] == 3 && documents[0]["transport"] == "shared memory and UCX (tcp/fabric)");
+    assert_eq!(documents[2]["job"], "3 ranks on 3 nodes, over UCX (tcp/fabric)");
+}
+
+#[test]
+fn a_current_ucx_and_pmix() {
+    if let Some(libraries) = current_libraries() {
+        passes(
+            2,
+            &format!("both srun --mpi=pmix -N 2 -n 3 env LD_LIBRARY_PATH='{}'", libraries.display()),
+            &[[3, 2]],
+        );
+    }
+}
+
+#[test]
+fn check_names_a_slow_node_and_a_slow_link() {
+    // node2 gets a BLAS with no blocking and no vectors, and node3 a link of 200 Mbit/s.
+    let script = r#"
+        blas=$(ls /usr/lib/*/blas/libblas.so.3)
+        on-node node3 tc qdisc add dev eth0 root tbf rate 200mbit burst 256k latency 1s
+        srun --mpi=pmix -N 3 sh -c "test \$SLURMD_NODENAME != node2 || export ALLFOLD_BLAS=$blas; exec allfold check --json""#;
+    let Some(documents) = documents(3, script) else { return };
+    let outliers = |name: &str| {
+        let row = documents[0]["rows"].as_array().unwrap().iter().find(|row| row["name"] == name).unwrap();
+        (row["figures"]["outliers"].to_string(), row["summary"].as_str().unwrap())
+    };
+    let [(slow, said), (badly_linked, _)] = ["gemm on each node", "links"].map(outliers);
+    assert!(
+        slow.contains("node2")
+            && said.contains("node2.cluster.test is slow")
+            && badly_linked.contains("node3"),
+        "{}",
+        documents[0]
+    );
+}
+
+#[test]
+fn what_is_missing_is_named() {
+    let script = r#"
+        ! srun --mpi=none -N 2 allfold check
+        ! NCCL_SOCKET_IFNAME=ib0 srun --mpi=pmi2 -N 2 allfold check
+        mkdir broken; : >broken/libucp.so.0
+        ! srun --mpi=pmi2 -N 2 env LD_LIBRARY_PATH=broken allfold check
+        ! ALLFOLD_TIMEOUT=2 srun --mpi=pmix -N 2 sh -c 'test $SLURM_PROCID = 1 || exec allfold check'
+        allfold doctor"#;
+    let Some((mut command, _folder)) = cluster(2, script) else { return };
+    let ended = Outputs::of(&mut command);
+    for words in [
+        "use `srun --mpi=pmix`",
+        "NCCL_SOCKET_IFNAME=ib0 matches none of",
+        "Install libucx0",
+        "start-up gave up on the launcher",
+    ] {
+        assert!(ended.stderr.contains(words), "{words}: {ended:?}");
+    }
+    assert!(ended.stdout.contains("pmi2 or pmix") && !ended.stdout.contains("checks passed"), "{ended:?}");
+}

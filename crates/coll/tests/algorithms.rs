@@ -1,0 +1,79 @@
+//! Each algorithm, forced, on running ranks that pretend to be on several nodes.
+
+use allfold_base::reduce::plain;
+use allfold_base::{DataType, ReduceOp};
+use allfold_coll::plan::{self, Algorithm, Link, Problem, Site};
+use allfold_coll::{raw, with_threads};
+use allfold_engine::{Operation, Order, Signature};
+use allfold_testkit::{have_ucx, jobs, stdout_of};
+
+fn verify(nodes: &[u32], operation: Operation, data_type: DataType, count: usize) {
+    // Rings keep no order, so they get the one type for which that does not matter.
+    let (size, site) =
+        (nodes.len(), Site::new(nodes.to_vec(), Link::MEMORY, Link::TCP, data_type.is_integer()));
+    let (signature, block) = (
+        Signature { operation, count, data_type, op: ReduceOp::Average, root: size - 2 },
+        count * data_type.size(),
+    );
+    let input = |rank: usize| {
+        let mut input = vec![0; block * if operation == Operation::ReduceScatter { size } else { 1 }];
+        plain::fill(data_type, rank as u64 + 1, &mut input);
+        input
+    };
+    let inputs: Vec<Vec<u8>> = (0..size).map(input).collect();
+    let reduced =
+        plain::reduce(data_type, signature.op, &inputs.iter().map(|input| &input[..]).collect::<Vec<_>>());
+    let problem = Problem::even(signature, false);
+    let algorithms = plan::candidates(&site, &problem);
+    assert_eq!(
+        algorithms.contains(&Algorithm::Ring),
+        operation == Operation::Broadcast
+            || (data_type.is_integer() && operation != Operation::ReduceScatter)
+    );
+    for algorithm in algorithms {
+        with_threads(size, |comm| {
+            let (rank, mut output) = (comm.rank(), vec![0; block]);
+            let order = Order { signature, input: inputs[rank].as_ptr(), output: output.as_mut_ptr() };
+            // SAFETY: the buffers have the lengths that the operation needs.
+            unsafe { raw::engine(&comm).run(&order, || plan::schedule(&site, rank, &problem, algorithm)) }
+                .unwrap();
+            let expected = match operation {
+                Operation::Reduce if rank != signature.root => return,
+                Operation::Broadcast => &inputs[signature.root],
+                Operation::ReduceScatter => &reduced[rank * block..][..block],
+                _ => &reduced,
+            };
+            assert_eq!(
+                plain::differences(data_type, &output, expected),
+                0,
+                "{algorithm:?} for {signature} on {nodes:?}"
+            );
+        })
+        .unwrap();
+    }
+}
+
+fn verify_all(nodes: &[u32]) {
+    for operation in [Operation::AllReduce, Operation::Reduce, Operation::Broadcast, Operation::ReduceScatter]
+    {
+        verify(nodes, operation, DataType::BF16, 70_001);
+        verify(nodes, operation, DataType::I32, 5);
+        verify(nodes, operation, DataType::I64, 100_003);
+    }
+}
+
+#[test]
+fn every_algorithm_gives_the_same_bits_on_any_placement() {
+    for nodes in [&[0, 1, 1, 2, 2, 2][..], &[0, 0, 0, 0, 1, 1, 1, 1, 2], &[0, 1, 0, 1, 0]] {
+        verify_all(nodes);
+    }
+}
+
+#[test]
+fn and_over_ucx() {
+    if jobs::role().is_some() {
+        verify_all(&[0, 1, 2, 3, 4]);
+    } else if have_ucx() {
+        stdout_of(jobs::copy("ranks").env("ALLFOLD_TRANSPORT", "ucx"));
+    }
+}

@@ -1,0 +1,146 @@
+//! Ranks that disagree, leave, are late or abort: on shared memory, and again over UCX.
+
+use std::sync::Barrier;
+
+use allfold_base::{Error, ErrorKind, ReduceOp, Result};
+use allfold_coll::{Communicator, UniqueId, with_threads};
+use allfold_testkit::{have_ucx, jobs, stdout_of};
+
+const SUM: ReduceOp = ReduceOp::Sum;
+
+/// Runs `body` in a process of its own for each transport.
+fn on_each_transport(variables: &[(&str, &str)], body: impl Fn()) {
+    if jobs::role().is_some() {
+        return body();
+    }
+    for transport in ["auto"].into_iter().chain(have_ucx().then_some("ucx")) {
+        stdout_of(jobs::copy("ranks").env("ALLFOLD_TRANSPORT", transport).envs(variables.iter().copied()));
+    }
+}
+
+/// Every rank's error. None leaves before all have theirs.
+fn errors(ranks: usize, body: impl Fn(&Communicator) -> Result<()> + Sync) -> Vec<Error> {
+    let all_failed = Barrier::new(ranks);
+    let results = with_threads(ranks, |comm| (body(&comm), all_failed.wait()).0);
+    results.unwrap().into_iter().map(Result::unwrap_err).collect()
+}
+
+#[track_caller]
+fn assert_all(errors: &[Error], kind: ErrorKind, words: &[&str]) {
+    let fits =
+        |error: &Error| error.kind() == kind && words.iter().all(|word| error.to_string().contains(word));
+    assert!(errors.iter().all(fits), "{errors:#?}");
+}
+
+#[test]
+fn a_disagreement_names_the_call_the_field_and_both_values() {
+    type Call = fn(&Communicator) -> Result<()>;
+    let usual: Call = |comm| comm.all_reduce_in_place(&mut [1f32; 4], SUM);
+    let cases: [(Call, Call, [&str; 3]); 7] = [
+        (usual, |comm| comm.all_reduce_in_place(&mut [1f32; 5], SUM), ["count", "has 4", "rank 2 has 5"]),
+        // So far apart that the algorithms differ.
+        (
+            usual,
+            |comm| comm.all_reduce_in_place(&mut vec![1f32; 3_000_000], SUM),
+            ["count", "has 4", "rank 2 has 3000000"],
+        ),
+        (usual, |comm| comm.all_reduce_in_place(&mut [1u32; 4], SUM), ["type", "has f32", "rank 2 has u32"]),
+        (
+            usual,
+            |comm| comm.all_reduce_in_place(&mut [1f32; 4], ReduceOp::Max),
+            ["operator", "has sum", "rank 2 has max"],
+        ),
+        (usual, |comm| comm.barrier(), ["operation", "has all-reduce", "rank 2 has barrier"]),
+        // Both roots only send, and in the next case nobody does.
+        (
+            |comm| comm.broadcast(&mut [1u8], 0),
+            |comm| comm.broadcast(&mut [1u8], 2),
+            ["root", "has 0", "rank 2 has 2"],
+        ),
+        (
+            |comm| comm.broadcast(&mut [1u8], 2),
+            |comm| comm.broadcast(&mut [1u8], 1),
+            ["root", "has 2", "rank 2 has 1"],
+        ),
+    ];
+    on_each_transport(&[], || {
+        for (most, odd, [field, theirs, its]) in cases {
+            let errors = errors(5, |comm| {
+                comm.barrier()?;
+                if comm.rank() == 2 { odd(comm) } else { most(comm) }?;
+                comm.barrier()
+            });
+            assert_all(&errors, ErrorKind::Mismatch, &[&format!("on the {field} of call 2"), theirs, its]);
+        }
+        let errors = errors(2, |comm| {
+            if comm.rank() == 0 { comm.send(&[1u8; 3], 1) } else { comm.recv(&mut [0u8; 4], 0) }?;
+            comm.barrier()
+        });
+        assert_all(
+            &errors,
+            ErrorKind::Mismatch,
+            &["count of a message from rank 0 to rank 1: rank 0 has 3, rank 1 has 4"],
+        );
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_is_named() {
+    on_each_transport(&[], || {
+        let stayers = Barrier::new(3);
+        let results = with_threads(4, |comm| {
+            (comm.rank() != 3).then(|| (comm.barrier().unwrap_err(), stayers.wait()).0)
+        });
+        let errors: Vec<Error> = results.unwrap().into_iter().flatten().collect();
+        assert_all(&errors, ErrorKind::PeerLost, &["rank 3 on ", "left while", "call 1 (barrier)"]);
+    });
+}
+
+#[test]
+fn a_rank_that_skips_a_call_or_never_starts_is_named_at_the_timeout() {
+    on_each_transport(&[("ALLFOLD_TIMEOUT", "3")], || {
+        // Rank 0 waits for rank 1, which is not to blame.
+        let errors = errors(3, |comm| match comm.rank() {
+            2 => (0..6000).try_for_each(|_| {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+                allfold_coll::raw::health(comm).check()
+            }),
+            rank => comm.recv(&mut [0u8], rank + 1),
+        });
+        assert_all(&errors, ErrorKind::Timeout, &["has waited 3 s for rank 2 in a receive of 1 u8"]);
+        let alone = Communicator::join(&UniqueId::new().unwrap(), 1, 3).unwrap_err();
+        assert_all(&[alone], ErrorKind::Timeout, &["rank 0, rank 2", "ALLFOLD_TIMEOUT"]);
+    });
+}
+
+#[test]
+fn an_abort_from_another_thread_ends_every_wait_and_the_rest_can_shrink() {
+    on_each_transport(&[], || {
+        with_threads(4, |comm| {
+            let error = std::thread::scope(|scope| {
+                (comm.rank() == 1).then(|| scope.spawn(|| comm.abort()));
+                comm.recv(&mut vec![0u8; 1 << 20], (comm.rank() + 1) % 4).unwrap_err()
+            });
+            assert_all(&[error, comm.barrier().unwrap_err()], ErrorKind::Aborted, &["rank 1 on "]);
+            if comm.rank() != 1 {
+                let mut total = [comm.rank() as u32];
+                comm.shrink(&[1]).unwrap().all_reduce_in_place(&mut total, SUM).unwrap();
+                assert_eq!(total, [5]);
+            }
+        })
+        .unwrap();
+    });
+}
+
+#[test]
+fn callers_that_disagree_at_start_up_are_told() {
+    for (places, words) in [([(0, 2), (1, 3)], "counts 3"), ([(1, 2), (1, 2)], "both joined as rank 1")] {
+        let id = &UniqueId::new().unwrap();
+        let errors = std::thread::scope(|scope| {
+            places
+                .map(|(rank, size)| scope.spawn(move || Communicator::join(id, rank, size).unwrap_err()))
+                .map(|thread| thread.join().unwrap())
+        });
+        assert!(errors.iter().all(|error| error.to_string().contains(words)), "{errors:?}");
+    }
+}
