@@ -94,6 +94,17 @@ fn one_rank_fills_the_cores_with_threads() {
     assert_eq!(threads("OMP_NUM_THREADS=3"), 3);
 }
 
+#[test]
+fn the_blas_of_aocl_is_found_under_its_root() {
+    let openblas = format!("/usr/lib/{}-linux-gnu/libopenblas.so.0", std::env::consts::ARCH);
+    if !std::path::Path::new(&openblas).exists() {
+        return allfold_testkit::skip("OpenBLAS is not installed: run `cargo xtask setup`");
+    }
+    let script = format!("mkdir lib; ln -s {openblas} lib/libblis.so; AOCL_ROOT=$PWD ./allfold hpl --n 900 --json");
+    let report = Folder::new().run(&script).ending(0).json();
+    assert!(report["runs"][0]["backend"].as_str().unwrap().contains("/lib/libblis.so"), "{report}");
+}
+
 fn grids_share_a_gpu(hardware: Hardware, n: usize, nb: usize) {
     for grid in ["1x1", "2x2", "1x3"] {
         let script = format!("./allfold hpl --n {n} --nb {nb} --grid {grid} --json");

@@ -34,6 +34,9 @@ const MAKERS: [(&str, &str, &str); 6] = [
 /// Libraries for any processor.
 const GENERAL: [&str; 4] = ["libopenblas.so.0", "libblis.so.5", "libblis.so.4", "libblis.so.3"];
 
+/// Bytes that a last-level cache can be expected to keep.
+const CACHED: usize = 16 << 20;
+
 /// A library's four products.
 #[derive(Clone, Debug)]
 pub struct Vendor {
@@ -109,9 +112,12 @@ impl Vendor {
     pub(super) fn gemm<T: Scalar>(&self, mut product: Product<'_, T>, progress: Progress<'_>) {
         let [m, n, k] = product.shape();
         // Libraries pack B slowest, so a box is tall. They pack all its columns, so even a large box is
-        // limited, to bound their memory.
-        let ([height, width], widest) =
-            if self.threads_itself { ([4608, 2048], 4096) } else { ([3072, 512], 2048) };
+        // limited, to bound their memory: the more so if A is cheap to pack again from the cache.
+        let ([height, width], widest) = match m * k * size_of::<T>() {
+            _ if self.threads_itself => ([4608, 2048], 4096),
+            ..=CACHED => ([3072, 512], 768),
+            _ => ([3072, 512], 2048),
+        };
         let (mut pending, mut done) = (true, 0);
         while done < n {
             pending = pending && progress();
