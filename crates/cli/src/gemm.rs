@@ -73,7 +73,7 @@ impl Trial {
         session.set_limit(product.memory.map(|bytes| bytes as u64));
         let (plan, layouts) = product.plan(session.problem::<T, _>(backend, shape, product.transpose))?;
         if B::HOST {
-            agree(world, fits(world, plan.bytes_in(&layouts).saturating_add(plan.buffer_bytes())))?;
+            agree(world, fits(world, plan.bytes_in(&layouts)))?;
         }
         let sample = |matrix: usize| {
             agree(world, Sample::<T>::new(backend, layouts[matrix].clone(), rank, matrix as u64))
@@ -138,7 +138,7 @@ fn fits(world: &Communicator, bytes: u64) -> Result<()> {
     ensure!(
         needed <= usable,
         InvalidArgument,
-        "the product needs {need} of memory on {host}, which has {free} free"
+        "the matrices need {need} of memory on {host}, which has {free} free"
     );
     Ok(())
 }

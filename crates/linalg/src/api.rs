@@ -140,6 +140,8 @@ impl Linalg {
     }
 
     /// Limits the bytes that a product takes on each rank besides its matrices. All ranks set the same.
+    ///
+    /// Without a limit, a node's ranks keep to half of its free memory.
     pub fn set_memory_limit(&mut self, bytes: Option<u64>) {
         self.session.set_limit(bytes);
     }

@@ -26,6 +26,11 @@ pub trait Backend {
     /// What does the products, for reports.
     fn name(&self) -> String;
 
+    /// The bytes that all who share its memory can still take.
+    fn free_bytes(&self) -> u64 {
+        allfold_host::usable_memory()
+    }
+
     /// A matrix of zeros.
     fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>>;
 

@@ -126,6 +126,24 @@ impl Session {
         Ok(Workspace { memory: [backend.allocate(room, 1)?, backend.mailbox(mailbox)?], host: B::HOST })
     }
 
+    /// Reserves the buffers of a large product. Without a limit, one that would take more than half of
+    /// some rank's share of the free memory is planned again within that.
+    fn fit<T: Scalar, B: Backend>(
+        &mut self,
+        backend: &B,
+        mut plan: Arc<Plan>,
+        layouts: [&Layout; 3],
+    ) -> Result<(Workspace, Arc<Plan>)> {
+        let mut room = [backend.free_bytes() / 2 / raw::topology(&self.comm).local_size() as u64];
+        self.comm.all_reduce_in_place(&mut room, ReduceOp::Min)?;
+        if self.limit.is_none() && plan.buffer_bytes() > room[0] {
+            let limit = Some(room[0].max(KEPT_BYTES as u64));
+            plan = Plan::new(Problem { limit, ..*plan.problem() }, Some(layouts)).map_or(plan, Arc::new);
+        }
+        let workspace = self.reserve::<T, _>(backend, plan.workspace());
+        Ok((agree(&self.comm, workspace)?, plan))
+    }
+
     /// Fails on every rank unless all are `ready`, and for the same `call`.
     pub fn confirm<V>(&self, call: impl Hash, ready: Result<V>) -> Result<V> {
         let mut hasher = DefaultHasher::new();
@@ -184,12 +202,19 @@ impl Session {
             );
             layouts.iter().try_for_each(|layout| layout.check_ranks(self.comm.size()))?;
             let plan = (!trivial).then(|| self.plan(problem, layouts)).transpose()?;
-            plan.map(|plan| Ok((self.reserve::<T, _>(backend, plan.workspace())?, plan))).transpose()
+            // A small product needs no other agreement than the one that follows.
+            let small = plan.as_ref().filter(|plan| plan.buffer_bytes() <= KEPT_BYTES as u64);
+            let workspace = small.map(|plan| self.reserve::<T, _>(backend, plan.workspace())).transpose()?;
+            Ok(plan.map(|plan| (workspace, plan)))
         };
         let ready = prepare();
         let Some((workspace, plan)) = self.confirm((problem, layouts, T::TYPE, trivial), ready)? else {
             c.blocks.into_iter().for_each(|(_, block)| backend.scale(block, beta));
             return backend.finish().map(|()| Report { plan: None, words_received: 0 });
+        };
+        let (workspace, plan) = match workspace {
+            Some(workspace) => (workspace, plan),
+            None => self.fit::<T, _>(backend, plan, layouts)?,
         };
         let output = (c, Blend { alpha, beta });
         let words_received =

@@ -48,6 +48,17 @@ fn many_ranks_split_every_dimension_and_take_steps_under_a_limit() {
 }
 
 #[test]
+fn buffers_keep_to_the_memory_that_is_free() {
+    let buffers = |variable: &str| {
+        let script = format!(
+            "{variable} ./allfold gemm --m 2400 --n 2400 --k 2400 --ranks 4 --repeat 1 --type c64 --json"
+        );
+        Folder::new().run(&script).ending(0).json()["plan"]["buffer_bytes"].as_u64().unwrap()
+    };
+    assert!(buffers("") > 64 << 20 && buffers("SLURM_MEM_PER_NODE=512") <= 64 << 20);
+}
+
+#[test]
 fn every_type_is_verified() {
     for (name, letters) in [("f32", "NT"), ("c32", "CN"), ("c64", "tc")] {
         multiply(&format!("--m 300 --n 170 --k 210 --type {name} --transpose {letters} --nb 16 --grid 2x2"));

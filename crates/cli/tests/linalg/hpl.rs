@@ -100,7 +100,8 @@ fn the_blas_of_aocl_is_found_under_its_root() {
     if !std::path::Path::new(&openblas).exists() {
         return allfold_testkit::skip("OpenBLAS is not installed: run `cargo xtask setup`");
     }
-    let script = format!("mkdir lib; ln -s {openblas} lib/libblis.so; AOCL_ROOT=$PWD ./allfold hpl --n 900 --json");
+    let script =
+        format!("mkdir lib; ln -s {openblas} lib/libblis.so; AOCL_ROOT=$PWD ./allfold hpl --n 900 --json");
     let report = Folder::new().run(&script).ending(0).json();
     assert!(report["runs"][0]["backend"].as_str().unwrap().contains("/lib/libblis.so"), "{report}");
 }

@@ -22,9 +22,10 @@ const _: () = assert!(cfg!(target_endian = "little"), "integers are passed to BL
 
 /// Libraries that know their maker's processors best, as the variable that names their root, the folder
 /// in it, and the file.
-const MAKERS: [(&str, &str, &str); 6] = [
+const MAKERS: [(&str, &str, &str); 7] = [
     ("AOCL_ROOT", "lib", "libblis.so"),
     ("AOCL_ROOT", "lib", "libblis-mt.so"),
+    ("MKLROOT", "lib", "libmkl_rt.so.3"),
     ("MKLROOT", "lib", "libmkl_rt.so.2"),
     ("MKLROOT", "lib/intel64", "libmkl_rt.so"),
     ("CRAY_LIBSCI_PREFIX_DIR", "lib", "libsci_gnu.so"),
@@ -85,7 +86,9 @@ impl Vendor {
                 Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NODELETE).map_err(refusal)?;
             let find = |name: &str| library.get::<FortranGemm>(name.as_bytes()).map(|f| *f).map_err(refusal);
             let gemm = [find("sgemm_")?, find("dgemm_")?, find("cgemm_")?, find("zgemm_")?];
-            let setters = ["openblas_set_num_threads", "bli_thread_set_num_threads", "MKL_Set_Num_Threads"];
+            // MKL's layer 1 is the sequential one, which needs no OpenMP library.
+            let setters =
+                ["openblas_set_num_threads", "bli_thread_set_num_threads", "MKL_Set_Threading_Layer"];
             let setter =
                 setters.iter().find_map(|name| library.get::<extern "C" fn(i64)>(name.as_bytes()).ok());
             if let Some(set_threads) = setter.filter(|_| !threads_itself) {

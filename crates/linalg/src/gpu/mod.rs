@@ -247,6 +247,10 @@ impl Backend for Device {
         (64 * self.properties.processors).next_power_of_two() / 2
     }
 
+    fn free_bytes(&self) -> u64 {
+        self.context().memory().map_or(u64::MAX, |(free, _)| free as u64).min(self.cpu.free_bytes())
+    }
+
     fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>> {
         let bytes = Dense::<T>::bytes(rows, cols)?;
         let refusal = |cause: Error| {
