@@ -2,9 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use crate::link;
 use crate::metadata::{self, Product};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -17,39 +19,69 @@ pub(crate) enum Build {
     WithTests,
 }
 
-pub(crate) fn install(prefix: &Path, build: Build) -> Result<()> {
+/// With `portable`, everything runs on the oldest glibc that packages promise.
+pub(crate) fn install(prefix: &Path, build: Build, portable: bool) -> Result<()> {
     let workspace = metadata::read()?;
-    let packages = workspace.products.iter().flat_map(|product| ["--package", &product.package]);
-    let mut cargo = crate::cargo();
-    cargo.arg("build");
-    let profile = match build {
-        Build::Release => (cargo.args(packages).arg("--release"), "release").1,
-        Build::Dev => (cargo.args(packages), "debug").1,
-        Build::WithTests => (cargo.args(["--workspace", "--all-targets"]), "debug").1,
+    let packages = || workspace.products.iter().flat_map(|product| ["--package", &product.package]);
+    let (profile, folder) =
+        if matches!(build, Build::Release) { ("release", "release") } else { ("dev", "debug") };
+    let (mut cargo, built) = (crate::cargo(), workspace.target_folder.join(folder));
+    cargo.args(["build", "--profile", profile]);
+    match build {
+        Build::WithTests => cargo.args(["--workspace", "--all-targets"]),
+        _ => cargo.args(packages()),
     };
+    if portable {
+        link::against_old_glibc(&mut cargo, &workspace)?;
+    }
     crate::run(&mut cargo)?;
-    let built = workspace.target_folder.join(profile);
+    let too_new = || {
+        let needs = workspace.products.iter().map(|product| link::glibc_needed(&built.join(product.file())));
+        needs.collect::<Result<Vec<u32>>>().map(|needs| needs.into_iter().any(|minor| minor > link::GLIBC))
+    };
+    // An earlier build may have linked them, which cargo cannot tell.
+    if portable && too_new()? {
+        crate::run(crate::cargo().args(["clean", "--profile", profile]).args(packages()))?;
+        crate::run(&mut cargo)?;
+        ensure!(
+            !too_new()?,
+            "a program needs a glibc after 2.{}: is cargo set to use another linker than cc?",
+            link::GLIBC
+        );
+    }
     workspace.products.iter().try_for_each(|product| lay_out(product, &built, prefix))?;
-    describe_to_cmake(&workspace.products, &prefix.join("lib/cmake/allfold"))
+    describe_to_cmake(&workspace.products, &prefix.join("lib/cmake/allfold"))?;
+    share(&built.join("allfold"), &prefix.join("share"))
+}
+
+/// The manual, the licences, completions, and what helps to deploy.
+fn share(command: &Path, folder: &Path) -> Result<()> {
+    for name in ["README.md", "ARCHITECTURE.md", "docs", "LICENSE-APACHE", "LICENSE-MIT"] {
+        copy_tree(&crate::workspace().join(name), &folder.join("doc/allfold").join(name))?;
+    }
+    for name in ["ansible", "modulefiles", "slurm"] {
+        copy_tree(&crate::workspace().join("deploy").join(name), &folder.join("allfold").join(name))?;
+    }
+    crate::run(Command::new(command).arg("manual").arg(folder))
 }
 
 fn lay_out(product: &Product, built: &Path, prefix: &Path) -> Result<()> {
     let (own, name) = (prefix.join("lib/allfold"), &product.target.name);
     if let Some(soname) = &product.wishes.soname {
         let folder = own.join("lib");
-        copy(&built.join(format!("lib{name}.so")), &folder.join(soname))?;
+        copy(&built.join(product.file()), &folder.join(soname))?;
         if product.target.is_staticlib() {
             copy(&built.join(format!("lib{name}.a")), &folder.join(format!("lib{name}.a")))?;
         }
         for alias in &product.wishes.links {
-            link(
+            symlink(
                 if alias.ends_with(".a") { format!("lib{name}.a") } else { soname.clone() },
                 &folder.join(alias),
             )?;
         }
     } else {
         copy(&built.join(name), &prefix.join("bin").join(name))?;
-        let alias = |alias: &String| link(format!("../../../bin/{name}"), &own.join("bin").join(alias));
+        let alias = |alias: &String| symlink(format!("../../../bin/{name}"), &own.join("bin").join(alias));
         product.wishes.aliases.iter().try_for_each(alias)?;
     }
     copy_tree(&product.folder.join("include"), &own.join("include"))?;
@@ -100,11 +132,11 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
     replace(to, |draft| fs::copy(from, draft).map(drop))
 }
 
-fn link(target: String, path: &Path) -> Result<()> {
+fn symlink(target: String, path: &Path) -> Result<()> {
     replace(path, |draft| std::os::unix::fs::symlink(target, draft))
 }
 
-fn write(path: &Path, text: &str) -> Result<()> {
+pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
     replace(path, |draft| fs::write(draft, text))
 }
 

@@ -1,7 +1,11 @@
-//! `cargo xtask`: sets up, tests and installs allfold.
+//! `cargo xtask`: sets up, tests, installs, packages and times allfold.
 
+mod chart;
+mod compare;
 mod install;
+mod link;
 mod metadata;
+mod package;
 mod test;
 
 use std::path::{Path, PathBuf};
@@ -33,15 +37,25 @@ enum Task {
         #[arg(long)]
         dev: bool,
     },
+    /// Builds a .deb, an .rpm and a tarball that run on glibc 2.28 and later
+    Package {
+        /// The folder that gets them
+        #[arg(long, default_value = "target/packages")]
+        output: PathBuf,
+    },
+    /// Times an installed build beside a library that it replaces
+    Compare(compare::Comparison),
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Setup => setup(),
+        Task::Compare(comparison) => comparison.run(),
         Task::Test { require_all, arguments } => test::run(require_all, &arguments),
         Task::Install { prefix, dev } => {
-            install::install(&prefix, if dev { install::Build::Dev } else { install::Build::Release })
+            install::install(&prefix, if dev { install::Build::Dev } else { install::Build::Release }, false)
         }
+        Task::Package { output } => package::package(&output, install::Build::Release),
     }
 }
 

@@ -32,6 +32,17 @@ pub(crate) struct Product {
     pub wishes: Wishes,
 }
 
+impl Product {
+    /// What cargo calls the program or the shared library.
+    pub(crate) fn file(&self) -> String {
+        if self.wishes.soname.is_some() {
+            format!("lib{}.so", self.target.name)
+        } else {
+            self.target.name.clone()
+        }
+    }
+}
+
 pub(crate) struct Workspace {
     pub products: Vec<Product>,
     pub target_folder: PathBuf,

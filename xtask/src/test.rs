@@ -10,10 +10,12 @@ use crate::install::{Build, install};
 pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
     let target = crate::metadata::read()?.target_folder;
     let (prefix, log) = (target.join("test-prefix"), target.join("test-skips"));
-    if prefix.exists() {
-        fs::remove_dir_all(&prefix)?;
+    let (packages, portable) = (target.join("test-packages"), crate::link::tools().is_some());
+    [&prefix, &packages].into_iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)?;
+    install(&prefix, Build::WithTests, portable)?;
+    if portable {
+        crate::package::package(&packages, Build::WithTests)?;
     }
-    install(&prefix, Build::WithTests)?;
     fs::write(&log, "")?;
     let mut cargo = crate::cargo();
     cargo.args(["test", "--workspace", "--no-fail-fast"]).args(arguments);

@@ -9,7 +9,7 @@ fn rank_main(comm: Communicator) -> Result<String> {
     let mut mean = [rank as f64];
     comm.all_reduce_in_place(&mut mean, ReduceOp::Average)?;
 
-    let (outgoing, mut incoming) = ([rank as u32], [0]);
+    let (outgoing, mut incoming) = ([rank as u32], [0u32]);
     let squares = comm.scope(|scope| {
         scope.send(&outgoing, (rank + 1) % size)?;
         scope.recv(&mut incoming, (rank + size - 1) % size)?;

@@ -1,6 +1,6 @@
 //! The one error type. It is cloneable and serialisable, because a first cause goes to every rank.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 
 use serde::{Deserialize, Serialize};
@@ -41,12 +41,12 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that names its cause.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
 
 /// Boxed, so that a `Result<()>` on a hot path is one word.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     rank: Option<usize>,
@@ -75,6 +75,13 @@ impl Error {
     /// The rank that is the cause, where one is known.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
+    }
+}
+
+/// This is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind())
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use allfold_base::{Context, Result, ensure, error};
 use serde::{Deserialize, Serialize};
@@ -104,7 +105,10 @@ pub(crate) fn digest(value: impl Hash) -> u64 {
 
 /// Equal for processes under one kernel, which compete for its CPUs.
 pub(crate) fn this_kernel() -> u64 {
-    digest(std::fs::read("/proc/sys/kernel/random/boot_id").ok())
+    // Read once: a process that later has no descriptor to spare must not seem to have moved.
+    static KERNEL: LazyLock<u64> =
+        LazyLock::new(|| digest(std::fs::read("/proc/sys/kernel/random/boot_id").ok()));
+    *KERNEL
 }
 
 /// Equal for processes that can use each other's Unix sockets and process ids.

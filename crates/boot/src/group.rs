@@ -1,6 +1,6 @@
 //! Agreement among the ranks of a communicator, while it forms or later.
 
-use allfold_base::{Error, Result, error};
+use allfold_base::{Error, ErrorKind, Result, error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,19 +21,30 @@ pub trait Group {
     fn fail(&self, cause: &Error);
 }
 
-/// Every rank's value, or on every rank the error of the first that has one.
-pub fn agree<T: Serialize + DeserializeOwned>(group: &dyn Group, mine: Result<T>) -> Result<Vec<T>> {
-    let blame = |rank: usize, cause: Error| match cause.rank() {
+/// Says where `cause` arose, unless it already names a rank.
+pub(crate) fn blame(cause: Error, rank: usize, host: &str) -> Error {
+    match cause.rank() {
         Some(_) => cause,
-        None => {
-            Error::new(cause.kind(), format!("{}: {cause}", group.topology().describe(rank))).with_rank(rank)
+        None => Error::new(cause.kind(), format!("rank {rank} on {host}: {cause}")).with_rank(rank),
+    }
+}
+
+/// Every rank's value, or on every rank the same error: the first, but one that only follows from
+/// a peer's giving up comes last.
+pub fn agree<T: Serialize + DeserializeOwned>(group: &dyn Group, mine: Result<T>) -> Result<Vec<T>> {
+    let outcomes = group
+        .all_gather(encode(&mine))?
+        .iter()
+        .map(|bytes| decode(bytes))
+        .collect::<Result<Vec<Result<T>>>>()?;
+    let failures =
+        outcomes.iter().enumerate().filter_map(|(rank, outcome)| Some((rank, outcome.as_ref().err()?)));
+    match failures.min_by_key(|(_, cause)| cause.kind() == ErrorKind::PeerLost) {
+        Some((rank, cause)) => {
+            Err(blame(cause.clone(), group.topology().alias(rank), group.topology().host_of(rank)))
         }
-    };
-    let all = group.all_gather(encode(&mine))?;
-    all.iter()
-        .enumerate()
-        .map(|(rank, bytes)| decode::<Result<T>>(bytes)?.map_err(|cause| blame(rank, cause)))
-        .collect()
+        None => outcomes.into_iter().collect(),
+    }
 }
 
 /// The bytes that stand for `value` between ranks.

@@ -77,5 +77,5 @@ fn take<const N: usize>(card: &Card, group: &dyn Group) -> Result<[OwnedFd; N]> 
     };
     descriptors
         .try_into()
-        .map_err(|_| error!(System, "rank {rank} has too many open files: raise `ulimit -n`"))
+        .map_err(|_| error!(System, "cannot take shared memory: too many open files; raise `ulimit -n`"))
 }

@@ -80,6 +80,16 @@ pub struct Job<'a> {
     patience: &'a Patience<'a>,
 }
 
+impl Job<'_> {
+    /// Gives each rank its [alias](Topology::alias).
+    #[must_use]
+    pub fn with_aliases(mut self, aliases: Arc<[usize]>) -> Self {
+        self.mesh.rename(&aliases);
+        Arc::get_mut(&mut self.topology).expect("a new job has not shared it").aliases = Some(aliases);
+        self
+    }
+}
+
 impl Group for Job<'_> {
     fn topology(&self) -> &Topology {
         &self.topology
@@ -95,7 +105,7 @@ impl Group for Job<'_> {
     }
 
     fn fail(&self, cause: &Error) {
-        self.mesh.fail(cause);
+        self.mesh.give_up(cause.clone());
     }
 }
 

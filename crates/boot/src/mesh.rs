@@ -7,16 +7,21 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use allfold_base::{Context, Error, Result, ensure, error};
+use allfold_base::{Context, Error, ErrorKind, Result, ensure, error};
 use serde::{Deserialize, Serialize};
 
 use crate::card::Card;
 use crate::dial::dial;
 use crate::door::{Door, Hello};
+use crate::group::blame;
 use crate::link::Link;
 use crate::patience::{SLICE, doze};
 use crate::{Patience, name_ranks};
+
+/// How long a rank whose start-up has failed still answers its door.
+const LINGERING: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
 enum Message {
@@ -31,6 +36,8 @@ enum Message {
 
 struct Neighbour {
     rank: usize,
+    /// Its number in messages.
+    alias: usize,
     /// Whether we called it, and so send to it in an all-gather.
     called: bool,
     link: Link,
@@ -49,6 +56,7 @@ struct State {
 /// One rank's control connections.
 pub struct Mesh {
     rank: usize,
+    alias: usize,
     size: usize,
     state: Mutex<State>,
 }
@@ -70,10 +78,22 @@ impl Mesh {
         cards: &[Card],
         patience: &Patience<'_>,
     ) -> Result<Self> {
-        let mesh = Self { rank: hello.rank, size: hello.size, state: Mutex::default() };
-        let passing_on = |outcome: Result<()>| outcome.unwrap_or_else(|cause| mesh.fail(&cause));
+        let mesh = Self { rank: hello.rank, alias: hello.rank, size: hello.size, state: Mutex::default() };
+        let passing_on = |outcome: Result<()>| outcome.unwrap_or_else(|cause| mesh.give_up(cause));
         std::thread::scope(|scope| {
-            let answering = || passing_on(mesh.answer(hello, door, patience));
+            let answering = || {
+                let mut awaited =
+                    distances(hello.size).map(|back| (hello.rank + hello.size - back) % hello.size).collect();
+                passing_on(mesh.answer(hello, door, &mut awaited, &|late| {
+                    mesh.check().and_then(|()| patience.check(|| late))
+                }));
+                // Callers that are a little later get the cause, and do not blame a closed door.
+                let failed = Instant::now();
+                let lingering = |_| {
+                    mesh.check().or_else(|cause| (failed.elapsed() < LINGERING).then_some(()).ok_or(cause))
+                };
+                let _ = mesh.answer(hello, door, &mut awaited, &lingering);
+            };
             passing_on(
                 std::thread::Builder::new()
                     .spawn_scoped(scope, answering)
@@ -84,19 +104,29 @@ impl Mesh {
                 let whom = name_ranks([rank]);
                 let keep_waiting = || mesh.check().and_then(|()| patience.check(|| whom.clone()));
                 let link = dial(card, hello, &whom, &keep_waiting);
-                mesh.add(rank, true, link.map_err(|cause| cause.with_rank(rank))?);
+                mesh.add(
+                    rank,
+                    true,
+                    link.map_err(|cause| {
+                        if cause.kind() == ErrorKind::PeerLost { cause.with_rank(rank) } else { cause }
+                    })?,
+                );
                 Ok(())
             }));
         });
         mesh.check().map(|()| mesh)
     }
 
-    fn answer(&self, own: Hello, door: &Door, patience: &Patience<'_>) -> Result<()> {
-        let mut awaited: Vec<usize> =
-            distances(self.size).map(|d| (self.rank + self.size - d) % self.size).collect();
+    /// Lets in the ranks of `awaited`. `keep_waiting` is told who is still missing.
+    fn answer(
+        &self,
+        own: Hello,
+        door: &Door,
+        awaited: &mut Vec<usize>,
+        keep_waiting: &dyn Fn(String) -> Result<()>,
+    ) -> Result<()> {
         while !awaited.is_empty() {
-            self.check()?;
-            patience.check(|| name_ranks(awaited.iter().copied()))?;
+            keep_waiting(name_ranks(awaited.iter().copied()))?;
             for (Hello { rank, size, .. }, link) in door.admit(own.purpose)? {
                 let (own_rank, own_size) = (own.rank, own.size);
                 ensure!(
@@ -119,12 +149,18 @@ impl Mesh {
         }
         state.neighbours.push(Neighbour {
             rank,
+            alias: rank,
             called,
             link,
             host: None,
             blocks: VecDeque::new(),
             left: false,
         });
+    }
+
+    pub(crate) fn rename(&mut self, aliases: &[usize]) {
+        self.alias = aliases[self.rank];
+        self.state().neighbours.iter_mut().for_each(|neighbour| neighbour.alias = aliases[neighbour.rank]);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -143,6 +179,12 @@ impl Mesh {
         if state.listen().is_ok() {
             state.fail(cause);
         }
+    }
+
+    /// As [`fail`](Self::fail), for a cause that may be this rank's own lack of something.
+    pub(crate) fn give_up(&self, cause: Error) {
+        let is_own = matches!(cause.kind(), ErrorKind::System | ErrorKind::OutOfMemory);
+        self.fail(&if is_own { blame(cause, self.alias, &allfold_host::hostname()) } else { cause });
     }
 
     /// Tells the neighbours that the connections will close with nothing wrong.
@@ -234,8 +276,9 @@ impl State {
             }
             if let Some(fate) = neighbour.link.fate().filter(|_| !neighbour.left && seen.is_none()) {
                 let host = neighbour.host.as_ref().map_or(String::new(), |host| format!(" on {host}"));
-                seen =
-                    Some(error!(PeerLost, "rank {}{host} {fate}", neighbour.rank).with_rank(neighbour.rank));
+                seen = Some(
+                    error!(PeerLost, "rank {}{host} {fate}", neighbour.alias).with_rank(neighbour.alias),
+                );
             }
         }
         // A neighbour that said why before it went is not itself the cause.

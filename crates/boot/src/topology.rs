@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use allfold_base::{ReduceOrder, Result, Settings, TransportChoice, ensure};
 use serde::{Deserialize, Serialize};
@@ -54,6 +55,8 @@ pub struct Topology {
     processes: Vec<u32>,
     crowded: bool,
     interface: Option<String>,
+    /// By rank, if messages do not use the ranks' own numbers.
+    pub(crate) aliases: Option<Arc<[usize]>>,
 }
 
 impl Topology {
@@ -95,6 +98,7 @@ impl Topology {
             processes,
             crowded: rivals().count() > cpus.len(),
             interface,
+            aliases: None,
         })
     }
 
@@ -130,9 +134,15 @@ impl Topology {
         &self.hosts[self.node_of(rank)]
     }
 
+    /// The number by which messages and errors know `rank`. In a communicator that allfold has made
+    /// for its own use, that is the rank's number in the caller's.
+    pub fn alias(&self, rank: usize) -> usize {
+        self.aliases.as_ref().map_or(rank, |aliases| aliases[rank])
+    }
+
     /// "rank 3 on node7".
     pub fn describe(&self, rank: usize) -> String {
-        format!("rank {rank} on {}", self.host_of(rank))
+        format!("rank {} on {}", self.alias(rank), self.host_of(rank))
     }
 
     /// The ranks of this node, in order.

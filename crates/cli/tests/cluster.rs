@@ -134,7 +134,7 @@ fn what_is_missing_is_named() {
         "use `srun --mpi=pmix`",
         "NCCL_SOCKET_IFNAME=ib0 matches none of",
         "Install libucx0",
-        "start-up gave up on the launcher",
+        "start-up gave up on",
     ] {
         assert!(ended.stderr.contains(words), "{words}: {ended:?}");
     }

@@ -93,13 +93,17 @@ impl Communicator {
     /// Forms one communicator for each `colour`, ordered by `key` and then by rank. Every rank
     /// calls this; one with no colour gets `None`.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
+        self.divide(colour, key, false)
+    }
+
+    /// With `inner`, messages keep to this communicator's numbers.
+    pub(crate) fn divide(&self, colour: Option<u32>, key: i64, inner: bool) -> Result<Option<Self>> {
         let settings = Settings::from_env()?;
         let applicant = colour.map(|_| Applicant::new(&settings, self.regroup.spans_machines())).transpose();
         let wish = applicant.as_ref().map_err(Clone::clone).map(|applicant| {
             colour.zip(applicant.as_ref()).map(|(colour, applicant)| (colour, key, applicant.card().clone()))
         });
         let wishes: Vec<Option<(u32, i64, Card)>> = agree(&raw::group(self), wish)?;
-        let Some(applicant) = applicant? else { return Ok(None) };
         let fellow = |(rank, wish): (usize, Option<(u32, i64, Card)>)| {
             wish.filter(|wish| Some(wish.0) == colour).map(|(_, key, card)| (key, rank, card))
         };
@@ -108,15 +112,16 @@ impl Communicator {
         let rank = members.partition_point(|member| (member.0, member.1) < (key, self.rank));
         // If this communicator fails meanwhile, a member may never come.
         let failure = || self.engine.health().check();
-        let patience = Patience::new(&settings, None).unless(&failure);
-        let job = applicant.join(
-            rank,
-            members.len(),
-            |other| Ok(members[other].2.clone()),
-            &settings,
-            &patience,
-        )?;
-        Self::new(job, &settings).map(Some)
+        let patience = Patience::in_mid_job(&settings).unless(&failure);
+        let form = |applicant: Applicant| {
+            let card_of = |other: usize| Ok(members[other].2.clone());
+            let job = applicant.join(rank, members.len(), card_of, &settings, &patience)?;
+            let aliases = members.iter().map(|member| self.engine.topology().alias(member.1));
+            Self::new(if inner { job.with_aliases(aliases.collect()) } else { job }, &settings)
+        };
+        let formed = applicant?.map(form).transpose();
+        // Members give up for different reasons. This gives all the first.
+        agree(&raw::group(self), formed.as_ref().map(drop).map_err(Clone::clone)).and(formed)
     }
 
     /// Forms a communicator of all ranks but `excluded`, in the same order. It needs nothing from

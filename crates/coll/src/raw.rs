@@ -69,8 +69,13 @@ pub fn join_cancellable(
     )
 }
 
-/// A communicator of `members`, in that order, which only they call for. Those of the same members
-/// need different tags.
+/// A [`Communicator::split`] for allfold's own use, whose errors number the ranks as the caller does.
+pub fn split(communicator: &Communicator, colour: Option<u32>) -> Result<Option<Communicator>> {
+    communicator.divide(colour, 0, true)
+}
+
+/// As [`split`], for `members`, in that order, and only they call it. Communicators of the same
+/// members need different tags.
 pub fn among(communicator: &Communicator, members: &[usize], tag: u64) -> Result<Communicator> {
     let (settings, health) = (Settings::from_env()?, health(communicator));
     let hopeless = || match members.iter().find(|&&rank| health.has_departed(rank)) {
@@ -80,7 +85,11 @@ pub fn among(communicator: &Communicator, members: &[usize], tag: u64) -> Result
         None => health.check(),
     };
     let patience = Patience::in_mid_job(&settings).unless(&hopeless);
-    Communicator::new(communicator.regroup.among(members, tag, &settings, &patience)?, &settings)
+    let aliases = members.iter().map(|&rank| topology(communicator).alias(rank)).collect();
+    Communicator::new(
+        communicator.regroup.among(members, tag, &settings, &patience)?.with_aliases(aliases),
+        &settings,
+    )
 }
 
 /// Its ranks, for agreeing on small things and for sharing descriptors. Using it is a collective call.

@@ -5,7 +5,7 @@
 //! A message must be received in the round in which it is sent, and a round's steps must have an
 //! order in which each has what it needs, so no schedule that passes can deadlock.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use allfold_base::{DataType, ReduceOp};
 use allfold_coll::plan::{self, Algorithm, Link, Problem, Site};
@@ -149,8 +149,10 @@ impl Machine {
             let steps = |rank: usize| schedules[rank].rounds.get(round).map_or(&[][..], |steps| steps);
             let mut done: Vec<Vec<bool>> =
                 (0..schedules.len()).map(|rank| vec![false; steps(rank).len()]).collect();
-            let mut due: Vec<usize> = (0..schedules.len()).collect();
-            while let Some(rank) = due.pop() {
+            let mut due: VecDeque<usize> = (0..schedules.len()).collect();
+            let mut is_due = vec![true; schedules.len()];
+            while let Some(rank) = due.pop_front() {
+                is_due[rank] = false;
                 // Last first, so that a step that overwrites another's source too early shows.
                 let mut moved = true;
                 while std::mem::take(&mut moved) {
@@ -159,7 +161,9 @@ impl Machine {
                         if is_free && self.step(rank, &schedules[rank], step) {
                             (done[rank][index], moved) = (true, true);
                             if let Action::Send { to, .. } = &step.action {
-                                due.extend(to);
+                                due.extend(
+                                    to.iter().filter(|&&to| !std::mem::replace(&mut is_due[to], true)),
+                                );
                             }
                         }
                     }
@@ -264,17 +268,12 @@ fn the_chosen_schedules_are_right_for_4096_ranks() {
 #[test]
 fn the_chosen_schedules_are_right_for_100_000_ranks() {
     let site = cluster(100_000, 8);
-    for (problem, algorithm) in at_scale(&site) {
-        let t = std::time::Instant::now();
-        verify(&site, &problem, algorithm);
-        eprintln!("{} {algorithm:?} {:?}", problem.signature, t.elapsed());
-    }
+    at_scale(&site).for_each(|(problem, algorithm)| verify(&site, &problem, algorithm));
 }
 
 #[test]
 fn the_manual_gives_the_model_s_figures() {
-    let manual =
-        std::fs::read_to_string(allfold_testkit::workspace().join("docs/algorithms.md")).unwrap_or_default();
+    let manual = std::fs::read_to_string(allfold_testkit::workspace().join("docs/algorithms.md")).unwrap();
     let sites = [cluster(4096, 128), cluster(100_000, 8)];
     let cell = |site, (problem, algorithm)| {
         let name = format!("{algorithm:?}").split('(').next().unwrap().to_lowercase();

@@ -86,7 +86,10 @@ impl Health {
         let dead =
             ranks.find(|(local, (id, _))| **id == process && !self.node.presence(*local).has_departed());
         if let Some((_, (_, &rank))) = dead {
-            self.fail(&error!(PeerLost, "{} died", self.topology.describe(rank)).with_rank(rank));
+            self.fail(
+                &error!(PeerLost, "{} died", self.topology.describe(rank))
+                    .with_rank(self.topology.alias(rank)),
+            );
         }
     }
 

@@ -106,9 +106,11 @@ impl Inquiry {
     ) -> Result<()> {
         self.next = waited + (4 * waited).min(LONGEST_INTERVAL);
         let (topology, own) = (engine.topology(), engine.topology().rank());
+        let known_as = topology.alias(own);
         if let Some(&rank) = awaited.iter().find(|rank| self.gone.contains(rank)) {
             let who = topology.describe(rank);
-            return Err(error!(PeerLost, "{who} left while rank {own} awaited it in {call}").with_rank(rank));
+            return Err(error!(PeerLost, "{who} left while rank {known_as} awaited it in {call}")
+                .with_rank(topology.alias(rank)));
         }
         self.gone = awaited.iter().copied().filter(|&rank| engine.health().has_departed(rank)).collect();
 
@@ -121,12 +123,18 @@ impl Inquiry {
             behind(rank).filter(|&other| other != own && other < topology.size()).unwrap_or(rank)
         };
         let culprits: BTreeSet<usize> = late.iter().map(culprit).collect();
-        let whom =
-            if culprits.is_empty() { "another rank".into() } else { name_ranks(culprits.iter().copied()) };
-        let wait = |seconds: f64| format!("rank {own} has waited {seconds} s for {whom} in {call}");
+        let whom = if culprits.is_empty() {
+            "another rank".into()
+        } else {
+            name_ranks(culprits.iter().map(|&rank| topology.alias(rank)))
+        };
+        let wait = |seconds: f64| format!("rank {known_as} has waited {seconds} s for {whom} in {call}");
         if let Some(limit) = engine.timeout.filter(|&limit| waited >= limit) {
             let cause = error!(Timeout, "{} (ALLFOLD_TIMEOUT)", wait(limit.as_secs_f64()));
-            return Err(culprits.first().into_iter().fold(cause, |cause, &rank| cause.with_rank(rank)));
+            return Err(culprits
+                .first()
+                .into_iter()
+                .fold(cause, |cause, &rank| cause.with_rank(topology.alias(rank))));
         }
         let due = waited.as_secs() / WARNING_INTERVAL.as_secs();
         if std::mem::replace(&mut self.warnings, due) < due {
@@ -190,7 +198,8 @@ fn first_disagreement(engine: &Engine, queue: &Queue) -> Option<Error> {
         if theirs.operation.counts_each_message() {
             theirs.count = 0;
         }
-        (ours != theirs).then_some((number, [(topology.rank(), ours), (rank, theirs)]))
+        (ours != theirs)
+            .then_some((number, [(topology.alias(topology.rank()), ours), (topology.alias(rank), theirs)]))
     };
     let known = histories.chain(queue.channels.overheard());
     let (number, sides) = known.filter_map(differing).min_by_key(|(number, _)| *number)?;
@@ -213,6 +222,7 @@ pub(crate) fn explain(engine: &Engine, queue: &Queue, &Clash { rank, seen, expec
             std::thread::yield_now();
         }
     }
+    let [own, rank] = [own, rank].map(|rank| engine.topology().alias(rank));
     let direct = || {
         let (ours, theirs) = (Signature::of(&expected)?, Signature::of(&seen)?);
         let what = match ours.operation {

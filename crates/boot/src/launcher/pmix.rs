@@ -6,13 +6,15 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::channel;
 
 use allfold_base::{Result, ensure, error, function_table};
 
 use super::{Store, variable};
+use crate::helper::spawn_without_signals;
 use crate::patience::SLICE;
-use crate::{Patience, at_exit};
+use crate::{Patience, at_exit, name_ranks};
 
 const KEY: &CStr = c"allfold.card";
 const JOB_SIZE: &CStr = c"pmix.job.size";
@@ -20,8 +22,6 @@ const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const TYPE_STRING: u16 = 3;
 const TYPE_UINT32: u16 = 14;
-/// A non-blocking call has finished at once, and will not call back.
-const OPERATION_SUCCEEDED: c_int = -157;
 
 /// Slurm's plug-in and distributions put the library in these places, outside the loader's path.
 const LIBRARIES: &[&str] =
@@ -49,15 +49,13 @@ union Data {
     _largest: [usize; 3],
 }
 
-type Callback = extern "C" fn(c_int, *mut c_void);
-
 function_table! {
     struct Api {
         fn PMIx_Init(own: *mut Proc, info: *const c_void, count: usize) -> c_int;
         fn PMIx_Finalize(info: *const c_void, count: usize) -> c_int;
         fn PMIx_Put(scope: u8, key: *const c_char, value: *mut Value) -> c_int;
         fn PMIx_Commit() -> c_int;
-        fn PMIx_Fence_nb(procs: *const Proc, proc_count: usize, info: *const c_void, count: usize, done: Callback, data: *mut c_void) -> c_int;
+        fn PMIx_Fence(procs: *const Proc, proc_count: usize, info: *const c_void, count: usize) -> c_int;
         fn PMIx_Get(owner: *const Proc, key: *const c_char, info: *const c_void, count: usize, value: *mut *mut Value) -> c_int;
         fn PMIx_Get_version() -> *const c_char;
         fn PMIx_Error_string(status: c_int) -> *const c_char;
@@ -103,7 +101,7 @@ impl Client {
         client.check("PMIx_Init", status)?;
         // Launchers take an exit without this for a crash. PMIx counts, so an MPI beside us is unharmed.
         at_exit(|| {
-            if let Some(Ok(client)) = CLIENT.get() {
+            if let Some(Ok(client)) = CLIENT.get().filter(|_| !STUCK.load(Relaxed)) {
                 // SAFETY: pairs with the `PMIx_Init` above.
                 unsafe { (client.api.PMIx_Finalize)(ptr::null(), 0) };
             }
@@ -133,28 +131,23 @@ impl Client {
             taken.ok_or_else(|| error!(System, "PMIx gave {key:?} an unexpected type"))
         }
     }
+}
 
-    /// A barrier that collects nothing: each rank then fetches just the cards that it needs.
-    fn fence(&self, patience: &Patience<'_>) -> Result<()> {
-        extern "C" fn done(status: c_int, sender: *mut c_void) {
-            // SAFETY: `fence` gave this box to PMIx, which calls back once.
-            let _ = unsafe { Box::from_raw(sender.cast::<Sender<c_int>>()) }.send(status);
-        }
-        let (sender, receiver) = channel::<c_int>();
-        let (all, sender) = (Proc { rank: RANK_WILDCARD, ..self.own }, Box::into_raw(Box::new(sender)));
-        // SAFETY: PMIx copies `all`, and passes `sender` to `done`.
-        match unsafe { (self.api.PMIx_Fence_nb)(&all, 1, ptr::null(), 0, done, sender.cast()) } {
-            0 => {}
-            OPERATION_SUCCEEDED => done(0, sender.cast()),
-            status => done(status, sender.cast()),
-        }
-        loop {
-            match receiver.recv_timeout(SLICE) {
-                Err(RecvTimeoutError::Timeout) => {
-                    patience.check(|| "the launcher, which waits for every rank to start".into())?
-                }
-                status => return self.check("PMIx_Fence", status.unwrap_or(-1)),
-            }
+/// Whether a call has been given up, and still blocks inside PMIx.
+static STUCK: AtomicBool = AtomicBool::new(false);
+
+/// Runs `call` on a thread of its own, because PMIx waits for ever for a rank that has not started.
+fn patiently<T: Send + 'static>(
+    patience: &Patience<'_>,
+    awaited: String,
+    call: impl FnOnce(&Client) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (client, (sender, receiver)) = (Client::get()?, channel());
+    spawn_without_signals("allfold-pmix", move || _ = sender.send(call(client)))?;
+    loop {
+        match receiver.recv_timeout(SLICE) {
+            Ok(outcome) => return outcome,
+            Err(_) => patience.check(|| awaited.clone()).inspect_err(|_| STUCK.store(true, Relaxed))?,
         }
     }
 }
@@ -171,16 +164,23 @@ impl Store for Client {
         self.check("PMIx_Put", unsafe { (self.api.PMIx_Put)(SCOPE_GLOBAL, KEY.as_ptr(), &mut value) })?;
         // SAFETY: it takes no arguments.
         self.check("PMIx_Commit", unsafe { (self.api.PMIx_Commit)() })?;
-        self.fence(patience)
+        // A barrier that collects nothing: each rank then fetches just the cards that it needs.
+        patiently(patience, "the launcher, which waits for every rank to start".into(), |client| {
+            let all = Proc { rank: RANK_WILDCARD, ..client.own };
+            // SAFETY: it reads one process, and no options.
+            client.check("PMIx_Fence", unsafe { (client.api.PMIx_Fence)(&all, 1, ptr::null(), 0) })
+        })
     }
 
-    fn look_up(&self, rank: usize, _: &Patience<'_>) -> Result<String> {
-        // SAFETY: `read` has checked that the union holds a string, which is from `malloc` and ours.
-        self.read(rank as u32, KEY, TYPE_STRING, |data| unsafe {
-            let string = (*data).string;
-            let card = CStr::from_ptr(string).to_string_lossy().into_owned();
-            libc::free(string.cast());
-            card
+    fn look_up(&self, rank: usize, patience: &Patience<'_>) -> Result<String> {
+        patiently(patience, name_ranks([rank]), move |client| {
+            // SAFETY: `read` has checked that the union holds a string, which is from `malloc` and ours.
+            client.read(rank as u32, KEY, TYPE_STRING, |data| unsafe {
+                let string = (*data).string;
+                let card = CStr::from_ptr(string).to_string_lossy().into_owned();
+                libc::free(string.cast());
+                card
+            })
         })
     }
 }
@@ -193,7 +193,6 @@ fn constants_and_layouts_are_those_of_the_header() {
         [
             format!("PMIX_RANK_WILDCARD == {RANK_WILDCARD}u && PMIX_GLOBAL == {SCOPE_GLOBAL}"),
             format!("PMIX_STRING == {TYPE_STRING} && PMIX_UINT32 == {TYPE_UINT32}"),
-            format!("PMIX_OPERATION_SUCCEEDED == {OPERATION_SUCCEEDED}"),
             format!("sizeof(pmix_proc_t) == {}", size_of::<Proc>()),
             format!("offsetof(pmix_proc_t, rank) == {}", std::mem::offset_of!(Proc, rank)),
             format!("sizeof(pmix_value_t) == {}", size_of::<Value>()),

@@ -14,7 +14,8 @@ use crate::report::Results;
 
 pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<Results> {
     let (topology, equipment) = (raw::topology(world), Equipment::choose(world)?);
-    let node = world.split(Some(topology.node_of(world.rank()) as u32), 0)?.expect("every rank has a colour");
+    let node =
+        raw::split(world, Some(topology.node_of(world.rank()) as u32))?.expect("every rank has a colour");
     let room = agree(world, Room::of_node(&node, &equipment))?;
     let mut input = agree(world, arguments.wishes().settle(file, &room))?;
     // Scores compare only at one size. Where nodes have chosen their own, the smallest fits all.

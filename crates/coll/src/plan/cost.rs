@@ -167,7 +167,7 @@ pub fn seconds(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) -> f64 
                 + halving(site, radix, bytes, bytes, slices)
                 + bytes * (1.0 - 1.0 / ranks) * REDUCING
         }
-        (Op::Reduce, Halving(radix)) => ascent(radix) + one_each.step(size * slices as usize, bytes),
+        (Op::Reduce, Halving(radix)) => ascent(radix) + descent(radix),
         (Op::AllGather | Op::AllGatherV, Halving(radix)) => everyone.step(2, bytes / ranks) + descent(radix),
         (_, Halving(radix)) => ascent(radix) + everyone.step(2, bytes / ranks),
         (Op::AllReduce, Ring) => {

@@ -193,36 +193,6 @@ impl Halving {
             }
         }
     }
-
-    /// Reduces `count` elements, and sends each to the rank that `homes` names. This rank's output
-    /// is the run `own`.
-    fn reduce_and_deliver(
-        &self,
-        plan: &mut Draft<'_>,
-        count: usize,
-        own: Range<usize>,
-        homes: impl Fn(&Range<usize>) -> Vec<(usize, Range<usize>)>,
-    ) {
-        let delivery = self.tops[0] + 1;
-        plan.in_slices(count, [plan.slice, delivery + 1, 1], |plan, whole| {
-            let (share, rank) = (self.share(plan, &whole), plan.rank);
-            let output = |run: &Range<usize>| Output.at(run.start - own.start);
-            let result = plan.lease(Scratch, share.len());
-            self.reduce_up(plan, &whole, result);
-            for (home, run) in homes(&share).into_iter().filter(|(_, run)| !run.is_empty()) {
-                let from = result.plus(run.start - share.start);
-                match home == rank {
-                    true => plan.at(delivery).copy(from, output(&run), run.len(), None),
-                    false => _ = plan.at(delivery).send(from, run.len(), home, Lane::Down, None),
-                }
-            }
-            for (owner, run) in
-                self.crews[0].owners(&whole, &own).into_iter().filter(|(owner, _)| *owner != rank)
-            {
-                plan.at(delivery).receive(owner, output(&run), run.len(), Lane::Down, None);
-            }
-        });
-    }
 }
 
 pub(super) fn all_reduce(plan: &mut Draft<'_>, count: usize, radix: Radix) {
@@ -235,15 +205,62 @@ pub(super) fn all_reduce(plan: &mut Draft<'_>, count: usize, radix: Radix) {
     });
 }
 
+/// After the way up, the shares retrace its levels towards one rank of the first crew.
 pub(super) fn reduce(plan: &mut Draft<'_>, count: usize, root: usize, radix: Radix) {
-    let own = if plan.rank == root { 0..count } else { 0..0 };
-    Halving::new(plan, radix).reduce_and_deliver(plan, count, own, |run| vec![(root, run.clone())]);
+    let (halving, rank) = (Halving::new(plan, radix), plan.rank);
+    let (crew, start) = (&halving.crews[0], halving.tops[0] + 1);
+    let (collector, last) = (root % crew.size(), start + crew.radices.len());
+    plan.in_slices(count, [plan.slice, last + 1, 1], |plan, whole| {
+        if halving.own > 0 {
+            halving.reduce_up(plan, &whole, Output.at(0));
+            if rank == root {
+                plan.at(last).receive(collector, Output.at(whole.start), whole.len(), Lane::Down, None);
+            }
+            return;
+        }
+        // From the top level on, this rank collects for as long as it has the collector's digit.
+        let (meetings, aims) = (crew.meetings(rank, &whole), crew.meetings(collector, &whole));
+        let parting = meetings.iter().zip(&aims).rposition(|(own, aim)| own.digit != aim.digit);
+        let run = parting.map_or(whole.clone(), |level| meetings[level].own());
+        let held = if rank == root { Output.at(run.start) } else { plan.lease(Scratch, run.len()) };
+        let within = |part: &Range<usize>| held.plus(part.start - run.start);
+        halving.reduce_up(plan, &whole, within(&halving.share(plan, &whole)));
+        let collecting = &meetings[parting.map_or(0, |level| level + 1)..];
+        for (step, meeting) in collecting.iter().rev().enumerate() {
+            for (peer, part) in meeting.others().filter(|(_, part)| !part.is_empty()) {
+                plan.at(start + step).receive(peer, within(&part), part.len(), Lane::Down, None);
+            }
+        }
+        let next =
+            parting.map_or(root, |level| meetings[level].first + aims[level].digit * meetings[level].span);
+        if rank != root && !run.is_empty() {
+            plan.at(start + collecting.len()).send(held, run.len(), next, Lane::Down, None);
+        }
+    });
 }
 
+/// After the way up, each share goes straight to the ranks whose blocks it overlaps.
 pub(super) fn reduce_scatter(plan: &mut Draft<'_>, blocks: Blocks<'_>, radix: Radix) {
-    let (size, own) = (plan.size, blocks.of(plan.rank));
-    let count = blocks.spanning(0..size).len();
-    Halving::new(plan, radix).reduce_and_deliver(plan, count, own, |run| blocks.covering(run, size));
+    let (halving, rank, size) = (Halving::new(plan, radix), plan.rank, plan.size);
+    let (own, delivery) = (blocks.of(rank), halving.tops[0] + 1);
+    let output = |run: &Range<usize>| Output.at(run.start - own.start);
+    plan.in_slices(blocks.spanning(0..size).len(), [plan.slice, delivery + 1, 1], |plan, whole| {
+        let share = halving.share(plan, &whole);
+        let result = plan.lease(Scratch, share.len());
+        halving.reduce_up(plan, &whole, result);
+        for (home, run) in blocks.covering(&share, size) {
+            let from = result.plus(run.start - share.start);
+            match home == rank {
+                true => plan.at(delivery).copy(from, output(&run), run.len(), None),
+                false => _ = plan.at(delivery).send(from, run.len(), home, Lane::Down, None),
+            }
+        }
+        for (owner, run) in
+            halving.crews[0].owners(&whole, &own).into_iter().filter(|(owner, _)| *owner != rank)
+        {
+            plan.at(delivery).receive(owner, output(&run), run.len(), Lane::Down, None);
+        }
+    });
 }
 
 /// Moves each element to the rank that would have reduced it, then spreads as an all-reduce does.

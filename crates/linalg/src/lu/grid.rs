@@ -19,9 +19,9 @@ impl Grid {
         let ([p, q], size) = (shape, comm.size());
         let fits = (1..=size).contains(&p.saturating_mul(q));
         ensure!(fits, InvalidArgument, "a grid of {p} x {q} does not fit {size} ranks");
-        let Some(comm) = comm.split((comm.rank() < p * q).then_some(0), 0)? else { return Ok(None) };
+        let Some(comm) = raw::split(comm, (comm.rank() < p * q).then_some(0))? else { return Ok(None) };
         let col = Self::place(shape, column_major, comm.rank())[1];
-        let column = comm.split(Some(col as u32), 0)?.expect("this rank has a colour");
+        let column = raw::split(&comm, Some(col as u32))?.expect("this rank has a colour");
         Ok(Some(Self { comm, column, shape, column_major }))
     }
 

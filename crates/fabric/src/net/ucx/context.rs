@@ -48,6 +48,11 @@ pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
 fn defaults(interface: Option<&str>) -> Vec<(&'static str, String)> {
     // Shared memory is our own job, and UCX's leaves files behind when a rank is killed.
     let mut settings = vec![("TLS", "^sm".into()), ("WARN_INVALID_CONFIG", "n".into())];
+    // A blocking connect takes minutes to a node that is cut off, and can crash UCX if the peer dies
+    // meanwhile. Older releases know the setting only without its prefix.
+    if std::env::var_os("UCX_TCP_CONN_NB").is_none() {
+        settings.extend([("TCP_CONN_NB", "y".into()), ("CONN_NB", "y".into())]);
+    }
     if let Some(interface) = interface {
         // Left alone, UCX takes every interface to reach every node.
         let devices: Vec<String> = rdma_ports().into_iter().chain([interface.to_owned()]).collect();

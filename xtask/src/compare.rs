@@ -1,0 +1,141 @@
+//! Times an installed allfold beside the libraries that it replaces, with the programs of `benchmarks`.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::chart;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Suite {
+    /// Six collectives on 2 ranks, against MPI
+    Collectives,
+    /// All-reduce with four ranks a core, against Open MPI
+    Crowded,
+    /// All-reduce between two Slurm nodes on this machine, against Open MPI over TCP (as root)
+    Tcp,
+    /// Against Open MPI's OpenSHMEM
+    Shmem,
+    /// Against ScaLAPACK
+    Pdgemm,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Comparison {
+    suite: Suite,
+    /// What `cargo xtask install` has laid out
+    #[arg(long)]
+    prefix: PathBuf,
+    /// The folder with the peer's mpicc, mpirun, oshcc and oshrun, if they are not on the path
+    #[arg(long, value_name = "FOLDER")]
+    peer: Option<PathBuf>,
+    /// How to link ScaLAPACK
+    #[arg(long, value_name = "FLAGS", default_value = "-lscalapack-openmpi", allow_hyphen_values = true)]
+    scalapack: String,
+    /// Launches of each program. A case's figures are their medians
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// Also draws the ratios against size
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+}
+
+/// One case's microseconds.
+pub(crate) struct Row {
+    pub case: String,
+    pub bytes: u64,
+    theirs: f64,
+    ours: f64,
+    pub ratio: f64,
+}
+
+/// The shell commands that build a suite, and those of which each round joins the figures.
+fn scripts(suite: Suite) -> (&'static str, &'static [&'static str]) {
+    const WITH_MPI: &str =
+        r#"mpicc -O2 "$SOURCES/collectives.c" -I"$OURS/include" -L"$OURS/lib" -Wl,-rpath,"$OURS/lib" -lnccl"#;
+    match suite {
+        Suite::Collectives => (WITH_MPI, &["mpirun -n 2 ./a.out 6"]),
+        Suite::Crowded => {
+            (WITH_MPI, &["mpirun --oversubscribe --bind-to none -n $((4 * $(nproc))) ./a.out 1"])
+        }
+        Suite::Tcp => (
+            WITH_MPI,
+            &[r#"OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp "$SOURCES/../tools/with-slurm" 2 -- \
+                 srun --mpi=pmix -N 2 sh -c 'exec taskset -c $SLURM_PROCID ./a.out 1'"#],
+        ),
+        Suite::Shmem => (
+            r#"oshcc -O2 "$SOURCES/openshmem.c" -o theirs; "$OURS/bin/oshcc" -O2 "$SOURCES/openshmem.c""#,
+            // With its memory patcher, Open MPI 4.1 crashes at exit.
+            &["oshrun --mca memory ^patcher -n 2 ./theirs", r#""$OURS/bin/oshrun" -n 2 ./a.out"#],
+        ),
+        Suite::Pdgemm => (
+            r#"mpicc -O2 "$SOURCES/pdgemm.c" $SCALAPACK"#,
+            &["mpirun -n 2 ./a.out", r#"mpirun -n 2 env LD_PRELOAD="$OURS/lib/libpxgemm.so" ./a.out"#],
+        ),
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+impl Comparison {
+    fn shell(&self, script: &str, folder: &Path) -> Result<String> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let peer = self.peer.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", script]).current_dir(folder).stderr(Stdio::inherit());
+        shell.env("PATH", std::env::join_paths(peer.into_iter().chain(std::env::split_paths(&path)))?);
+        shell.env("OURS", std::path::absolute(self.prefix.join("lib/allfold"))?);
+        shell.env("SOURCES", crate::workspace().join("benchmarks")).env("SCALAPACK", &self.scalapack);
+        let ones = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMP_NUM_THREADS"];
+        let output = shell.envs(ones.map(|name| (name, "1"))).env("ALLFOLD_DEVICE", "cpu").output()?;
+        ensure!(output.status.success(), "`{script}` ended with {}", output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    fn round(&self, folder: &Path) -> Result<Vec<Row>> {
+        let outputs = scripts(self.suite)
+            .1
+            .iter()
+            .map(|script| self.shell(script, folder))
+            .collect::<Result<Vec<_>>>()?;
+        let row = |(first, last): (&str, &str)| {
+            let mut words = first.split(' ');
+            let (case, bytes) = (words.next()?.to_owned(), words.next()?.parse().ok()?);
+            let (theirs, ours): (f64, f64) =
+                (words.next()?.parse().ok()?, last.rsplit(' ').next()?.parse().ok()?);
+            Some(Row { case, bytes, theirs, ours, ratio: theirs / ours })
+        };
+        let lines = outputs[0].lines().zip(outputs[outputs.len() - 1].lines());
+        lines.map(|pair| row(pair).with_context(|| format!("a benchmark printed {pair:?}"))).collect()
+    }
+
+    pub(crate) fn run(&self) -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        self.shell(scripts(self.suite).0, folder.path())?;
+        let rounds = (0..self.rounds).map(|_| self.round(folder.path())).collect::<Result<Vec<_>>>()?;
+        let summary = |(index, first): (usize, &Row)| {
+            let of =
+                |figure: fn(&Row) -> f64| median(rounds.iter().map(|round| figure(&round[index])).collect());
+            Row {
+                case: first.case.clone(),
+                theirs: of(|row| row.theirs),
+                ours: of(|row| row.ours),
+                ratio: of(|row| row.ratio),
+                ..*first
+            }
+        };
+        let rows: Vec<Row> = rounds[0].iter().enumerate().map(summary).collect();
+        println!("{:<34}{:>10}{:>14}{:>14}{:>8}", "case", "bytes", "peer (µs)", "allfold (µs)", "ratio");
+        for Row { case, bytes, theirs, ours, ratio } in &rows {
+            println!("{case:<34}{bytes:>10}{theirs:>14.3}{ours:>14.3}{ratio:>8.2}");
+        }
+        let ratios = || rows.iter().map(|row| row.ratio);
+        let mean = (ratios().map(f64::ln).sum::<f64>() / rows.len() as f64).exp();
+        println!("geometric mean {mean:.2}, worst {:.2}", ratios().fold(f64::INFINITY, f64::min));
+        self.plot.iter().try_for_each(|path| chart::draw(&rows, path))
+    }
+}

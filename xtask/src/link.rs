@@ -1,0 +1,55 @@
+//! Links the installed programs against an old glibc, so that they run on RHEL 8 and all since.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::metadata::Workspace;
+
+/// The minor version of that glibc.
+pub(crate) const GLIBC: u32 = 28;
+
+/// The folder with cargo-zigbuild, if `cargo xtask setup` has installed it.
+pub(crate) fn tools() -> Option<PathBuf> {
+    let folder = std::env::home_dir()?.join(".cache/allfold/tools/python/bin");
+    folder.join("cargo-zigbuild").exists().then_some(folder)
+}
+
+/// Makes `cargo` link the products with Zig, which has stubs for every glibc.
+///
+/// Told of another linker, cargo would compile everything again. So this puts a `cc` first on its
+/// path, which knows the products by the crate name that rustc passes on.
+pub(crate) fn against_old_glibc(cargo: &mut Command, workspace: &Workspace) -> Result<()> {
+    let tools = tools().context("packages need cargo-zigbuild: run `cargo xtask setup`")?;
+    let folder = workspace.target_folder.join("linker");
+    let products: Vec<&str> = workspace.products.iter().map(|product| &*product.target.name).collect();
+    let script = format!(
+        "#!/bin/sh\nPATH=${{PATH#*:}}\ncase $CARGO_CRATE_NAME in\n    {})\n        PATH=$ALLFOLD_ZIG:$PATH\n        \
+         exec cargo-zigbuild zig cc -- -target {}-linux-gnu.2.{GLIBC} \"$@\" ;;\nesac\nexec cc \"$@\"\n",
+        products.join(" | "),
+        std::env::consts::ARCH
+    );
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("cc"), script)?;
+    fs::set_permissions(folder.join("cc"), fs::Permissions::from_mode(0o755))?;
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let path = std::env::join_paths([folder].into_iter().chain(std::env::split_paths(&path)))?;
+    cargo.env("PATH", path).env("ALLFOLD_ZIG", tools);
+    Ok(())
+}
+
+/// The minor version of the newest glibc from which `file` takes a symbol.
+pub(crate) fn glibc_needed(file: &Path) -> Result<u32> {
+    let listed =
+        Command::new("readelf").arg("--version-info").arg(file).output().context("cannot start readelf")?;
+    let text = String::from_utf8_lossy(&listed.stdout);
+    let minor = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    text.split("GLIBC_2.")
+        .skip(1)
+        .filter_map(minor)
+        .max()
+        .with_context(|| format!("{} uses no glibc", file.display()))
+}
