@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use allfold_testkit::gpu::Hardware;
-use allfold_testkit::{have, prefix, skip, stdout_of, workspace};
+use allfold_testkit::jobs::slurm;
+use allfold_testkit::{have, prefix, skip, stdout_of};
 
 const SOURCES: [(&str, &str); 3] = [
     ("calls.c", include_str!("calls.c")),
@@ -14,7 +15,7 @@ const SOURCES: [(&str, &str); 3] = [
 ];
 const OPEN_MPI: &str = "mpirun.openmpi --oversubscribe --bind-to none";
 const BUILD: &str = "cc -O1 -Wall -Werror calls.c -o calls";
-const SHARED: &str = "$(pkg-config --cflags --libs allfold-pxgemm) -lm";
+const SHARED: &str = "-I$OURS/include -L$OURS/lib -Wl,-rpath,$OURS/lib -lpxgemm -lm";
 
 /// A folder with our sources, in which shell commands find the installed files under `$OURS`.
 struct Bench {
@@ -31,7 +32,7 @@ impl Bench {
     fn new() -> Option<Self> {
         let bench = Self { prefix: prefix()?, folder: tempfile::tempdir().unwrap() };
         SOURCES.iter().for_each(|(name, text)| std::fs::write(bench.folder.path().join(name), text).unwrap());
-        have(&["cc", "pkg-config"]).then_some(bench)
+        have(&["cc"]).then_some(bench)
     }
 
     /// With `calls` built for Open MPI's ScaLAPACK.
@@ -112,19 +113,25 @@ fn any_descriptors_on_grids_that_come_and_go() {
 
 #[test]
 fn the_same_library_serves_mpich() {
-    let Some(bench) = Bench::with_scalapack().filter(|_| have(&["mpirun.mpich"])) else { return };
-    bench.run(&format!("{BUILD} {SHARED} -l:libscalapack-mpich.so.2.2"));
+    let Some(bench) = Bench::with_scalapack().filter(|_| have(&["mpirun.mpich", "pkg-config"])) else {
+        return;
+    };
+    bench.run(&format!(
+        "{BUILD} $(pkg-config --cflags --libs allfold-pxgemm) -l:libscalapack-mpich.so.2.2 -lm"
+    ));
     bench.passes("UCX_TLS=sm,self mpirun.mpich -n 2 ./calls products 300");
 }
 
 #[test]
 fn two_slurm_nodes_multiply() {
-    let Some(bench) = Bench::with_scalapack().filter(|_| have(&["slurmd"])) else { return };
-    let cluster = workspace().join("tools/with-slurm");
-    let job = "srun --mpi=pmix -N 2 -n 4 ./calls 500 redistributions";
-    let text = bench
-        .passes(&format!("OMPI_MCA_btl=self,tcp ALLFOLD_LOG=allfold=debug {} 2 -- {job}", cluster.display()));
-    assert!(text.contains("PZGEMM of [501, 498, 503]"), "{text}");
+    let job = "srun --mpi=pmix -N 2 -n 4 ./calls 500 redistributions 2>&1";
+    let Some((bench, mut cluster)) = Bench::with_scalapack().zip(slurm(2, job)) else { return };
+    cluster.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,tcp"), ("ALLFOLD_LOG", "allfold=debug")]);
+    let text = stdout_of(cluster.env("OMP_NUM_THREADS", "1").current_dir(&bench.folder));
+    assert!(
+        text.contains("PZGEMM of [501, 498, 503]") && text.contains("all right") && !text.contains("left to"),
+        "{text}"
+    );
 }
 
 #[test]

@@ -18,6 +18,7 @@ fn results_do_not_depend_on_how_the_ranks_were_started() {
         ("conjugate_gradient", "the solution peaks at 0.0736"),
         ("halo_exchange", "the heat sums to 1.000000, and peaks at 0.025225"),
         ("histogram", "of 20000 numbers take"),
+        ("least_squares", "2.000 of wave 3 and -0.500 of wave 40"),
     ] {
         let answer = |command: &mut Command| {
             stdout_of(command.arg(example(name))).rsplit(": ").next().unwrap().to_owned()
