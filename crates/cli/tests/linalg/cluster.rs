@@ -1,27 +1,22 @@
 //! Linpack under Slurm, on nodes of this machine.
 
-use allfold_testkit::{have, workspace};
+use allfold_testkit::have;
+use allfold_testkit::jobs::slurm;
 
 use crate::hpl::one_run;
 use crate::{Folder, Ran};
 
 /// Runs `commands` as a batch job on a cluster of three nodes.
 fn batch(folder: &Folder, allocation: &str, commands: &str) -> Option<Ran> {
-    if !have(&["slurmd", "mpirun"]) {
-        return None;
-    }
     folder.write(
         "job",
         &format!("#!/bin/sh -e\n#SBATCH {allocation} -o job.out -e job.err\n{commands}\ntouch done"),
     );
     // `sbatch --wait` looks only every few seconds.
-    let submit = "sbatch job > /dev/null; while squeue --noheader | grep -q .; do sleep 0.2; done";
-    let script = format!(
-        "{} 3 -- sh -ec '{submit}'; cat job.out; cat job.err >&2; rm done",
-        workspace().join("tools/with-slurm").display()
-    );
-    let root = [("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")];
-    Some(Ran::of(folder.command(&script).envs(root)).ending(0))
+    let script = "sbatch job > /dev/null; while [[ $(squeue --noheader) ]]; do sleep 0.2; done
+                  cat job.out; cat job.err >&2; rm done";
+    let mut cluster = slurm(3, script).filter(|_| have(&["mpirun"]))?;
+    Some(Ran::of(cluster.current_dir(&folder.0).env_remove("OMP_NUM_THREADS")).ending(0))
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod hpl;
 use std::process::Command;
 
 use allfold_testkit::gpu::Hardware;
+use allfold_testkit::jobs::Outputs;
 use serde_json::Value;
 
 /// A working directory that has `allfold` and `xhpl`.
@@ -63,9 +64,8 @@ impl Folder {
 
 impl Ran {
     fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Self { status: output.status.code().unwrap(), stdout, stderr }
+        let Outputs { status, stdout, stderr } = Outputs::of(command);
+        Self { status: status.expect("a shell ends with a status"), stdout, stderr }
     }
 
     #[track_caller]
