@@ -26,7 +26,8 @@ use post::Post;
 pub use ucx::{rdma_ports, ucx_offers};
 use wire::{ACCESSES, Header, Kind};
 
-const TCP: Limits = Limits { eager: 60 << 10, shortest_offer: 256 << 10 };
+/// Over TCP an offer saves little, and some releases of UCX abort if its peer dies meanwhile.
+const TCP: Limits = Limits { eager: 128 << 10, shortest_offer: usize::MAX };
 const RDMA: Limits = Limits { eager: 8 << 10, shortest_offer: 32 << 10 };
 
 /// How long the helper stands by before it looks whether a caller still drives. Each look disturbs
@@ -61,7 +62,7 @@ impl Net {
     pub(crate) fn connect(group: &dyn Group, node: Arc<Node>) -> Result<Arc<Self>> {
         let topology = group.topology();
         let (rank, size) = (topology.rank(), topology.size());
-        let network = ucx::Ucx::open(topology.interface());
+        let network = ucx::Ucx::open(rank, topology.interface());
         let addresses = agree(group, network.as_ref().map(Network::address).map_err(Clone::clone))?;
         let mut network = Box::new(network?);
         let sample = (rank..size).chain(0..rank).find(|&other| topology.local_index(other).is_none());
@@ -69,6 +70,9 @@ impl Net {
         let is_rdma = |names: &Vec<String>| names.iter().any(|name| !name.starts_with("tcp"));
         let rdma =
             agree(group, transports.as_ref().map(is_rdma).map_err(Clone::clone))?.into_iter().all(|is| is);
+        if !rdma {
+            network.expect_tcp();
+        }
         let post = Post::new(network, if rdma { RDMA } else { TCP }, node.clone(), rank, size);
         let net = Self::new(post, node, transports?, rdma);
         agree(group, net.as_ref().map(drop).map_err(Clone::clone)).and(net)

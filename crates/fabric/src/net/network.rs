@@ -47,6 +47,9 @@ pub(super) trait Network: Send {
     /// Takes every rank's address, and names the transports that lead to `sample`.
     fn introduce(&mut self, addresses: Vec<Vec<u8>>, sample: usize) -> Result<Vec<String>>;
 
+    /// Says that all ranks will use it as TCP, before any has sent.
+    fn expect_tcp(&mut self);
+
     /// Sends or offers `len` bytes. `None` says that this is already over.
     ///
     /// # Safety

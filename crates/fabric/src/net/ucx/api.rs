@@ -21,6 +21,7 @@ macro_rules! constants {
 constants! {
     UCS_OK: Status = 0;
     UCS_INPROGRESS: Status = 1;
+    UCS_ERR_NO_RESOURCE: Status = -2;
     UCS_ERR_LAST: Status = -100;
     UCS_THREAD_MODE_SERIALIZED: c_int = 1;
     UCP_PARAM_FIELD_FEATURES: u64 = 1;
@@ -45,6 +46,7 @@ constants! {
     UCP_OP_ATTR_FIELD_USER_DATA: u32 = 1 << 2;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
+    UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL: u32 = 1 << 18;
     UCS_MEMORY_TYPE_HOST: c_int = 0;
 }
 

@@ -28,7 +28,7 @@ pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
     // SAFETY: the configuration is used between being read and released, and UCX copies the strings.
     unsafe {
         api.check((api.ucp_config_read)(null(), null(), &mut config), "read its UCX_ variables")?;
-        for (name, value) in defaults(interface) {
+        for (name, value) in defaults(api, interface) {
             if let (None, Ok(name), Ok(value)) =
                 (std::env::var_os(format!("UCX_{name}")), CString::new(name), CString::new(value))
             {
@@ -45,17 +45,27 @@ pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
 }
 
 /// Our choices, each of which gives way to the user's `UCX_` variable.
-fn defaults(interface: Option<&str>) -> Vec<(&'static str, String)> {
+fn defaults(api: &Api, interface: Option<&str>) -> Vec<(&'static str, String)> {
     // Shared memory is our own job, and UCX's leaves files behind when a rank is killed.
     let mut settings = vec![("TLS", "^sm".into()), ("WARN_INVALID_CONFIG", "n".into())];
-    // A blocking connect takes minutes to a node that is cut off, and can crash UCX if the peer dies
-    // meanwhile. Older releases know the setting only without its prefix.
-    if std::env::var_os("UCX_TCP_CONN_NB").is_none() {
-        settings.extend([("TCP_CONN_NB", "y".into()), ("CONN_NB", "y".into())]);
+    let (ports, is_set) = (rdma_ports(), |name: &str| std::env::var_os(format!("UCX_{name}")).is_some());
+    // UCX warns of settings for a transport that the user has turned off.
+    if ports.is_empty() || !(is_set("TLS") || is_set("NET_DEVICES")) {
+        // A blocking connect takes minutes to a node that is cut off. A segment holds our longest message.
+        let segment = (crate::net::TCP.eager + 1024).to_string();
+        let tcp = [("TCP_CONN_NB", "y"), ("TCP_TX_SEG_SIZE", &segment), ("TCP_RX_SEG_SIZE", &segment)];
+        let prefix = if api.version() < [1, 17, 0] { "TCP_" } else { "" };
+        let ours = tcp.into_iter().filter(|(name, _)| !is_set(name));
+        // Older releases know them only without the prefix.
+        settings.extend(ours.map(|(name, value)| (&name[prefix.len()..], value.into())));
+    }
+    if ports.is_empty() {
+        // The kernel copies anyway, and this way UCX has no request to lose when a peer dies.
+        settings.extend([("ZCOPY_THRESH", "inf".into()), ("RNDV_THRESH", "inf".into())]);
     }
     if let Some(interface) = interface {
         // Left alone, UCX takes every interface to reach every node.
-        let devices: Vec<String> = rdma_ports().into_iter().chain([interface.to_owned()]).collect();
+        let devices: Vec<String> = ports.into_iter().chain([interface.to_owned()]).collect();
         settings.push(("NET_DEVICES", devices.join(",")));
     }
     settings

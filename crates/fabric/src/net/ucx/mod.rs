@@ -3,6 +3,7 @@
 mod api;
 mod context;
 mod report;
+mod route;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -17,6 +18,7 @@ use super::network::{Body, Event, Network, Offer, Transfer};
 use api::*;
 pub use context::rdma_ports;
 pub use report::ucx_offers;
+use route::{Route, Sending};
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
@@ -27,6 +29,8 @@ struct Shared {
     sink: Cell<Handle>,
     finished: RefCell<Vec<(Handle, Status)>>,
     broken: RefCell<Vec<Handle>>,
+    /// Ranks whose greetings have come.
+    greeters: RefCell<Vec<usize>>,
     /// Those that have been passed on and not fetched.
     offers: RefCell<HashSet<usize>>,
 }
@@ -38,7 +42,15 @@ pub(super) struct Ucx {
     shared: Box<Shared>,
     address: Vec<u8>,
     addresses: Vec<Vec<u8>>,
-    endpoints: HashMap<usize, Handle>,
+    /// This rank, which is all that its greeting says.
+    rank: u32,
+    /// Whether routes open with a greeting.
+    greets: bool,
+    routes: HashMap<usize, Route>,
+    /// Ranks whose routes are not yet open.
+    opening: Vec<usize>,
+    /// By request: the send from a backlog that it carries out.
+    deferred: HashMap<usize, Box<Sending>>,
     /// Requests that have not been reported as over.
     under_way: usize,
 }
@@ -48,7 +60,7 @@ unsafe impl Send for Ucx {}
 
 impl Ucx {
     /// TCP keeps to `interface`, if one is given.
-    pub(super) fn open(interface: Option<&str>) -> Result<Self> {
+    pub(super) fn open(rank: usize, interface: Option<&str>) -> Result<Self> {
         let api = Api::get()?;
         let [major, minor, _] = api.version();
         ensure!(
@@ -71,7 +83,11 @@ impl Ucx {
                 shared: Box::default(),
                 address: Vec::new(),
                 addresses: Vec::new(),
-                endpoints: HashMap::new(),
+                rank: rank as u32,
+                greets: false,
+                routes: HashMap::new(),
+                opening: Vec::new(),
+                deferred: HashMap::new(),
                 under_way: 0,
             };
             let handler = HandlerParams {
@@ -98,10 +114,15 @@ impl Ucx {
         std::ptr::from_ref(&*self.shared).cast_mut().cast()
     }
 
-    fn endpoint(&mut self, rank: usize) -> Result<Handle> {
-        if let Some(&endpoint) = self.endpoints.get(&rank) {
-            return Ok(endpoint);
+    fn route(&mut self, rank: usize) -> Result<&mut Route> {
+        if !self.routes.contains_key(&rank) {
+            self.routes.insert(rank, Route::new(self.connect(rank)?));
+            self.opening.extend(self.greets.then_some(rank));
         }
+        Ok(self.routes.get_mut(&rank).expect("it has just been made"))
+    }
+
+    fn connect(&self, rank: usize) -> Result<Handle> {
         let params = EndpointParams {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -115,8 +136,55 @@ impl Ucx {
         // SAFETY: the address is one that UCX made.
         let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
         self.api.check(status, format_args!("reach rank {rank}"))?;
-        self.endpoints.insert(rank, endpoint);
         Ok(endpoint)
+    }
+
+    /// # Safety
+    /// The send's memory stays readable until it is over.
+    unsafe fn start(
+        &mut self,
+        endpoint: Handle,
+        &Sending { header, data, len, offer }: &Sending,
+    ) -> Result<Option<Transfer>> {
+        let params = self
+            .params(if offer { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER }, on_sent as Handle);
+        // SAFETY: the caller's contract.
+        let request = unsafe {
+            (self.api.ucp_am_send_nbx)(endpoint, 0, header.cast(), header.len(), data, len, &params)
+        };
+        self.started(request, "send")
+    }
+
+    /// Greets `rank` if that can be done at once, and starts its backlog if the route is then open.
+    /// Says whether the route needs another turn.
+    fn open_route(&mut self, rank: usize, sink: Sink<'_>) -> bool {
+        let (own, api) = (self.rank.to_le_bytes(), self.api);
+        let Some(route) = self.routes.get_mut(&rank) else { return false };
+        if !route.greeted {
+            let params =
+                RequestParams { op_attr_mask: UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, ..RequestParams::default() };
+            // SAFETY: the call is over when it returns.
+            let outcome = unsafe {
+                (api.ucp_am_send_nbx)(route.endpoint, 0, own.as_ptr(), own.len(), own.as_ptr(), 0, &params)
+            };
+            route.greeted = outcome.is_null();
+            if !route.greeted && outcome as isize != UCS_ERR_NO_RESOURCE.into() {
+                sink(Event::Lost(rank));
+                return false;
+            }
+        }
+        if !route.is_open() {
+            return true;
+        }
+        let endpoint = route.endpoint;
+        for sending in std::mem::take(&mut route.backlog) {
+            // SAFETY: whoever sent it has vouched for its memory.
+            match unsafe { self.start(endpoint, &sending) } {
+                Ok(Some(Transfer(request))) => _ = self.deferred.insert(request, sending),
+                over => sink(Event::Over { transfer: name_of(&sending), succeeded: over.is_ok() }),
+            }
+        }
+        false
     }
 
     /// For a request on host memory whose end `callback` reports.
@@ -144,6 +212,10 @@ impl Ucx {
     }
 }
 
+fn name_of(sending: &Sending) -> Transfer {
+    Transfer(std::ptr::from_ref(sending).addr())
+}
+
 impl Network for Ucx {
     fn address(&self) -> Vec<u8> {
         self.address.clone()
@@ -151,8 +223,11 @@ impl Network for Ucx {
 
     fn introduce(&mut self, addresses: Vec<Vec<u8>>, sample: usize) -> Result<Vec<String>> {
         self.addresses = addresses;
-        let endpoint = self.endpoint(sample)?;
-        report::lanes(self.api, endpoint)
+        report::lanes(self.api, self.route(sample)?.endpoint)
+    }
+
+    fn expect_tcp(&mut self) {
+        (self.greets, self.opening) = (true, self.routes.keys().copied().collect());
     }
 
     unsafe fn send(
@@ -163,13 +238,15 @@ impl Network for Ucx {
         len: usize,
         offer: bool,
     ) -> Result<Option<Transfer>> {
-        let flags = if offer { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER };
-        let (endpoint, params) = (self.endpoint(rank)?, self.params(flags, on_sent as Handle));
+        let (sending, greets) = (Sending { header, data, len, offer }, self.greets);
+        let route = self.route(rank)?;
+        if greets && !route.is_open() {
+            route.backlog.push_back(Box::new(sending));
+            return Ok(route.backlog.back().map(|sending| name_of(sending)));
+        }
+        let endpoint = route.endpoint;
         // SAFETY: the caller's contract.
-        let request = unsafe {
-            (self.api.ucp_am_send_nbx)(endpoint, 0, header.as_ptr(), header.len(), data, len, &params)
-        };
-        self.started(request, "send")
+        unsafe { self.start(endpoint, &sending) }
     }
 
     unsafe fn fetch(&mut self, offer: Offer, to: *mut u8, len: usize) -> Result<Option<Transfer>> {
@@ -187,14 +264,36 @@ impl Network for Ucx {
         let mut moved = unsafe { (self.api.ucp_worker_progress)(self.worker) } > 0;
         self.shared.sink.set(null_mut());
         for (request, status) in self.shared.finished.borrow_mut().drain(..) {
-            sink(Event::Over { transfer: Transfer(request as usize), succeeded: status == UCS_OK });
+            let deferred = self.deferred.remove(&request.addr());
+            sink(Event::Over {
+                transfer: deferred.as_deref().map_or(Transfer(request.addr()), name_of),
+                succeeded: status == UCS_OK,
+            });
             // SAFETY: it is over. Until now its address could not become another transfer's.
             unsafe { (self.api.ucp_request_free)(request) };
             (self.under_way, moved) = (self.under_way - 1, true);
         }
         for broken in self.shared.broken.borrow_mut().drain(..) {
-            let ranks = self.endpoints.iter().filter(|(_, endpoint)| **endpoint == broken);
-            ranks.for_each(|(&rank, _)| sink(Event::Lost(rank)));
+            for (&rank, route) in self.routes.iter_mut().filter(|(_, route)| route.endpoint == broken) {
+                self.opening.retain(|&other| other != rank);
+                route
+                    .backlog
+                    .drain(..)
+                    .for_each(|sending| sink(Event::Over { transfer: name_of(&sending), succeeded: false }));
+                sink(Event::Lost(rank));
+            }
+        }
+        for rank in self.shared.greeters.take() {
+            match (rank < self.addresses.len()).then(|| self.route(rank)) {
+                Some(Ok(route)) => route.heard = true,
+                Some(Err(_)) => sink(Event::Lost(rank)),
+                None => {}
+            }
+        }
+        if !self.opening.is_empty() {
+            let mut opening = std::mem::take(&mut self.opening);
+            opening.retain(|&rank| self.open_route(rank, sink));
+            self.opening = opening;
         }
         moved
     }
@@ -221,7 +320,8 @@ impl Drop for Ucx {
                 .take()
                 .into_iter()
                 .for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
-            for endpoint in std::mem::take(&mut self.endpoints).into_values() {
+            self.addresses.clear();
+            for Route { endpoint, .. } in std::mem::take(&mut self.routes).into_values() {
                 let _ = self.started((self.api.ucp_ep_close_nbx)(endpoint, &params), "close");
             }
             // Closing cancels the requests in a few turns. Any that are left go with the worker.
@@ -255,6 +355,10 @@ unsafe extern "C" fn on_message(
             return UCS_OK;
         };
         let header = from_raw_parts(header, header_len);
+        if let Ok(rank) = header.try_into() {
+            shared.greeters.borrow_mut().push(u32::from_le_bytes(rank) as usize);
+            return UCS_OK;
+        }
         if arrival.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
             shared.offers.borrow_mut().insert(data as usize);
             sink(Event::Message { header, body: Body::Offered(Offer(data as usize), len) });
