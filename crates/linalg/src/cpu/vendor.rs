@@ -36,7 +36,7 @@ const MAKERS: [(&str, &str, &str); 7] = [
 const GENERAL: [&str; 4] = ["libopenblas.so.0", "libblis.so.5", "libblis.so.4", "libblis.so.3"];
 
 /// Bytes that a last-level cache can be expected to keep.
-const CACHED: usize = 16 << 20;
+const CACHED: usize = 24 << 20;
 
 /// A library's four products.
 #[derive(Clone, Debug)]
