@@ -1,10 +1,15 @@
 #!/bin/sh
-# NVIDIA's and AMD's run-time compilers and headers, and a HIP runtime. None of them needs a GPU.
+# NVIDIA's and AMD's compilers and headers, and a HIP runtime. None of them needs a GPU.
 set -eu
 tools=$HOME/.cache/allfold/tools
 mkdir -p "$tools"
 scratch=$(mktemp -d -p "$tools")
 trap 'rm -rf "$scratch"' EXIT
+
+command -v clang++-19 > /dev/null || {
+    apt-get update --quiet=2
+    DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --no-install-recommends clang-19 clang-tools-19 lld-19 llvm-19
+}
 
 # unpack FOLDER WHEEL...: puts the contents of PyPI wheels in $scratch/FOLDER.
 unpack() {
@@ -14,10 +19,10 @@ unpack() {
         --only-binary=:all: --target "$folder" "$@"
 }
 
-# Each toolchain's include folder is put in place last, and marks it complete.
-if [ ! -d "$tools/cuda/include" ]; then
+# What is tested for is put in place last, and marks a toolchain complete.
+if [ ! -x "$tools/cuda/bin/nvcc" ]; then
     unpack cuda nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 \
-        nvidia-cuda-cccl==13.0.85
+        nvidia-cuda-cccl==13.0.85 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
     rm -rf "$tools/cuda"
     mv "$scratch/cuda/nvidia/cu13" "$tools/cuda"
 fi

@@ -19,6 +19,7 @@ pub use allfold_base::{
 };
 pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
 pub use allfold_device::DeviceCommunicator;
+pub use allfold_device_shmem::{DeviceHeap, DeviceKernel, DeviceSymmetric};
 pub use allfold_gpu::{DeviceBuffer, Gpu, Stream};
 pub use allfold_shmem::{Comparison, Heap, Symmetric, Word};
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use allfold_base::{Error, Result, Settings, error};
 use allfold_boot::{Group, Job, Patience, Topology, UniqueId};
@@ -67,6 +68,13 @@ pub fn join_cancellable(
         Job::from_id(id, rank, size, &settings, &Patience::new(&settings, Some(cancel)))?,
         &settings,
     )
+}
+
+/// As [`Communicator::join`], but it gives up on a missing rank after `limit`.
+pub fn join_within(id: &UniqueId, rank: usize, size: usize, limit: Duration) -> Result<Communicator> {
+    let settings = Settings::from_env()?;
+    let patience = Patience::new(&Settings { timeout: Some(limit), ..settings.clone() }, None);
+    Communicator::new(Job::from_id(id, rank, size, &settings, &patience)?, &settings)
 }
 
 /// A [`Communicator::split`] for allfold's own use, whose errors number the ranks as the caller does.

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use allfold_base::{Result, Settings, error};
+use allfold_base::{Result, error};
 use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
 use allfold_gpu::{Allocation, Context, Event, Pinned, RawStream, Stream};
@@ -91,7 +91,7 @@ impl Device {
             size: comm.size(),
             mesh,
             state: Mutex::new(State { order: Order::new(context)?, windows: Vec::new(), windows_made: 0 }),
-            _watchdog: Watchdog::new(board.clone(), Settings::from_env()?.timeout)?,
+            _watchdog: board.clone().watch()?,
             proxy,
             scratch: Allocation::new(context, SCRATCH_BYTES)?,
             peers,

@@ -95,41 +95,7 @@ fn source(threads: usize) -> Source {
 }
 
 #[cfg(test)]
-mod tests {
-    use allfold_gpu::{Target, Vendor, compile};
-    use allfold_testkit::gpu::{rerun_with, toolchain};
-
-    use super::*;
-
-    fn compiles_for(vendor: Vendor, architecture: &str) {
-        let (name, variable, runtime) = match vendor {
-            Vendor::Cuda => ("cuda", "CUDA_HOME", 13),
-            Vendor::Hip => ("hip", "ROCM_PATH", 6),
-        };
-        let Some(tools) = toolchain(name) else { return };
-        if rerun_with(variable, &tools) {
-            return;
-        }
-        let target = Target { vendor, architecture: architecture.into(), runtime };
-        let code = compile(&source(THREADS), &target).unwrap_or_else(|error| panic!("{error}"));
-        assert!(code.starts_with(b"\x7fELF"));
-        for kernel in ["any_call", "lines", "slots", "direct", "staged", "transfer", "scale"] {
-            assert!(code.windows(kernel.len()).any(|name| name == kernel.as_bytes()), "{kernel}");
-        }
-    }
-
-    #[test]
-    fn compile_for_sm_90() {
-        compiles_for(Vendor::Cuda, "sm_90");
-    }
-
-    #[test]
-    fn compile_for_gfx90a() {
-        compiles_for(Vendor::Hip, "gfx90a");
-    }
-
-    #[test]
-    fn compile_for_gfx942() {
-        compiles_for(Vendor::Hip, "gfx942");
-    }
-}
+allfold_testkit::compiles_for_each_gpu!(
+    &source(THREADS),
+    ["any_call", "lines", "slots", "direct", "staged", "transfer", "scale"]
+);

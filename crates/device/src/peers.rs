@@ -1,15 +1,14 @@
 //! Start-up: ranks agree on a budget of blocks, allocate their shared memory and map each other's.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
-
 use allfold_base::{Result, ensure};
 use allfold_boot::{Group, agree};
-use allfold_gpu::{Allocation, Context, Export, Mapping, Properties, Stream};
+use allfold_gpu::{Properties, Stream};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{BLOCK_BYTES, MAX_RANKS};
 use crate::plan::Shape;
 use crate::route::{find_ring, mutual};
+use crate::shared::{Held, share};
 
 /// The most blocks in a launch. They fill NVLink, and their memory stays under 48 MiB.
 const MOST_BLOCKS: usize = 32;
@@ -70,65 +69,6 @@ fn budget(offers: &[Offer]) -> (usize, bool) {
     (blocks.max(1), gives_way)
 }
 
-/// Some device memory, as a rank offers it to those of its node.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Region {
-    pub address: u64,
-    export: Option<Export>,
-}
-
-impl Region {
-    pub(crate) fn new(context: Context, address: u64) -> Self {
-        let export = Export::new(context, address)
-            .inspect_err(|cause| tracing::info!("memory stays private: {cause}"));
-        Self { address, export: export.ok() }
-    }
-
-    /// Whether it is ordinary device memory, which peer access covers.
-    pub(crate) fn is_shareable(&self) -> bool {
-        self.export.is_some()
-    }
-
-    /// For a region of another process.
-    pub(crate) fn map(&self, context: Context) -> Option<Mapping> {
-        Mapping::new(context, self.export.as_ref()?)
-            .inspect_err(|cause| tracing::info!("no peer access: {cause}"))
-            .ok()
-    }
-}
-
-/// The memory of this process's ranks. A rank keeps its peers' alive, since it may outlast them.
-static IN_PROCESS: Mutex<Vec<Weak<Allocation>>> = Mutex::new(Vec::new());
-
-fn allocate(stream: &Stream, bytes: usize) -> Result<Arc<Allocation>> {
-    let memory = Arc::new(Allocation::coherent(stream.context(), bytes)?);
-    // SAFETY: the range is the allocation, and we wait for the work.
-    unsafe { stream.raw().zero(memory.address(), bytes) }?;
-    stream.synchronize()?;
-    let mut all = IN_PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
-    all.retain(|memory| memory.strong_count() > 0);
-    all.push(Arc::downgrade(&memory));
-    Ok(memory)
-}
-
-/// A peer's memory, as this rank holds it.
-enum Held {
-    Borrowed(Arc<Allocation>),
-    Mapped(Mapping),
-}
-
-impl Held {
-    fn new(context: Context, region: &Region, same_process: bool) -> Option<Self> {
-        if !same_process {
-            return region.map(context).map(Self::Mapped);
-        }
-        let all = IN_PROCESS.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let memory =
-            all.iter().filter_map(Weak::upgrade).find(|memory| memory.address() == region.address)?;
-        context.enable_peer(memory.context()).ok().map(|()| Self::Borrowed(memory))
-    }
-}
-
 /// The ranks of this node that may share device memory, and what came of trying.
 pub(crate) struct Peers {
     /// Kernels number them by their place here.
@@ -148,18 +88,14 @@ pub(crate) struct Peers {
 impl Peers {
     /// Every rank of `group` calls this, with every rank's offer.
     pub(crate) fn connect(group: &dyn Group, offers: &[Offer], stream: &Stream) -> Result<Self> {
-        let (topology, context) = (group.topology(), stream.context());
+        let topology = group.topology();
         let (rank, (blocks, gives_way)) = (topology.rank(), budget(offers));
         let shares =
             topology.local_size() <= MAX_RANKS && offers.iter().all(|offer| offer.allows_peer_access);
         let ranks = if shares { topology.local_ranks().to_vec() } else { vec![rank] };
         let (index, size) = (ranks.partition_point(|&other| other < rank), ranks.len());
 
-        let own = allocate(stream, blocks * BLOCK_BYTES);
-        let region = own.as_ref().map(|own| Region::new(context, own.address())).map_err(Clone::clone);
-        let regions = agree(group, region)?;
-        let hold = |&other: &usize| Held::new(context, &regions[other], topology.same_process(other));
-        let mut memory: Vec<_> = ranks.iter().map(hold).collect();
+        let mut memory = share(group, stream, blocks * BLOCK_BYTES, &ranks)?;
         let mapped = memory.iter().enumerate().map(|(place, held)| u32::from(held.is_some()) << place).sum();
         let mapped: Vec<u32> = agree(group, Ok(mapped))?;
         let links = mutual(&ranks.iter().map(|&other| mapped[other]).collect::<Vec<_>>());
@@ -187,10 +123,7 @@ impl Peers {
 
     /// The blocks of the rank at `place`, if both of us have mapped the other's.
     pub(crate) fn address(&self, place: usize) -> Option<u64> {
-        Some(match self.memory.get(place)?.as_ref()? {
-            Held::Borrowed(memory) => memory.address(),
-            Held::Mapped(mapping) => mapping.address(),
-        })
+        self.memory.get(place)?.as_ref().map(Held::address)
     }
 
     /// The place of `rank`, if messages to it go through device memory.

@@ -24,6 +24,28 @@ use crate::watchdog::Board;
 const ALERT: Duration = Duration::from_millis(5);
 const NAP: Duration = Duration::from_micros(200);
 
+/// How a thread waits for kernels, which cannot wake it.
+pub struct Alertness(Instant);
+
+impl Default for Alertness {
+    fn default() -> Self {
+        Self(Instant::now())
+    }
+}
+
+impl Alertness {
+    /// Ends a turn, in which the thread found work or not.
+    pub fn rest(&mut self, worked: bool) {
+        if worked {
+            self.0 = Instant::now();
+        } else if self.0.elapsed() < ALERT {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(NAP);
+        }
+    }
+}
+
 pub(crate) struct Proxy {
     pinned: Pinned,
     shared: Arc<Shared>,
@@ -77,7 +99,7 @@ impl Shared {
         let staging: &Staging = unsafe { &*self.memory.at(0).cast() };
         let mut collectives = Collectives::default();
         let mut lanes: Vec<Message> = staging.lanes.iter().map(|_| Message::default()).collect();
-        let mut worked = Instant::now();
+        let mut alertness = Alertness::default();
         let mut turn = || -> Result<bool> {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);
@@ -88,12 +110,8 @@ impl Shared {
             }
             if moved {
                 self.board.own().ring();
-                worked = Instant::now();
-            } else if worked.elapsed() < ALERT {
-                std::thread::yield_now();
-            } else {
-                std::thread::sleep(NAP);
             }
+            alertness.rest(moved);
             Ok(stops && !moved && lanes.iter().all(|message| message.request.is_none()))
         };
         if let Some(Err(cause)) = std::iter::repeat_with(&mut turn).find(|done| done != &Ok(false)) {

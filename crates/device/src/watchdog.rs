@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use allfold_base::{Context, Result, error};
+use allfold_base::{Context, Result, Settings, error};
 use allfold_boot::{Group, WARNING_INTERVAL, Watch, share_descriptors, watch};
 use allfold_coll::raw::Health;
 use allfold_fabric::{Mapping, anonymous_file};
@@ -72,67 +72,87 @@ impl Board {
         }
         self.health.check()
     }
-}
 
-/// Looks at the board ten times a second, on the helper thread.
-pub(crate) struct Watchdog {
-    _watch: Watch,
-    _timer: Arc<OwnedFd>,
-}
-
-struct Wait {
-    since: Instant,
-    warnings: u64,
-    /// How often kernels have asked for a rank that has left.
-    strikes: u32,
-}
-
-impl Watchdog {
-    pub(crate) fn new(board: Arc<Board>, timeout: Option<Duration>) -> Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = Arc::new(timerfd_create(TimerfdClockId::Monotonic, flags).context("make a timer")?);
-        let period = Itimerspec { it_interval: TICK, it_value: TICK };
-        timerfd_settime(&timer, TimerfdTimerFlags::empty(), &period).context("start a timer")?;
-        let (ticks, wait) =
-            (timer.clone(), Mutex::new(Wait { since: Instant::now(), warnings: 0, strikes: 0 }));
-        let watch = watch(&timer, move || {
-            let _ = rustix::io::read(&ticks, &mut [0; 8]);
-            let outcome = wait.lock().unwrap_or_else(PoisonError::into_inner).judge(&board, timeout);
-            outcome.map_err(|cause| board.health.fail(&cause)).is_ok()
-        })?;
-        Ok(Self { _watch: watch, _timer: timer })
+    /// Has the helper thread judge this rank's waits.
+    pub(crate) fn watch(self: Arc<Self>) -> Result<Watchdog> {
+        let mut strikes = 0;
+        Watchdog::new(self.health.clone(), move |clock| self.judge(clock, &mut strikes))
     }
-}
 
-impl Wait {
-    fn judge(&mut self, board: &Board, timeout: Option<Duration>) -> Result<()> {
-        board.check()?;
-        let own = board.own();
+    /// `strikes` counts how often kernels have asked for a rank that has left.
+    fn judge(&self, clock: &mut Clock, strikes: &mut u32) -> Result<()> {
+        self.check()?;
+        let own = self.own();
         // A wait for the proxy thread is past the last place. The host's collectives judge that one.
         let place = (own.awaited.load(Relaxed) as usize).wrapping_sub(1);
-        let awaited = board.peers.get(place);
+        let awaited = self.peers.get(place);
         if own.advanced.swap(0, Relaxed) != 0 || awaited.is_none() {
-            (self.since, self.warnings) = (Instant::now(), 0);
+            clock.restart();
         }
         let Some((rank, name, _)) = awaited else { return Ok(()) };
         // Acquires `Device::drop`. The report may be older than the rank's last flag, so ask again.
-        if board.status(place).left.load(Acquire) != 0 || board.health.has_departed(*rank) {
-            self.strikes += 1;
-            if self.strikes == 3 {
+        if self.status(place).left.load(Acquire) != 0 || self.health.has_departed(*rank) {
+            *strikes += 1;
+            if *strikes == 3 {
                 return Err(error!(PeerLost, "{name} closed the communicator while a GPU call awaited it")
                     .with_rank(*rank));
             }
             own.awaited.store(0, Relaxed);
             own.ring();
         }
+        clock.judge("a GPU call", name).map_err(|cause| cause.with_rank(*rank))
+    }
+}
+
+/// Calls a judge ten times a second, on the helper thread.
+pub struct Watchdog {
+    _watch: Watch,
+    _timer: Arc<OwnedFd>,
+}
+
+impl Watchdog {
+    /// The first error of `judge`, which must not block, fails `health`.
+    pub fn new(
+        health: Arc<Health>,
+        judge: impl FnMut(&mut Clock) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = Arc::new(timerfd_create(TimerfdClockId::Monotonic, flags).context("make a timer")?);
+        let period = Itimerspec { it_interval: TICK, it_value: TICK };
+        timerfd_settime(&timer, TimerfdTimerFlags::empty(), &period).context("start a timer")?;
+        let clock = Clock { since: Instant::now(), warnings: 0, timeout: Settings::from_env()?.timeout };
+        let (ticks, state) = (timer.clone(), Mutex::new((judge, clock)));
+        let watch = watch(&timer, move || {
+            let _ = rustix::io::read(&ticks, &mut [0; 8]);
+            let (judge, clock) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
+            judge(clock).map_err(|cause| health.fail(&cause)).is_ok()
+        })?;
+        Ok(Self { _watch: watch, _timer: timer })
+    }
+}
+
+/// Times a kernel's wait.
+pub struct Clock {
+    since: Instant,
+    warnings: u64,
+    timeout: Option<Duration>,
+}
+
+impl Clock {
+    /// The wait is over, or there is none.
+    pub fn restart(&mut self) {
+        (self.since, self.warnings) = (Instant::now(), 0);
+    }
+
+    /// Warns each minute that `who` waits for `whom`, and fails at `ALLFOLD_TIMEOUT`.
+    pub fn judge(&mut self, who: &str, whom: &str) -> Result<()> {
         let waited = self.since.elapsed();
-        if let Some(limit) = timeout.filter(|&limit| waited >= limit).map(|limit| limit.as_secs_f64()) {
-            return Err(error!(Timeout, "a GPU call gave up on {name} after {limit} s (ALLFOLD_TIMEOUT)")
-                .with_rank(*rank));
+        if let Some(limit) = self.timeout.filter(|&limit| waited >= limit).map(|limit| limit.as_secs_f64()) {
+            return Err(error!(Timeout, "{who} gave up on {whom} after {limit} s (ALLFOLD_TIMEOUT)"));
         }
         if waited.as_secs() / WARNING_INTERVAL.as_secs() > self.warnings {
             self.warnings += 1;
-            tracing::warn!(target: "allfold", "a GPU call has waited {} s for {name}", waited.as_secs());
+            tracing::warn!(target: "allfold", "{who} has waited {} s for {whom}", waited.as_secs());
         }
         Ok(())
     }

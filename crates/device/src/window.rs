@@ -7,7 +7,7 @@ use allfold_gpu::{Mapping, Vendor};
 
 use crate::Device;
 use crate::layout::MAX_RANKS;
-use crate::peers::Region;
+use crate::shared::Region;
 
 /// Names a registered buffer. It is never 0.
 pub type WindowId = u64;

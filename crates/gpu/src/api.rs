@@ -97,6 +97,7 @@ functions!(Functions {
     hip_properties: "" "hipGetDevicePropertiesR0600" (*mut c_void, c_int) -> c_int;
     current_device: "cuCtxGetDevice" "hipGetDevice" (*mut c_int) -> c_int;
     hip_set_device: "" "hipSetDevice" (c_int) -> c_int;
+    synchronize: "cuCtxSynchronize" "hipDeviceSynchronize" () -> c_int;
     cuda_primary: "cuDevicePrimaryCtxRetain" "" (*mut Handle, c_int) -> c_int;
     cuda_current: "cuCtxGetCurrent" "" (*mut Handle) -> c_int;
     cuda_set_current: "cuCtxSetCurrent" "" (Handle) -> c_int;
@@ -118,7 +119,7 @@ functions!(Functions {
     hip_copy: "" "hipMemcpyAsync" (u64, u64, usize, c_int, Handle) -> c_int;
     fill: "cuMemsetD8Async" "hipMemsetD8Async" (u64, u8, usize, Handle) -> c_int;
 
-    stream_create: "cuStreamCreate" "hipStreamCreateWithFlags" (*mut Handle, c_uint) -> c_int;
+    stream_create: "cuStreamCreateWithPriority" "hipStreamCreateWithPriority" (*mut Handle, c_uint, c_int) -> c_int;
     stream_destroy: "cuStreamDestroy_v2" "hipStreamDestroy" (Handle) -> c_int;
     stream_synchronize: "cuStreamSynchronize" "hipStreamSynchronize" (Handle) -> c_int;
     stream_wait_event: "cuStreamWaitEvent" "hipStreamWaitEvent" (Handle, Handle, c_uint) -> c_int;
@@ -141,9 +142,11 @@ functions!(Functions {
     graph_launch: "cuGraphLaunch" "hipGraphLaunch" (Handle, Handle) -> c_int;
     graph_instance_destroy: "cuGraphExecDestroy" "hipGraphExecDestroy" (Handle) -> c_int;
 
+    cuda_loading_mode: "cuModuleGetLoadingMode" "" (*mut c_int) -> c_int;
     module_load: "cuModuleLoadData" "hipModuleLoadData" (*mut Handle, *const u8) -> c_int;
     module_unload: "cuModuleUnload" "hipModuleUnload" (Handle) -> c_int;
     module_kernel: "cuModuleGetFunction" "hipModuleGetFunction" (*mut Handle, Handle, *const c_char) -> c_int;
+    module_variable: "cuModuleGetGlobal_v2" "hipModuleGetGlobal" (*mut u64, *mut usize, Handle, *const c_char) -> c_int;
     launch: "cuLaunchKernel" "hipModuleLaunchKernel"
         (Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut Handle, *mut Handle) -> c_int;
 });
@@ -165,6 +168,7 @@ constants! {
     CUDA_MAJOR: "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR" = 75, "" = 0;
     CUDA_MINOR: "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR" = 76, "" = 0;
     CUDA_MPS: "CU_DEVICE_ATTRIBUTE_MPS_ENABLED" = 133, "" = 0;
+    CUDA_LAZY: "CU_MODULE_LAZY_LOADING" = 2, "" = 0;
     HIP_PROPERTIES_SIZE: "" = 0, "sizeof(hipDeviceProp_tR0600)" = 1472;
     HIP_ARCHITECTURE_OFFSET: "" = 0, "offsetof(hipDeviceProp_tR0600, gcnArchName)" = 1160;
     HIP_UNCACHED: "" = 0, "hipDeviceMallocUncached" = 3;

@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 
 use allfold_base::Result;
 
-use crate::compile::{PORTABLE, options};
-use crate::{Source, Target, compile};
+use crate::compile::options;
+use crate::{Program, Target, compile};
 
 /// The machine code of `source`. A hit does not even load the compiler.
-pub(crate) fn image(source: &Source, target: &Target) -> Result<Vec<u8>> {
+pub fn image(source: &Program, target: &Target) -> Result<Vec<u8>> {
     let build = || {
         tracing::info!("compiling kernels for {}", target.architecture);
-        compile(source, target)
+        compile(source.clone(), target)
     };
-    let name = format!("{:016x}", hash((PORTABLE, source, target, options(target))));
+    let name = format!("{:016x}", hash((source, target, options(target))));
     folder().map_or_else(build, |folder| cached(&folder, &name, build))
 }
 

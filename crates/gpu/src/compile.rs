@@ -1,7 +1,7 @@
 //! Compiles one kernel source with NVRTC or hipRTC.
 
 use std::ffi::{CString, c_char, c_int};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use allfold_base::{Result, ensure, error};
 use libloading::Library;
@@ -10,7 +10,7 @@ use crate::api::{Handle, functions};
 use crate::{Vendor, library};
 
 /// What hides the vendors' differences from kernels. Every source is compiled after it.
-pub(crate) const PORTABLE: &str = include_str!("../kernels/portable.h");
+const PORTABLE: &str = include_str!("../kernels/portable.h");
 
 /// What to compile for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -26,6 +26,22 @@ pub struct Target {
 /// C++17 for the GPU: files, each with its name and text, that are compiled as one.
 #[derive(Clone, Debug, Hash)]
 pub struct Source(pub Vec<(&'static str, String)>);
+
+/// What the compiler is given: a text, and the headers that it may include, each with its name.
+#[derive(Clone, Debug, Hash)]
+pub struct Program {
+    /// C++17.
+    pub text: String,
+    /// No others can be included.
+    pub headers: &'static [(&'static str, &'static str)],
+}
+
+impl From<&Source> for Program {
+    fn from(source: &Source) -> Self {
+        let files = source.0.iter().map(|(name, text)| format!("#line 1 \"{name}\"\n{text}\n"));
+        Self { text: [PORTABLE.to_owned()].into_iter().chain(files).collect(), headers: &[] }
+    }
+}
 
 functions!(Compiler {
     create: "nvrtcCreateProgram" "hiprtcCreateProgram"
@@ -49,14 +65,17 @@ pub(crate) fn options(target: &Target) -> Vec<String> {
 }
 
 /// Compiles `source` to machine code. It needs no GPU.
-pub fn compile(source: &Source, target: &Target) -> Result<Vec<u8>> {
+pub fn compile(source: impl Into<Program>, target: &Target) -> Result<Vec<u8>> {
     let compiler = Compiler::resolve(library::compiler(target.vendor, target.runtime)?, target.vendor)?;
-    let files = source.0.iter().map(|(name, text)| format!("#line 1 \"{name}\"\n{text}\n"));
-    let c_string =
-        |text: String| CString::new(text).map_err(|_| error!(InvalidArgument, "a kernel holds a NUL"));
-    let text = c_string([PORTABLE.to_owned()].into_iter().chain(files).collect())?;
-    let options = options(target).into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
-    let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+    let Program { text, headers } = source.into();
+    let strings = [
+        c_strings([text])?,
+        c_strings(options(target))?,
+        c_strings(headers.iter().map(|header| header.0))?,
+        c_strings(headers.iter().map(|header| header.1))?,
+    ];
+    let [text, options, names, contents] =
+        strings.each_ref().map(|list| list.iter().map(|string| string.as_ptr()).collect::<Vec<_>>());
 
     macro_rules! call {
         ($field:ident $arguments:tt) => {
@@ -66,9 +85,16 @@ pub fn compile(source: &Source, target: &Target) -> Result<Vec<u8>> {
     let (mut program, mut log_size, mut code_size) = (null_mut(), 0, 0);
     // SAFETY: the strings outlive the calls, and each buffer has the size that the compiler gave.
     let (status, log, code) = unsafe {
-        let status = call!(create(&mut program, text.as_ptr(), c"allfold".as_ptr(), 0, null(), null()));
+        let status = call!(create(
+            &mut program,
+            text[0],
+            c"allfold".as_ptr(),
+            names.len() as c_int,
+            contents.as_ptr(),
+            names.as_ptr()
+        ));
         ensure!(status == 0, Gpu, "{} failed (error {status})", compiler.create.name);
-        let mut status = call!(compile(program, pointers.len() as c_int, pointers.as_ptr()));
+        let mut status = call!(compile(program, options.len() as c_int, options.as_ptr()));
         call!(log_size(program, &mut log_size));
         let mut log = vec![0; log_size + 1];
         call!(log(program, log.as_mut_ptr()));
@@ -84,4 +110,9 @@ pub fn compile(source: &Source, target: &Target) -> Result<Vec<u8>> {
     let log = log.trim_end_matches(['\0', '\n']);
     ensure!(status == 0, Gpu, "cannot compile kernels for {} (error {status}):\n{log}", target.architecture);
     Ok(code)
+}
+
+fn c_strings(texts: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Result<Vec<CString>> {
+    let convert = |text| CString::new(text).map_err(|_| error!(InvalidArgument, "a kernel holds a NUL"));
+    texts.into_iter().map(convert).collect()
 }

@@ -129,6 +129,21 @@ impl Context {
         Ok((free, total))
     }
 
+    /// Whether CUDA loads a kernel at its first launch. That waits for the running kernels, and
+    /// meanwhile no thread can launch another.
+    pub fn loads_lazily(self) -> bool {
+        let mut mode = 0;
+        // SAFETY: the pointer is to a local.
+        self.api.functions.cuda_loading_mode.address.map(|ask| unsafe { ask(&mut mode) });
+        self.vendor() == Vendor::Cuda && mode == self.api.constant(api::CUDA_LAZY)
+    }
+
+    /// Blocks until all work on the GPU that this process has enqueued has run.
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: no pointers are involved.
+        unsafe { call_in!(self, synchronize()) }
+    }
+
     /// Lets kernels here use the memory of `peer`, a context of this process.
     pub fn enable_peer(self, peer: Self) -> Result<()> {
         if self == peer {

@@ -19,9 +19,10 @@ mod stream;
 
 pub use api::Vendor;
 pub use blas::{Blas, BlasMatrix, BlasTriangle};
-pub use compile::{Source, Target, compile};
+pub use cache::image;
+pub use compile::{Program, Source, Target, compile};
 pub use context::{Context, Properties};
 pub use memory::{Allocation, Export, Mapping, Pinned};
-pub use module::{Kernel, Module};
+pub use module::{Kernel, Module, module_variable};
 pub use safe::{DeviceBuffer, Gpu, Stream};
 pub use stream::{Event, Graph, RawStream};

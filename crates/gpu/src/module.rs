@@ -1,13 +1,13 @@
 //! Loaded kernels.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use allfold_base::Result;
 
 use crate::api::Handle;
 use crate::context::call_in;
-use crate::{Context, RawStream, Source, cache};
+use crate::{Context, Program, RawStream, cache};
 
 /// Kernels loaded on one GPU. Loading and unloading may wait for the kernels that run there.
 pub struct Module {
@@ -17,8 +17,8 @@ pub struct Module {
 
 impl Module {
     /// Loads `source`, which is compiled unless the cache on disk has it.
-    pub fn new(context: Context, source: &Source) -> Result<Self> {
-        let (image, mut handle) = (cache::image(source, &context.properties()?.target)?, null_mut());
+    pub fn new(context: Context, source: impl Into<Program>) -> Result<Self> {
+        let (image, mut handle) = (cache::image(&source.into(), &context.properties()?.target)?, null_mut());
         // SAFETY: the image is the compiler's, whole, and the other pointer is to a local.
         unsafe { call_in!(context, module_load(&mut handle, image.as_ptr())) }?;
         Ok(Self { context, handle: handle as usize })
@@ -31,6 +31,22 @@ impl Module {
         unsafe { call_in!(self.context, module_kernel(&mut handle, self.handle as Handle, name.as_ptr())) }?;
         Ok(Kernel(handle as usize))
     }
+
+    /// The `CUmodule` or `hipModule_t`.
+    pub fn handle(&self) -> *mut c_void {
+        self.handle as Handle
+    }
+}
+
+/// The address and the size of the variable `name` of a module.
+///
+/// # Safety
+/// `module` is null, or a `CUmodule` or `hipModule_t` of `context`.
+pub unsafe fn module_variable(context: Context, module: *mut c_void, name: &CStr) -> Result<(u64, usize)> {
+    let (mut address, mut bytes) = (0, 0);
+    // SAFETY: the caller vouches for the module, and the pointers are to locals and a C string.
+    unsafe { call_in!(context, module_variable(&mut address, &mut bytes, module, name.as_ptr())) }?;
+    Ok((address, bytes))
 }
 
 impl Drop for Module {

@@ -24,6 +24,12 @@ impl Gpu {
         Context::primary(vendor()?, index).map(Self)
     }
 
+    /// The calling thread's GPU: the first, if it has chosen none.
+    #[doc(hidden)]
+    pub fn current() -> Result<Self> {
+        Context::current(vendor()?).map(Self)
+    }
+
     /// The product's name.
     pub fn name(&self) -> Result<String> {
         Ok(self.0.properties()?.name)
@@ -52,10 +58,21 @@ impl Stream {
 
     #[doc(hidden)]
     pub fn in_context(context: Context) -> Result<Self> {
+        Self::with_priority(context, 0)
+    }
+
+    /// A stream whose blocks get a free multiprocessor before those of ordinary streams.
+    #[doc(hidden)]
+    pub fn urgent(context: Context) -> Result<Self> {
+        // Both runtimes clamp it to their highest.
+        Self::with_priority(context, -100)
+    }
+
+    fn with_priority(context: Context, priority: i32) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: the pointer is to a local, and the stream lives until we drop it.
         unsafe {
-            call_in!(context, stream_create(&mut handle, context.api.flag(api::NON_BLOCKING)))?;
+            call_in!(context, stream_create(&mut handle, context.api.flag(api::NON_BLOCKING), priority))?;
             Ok(Self(RawStream::new(context, handle)))
         }
     }
@@ -120,7 +137,7 @@ impl<T: Element> DeviceBuffer<T> {
         let (given, len) = (values.len(), self.len);
         ensure!(given == len, InvalidArgument, "cannot write {given} elements to a buffer of {len}");
         // SAFETY: both ranges have this length, and `values` is borrowed until the copy has run.
-        unsafe { copy_and_wait(stream, self.memory.address(), values.as_ptr() as u64, size_of_val(values)) }
+        unsafe { stream.0.copy_and_wait(self.memory.address(), values.as_ptr() as u64, size_of_val(values)) }
     }
 
     /// The contents once the stream's earlier work has run.
@@ -128,7 +145,7 @@ impl<T: Element> DeviceBuffer<T> {
         let mut values = bytemuck::zeroed_vec::<T>(self.len);
         let bytes = size_of_val(&*values);
         // SAFETY: both ranges have this length, and any bits are a valid element.
-        unsafe { copy_and_wait(stream, values.as_mut_ptr() as u64, self.memory.address(), bytes) }?;
+        unsafe { stream.0.copy_and_wait(values.as_mut_ptr() as u64, self.memory.address(), bytes) }?;
         Ok(values)
     }
 
@@ -151,17 +168,4 @@ impl<T: Element> DeviceBuffer<T> {
     pub fn context(&self) -> Context {
         self.memory.context()
     }
-}
-
-/// # Safety
-/// Both ranges must be valid during the call.
-unsafe fn copy_and_wait(stream: &Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
-    // A copy of pageable memory waits inside the runtime, where it can hold up other threads' launches,
-    // and those may be the very ranks that the stream is waiting for.
-    stream.synchronize()?;
-    if bytes > 0 {
-        // SAFETY: the caller vouches for the ranges until we return.
-        unsafe { stream.0.copy(to, from, bytes) }?;
-    }
-    stream.synchronize()
 }

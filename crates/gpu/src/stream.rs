@@ -57,6 +57,21 @@ impl RawStream {
         }
     }
 
+    /// Copies once the stream's earlier work has run, and waits for that.
+    ///
+    /// # Safety
+    /// Both ranges must be valid during the call.
+    pub unsafe fn copy_and_wait(self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // A copy of pageable memory waits inside the runtime, where it can hold up other threads' launches,
+        // and those may be the very ranks that the stream is waiting for.
+        self.synchronize()?;
+        if bytes > 0 {
+            // SAFETY: the caller vouches for the ranges until we return.
+            unsafe { self.copy(to, from, bytes) }?;
+        }
+        self.synchronize()
+    }
+
     /// Enqueues the zeroing of device memory.
     ///
     /// # Safety

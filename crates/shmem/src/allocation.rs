@@ -28,7 +28,7 @@ impl Books {
 }
 
 /// A barrier that fails on every rank unless all have the same `values`.
-pub(crate) fn insist<const N: usize>(ranks: &Communicator, names: [&str; N], values: [i64; N]) -> Result<()> {
+pub fn insist<const N: usize>(ranks: &Communicator, names: [&str; N], values: [i64; N]) -> Result<()> {
     let mut extremes = values.map(|value| [value, !value]);
     ranks.all_reduce_in_place(extremes.as_flattened_mut(), ReduceOp::Max)?;
     let Some(field) = extremes.iter().position(|[most, not_least]| *most != !not_least) else {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 const GRAIN: usize = 64;
 
 /// A best-fit allocator. It keeps nothing in the heap, where a stray put could reach it.
-pub(crate) struct Arena {
+pub struct Arena {
     /// By start, the ends of the gaps. No two touch.
     gaps: BTreeMap<usize, usize>,
     /// The same gaps, as lengths and starts.
@@ -16,19 +16,20 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    pub(crate) fn new(len: usize) -> Self {
+    /// One in which all `len` bytes are free.
+    pub fn new(len: usize) -> Self {
         let mut arena = Self { gaps: BTreeMap::new(), by_length: BTreeSet::new(), blocks: HashMap::new() };
         arena.open(0, len / GRAIN * GRAIN);
         arena
     }
 
     /// The length of the block at `start`, if there is one.
-    pub(crate) fn length(&self, start: usize) -> Option<usize> {
+    pub fn length(&self, start: usize) -> Option<usize> {
         self.blocks.get(&start).copied()
     }
 
     /// The start of a new block. `alignment` is a power of two.
-    pub(crate) fn take(&mut self, len: usize, alignment: usize) -> Option<usize> {
+    pub fn take(&mut self, len: usize, alignment: usize) -> Option<usize> {
         let len = len.max(1).checked_next_multiple_of(GRAIN)?;
         let (gap, start) = self.by_length.range((len, 0)..).find_map(|&(length, gap)| {
             let start = gap.checked_next_multiple_of(alignment)?;
@@ -39,7 +40,7 @@ impl Arena {
     }
 
     /// Frees the block at `start`.
-    pub(crate) fn give(&mut self, start: usize) {
+    pub fn give(&mut self, start: usize) {
         if let Some(len) = self.blocks.remove(&start) {
             self.open(start, start + len);
         }

@@ -15,6 +15,8 @@ mod team;
 mod wait;
 
 pub use allfold_engine::{Atomic, Until, Update};
+pub use allocation::insist;
+pub use arena::Arena;
 pub use safe::{Heap, Symmetric, Word};
 pub use size::HeapSize;
 pub use space::{Space, Strides};

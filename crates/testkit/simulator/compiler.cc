@@ -6,12 +6,15 @@
 #include <string.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <map>
 #include <string>
 
 struct Program {
     std::string source, log, code;
+    std::map<std::string, std::string> headers;
 };
 
 static std::string take(const std::string& path) {
@@ -20,13 +23,16 @@ static std::string take(const std::string& path) {
     return {std::istreambuf_iterator<char>(file), {}};
 }
 
-// An Entry for each `extern "C" __global__ ... NAME(PARAMETER`.
+// An Entry for each `extern "C" __global__ ... NAME(`.
 static std::string entries(const std::string& source) {
     std::string text;
     for (size_t at = 0; (at = source.find("\nextern \"C\" __global__", at)) != source.npos;) {
-        at = source.find("(PARAMETER", at);
-        const size_t start = source.rfind(' ', at) + 1;
-        const std::string name = source.substr(start, at - start);
+        std::string name = "BOUNDS";
+        while (name == "BOUNDS" || name == "__launch_bounds__") {
+            at = source.find('(', at + 1);
+            const size_t start = source.rfind(' ', at) + 1;
+            name = source.substr(start, at - start);
+        }
         text += "extern \"C\" const Entry " + name + "_entry = entry_of<" + name + ">(" + name + ");\n";
     }
     return text;
@@ -34,8 +40,10 @@ static std::string entries(const std::string& source) {
 
 extern "C" {
 
-int nvrtcCreateProgram(Program** program, const char* source, const char*, int, const char**, const char**) {
-    return *program = new Program{source, {}, {}}, 0;
+int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** texts, const char** names) {
+    *program = new Program{source, {}, {}, {}};
+    for (int i = 0; i < count; i++) (*program)->headers[names[i]] = texts[i];
+    return 0;
 }
 
 int nvrtcCompileProgram(Program* program, int, const char**) {
@@ -43,11 +51,17 @@ int nvrtcCompileProgram(Program* program, int, const char**) {
     dladdr((void*)&take, &self);
     const std::string folder(self.dli_fname, strrchr(self.dli_fname, '/') - self.dli_fname);
     const std::string stem = folder + "/kernels-" + std::to_string(gettid());
-    std::ofstream(stem + ".cc") << "#include \"threads.h\"\n" << program->source << entries(program->source);
+    for (const auto& [name, text] : program->headers) {
+        const std::filesystem::path path = stem + "/" + name;
+        std::filesystem::create_directories(path.parent_path());
+        std::ofstream(path) << text;
+    }
+    const char* const preamble = program->headers.empty() ? "#include \"threads.h\"\n" : "#include \"waves.h\"\n";
+    std::ofstream(stem + ".cc") << preamble << program->source << entries(program->source);
     setenv("SIMULATED_STEM", stem.c_str(), 1);
     const int status = system("s=$SIMULATED_STEM; c++ -std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off "
-                              "-fno-strict-aliasing \"$s.cc\" -o \"$s.so\" 2>\"$s.log\"");
-    take(stem + ".cc");
+                              "-fno-strict-aliasing -I \"$s\" \"$s.cc\" -o \"$s.so\" 2>\"$s.log\"");
+    take(stem + ".cc"), std::filesystem::remove_all(stem);
     program->log = take(stem + ".log"), program->code = take(stem + ".so");
     return status ? 6 : 0;
 }

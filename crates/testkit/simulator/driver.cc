@@ -158,6 +158,7 @@ int cuDevicePrimaryCtxRetain(intptr_t* primary, int gpu) { return *primary = gpu
 int cuCtxGetCurrent(intptr_t* current) { return *current = context, SUCCESS; }
 int cuCtxSetCurrent(intptr_t current) { return context = current, SUCCESS; }
 int cuCtxGetDevice(int* gpu) { return *gpu = context - 1, context ? SUCCESS : NO_CONTEXT; }
+int cuCtxSynchronize() { return synchronize_context(), SUCCESS; }
 int cuCtxEnablePeerAccess(intptr_t peer, unsigned) { return linked(context - 1, peer - 1) ? SUCCESS : NO_PEER_ACCESS; }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -216,6 +217,7 @@ int cuMemsetD8Async(void* at, unsigned char value, size_t bytes, Stream* stream)
 }
 
 int cuStreamCreate(Stream** stream, unsigned) { return *stream = new_stream(), SUCCESS; }
+int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
 int cuStreamDestroy_v2(Stream*) { return SUCCESS; }
 int cuStreamSynchronize(Stream* stream) {
     return stream_of(stream).captures() ? IN_CAPTURE : (stream_of(stream).synchronize(), SUCCESS);
@@ -274,9 +276,16 @@ int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
     *module = dlopen(("/proc/self/fd/" + std::to_string(descriptor)).c_str(), RTLD_NOW);
     return *module ? SUCCESS : INVALID_VALUE;
 }
+int cuModuleGetLoadingMode(int* mode) { return *mode = 1, SUCCESS; }
 int cuModuleUnload(void*) { return SUCCESS; }
 int cuModuleGetFunction(void** kernel, void* module, const char* name) {
     return (*kernel = dlsym(module, (name + std::string("_entry")).c_str())) ? SUCCESS : INVALID_VALUE;
+}
+int cuModuleGetGlobal_v2(void** at, size_t* bytes, void* module, const char* name) {
+    Dl_info info;
+    const Elf64_Sym* symbol;
+    if (!module || !(*at = dlsym(module, name)) || !dladdr1(*at, &info, (void**)&symbol, RTLD_DL_SYMENT)) return INVALID_VALUE;
+    return *bytes = symbol->st_size, SUCCESS;
 }
 int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                    unsigned, Stream* stream, const char** parameters, void**) {

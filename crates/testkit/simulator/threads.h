@@ -14,9 +14,9 @@
 #define BOUNDS(threads, blocks)
 
 struct Index {
-    unsigned x;
+    unsigned x, y, z;
 };
-static thread_local Index threadIdx, blockIdx, gridDim;
+static thread_local Index threadIdx, blockIdx, blockDim, gridDim;
 
 struct Fibers {
     static constexpr unsigned MOST = 64, STACK = 64 << 10;
@@ -35,7 +35,7 @@ static thread_local Fibers* running;
 static void run_block(void (*kernel)(const void*), const void* arguments, unsigned block, unsigned blocks, unsigned threads) {
     const std::unique_ptr<Fibers> all(running = new Fibers);
     all->kernel = kernel, all->arguments = arguments, all->live = threads;
-    blockIdx.x = block, gridDim.x = blocks;
+    blockIdx.x = block, blockDim = {threads, 1, 1}, gridDim = {blocks, 1, 1};
     for (unsigned t = 0; t < threads; t++) {
         getcontext(&all->fibers[t]);
         all->fibers[t].uc_stack = {all->stacks[t], 0, Fibers::STACK}, all->fibers[t].uc_link = &all->scheduler;

@@ -63,11 +63,12 @@ impl Hardware {
 
 /// Builds the simulator once, and returns the folder in which it poses as NVIDIA's libraries.
 fn simulator() -> Option<PathBuf> {
-    const SOURCES: [(&str, &str); 4] = [
+    const SOURCES: [(&str, &str); 5] = [
         ("blas.cc", include_str!("../simulator/blas.cc")),
         ("driver.cc", include_str!("../simulator/driver.cc")),
         ("compiler.cc", include_str!("../simulator/compiler.cc")),
         ("threads.h", include_str!("../simulator/threads.h")),
+        ("waves.h", include_str!("../simulator/waves.h")),
     ];
     if !crate::have(&["c++"]) {
         return None;
@@ -87,4 +88,31 @@ fn simulator() -> Option<PathBuf> {
         }
     }
     Some(folder)
+}
+
+/// Defines tests that the vendors' real compilers turn `$source` into code that has each of `$names`.
+#[macro_export]
+macro_rules! compiles_for_each_gpu {
+    ($source:expr, $names:expr) => {
+        $crate::compiles_for_each_gpu!($source, $names, {
+            compile_for_sm_90: Cuda "sm_90" "cuda" "CUDA_HOME" 13;
+            compile_for_gfx90a: Hip "gfx90a" "hip" "ROCM_PATH" 6;
+            compile_for_gfx942: Hip "gfx942" "hip" "ROCM_PATH" 6;
+        });
+    };
+    ($source:expr, $names:expr, { $($test:ident: $vendor:ident $gpu:literal $tools:literal $home:literal $runtime:literal;)* }) => {$(
+        #[test]
+        fn $test() {
+            if $crate::gpu::toolchain($tools).is_none_or(|tools| $crate::gpu::rerun_with($home, &tools)) {
+                return;
+            }
+            let vendor = allfold_gpu::Vendor::$vendor;
+            let target = allfold_gpu::Target { vendor, architecture: $gpu.into(), runtime: $runtime };
+            let code = allfold_gpu::compile($source, &target).unwrap_or_else(|error| panic!("{error}"));
+            assert!(code.starts_with(b"\x7fELF"));
+            for name in $names {
+                assert!(code.windows(name.len()).any(|found| found == name.as_bytes()), "{name}");
+            }
+        }
+    )*};
 }

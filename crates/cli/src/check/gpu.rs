@@ -28,5 +28,6 @@ pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
         rows.push(timed(world, collective, |case, budget| on_gpu.measure(case, budget))?);
     }
     rows.push(every_type(world, |case| on_gpu.verify(case))?);
+    rows.extend(super::kernels::rows(world, &gpu)?);
     Ok(rows.into_iter().map(|row| Row { name: format!("GPU {}", row.name), ..row }).collect())
 }

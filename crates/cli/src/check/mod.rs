@@ -3,6 +3,7 @@
 mod access;
 mod collectives;
 mod gpu;
+mod kernels;
 pub(crate) mod linalg;
 pub(crate) mod links;
 

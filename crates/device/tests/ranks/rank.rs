@@ -116,7 +116,7 @@ fn start(hardware: Hardware, processes: usize, variables: &[(&str, &str)]) {
         command.stdout(Stdio::null()).spawn().unwrap()
     };
     let mut children: Vec<_> = (0..processes).map(spawn).collect();
-    let deadline = Instant::now() + Duration::from_secs(if hardware == Hardware::Real { 60 } else { 300 });
+    let deadline = Instant::now() + Duration::from_secs(300);
     while Instant::now() < deadline && children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
         std::thread::sleep(Duration::from_millis(10));
     }

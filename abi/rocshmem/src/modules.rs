@@ -1,0 +1,85 @@
+//! The program's translation units, each of which has a copy of the state in its constant memory.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use allfold_base::{Result, ensure};
+use allfold_device_shmem::{LAYOUT, State};
+
+/// Fills one copy.
+pub(crate) type Install = unsafe extern "C" fn(&State);
+
+const LOADING: &str = "CUDA_MODULE_LOADING";
+
+/// Each with whether its copy is that of the current job.
+static UNITS: Mutex<Vec<(Install, bool)>> = Mutex::new(Vec::new());
+static ANY_STALE: AtomicBool = AtomicBool::new(false);
+
+fn units() -> MutexGuard<'static, Vec<(Install, bool)>> {
+    UNITS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn check_layout(layout: u32) -> Result<()> {
+    ensure!(
+        layout == LAYOUT,
+        Mismatch,
+        "the program has version {layout} of rocshmem.hpp, but the library {LAYOUT}: compile it again"
+    );
+    Ok(())
+}
+
+/// What the launcher's variables suggest. CUDA must know before the job has formed.
+fn may_span_nodes() -> bool {
+    let text = |name| std::env::var(name).ok();
+    let pairs = [
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
+        ("MPI_LOCALNRANKS", "PMI_SIZE"),
+        ("LOCAL_WORLD_SIZE", "WORLD_SIZE"),
+    ];
+    pairs.iter().any(|(local, all)| text(local).is_some_and(|local| Some(local) != text(all)))
+        || text("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes != "1")
+        || text("ALLFOLD_TRANSPORT").is_some_and(|choice| choice.trim().eq_ignore_ascii_case("ucx"))
+}
+
+/// For a job with a proxy thread, where it was too late to load eagerly.
+pub(crate) fn warn_of_lazy_loading() {
+    tracing::warn!(
+        target: "allfold",
+        "set {LOADING}=EAGER: while CUDA loads a kernel behind one that waits for another node, no request gets through"
+    );
+}
+
+/// A constructor calls this, perhaps before the GPU's runtime knows the unit. So it is filled later.
+pub(crate) fn enlist(install: Install) {
+    if may_span_nodes() && std::env::var_os(LOADING).is_none() {
+        // SAFETY: the program's constructors run before its threads.
+        unsafe { std::env::set_var(LOADING, "EAGER") };
+    }
+    units().push((install, false));
+    ANY_STALE.store(true, Relaxed);
+}
+
+pub(crate) fn delist(install: Install) {
+    units().retain(|&(other, _)| !std::ptr::fn_addr_eq(other, install));
+}
+
+/// A new job has begun.
+pub(crate) fn forget() {
+    units().iter_mut().for_each(|unit| unit.1 = false);
+    ANY_STALE.store(true, Relaxed);
+}
+
+/// Fills the copies that are not yet `state`.
+#[inline]
+pub(crate) fn refresh(state: &State) {
+    if ANY_STALE.load(Relaxed) {
+        let mut units = units();
+        ANY_STALE.store(false, Relaxed);
+        for (install, is_current) in units.iter_mut().filter(|unit| !unit.1) {
+            // SAFETY: a unit is delisted before it is unloaded.
+            unsafe { install(state) };
+            *is_current = true;
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Teams, by their handles. `layout.hpp` says what a handle holds.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allfold_base::{ReduceOp, Result, error};
+use allfold_coll::Communicator;
+use allfold_device_shmem::{MOST_TEAMS, team_handle, team_parts};
+use allfold_shmem::{Members, Team};
+
+const WORLD: u64 = 1;
+const SHARED: u64 = 2;
+
+pub(crate) struct Teams {
+    world: &'static Communicator,
+    seats: usize,
+    all: Mutex<HashMap<u64, Arc<Team<'static>>>>,
+}
+
+impl Teams {
+    pub(crate) fn new(world: &'static Communicator, seats: usize) -> Self {
+        let all = [(WORLD, Team::world(world)), (SHARED, Team::shared(world))];
+        Self { world, seats, all: Mutex::new(all.map(|(handle, team)| (handle, Arc::new(team))).into()) }
+    }
+
+    fn all(&self) -> MutexGuard<'_, HashMap<u64, Arc<Team<'static>>>> {
+        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn get(&self, handle: u64) -> Result<Arc<Team<'static>>> {
+        let (mut all, (seat, [start, stride, size])) = (self.all(), team_parts(handle));
+        // An active set has no seat, and is made when it is first named.
+        let set = (seat == MOST_TEAMS)
+            .then(|| Members::all(self.world.size()).subset(start, stride, size))
+            .flatten();
+        if let Some(members) = set.filter(|members| members.index(self.world.rank()).is_some()) {
+            all.entry(handle).or_insert_with(|| Arc::new(Team::of(self.world, members)));
+        }
+        let rank = self.world.rank();
+        all.get(&handle)
+            .cloned()
+            .ok_or_else(|| error!(InvalidArgument, "PE {rank} names a team that it is not in"))
+    }
+
+    /// As [`Job::split`](crate::job::Job::split). `clear` readies the seat that the members agree on.
+    pub(crate) fn split(
+        &self,
+        parent: u64,
+        arguments: [i64; 3],
+        clear: impl FnOnce(usize) -> Result<()>,
+    ) -> Result<Result<u64>> {
+        let parent = match self.get(parent) {
+            Ok(parent) => parent,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let [start, stride, size] = arguments;
+        let members = parent.members().subset(start, stride, size).filter(|_| stride > 0 || size == 1);
+        let team = parent.split(arguments, members)?;
+        let Some(members) = members else {
+            let pes = parent.members().size();
+            return Ok(Err(error!(
+                InvalidArgument,
+                "a team of {pes} has no {size} PEs from {start} upwards in steps of {stride}"
+            )));
+        };
+        let mut taken = vec![0u8; self.seats];
+        if team.is_some() {
+            self.all()
+                .keys()
+                .for_each(|&handle| taken.get_mut(team_parts(handle).0).into_iter().for_each(|it| *it = 1));
+        }
+        parent.communicator()?.all_reduce_in_place(&mut taken, ReduceOp::Or)?;
+        let Some(seat) = taken.iter().position(|&taken| taken == 0) else {
+            return Ok(Err(error!(
+                OutOfMemory,
+                "there are {} teams already: raise ROCSHMEM_MAX_NUM_TEAMS",
+                self.seats - 2
+            )));
+        };
+        let Some(team) = team else { return Ok(Ok(0)) };
+        clear(seat)?;
+        team.communicator()?.barrier()?;
+        self.all().insert(team_handle(seat, members), Arc::new(team));
+        Ok(Ok(team_handle(seat, members)))
+    }
+
+    pub(crate) fn destroy(&self, handle: u64) -> Result<()> {
+        if handle > SHARED {
+            // Nobody clears the seat while a member may still be using it.
+            self.get(handle)?.communicator()?.barrier()?;
+            self.all().remove(&handle);
+        }
+        Ok(())
+    }
+}

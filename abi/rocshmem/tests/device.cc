@@ -1,0 +1,149 @@
+// Runs the kernels of cases.hpp, on at most MOST_PES ranks that a launcher has started.
+//
+//   device CASE [ROUNDS [IMAGE]]
+//
+// nvcc and clang compile the kernels in. Built by any other compiler, it loads them from IMAGE through
+// the CUDA driver. CASE is `all`, `death`, `lateness`, or the name of a kernel that fails the job.
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <iterator>
+#include <string>
+#include <vector>
+
+#define REQUIRE(condition) \
+    if (!(condition)) fprintf(stderr, "PE %d, line %d: %s\n", rocshmem_my_pe(), __LINE__, #condition), rocshmem_global_exit(2)
+
+#if defined(__CUDACC__) || defined(__HIP__)
+
+#include <hip/hip_runtime.h>
+
+#include "cases.hpp"
+
+constexpr unsigned THREADS = 112, BLOCKS = 8;
+#define LAUNCH(name, blocks, arena) name<<<blocks, THREADS>>>(arena)
+
+void count_in_second_unit(int* total);
+#ifdef RELOCATABLE
+__device__ int pes_in_second_unit();
+#else
+static __device__ int pes_in_second_unit() { return rocshmem_n_pes(); }
+#endif
+static __global__ void subtract(int* total) { rocshmem_int_atomic_add(total, -pes_in_second_unit(), 0); }
+
+static void synchronize() { REQUIRE(hipDeviceSynchronize() == hipSuccess && hipGetLastError() == hipSuccess); }
+
+static void start(const char*) {
+    int gpus;
+    REQUIRE(hipGetDeviceCount(&gpus) == hipSuccess && hipSetDevice(rocshmem_my_pe() % gpus) == hipSuccess);
+    rocshmem_init();
+    int* const total = (int*)rocshmem_calloc(1, sizeof(int));
+    count_in_second_unit(total), count_in_second_unit(total);
+    if (rocshmem_my_pe() == 0) subtract<<<1, 1>>>(total);
+    synchronize();
+    rocshmem_barrier_all();
+    REQUIRE(rocshmem_int_g(total, 0) == rocshmem_n_pes());
+}
+
+#else
+
+#include <rocshmem/rocshmem.hpp>
+
+#include "arena.hpp"
+
+using namespace rocshmem;
+
+constexpr unsigned THREADS = 40, BLOCKS = 2;
+#define LAUNCH(name, blocks, arena) launch(#name, blocks, arena)
+
+static void* module;
+
+template <class... A> static void drive(const char* name, A... arguments) {
+    static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+    REQUIRE(driver && ((int (*)(A...))dlsym(driver, name))(arguments...) == 0);
+}
+
+static void launch(const char* name, unsigned blocks, Arena arena) {
+    void *kernel, *arguments[] = {&arena};
+    drive("cuModuleGetFunction", &kernel, module, name);
+    drive("cuLaunchKernel", kernel, blocks, 1, 1, THREADS, 1, 1, 0, (void*)0, arguments, (void*)0);
+}
+
+static void synchronize() { drive("cuCtxSynchronize"); }
+
+static void start(const char* path) {
+    void* context;
+    std::ifstream file(path);
+    const std::string image(std::istreambuf_iterator<char>(file), {});
+    int gpus;
+    setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+    drive("cuInit", 0), drive("cuDeviceGetCount", &gpus);
+    drive("cuDevicePrimaryCtxRetain", &context, rocshmem_my_pe() % gpus), drive("cuCtxSetCurrent", context);
+    drive("cuModuleLoadData", &module, image.data());
+    rocshmem_init();
+    REQUIRE(rocshmem_hipmodule_init(module) == ROCSHMEM_SUCCESS);
+}
+
+#endif
+
+static unsigned rounds;
+
+static Arena fresh(rocshmem_team_t team = ROCSHMEM_TEAM_WORLD) {
+    char* const memory = (char*)rocshmem_calloc(1, ARENA_BYTES + 8);
+    REQUIRE(memory);
+    return {memory, (unsigned*)(memory + ARENA_BYTES), team, rounds, rocshmem_query_backend_type() != BackendType::IPC_BACKEND};
+}
+
+// The kernels are all queued at once, and requests must get through while the host waits for the whole GPU.
+static void all() {
+    rocshmem_team_t odd;
+    REQUIRE(rocshmem_team_split_strided(ROCSHMEM_TEAM_WORLD, 1, 2, rocshmem_n_pes() / 2, nullptr, 0, &odd) == 0);
+    std::vector<Arena> arenas;
+    for (int i = 0; i < 6; i++) arenas.push_back(fresh());
+    for (auto team : {ROCSHMEM_TEAM_WORLD, odd})
+        for (int i = 0; i < 3; i++) arenas.push_back(fresh(team));
+    arenas.push_back(fresh(ROCSHMEM_TEAM_SHARED));
+
+    auto next = arenas.begin();
+    LAUNCH(moves, 1, *next++), LAUNCH(large_moves, 1, *next++), LAUNCH(words, 1, *next++), LAUNCH(waits, 1, *next++);
+    LAUNCH(contention, BLOCKS, *next++), LAUNCH(stress, BLOCKS, *next++);
+    for (int i = 0; i < 2; i++) LAUNCH(barriers, 1, *next++), LAUNCH(spreads, 1, *next++), LAUNCH(reductions, 1, *next++);
+    LAUNCH(barriers, 1, *next++);
+    synchronize();
+    rocshmem_barrier_all();
+
+    bool passed = true;
+    for (const Arena& arena : arenas) {
+        unsigned failure[2];
+        rocshmem_uint_get(failure, arena.failure, 2, rocshmem_my_pe());
+        if (failure[0]) fprintf(stderr, "PE %d, launch %td: line %u (%u)\n", rocshmem_my_pe(), &arena - &arenas[0], failure[0], failure[1]);
+        passed &= !failure[0];
+    }
+    REQUIRE(passed);
+    rocshmem_team_destroy(odd);
+}
+
+int main(int argc, char** argv) {
+    REQUIRE(argc > 1);
+    const std::string name = argv[1];
+    rounds = argc > 2 ? atoi(argv[2]) : 100;
+    setenv("ROCSHMEM_MAX_NUM_CONTEXTS", "2", 1), setenv("ROCSHMEM_HEAP_SIZE", "80M", 1);
+    start(argc > 3 ? argv[3] : "");
+    REQUIRE(rocshmem_n_pes() >= 2 && rocshmem_n_pes() <= MOST_PES);
+    const Arena arena = fresh();
+    const bool is_absent = rocshmem_my_pe() == 1;
+    if (name == "all") all();
+    if (name == "disagrees") LAUNCH(disagrees, 1, arena);
+    if (name == "strays") LAUNCH(strays, 1, arena);
+    if (name == "death" && !is_absent) LAUNCH(waits_for_ever, 1, arena);
+    if (name == "death" && is_absent) usleep(200000), _exit(0);
+    if (name == "lateness" && !is_absent) LAUNCH(awaits_a_barrier, 1, arena);
+    if (name == "lateness" && is_absent) sleep(atoi(getenv("ALLFOLD_TIMEOUT")) + 1);
+    synchronize();
+    if (rocshmem_my_pe() == 0) puts("the kernels have ended"), fflush(stdout);
+    rocshmem_finalize();
+}

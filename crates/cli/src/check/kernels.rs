@@ -1,0 +1,121 @@
+//! The rows of `allfold check` for communication from inside kernels.
+
+use std::time::Duration;
+
+use allfold_base::Result;
+use allfold_coll::{Communicator, raw};
+use allfold_device_shmem::{DeviceHeap, DeviceKernel};
+use allfold_gpu::{Gpu, Stream};
+use serde_json::json;
+
+use super::Row;
+use crate::bench::timing::seconds;
+
+const BUDGET: Duration = Duration::from_millis(100);
+/// For each multiprocessor, so that the buffers are several times the cache.
+const FLOOD_WORDS: usize = 1 << 18;
+
+#[repr(C)]
+struct Rally {
+    words: [*mut u64; 3],
+    first: u64,
+    count: u64,
+    is_fenced: bool,
+}
+
+#[repr(C)]
+struct Flood(*mut u64, *mut u64, usize);
+
+struct Bench<'a> {
+    world: &'a Communicator,
+    heap: &'a DeviceHeap<'a>,
+    stream: Stream,
+    /// Whether the two ends are on one node.
+    is_near: bool,
+}
+
+pub(super) fn rows(world: &Communicator, gpu: &Gpu) -> Result<Vec<Row>> {
+    let (properties, topology) = (gpu.context().properties()?, raw::topology(world));
+    let mut processors = [properties.processors as u64];
+    world.all_reduce_in_place(&mut processors, allfold_base::ReduceOp::Min)?;
+    let (processors, is_near) =
+        (processors[0] as usize, topology.node_of(0) == topology.node_of(world.size() - 1));
+    let words = FLOOD_WORDS * if is_near { processors } else { processors.min(16) };
+    let heap = &DeviceHeap::new(world, gpu, 16 * words + 4096)?;
+    let [with_signal, bare_flag, flood] =
+        heap.compile(include_str!("../../kernels/check.cu"), ["with_signal", "bare_flag", "flood"])?;
+    let bench = Bench { world, heap, stream: Stream::new(gpu)?, is_near };
+    // Between nodes, the kernel that applies requests needs room.
+    let grid =
+        [if is_near { 8 * processors } else { processors.div_ceil(8) }, properties.max_threads.min(256)];
+    Ok(vec![
+        bench.latency(&with_signal, &bare_flag)?,
+        bench.bandwidth(&flood, words, grid.map(|it| it as u32))?,
+    ])
+}
+
+impl Bench<'_> {
+    fn latency(&self, with_signal: &DeviceKernel<'_>, bare_flag: &DeviceKernel<'_>) -> Result<Row> {
+        let (Self { world, heap, stream, .. }, words) = (self, self.heap.allocate::<u64>(96)?);
+        let mut rally = Rally {
+            words: [0, 32, 64].map(|index| words.as_ptr().wrapping_add(index)),
+            first: 1,
+            count: 0,
+            is_fenced: false,
+        };
+        let mut one_way = |kernel: &DeviceKernel<'_>, is_fenced| {
+            rally.is_fenced = is_fenced;
+            let play = |count| {
+                (rally.first, rally.count) = (rally.first + rally.count, count as u64);
+                if world.rank() == 0 || world.rank() == world.size() - 1 {
+                    // SAFETY: the kernels stay within the three words, and we wait for them.
+                    unsafe { kernel.launch(1, 1, &rally, stream) }?;
+                }
+                heap.synchronize(stream)
+            };
+            seconds(world, BUDGET, play).map(|round_trip| round_trip / 2.0)
+        };
+        let signal = one_way(with_signal, false)?;
+        let mut bare = |is_fenced| self.is_near.then(|| one_way(bare_flag, is_fenced)).transpose();
+        let (fenced, unfenced) = (bare(true)?, bare(false)?);
+        let beside = fenced.zip(unfenced).map_or(String::new(), |(fenced, unfenced)| {
+            format!(", a bare flag {:.2} µs, or {:.2} with no fence", fenced * 1e6, unfenced * 1e6)
+        });
+        Ok(Row {
+            name: "kernel put with signal".into(),
+            summary: format!("{:7.2} µs one way{beside}", signal * 1e6),
+            passed: words.to_vec(stream)?[64] == 0,
+            figures: json!({ "seconds": signal, "flag_seconds": fenced, "unfenced_flag_seconds": unfenced }),
+        })
+    }
+
+    fn bandwidth(&self, kernel: &DeviceKernel<'_>, words: usize, [blocks, threads]: [u32; 2]) -> Result<Row> {
+        let Self { world, heap, stream, .. } = self;
+        let (to, from, bytes) = (heap.allocate::<u64>(words)?, heap.allocate::<u64>(words)?, 8 * words);
+        let pattern = || (1..=words as u64).map(|index| index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        if world.rank() == 0 {
+            from.write(&pattern().collect::<Vec<_>>(), stream)?;
+        }
+        let rate = |once: &dyn Fn() -> Result<()>| {
+            let repeat = |count| {
+                (0..count).filter(|_| world.rank() == 0).try_for_each(|_| once())?;
+                heap.synchronize(stream)
+            };
+            seconds(world, BUDGET, repeat).map(|seconds| bytes as f64 / seconds / 1e9)
+        };
+        // SAFETY: both buffers have these bytes, in whole pieces, and we wait for the kernel.
+        let put = rate(&|| unsafe {
+            kernel.launch(blocks, threads, &Flood(to.as_ptr(), from.as_ptr(), bytes), stream)
+        })?;
+        heap.barrier()?;
+        let passed = world.rank() != world.size() - 1 || to.to_vec(stream)?.into_iter().eq(pattern());
+        // SAFETY: likewise.
+        let copy = rate(&|| unsafe { stream.raw().copy(to.as_ptr() as u64, from.as_ptr() as u64, bytes) })?;
+        Ok(Row {
+            name: "kernel put".into(),
+            summary: format!("{put:7.2} GB/s at {} MiB, a copy within the GPU {copy:.2} GB/s", bytes >> 20),
+            passed,
+            figures: json!({ "bytes": bytes, "gbps": put, "copy_gbps": copy }),
+        })
+    }
+}

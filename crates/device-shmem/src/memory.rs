@@ -1,0 +1,90 @@
+//! The heaps that this PE's kernels can address, and host memory that they share with the library.
+
+use allfold_base::{Result, ensure};
+use allfold_boot::agree;
+use allfold_coll::{Communicator, raw};
+use allfold_device::{Held, share};
+use allfold_fabric::{Mapping, Window, anonymous_file};
+use allfold_gpu::{Context, Pinned, Stream};
+
+/// Each PE has its own heap at a multiple of this.
+pub(crate) const ALIGNMENT: usize = 2 << 20;
+
+/// Zeroed host memory that kernels can address.
+pub(crate) struct Staging {
+    pinned: Pinned,
+    memory: Mapping,
+}
+
+impl Staging {
+    pub(crate) fn new(context: Context, bytes: usize) -> Result<Self> {
+        let bytes = bytes.next_multiple_of(64 << 10);
+        let memory = Mapping::new(anonymous_file("allfold-gpu-staging", bytes)?, bytes)?;
+        // SAFETY: `pinned` is dropped first.
+        Ok(Self { pinned: unsafe { Pinned::new(context, memory.at(0), bytes) }?, memory })
+    }
+
+    /// Byte `offset`, as the host addresses it.
+    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+        self.memory.at(offset)
+    }
+
+    /// The same, as kernels do.
+    pub(crate) fn address(&self, offset: usize) -> u64 {
+        self.pinned.address() + offset as u64
+    }
+}
+
+pub(crate) struct Heaps {
+    /// By PE: where kernels find its heap, or 0.
+    pub addresses: Vec<u64>,
+    /// Whether the CPU or another GPU can touch this PE's heap.
+    pub is_exposed: bool,
+    /// Whether some PE of the job cannot address some heap.
+    pub needs_proxy: bool,
+    _on_device: Vec<Option<Held>>,
+    /// The pins go first.
+    _on_host: Option<(Vec<Pinned>, Window)>,
+}
+
+impl Heaps {
+    /// Every rank of `world` calls this. The heaps are zeros.
+    pub(crate) fn new(world: &Communicator, stream: &Stream, bytes: usize, on_host: bool) -> Result<Self> {
+        let (group, context) = (&raw::group(world), stream.context());
+        let neighbours = raw::topology(world).local_ranks();
+        let (mut addresses, mut held, mut pinned) = (vec![0; world.size()], Vec::new(), None);
+        if on_host {
+            let window = Window::new(group, None, bytes)?;
+            let pin = |&rank: &usize| {
+                let start = window.local(rank).expect("the rank is on this node");
+                // SAFETY: the pins are dropped before the window.
+                let pinned = unsafe { Pinned::new(context, start, bytes) }?;
+                addresses[rank] = pinned.address();
+                let same = pinned.address() == start as u64;
+                ensure!(
+                    same,
+                    Unsupported,
+                    "ALLFOLD_HEAP is host, but this GPU has other addresses for host memory"
+                );
+                Ok(pinned)
+            };
+            pinned = Some((neighbours.iter().map(pin).collect::<Result<_>>()?, window));
+        } else {
+            held = share(group, stream, bytes + ALIGNMENT, neighbours)?;
+            let own = held[world.local_rank()].as_ref().map_or(0, Held::address);
+            let paddings: Vec<u64> = agree(group, Ok(own.wrapping_neg() % ALIGNMENT as u64))?;
+            for (&rank, held) in neighbours.iter().zip(&held) {
+                addresses[rank] = held.as_ref().map_or(0, |held| held.address() + paddings[rank]);
+            }
+        }
+        let own = context.properties().map(|properties| (properties.uuid, addresses.contains(&0)));
+        let all: Vec<([u8; 16], bool)> = agree(group, own)?;
+        Ok(Self {
+            addresses,
+            is_exposed: on_host || neighbours.iter().any(|&rank| all[rank].0 != all[world.rank()].0),
+            needs_proxy: all.iter().any(|&(_, lacks_some)| lacks_some),
+            _on_device: held,
+            _on_host: pinned,
+        })
+    }
+}

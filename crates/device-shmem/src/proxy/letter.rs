@@ -1,0 +1,153 @@
+//! How requests travel: a heading, the bytes to put, and then the requests.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::layout::{Kind, Request};
+
+/// The most in a letter, and in a reply.
+pub(super) const LETTER_BYTES: usize = 512 << 10;
+/// Payloads are aligned for the kernels' widest copies.
+const GRAIN: usize = 16;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub(super) struct Heading {
+    pub count: u32,
+    /// Where the requests start.
+    pub requests: u32,
+    pub reply_bytes: u32,
+    unused: u32,
+}
+
+impl Heading {
+    /// Bytes in the whole letter.
+    pub(super) fn len(&self) -> usize {
+        self.requests as usize + self.count as usize * size_of::<Request>()
+    }
+}
+
+/// A letter that is being written.
+pub(super) struct Draft {
+    bytes: Vec<u8>,
+    requests: Vec<Request>,
+    reply_bytes: usize,
+}
+
+impl Default for Draft {
+    fn default() -> Self {
+        Self { bytes: vec![0; size_of::<Heading>()], requests: Vec::new(), reply_bytes: 0 }
+    }
+}
+
+impl Draft {
+    /// Adds `request` if there is room, and says where its answer will be in the reply.
+    pub(super) fn add(&mut self, mut request: Request, payload: &[u8]) -> Option<Range<usize>> {
+        let bytes = request.bytes as usize;
+        let [sent, asked] =
+            [request.kind == Kind::Put as u32, request.answers != 0].map(|it| if it { bytes } else { 0 });
+        let [end, reply_end] =
+            [self.bytes.len() + sent, self.reply_bytes + asked].map(|end| end.next_multiple_of(GRAIN));
+        if (end + (self.requests.len() + 1) * size_of::<Request>()).max(reply_end) > LETTER_BYTES {
+            return None;
+        }
+        let answer = self.reply_bytes..self.reply_bytes + asked;
+        request.payload = if asked > 0 { answer.start } else { self.bytes.len() } as u32;
+        self.bytes.extend(&payload[..sent]);
+        self.bytes.resize(end, 0);
+        self.requests.push(request);
+        self.reply_bytes = reply_end;
+        Some(answer)
+    }
+
+    /// The letter. A run ends at a fence, and where reading begins or ends, so that a thread sees its own writes.
+    pub(super) fn seal(mut self) -> Vec<u8> {
+        let mut end = 0;
+        for run in self.requests.chunk_by_mut(|a, b| (a.fences, a.answers) == (b.fences, b.answers)) {
+            end += run.len() as u32;
+            run.iter_mut().for_each(|request| request.run_end = end);
+        }
+        let heading = Heading {
+            count: end,
+            requests: self.bytes.len() as u32,
+            reply_bytes: self.reply_bytes as u32,
+            unused: 0,
+        };
+        self.bytes[..size_of::<Heading>()].copy_from_slice(bytemuck::bytes_of(&heading));
+        self.bytes.extend(bytemuck::cast_slice(&self.requests));
+        self.bytes
+    }
+}
+
+/// The heading, if a kernel that applies the letter at the start of `bytes` stays within it, the
+/// reply and a heap of `heap_bytes`.
+pub(super) fn open(bytes: &[u8], heap_bytes: usize) -> Option<Heading> {
+    let heading: Heading = bytemuck::pod_read_unaligned(bytes.get(..size_of::<Heading>())?);
+    let requests = bytes.get(heading.requests as usize..heading.len())?.chunks_exact(size_of::<Request>());
+    let is_sound = |(index, request): (usize, Request)| {
+        let Request { kind, bytes, offset, answers, payload, run_end, .. } = request;
+        let fits =
+            |start: u64, room: usize| start.checked_add(bytes.into()).is_some_and(|end| end <= room as u64);
+        let is_word = matches!(bytes, 1 | 2 | 4 | 8) && offset.is_multiple_of(bytes.into());
+        let (puts, gets) = (kind == Kind::Put as u32, kind == Kind::Get as u32);
+        (puts || gets || kind < Kind::Put as u32 && is_word)
+            && fits(offset, heap_bytes)
+            && (payload as usize).is_multiple_of(GRAIN)
+            && (!puts || fits(payload.into(), heading.requests as usize))
+            && (!gets && answers == 0 || fits(payload.into(), heading.reply_bytes as usize))
+            && (index as u32 + 1..=heading.count).contains(&run_end)
+    };
+    let is_shaped =
+        (heading.requests as usize).is_multiple_of(GRAIN) && heading.reply_bytes as usize <= LETTER_BYTES;
+    (is_shaped && requests.map(bytemuck::pod_read_unaligned).enumerate().all(is_sound)).then_some(heading)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(kind: Kind, bytes: u32, offset: u64, fences: u32) -> Request {
+        let mut request = Request::zeroed();
+        (request.kind, request.bytes, request.offset, request.fences) = (kind as u32, bytes, offset, fences);
+        request.answers = u32::from(kind == Kind::Get);
+        request
+    }
+
+    fn letter(requests: &[Request]) -> Vec<u8> {
+        let mut draft = Draft::default();
+        requests.iter().for_each(|&request| assert!(draft.add(request, &[7; 100]).is_some()));
+        draft.seal()
+    }
+
+    #[test]
+    fn runs_end_at_fences_and_before_reads() {
+        let [put, add, get] =
+            [Kind::Put, Kind::Add, Kind::Get].map(|kind| move |fences| request(kind, 8, 0, fences));
+        let bytes = letter(&[put(0), put(0), add(1), put(1), get(1), get(1)]);
+        let heading = open(&bytes, 8).unwrap();
+        let requests: Vec<Request> = bytemuck::pod_collect_to_vec(&bytes[heading.requests as usize..]);
+        assert_eq!(requests.iter().map(|request| request.run_end).collect::<Vec<_>>(), [2, 2, 4, 4, 6, 6]);
+        assert_eq!(heading.reply_bytes, 32);
+    }
+
+    #[test]
+    fn what_would_leave_the_heap_or_the_letter_is_refused() {
+        for bad in [(Kind::Put, 100, 901), (Kind::Get, 8, u64::MAX), (Kind::Add, 8, 4), (Kind::Barrier, 8, 0)]
+        {
+            assert!(open(&letter(&[request(bad.0, bad.1, bad.2, 0)]), 1000).is_none(), "{bad:?}");
+        }
+        let good = letter(&[request(Kind::Put, 100, 900, 0)]);
+        assert!((0..=good.len()).all(|len| open(&good[..len], 1000).is_some() == (len == good.len())));
+    }
+
+    #[test]
+    fn a_full_letter_fits_its_mailbox() {
+        for kind in [Kind::Put, Kind::Get] {
+            let mut draft = Draft::default();
+            while draft.add(request(kind, 100, 0, 0), &[7; 100]).is_some() {}
+            let bytes = draft.seal();
+            assert!(bytes.len() <= LETTER_BYTES && open(&bytes, 100).unwrap().count > 3000);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The interface for Rust programs.
+
+use std::ffi::CString;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use allfold_base::{Element, Result, ensure, error};
+use allfold_coll::Communicator;
+use allfold_gpu::{Gpu, Kernel, Module, Stream};
+use allfold_shmem::HeapSize;
+
+use crate::{DeviceSpace, Wishes, program};
+
+/// GPU memory in which every rank allocates the same buffers, and whose kernels reach those of the others.
+///
+/// Kernels include `<rocshmem/rocshmem.hpp>`, and a rank is a PE. If a rank dies or disagrees, their
+/// waits end and [`synchronize`](Self::synchronize) says why. Call [`barrier`](Self::barrier) before
+/// dropping it, unless the others are known to have finished with this rank's buffers.
+pub struct DeviceHeap<'c> {
+    space: DeviceSpace<'c>,
+}
+
+/// A buffer of a [`DeviceHeap`]. Its memory is kept until the heap is dropped.
+pub struct DeviceSymmetric<'h, T> {
+    heap: &'h DeviceHeap<'h>,
+    address: u64,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+/// A kernel that can reach the buffers of a [`DeviceHeap`].
+pub struct DeviceKernel<'h> {
+    heap: &'h DeviceHeap<'h>,
+    kernel: Kernel,
+    _module: Arc<Module>,
+}
+
+impl<'c> DeviceHeap<'c> {
+    /// Every rank of `world` calls this, each with its GPU and the same `bytes`. A buffer takes a
+    /// multiple of 256 of them.
+    pub fn new(world: &'c Communicator, gpu: &Gpu, bytes: usize) -> Result<Self> {
+        let wishes =
+            Wishes { size: HeapSize { bytes, variable: "its size" }, teams: 2, contexts: 0, on_host: false };
+        Ok(Self { space: DeviceSpace::new(world, gpu.context(), wishes)? })
+    }
+
+    /// A buffer of `len` zeros. Every rank calls this with the same `len`.
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<DeviceSymmetric<'_, T>> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let address = self.space.allocate(bytes, 256, true)?;
+        let address = address
+            .ok_or_else(|| error!(OutOfMemory, "the GPU's heap has no room for {bytes} more bytes"))?;
+        Ok(DeviceSymmetric { heap: self, address, len, element: PhantomData })
+    }
+
+    /// Compiles C++17, unless the cache on disk has it, and loads the `extern "C"` kernels `names`.
+    /// Each takes one argument. Loading may wait for running kernels, so do it before any waits for a peer.
+    pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<[DeviceKernel<'_>; N]> {
+        let module = Arc::new(Module::new(self.space.context, program(source.into()))?);
+        // SAFETY: the module and the stream are of this GPU.
+        self.space.at_desk(|desk| unsafe { self.space.install(module.handle(), desk.stream.as_raw()) })?;
+        let kernels = names.map(|name| {
+            let kernel = CString::new(name).ok().and_then(|name| module.kernel(&name).ok());
+            kernel.ok_or_else(|| error!(InvalidArgument, "the source has no extern \"C\" kernel {name:?}"))
+        });
+        let kernels = kernels.into_iter().collect::<Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|index| DeviceKernel {
+            heap: self,
+            kernel: kernels[index],
+            _module: module.clone(),
+        }))
+    }
+
+    /// Blocks until `stream` is idle, and fails if the communicator has.
+    pub fn synchronize(&self, stream: &Stream) -> Result<()> {
+        stream.synchronize()?;
+        self.space.check()
+    }
+
+    /// Waits until all that every rank's finished kernels have put or updated has arrived. Every rank calls this.
+    pub fn barrier(&self) -> Result<()> {
+        self.space.quiet()?;
+        self.space.world.barrier()
+    }
+
+    fn check_stream(&self, stream: &Stream) -> Result<()> {
+        ensure!(
+            stream.context() == self.space.context,
+            InvalidArgument,
+            "the stream is not on the heap's GPU"
+        );
+        Ok(())
+    }
+}
+
+impl<T: Element> DeviceSymmetric<'_, T> {
+    /// The device pointer to this rank's buffer, by which kernels name the others' too.
+    pub fn as_ptr(&self) -> *mut T {
+        self.address as *mut T
+    }
+
+    /// Replaces this rank's contents once the stream's earlier work has run, and waits for that.
+    pub fn write(&self, values: &[T], stream: &Stream) -> Result<()> {
+        ensure!(
+            values.len() == self.len,
+            InvalidArgument,
+            "a buffer of {} cannot take {} elements",
+            self.len,
+            values.len()
+        );
+        // SAFETY: both ranges have the buffer's length.
+        unsafe { self.copy(self.address, values.as_ptr() as u64, stream) }
+    }
+
+    /// This rank's contents once the stream's earlier work has run.
+    pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
+        let mut values = bytemuck::zeroed_vec::<T>(self.len);
+        // SAFETY: both ranges have the buffer's length, and any bits are a valid element.
+        unsafe { self.copy(values.as_mut_ptr() as u64, self.address, stream) }.map(|()| values)
+    }
+
+    unsafe fn copy(&self, to: u64, from: u64, stream: &Stream) -> Result<()> {
+        self.heap.check_stream(stream)?;
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { stream.raw().copy_and_wait(to, from, self.len * size_of::<T>()) }?;
+        self.heap.space.check()
+    }
+}
+
+impl DeviceKernel<'_> {
+    /// Enqueues `blocks` blocks of `threads` threads. Blocks that wait for each other must all fit on
+    /// the GPU at once, and between nodes must leave one multiprocessor free.
+    ///
+    /// # Safety
+    /// `A` is laid out as the kernel's argument, and the kernel stays within memory that is valid
+    /// while it runs. It has ended before this is dropped.
+    pub unsafe fn launch<A>(&self, blocks: u32, threads: u32, argument: &A, stream: &Stream) -> Result<()> {
+        self.heap.check_stream(stream)?;
+        self.heap.space.check()?;
+        // SAFETY: the caller's contract.
+        unsafe { self.kernel.launch(stream.raw(), blocks, threads, argument) }
+    }
+}

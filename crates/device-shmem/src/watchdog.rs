@@ -1,0 +1,123 @@
+//! Turns what kernels report through host memory into errors, and errors into the end of every wait.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use allfold_base::{Error, Result, error};
+use allfold_boot::Topology;
+use allfold_coll::raw::Health;
+use allfold_coll::{Communicator, raw};
+use allfold_device::{Clock, Watchdog};
+use allfold_gpu::Context;
+
+use crate::layout::{Fault, Kind, Status, reduction};
+use crate::memory::Staging;
+
+/// This PE's [`Status`], and what is needed to judge it.
+pub(crate) struct Board {
+    pub memory: Staging,
+    pub health: Arc<Health>,
+    topology: Arc<Topology>,
+}
+
+impl Board {
+    pub(crate) fn new(world: &Communicator, context: Context) -> Result<Arc<Self>> {
+        let (health, topology) = (raw::health(world).clone(), raw::topology(world).clone());
+        let board = Arc::new(Self { memory: Staging::new(context, size_of::<Status>())?, health, topology });
+        let weak = Arc::downgrade(&board);
+        board.health.on_failure(move |_| weak.upgrade().iter().for_each(|board| board.release()));
+        Ok(board)
+    }
+
+    pub(crate) fn status(&self) -> &Status {
+        // SAFETY: the memory has room for a status, which is all atomics and starts as zeros.
+        unsafe { &*self.memory.at(0).cast() }
+    }
+
+    /// Ends every wait of this PE's kernels, now and later.
+    pub(crate) fn release(&self) {
+        self.status().failed.store(1, Relaxed);
+    }
+
+    /// Fails if the job has, or if a kernel has just found a fault.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.fault().inspect(|cause| self.health.fail(cause));
+        self.health.check()
+    }
+
+    fn fault(&self) -> Option<Error> {
+        // Acquires the fence in the header's `report`.
+        let fault = *Fault::ALL.get((self.status().fault.load(Acquire) as usize).wrapping_sub(1))?;
+        let [first, second, third] = self.status().details.each_ref().map(|detail| detail.load(Relaxed));
+        let (own, pes) = (self.topology.rank(), self.topology.size());
+        let misuse = |what: String| error!(InvalidUsage, "a GPU call of rank {own} {what}").with_rank(own);
+        Some(match fault {
+            Fault::NoSuchPe => misuse(format!("names PE {}, but there are {pes}", first as i64)),
+            Fault::OutsideHeap => {
+                misuse(format!("names {second} bytes at {first:#x}, outside the symmetric heap"))
+            }
+            Fault::NotAMember => misuse("is a collective of a team that the rank is not in".into()),
+            Fault::Disagreement => {
+                let [ours, theirs] = [second, third].map(describe);
+                error!(
+                    Mismatch,
+                    "ranks disagree in a kernel: rank {own} called {ours}, but rank {first} called {theirs}"
+                )
+                .with_rank(first as usize)
+            }
+        })
+    }
+
+    /// Has the helper thread judge the kernels' waits. A PE departs from `company` when it drops its heap.
+    pub(crate) fn watch(self: Arc<Self>, company: Arc<Health>) -> Result<Watchdog> {
+        let mut strikes = 0;
+        Watchdog::new(self.health.clone(), move |clock| self.judge(clock, &company, &mut strikes))
+    }
+
+    /// `strikes` counts the looks in a row at which a kernel has awaited what has left.
+    fn judge(&self, clock: &mut Clock, company: &Health, strikes: &mut u32) -> Result<()> {
+        self.check()?;
+        let (status, topology) = (self.status(), &self.topology);
+        let [awaited, advanced] =
+            [&status.awaited, &status.advanced].map(|word| word.swap(0, Relaxed) as usize);
+        if awaited == 0 || advanced != 0 {
+            *strikes = 0;
+            clock.restart();
+            return Ok(());
+        }
+        // Any other PE may be the one that is to set a flag.
+        let known = awaited.checked_sub(2).filter(|&rank| rank < topology.size());
+        let others = || {
+            (0..topology.size()).filter(|&rank| rank != topology.rank() && known.is_none_or(|it| it == rank))
+        };
+        let gone = others().next().filter(|_| others().all(|rank| company.has_departed(rank)));
+        *strikes = gone.map_or(0, |_| *strikes + 1);
+        if let (Some(rank), 3) = (gone, *strikes) {
+            let who = topology.describe(rank);
+            return Err(error!(PeerLost, "{who} left while a kernel of rank {} waited", topology.rank())
+                .with_rank(rank));
+        }
+        let whom = known.map_or("another rank".into(), |rank| topology.describe(rank));
+        let verdict = clock.judge(&format!("a kernel of rank {}", topology.rank()), &whom);
+        verdict.map_err(|cause| cause.with_rank(known.unwrap_or(topology.rank())))
+    }
+}
+
+/// What the header's `signature` has packed.
+fn describe(word: u64) -> String {
+    let (code, detail, bytes) = (word >> 8 & 15, (word >> 12) as u32 % (1 << 18), word >> 30);
+    let reduces = |name| match reduction(detail >> 4, detail & 15) {
+        Some((data_type, op)) => {
+            format!("{name} of {} {data_type} with {op}", bytes / data_type.size() as u64)
+        }
+        None => format!("an unknown {name}"),
+    };
+    match Kind::ALL.get(Kind::Sync as usize + code as usize).map(|entry| entry.0) {
+        Some(Kind::Broadcast) => format!("broadcast of {bytes} bytes with root {detail}"),
+        Some(Kind::AllToAll) => format!("all-to-all of {bytes} bytes"),
+        Some(Kind::Collect) => format!("collect of {bytes} bytes"),
+        Some(Kind::Reduce) => reduces("reduce"),
+        Some(Kind::ReduceScatter) => reduces("reduce-scatter"),
+        _ => "barrier".into(),
+    }
+}
