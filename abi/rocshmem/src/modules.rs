@@ -31,7 +31,7 @@ pub(crate) fn check_layout(layout: u32) -> Result<()> {
 
 /// What the launcher's variables suggest. CUDA must know before the job has formed.
 fn may_span_nodes() -> bool {
-    let text = |name| std::env::var(name).ok();
+    let text = |name: &str| std::env::var(name).ok();
     let pairs = [
         ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
         ("MPI_LOCALNRANKS", "PMI_SIZE"),

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use allfold_testkit::gpu::Hardware;
 use allfold_testkit::jobs::{Outputs, slurm};
 use allfold_testkit::{prefix, stdout_of};
 
@@ -31,6 +32,17 @@ fn results_do_not_depend_on_how_the_ranks_were_started() {
         }
     }
     assert!(!stdout_of(&mut Command::new(example("threads"))).is_empty());
+}
+
+#[test]
+fn jacobi_matches_one_rank_on_a_simulated_gpu() {
+    let (Some(prefix), Some(variables)) = (prefix(), Hardware::Simulated.variables()) else { return };
+    for transport in ["auto", "ucx"] {
+        let mut command = Command::new(prefix.join("bin/allfold"));
+        command.args(["run", "-n", "3"]).arg(example("jacobi")).args(["50", "9", "2", "32"]);
+        let said = stdout_of(command.envs(variables.clone()).env("ALLFOLD_TRANSPORT", transport));
+        assert!(said.starts_with("51 x 50 on 3 ranks matches one rank"), "{said}");
+    }
 }
 
 #[test]

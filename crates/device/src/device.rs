@@ -69,7 +69,7 @@ impl Device {
         // On a ring, messages between ranks that are not neighbours need the proxy.
         let proxy = (peers.staged || peers.shape.ring).then(|| {
             let own =
-                comm.split(Some(0), 0)?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
+                raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
             Proxy::new(own, context, board.clone(), peers.shape.blocks.min(STAGED_BLOCKS))
         });
         let proxy = proxy.transpose()?;
