@@ -24,7 +24,7 @@ __device__ void relax(const Plate& p, int step, const float* top, const float* b
 }
 
 // Runs steps 1 to p.step. A band waits only for its two neighbours, whichever ranks have them.
-extern "C" __global__ void all_steps(Plate p) {
+extern "C" __global__ void __launch_bounds__(1024) all_steps(Plate p) {
     const int me = rocshmem_my_pe(), band = 1 + blockIdx.x, bands = gridDim.x;
     const bool is_top = band == 1 && me == 0, is_bottom = band == bands && me == rocshmem_n_pes() - 1;
     for (int step = 1; step <= p.step; step++) {
@@ -45,7 +45,7 @@ extern "C" __global__ void all_steps(Plate p) {
 }
 
 // Runs step p.step, and leaves the exchange to the host. The plate's own edges are in the grids' halos.
-extern "C" __global__ void one_step(Plate p) {
+extern "C" __global__ void __launch_bounds__(1024) one_step(Plate p) {
     const bool has_above = rocshmem_my_pe() > 0, has_below = rocshmem_my_pe() < rocshmem_n_pes() - 1;
     const int second = has_above ? p.width : 0;
     relax(p, p.step, has_above && p.step > 1 ? p.halos : p.row(0, 0), has_below && p.step > 1 ? p.halos + second : p.row(0, p.rows + 1));

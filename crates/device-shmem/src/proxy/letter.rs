@@ -35,13 +35,13 @@ pub(super) struct Draft {
     reply_bytes: usize,
 }
 
-impl Default for Draft {
-    fn default() -> Self {
-        Self { bytes: vec![0; size_of::<Heading>()], requests: Vec::new(), reply_bytes: 0 }
-    }
-}
-
 impl Draft {
+    /// An empty one, in the memory of `bytes`.
+    pub(super) fn new(mut bytes: Vec<u8>) -> Self {
+        bytes.resize(size_of::<Heading>(), 0);
+        Self { bytes, requests: Vec::new(), reply_bytes: 0 }
+    }
+
     /// Adds `request` if there is room, and says where its answer will be in the reply.
     pub(super) fn add(&mut self, mut request: Request, payload: &[u8]) -> Option<Range<usize>> {
         let bytes = request.bytes as usize;
@@ -54,7 +54,7 @@ impl Draft {
         }
         let answer = self.reply_bytes..self.reply_bytes + asked;
         request.payload = if asked > 0 { answer.start } else { self.bytes.len() } as u32;
-        self.bytes.extend(&payload[..sent]);
+        self.bytes.extend_from_slice(&payload[..sent]);
         self.bytes.resize(end, 0);
         self.requests.push(request);
         self.reply_bytes = reply_end;
@@ -115,7 +115,7 @@ mod tests {
     }
 
     fn letter(requests: &[Request]) -> Vec<u8> {
-        let mut draft = Draft::default();
+        let mut draft = Draft::new(Vec::new());
         requests.iter().for_each(|&request| assert!(draft.add(request, &[7; 100]).is_some()));
         draft.seal()
     }
@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn a_full_letter_fits_its_mailbox() {
         for kind in [Kind::Put, Kind::Get] {
-            let mut draft = Draft::default();
+            let mut draft = Draft::new(Vec::new());
             while draft.add(request(kind, 100, 0, 0), &[7; 100]).is_some() {}
             let bytes = draft.seal();
             assert!(bytes.len() <= LETTER_BYTES && open(&bytes, 100).unwrap().count > 3000);

@@ -33,6 +33,8 @@ pub(super) struct Outbox {
     /// Both by the PE that they are for.
     drafts: BTreeMap<usize, (Draft, Debt)>,
     sent: BTreeMap<usize, Debt>,
+    /// The memory of earlier letters, whose pages need no faulting in.
+    spare: Vec<Vec<u8>>,
 }
 
 fn slot(slots: &Staging, ticket: u64) -> &Slot {
@@ -44,7 +46,7 @@ impl Outbox {
     pub(super) fn new(context: Context) -> Result<Self> {
         let slots = Staging::new(context, SLOTS * size_of::<Slot>())?;
         (0..SLOTS as u64).for_each(|ticket| slot(&slots, ticket).turn.store(4 * ticket, Relaxed));
-        Ok(Self { slots, next: 0, drafts: BTreeMap::new(), sent: BTreeMap::new() })
+        Ok(Self { slots, next: 0, drafts: BTreeMap::new(), sent: BTreeMap::new(), spare: Vec::new() })
     }
 
     pub(super) fn address(&self) -> u64 {
@@ -64,7 +66,7 @@ impl Outbox {
             let (request, payload) = unsafe { (*slot.request.get(), &*slot.payload.get()) };
             let fresh = || {
                 (
-                    Draft::default(),
+                    Draft::new(self.spare.pop().unwrap_or_default()),
                     Debt {
                         first: ticket,
                         questions: Vec::new(),
@@ -93,7 +95,9 @@ impl Outbox {
             self.drafts.iter().filter(|(rank, (_, debt))| is_due(rank, debt)).map(|it| *it.0).collect();
         for (rank, (draft, debt)) in due.iter().filter_map(|rank| self.drafts.remove_entry(rank)) {
             self.sent.insert(rank, debt);
-            mail.send(rank, Side::Letter, &draft.seal())?;
+            let letter = draft.seal();
+            mail.send(rank, Side::Letter, &letter)?;
+            self.spare.push(letter);
         }
         Ok(())
     }
