@@ -101,7 +101,7 @@ template <bool FRESH> ALLFOLD_RARE void copy(char* to, const char* from, size_t 
 
 ALLFOLD_DEVICE bool is_in_heap(const void* at, size_t bytes) {
     const u64 offset = u64(at) - u64(state().heap);
-    return (offset <= state().heap_bytes) & (bytes <= state().heap_bytes - offset);
+    return offset <= state().heap_bytes && bytes <= state().heap_bytes - offset;
 }
 
 // Where this GPU finds the bytes of `pe` that are at `at` here. Null if it cannot, or if there are none.
@@ -110,7 +110,7 @@ template <class T> ALLFOLD_DEVICE T* locate(T* at, size_t bytes, int pe) {
     const auto& near = s.near[u32(pe) % NEAR_ENTRIES];
     const bool is_symmetric = is_in_heap(at, bytes);
     char* heap = near.heap;
-    if (__builtin_expect(!is_symmetric | (near.pe != pe), 0)) {
+    if (__builtin_expect(!is_symmetric || near.pe != pe, 0)) {
         if (!is_symmetric) return pe == s.pe ? at : nullptr;
         heap = u32(pe) < u32(s.pes) ? s.heaps[pe] : nullptr;
     }

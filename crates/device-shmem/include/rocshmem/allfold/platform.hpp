@@ -175,11 +175,13 @@ struct Group {
         return drop_cached(), verdict;
     }
     static ALLFOLD_DEVICE u64 share(u64 value) {
-        __shared__ u64 first;
+        // Two words, which `volatile` keeps together: LLVM 19 crashes unless the caller's shared memory
+        // starts at a multiple of 16 bytes.
+        __shared__ volatile u64 first[2];
         __syncthreads();
-        if (lane() == 0) first = value;
+        if (lane() == 0) first[0] = value;
         __syncthreads();
-        return drop_cached(), first;
+        return drop_cached(), first[0];
     }
 };
 
