@@ -57,8 +57,7 @@ impl<'c> DeviceHeap<'c> {
     /// Each takes one argument. Loading may wait for running kernels, so do it before any waits for a peer.
     pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<[DeviceKernel<'_>; N]> {
         let module = Arc::new(Module::new(self.space.context, program(source.into()))?);
-        // SAFETY: the module and the stream are of this GPU.
-        self.space.at_desk(|desk| unsafe { self.space.install(module.handle(), desk.stream.as_raw()) })?;
+        self.space.install_now(&module)?;
         let kernels = names.map(|name| {
             let kernel = CString::new(name).ok().and_then(|name| module.kernel(&name).ok());
             kernel.ok_or_else(|| error!(InvalidArgument, "the source has no extern \"C\" kernel {name:?}"))

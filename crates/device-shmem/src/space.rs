@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use allfold_base::{ErrorKind, Result, ensure, error};
 use allfold_coll::{Communicator, raw};
 use allfold_device::Watchdog;
-use allfold_gpu::{Allocation, Context, RawStream, module_variable};
+use allfold_gpu::{Allocation, Context, Module, RawStream, module_variable};
 use allfold_shmem::{Arena, HeapSize, Team, insist};
 
 use crate::calls::Desk;
@@ -124,9 +124,7 @@ impl<'c> DeviceSpace<'c> {
             heaps,
             board,
         };
-        // SAFETY: the module is ours.
-        space
-            .at_desk(|desk| unsafe { space.install(space.kernels.module.handle(), desk.stream.as_raw()) })?;
+        space.install_now(&space.kernels.module)?;
         // No request arrives, and no kernel waits, while a rank still has anything to load or pin.
         world.barrier()?;
         Ok(space)
@@ -162,6 +160,12 @@ impl<'c> DeviceSpace<'c> {
             );
             RawStream::new(self.context, stream).copy(to, self.private.address() + STATE_AT as u64, bytes)
         }
+    }
+
+    /// The same for a module of this PE's GPU, and waits for it.
+    pub(crate) fn install_now(&self, module: &Module) -> Result<()> {
+        // SAFETY: the module is live, and the stream is ours.
+        self.at_desk(|desk| unsafe { self.install(module.handle(), desk.stream.as_raw()) })
     }
 
     /// Fails if the job has. Kernels report nothing else, so ask once they have ended.
