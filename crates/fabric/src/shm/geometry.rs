@@ -48,7 +48,7 @@ impl Geometry {
         self.ring(0, self.ranks, 0).next_multiple_of(PAGE) + local * POOL
     }
 
-    /// Where a chunk is in its pool. Chunks are staggered, so that their starts share no cache set.
+    /// How far a chunk is from the node's first. Chunks are staggered, so that their starts share no cache set.
     pub(super) fn chunk_offset(&self, chunk: usize) -> usize {
         chunk * (self.chunk + 5 * LINE)
     }

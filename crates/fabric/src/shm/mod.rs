@@ -3,6 +3,7 @@
 mod geometry;
 mod loan;
 mod node;
+mod pen;
 mod pool;
 mod presence;
 mod protocol;

@@ -2,7 +2,7 @@
 //! line is polled by more than one rank.
 //!
 //! A cell carries its bytes in one of three ways: in itself; in a chunk of the sender's pool, which
-//! any number of readers can share; or as a loan of the sender's own buffer.
+//! one reader keeps or several share; or as a loan of the sender's own buffer.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,13 +13,15 @@ use allfold_base::{Context, Result};
 use allfold_boot::{Group, agree};
 
 use super::geometry::{Geometry, LINE};
-use super::pool::Pool;
+use super::pen::Pen;
+use super::pool::{Chunk, Pool};
 use super::protocol::{Doorbell, Reader, Writer};
 use super::{Node, loan};
 use crate::message::LANES;
 use crate::{Arrival, Label, Target, copy_whole};
 
-/// The start of a cell. Bytes follow that hold the message, or a `u64` that says where it is.
+/// The start of a cell. Bytes follow that hold the message, or a `u64`: the address of a loan,
+/// or the number of a chunk, with [`GIFT`] if the reader is to keep it.
 #[repr(C)]
 struct Cell {
     stamp: AtomicU32,
@@ -30,6 +32,7 @@ struct Cell {
 
 const HEADER: usize = size_of::<Cell>();
 const LOAN: u32 = 1 << 31;
+const GIFT: u64 = 1 << 32;
 /// The most chunks that one channel holds. More would only push the first out of cache.
 const WINDOW: usize = 8;
 /// The kernel's one copy is no faster than our two, so what a channel can hold is not lent.
@@ -57,26 +60,6 @@ unsafe fn fill(body: *mut u8, data: *const u8, len: usize) {
     }
 }
 
-/// Copies into lines that other cores hold.
-///
-/// A string move claims whole lines without fetching them. Between chiplets that is over twice as
-/// fast as the vector stores that `memcpy` may choose.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-#[inline]
-unsafe fn copy_to_shared(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's contract. The direction flag is clear, and later stores stay behind these.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if std::arch::is_x86_feature_detected!("ermsb") {
-            std::arch::asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _, options(nostack, preserves_flags));
-            return;
-        }
-        to.copy_from_nonoverlapping(from, len);
-    }
-}
-
 /// A ring in the shared region.
 #[derive(Clone, Copy)]
 struct Ring(*mut u8);
@@ -98,8 +81,9 @@ struct Outbox {
     ring: Ring,
     writer: Writer,
     /// Messages that hold a chunk, with that chunk, oldest first.
-    held: VecDeque<(u32, u16)>,
+    held: VecDeque<(u32, Chunk)>,
     last_loan: Option<u32>,
+    pen: Pen,
 }
 
 impl Outbox {
@@ -107,7 +91,9 @@ impl Outbox {
         self.writer.refresh(self.ring.receipt());
         while let Some(&(_, chunk)) = self.held.front().filter(|(number, _)| self.writer.is_released(*number))
         {
-            pool.let_go(chunk);
+            if !chunk.is_gift {
+                pool.let_go(chunk.number);
+            }
             self.held.pop_front();
         }
     }
@@ -116,8 +102,6 @@ impl Outbox {
 struct Inbox {
     ring: Ring,
     reader: Reader,
-    /// The sender's pool.
-    pool: *const u8,
     /// Bytes of the head message that have been consumed.
     taken: usize,
     /// Part of a loan, which ends `fetched` bytes into it.
@@ -132,6 +116,8 @@ pub(crate) struct Rings {
     outboxes: Vec<Outbox>,
     inboxes: Vec<Inbox>,
     pool: Pool,
+    /// The node's first chunk.
+    chunks: *mut u8,
     processes: Vec<u32>,
     lends: bool,
     /// Ports whose other end has news, and may be asleep.
@@ -153,11 +139,11 @@ impl Rings {
             writer: Writer::NEW,
             held: VecDeque::new(),
             last_loan: None,
+            pen: Pen::default(),
         };
         let inbox = |port| Inbox {
             ring: ring(port / LANES, own, port),
             reader: Reader::NEW,
-            pool: node.memory.at(geometry.pool(port / LANES)),
             taken: 0,
             borrowed: Vec::new(),
             fetched: 0,
@@ -166,7 +152,8 @@ impl Rings {
             geometry,
             outboxes: (0..LANES * geometry.ranks).map(outbox).collect(),
             inboxes: (0..LANES * geometry.ranks).map(inbox).collect(),
-            pool: Pool::new(geometry.chunks()),
+            pool: Pool::new(own, geometry.ranks, geometry.chunks()),
+            chunks: node.memory.at(geometry.pool(0)),
             processes: topology.local_processes().to_vec(),
             lends: topology.local_ranks().iter().all(|&rank| borrowers[rank]),
             stirred: Vec::new(),
@@ -235,12 +222,18 @@ impl Rings {
             return ports.iter().for_each(|&port| unsafe { self.write_cell(port, label, data, len) });
         }
         let chunk = (!lend).then(|| self.pool.take(ports.len()).expect("there was room"));
-        let offset = chunk.map(|chunk| self.geometry.chunk_offset(chunk.into()));
-        if let Some(offset) = offset {
-            let start = self.node.memory.at(self.geometry.pool(self.node.local_rank) + offset);
-            // SAFETY: every reader has released the chunk, and `len` fits it.
-            unsafe { copy_to_shared(data, start, len) };
+        if let Some(chunk) = chunk {
+            // SAFETY: the chunk is ours, every reader has released it, and `len` fits it.
+            unsafe {
+                let start = self.chunks.add(self.geometry.chunk_offset(chunk.number as usize));
+                match chunk.is_warm {
+                    true => start.copy_from_nonoverlapping(data, len),
+                    false => self.outboxes[ports[0] as usize].pen.write(data, start, len),
+                }
+            }
         }
+        let place =
+            chunk.map_or(data as u64, |chunk| u64::from(chunk.number) | if chunk.is_gift { GIFT } else { 0 });
         for &port in ports {
             let outbox = &mut self.outboxes[port as usize];
             let number = outbox.writer.next();
@@ -251,7 +244,7 @@ impl Rings {
             let cell = outbox.ring.cell(number, &self.geometry);
             // SAFETY: the reader has released the cell, and looks at nothing but its stamp.
             unsafe {
-                cell.add(1).cast::<u64>().write(offset.unwrap_or(data as usize) as u64);
+                cell.add(1).cast::<u64>().write(place);
                 ((*cell).len, (*cell).label) = (len as u32 | if lend { LOAN } else { 0 }, *label);
                 outbox.writer.publish(&(*cell).stamp);
             }
@@ -311,7 +304,7 @@ impl Rings {
             let (body, len) = (cell.add(1).cast::<u8>(), ((*cell).len & !LOAN) as usize);
             let data = match (*cell).len & LOAN {
                 0 if len <= self.geometry.cell - HEADER => body,
-                0 => inbox.pool.add(body.cast::<u64>().read() as usize),
+                0 => self.chunks.add(self.geometry.chunk_offset(body.cast::<u64>().read() as u32 as usize)),
                 _ => return self.borrow(port, body.cast::<u64>().read(), len, target),
             };
             Ok(Arrival::Bytes(data.add(inbox.taken), len - inbox.taken))
@@ -363,11 +356,16 @@ impl Rings {
     pub(crate) fn consume(&mut self, port: u32, len: usize) {
         let inbox = &mut self.inboxes[port as usize];
         inbox.taken += len;
+        let cell = inbox.ring.cell(inbox.reader.next(), &self.geometry);
         // SAFETY: a message has been shown, so its cell is ours.
-        let whole = unsafe { (*inbox.ring.cell(inbox.reader.next(), &self.geometry)).len } & !LOAN;
-        if inbox.taken == whole as usize {
+        let (marked, place) = unsafe { ((*cell).len, cell.add(1).cast::<u64>().read()) };
+        let whole = (marked & !LOAN) as usize;
+        if inbox.taken == whole {
             (inbox.taken, inbox.fetched) = (0, 0);
-            self.release(port, whole as usize);
+            if marked & LOAN == 0 && whole > self.cell_capacity() && place & GIFT != 0 {
+                self.pool.keep(place as u32);
+            }
+            self.release(port, whole);
         }
     }
 
