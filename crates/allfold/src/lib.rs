@@ -24,3 +24,8 @@ pub use allfold_gpu::{DeviceBuffer, Gpu, Stream};
 pub use allfold_shmem::{Comparison, Heap, Symmetric, Word};
 
 pub mod linalg;
+
+/// The manual's examples run as tests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../../../README.md"), include_str!("../../../docs/from-openshmem.md"))]
+struct Manual;

@@ -2,13 +2,15 @@
 
 use allfold_base::reduce::{self, Reducer};
 use allfold_base::{Error, Result, error};
-use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target};
+use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target, past_cache};
 
 use crate::shortcut::{MOST_AWAITED, Origin, Shortcut};
 use crate::{Action, Buffer, Lane, Operand, Place, Schedule, Signature, Step};
 
 /// Bytes that a step with no channel handles before the others get their turn.
 const TURN: usize = 256 << 10;
+/// An output of this many bytes will not stay in a rank's share of the cache, so it is written past it.
+const UNCACHED: usize = 8 << 20;
 
 /// Why a task cannot go on.
 pub(crate) enum Fault {
@@ -86,6 +88,8 @@ struct Cursor {
     done: usize,
     finished: bool,
     behind: Option<usize>,
+    /// Whether it writes past the cache.
+    streams: bool,
 }
 
 pub(crate) struct Task {
@@ -147,10 +151,18 @@ impl Task {
                 if let Some(Work::Send { may_lend, .. }) = behind.map(|step| &mut steps[step].work) {
                     *may_lend = false;
                 }
-                steps.push(Cursor { work: work(action), count, done: 0, finished: false, behind });
+                steps.push(Cursor {
+                    work: work(action),
+                    count,
+                    done: 0,
+                    finished: false,
+                    behind,
+                    streams: false,
+                });
             }
             ends.push(steps.len());
         }
+        choose_streaming(&mut steps);
         let scratch =
             [(schedule.scratch << shift(false)).next_multiple_of(64), schedule.partials << shift(true)];
         let bases = Bases([std::ptr::null_mut(); 4]);
@@ -253,6 +265,22 @@ impl Task {
     }
 }
 
+/// Marks the copies into a long output, unless another step is about to read what they write.
+fn choose_streaming(steps: &mut [Cursor]) {
+    let written = |step: &Cursor| match step.work {
+        Work::Receive { to, .. } | Work::Copy { to, .. } if to.buffer == Buffer::Output => {
+            step.count << to.shift
+        }
+        _ => 0,
+    };
+    if steps.iter().map(written).sum::<usize>() >= UNCACHED {
+        for index in 0..steps.len() {
+            steps[index].streams = written(&steps[index]) > 0;
+            steps[index].behind.into_iter().for_each(|ahead| steps[ahead].streams = false);
+        }
+    }
+}
+
 /// The shortcut through one round, if it only sends what it has, and then uses what it gets.
 fn shortcut(steps: &[Cursor], channels: &Channels) -> Option<Shortcut> {
     let mut shortcut = Shortcut::default();
@@ -307,6 +335,10 @@ impl Cursor {
         // SAFETY: elements `done..limit` of every spot lie in their buffers, by the contract of
         // `advance`, and a channel shows as many bytes as it says.
         let handled = unsafe {
+            let streams = self.streams;
+            let copy = |from, to: *mut u8, len| {
+                if streams { past_cache(from, to, len) } else { to.copy_from(from, len) }
+            };
             match &mut self.work {
                 Work::Send { from, audience, may_lend, sent, .. } => {
                     let mut moved = false;
@@ -337,7 +369,7 @@ impl Cursor {
                         Arrival::Placed(len) => len >> to.shift,
                         Arrival::Bytes(data, len) => {
                             let len = len.min(target.len);
-                            target.data.copy_from_nonoverlapping(data, len);
+                            copy(data, target.data, len);
                             channels.consume(*port, len);
                             len >> to.shift
                         }
@@ -346,8 +378,8 @@ impl Cursor {
                 Work::Copy { from, to } => match (bases.at(from, done), bases.at(to, done)) {
                     (source, target) if source == target => allowed,
                     (source, target) => {
-                        let len = (allowed << to.shift).min(TURN);
-                        target.copy_from(source, len);
+                        let len = (allowed << to.shift).min(if streams { TURN / 4 } else { TURN });
+                        copy(source, target, len);
                         len >> to.shift
                     }
                 },

@@ -14,6 +14,7 @@ mod rings;
 use std::sync::atomic;
 
 pub use node::Node;
+pub use pen::past_cache;
 pub use presence::{HISTORY, Identity, Presence, Standing};
 pub use region::Region;
 pub(crate) use rings::Rings;

@@ -34,7 +34,7 @@ impl Pen {
     /// Later stores stay behind these.
     ///
     /// # Safety
-    /// As for [`std::ptr::copy_nonoverlapping`], and `to` is the start of a cache line.
+    /// As for [`std::ptr::copy_nonoverlapping`].
     #[inline]
     pub(super) unsafe fn write(&mut self, from: *const u8, to: *mut u8, len: usize) {
         if len < SHORTEST_TIMED {
@@ -69,37 +69,42 @@ unsafe fn through_cache(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Copies without fetching the destination's lines, or evicting anything for them.
+///
 /// # Safety
-/// As for [`Pen::write`].
-unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
-    let whole = if cfg!(target_arch = "x86_64") { len / 64 * 64 } else { 0 };
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
+    let head = to.align_offset(64).min(len);
+    let tail = head + if cfg!(target_arch = "x86_64") { (len - head) / 64 * 64 } else { 0 };
     // SAFETY: the caller's contract. The fence keeps later stores behind the streamed ones.
     unsafe {
+        to.copy_from_nonoverlapping(from, head);
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-            for line in (0..whole).step_by(64) {
+            for line in (head..tail).step_by(64) {
                 for at in [0, 16, 32, 48].map(|offset| line + offset) {
                     _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
                 }
             }
             _mm_sfence();
         }
-        to.add(whole).copy_from_nonoverlapping(from.add(whole), len - whole);
+        to.add(tail).copy_from_nonoverlapping(from.add(tail), len - tail);
     }
 }
 
 #[test]
-fn both_ways_copy_any_length_from_any_alignment() {
-    #[repr(align(64))]
-    struct Lines([u8; 512]);
-    let source: Vec<u8> = (0..600).map(|at| (at % 251 + 1) as u8).collect();
-    for (start, len) in (0..70).flat_map(|start| (0..500).map(move |len| (start, len))) {
+fn both_ways_copy_any_length_at_any_alignment() {
+    let source: Vec<u8> = (1..=255).collect();
+    for (start, len) in (0..70).flat_map(|start| (0..250).map(move |len| (start, len))) {
         for copy in [through_cache, past_cache] {
-            let mut lines = Lines([0; 512]);
+            let mut room = [0; 330];
             // SAFETY: both hold `len` bytes.
-            unsafe { copy(source[start..].as_ptr(), lines.0.as_mut_ptr(), len) };
-            assert!(lines.0[..len] == source[start..][..len] && lines.0[len] == 0);
+            unsafe { copy(source.as_ptr(), room[start..].as_mut_ptr(), len) };
+            assert!(
+                room[start..][..len] == source[..len]
+                    && room.iter().filter(|&&byte| byte != 0).count() == len
+            );
         }
     }
 }

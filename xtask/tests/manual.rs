@@ -1,0 +1,79 @@
+//! The README's commands, and installing from a git URL. Rust examples in the manual are doctests of `allfold`.
+
+use std::process::Command;
+
+use allfold_testkit::{have, prefix, stdout_of, workspace};
+
+/// Release builds would take most of CI's time, so this `cargo` gives the build that the tests have.
+const CARGO: &str = r#"cargo() {
+    case "$*" in
+        "run --release -- "*) "$PREFIX/bin/allfold" "${@:4}" ;;
+        "xtask install --prefix "*) "$XTASK" "${@:2}" --help >/dev/null; cp -a "$PREFIX" "$4" ;;
+        "xtask test") "$XTASK" test --help >/dev/null ;;
+        *) return 1 ;;
+    esac
+}"#;
+
+#[test]
+fn the_readme_s_commands_work() {
+    let Some(prefix) = prefix() else { return };
+    let (readme, home) = (include_str!("../../README.md"), tempfile::tempdir().unwrap());
+    let commands: String =
+        readme.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    let mut bash = Command::new("bash");
+    bash.arg("-ec").arg(format!("{CARGO}\nPATH=~/.local/bin:$PATH\n{commands}")).current_dir(&home);
+    let said = stdout_of(
+        bash.env("HOME", home.path()).env("PREFIX", prefix).env("XTASK", env!("CARGO_BIN_EXE_xtask")),
+    );
+    assert!(["checks passed", " UCX ", "busbw", "PASSED"].iter().all(|words| said.contains(words)), "{said}");
+    assert!(home.path().join("hpl.html").exists());
+}
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file() {
+    let pages = workspace().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for page in pages
+        .filter(|page| page.extension().is_some_and(|end| end == "md"))
+        .chain([workspace().join("README.md")])
+    {
+        let text = std::fs::read_to_string(&page).unwrap();
+        let targets = text.split("](").skip(1).map(|rest| rest.split([')', '#']).next().unwrap());
+        for target in targets.filter(|target| !target.is_empty() && !target.starts_with("https:")) {
+            assert!(page.with_file_name(target).exists(), "{} links to {target}", page.display());
+        }
+    }
+}
+
+/// It installs what has been committed.
+#[test]
+fn a_git_url_gives_the_command_and_the_crate() {
+    if prefix().is_none() || !have(&["git"]) {
+        return;
+    }
+    let (folder, url) = (tempfile::tempdir().unwrap(), format!("file://{}", workspace().display()));
+    let cargo = |line: &str| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo
+            .args(line.split(' '))
+            .current_dir(&folder)
+            .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/git"));
+        cargo
+            .env("CARGO_PROFILE_DEV_OPT_LEVEL", "1")
+            .env("CARGO_PROFILE_DEV_DEBUG", "false")
+            .env("CARGO_INCREMENTAL", "0");
+        cargo
+    };
+    stdout_of(cargo("install --locked --debug --root . allfold-cli --git").arg(&url));
+    assert!(
+        stdout_of(Command::new(folder.path().join("bin/allfold")).arg("check").current_dir(&folder))
+            .contains("checks passed")
+    );
+
+    stdout_of(&mut cargo("init --vcs none --name outside"));
+    stdout_of(cargo("add allfold --git").arg(&url));
+    let example =
+        include_str!("../../README.md").split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
+    std::fs::write(folder.path().join("src/main.rs"), example).unwrap();
+    std::fs::copy(workspace().join("Cargo.lock"), folder.path().join("Cargo.lock")).unwrap();
+    assert_eq!(stdout_of(&mut cargo("run --quiet")), "rank 0 of 1 has 1\n");
+}
