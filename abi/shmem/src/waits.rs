@@ -80,11 +80,11 @@ impl<'a, T: Pod + PartialOrd> Watch<'a, T> {
     /// `indices` has room for as many as there are words.
     #[inline(never)]
     unsafe fn some(&self, indices: *mut usize) -> usize {
-        // SAFETY: the caller's contract.
         let list = || {
             self.condition
                 .met()
                 .enumerate()
+                // SAFETY: the caller's contract.
                 .map(|(at, index)| unsafe { indices.add(at).write(index) })
                 .count()
         };

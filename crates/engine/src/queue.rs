@@ -177,8 +177,8 @@ impl Queue {
             return Attempt::NotBegun;
         };
         let ((ticket, label), bases) = (self.next(&order.signature), Bases::new(order.input, order.output));
-        // SAFETY: the caller's contract.
         if !shortcut_in(&self.cache[key.set()][way])
+            // SAFETY: the caller's contract.
             .is_some_and(|shortcut| unsafe { shortcut.send(&label, &bases, &mut self.channels) })
         {
             return Attempt::NotBegun;
@@ -186,8 +186,8 @@ impl Queue {
         self.issue(&order.signature, ticket, label);
         self.channels.notify();
         let way = &mut self.cache[key.set()][way];
-        // SAFETY: the caller's contract.
         if shortcut_in(way)
+            // SAFETY: the caller's contract.
             .is_some_and(|shortcut| unsafe { shortcut.finish(&label, &bases, &mut self.channels, spin) })
         {
             self.close(ticket);

@@ -171,8 +171,8 @@ impl Rank<'_> {
         // Rank 0 adds with its own CPU and drives nothing, while the others add through the transport.
         let olds: Vec<u64> = (0..300).map(|_| self.update(&window, 0, Update::Add, 1)).collect();
         assert!(olds.is_sorted_by(|a, b| a < b));
-        // SAFETY: the word is aligned, and only used atomically.
         while self.own == 0
+            // SAFETY: the word is aligned, and only used atomically.
             && unsafe { AtomicU64::from_ptr(window.own().cast()) }.load(Acquire) < 300 * RANKS as u64
         {
             std::thread::yield_now();

@@ -235,8 +235,8 @@ impl<'c> Space<'c> {
         strides: Strides,
         rank: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's contract, and the gets are over before this returns.
         strides
+            // SAFETY: the caller's contract, and the gets are over before this returns.
             .each(to, from, |to, from, len| unsafe { self.get(call, to, from, len, rank, Until::Started) })?;
         self.engine.quiet(call, &self.heap.window)
     }

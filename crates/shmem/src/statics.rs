@@ -152,8 +152,8 @@ thread_local! {
 /// Installs the fork handlers. The earlier that is, the more of the program's own run inside ours.
 pub fn guard_forks() {
     static ONCE: Once = Once::new();
-    // SAFETY: the handlers make system calls only, and this library is never unloaded.
     ONCE.call_once(|| {
+        // SAFETY: the handlers make system calls only, and this library is never unloaded.
         _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
     });
 }
