@@ -17,6 +17,6 @@ fn main() {
         .compile_intermediates();
     println!("cargo::rustc-cdylib-link-arg={}", objects[0].display());
     for name in WRAPPED.split(' ') {
-        println!("cargo::rustc-cdylib-link-arg=-Wl,--wrap={name}");
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-wrap,{name}");
     }
 }

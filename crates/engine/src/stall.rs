@@ -122,7 +122,9 @@ impl Inquiry {
         let culprit = |&rank: &usize| {
             behind(rank).filter(|&other| other != own && other < topology.size()).unwrap_or(rank)
         };
-        let culprits: BTreeSet<usize> = late.iter().map(culprit).collect();
+        let (idle, waiting): (BTreeSet<usize>, _) =
+            late.iter().map(culprit).partition(|&rank| behind(rank).is_none());
+        let culprits = if idle.is_empty() { waiting } else { idle };
         let whom = if culprits.is_empty() {
             "another rank".into()
         } else {

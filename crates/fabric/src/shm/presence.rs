@@ -15,6 +15,15 @@ use crate::Label;
 pub const HISTORY: usize = 64;
 const CAUSE: usize = 1536;
 const NOTE: usize = 512;
+/// A waiting rank renews its complaint ten times a second. One that has not for this many
+/// milliseconds has been stopped, and is itself the cause.
+const COMPLAINT_LIFE: u64 = 1000;
+
+/// Milliseconds, the same for every process of a node.
+fn clock() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+}
 
 #[repr(C, align(128))]
 struct Apart<T>(T);
@@ -37,6 +46,8 @@ pub struct Presence {
     identity: [AtomicU32; 3],
     /// During a long wait: one more than the rank that it holds responsible, and the wait in words.
     blamed: AtomicU32,
+    /// The [`clock`] when the rank last said so.
+    complained: AtomicU64,
     note: [AtomicU8; NOTE],
 }
 
@@ -149,13 +160,15 @@ impl Presence {
     /// Shows a long wait to others, or with an empty `note` that it is over. Nothing relies on
     /// the note, so a reader may see parts of two.
     pub fn complain(&self, blamed: Option<usize>, note: &str) {
+        self.complained.store(clock(), Relaxed);
         self.blamed.store(blamed.map_or(0, |rank| rank as u32 + 1), Relaxed);
         self.note.iter().zip(note.bytes().chain([0])).for_each(|(cell, byte)| cell.store(byte, Relaxed));
     }
 
     /// The rank that this one has long been kept waiting by, directly or through others.
     pub fn blamed(&self) -> Option<usize> {
-        (self.blamed.load(Relaxed) as usize).checked_sub(1)
+        let is_current = clock() <= self.complained.load(Relaxed) + COMPLAINT_LIFE;
+        (self.blamed.load(Relaxed) as usize).checked_sub(1).filter(|_| is_current)
     }
 
     /// The rank's long wait in words, or nothing.
