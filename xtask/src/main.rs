@@ -6,6 +6,7 @@ mod install;
 mod link;
 mod metadata;
 mod package;
+mod runner;
 mod test;
 
 use std::path::{Path, PathBuf};
@@ -24,7 +25,7 @@ enum Task {
         /// Fails if any test is skipped for another reason than a missing GPU
         #[arg(long)]
         require_all: bool,
-        /// More arguments for `cargo test`, such as a test's name
+        /// Arguments for each test program, such as a test's name
         #[arg(last = true)]
         arguments: Vec<String>,
     },

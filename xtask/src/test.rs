@@ -17,9 +17,8 @@ pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
         crate::package::package(&packages, Build::WithTests)?;
     }
     fs::write(&log, "")?;
-    let mut cargo = crate::cargo();
-    cargo.args(["test", "--workspace", "--no-fail-fast"]).args(arguments);
-    let outcome = crate::run(cargo.env("ALLFOLD_TEST_PREFIX", &prefix).env("ALLFOLD_TEST_SKIPS", &log));
+    let outcome =
+        crate::runner::run(arguments, &[("ALLFOLD_TEST_PREFIX", &prefix), ("ALLFOLD_TEST_SKIPS", &log)]);
 
     // Each line is a class, a test and a reason, with tabs between.
     let text = fs::read_to_string(&log)?;

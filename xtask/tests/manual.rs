@@ -44,6 +44,9 @@ fn every_link_in_the_manual_leads_to_a_file() {
     }
 }
 
+/// All else is built without optimising, which saves minutes.
+const KERNELS: &str = "--config profile.dev.package.allfold-linalg.opt-level=1";
+
 /// It installs what has been committed.
 #[test]
 fn a_git_url_gives_the_command_and_the_crate() {
@@ -58,12 +61,12 @@ fn a_git_url_gives_the_command_and_the_crate() {
             .current_dir(&folder)
             .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/git"));
         cargo
-            .env("CARGO_PROFILE_DEV_OPT_LEVEL", "1")
+            .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
             .env("CARGO_PROFILE_DEV_DEBUG", "false")
             .env("CARGO_INCREMENTAL", "0");
         cargo
     };
-    stdout_of(cargo("install --locked --debug --root . allfold-cli --git").arg(&url));
+    stdout_of(cargo(&format!("install --locked --debug --root . {KERNELS} allfold-cli --git")).arg(&url));
     assert!(
         stdout_of(Command::new(folder.path().join("bin/allfold")).arg("check").current_dir(&folder))
             .contains("checks passed")

@@ -124,7 +124,7 @@ fn check_passes_and_writes_a_timeline_and_a_page_on_which_outside_text_stays_tex
         .as_array()
         .unwrap()
         .iter()
-        .filter(|event| event["args"]["call"] == 1 && event["tid"] == 1 && event["name"] == "barrier");
+        .filter(|event| event["args"]["call"] == 1 && event["tid"] == 1 && event["name"] == "all-gather");
     assert_eq!(firsts.map(|event| event["ph"].as_str().unwrap()).collect::<Vec<_>>(), ["X"; 3]);
 }
 
