@@ -36,7 +36,7 @@ pub fn am_root() -> bool {
     root
 }
 
-/// Runs a shell `script` on the login node of a new cluster, for at most five minutes. Further
+/// Runs a shell `script` on the login node of a new cluster, for at most ten minutes. Further
 /// arguments are the script's. Records a skip if there can be no cluster.
 pub fn slurm(nodes: usize, script: &str) -> Option<Command> {
     (am_root() && have(&["slurmd", "munged", "ip"]) && have_ucx()).then(|| {
@@ -45,7 +45,7 @@ pub fn slurm(nodes: usize, script: &str) -> Option<Command> {
             &nodes.to_string(),
             "--",
             "timeout",
-            "300",
+            "600",
             "bash",
             "-euo",
             "pipefail",

@@ -1,6 +1,6 @@
 //! PMIx, loaded at run time.
 //!
-//! No call here passes an array of `pmix_info_t`, and a value is only ever handed over by pointer.
+//! No call here passes more than one `pmix_info_t`, and a value is only ever handed over by pointer.
 //! Nothing therefore depends on the sizes of those structs, which PMIx 3 changed.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -18,8 +18,10 @@ use crate::{Patience, at_exit, name_ranks};
 
 const KEY: &CStr = c"allfold.card";
 const JOB_SIZE: &CStr = c"pmix.job.size";
+const COLLECT: &[u8] = b"pmix.collect";
 const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
+const TYPE_BOOL: u16 = 1;
 const TYPE_STRING: u16 = 3;
 const TYPE_UINT32: u16 = 14;
 
@@ -45,13 +47,22 @@ struct Value {
 union Data {
     string: *mut c_char,
     uint32: u32,
+    flag: bool,
     /// As large as the union has ever been.
     _largest: [usize; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
 }
 
 function_table! {
     struct Api {
         fn PMIx_Init(own: *mut Proc, info: *const c_void, count: usize) -> c_int;
+        fn PMIx_Initialized() -> c_int;
         fn PMIx_Finalize(info: *const c_void, count: usize) -> c_int;
         fn PMIx_Put(scope: u8, key: *const c_char, value: *mut Value) -> c_int;
         fn PMIx_Commit() -> c_int;
@@ -87,6 +98,8 @@ pub(super) struct Client {
     api: Api,
     own: Proc,
     size: usize,
+    /// Whether the program's MPI, say, came first.
+    is_shared: bool,
 }
 
 impl Client {
@@ -95,7 +108,10 @@ impl Client {
     }
 
     fn open() -> Result<Self> {
-        let mut client = Self { api: load()?, own: Proc { namespace: [0; 256], rank: 0 }, size: 0 };
+        let api = load()?;
+        // SAFETY: it may be called at any time.
+        let is_shared = unsafe { (api.PMIx_Initialized)() } != 0;
+        let mut client = Self { api, is_shared, own: Proc { namespace: [0; 256], rank: 0 }, size: 0 };
         // SAFETY: `own` is writable, and the array of options is empty.
         let status = unsafe { (client.api.PMIx_Init)(&mut client.own, ptr::null(), 0) };
         client.check("PMIx_Init", status)?;
@@ -164,11 +180,17 @@ impl Store for Client {
         self.check("PMIx_Put", unsafe { (self.api.PMIx_Put)(SCOPE_GLOBAL, KEY.as_ptr(), &mut value) })?;
         // SAFETY: it takes no arguments.
         self.check("PMIx_Commit", unsafe { (self.api.PMIx_Commit)() })?;
-        // A barrier that collects nothing: each rank then fetches just the cards that it needs.
+        // A barrier that collects nothing: each rank then fetches just the cards that it needs. But
+        // after an MPI has collected, a server takes its copy to be whole, and fetches no more.
         patiently(patience, "the launcher, which waits for every rank to start".into(), |client| {
             let all = Proc { rank: RANK_WILDCARD, ..client.own };
-            // SAFETY: it reads one process, and no options.
-            client.check("PMIx_Fence", unsafe { (client.api.PMIx_Fence)(&all, 1, ptr::null(), 0) })
+            let value = Value { kind: TYPE_BOOL, data: Data { flag: true } };
+            let mut collect = Info { key: [0; 512], flags: 0, value };
+            collect.key[..COLLECT.len()].copy_from_slice(COLLECT);
+            let (options, count) =
+                if client.is_shared { ((&raw const collect).cast(), 1) } else { (ptr::null(), 0) };
+            // SAFETY: it reads one process, and so many options.
+            client.check("PMIx_Fence", unsafe { (client.api.PMIx_Fence)(&all, 1, options, count) })
         })
     }
 
@@ -193,6 +215,10 @@ fn constants_and_layouts_are_those_of_the_header() {
         [
             format!("PMIX_RANK_WILDCARD == {RANK_WILDCARD}u && PMIX_GLOBAL == {SCOPE_GLOBAL}"),
             format!("PMIX_STRING == {TYPE_STRING} && PMIX_UINT32 == {TYPE_UINT32}"),
+            format!(
+                "PMIX_BOOL == {TYPE_BOOL} && offsetof(pmix_info_t, value) == {}",
+                std::mem::offset_of!(Info, value)
+            ),
             format!("sizeof(pmix_proc_t) == {}", size_of::<Proc>()),
             format!("offsetof(pmix_proc_t, rank) == {}", std::mem::offset_of!(Proc, rank)),
             format!("sizeof(pmix_value_t) == {}", size_of::<Value>()),
