@@ -7,7 +7,7 @@
 //! let world = Communicator::world()?;
 //! let mut total = [world.rank() as u64 + 1];
 //! world.all_reduce_in_place(&mut total, ReduceOp::Sum)?;
-//! assert_eq!(total[0], (1..=world.size() as u64).sum());
+//! assert_eq!(total[0], (1..=world.size() as u64).sum::<u64>());
 //! # Ok::<(), allfold::Error>(())
 //! ```
 //!
