@@ -56,7 +56,11 @@ fn main() -> Result<()> {
         Task::Install { prefix, dev } => {
             install::install(&prefix, if dev { install::Build::Dev } else { install::Build::Release }, false)
         }
-        Task::Package { output } => package::package(&output, install::Build::Release),
+        Task::Package { output } => {
+            let prefix = tempfile::tempdir()?;
+            install::install(prefix.path(), install::Build::Release, true)?;
+            package::package(prefix.path(), &output)
+        }
     }
 }
 

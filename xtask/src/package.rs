@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::install::{Build, VERSION, install, write};
+use crate::install::{VERSION, write};
 use crate::link::GLIBC;
 use crate::run;
 
@@ -15,11 +15,13 @@ const SUMMARY: &str = "Collectives, OpenSHMEM, distributed GEMM and Linpack on C
 const DESCRIPTION: &str =
     "Drop-in libraries for NCCL, RCCL, OpenSHMEM, rocSHMEM and p?gemm, and a command that checks clusters.";
 
-pub(crate) fn package(folder: &Path, build: Build) -> Result<()> {
+/// Puts the three in `folder`. The prefix holds a portable build.
+pub(crate) fn package(prefix: &Path, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     let (scratch, folder) = (tempfile::tempdir_in(folder)?, std::path::absolute(folder)?);
     let root = std::path::absolute(scratch.path())?.join("root");
-    install(&root.join("usr"), build, true)?;
+    fs::create_dir(&root)?;
+    run(Command::new("cp").args(["-a", "--"]).arg(prefix).arg(root.join("usr")))?;
     run(Command::new("chmod").args(["-R", "go-w,a+rX"]).arg(&root))?;
     // Before each of the others, since they add files of their own.
     tarball(&root, &folder)?;

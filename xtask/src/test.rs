@@ -14,7 +14,7 @@ pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
     [&prefix, &packages].into_iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)?;
     install(&prefix, Build::WithTests, portable)?;
     if portable {
-        crate::package::package(&packages, Build::WithTests)?;
+        crate::package::package(&prefix, &packages)?;
     }
     fs::write(&log, "")?;
     let outcome =

@@ -60,6 +60,31 @@ fn every_family_works_on_two_slurm_nodes() {
 }
 
 #[test]
+fn a_program_s_own_mpi_may_start_first() {
+    let program = "#include <mpi.h>\n#include <shmem.h>\n#include <stdio.h>\n\
+        int main(void) { static int rank; MPI_Init(0, 0); MPI_Comm_rank(MPI_COMM_WORLD, &rank); shmem_init();\n\
+        printf(\"%d\\n\", shmem_int_g(&rank, 1)); shmem_finalize(); return MPI_Finalize(); }\n";
+    let script = "salloc -Q -N 2 -n 4 mpirun.openmpi --bind-to none --mca pml ob1 --mca btl self,tcp ./a.out";
+    let folder = Folder::with(&[("both.c", program)]).filter(|_| have(&["mpicc.openmpi"]));
+    let Some((folder, mut cluster)) = folder.zip(slurm(2, script)) else { return };
+    stdout_of(folder.tool("oshcc both.c").env("OSHMEM_CC", "mpicc.openmpi"));
+    assert_eq!(stdout_of(cluster.current_dir(&folder.folder).env("WITH_SLURM_CPUS", "2")), "1\n".repeat(4));
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_is_kept_or_named() {
+    let program = "#include <shmem.h>\nint main(void) { shmem_init(); return !shmem_malloc(1 << 20); }\n";
+    let Some(folder) = Folder::with(&[("small.c", program)]) else { return };
+    stdout_of(&mut folder.tool("oshcc small.c"));
+    stdout_of(&mut folder.tool("oshrun -np 2 prlimit --fsize=100000000 ./a.out"));
+    let ended = Outputs::of(&mut folder.tool("oshrun -np 2 prlimit --fsize=1000000 ./a.out"));
+    assert!(
+        ended.status == Some(1) && ended.stderr.contains("`ulimit -f` allows 1000000 bytes"),
+        "{ended:?}"
+    );
+}
+
+#[test]
 fn a_job_that_goes_wrong_ends_on_every_pe_and_says_why() {
     let Some(folder) = Folder::families() else { return };
     let ways = [

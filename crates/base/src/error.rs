@@ -78,6 +78,11 @@ impl Error {
     }
 }
 
+/// The kind and rank of `cause`, under another message.
+pub fn reword(cause: &Error, message: impl Into<String>) -> Error {
+    Error(Box::new(Details { message: message.into(), ..*cause.0 }))
+}
+
 /// This is what a `main` that returns the error prints.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

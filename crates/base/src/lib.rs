@@ -10,7 +10,7 @@ pub mod reduce;
 mod settings;
 
 pub use element::{DataType, Element, ReduceOp};
-pub use error::{Context, Error, ErrorKind, Result};
+pub use error::{Context, Error, ErrorKind, Result, reword};
 pub use fp8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;

@@ -80,7 +80,8 @@ impl Settings {
         let lookup = |name: &str| std::env::var(name).ok();
         let filter = read(&lookup, "ALLFOLD_LOG", "a level such as debug", |text| text.parse().ok())?;
         let filter = filter.unwrap_or_else(|| Targets::new().with_default(Level::WARN));
-        let format = tracing_subscriber::fmt::layer().without_time().with_writer(std::io::stderr);
+        let format =
+            tracing_subscriber::fmt::layer().without_time().with_ansi(false).with_writer(std::io::stderr);
         // This fails if the application has a subscriber of its own, which then gets our events.
         let _ = tracing_subscriber::registry().with(format).with(filter).try_init();
         Self::parse(&lookup)

@@ -59,7 +59,7 @@ pub(crate) fn dial(
         if attempts.is_empty() {
             let detail =
                 if failures.is_empty() { "it is no longer listening".into() } else { failures.join("; ") };
-            return Err(error!(PeerLost, "rank {} cannot reach {whom}: {detail}", hello.rank));
+            return Err(error!(PeerLost, "cannot reach {whom}: {detail}"));
         }
         doze(
             &mut attempts

@@ -197,18 +197,22 @@ mod tests {
     use super::*;
 
     proptest! {
-            #[test]
-            fn only_the_secret_and_our_version_make_a_hello(mut bytes: [u8; Hello::BYTES], secret: [u8; 16], version in 0..3u8) {
-                prop_assert!(Hello::decode(&bytes, &secret).is_none());
-                bytes[..16].copy_from_slice(&secret);
-                bytes[16..18].copy_from_slice(&[version, 0]);
-                match Hello::decode(&bytes, &secret).unwrap() {
-                    Ok(_) => prop_assert_eq!(u16::from(version), VERSION),
-                    Err(cause) => {
-    let names = |version: u16| cause.to_string().contains(&format!("version {version}"));
-    prop_assert!(names(version.into()) && names(VERSION));
-    }
+        #[test]
+        fn only_the_secret_and_our_version_make_a_hello(
+            mut bytes: [u8; Hello::BYTES],
+            secret: [u8; 16],
+            version in 0..3u8,
+        ) {
+            prop_assert!(Hello::decode(&bytes, &secret).is_none());
+            bytes[..16].copy_from_slice(&secret);
+            bytes[16..18].copy_from_slice(&[version, 0]);
+            match Hello::decode(&bytes, &secret).unwrap() {
+                Ok(_) => prop_assert_eq!(u16::from(version), VERSION),
+                Err(cause) => {
+                    let names = |version: u16| cause.to_string().contains(&format!("version {version}"));
+                    prop_assert!(names(version.into()) && names(VERSION));
                 }
             }
         }
+    }
 }

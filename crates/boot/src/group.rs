@@ -1,6 +1,6 @@
 //! Agreement among the ranks of a communicator, while it forms or later.
 
-use allfold_base::{Error, ErrorKind, Result, error};
+use allfold_base::{Error, ErrorKind, Result, error, reword};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,15 +17,23 @@ pub trait Group {
     /// Fails if the group has. A wait on anything but the group calls this between naps.
     fn check(&self) -> Result<()>;
 
-    /// Makes every rank's calls fail with `cause`.
+    /// Makes every rank's calls fail with `cause`, unless there was an earlier one.
     fn fail(&self, cause: &Error);
+
+    /// Fails the group because this rank cannot go on, and returns the group's first cause.
+    fn give_up(&self, cause: Error) -> Error {
+        let topology = self.topology();
+        let cause = blame(cause, topology.alias(topology.rank()), topology.host_of(topology.rank()));
+        self.fail(&cause);
+        self.check().err().unwrap_or(cause)
+    }
 }
 
 /// Says where `cause` arose, unless it already names a rank.
 pub(crate) fn blame(cause: Error, rank: usize, host: &str) -> Error {
     match cause.rank() {
         Some(_) => cause,
-        None => Error::new(cause.kind(), format!("rank {rank} on {host}: {cause}")).with_rank(rank),
+        None => reword(&cause, format!("rank {rank} on {host}: {cause}")).with_rank(rank),
     }
 }
 

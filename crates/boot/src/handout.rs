@@ -3,8 +3,9 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
-use allfold_base::{Context, Result, ensure, error};
+use allfold_base::{Context, Error, ErrorKind, Result, error};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
@@ -19,6 +20,7 @@ use crate::patience::{SLICE, doze};
 use crate::{Group, agree};
 
 const MOST: usize = 4;
+const VERDICT_TIME: Duration = Duration::from_secs(5);
 
 /// Runs `make` on the first rank of each node, and returns its `N` descriptors on all of the node's.
 pub fn share_descriptors<const N: usize>(
@@ -37,7 +39,20 @@ pub fn share_descriptors<const N: usize>(
         (None, Some(card)) => take(card, group),
         (None, None) => Err(error!(Internal, "rank {first} did not know that it is its node's first")),
     };
-    shared.inspect_err(|cause| group.fail(cause))
+    shared.map_err(|cause| group.give_up(cause))
+}
+
+/// Why the connection to `rank` has broken. That rank may only have given up because of another,
+/// so the group's own word counts, which is soon there.
+fn why_gone(group: &dyn Group, rank: usize) -> Error {
+    let broken = Instant::now();
+    while broken.elapsed() < VERDICT_TIME {
+        if let Err(cause) = group.check() {
+            return cause;
+        }
+        std::thread::sleep(SLICE / 50);
+    }
+    group.topology().accuse(rank, ErrorKind::PeerLost, "left while memory was being shared")
 }
 
 fn give(descriptors: &[OwnedFd], door: &Door, group: &dyn Group) -> Result<()> {
@@ -49,8 +64,10 @@ fn give(descriptors: &[OwnedFd], door: &Door, group: &dyn Group) -> Result<()> {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(&borrowed));
-            let sent = sendmsg(&link, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
-            sent.context(format_args!("share memory with rank {}", hello.rank))?;
+            match sendmsg(&link, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL) {
+                Err(Errno::PIPE | Errno::CONNRESET) => return Err(why_gone(group, hello.rank)),
+                sent => sent.context("pass shared memory on")?,
+            };
             served += 1;
         }
     }
@@ -59,18 +76,22 @@ fn give(descriptors: &[OwnedFd], door: &Door, group: &dyn Group) -> Result<()> {
 
 fn take<const N: usize>(card: &Card, group: &dyn Group) -> Result<[OwnedFd; N]> {
     let topology = group.topology();
-    let (rank, giver) = (topology.rank(), topology.describe(topology.local_ranks()[0]));
-    let link = dial(card, Hello { rank, size: topology.size(), purpose: 0 }, &giver, &|| group.check())?;
+    let (giver, hello) =
+        (topology.local_ranks()[0], Hello { rank: topology.rank(), size: topology.size(), purpose: 0 });
+    let link = dial(card, hello, &topology.describe(giver), &|| group.check())
+        .map_err(|cause| if cause.kind() == ErrorKind::PeerLost { why_gone(group, giver) } else { cause })?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = loop {
+    loop {
         doze(&mut [PollFd::new(&link, PollFlags::IN)], SLICE)?;
-        match recvmsg(&link, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC) {
+        let received =
+            recvmsg(&link, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC);
+        match received.map(|message| message.bytes) {
             Err(Errno::AGAIN | Errno::INTR) => group.check()?,
-            received => break received.context(format_args!("get shared memory from {giver}"))?,
+            Ok(0) | Err(Errno::CONNRESET) => return Err(why_gone(group, giver)),
+            received => break received.map(drop).context("take shared memory")?,
         }
-    };
-    ensure!(received.bytes == 1, PeerLost, "{giver} left before it had shared its memory");
+    }
     let descriptors: Vec<OwnedFd> = match control.drain().next() {
         Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
         _ => Vec::new(),

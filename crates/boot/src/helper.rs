@@ -106,13 +106,6 @@ impl Helper {
 
 /// Starts a thread that none of the application's signals are delivered to.
 pub(crate) fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    // SAFETY: the sets are plain data that these calls fill; the mask is put back as it was.
-    unsafe {
-        let (mut all, mut previous) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
-        let started = std::thread::Builder::new().name(name.into()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &previous, std::ptr::null_mut());
-        started.map(drop).context("start a thread")
-    }
+    let started = allfold_host::without_signals(|| std::thread::Builder::new().name(name.into()).spawn(body));
+    started.map(drop).context("start a thread")
 }

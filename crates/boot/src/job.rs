@@ -7,14 +7,14 @@ use allfold_base::{Error, Result, Settings, ensure, error};
 use crate::card::{Card, digest};
 use crate::door::{Door, Hello};
 use crate::mesh::callees;
-use crate::topology::Member;
+use crate::topology::{Aliases, Member};
 use crate::{Group, Mesh, Patience, Topology, decode, encode};
 
 /// The most ranks in a communicator.
 const MAX_RANKS: usize = 1 << 24;
 
 /// Fails unless `rank` can be one of `size`.
-pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
+pub fn check_place(rank: usize, size: usize) -> Result<()> {
     ensure!(
         (1..=MAX_RANKS).contains(&size),
         InvalidArgument,
@@ -29,13 +29,20 @@ pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
 pub struct Applicant {
     door: Arc<Door>,
     purpose: u64,
+    aliases: Aliases,
 }
 
 impl Applicant {
     /// Opens a door to this node, or with `network` to all.
     pub fn new(settings: &Settings, network: bool) -> Result<Self> {
         let door = if network { Door::public(settings) } else { Door::local(Card::random()?) };
-        Ok(Self { door: Arc::new(door?), purpose: 0 })
+        Ok(Self { door: Arc::new(door?), purpose: 0, aliases: Aliases::default() })
+    }
+
+    /// Gives each rank of the job its [alias](Topology::alias).
+    #[must_use]
+    pub fn with_aliases(self, aliases: impl IntoIterator<Item = usize>) -> Self {
+        Self { aliases: Aliases(Some(aliases.into_iter().collect())), ..self }
     }
 
     /// What the other ranks need to know.
@@ -54,11 +61,18 @@ impl Applicant {
     ) -> Result<Job<'a>> {
         check_place(rank, size)?;
         let cards = callees(rank, size).map(card_of).collect::<Result<Vec<Card>>>()?;
-        let mesh = Mesh::connect(Hello { rank, size, purpose: self.purpose }, &self.door, &cards, patience)?;
+        let mesh = Mesh::connect(
+            Hello { rank, size, purpose: self.purpose },
+            &self.door,
+            &cards,
+            &self.aliases,
+            patience,
+        )?;
         let own = Member::this(self.card().clone(), mesh.working_address(), settings);
         let members = mesh.all_gather(encode(&own), patience)?;
         let members = members.iter().map(|bytes| decode(bytes)).collect::<Result<Vec<Member>>>()?;
-        let topology = Topology::new(rank, &members, settings).inspect_err(|cause| mesh.fail(cause))?;
+        let topology =
+            Topology::new(rank, &members, self.aliases, settings).inspect_err(|cause| mesh.fail(cause))?;
         let doors = if members.iter().all(|member| member.card.node == own.card.node) {
             Doors::Derived(members[0].card.clone())
         } else {
@@ -81,11 +95,11 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Gives each rank its [alias](Topology::alias).
+    /// From here on, messages use the ranks' own numbers.
     #[must_use]
-    pub fn with_aliases(mut self, aliases: Arc<[usize]>) -> Self {
-        self.mesh.rename(&aliases);
-        Arc::get_mut(&mut self.topology).expect("a new job has not shared it").aliases = Some(aliases);
+    pub fn without_aliases(mut self) -> Self {
+        self.mesh.drop_aliases();
+        Arc::get_mut(&mut self.topology).expect("a new job has not shared it").aliases = Aliases::default();
         self
     }
 }
@@ -105,7 +119,7 @@ impl Group for Job<'_> {
     }
 
     fn fail(&self, cause: &Error) {
-        self.mesh.give_up(cause.clone());
+        self.mesh.fail(cause);
     }
 }
 
@@ -152,14 +166,15 @@ impl Regroup {
             staying[rank] = false;
         }
         let survivors: Vec<usize> = (0..self.size).filter(|&rank| staying[rank]).collect();
-        self.among(&survivors, 0, settings, patience)
+        self.among(&survivors, |rank| rank, 0, settings, patience).map(Job::without_aliases)
     }
 
-    /// Forms a job of `members`, in that order. Jobs of the same members that may be forming at
-    /// once need different tags.
+    /// Forms a job of `members`, in that order, whose messages know each by its `alias`. Jobs of the
+    /// same members that may be forming at once need different tags.
     pub fn among<'a>(
         &self,
         members: &[usize],
+        alias: impl Fn(usize) -> usize,
         tag: u64,
         settings: &Settings,
         patience: &'a Patience<'a>,
@@ -175,6 +190,7 @@ impl Regroup {
             Doors::Derived(card) => Ok(card.derived(purpose, members[rank])),
             Doors::Kept(_, cards) => Ok(cards[members[rank]].clone()),
         };
-        Applicant { door, purpose }.join(rank, members.len(), card_of, settings, patience)
+        let aliases = Aliases(Some(members.iter().copied().map(alias).collect()));
+        Applicant { door, purpose, aliases }.join(rank, members.len(), card_of, settings, patience)
     }
 }

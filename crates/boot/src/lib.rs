@@ -29,7 +29,7 @@ pub use descriptor::{at_exit, run_exit_handlers};
 pub use group::{Group, agree, decode, encode};
 pub use handout::share_descriptors;
 pub use helper::{Watch, watch};
-pub use job::{Applicant, Job, Regroup};
+pub use job::{Applicant, Job, Regroup, check_place};
 pub use launcher::{Launcher, local_job_variable, pmix_version};
 pub use mesh::Mesh;
 pub use patience::{Patience, WARNING_INTERVAL, name_ranks};

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use allfold_base::{Context, Error, ErrorKind, Result, ensure, error};
+use allfold_base::{Context, Error, ErrorKind, Result, ensure, error, reword};
 use serde::{Deserialize, Serialize};
 
 use crate::card::Card;
@@ -18,6 +18,7 @@ use crate::door::{Door, Hello};
 use crate::group::blame;
 use crate::link::Link;
 use crate::patience::{SLICE, doze};
+use crate::topology::Aliases;
 use crate::{Patience, name_ranks};
 
 /// How long a rank whose start-up has failed still answers its door.
@@ -36,8 +37,6 @@ enum Message {
 
 struct Neighbour {
     rank: usize,
-    /// Its number in messages.
-    alias: usize,
     /// Whether we called it, and so send to it in an all-gather.
     called: bool,
     link: Link,
@@ -49,6 +48,7 @@ struct Neighbour {
 #[derive(Default)]
 struct State {
     neighbours: Vec<Neighbour>,
+    aliases: Aliases,
     /// The first cause. It has been passed on to every neighbour.
     failure: Option<Error>,
 }
@@ -56,7 +56,6 @@ struct State {
 /// One rank's control connections.
 pub struct Mesh {
     rank: usize,
-    alias: usize,
     size: usize,
     state: Mutex<State>,
 }
@@ -76,16 +75,18 @@ impl Mesh {
         hello: Hello,
         door: &Door,
         cards: &[Card],
+        aliases: &Aliases,
         patience: &Patience<'_>,
     ) -> Result<Self> {
-        let mesh = Self { rank: hello.rank, alias: hello.rank, size: hello.size, state: Mutex::default() };
+        let state = Mutex::new(State { aliases: aliases.clone(), ..State::default() });
+        let mesh = Self { rank: hello.rank, size: hello.size, state };
         let passing_on = |outcome: Result<()>| outcome.unwrap_or_else(|cause| mesh.give_up(cause));
         std::thread::scope(|scope| {
             let answering = || {
                 let mut awaited =
                     distances(hello.size).map(|back| (hello.rank + hello.size - back) % hello.size).collect();
                 passing_on(mesh.answer(hello, door, &mut awaited, &|late| {
-                    mesh.check().and_then(|()| patience.check(|| late))
+                    mesh.check().and_then(|()| patience.check_unconnected(|| late))
                 }));
                 // Callers that are a little later get the cause, and do not blame a closed door.
                 let failed = Instant::now();
@@ -101,17 +102,15 @@ impl Mesh {
                     .context("start a thread"),
             );
             passing_on(callees(hello.rank, hello.size).zip(cards).try_for_each(|(rank, card)| {
-                let whom = name_ranks([rank]);
-                let keep_waiting = || mesh.check().and_then(|()| patience.check(|| whom.clone()));
-                let link = dial(card, hello, &whom, &keep_waiting);
-                mesh.add(
-                    rank,
-                    true,
-                    link.map_err(|cause| {
-                        if cause.kind() == ErrorKind::PeerLost { cause.with_rank(rank) } else { cause }
-                    })?,
-                );
-                Ok(())
+                let whom = name_ranks([aliases.of(rank)]);
+                let keep_waiting = || mesh.check().and_then(|()| patience.check_unconnected(|| whom.clone()));
+                match dial(card, hello, &whom, &keep_waiting) {
+                    Err(cause) if cause.kind() == ErrorKind::PeerLost && cause.rank().is_none() => {
+                        Err(reword(&cause, format!("rank {} {cause}", aliases.of(hello.rank)))
+                            .with_rank(aliases.of(rank)))
+                    }
+                    link => link.map(|link| mesh.add(rank, true, link)),
+                }
             }));
         });
         mesh.check().map(|()| mesh)
@@ -126,7 +125,8 @@ impl Mesh {
         keep_waiting: &dyn Fn(String) -> Result<()>,
     ) -> Result<()> {
         while !awaited.is_empty() {
-            keep_waiting(name_ranks(awaited.iter().copied()))?;
+            let aliases = self.state().aliases.clone();
+            keep_waiting(name_ranks(awaited.iter().map(|&rank| aliases.of(rank))))?;
             for (Hello { rank, size, .. }, link) in door.admit(own.purpose)? {
                 let (own_rank, own_size) = (own.rank, own.size);
                 ensure!(
@@ -149,7 +149,6 @@ impl Mesh {
         }
         state.neighbours.push(Neighbour {
             rank,
-            alias: rank,
             called,
             link,
             host: None,
@@ -158,9 +157,8 @@ impl Mesh {
         });
     }
 
-    pub(crate) fn rename(&mut self, aliases: &[usize]) {
-        self.alias = aliases[self.rank];
-        self.state().neighbours.iter_mut().for_each(|neighbour| neighbour.alias = aliases[neighbour.rank]);
+    pub(crate) fn drop_aliases(&self) {
+        self.state().aliases = Aliases::default();
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -182,9 +180,10 @@ impl Mesh {
     }
 
     /// As [`fail`](Self::fail), for a cause that may be this rank's own lack of something.
-    pub(crate) fn give_up(&self, cause: Error) {
+    fn give_up(&self, cause: Error) {
         let is_own = matches!(cause.kind(), ErrorKind::System | ErrorKind::OutOfMemory);
-        self.fail(&if is_own { blame(cause, self.alias, &allfold_host::hostname()) } else { cause });
+        let alias = self.state().aliases.of(self.rank);
+        self.fail(&if is_own { blame(cause, alias, &allfold_host::hostname()) } else { cause });
     }
 
     /// Tells the neighbours that the connections will close with nothing wrong.
@@ -254,8 +253,8 @@ impl State {
             }
             heard?;
             let gone = self.neighbours[source].left && self.neighbours[source].blocks.is_empty();
-            ensure!(!gone, PeerLost, "rank {from} left during start-up");
-            patience.check(|| name_ranks([from]))?;
+            ensure!(!gone, PeerLost, "rank {} left during start-up", self.aliases.of(from));
+            patience.check(|| name_ranks([self.aliases.of(from)]))?;
             doze(
                 &mut self.neighbours.iter().filter_map(|other| other.link.interest()).collect::<Vec<_>>(),
                 SLICE,
@@ -276,9 +275,8 @@ impl State {
             }
             if let Some(fate) = neighbour.link.fate().filter(|_| !neighbour.left && seen.is_none()) {
                 let host = neighbour.host.as_ref().map_or(String::new(), |host| format!(" on {host}"));
-                seen = Some(
-                    error!(PeerLost, "rank {}{host} {fate}", neighbour.alias).with_rank(neighbour.alias),
-                );
+                let alias = self.aliases.of(neighbour.rank);
+                seen = Some(error!(PeerLost, "rank {alias}{host} {fate}").with_rank(alias));
             }
         }
         // A neighbour that said why before it went is not itself the cause.

@@ -17,9 +17,12 @@ pub struct Patience<'a> {
     started: Instant,
     limit: Duration,
     cancel: Option<&'a AtomicBool>,
-    hopeless: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
+    hopeless: Option<Doubt<'a>>,
+    gone: Option<Doubt<'a>>,
     warnings: AtomicU64,
 }
+
+type Doubt<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 impl<'a> Patience<'a> {
     /// Starts the clock. Setting `cancel` ends the start-up from another thread.
@@ -29,6 +32,7 @@ impl<'a> Patience<'a> {
             limit: settings.startup_timeout(),
             cancel,
             hopeless: None,
+            gone: None,
             warnings: AtomicU64::new(0),
         }
     }
@@ -40,8 +44,20 @@ impl<'a> Patience<'a> {
 
     /// Gives up as soon as `hopeless` fails.
     #[must_use]
-    pub fn unless(self, hopeless: &'a (dyn Fn() -> Result<()> + Sync)) -> Self {
+    pub fn unless(self, hopeless: Doubt<'a>) -> Self {
         Self { hopeless: Some(hopeless), ..self }
+    }
+
+    /// Gives up if `gone` fails while the ranks connect. Later, one that has gone may merely have
+    /// finished first, and its connections tell which.
+    #[must_use]
+    pub fn unless_gone(self, gone: Doubt<'a>) -> Self {
+        Self { gone: Some(gone), ..self }
+    }
+
+    /// As [`check`](Self::check), for a rank that is not yet connected.
+    pub(crate) fn check_unconnected(&self, awaited: impl FnOnce() -> String) -> Result<()> {
+        self.gone.map_or(Ok(()), |gone| gone()).and_then(|()| self.check(awaited))
     }
 
     /// Fails if it is time to give up on `awaited`, and otherwise warns once a minute.

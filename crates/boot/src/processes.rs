@@ -61,7 +61,8 @@ impl Process {
         self.mourners.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn has_ended(&self) -> bool {
+    /// Whether the process has ended.
+    pub fn has_ended(&self) -> bool {
         poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 }

@@ -1,10 +1,11 @@
 //! Where the ranks of a communicator are.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use allfold_base::{ReduceOrder, Result, Settings, TransportChoice, ensure};
+use allfold_base::{Error, ErrorKind, ReduceOrder, Result, Settings, TransportChoice, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::card::{Card, this_kernel};
@@ -42,6 +43,16 @@ impl Member {
     }
 }
 
+/// By rank, the numbers that messages use, if those are not the ranks' own.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Aliases(pub Option<Arc<[usize]>>);
+
+impl Aliases {
+    pub(crate) fn of(&self, rank: usize) -> usize {
+        self.0.as_ref().map_or(rank, |aliases| aliases[rank])
+    }
+}
+
 /// The ranks of a communicator, grouped into nodes that share memory.
 #[derive(Debug)]
 pub struct Topology {
@@ -55,12 +66,16 @@ pub struct Topology {
     processes: Vec<u32>,
     crowded: bool,
     interface: Option<String>,
-    /// By rank, if messages do not use the ranks' own numbers.
-    pub(crate) aliases: Option<Arc<[usize]>>,
+    pub(crate) aliases: Aliases,
 }
 
 impl Topology {
-    pub(crate) fn new(rank: usize, members: &[Member], settings: &Settings) -> Result<Self> {
+    pub(crate) fn new(
+        rank: usize,
+        members: &[Member],
+        aliases: Aliases,
+        settings: &Settings,
+    ) -> Result<Self> {
         let (first, own) = (&members[0], &members[rank]);
         let (mut numbers, mut hosts, mut nodes) = (HashMap::new(), Vec::new(), Vec::new());
         for (other, member) in members.iter().enumerate() {
@@ -98,7 +113,7 @@ impl Topology {
             processes,
             crowded: rivals().count() > cpus.len(),
             interface,
-            aliases: None,
+            aliases,
         })
     }
 
@@ -137,12 +152,17 @@ impl Topology {
     /// The number by which messages and errors know `rank`. In a communicator that allfold has made
     /// for its own use, that is the rank's number in the caller's.
     pub fn alias(&self, rank: usize) -> usize {
-        self.aliases.as_ref().map_or(rank, |aliases| aliases[rank])
+        self.aliases.of(rank)
     }
 
     /// "rank 3 on node7".
     pub fn describe(&self, rank: usize) -> String {
         format!("rank {} on {}", self.alias(rank), self.host_of(rank))
+    }
+
+    /// An error whose cause is `rank`, and that reads "rank 3 on node7 `deed`".
+    pub fn accuse(&self, rank: usize, kind: ErrorKind, deed: impl Display) -> Error {
+        Error::new(kind, format!("{} {deed}", self.describe(rank))).with_rank(self.alias(rank))
     }
 
     /// The ranks of this node, in order.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use allfold_base::{Error, Result, Settings, ensure, error};
+use allfold_base::{Error, Result, Settings, ensure, error, reword};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +69,7 @@ impl<'a> Job<'a> {
         let applicant = Applicant::new(settings, true);
         let hello = Hello { rank, size, purpose: 0 };
         let mut link = dial(&id.0, hello, MAKER, &|| patience.check(|| MAKER.into())).map_err(|cause| {
-            Error::new(cause.kind(), format!("{cause} (an id serves one communicator, while its maker runs)"))
+            reword(&cause, format!("{cause} (an id serves one communicator, while its maker runs)"))
         })?;
         link.send(&applicant.as_ref().map(Applicant::card));
         let applicant = applicant?;
@@ -201,8 +201,7 @@ impl Maker {
 
     fn read_cards(&mut self) -> Result<()> {
         for (&rank, guest) in &mut self.guests {
-            let blame =
-                |cause: Error| Error::new(cause.kind(), format!("rank {rank}: {cause}")).with_rank(rank);
+            let blame = |cause: Error| reword(&cause, format!("rank {rank}: {cause}")).with_rank(rank);
             while let Some(card) = guest.link.receive::<Result<Card>>() {
                 guest.card = Some(card.map_err(blame)?);
             }

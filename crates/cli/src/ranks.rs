@@ -38,16 +38,8 @@ impl Options {
     /// How many GPUs the ranks may use, for a process that may yet start them.
     pub(crate) fn gpu_count(&self) -> Result<usize> {
         self.choose_device();
-        // The driver's threads inherit the mask, and so leave signals to the launcher.
-        // SAFETY: the sets are plain data that these calls fill.
-        unsafe {
-            let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
-            let count = allfold_linalg::Equipment::gpu_count();
-            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-            count
-        }
+        // The driver's threads must leave signals to the launcher.
+        allfold_host::without_signals(allfold_linalg::Equipment::gpu_count)
     }
 }
 

@@ -39,7 +39,7 @@ pub(crate) fn main(Arguments { ranks, no_bind, keep_going, command }: Arguments)
     };
     let outcome = launch.run()?;
     if let Outcome::Failed(..) = outcome {
-        eprintln!("allfold: {outcome}");
+        crate::output::remark(&outcome);
     }
     Ok(ExitCode::from(outcome.code()))
 }

@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use allfold_base::ErrorKind::Aborted;
 use allfold_base::{Context, ReduceOrder, Result, Settings, ensure, error};
-use allfold_boot::{Applicant, Card, Job, Launcher, Patience, Regroup, UniqueId, agree};
+use allfold_boot::{Applicant, Card, Job, Launcher, Patience, Regroup, UniqueId, agree, check_place};
 use allfold_engine::Engine;
 
 use crate::plan::{Link, Site};
@@ -56,7 +57,7 @@ impl Communicator {
         size: usize,
         all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        ensure!(rank < size, InvalidArgument, "there is no rank {rank} in a communicator of {size}");
+        check_place(rank, size)?;
         let ready =
             Settings::from_env().and_then(|settings| Ok((Applicant::new(&settings, true)?, settings)));
         // A rank that is not ready still takes part, so that the others are not left waiting.
@@ -115,9 +116,10 @@ impl Communicator {
         let patience = Patience::in_mid_job(&settings).unless(&failure);
         let form = |applicant: Applicant| {
             let card_of = |other: usize| Ok(members[other].2.clone());
-            let job = applicant.join(rank, members.len(), card_of, &settings, &patience)?;
             let aliases = members.iter().map(|member| self.engine.topology().alias(member.1));
-            Self::new(if inner { job.with_aliases(aliases.collect()) } else { job }, &settings)
+            let job =
+                applicant.with_aliases(aliases).join(rank, members.len(), card_of, &settings, &patience)?;
+            Self::new(if inner { job } else { job.without_aliases() }, &settings)
         };
         let formed = applicant?.map(form).transpose();
         // Members give up for different reasons. This gives all the first.
@@ -125,16 +127,25 @@ impl Communicator {
     }
 
     /// Forms a communicator of all ranks but `excluded`, in the same order. It needs nothing from
-    /// those, and works after a failure. The others all call it with the same list.
+    /// those, and works after a failure. The others all call it with the same list. If one of
+    /// them has gone too, that is an error, which has its number in this communicator.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         let settings = Settings::from_env()?;
-        Self::new(self.regroup.without(excluded, &settings, &Patience::new(&settings, None))?, &settings)
+        // The doors of this node's ranks open only when those come, so a closed one shows nothing.
+        let neighbours = || self.engine.topology().local_ranks().iter().copied();
+        let absence =
+            || self.engine.health().check_present(neighbours().filter(|rank| !excluded.contains(rank)));
+        let patience = Patience::new(&settings, None).unless_gone(&absence);
+        Self::new(self.regroup.without(excluded, &settings, &patience)?, &settings)
     }
 
     /// Makes the current and later calls of every rank fail, and returns at once.
     pub fn abort(&self) {
-        let who = self.engine.topology().describe(self.rank);
-        self.engine.health().fail(&error!(Aborted, "{who} aborted the communicator").with_rank(self.rank));
+        self.engine.health().fail(&self.engine.topology().accuse(
+            self.rank,
+            Aborted,
+            "aborted the communicator",
+        ));
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use allfold_base::{Error, Result, Settings, error};
+use allfold_base::{Error, Result, Settings};
 use allfold_boot::{Group, Job, Patience, Topology, UniqueId};
 use allfold_engine::{Engine, Schedule};
 pub use allfold_engine::{Health, Request};
@@ -86,18 +86,10 @@ pub fn split(communicator: &Communicator, colour: Option<u32>) -> Result<Option<
 /// members need different tags.
 pub fn among(communicator: &Communicator, members: &[usize], tag: u64) -> Result<Communicator> {
     let (settings, health) = (Settings::from_env()?, health(communicator));
-    let hopeless = || match members.iter().find(|&&rank| health.has_departed(rank)) {
-        Some(&rank) => {
-            Err(error!(PeerLost, "{} has left", topology(communicator).describe(rank)).with_rank(rank))
-        }
-        None => health.check(),
-    };
-    let patience = Patience::in_mid_job(&settings).unless(&hopeless);
-    let aliases = members.iter().map(|&rank| topology(communicator).alias(rank)).collect();
-    Communicator::new(
-        communicator.regroup.among(members, tag, &settings, &patience)?.with_aliases(aliases),
-        &settings,
-    )
+    let (failure, absence) = (|| health.check(), || health.check_present(members.iter().copied()));
+    let patience = Patience::in_mid_job(&settings).unless(&failure).unless_gone(&absence);
+    let alias = |rank| topology(communicator).alias(rank);
+    Communicator::new(communicator.regroup.among(members, alias, tag, &settings, &patience)?, &settings)
 }
 
 /// Its ranks, for agreeing on small things and for sharing descriptors. Using it is a collective call.

@@ -4,19 +4,9 @@ use std::sync::Barrier;
 
 use allfold_base::{Error, ErrorKind, ReduceOp, Result};
 use allfold_coll::{Communicator, UniqueId, with_threads};
-use allfold_testkit::{have_ucx, jobs, stdout_of};
+use allfold_testkit::jobs::on_each_transport;
 
 const SUM: ReduceOp = ReduceOp::Sum;
-
-/// Runs `body` in a process of its own for each transport.
-fn on_each_transport(variables: &[(&str, &str)], body: impl Fn()) {
-    if jobs::role().is_some() {
-        return body();
-    }
-    for transport in ["auto"].into_iter().chain(have_ucx().then_some("ucx")) {
-        stdout_of(jobs::copy("ranks").env("ALLFOLD_TRANSPORT", transport).envs(variables.iter().copied()));
-    }
-}
 
 /// Every rank's error. None leaves before all have theirs.
 fn errors(ranks: usize, body: impl Fn(&Communicator) -> Result<()> + Sync) -> Vec<Error> {
@@ -63,7 +53,7 @@ fn a_disagreement_names_the_call_the_field_and_both_values() {
             ["root", "has 2", "rank 2 has 1"],
         ),
     ];
-    on_each_transport(&[], || {
+    on_each_transport(&[], |_| {
         for (most, odd, [field, theirs, its]) in cases {
             let errors = errors(5, |comm| {
                 comm.barrier()?;
@@ -86,7 +76,7 @@ fn a_disagreement_names_the_call_the_field_and_both_values() {
 
 #[test]
 fn a_rank_that_leaves_is_named() {
-    on_each_transport(&[], || {
+    on_each_transport(&[], |_| {
         let stayers = Barrier::new(3);
         let results = with_threads(4, |comm| {
             (comm.rank() != 3).then(|| (comm.barrier().unwrap_err(), stayers.wait()).0)
@@ -98,7 +88,7 @@ fn a_rank_that_leaves_is_named() {
 
 #[test]
 fn a_rank_that_skips_a_call_or_never_starts_is_named_at_the_timeout() {
-    on_each_transport(&[("ALLFOLD_TIMEOUT", "3")], || {
+    on_each_transport(&[("ALLFOLD_TIMEOUT", "3")], |_| {
         // Rank 0 waits for rank 1, which is not to blame.
         let errors = errors(3, |comm| match comm.rank() {
             2 => (0..6000).try_for_each(|_| {
@@ -115,8 +105,10 @@ fn a_rank_that_skips_a_call_or_never_starts_is_named_at_the_timeout() {
 
 #[test]
 fn an_abort_from_another_thread_ends_every_wait_and_the_rest_can_shrink() {
-    on_each_transport(&[], || {
+    on_each_transport(&[], |_| {
+        let formed = Barrier::new(4);
         with_threads(4, |comm| {
+            formed.wait();
             let error = std::thread::scope(|scope| {
                 (comm.rank() == 1).then(|| scope.spawn(|| comm.abort()));
                 comm.recv(&mut vec![0u8; 1 << 20], (comm.rank() + 1) % 4).unwrap_err()
@@ -130,6 +122,21 @@ fn an_abort_from_another_thread_ends_every_wait_and_the_rest_can_shrink() {
         })
         .unwrap();
     });
+}
+
+#[test]
+fn a_second_loss_is_named_by_its_old_number_and_the_rest_shrink_again() {
+    let two_have_gone = Barrier::new(5);
+    with_threads(5, |comm| {
+        let comm = Some(comm).filter(|comm| ![0, 3].contains(&comm.rank()));
+        two_have_gone.wait();
+        let Some(comm) = comm else { return };
+        let error = comm.shrink(&[0]).unwrap_err();
+        assert_eq!(error.rank(), Some(3));
+        assert_all(&[error], ErrorKind::PeerLost, &["rank 3 on "]);
+        assert_eq!(comm.shrink(&[0, 3]).unwrap().size(), 3);
+    })
+    .unwrap();
 }
 
 #[test]

@@ -46,7 +46,13 @@ pub struct Request {
 impl Engine {
     /// Sets up the transports and the watch on the other ranks. Every rank of `job` calls this.
     pub fn new(job: Job<'_>, settings: &Settings) -> Result<(Arc<Self>, Regroup)> {
-        let (topology, node) = (job.topology.clone(), Arc::new(Node::join(&job)?));
+        let node = Arc::new(Node::join(&job)?);
+        // Others may have finished, and must not wait for this rank when they regroup.
+        Self::on_node(job, node.clone(), settings).inspect_err(|_| node.own().depart())
+    }
+
+    fn on_node(job: Job<'_>, node: Arc<Node>, settings: &Settings) -> Result<(Arc<Self>, Regroup)> {
+        let topology = job.topology.clone();
         let health = Health::new(node.clone(), topology.clone());
         let trace = settings.trace.as_ref().map(|path| Trace::new(path, &topology)).transpose();
         agree(&job, health.as_ref().and(trace.as_ref()).map(drop).map_err(Clone::clone))?;

@@ -3,9 +3,10 @@
 //! On a node the cause is in shared memory, and an alarm wakes each process's helper thread.
 //! Between nodes it floods the control mesh.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
-use allfold_base::{Error, Result, error};
+use allfold_base::{Error, ErrorKind, Result};
 use allfold_boot::{Mesh, Process, Topology, Watch, watch};
 use allfold_fabric::{Net, Node};
 
@@ -27,7 +28,8 @@ pub struct Health {
 /// Keeps the node's other processes watched.
 struct Obituary {
     _mourner: Arc<dyn Fn(u32) + Send + Sync>,
-    processes: Vec<Option<Arc<Process>>>,
+    /// By process id. `None` if the kernel cannot watch it.
+    processes: BTreeMap<u32, Option<Arc<Process>>>,
 }
 
 impl Health {
@@ -46,7 +48,7 @@ impl Health {
         let mourner: Arc<dyn Fn(u32) + Send + Sync> =
             Arc::new(move |process| weak.upgrade().iter().for_each(|health| health.mourn(process)));
         let others = health.topology.local_processes().iter().filter(|&&id| id != std::process::id());
-        let processes = others.map(|&id| Process::watch(id, &mourner)).collect::<Result<_>>()?;
+        let processes = others.map(|&id| Ok((id, Process::watch(id, &mourner)?))).collect::<Result<_>>()?;
         let _ = health.obituary.set(Obituary { _mourner: mourner, processes });
         let weak = Arc::downgrade(&health);
         let alarm =
@@ -59,7 +61,7 @@ impl Health {
     /// reports every rank's death directly.
     pub(crate) fn adopt(self: &Arc<Self>, mesh: Mesh, net: Option<&Arc<Net>>) -> Result<()> {
         self.net.get_or_init(|| net.map_or(Weak::new(), Arc::downgrade));
-        let watched = self.obituary.get().is_some_and(|of| of.processes.iter().all(Option::is_some));
+        let watched = self.obituary.get().is_some_and(|of| of.processes.values().all(Option::is_some));
         if watched && self.topology.node_count() == 1 {
             mesh.say_goodbye();
             return Ok(());
@@ -86,10 +88,7 @@ impl Health {
         let dead =
             ranks.find(|(local, (id, _))| **id == process && !self.node.presence(*local).has_departed());
         if let Some((_, (_, &rank))) = dead {
-            self.fail(
-                &error!(PeerLost, "{} died", self.topology.describe(rank))
-                    .with_rank(self.topology.alias(rank)),
-            );
+            self.fail(&self.topology.accuse(rank, ErrorKind::PeerLost, "died"));
         }
     }
 
@@ -135,6 +134,20 @@ impl Health {
             Some(local) => self.node.presence(local).has_departed(),
             None => self.net.get().and_then(Weak::upgrade).is_some_and(|net| net.has_departed(rank)),
         }
+    }
+
+    /// Fails if one of `ranks` is known to have died or left, whatever the first cause was.
+    pub fn check_present(&self, mut ranks: impl Iterator<Item = usize>) -> Result<()> {
+        let has_died = |rank| {
+            let id = self.topology.local_processes()[self.topology.local_index(rank)?];
+            self.obituary.get()?.processes.get(&id)?.as_ref()?.has_ended().then_some("died")
+        };
+        ranks.try_for_each(|rank| {
+            match self.has_departed(rank).then_some("has left").or_else(|| has_died(rank)) {
+                Some(deed) => Err(self.topology.accuse(rank, ErrorKind::PeerLost, deed)),
+                None => Ok(()),
+            }
+        })
     }
 
     /// Says that this rank's going is no failure.

@@ -47,13 +47,13 @@ operations! {
 impl Operation {
     /// Whether this is between two ranks, and so has no call number.
     #[inline]
-    pub fn is_pairwise(self) -> bool {
+    pub(crate) fn is_pairwise(self) -> bool {
         matches!(self, Self::Send | Self::Receive)
     }
 
     /// Whether only a message's two ends know its count, so that each message carries its own.
     #[inline]
-    pub fn counts_each_message(self) -> bool {
+    pub(crate) fn counts_each_message(self) -> bool {
         matches!(self, Self::AllToAllV | Self::GatherV | Self::ScatterV)
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allfold_base::{Error, Result, error};
+use allfold_base::{Error, ErrorKind, Result, error};
 use allfold_boot::{WARNING_INTERVAL, name_ranks};
 use allfold_fabric::{HISTORY, Label, Node};
 
@@ -108,9 +108,8 @@ impl Inquiry {
         let (topology, own) = (engine.topology(), engine.topology().rank());
         let known_as = topology.alias(own);
         if let Some(&rank) = awaited.iter().find(|rank| self.gone.contains(rank)) {
-            let who = topology.describe(rank);
-            return Err(error!(PeerLost, "{who} left while rank {known_as} awaited it in {call}")
-                .with_rank(topology.alias(rank)));
+            let deed = format_args!("left while rank {known_as} awaited it in {call}");
+            return Err(topology.accuse(rank, ErrorKind::PeerLost, deed));
         }
         self.gone = awaited.iter().copied().filter(|&rank| engine.health().has_departed(rank)).collect();
 

@@ -3,12 +3,16 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
 
-use allfold_base::{Context, Result};
+use allfold_base::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, Mode, fchmod, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
 
 /// Zeroed memory that costs only what is touched, and that other users cannot open.
 pub fn anonymous_file(name: &str, len: usize) -> Result<OwnedFd> {
+    // The kernel would answer with a fatal signal.
+    let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+    ensure!(len as u64 <= limit, OutOfMemory, "`ulimit -f` allows {limit} bytes of shared memory, not {len}");
     let file = memfd_create(name, MemfdFlags::CLOEXEC).context("create shared memory")?;
     fchmod(&file, Mode::RUSR | Mode::WUSR).context("protect shared memory")?;
     ftruncate(&file, len as u64).context(format_args!("make {len} bytes of shared memory"))?;

@@ -4,13 +4,13 @@
 
 mod launch;
 mod memory;
+mod signals;
 mod topology;
 
 pub use launch::{Launch, Outcome};
 pub use memory::{Resident, resident_memory, usable_memory};
-pub use topology::{
-    Core, allowed_cpus, bind_thread, cores, hostname, last_level_cache, machine_cores, processor,
-};
+pub use signals::without_signals;
+pub use topology::{Core, allowed_cpus, bind_thread, cores, hostname, machine_cores, processor};
 
 /// The trimmed text of a file of `/proc` or `/sys`, if it is there.
 fn read_text(path: impl AsRef<std::path::Path>) -> Option<String> {

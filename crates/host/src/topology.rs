@@ -1,4 +1,4 @@
-//! CPUs, cores and caches, as far as this thread may use them.
+//! CPUs and cores, as far as this thread may use them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -86,14 +86,6 @@ pub fn machine_cores() -> usize {
 fn numa_node(cpu_folder: &Path) -> Option<usize> {
     let mut names = cpu_folder.read_dir().ok()?.flatten().map(|entry| entry.file_name());
     names.find_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok())
-}
-
-/// Bytes in the largest cache of this thread's first CPU.
-pub fn last_level_cache() -> Option<usize> {
-    let folder = cpu_folder(allowed_cpus()[0]);
-    let kib =
-        |index| read_text(folder.join(format!("cache/index{index}/size")))?.strip_suffix('K')?.parse().ok();
-    (0..5).filter_map(kib).max().map(|kib: usize| kib << 10)
 }
 
 /// Deals `cores` to `ranks` in equal runs, or returns `None` if there are too few to go round.

@@ -28,9 +28,11 @@ impl HeapSize {
                 error!(InvalidArgument, "{variable} is {text:?}, but must be a size such as 512M or 1.5G")
             })
         });
-        let address_space = getrlimit(Resource::As).current.unwrap_or(u64::MAX);
-        let share =
-            allfold_host::usable_memory().min(address_space / 4) as usize / raw::topology(world).local_size();
+        let [address_space, file] =
+            [Resource::As, Resource::Fsize].map(|resource| getrlimit(resource).current.unwrap_or(u64::MAX));
+        // Aligning the parts can double them.
+        let room = allfold_host::usable_memory().min(address_space / 4).min(file / 2);
+        let share = room as usize / raw::topology(world).local_size();
         let wishes = agree(&raw::group(world), asked.transpose().map(|asked| (asked, share)))?;
         let largest_asked = wishes.iter().filter_map(|wish| wish.0).max();
         let least_share = || wishes.iter().map(|wish| wish.1).min().unwrap_or(0) >> 20 << 20;

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
-use allfold_base::{Error, ErrorKind, Result, ensure, error};
+use allfold_base::{Error, ErrorKind, Result, ensure, error, reword};
 use allfold_coll::{Communicator, raw};
 use allfold_engine::{Access, Atomic, Engine, Target, Until, Window, copy_whole};
 
@@ -56,9 +56,11 @@ impl<'c> Space<'c> {
     pub fn new(world: &'c Communicator, HeapSize { bytes, variable }: HeapSize) -> Result<Self> {
         let engine = raw::engine(world);
         let window = engine.window(&raw::group(world), bytes).map_err(|cause| match cause.kind() {
-            ErrorKind::OutOfMemory | ErrorKind::System => error!(
-                OutOfMemory,
-                "a symmetric heap of {bytes} bytes a PE cannot be had: set {variable} to less ({cause})"
+            ErrorKind::OutOfMemory => reword(
+                &cause,
+                format!(
+                    "a symmetric heap of {bytes} bytes a PE cannot be had: set {variable} to less ({cause})"
+                ),
             ),
             _ => cause,
         })?;

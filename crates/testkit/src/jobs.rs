@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{have, have_ucx, skip, tools, workspace};
+use crate::{have, have_ucx, skip, stdout_of, tools, workspace};
 
 const ROLE: &str = "ALLFOLD_TEST_ROLE";
 
@@ -82,6 +82,21 @@ pub fn again(mut launcher: Command, role: &str) -> Command {
     launcher.arg(std::env::current_exe().expect("the test has a path"));
     launcher.args(["--exact", &test, "--nocapture", "--include-ignored", "--quiet"]).env(ROLE, role);
     launcher
+}
+
+/// Runs the current test's `body` in a process of its own for each transport, with `variables` set.
+/// It is told whether it runs over UCX.
+pub fn on_each_transport(variables: &[(&str, &str)], body: impl FnOnce(bool)) {
+    if let Some(transport) = role() {
+        return body(transport == "ucx");
+    }
+    std::thread::scope(|scope| {
+        for transport in ["auto"].into_iter().chain(have_ucx().then_some("ucx")) {
+            let mut copy = copy(transport);
+            copy.env("ALLFOLD_TRANSPORT", transport).envs(variables.iter().copied());
+            scope.spawn(move || print!("{}", stdout_of(&mut copy)));
+        }
+    });
 }
 
 /// A command that runs the current test again, with `role`.

@@ -16,7 +16,7 @@ pub fn skip(why: &str) {
 }
 
 /// Records that the running test needs a GPU: the one skip that `--require-all` allows.
-pub fn skip_without_gpu(why: &str) {
+fn skip_without_gpu(why: &str) {
     record("gpu", why);
 }
 

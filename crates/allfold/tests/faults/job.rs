@@ -25,7 +25,11 @@ impl Job {
         let (id, size) = (hex::encode(UniqueId::new().unwrap().to_bytes()), launchers.len());
         let start = |(rank, launcher)| {
             let mut command = jobs::again(launcher, &format!("rank {rank} {size} {workload} {seed} {id}"));
-            command.envs([("ALLFOLD_DEVICE", "cpu"), ("OMP_NUM_THREADS", "1")]);
+            command.envs([
+                ("ALLFOLD_DEVICE", "cpu"),
+                ("OMP_NUM_THREADS", "1"),
+                ("SHMEM_SYMMETRIC_SIZE", "8M"),
+            ]);
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
             let (lines, (sender, receiver)) =
                 (BufReader::new(child.stdout.take().unwrap()).lines(), channel());

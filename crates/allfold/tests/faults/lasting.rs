@@ -3,22 +3,9 @@
 use std::time::{Duration, Instant};
 
 use allfold::{Communicator, ErrorKind, Heap, UniqueId, with_threads};
-use allfold_testkit::{have_ucx, jobs, stdout_of};
+use allfold_testkit::jobs::{self, on_each_transport};
 
 use crate::workload::{Random, collective, messages};
-
-/// `body` is told whether it runs over UCX.
-fn on_each_transport(body: impl Fn(bool)) {
-    match jobs::role() {
-        Some(transport) => body(transport == "ucx"),
-        None => std::thread::scope(|scope| {
-            for transport in ["auto"].into_iter().chain(have_ucx().then_some("ucx")) {
-                let mut copy = jobs::copy(transport);
-                scope.spawn(move || print!("{}", stdout_of(copy.env("ALLFOLD_TRANSPORT", transport))));
-            }
-        }),
-    }
-}
 
 fn count(folder: &str) -> usize {
     std::fs::read_dir(folder).unwrap().count()
@@ -26,7 +13,7 @@ fn count(folder: &str) -> usize {
 
 #[test]
 fn creating_and_destroying_leaks_nothing() {
-    on_each_transport(|over_ucx| {
+    on_each_transport(&[], |over_ucx| {
         let cycle = |number: usize| {
             let used = with_threads(2, |comm| match number % 10 {
                 0 => Heap::new(&comm)?.allocate::<u8>(100).and(comm.barrier()),
@@ -59,7 +46,7 @@ fn creating_and_destroying_leaks_nothing() {
 #[test]
 fn random_calls_on_overlapping_communicators_stay_right() {
     let seconds = std::env::var("ALLFOLD_TEST_SOAK").map_or(0, |text| text.parse().unwrap());
-    on_each_transport(|_| {
+    on_each_transport(&[], |_| {
         let start = Instant::now();
         let calls = with_threads(4, |world| {
             let rank = world.rank() as u32;
@@ -95,7 +82,7 @@ fn limit(resource: libc::__rlimit_resource_t, value: u64) {
 #[test]
 fn every_rank_learns_that_one_has_run_out() {
     let Some(role) = jobs::role() else {
-        for scarce in (0..12).map(|spare| spare.to_string()).chain(["memory".into()]) {
+        for scarce in (0..12).map(|spare| spare.to_string()).chain(["memory".into(), "heap".into()]) {
             let id = hex::encode(UniqueId::new().unwrap().to_bytes());
             let rank = |rank| {
                 jobs::copy(&format!("{rank} {scarce} {id}"))
@@ -115,9 +102,9 @@ fn every_rank_learns_that_one_has_run_out() {
     let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
     let world = Communicator::join(&id, rank.parse().unwrap(), 3).unwrap();
     // An odd number of spare descriptors starves rank 1, and an even one rank 0, which makes the shared memory.
-    let victim = scarce.parse::<usize>().map_or(1, |spare| spare % 2);
-    let mut hoard = Vec::new();
-    match scarce.parse::<usize>() {
+    let spare = if scarce == "heap" { Ok(1) } else { scarce.parse::<usize>() };
+    let (victim, mut hoard) = (spare.as_ref().map_or(1, |spare| spare % 2), Vec::new());
+    match spare {
         _ if world.rank() != victim => {}
         Ok(spare) => {
             limit(libc::RLIMIT_NOFILE, 64);
@@ -132,7 +119,10 @@ fn every_rank_learns_that_one_has_run_out() {
             );
         }
     }
-    let error = world.split(Some(0), 0).and_then(|part| part.unwrap().barrier()).unwrap_err();
+    let error = match scarce {
+        "heap" => Heap::new(&world).unwrap_err(),
+        _ => world.split(Some(0), 0).and_then(|part| part.unwrap().barrier()).unwrap_err(),
+    };
     let (kind, words) = if scarce == "memory" {
         (ErrorKind::OutOfMemory, "memory")
     } else {
@@ -144,5 +134,6 @@ fn every_rank_learns_that_one_has_run_out() {
         error.kind() == kind && error.to_string().contains(words) && names_the_rank,
         "rank {rank}: {error:?}"
     );
-    world.barrier().unwrap();
+    // A failed split leaves its parent usable.
+    assert_eq!(world.barrier().is_ok(), scarce != "heap");
 }

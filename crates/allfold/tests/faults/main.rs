@@ -12,7 +12,7 @@ use allfold_testkit::{jobs, stdout_of};
 use job::Job;
 use workload::{Random, WORKLOADS};
 
-const TRIALS: usize = 204;
+const TRIALS: usize = 29 * WORKLOADS.len();
 
 /// `place(rank)` gives a rank's launcher and its host's name.
 fn strike(trials: usize, place: impl Fn(usize) -> (Command, String)) {
@@ -23,7 +23,7 @@ fn strike(trials: usize, place: impl Fn(usize) -> (Command, String)) {
         let size = 2 + random.below(3);
         let (victim, job) = (
             random.below(size),
-            Job::start((0..size).map(|rank| place(rank).0).collect(), workload, seed / 6),
+            Job::start((0..size).map(|rank| place(rank).0).collect(), workload, seed / WORKLOADS.len()),
         );
         let mut pause = |most| std::thread::sleep(Duration::from_micros(random.below(most) as u64));
         pause(30_000);

@@ -3,7 +3,8 @@
 use allfold::linalg::{Layout, Linalg, Matrix, MatrixMut};
 use allfold::{Communicator, Comparison, Heap, ReduceOp, Result};
 
-pub(crate) const WORKLOADS: [&str; 6] = ["collectives", "messages", "one-sided", "gemm", "lu", "forming"];
+pub(crate) const WORKLOADS: [&str; 7] =
+    ["collectives", "messages", "one-sided", "heaps", "gemm", "lu", "forming"];
 
 /// SplitMix64.
 pub(crate) struct Random(pub u64);
@@ -121,6 +122,7 @@ pub(crate) fn work(comm: &Communicator, workload: &str, random: &mut Random) -> 
             "messages" => messages(comm, random),
             "one-sided" => one_sided(comm, random),
             "forming" => collective(&comm.split(Some(0), 0)?.unwrap(), random).and_then(|()| comm.barrier()),
+            "heaps" => Heap::new(comm).map(drop),
             _ => matrices(comm, workload == "lu"),
         }?;
     }

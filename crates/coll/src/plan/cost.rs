@@ -21,7 +21,7 @@ impl Link {
     /// Shared memory, with a CPU for each rank.
     pub const MEMORY: Self = Self { latency: 0.15e-6, per_message: 0.04e-6, per_byte: 1.0 / 12e9 };
     /// Shared memory, where a rank's answer must wait until it is scheduled.
-    pub const CROWDED: Self = Self { latency: 1.5e-6, ..Self::MEMORY };
+    pub(crate) const CROWDED: Self = Self { latency: 1.5e-6, ..Self::MEMORY };
     /// A network of 200 Gbit/s with RDMA.
     pub const RDMA: Self = Self { latency: 1.5e-6, per_message: 0.25e-6, per_byte: 1.0 / 24e9 };
     /// TCP, where the CPU does the work.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use allfold_base::{Context, Error, Result, ensure};
+use allfold_base::{Context, Error, Result, ensure, reword};
 use allfold_boot::{Group, encode, share_descriptors};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -37,7 +37,7 @@ impl Node {
             let alarm = eventfd(0, EventfdFlags::CLOEXEC).context("create an event descriptor")?;
             Ok([anonymous_file(Region::NAME, geometry.len())?, alarm])
         })?;
-        let memory = Mapping::new(&file, geometry.len()).inspect_err(|cause| group.fail(cause))?;
+        let memory = Mapping::new(&file, geometry.len()).map_err(|cause| group.give_up(cause))?;
         let node = Self {
             region: Region { memory, ranks },
             _file: file,
@@ -64,8 +64,7 @@ impl Node {
         self.offered.call_once(|| {
             let text = cause.to_string();
             let end = (0..=LONGEST_CAUSE.min(text.len())).rfind(|&end| text.is_char_boundary(end));
-            let short = Error::new(cause.kind(), &text[..end.unwrap_or(0)]);
-            self.own().write_cause(&encode(&cause.rank().into_iter().fold(short, Error::with_rank)));
+            self.own().write_cause(&encode(&reword(cause, &text[..end.unwrap_or(0)])));
             // Pairs with the Acquire in `Region::failure`. A rank that dies before this leaves nothing half done.
             let _ = self.header().failed.compare_exchange(0, self.local_rank as u32 + 1, Release, Relaxed);
             let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
