@@ -35,7 +35,7 @@ pub(crate) fn draw(rows: &[Row], path: &Path) -> Result<()> {
     }
     let mut legend = chart.configure_series_labels();
     legend
-        .position(SeriesLabelPosition::UpperRight)
+        .position(SeriesLabelPosition::UpperLeft)
         .label_font(("sans-serif", 16))
         .background_style(WHITE)
         .draw()?;

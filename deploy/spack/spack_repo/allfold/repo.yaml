@@ -1,2 +1,3 @@
 repo:
   namespace: allfold
+  api: v2.2

@@ -1,4 +1,4 @@
-"""Builds the checkout that this file is in: `spack repo add deploy/spack && spack install allfold`."""
+"""Builds the checkout that this file is in: it needs Spack 1.0 or later."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from spack.package import Package, Prefix, Spec, depends_on, license, variant, v
 class Allfold(Package):
     """Collectives, OpenSHMEM, distributed GEMM and Linpack on CPUs and GPUs."""
 
-    git = Path(__file__).resolve().parents[4].as_uri()
+    git = Path(__file__).resolve().parents[6].as_uri()
 
     license("MIT OR Apache-2.0")
     version("main", branch="main")
