@@ -53,16 +53,19 @@ fn integer_averages_wrap_then_truncate() {
     assert_eq!(both(ReduceOp::Average, &[1u8; 300]), 0);
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[test]
 fn subnormals_survive_a_thread_that_flushes_them() {
-    let set = |mode: u32| {
-        // SAFETY: changes only this thread's float mode, and no float code of the test runs under it.
-        unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &raw const mode) }
+    // SAFETY: changes only this thread's float mode, and no float code of the test runs under it.
+    let flush = |on: bool| unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("ldmxcsr [{}]", in(reg) &if on { 0x9fc0u32 } else { 0x1f80 });
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("msr fpcr, {}", in(reg) u64::from(on) << 24);
     };
-    set(0x9fc0);
+    flush(true);
     let sum = fast(DataType::F32, ReduceOp::Sum, &[&1u32.to_ne_bytes(), &2u32.to_ne_bytes()]);
-    set(0x1f80);
+    flush(false);
     assert_eq!(sum, 3u32.to_ne_bytes());
 }
 

@@ -22,7 +22,28 @@ mod register {
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+mod register {
+    use std::arch::asm;
+
+    /// FPCR's flush-to-zero, rounding, half-precision flush and input flush bits.
+    pub(super) const NOT_IEEE: u32 = 0x1c8_0001;
+
+    #[inline(always)]
+    pub(super) fn read() -> u32 {
+        let mode: u64;
+        // SAFETY: it only reads the register.
+        unsafe { asm!("mrs {}, fpcr", out(reg) mode, options(nostack, preserves_flags)) };
+        mode as u32
+    }
+
+    pub(super) fn write(mode: u32) {
+        // SAFETY: the mode is either the one that Rust assumes or the one that the thread had.
+        unsafe { asm!("msr fpcr, {}", in(reg) u64::from(mode), options(nostack)) };
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod register {
     pub(super) const NOT_IEEE: u32 = 0;
 

@@ -44,9 +44,10 @@ pub(crate) struct Row {
 impl Row {
     /// The latency of the first sample, and the bandwidth of the second if there is one.
     fn of_samples(name: String, samples: Vec<Sample>) -> Self {
-        let mut summary = format!("{:7.2} µs", samples[0].seconds * 1e6);
+        let micros = samples[0].seconds * 1e6;
+        let mut summary = format!("{micros:7.0$} µs", if micros < 0.1 { 3 } else { 2 });
         if let [short, long] = &samples[..] {
-            let [small, large] = [short.bytes, long.bytes].map(output::size);
+            let [small, large] = [output::size(short.bytes), output::rounded_size(long.bytes as u64)];
             summary += &format!(" at {:<6} {:6.2} GB/s at {large}", small + ",", long.algbw);
         }
         Self {
