@@ -91,6 +91,11 @@ impl Engine {
         shares.then(|| "shared memory".to_owned()).into_iter().chain(far).collect::<Vec<_>>().join(" and ")
     }
 
+    /// The transport between nodes, if there are several.
+    pub fn net(&self) -> Option<&Arc<Net>> {
+        self.net.as_ref()
+    }
+
     /// Whether the nodes are joined by more than TCP.
     pub fn has_rdma(&self) -> bool {
         self.net.as_ref().is_some_and(|net| net.is_rdma())

@@ -10,11 +10,12 @@ mod post;
 mod ucx;
 mod wire;
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use allfold_base::{Context, Result};
+use allfold_base::{Context, Result, error};
 use allfold_boot::{Group, Watch, agree, watch};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
@@ -107,6 +108,25 @@ impl Net {
     /// Whether every rank has more than TCP.
     pub fn is_rdma(&self) -> bool {
         self.rdma
+    }
+
+    /// Whether [`register`](Self::register) is worth trying.
+    pub fn may_reach_gpus(&self) -> bool {
+        self.rdma && self.state().post.network.as_ref().is_some_and(|network| network.knows_cuda())
+    }
+
+    /// Lets messages of `piece` bytes pass between `range`, which is CUDA's device memory, and ranks of
+    /// other nodes, such as `rank`. Fails, with the reason, unless the adapter can move them by itself.
+    ///
+    /// # Safety
+    /// It is called at most once, and the range stays allocated until [`close`](Self::close). A message
+    /// from it is lent. One into it has a [`Target`], and comes from such a range of its sender's.
+    pub unsafe fn register(&self, range: Range<usize>, piece: usize, rank: usize) -> Result<()> {
+        self.with(|post| {
+            let network = post.network.as_mut().ok_or_else(|| error!(Aborted, "the network is closed"))?;
+            // SAFETY: the caller's contract.
+            unsafe { network.register(range.clone(), piece, rank) }.map(|()| post.on_gpu = range)
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

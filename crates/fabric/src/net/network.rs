@@ -1,5 +1,6 @@
 //! What a network library must offer. UCX does; libfabric could.
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use allfold_base::Result;
@@ -49,6 +50,16 @@ pub(super) trait Network: Send {
 
     /// Says that all ranks will use it as TCP, before any has sent.
     fn expect_tcp(&mut self);
+
+    /// Whether it can tell CUDA's memory from the host's.
+    fn knows_cuda(&self) -> bool;
+
+    /// Lets offers be made from `range` and fetched into it. Fails, with the reason, unless `piece` bytes
+    /// of it reach `rank` with no help from the GPU or its driver. Call it at most once.
+    ///
+    /// # Safety
+    /// The range is CUDA's device memory, and stays so until the network has been dropped.
+    unsafe fn register(&mut self, range: Range<usize>, piece: usize, rank: usize) -> Result<()>;
 
     /// Sends or offers `len` bytes. `None` says that this is already over.
     ///

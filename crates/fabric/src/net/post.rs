@@ -1,6 +1,7 @@
 //! Ordered streams with bounded buffers, over a network that offers neither.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -55,6 +56,8 @@ pub(super) struct Post {
     stirred: Vec<usize>,
     /// This rank's part of each window: a mapping, an offset in it, and a length.
     pub windows: Vec<(Arc<Mapping>, usize, usize)>,
+    /// Addresses of a GPU's memory, which only the network can read.
+    pub on_gpu: Range<usize>,
 }
 
 // SAFETY: targets are lent for use on any thread.
@@ -86,6 +89,7 @@ impl Post {
             spares: Spares::default(),
             stirred: Vec::new(),
             windows: Vec::new(),
+            on_gpu: 0..0,
         }
     }
 
@@ -121,7 +125,8 @@ impl Post {
         len: usize,
         may_lend: bool,
     ) -> Option<usize> {
-        let (len, carriage) = self.portion(len, may_lend);
+        let on_gpu = self.on_gpu.contains(&data.addr());
+        let (len, carriage) = if on_gpu { (len, Carriage::Offered) } else { self.portion(len, may_lend) };
         let outbox = &mut self.peer(rank).outboxes[header.stream()?];
         if !outbox.has_credit() || (carriage == Carriage::Offered && outbox.loans >= OFFERS) {
             return None;

@@ -10,6 +10,8 @@ use allfold_base::{Result, error, function_table};
 pub(super) type Handle = *mut c_void;
 pub(super) type Status = i8;
 
+pub(super) const LIBRARY: &[&str] = &["libucp.so.0"];
+
 macro_rules! constants {
     ($($name:ident: $type:ty = $value:expr;)*) => {
         $(pub(super) const $name: $type = $value;)*
@@ -46,8 +48,16 @@ constants! {
     UCP_OP_ATTR_FIELD_USER_DATA: u32 = 1 << 2;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
+    UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
     UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL: u32 = 1 << 18;
     UCS_MEMORY_TYPE_HOST: c_int = 0;
+    UCS_MEMORY_TYPE_CUDA: c_int = 1;
+    UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2;
+    UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1;
+    UCP_MEM_MAP_PARAM_FIELD_LENGTH: u64 = 1 << 1;
+    UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE: u64 = 1 << 4;
+    UCP_REQUEST_ATTR_FIELD_INFO_STRING: u64 = 1;
+    UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE: u64 = 1 << 1;
 }
 
 macro_rules! structs {
@@ -111,6 +121,26 @@ structs! {
         reply_buffer: Handle,
         memory_type: c_int,
         recv_info: Handle,
+        memh: Handle,
+    }
+    ContextAttributes = "ucp_context_attr_t" {
+        field_mask: u64,
+        request_size: usize,
+        thread_mode: c_int,
+        memory_types: u64,
+    }
+    MapParams = "ucp_mem_map_params_t" {
+        field_mask: u64,
+        address: usize,
+        length: usize,
+        flags: c_uint,
+        prot: c_uint,
+        memory_type: c_int,
+    }
+    RequestAttributes = "ucp_request_attr_t" {
+        field_mask: u64,
+        debug_string: *mut u8,
+        debug_string_size: usize,
     }
 }
 
@@ -123,6 +153,9 @@ function_table! {
         fn ucp_config_release(config: Handle);
         fn ucp_init_version(major: c_uint, minor: c_uint, params: &Params, config: Handle, context: &mut Handle) -> Status;
         fn ucp_context_print_info(context: Handle, stream: *mut libc::FILE);
+        fn ucp_context_query(context: Handle, attributes: &mut ContextAttributes) -> Status;
+        fn ucp_mem_map(context: Handle, params: &MapParams, memory: &mut Handle) -> Status;
+        fn ucp_mem_unmap(context: Handle, memory: Handle) -> Status;
         fn ucp_worker_create(context: Handle, params: &WorkerParams, worker: &mut Handle) -> Status;
         fn ucp_worker_destroy(worker: Handle);
         fn ucp_worker_get_address(worker: Handle, address: &mut *mut u8, len: &mut usize) -> Status;
@@ -146,7 +179,7 @@ impl Api {
     pub(super) fn get() -> Result<&'static Self> {
         static API: OnceLock<Result<Api, String>> = OnceLock::new();
         // SAFETY: the table follows UCX's headers.
-        let api = API.get_or_init(|| keeping_signal_handlers(|| unsafe { Self::load(&["libucp.so.0"]) }));
+        let api = API.get_or_init(|| keeping_signal_handlers(|| unsafe { Self::load(LIBRARY) }));
         api.as_ref().map_err(|cause| {
             error!(
                 Unavailable,

@@ -46,8 +46,8 @@ pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
 
 /// Our choices, each of which gives way to the user's `UCX_` variable.
 fn defaults(api: &Api, interface: Option<&str>) -> Vec<(&'static str, String)> {
-    // Shared memory is our own job, and UCX's leaves files behind when a rank is killed.
-    let mut settings = vec![("TLS", "^sm".into()), ("WARN_INVALID_CONFIG", "n".into())];
+    // Shared memory is our own job, the GPUs' too, and UCX's leaves files behind when a rank is killed.
+    let mut settings = vec![("TLS", "^sm,cuda_ipc".into()), ("WARN_INVALID_CONFIG", "n".into())];
     let (ports, is_set) = (rdma_ports(), |name: &str| std::env::var_os(format!("UCX_{name}")).is_some());
     // UCX warns of settings for a transport that the user has turned off.
     if ports.is_empty() || !(is_set("TLS") || is_set("NET_DEVICES")) {
@@ -62,6 +62,10 @@ fn defaults(api: &Api, interface: Option<&str>) -> Vec<(&'static str, String)> {
     if ports.is_empty() {
         // The kernel copies anyway, and this way UCX has no request to lose when a peer dies.
         settings.extend([("ZCOPY_THRESH", "inf".into()), ("RNDV_THRESH", "inf".into())]);
+    }
+    if api.version() >= [1, 18, 0] {
+        // Otherwise choosing a protocol allocates and frees device memory, which waits for running kernels.
+        settings.push(("RNDV_FRAG_MEM_TYPES", "host".into()));
     }
     if let Some(interface) = interface {
         // Left alone, UCX takes every interface to reach every node.

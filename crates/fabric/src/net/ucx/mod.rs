@@ -2,12 +2,14 @@
 
 mod api;
 mod context;
+mod device;
 mod report;
 mod route;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::slice::from_raw_parts;
@@ -17,6 +19,7 @@ use allfold_base::{Result, ensure};
 use super::network::{Body, Event, Network, Offer, Transfer};
 use api::*;
 pub use context::rdma_ports;
+use device::Registration;
 pub use report::ucx_offers;
 use route::{Route, Sending};
 
@@ -37,13 +40,14 @@ struct Shared {
 
 pub(super) struct Ucx {
     api: &'static Api,
+    context: Handle,
     worker: Handle,
     descriptor: c_int,
     shared: Box<Shared>,
     address: Vec<u8>,
     addresses: Vec<Vec<u8>>,
     /// This rank, which is all that its greeting says.
-    rank: u32,
+    greeting: Box<[u8; 4]>,
     /// Whether routes open with a greeting.
     greets: bool,
     routes: HashMap<usize, Route>,
@@ -53,6 +57,7 @@ pub(super) struct Ucx {
     deferred: HashMap<usize, Box<Sending>>,
     /// Requests that have not been reported as over.
     under_way: usize,
+    registration: Option<Registration>,
 }
 
 // SAFETY: the worker is in serialised mode, which lets threads take turns.
@@ -78,17 +83,19 @@ impl Ucx {
             api.check((api.ucp_worker_create)(context, &params, &mut worker), "create a worker")?;
             let mut ucx = Self {
                 api,
+                context,
                 worker,
                 descriptor: -1,
                 shared: Box::default(),
                 address: Vec::new(),
                 addresses: Vec::new(),
-                rank: rank as u32,
+                greeting: Box::new((rank as u32).to_le_bytes()),
                 greets: false,
                 routes: HashMap::new(),
                 opening: Vec::new(),
                 deferred: HashMap::new(),
                 under_way: 0,
+                registration: None,
             };
             let handler = HandlerParams {
                 field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -146,8 +153,8 @@ impl Ucx {
         endpoint: Handle,
         &Sending { header, data, len, offer }: &Sending,
     ) -> Result<Option<Transfer>> {
-        let params = self
-            .params(if offer { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER }, on_sent as Handle);
+        let flags = if offer { UCP_AM_SEND_FLAG_RNDV } else { UCP_AM_SEND_FLAG_EAGER };
+        let params = self.params(flags, on_sent as Handle, data);
         // SAFETY: the caller's contract.
         let request = unsafe {
             (self.api.ucp_am_send_nbx)(endpoint, 0, header.cast(), header.len(), data, len, &params)
@@ -155,28 +162,36 @@ impl Ucx {
         self.started(request, "send")
     }
 
+    /// Says whether the greeting has gone.
+    fn greet(&mut self, endpoint: Handle) -> Result<bool> {
+        let own = self.greeting.as_ptr();
+        let mut params = self.params(UCP_AM_SEND_FLAG_EAGER, on_sent as Handle, own);
+        // Earlier releases send nothing at once if it might be in a GPU's memory, whatever they are told.
+        if self.api.version() >= [1, 15, 0] || self.memory_types() == 1 << UCS_MEMORY_TYPE_HOST {
+            params.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+        }
+        // SAFETY: the greeting outlives the worker.
+        let request =
+            unsafe { (self.api.ucp_am_send_nbx)(endpoint, 0, own, self.greeting.len(), own, 0, &params) };
+        if request as isize == UCS_ERR_NO_RESOURCE.into() {
+            return Ok(false);
+        }
+        self.started(request, "send").map(|_| true)
+    }
+
     /// Greets `rank` if that can be done at once, and starts its backlog if the route is then open.
     /// Says whether the route needs another turn.
     fn open_route(&mut self, rank: usize, sink: Sink<'_>) -> bool {
-        let (own, api) = (self.rank.to_le_bytes(), self.api);
-        let Some(route) = self.routes.get_mut(&rank) else { return false };
-        if !route.greeted {
-            let params =
-                RequestParams { op_attr_mask: UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, ..RequestParams::default() };
-            // SAFETY: the call is over when it returns.
-            let outcome = unsafe {
-                (api.ucp_am_send_nbx)(route.endpoint, 0, own.as_ptr(), own.len(), own.as_ptr(), 0, &params)
-            };
-            route.greeted = outcome.is_null();
-            if !route.greeted && outcome as isize != UCS_ERR_NO_RESOURCE.into() {
-                sink(Event::Lost(rank));
-                return false;
-            }
-        }
+        let Some(&Route { endpoint, greeted, .. }) = self.routes.get(&rank) else { return false };
+        let Ok(greeted) = (if greeted { Ok(true) } else { self.greet(endpoint) }) else {
+            sink(Event::Lost(rank));
+            return false;
+        };
+        let route = self.routes.get_mut(&rank).expect("it has just been found");
+        route.greeted = greeted;
         if !route.is_open() {
             return true;
         }
-        let endpoint = route.endpoint;
         for sending in std::mem::take(&mut route.backlog) {
             // SAFETY: whoever sent it has vouched for its memory.
             match unsafe { self.start(endpoint, &sending) } {
@@ -187,17 +202,24 @@ impl Ucx {
         false
     }
 
-    /// For a request on host memory whose end `callback` reports.
-    fn params(&self, flags: u32, callback: Handle) -> RequestParams {
+    /// For a request on the memory at `data` whose end `callback` reports.
+    fn params(&self, flags: u32, callback: Handle, data: *const u8) -> RequestParams {
+        let registered = self.registration.as_ref().filter(|memory| memory.range.contains(&data.addr()));
+        let (known, memory_type, memh) = match registered {
+            Some(memory) => (UCP_OP_ATTR_FIELD_MEMH, UCS_MEMORY_TYPE_CUDA, memory.handle),
+            None => (0, UCS_MEMORY_TYPE_HOST, null_mut()),
+        };
         RequestParams {
             op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
                 | UCP_OP_ATTR_FIELD_USER_DATA
                 | UCP_OP_ATTR_FIELD_FLAGS
-                | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                | UCP_OP_ATTR_FIELD_MEMORY_TYPE
+                | known,
             flags,
             cb: callback,
             user_data: self.shared(),
-            memory_type: UCS_MEMORY_TYPE_HOST,
+            memory_type,
+            memh,
             ..RequestParams::default()
         }
     }
@@ -230,6 +252,15 @@ impl Network for Ucx {
         (self.greets, self.opening) = (true, self.routes.keys().copied().collect());
     }
 
+    fn knows_cuda(&self) -> bool {
+        self.memory_types() >> UCS_MEMORY_TYPE_CUDA & 1 == 1
+    }
+
+    unsafe fn register(&mut self, range: Range<usize>, piece: usize, rank: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.register_cuda(range, piece, rank) }
+    }
+
     unsafe fn send(
         &mut self,
         rank: usize,
@@ -251,7 +282,7 @@ impl Network for Ucx {
 
     unsafe fn fetch(&mut self, offer: Offer, to: *mut u8, len: usize) -> Result<Option<Transfer>> {
         self.shared.offers.borrow_mut().remove(&offer.0);
-        let params = self.params(0, on_fetched as Handle);
+        let params = self.params(0, on_fetched as Handle, to);
         // SAFETY: the caller's contract. UCX keeps an offer until it is fetched or released.
         let request =
             unsafe { (self.api.ucp_am_recv_data_nbx)(self.worker, offer.0 as Handle, to, len, &params) };
@@ -312,7 +343,7 @@ impl Network for Ucx {
 
 impl Drop for Ucx {
     fn drop(&mut self) {
-        let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle);
+        let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle, null_mut());
         // SAFETY: each offer, endpoint and the worker is given up once. Forced closing needs no peer.
         unsafe {
             self.shared
@@ -336,6 +367,7 @@ impl Drop for Ucx {
                 .into_iter()
                 .for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
             (self.api.ucp_worker_destroy)(self.worker);
+            self.registration.as_ref().map(|memory| (self.api.ucp_mem_unmap)(self.context, memory.handle));
         }
     }
 }

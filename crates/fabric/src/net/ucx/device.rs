@@ -1,0 +1,99 @@
+//! A GPU's memory as the source and the target of offers.
+//!
+//! UCX takes any memory whose type it knows, but where the adapter cannot reach that memory it copies
+//! with CUDA's streams. Such a copy can queue behind the very kernel that waits for it. No setting
+//! forbids it for a GPU's memory alone, so we make a trial offer and ask UCX how it will carry that.
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use allfold_base::{Result, error, function_table};
+
+use super::api::*;
+use super::route::Sending;
+use super::{Transfer, Ucx};
+
+function_table! {
+    struct Since1_11 {
+        fn ucp_request_query(request: Handle, attributes: &mut RequestAttributes) -> Status;
+    }
+}
+
+/// A registered range. With its handle in a request, UCX need not ask CUDA about the address.
+pub(super) struct Registration {
+    pub range: Range<usize>,
+    pub handle: Handle,
+}
+
+impl Ucx {
+    /// A bit for each type of memory that UCX knows.
+    pub(super) fn memory_types(&self) -> u64 {
+        let mut attributes =
+            ContextAttributes { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..ContextAttributes::default() };
+        // SAFETY: the context is never released.
+        unsafe { (self.api.ucp_context_query)(self.context, &mut attributes) };
+        attributes.memory_types
+    }
+
+    /// # Safety
+    /// As for [`Network::register`](super::Network::register).
+    pub(super) unsafe fn register_cuda(
+        &mut self,
+        range: Range<usize>,
+        piece: usize,
+        rank: usize,
+    ) -> Result<()> {
+        // SAFETY: the table follows UCX's header.
+        let newer =
+            unsafe { Since1_11::load(LIBRARY) }.map_err(|cause| error!(Unsupported, "UCX: {cause}"))?;
+        let params = MapParams {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            address: range.start,
+            length: range.len(),
+            memory_type: UCS_MEMORY_TYPE_CUDA,
+            ..MapParams::default()
+        };
+        let (endpoint, mut handle, mut text) = (self.route(rank)?.endpoint, null_mut(), [0; 512]);
+        // The peer drops an offer that has no header, and none of the bytes move.
+        let trial = Sending { header: &[], data: range.start as *const u8, len: piece, offer: true };
+        let mut attributes = RequestAttributes {
+            field_mask: UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE,
+            debug_string: text.as_mut_ptr(),
+            debug_string_size: text.len() - 1,
+        };
+        // SAFETY: the caller vouches for the range. The request is freed only in `progress`.
+        unsafe {
+            let status = (self.api.ucp_mem_map)(self.context, &params, &mut handle);
+            self.api.check(status, "register a GPU's memory")?;
+            self.registration = Some(Registration { range, handle });
+            if let Some(Transfer(request)) = self.start(endpoint, &trial)? {
+                (newer.ucp_request_query)(request as Handle, &mut attributes);
+            }
+        }
+        let protocol = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+        tracing::debug!(target: "allfold", "UCX's way for a GPU's memory: {protocol}");
+        is_direct(&protocol).then_some(()).ok_or_else(|| error!(Unsupported, "UCX would copy: {protocol}"))
+    }
+}
+
+/// Whether UCX describes a protocol in which one end's adapter reads or writes the other's memory.
+fn is_direct(protocol: &str) -> bool {
+    let says = |words: &[&str]| words.iter().any(|word| protocol.contains(word));
+    says(&["rendezvous zero-copy"])
+        && says(&["read from remote", "write to remote"])
+        && !says(&["frag", "copy-"])
+}
+
+#[test]
+fn only_remote_access_counts_as_direct() {
+    let direct = |way| is_direct(&format!("{{}} am_send from cuda/GPU0 length 262144 (?) rendezvous {way}"));
+    assert!(direct("zero-copy read from remote rc_mlx5/mlx5_0:1"));
+    assert!(direct("zero-copy fenced write to remote rc_mlx5/mlx5_0:1"));
+    assert!(!direct("zero-copy rc_mlx5/mlx5_0:1"));
+    assert!(!direct("fragmented copy-in copy-out tcp/eth0"));
+    assert!(!direct("pipeline cuda_copy, fenced write to remote, frag host rc_mlx5/mlx5_0:1"));
+    assert!(!is_direct("{send_am} send length 262144 ucp_proto_progress_rndv_rts()"));
+}
