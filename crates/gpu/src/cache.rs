@@ -3,12 +3,16 @@
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io::{self, Write};
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 
-use allfold_base::Result;
+use allfold_base::{Context, Result};
 
 use crate::compile::options;
 use crate::{Program, Target, compile};
+
+/// The compilers recurse deeply, so their threads get as much as a main thread.
+const STACK: usize = 8 << 20;
 
 /// The machine code of `source`. A hit does not even load the compiler.
 pub fn image(source: &Program, target: &Target) -> Result<Vec<u8>> {
@@ -18,6 +22,19 @@ pub fn image(source: &Program, target: &Target) -> Result<Vec<u8>> {
     };
     let name = format!("{:016x}", hash((source, target, options(target))));
     folder().map_or_else(build, |folder| cached(&folder, &name, build))
+}
+
+/// The [`image`] of each of `sources`, each on a thread of its own.
+pub fn images<const N: usize>(sources: &[Program; N], target: &Target) -> [Result<Vec<u8>>; N] {
+    std::thread::scope(|scope| {
+        let start = |source| {
+            std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, move || image(source, target))
+        };
+        let threads = sources.each_ref().map(start);
+        threads.map(|thread| {
+            thread.context("start a thread")?.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    })
 }
 
 fn folder() -> Option<PathBuf> {

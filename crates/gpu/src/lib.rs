@@ -19,7 +19,7 @@ mod stream;
 
 pub use api::Vendor;
 pub use blas::{Blas, BlasMatrix, BlasTriangle};
-pub use cache::image;
+pub use cache::{image, images};
 pub use compile::{Program, Source, Target, compile};
 pub use context::{Context, Properties};
 pub use memory::{Allocation, Export, Mapping, Pinned};

@@ -18,7 +18,18 @@ pub struct Module {
 impl Module {
     /// Loads `source`, which is compiled unless the cache on disk has it.
     pub fn new(context: Context, source: impl Into<Program>) -> Result<Self> {
-        let (image, mut handle) = (cache::image(&source.into(), &context.properties()?.target)?, null_mut());
+        Self::load(context, &cache::image(&source.into(), &context.properties()?.target)?)
+    }
+
+    /// The same for two sources, which are compiled side by side.
+    pub fn pair(context: Context, sources: [Program; 2]) -> Result<[Self; 2]> {
+        let target = &context.properties()?.target;
+        let [first, second] = cache::images(&sources, target);
+        Ok([Self::load(context, &first?)?, Self::load(context, &second?)?])
+    }
+
+    fn load(context: Context, image: &[u8]) -> Result<Self> {
+        let mut handle = null_mut();
         // SAFETY: the image is the compiler's, whole, and the other pointer is to a local.
         unsafe { call_in!(context, module_load(&mut handle, image.as_ptr())) }?;
         Ok(Self { context, handle: handle as usize })

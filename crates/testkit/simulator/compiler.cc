@@ -1,9 +1,9 @@
 // Poses as NVRTC, and compiles kernels with the host's compiler into a library that driver.cc loads.
 
 #include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include <spawn.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -58,9 +58,11 @@ int nvrtcCompileProgram(Program* program, int, const char**) {
     }
     const char* const preamble = program->headers.empty() ? "#include \"threads.h\"\n" : "#include \"waves.h\"\n";
     std::ofstream(stem + ".cc") << preamble << program->source << entries(program->source);
-    setenv("SIMULATED_STEM", stem.c_str(), 1);
-    const int status = system("s=$SIMULATED_STEM; c++ -std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off "
-                              "-fno-strict-aliasing -I \"$s\" \"$s.cc\" -o \"$s.so\" 2>\"$s.log\"");
+    const char* const script = "c++ -std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off -fno-strict-aliasing "
+                               "-I \"$0\" \"$0.cc\" -o \"$0.so\" 2>\"$0.log\"";
+    const char* const arguments[] = {"sh", "-c", script, stem.c_str(), nullptr};
+    int child, status = 1;
+    if (posix_spawnp(&child, "sh", nullptr, nullptr, (char**)arguments, environ) == 0) waitpid(child, &status, 0);
     take(stem + ".cc"), std::filesystem::remove_all(stem);
     program->log = take(stem + ".log"), program->code = take(stem + ".so");
     return status ? 6 : 0;
