@@ -1,5 +1,5 @@
 #!/bin/sh
-# NVIDIA's and AMD's compilers and headers, and a HIP runtime. None of them needs a GPU.
+# NVIDIA's and AMD's compilers and headers, a HIP runtime, and a UCX with CUDA support. None of them needs a GPU.
 set -eu
 tools=$HOME/.cache/allfold/tools
 mkdir -p "$tools"
@@ -25,6 +25,12 @@ if [ ! -x "$tools/cuda/bin/nvcc" ]; then
         nvidia-cuda-cccl==13.0.85 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
     rm -rf "$tools/cuda"
     mv "$scratch/cuda/nvidia/cu13" "$tools/cuda"
+fi
+
+if [ ! -d "$tools/ucx" ]; then
+    unpack ucx libucx-cu13==1.22.0
+    rm "$scratch"/ucx/libucx/lib/*.a "$scratch"/ucx/libucx/lib/ucx/*perftest*
+    mv "$scratch/ucx" "$tools/ucx"
 fi
 
 if [ ! -d "$tools/hip/include" ]; then

@@ -226,6 +226,7 @@ template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::direct_step(u32 step) const 
     }
 }
 
+// src/kernels.rs makes the kernels of this.
 template <u32 PROTOCOL> INLINE void run_call(const Collective& c) {
     Block& own = own_block(c.mesh);
     const u32 size = c.mesh.size, steps = own.steps;
@@ -245,8 +246,3 @@ template <u32 PROTOCOL> INLINE void run_call(const Collective& c) {
     const bool finished = protocol == PROTOCOL_LINES ? call.by_lines() : run_steps(c.mesh, last, ready, work);
     if (finished && threadIdx.x == 0) own.steps = steps + last, atomicAdd(&own.calls, 1u);
 }
-
-extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) any_call(PARAMETER Collective c) { run_call<ANY_CALL>(c); }
-extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) lines(PARAMETER Collective c) { run_call<PROTOCOL_LINES>(c); }
-extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) slots(PARAMETER Collective c) { run_call<PROTOCOL_SLOTS>(c); }
-extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) direct(PARAMETER Collective c) { run_call<PROTOCOL_DIRECT>(c); }

@@ -115,6 +115,8 @@ struct Transfers {
     Mesh mesh;
     u32 count, blocks, slot;
     Transfer list[MAX_TRANSFERS];
+    u8* depot;     // Two slots for each lane, in device memory.
+    u32 in_depot;  // A bit for each transfer whose whole chunks go through them.
 };
 
 struct Scale {

@@ -1,8 +1,9 @@
 // Sends and receives. Each goes through a FIFO of two slots: in the receiver's device memory, or in a
-// lane of host memory that the proxy thread serves.
+// lane of host memory that the proxy thread serves. src/depot.rs says when a lane's slots are elsewhere.
 //
 // Thread t watches transfer t. In each turn the block moves one chunk of every transfer that is
 // ready, so none waits for another unless they share a FIFO.
+// It is compiled twice, with HAS_DEPOT true and false.
 
 struct Fifo {
     u8* slots;
@@ -68,6 +69,8 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer(PARAMETER Transfe
         if (ready) {
             const u64 offset = start + u64(moved) * fifo.slot;
             u8 *slot = fifo.slots + step % 2 * fifo.slot, *data = mine.data + offset;
+            if (HAS_DEPOT && c.in_depot >> t & 1 && end - offset >= LANE_BYTES)
+                slot = c.depot + ((mine.fifo - 2 * MAX_RANKS) * 2 + step % 2) * LANE_BYTES;
             spans[atomicAdd(&ready_counts[turn % 2], 1u)] =
                 Span{fifo.receives ? data : slot, fifo.receives ? slot : data, within(end, offset, fifo.slot)};
         }

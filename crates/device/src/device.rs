@@ -9,6 +9,7 @@ use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
 use allfold_gpu::{Allocation, Context, Event, Pinned, RawStream, Stream};
 
+use crate::depot::Depot;
 use crate::kernels::Kernels;
 use crate::layout::{Mesh, STAGED_BLOCKS};
 use crate::order::Order;
@@ -70,7 +71,8 @@ impl Device {
         let proxy = (peers.staged || peers.shape.ring).then(|| {
             let own =
                 raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
-            Proxy::new(own, context, board.clone(), peers.shape.blocks.min(STAGED_BLOCKS))
+            let allows = properties.orders_remote_writes && offers[rank].allows_peer_access;
+            Proxy::new(own, allows, context, board.clone(), peers.shape.blocks.min(STAGED_BLOCKS))
         });
         let proxy = proxy.transpose()?;
         let status = |place| pinned.address() + board.offset(place) as u64;
@@ -115,7 +117,13 @@ impl Device {
     pub fn describe(&self) -> String {
         let (shape, route) = (self.peers.shape, self.peers.route());
         let waits = if shape.gives_way { ", taking turns with other processes" } else { "" };
-        format!("GPU {}, through {route}, at most {} blocks{waits}", self.context().index(), shape.blocks)
+        let direct = if self.depot().is_some() { ", but long sends from device memory" } else { "" };
+        let (index, blocks) = (self.context().index(), shape.blocks);
+        format!("GPU {index}, through {route}{direct}, at most {blocks} blocks{waits}")
+    }
+
+    pub(crate) fn depot(&self) -> Option<&Depot> {
+        self.proxy.as_ref()?.depot()
     }
 
     /// Fails if the communicator has. Kernels report nothing else, so ask once their stream is idle.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use allfold_base::{DataType, ReduceOp, Result};
-use allfold_gpu::{Context, Kernel, Module, Source};
+use allfold_gpu::{Context, Kernel, Module, Program, Source};
 
 use crate::call::Signature;
 use crate::layout;
@@ -20,10 +20,11 @@ pub(crate) struct Kernels {
     direct: Kernel,
     pub staged: Kernel,
     pub transfer: Kernel,
+    pub transfer_by_depot: Kernel,
     pub scale: Kernel,
     pub threads: u32,
     context: Context,
-    _module: Module,
+    _modules: [Module; 2],
 }
 
 impl Kernels {
@@ -38,18 +39,19 @@ impl Kernels {
             return Ok(kernels);
         }
         let threads = THREADS.min(max_threads);
-        let module = Module::new(context, &source(threads))?;
+        let [rare, common] = Module::pair(context, sources(threads).each_ref().map(Program::from))?;
         let kernels = Arc::new(Self {
-            any_call: module.kernel(c"any_call")?,
-            lines: module.kernel(c"lines")?,
-            slots: module.kernel(c"slots")?,
-            direct: module.kernel(c"direct")?,
-            staged: module.kernel(c"staged")?,
-            transfer: module.kernel(c"transfer")?,
-            scale: module.kernel(c"scale")?,
+            any_call: rare.kernel(c"any_call")?,
+            lines: common.kernel(c"lines")?,
+            slots: common.kernel(c"slots")?,
+            direct: common.kernel(c"direct")?,
+            staged: common.kernel(c"staged")?,
+            transfer: common.kernel(c"transfer")?,
+            transfer_by_depot: rare.kernel(c"transfer")?,
+            scale: common.kernel(c"scale")?,
             threads: threads as u32,
             context,
-            _module: module,
+            _modules: [rare, common],
         });
         loaded.push(Arc::downgrade(&kernels));
         Ok(kernels)
@@ -74,28 +76,40 @@ fn is_common(signature: &Signature, size: usize) -> bool {
     !signature.kind.folds() || sums && floats && size <= 8
 }
 
-fn source(threads: usize) -> Source {
-    macro_rules! file {
-        ($name:literal) => {
-            ($name, include_str!(concat!("../kernels/", $name)).to_owned())
+/// Two halves that take equally long to compile: the kernels for rare calls, and the others.
+fn sources(threads: usize) -> [Source; 2] {
+    macro_rules! files {
+        ($($name:literal)*) => {
+            vec![$(($name, include_str!(concat!("../kernels/", $name)).to_owned())),*]
         };
     }
-    Source(vec![
-        ("definitions", layout::definitions(threads)),
-        file!("layout.h"),
-        ("assertions", layout::assertions()),
-        file!("wait.cu"),
-        file!("copy.cu"),
-        file!("element.cu"),
-        file!("fold.cu"),
-        file!("collective.cu"),
-        file!("staged.cu"),
-        file!("transfer.cu"),
-    ])
+    let half = |has_depot: bool, kernels: &[(&str, &str)], more| {
+        let definitions =
+            format!("{}constexpr bool HAS_DEPOT = {has_depot};\n", layout::definitions(threads));
+        let mut all = vec![("definitions", definitions)];
+        all.extend(
+            files!("layout.h" "wait.cu" "copy.cu" "element.cu" "fold.cu" "collective.cu" "transfer.cu"),
+        );
+        let kernel = |(name, protocol): &(&str, &str)| {
+            let head = format!("extern \"C\" __global__ void BOUNDS(THREADS, OCCUPANCY) {name}");
+            format!("{head}(PARAMETER Collective c) {{ run_call<{protocol}>(c); }}\n")
+        };
+        all.extend([("assertions", layout::assertions()), ("kernels", kernels.iter().map(kernel).collect())]);
+        Source([all, more].concat())
+    };
+    let lean = [("lines", "PROTOCOL_LINES"), ("slots", "PROTOCOL_SLOTS"), ("direct", "PROTOCOL_DIRECT")];
+    [half(true, &[("any_call", "ANY_CALL")], Vec::new()), half(false, &lean, files!("staged.cu" "scale.cu"))]
 }
 
 #[cfg(test)]
-allfold_testkit::compiles_for_each_gpu!(
-    &source(THREADS),
-    ["any_call", "lines", "slots", "direct", "staged", "transfer", "scale"]
-);
+mod rare {
+    allfold_testkit::compiles_for_each_gpu!(&super::sources(super::THREADS)[0], ["any_call", "transfer"]);
+}
+
+#[cfg(test)]
+mod common {
+    allfold_testkit::compiles_for_each_gpu!(
+        &super::sources(super::THREADS)[1],
+        ["lines", "slots", "direct", "staged", "transfer", "scale"]
+    );
+}

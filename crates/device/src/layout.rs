@@ -228,6 +228,8 @@ pub(crate) struct Transfers {
     pub blocks: u32,
     pub slot: u32,
     pub list: [Transfer; MAX_TRANSFERS],
+    pub depot: u64,
+    pub in_depot: u32,
 }
 
 #[repr(C)]
@@ -276,7 +278,7 @@ pub(crate) fn assertions() -> String {
         Collective signature send total rounds slot to protocol op ring send_at recv_at;
         Staged signature send piece send_pieces chunk;
         Transfer bytes peer fifo ways;
-        Transfers count slot list;
+        Transfers count slot list depot in_depot;
         Scale factor_at to count rows;
     }
     text

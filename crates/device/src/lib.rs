@@ -3,10 +3,12 @@
 //! The host only plans a call and launches a kernel. All that changes from call to call, such as step
 //! numbers, lives in device memory. The protocols are in `kernels/`. Ranks that cannot map each other's
 //! memory go through pinned host memory, where a proxy thread runs the host's collectives.
+//! Between nodes it hands the network long messages in device memory, where that can take them.
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
 mod call;
+mod depot;
 mod device;
 mod group;
 mod kernels;

@@ -21,7 +21,7 @@ pub(crate) struct Offer {
     processors: usize,
     time_sliced: bool,
     max_blocks: usize,
-    allows_peer_access: bool,
+    pub allows_peer_access: bool,
     wants_ring: bool,
 }
 

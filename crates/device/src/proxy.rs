@@ -16,6 +16,7 @@ use allfold_fabric::{Mapping, anonymous_file};
 use allfold_gpu::{Context, Pinned};
 
 use crate::call::{Signature, describe_mismatch};
+use crate::depot::Depot;
 use crate::layout::{LANE_BYTES, LANES, Lane, Pair, Staging};
 use crate::plan::staged_chunk;
 use crate::watchdog::Board;
@@ -49,11 +50,14 @@ impl Alertness {
 pub(crate) struct Proxy {
     pinned: Pinned,
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    /// It gives its communicator back. If it dropped that on a failure, UCX could be unloaded under it
+    /// by a thread that exits on seeing the same failure.
+    thread: Option<JoinHandle<Communicator>>,
 }
 
 struct Shared {
     memory: Mapping,
+    depot: Option<Depot>,
     board: Arc<Board>,
     /// The blocks in each staged launch.
     blocks: usize,
@@ -63,6 +67,7 @@ struct Shared {
 impl Proxy {
     pub(crate) fn new(
         comm: Communicator,
+        allows_depot: bool,
         context: Context,
         board: Arc<Board>,
         blocks: usize,
@@ -71,16 +76,23 @@ impl Proxy {
         let memory = Mapping::new(anonymous_file("allfold-gpu-staging", bytes)?, bytes)?;
         // SAFETY: `pinned` is dropped before `shared`, which holds the mapping.
         let pinned = unsafe { Pinned::new(context, memory.at(0), bytes) }?;
-        let shared = Arc::new(Shared { memory, board, blocks, stops: AtomicBool::new(false) });
+        let depot = Depot::new(&comm, context, allows_depot)?;
+        let shared = Arc::new(Shared { memory, depot, board, blocks, stops: AtomicBool::new(false) });
         let served = shared.clone();
-        let thread =
-            std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || served.serve(&comm));
+        let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || {
+            served.serve(&comm);
+            comm
+        });
         Ok(Self { pinned, shared, thread: Some(thread.context("start a thread")?) })
     }
 
     /// The [`Staging`], as kernels address it.
     pub(crate) fn address(&self) -> u64 {
         self.pinned.address()
+    }
+
+    pub(crate) fn depot(&self) -> Option<&Depot> {
+        self.shared.depot()
     }
 }
 
@@ -94,6 +106,10 @@ impl Drop for Proxy {
 }
 
 impl Shared {
+    fn depot(&self) -> Option<&Depot> {
+        self.depot.as_ref().filter(|depot| depot.in_use)
+    }
+
     fn serve(&self, comm: &Communicator) {
         // SAFETY: the mapping has this size, and zeros are a valid `Staging`.
         let staging: &Staging = unsafe { &*self.memory.at(0).cast() };
@@ -106,7 +122,7 @@ impl Shared {
             self.board.check()?;
             let mut moved = collectives.advance(comm, staging, self.blocks)?;
             for (index, (message, lane)) in lanes.iter_mut().zip(&staging.lanes).enumerate() {
-                moved |= message.advance(comm, lane, index < LANES)?;
+                moved |= message.advance(comm, lane, index, self.depot())?;
             }
             if moved {
                 self.board.own().ring();
@@ -205,7 +221,14 @@ struct Message {
 }
 
 impl Message {
-    fn advance(&mut self, comm: &Communicator, lane: &Lane, sends: bool) -> Result<bool> {
+    fn advance(
+        &mut self,
+        comm: &Communicator,
+        lane: &Lane,
+        index: usize,
+        depot: Option<&Depot>,
+    ) -> Result<bool> {
+        let sends = index < LANES;
         let (turn, next) = (self.step as usize % 2, self.step.wrapping_add(1));
         let fields = |signature: Pair| signature.map(|half| (half >> 16) as usize);
         if let (Some(_), Some(signature)) = (&self.request, self.signature) {
@@ -244,7 +267,11 @@ impl Message {
         }
         let (data, count, data_type) = match &mut self.length {
             Some(length) => ((&raw mut **length).cast(), 1, DataType::U64),
-            None => (lane.slots[turn].as_ptr(), self.left.min(LANE_BYTES), DataType::U8),
+            // The lengths have been compared, so both ends find the same chunks whole.
+            None => match depot.filter(|depot| self.left >= LANE_BYTES && depot.serves(peer)) {
+                Some(depot) => (depot.slot(index, turn) as *mut u8, LANE_BYTES, DataType::U8),
+                None => (lane.slots[turn].as_ptr(), self.left.min(LANE_BYTES), DataType::U8),
+            },
         };
         self.left -= if self.length.is_some() { 0 } else { count };
         let call = if sends {

@@ -106,6 +106,10 @@ impl Device {
                     (2 * MAX_RANKS + receives * LANES + distance % LANES, lane % blocks, 1, LANE_BYTES)
                 }
             };
+            if let Some(depot) = self.depot().filter(|depot| depot.serves(transfer.peer)) {
+                arguments.depot = depot.slot(0, 0);
+                arguments.in_depot |= 1 << index;
+            }
             arguments.list[index] = layout::Transfer {
                 data: transfer.data,
                 bytes: bytes as u64,
@@ -123,7 +127,9 @@ impl Device {
         if grid == 0 {
             return Ok(());
         }
+        let kernel =
+            if arguments.in_depot == 0 { self.kernels.transfer } else { self.kernels.transfer_by_depot };
         // SAFETY: the kernel stays within each transfer's bytes and its FIFO's slots.
-        unsafe { self.launch(self.kernels.transfer, grid, waits, arguments, stream) }
+        unsafe { self.launch(kernel, grid, waits, arguments, stream) }
     }
 }

@@ -32,6 +32,9 @@ pub struct Properties {
     pub max_threads: usize,
     /// Whether kernels of different processes take turns, as they do on NVIDIA cards without MPS.
     pub time_sliced: bool,
+    /// Whether a running kernel sees what a network adapter has written to device memory, as soon as
+    /// it sees the host's word that this is complete.
+    pub orders_remote_writes: bool,
 }
 
 /// Calls a function of the table with a context current. Needs an `unsafe` block.
@@ -118,6 +121,11 @@ impl Context {
             max_threads: attribute(api::MAX_THREADS)?,
             // Drivers before CUDA 12.3 cannot say. Taking turns is right either way, only slower.
             time_sliced: vendor == Vendor::Cuda && attribute(api::CUDA_MPS) != Ok(1),
+            // On NVIDIA's Arm machines, the host's word has a faster link to the GPU than the data.
+            orders_remote_writes: cfg!(target_arch = "x86_64")
+                && vendor == Vendor::Cuda
+                && attribute(api::CUDA_WRITE_ORDER)
+                    .is_ok_and(|order| order != api.constant(api::CUDA_UNORDERED) as usize),
         })
     }
 

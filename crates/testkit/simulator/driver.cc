@@ -27,6 +27,8 @@
 
 enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, NOT_READY = 600, IN_CAPTURE = 900 };
 
+constexpr size_t MEMORY = size_t(4) << 30;
+
 using Work = std::function<void()>;
 using Point = std::shared_ptr<std::atomic<bool>>;
 
@@ -150,8 +152,9 @@ int cuDeviceGetCount(int* count) { return *count = gpus(), SUCCESS; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "simulated GPU"), SUCCESS; }
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), SUCCESS; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-    enum { MAX_THREADS = 1, PROCESSORS = 16, MPS = 133 };
-    const std::map<int, int> known{{MAX_THREADS, 64}, {PROCESSORS, 9}, {MPS, setting("SIMULATED_MPS", "1") == "1"}};
+    enum { MAX_THREADS = 1, PROCESSORS = 16, WRITE_ORDER = 118, MPS = 133 };
+    const std::map<int, int> known{
+        {MAX_THREADS, 64}, {PROCESSORS, 9}, {WRITE_ORDER, 100}, {MPS, setting("SIMULATED_MPS", "1") == "1"}};
     return *value = known.count(attribute) ? known.at(attribute) : 0, SUCCESS;
 }
 int cuDevicePrimaryCtxRetain(intptr_t* primary, int gpu) { return *primary = gpu + 1, SUCCESS; }
@@ -163,13 +166,13 @@ int cuCtxEnablePeerAccess(intptr_t peer, unsigned) { return linked(context - 1, 
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
     const std::lock_guard lock(tables);
-    *free = *total = size_t(4) << 30;
+    *free = *total = MEMORY;
     for (auto& [at, memory] : allocations) *free -= memory.gpu == context - 1 ? memory.bytes : 0;
     return SUCCESS;
 }
 int cuMemAlloc_v2(char** at, size_t bytes) {
     NOT_IN_CAPTURE;
-    if (bytes > size_t(4) << 30) return OUT_OF_MEMORY;
+    if (bytes > MEMORY) return OUT_OF_MEMORY;
     const int descriptor = memfd_create("simulated GPU", MFD_CLOEXEC);
     if (ftruncate(descriptor, bytes) || map(at, {0, 0, int(context - 1), bytes}, descriptor)) return OUT_OF_MEMORY;
     return memset(*at, 0xa5, std::min<size_t>(bytes, 64 << 10)), SUCCESS;
@@ -298,3 +301,5 @@ int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, uns
     });
 }
 }
+
+#include "for_ucx.h"

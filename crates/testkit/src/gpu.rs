@@ -8,7 +8,7 @@ use std::process::Command;
 
 use crate::{skip, skip_without_gpu, stdout_of, tools, workspace};
 
-/// The `cuda` or `hip` toolchain, with its `include` and `lib` folders. Records a skip if it is missing.
+/// The `cuda`, `hip` or `ucx/libucx` toolchain, with its `include` and `lib` folders. Records a skip if it is missing.
 pub fn toolchain(name: &str) -> Option<PathBuf> {
     let folder = Some(tools().join(name)).filter(|folder| folder.join("include").is_dir());
     if folder.is_none() {
@@ -61,12 +61,27 @@ impl Hardware {
     }
 }
 
+/// `variables`, and those that make a process load a UCX with CUDA support. Records a skip if there is none.
+pub fn with_ucx_for_cuda(
+    mut variables: Vec<(&'static str, OsString)>,
+) -> Option<Vec<(&'static str, OsString)>> {
+    const PATH: &str = "LD_LIBRARY_PATH";
+    let tools =
+        std::env::var_os("ALLFOLD_TEST_UCX").map(PathBuf::from).or_else(|| toolchain("ucx/libucx"))?;
+    let given = variables.iter().find(|(name, _)| *name == PATH).map(|(_, folders)| folders.clone());
+    let others = given.or_else(|| std::env::var_os(PATH));
+    let folders = [tools.join("lib")].into_iter().chain(others.iter().flat_map(std::env::split_paths));
+    variables.push((PATH, std::env::join_paths(folders).expect("no folder has a colon")));
+    Some(variables)
+}
+
 /// Builds the simulator once, and returns the folder in which it poses as NVIDIA's libraries.
 fn simulator() -> Option<PathBuf> {
-    const SOURCES: [(&str, &str); 5] = [
+    const SOURCES: [(&str, &str); 6] = [
         ("blas.cc", include_str!("../simulator/blas.cc")),
         ("driver.cc", include_str!("../simulator/driver.cc")),
         ("compiler.cc", include_str!("../simulator/compiler.cc")),
+        ("for_ucx.h", include_str!("../simulator/for_ucx.h")),
         ("threads.h", include_str!("../simulator/threads.h")),
         ("waves.h", include_str!("../simulator/waves.h")),
     ];
@@ -80,10 +95,15 @@ fn simulator() -> Option<PathBuf> {
     lock.lock().expect("files can be locked");
     if !folder.join("libnvrtc.so.13").exists() {
         SOURCES.iter().for_each(|(name, text)| fs::write(folder.join(name), text).expect("there is room"));
-        for (source, library) in
-            [("driver.cc", "libcuda.so.1"), ("blas.cc", "libcublas.so.13"), ("compiler.cc", "libnvrtc.so.13")]
-        {
-            let flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", source, "-ldl", "-o", library];
+        for (source, library) in [
+            ("driver.cc", "libcuda.so.1"),
+            ("blas.cc", "libcublas.so.13"),
+            // UCX's module for CUDA links it, but does without its functions.
+            ("/dev/null", "libnvidia-ml.so.1"),
+            ("compiler.cc", "libnvrtc.so.13"),
+        ] {
+            let flags =
+                ["-xc++", "-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", source, "-ldl", "-o", library];
             stdout_of(Command::new("c++").args(flags).current_dir(&folder));
         }
     }

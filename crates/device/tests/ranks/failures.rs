@@ -45,6 +45,22 @@ pub(crate) fn death(on: &Rank<'_>) {
     assert_says(&failing_sums(on, &on.on_gpu, 1000), ErrorKind::PeerLost, &["rank 1"]);
 }
 
+/// Rank 1 dies while rank 0 offers it a long message, and rank 2 awaits its second.
+pub(crate) fn death_amid_messages(on: &Rank<'_>) {
+    let (gpu, stream) = (&on.on_gpu, &on.streams[0]);
+    let mut buffer = DeviceBuffer::<u8>::zeroed(4 << 20, stream).unwrap();
+    on.comm.barrier().unwrap();
+    let enqueued = match on.comm.rank() {
+        0 => gpu.send(&buffer, 1, stream),
+        1 => {
+            gpu.send(&buffer, 2, stream).and(gpu.synchronize(stream)).unwrap();
+            return death(on);
+        }
+        _ => (0..2).try_for_each(|_| gpu.recv(&mut buffer, 1, stream)),
+    };
+    assert_says(&enqueued.and(gpu.synchronize(stream)).unwrap_err(), ErrorKind::PeerLost, &["rank 1"]);
+}
+
 /// Rank 1 is killed while every rank has launches queued.
 pub(crate) fn kill(on: &Rank<'_>) {
     const LIFE: Duration = Duration::from_millis(300);

@@ -26,6 +26,13 @@ fn on_route(route: &'static str) -> impl Fn(&Rank<'_>) {
 }
 
 const STAGED: (&str, &str) = ("NCCL_P2P_DISABLE", "1");
+const UCX: (&str, &str) = ("ALLFOLD_TRANSPORT", "ucx");
+/// CUDA's copy between processes stands in for a network adapter. It must not queue behind our kernels.
+const DIRECT: [(&str, &str); 3] =
+    [UCX, ("UCX_TLS", "tcp,cuda_copy,cuda_ipc"), ("CUDA_DEVICE_MAX_CONNECTIONS", "32")];
+const DIRECT_IN_TURNS: [(&str, &str); 4] = [DIRECT[0], DIRECT[1], DIRECT[2], ("SIMULATED_MPS", "0")];
+/// UCX would take device memory, but only to copy it through the host.
+const INDIRECT: [(&str, &str); 3] = [UCX, DIRECT[1], ("UCX_CUDA_IPC_LAT", "1s")];
 
 macro_rules! on_each_hardware {
     ($($name:ident: $launch:ident($ranks:expr, $variables:expr, $body:expr);)*) => {
@@ -51,11 +58,17 @@ on_each_hardware! {
     four_on_a_ring: in_processes(4, [("NCCL_ALGO", "Ring"), ("SIMULATED_MPS", "0")], on_route("ring"));
     three_without_peer_access: in_processes(3, [STAGED], on_route("host memory"));
     two_taking_turns_without_peer_access: in_processes(2, [STAGED, ("SIMULATED_MPS", "0")], everything);
-    three_over_ucx: in_processes(3, [("ALLFOLD_TRANSPORT", "ucx")], on_route("host memory"));
+    three_over_ucx: in_processes(3, [UCX], on_route("host memory"));
+    three_hand_ucx_device_memory: in_processes(3, DIRECT, messages::from_device_memory);
+    two_taking_turns_hand_ucx_device_memory: in_processes(2, DIRECT_IN_TURNS, messages::from_device_memory);
+    a_ucx_that_would_copy_gets_host_memory: in_processes(2, INDIRECT, messages::from_host_memory);
+    a_ucx_for_cuda_works_over_tcp: in_processes(2, [UCX, ("UCX_TLS", "tcp,cuda_copy")], messages::from_host_memory);
     a_disagreement_is_named: in_processes(3, [], failures::disagreement);
     a_disagreement_is_named_without_peer_access: in_processes(2, [STAGED], failures::disagreement);
     a_message_of_another_length_is_refused: in_processes(2, [], failures::wrong_length);
     a_message_of_another_length_is_refused_without_peer_access: in_processes(2, [STAGED], failures::wrong_length);
+    a_message_of_another_length_is_refused_in_device_memory: in_processes(2, DIRECT, failures::wrong_length);
+    a_death_ends_messages_in_device_memory: in_processes(3, DIRECT, failures::death_amid_messages);
     a_death_ends_kernels: in_processes(2, [], failures::death);
     a_death_ends_stream_waits: in_processes(2, [("SIMULATED_MPS", "0")], failures::death);
     a_kill_releases_ranks_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], failures::kill);

@@ -1,11 +1,16 @@
 //! Sends and receives, and the safe interface.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use allfold_base::reduce::plain;
 use allfold_base::{DataType, ReduceOp};
 use allfold_device::Transfer;
 use allfold_gpu::DeviceBuffer;
 
 use crate::rank::Rank;
+
+/// What a lane moves at a time.
+const CHUNK: usize = 256 << 10;
 
 /// Each rank has several messages for each rank, itself included, and more than one launch holds.
 pub(crate) fn all_at_once(on: &Rank<'_>) {
@@ -41,6 +46,55 @@ pub(crate) fn all_at_once(on: &Rank<'_>) {
         }
         all[1].extend([0xee; 16]);
         assert!(on.read(on.addresses()[1], all[1].len()) == all[1], "rank {rank}: {lengths:?}");
+    }
+}
+
+const DIRECT: &str = "long sends from device memory";
+
+pub(crate) fn from_host_memory(on: &Rank<'_>) {
+    assert!(!on.device().describe().contains(DIRECT));
+    all_at_once(on);
+}
+
+/// Each rank passes on what it has just received, in a graph that is replayed.
+pub(crate) fn from_device_memory(on: &Rank<'_>) {
+    assert!(on.device().describe().contains(DIRECT), "{}", on.device().describe());
+    all_at_once(on);
+    let (rank, size, stream) = (on.comm.rank(), on.comm.size(), on.streams[0].raw());
+    let ([first, second], count) = (on.addresses(), 5 * CHUNK + 77);
+    let message = |from: usize| {
+        let mut bytes = vec![0; count];
+        plain::fill(DataType::U8, from as u64, &mut bytes);
+        bytes
+    };
+    let shift = |from, to| {
+        let end =
+            |sends, peer, data| Transfer { sends, peer: peer % size, data, count, data_type: DataType::U8 };
+        // SAFETY: the transfers lie within the rank's buffers.
+        unsafe {
+            on.device()
+                .exchange(&[end(true, rank + 1, from), end(false, rank + size - 1, to)], stream.handle())
+        }
+    };
+    on.write(first, &message(rank));
+    // Either end may do the copying, so all have finished before any counts.
+    let settled = || on.comm.barrier().map(|()| direct_bytes()).unwrap();
+    let before = settled();
+    on.comm.barrier().unwrap();
+    let graph = stream.capture(|| shift(first, second + 1).and(shift(second + 1, first))).unwrap();
+    // SAFETY: the buffers and the communicator are still there.
+    (0..2).for_each(|_| unsafe { graph.launch(stream) }.unwrap());
+    assert!(on.read(first, count) == message((rank + 4 * (size - 1)) % size), "rank {rank}");
+    assert_eq!(settled(), before.map(|before| before + 4 * 5 * CHUNK));
+}
+
+/// What UCX has copied between device buffers, if the GPU is simulated.
+fn direct_bytes() -> Option<usize> {
+    // SAFETY: the driver is loaded, and the simulator's variable is an atomic of this size.
+    unsafe {
+        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY);
+        let counter = libc::dlsym(driver, c"simulated_direct_bytes".as_ptr()).cast::<AtomicUsize>();
+        counter.as_ref().map(|counter| counter.load(Relaxed))
     }
 }
 

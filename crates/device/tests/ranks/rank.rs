@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use allfold_coll::{Communicator, UniqueId};
 use allfold_device::{Device, DeviceCommunicator};
 use allfold_gpu::{DeviceBuffer, Gpu, Stream};
-use allfold_testkit::gpu::{Hardware, this_test};
+use allfold_testkit::gpu::{Hardware, this_test, with_ucx_for_cuda};
 
 const PLACE: &str = "ALLFOLD_TEST_RANK";
 /// The status of a rank that dies because its test says so.
@@ -108,7 +108,10 @@ pub(crate) fn in_threads(
 }
 
 fn start(hardware: Hardware, processes: usize, variables: &[(&str, &str)]) {
-    let Some(base) = hardware.variables() else { return };
+    let needs_ucx = variables.iter().any(|(name, value)| *name == "UCX_TLS" && value.contains("cuda"));
+    let base =
+        hardware.variables().and_then(|base| if needs_ucx { with_ucx_for_cuda(base) } else { Some(base) });
+    let Some(base) = base else { return };
     let id = hex::encode(UniqueId::new().unwrap().to_bytes());
     let spawn = |rank| {
         let mut command = this_test();
