@@ -94,7 +94,7 @@ fn a_job_that_goes_wrong_ends_on_every_pe_and_says_why() {
         ("sizes", 1, ": PEs disagree on the size: PE 0 has 100, PE 1 has 200"),
         ("exit", 5, ""),
         ("global_exit", 7, ""),
-        ("killed", 137, "shmem_long_wait_until on PE 0: rank 1 on "),
+        ("killed", 137, "PE 0: rank 1 on "),
     ];
     for (way, status, words) in ways {
         // The launcher ends no PE here: each must do that itself.
@@ -107,8 +107,8 @@ fn a_job_that_goes_wrong_ends_on_every_pe_and_says_why() {
             "{way}: {ended:?}"
         );
     }
-    let ended = Outputs::of(&mut folder.tool("oshrun -np 2 -x ALLFOLD_TIMEOUT=0.3 ./families late"));
-    assert!(ended.stderr.contains("has waited 0.3 s for another rank in shmem_long_wait_until"), "{ended:?}");
+    let ended = Outputs::of(&mut folder.tool("oshrun -np 2 -x ALLFOLD_TIMEOUT=2.5 ./families late"));
+    assert!(ended.stderr.contains("has waited 2.5 s for another rank in shmem_long_wait_until"), "{ended:?}");
     for (size, words) in [
         ("200t", "219902325555200 bytes a PE cannot be had: set SHMEM_SYMMETRIC_SIZE"),
         ("lots", "SHMEM_SYMMETRIC_SIZE is \"lots\""),

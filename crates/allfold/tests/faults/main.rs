@@ -16,14 +16,18 @@ const TRIALS: usize = 29 * WORKLOADS.len();
 
 /// `place(rank)` gives a rank's launcher and its host's name.
 fn strike(trials: usize, place: impl Fn(usize) -> (Command, String)) {
-    let files = || ["/dev/shm", "."].map(|folder| std::fs::read_dir(folder).map_or(0, Iterator::count));
-    let (before, mut delays) = (files(), Vec::new());
+    let (folder, mut delays) = (tempfile::tempdir().unwrap(), Vec::new());
+    let launcher = |rank| {
+        let mut launcher = place(rank).0;
+        launcher.current_dir(&folder).env("TMPDIR", folder.path());
+        launcher
+    };
     for seed in 0..trials {
         let (mut random, workload) = (Random(seed as u64), WORKLOADS[seed % WORKLOADS.len()]);
         let size = 2 + random.below(3);
         let (victim, job) = (
             random.below(size),
-            Job::start((0..size).map(|rank| place(rank).0).collect(), workload, seed / WORKLOADS.len()),
+            Job::start((0..size).map(launcher).collect(), workload, seed / WORKLOADS.len()),
         );
         let mut pause = |most| std::thread::sleep(Duration::from_micros(random.below(most) as u64));
         pause(30_000);
@@ -48,7 +52,7 @@ fn strike(trials: usize, place: impl Fn(usize) -> (Command, String)) {
         }
         delays.push(killed.elapsed());
     }
-    assert_eq!(files(), before);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     delays.sort();
     println!(
         "the last survivor knew after {:?} in the median, and {:?} at worst",
@@ -67,7 +71,7 @@ fn on_node(rank: usize) -> (Command, String) {
     (launcher, node)
 }
 
-/// Runs `body` on the login node of a cluster of two nodes.
+/// Runs `body` on the login node of a cluster of two nodes. Each has its own `/dev/shm`, which must end empty.
 fn in_cluster(body: impl FnOnce()) {
     job::serve();
     if jobs::role().is_some() {
