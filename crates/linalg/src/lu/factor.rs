@@ -2,6 +2,9 @@
 //!
 //! With a depth of d, round j brings panel j up to date, factors it and starts it on its way, and then
 //! applies panel j - d to the columns beyond. So d + 1 panels exist at a time.
+//!
+//! Each has a slot, unless the oldest is *parked*: it then lies in the first columns of the rank's own
+//! matrix, whose part of L is no longer needed.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -58,7 +61,11 @@ pub(super) struct Factoring<'a, T: 'static, B> {
     tuning: Tuning,
     /// This rank's part of the matrix, transposed.
     store: ViewMut<'a, T>,
+    /// One for each panel that is not parked.
     slots: Vec<Slot<T>>,
+    /// The panel that was parked last, and its top square.
+    parked: Option<usize>,
+    parked_top: Dense<T>,
     pub(super) pivots: Vec<usize>,
     pub(super) singular: Option<usize>,
     pub(super) times: Times,
@@ -80,33 +87,47 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 backend.mailbox(if stays { header::<T>(width) } else { message_len::<T>(shape) })?;
             Ok(Slot { mailbox, resident, uploaded: None, mark: Mark::default() })
         };
-        let depth = tuning.depth_for(geometry.panels(), geometry.grid.shape(), B::HOST);
+        let (depth, slots) = tuning.depth_and_slots(geometry.panels(), geometry.grid.shape(), B::HOST);
+        let parked_width = if slots == depth { geometry.rows.block } else { 0 };
         Ok(Self {
             post: Post::new(geometry.grid.comm()),
             swapper: Swapper::new(backend, geometry, store.rows())?,
-            slots: (0..=depth).map(slot).collect::<Result<_>>()?,
+            slots: (0..slots).map(slot).collect::<Result<_>>()?,
+            parked: None,
+            parked_top: backend.allocate(padded::<T>(parked_width), parked_width)?,
             pivots: vec![0; geometry.rows.len],
             singular: None,
             times: Times::default(),
             backend,
             geometry,
-            tuning,
+            tuning: Tuning { depth, ..tuning },
             store,
         })
     }
 
     /// Factors the matrix, telling `progress` how many columns are done.
     pub(super) fn run(&mut self, progress: &mut dyn FnMut(usize)) -> Result<()> {
-        let (geometry, depth) = (self.geometry, self.slots.len() - 1);
+        let (geometry, depth) = (self.geometry, self.tuning.depth);
         for round in 0..geometry.panels() + depth {
             let cols = geometry.cols.places(geometry.col, geometry.span(round));
             let beyond = cols.end..self.store.rows();
             let mut due = round.checked_sub(depth);
-            if !cols.is_empty() {
-                for earlier in round.saturating_sub(depth)..round {
-                    self.update(earlier, cols.clone())?;
-                }
+            for earlier in (round.saturating_sub(depth)..round).filter(|_| !cols.is_empty()) {
+                self.update(earlier, cols.clone())?;
+            }
+            if round < geometry.panels() {
                 self.claim(round)?;
+                if let Some(panel) = due.filter(|&panel| self.slot(panel) == self.slot(round) && depth > 0) {
+                    // Before its own first panel, a rank has nowhere to park one.
+                    if panel < geometry.col {
+                        self.update(panel, beyond.clone())?;
+                        due = None;
+                    } else {
+                        self.timed(|times| &mut times.panels, |this| this.park(panel))?;
+                    }
+                }
+            }
+            if !cols.is_empty() {
                 self.timed(|times| &mut times.panels, |this| this.copy_out(round, cols.clone()))?;
                 // A device works through its queue while the cores factor.
                 if let Some(panel) = due.take_if(|_| !B::HOST && depth > 0 && !self.factors_on_device()) {
@@ -114,7 +135,6 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 }
                 self.timed(|times| &mut times.panels, |this| this.factor(round, cols))?;
             } else if round < geometry.panels() {
-                self.claim(round)?;
                 self.broadcast(round)?;
             }
             if let Some(panel) = due {
@@ -154,11 +174,31 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         !B::HOST && self.geometry.rows.classes == 1
     }
 
-    /// Waits until the panel that last had this panel's slot has been applied, and has left.
+    /// Waits until the panel that last had this panel's slot has come and gone, and no device is using it.
     fn claim(&mut self, panel: usize) -> Result<()> {
         let mark = self.slots[self.slot(panel)].mark;
         self.timed(|times| &mut times.products, |this| this.backend.wait(&mut || this.post.poll()))?;
         self.timed(|times| &mut times.waiting, |this| this.post.wait(mark))
+    }
+
+    /// Notes the pivots of a panel that has arrived.
+    fn note_pivots(&mut self, panel: usize) {
+        let (slot, span) = (self.slot(panel), self.geometry.span(panel));
+        let mut message = self.slots[slot].mailbox.view_mut();
+        let rows = pivots_in(&mut message, span.len());
+        self.pivots[span].iter_mut().zip(rows).for_each(|(pivot, &mut row)| *pivot = row as usize);
+    }
+
+    /// Moves a panel that has arrived out of its slot.
+    fn park(&mut self, panel: usize) -> Result<()> {
+        self.note_pivots(panel);
+        let (shape @ [height, width], slot) = (self.geometry.panel_shape(panel), self.slot(panel));
+        let (top, lower) = matrix_in(&mut self.slots[slot].mailbox, shape).split_rows(width);
+        let below = self.store.cols() - (height - width)..self.store.cols();
+        self.backend.assign(top.view().into(), self.parked_top.view_mut().into_part(0..width, 0..width), Blend::REPLACE);
+        self.backend.assign(lower.view().with(Op::Transpose), self.store.part(0..width, below), Blend::REPLACE);
+        self.parked = Some(panel);
+        self.backend.finish()
     }
 
     /// The panel's rows that this rank has: their places in its matrix, and in the panel.
@@ -256,16 +296,15 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
     /// Applies a panel to this rank's columns `cols`.
     fn update(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
         let (backend, slot, span) = (self.backend, self.slot(panel), self.geometry.span(panel));
-        let mark = self.slots[slot].mark;
-        self.timed(|times| &mut times.waiting, |this| this.post.wait_for_receives(mark))?;
-        let (start, shape) = (Instant::now(), self.geometry.panel_shape(panel));
+        let is_parked = self.parked == Some(panel);
+        if !is_parked {
+            let mark = self.slots[slot].mark;
+            self.timed(|times| &mut times.waiting, |this| this.post.wait_for_receives(mark))?;
+            self.note_pivots(panel);
+        }
+        let (start, shape @ [height, width]) = (Instant::now(), self.geometry.panel_shape(panel));
         let (on_device, Slot { mailbox, resident, uploaded, .. }) =
             (self.factors_on_device(), &mut self.slots[slot]);
-        for (pivot, &mut row) in
-            self.pivots[span.clone()].iter_mut().zip(pivots_in(&mut mailbox.view_mut(), span.len()))
-        {
-            *pivot = row as usize;
-        }
         if !B::HOST && uploaded.replace(panel) != Some(panel) {
             backend.assign(
                 matrix_in(mailbox, shape).view().into(),
@@ -273,7 +312,15 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 Blend::REPLACE,
             );
         }
-        let (top, lower) = matrix_in(if B::HOST { mailbox } else { resident }, shape).split_rows(span.len());
+        let (rows, (left, right)) = (self.store.cols(), self.store.reborrow().split_rows(cols.start));
+        // L is transposed, as the matrix is.
+        let (top, lower) = if is_parked {
+            let lower = left.view().part(0..width, rows - (height - width)..rows);
+            (self.parked_top.view().part(0..width, 0..width), lower.into())
+        } else {
+            let (top, lower) = matrix_in(if B::HOST { mailbox } else { resident }, shape).split_rows(width);
+            (top.into_view(), lower.into_view().with(Op::Transpose))
+        };
         let (post, mut products) = (&mut self.post, Duration::ZERO);
         let mut subtract = |upper: View<'_, T>, rest: ViewMut<'_, T>, swaps: &mut Post<'_>| {
             let mut progress = || post.poll() | swaps.poll();
@@ -283,7 +330,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             }
             let start = Instant::now();
             backend.gemm(
-                Product::new(upper, lower.view().with(Op::Transpose), rest, Blend::subtract()),
+                Product::new(upper, lower, rest, Blend::subtract()),
                 &mut progress,
             );
             if on_device {
@@ -292,8 +339,8 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             products += start.elapsed();
             Ok(())
         };
-        let x = self.store.part(cols, 0..self.store.cols());
-        self.swapper.apply(x, (panel, &self.pivots[span]), Some(top.view()), &mut subtract)?;
+        let x = right.into_part(0..cols.len(), 0..rows);
+        self.swapper.apply(x, (panel, &self.pivots[span]), Some(top), &mut subtract)?;
         self.times.products += products;
         self.times.swaps += start.elapsed() - products;
         Ok(())

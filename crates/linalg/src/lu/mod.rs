@@ -52,9 +52,14 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    /// The depth that is of use: a processor that does everything itself has nobody to get ahead of.
-    fn depth_for(&self, panels: usize, [p, q]: [usize; 2], host: bool) -> usize {
-        if q == 1 && (host || p == 1) { 0 } else { self.depth.min(panels) }
+    /// The depth that is of use, and how many panels need buffers.
+    ///
+    /// A processor that does everything itself has nobody to get ahead of. Parking a panel saves a
+    /// buffer, but a rank cannot look ahead before its own first panel: too long a wait if Q > 2.
+    fn depth_and_slots(&self, panels: usize, [p, q]: [usize; 2], host: bool) -> (usize, usize) {
+        let depth = if q == 1 && (host || p == 1) { 0 } else { self.depth.min(panels) };
+        let parks = host && !self.keeps_lower && q == 2 && depth > 0;
+        (depth, depth + usize::from(!parks))
     }
 }
 
@@ -150,9 +155,10 @@ impl Shape {
     pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool) -> [u64; 2] {
         let [rows, cols] = self.axes(grid);
         let (height, width) = (rows.below(place[0], rows.len), cols.below(place[1], cols.len));
-        let slots = tuning.depth_for(self.n.div_ceil(rows.block), grid, host) + 1;
+        let (depth, slots) = tuning.depth_and_slots(self.n.div_ceil(rows.block), grid, host);
         let tallest = height + if place[0] == 0 { 0 } else { rows.block };
-        let panels = slots as f64 * (message_len::<f64>([tallest, 1]) as f64 * rows.block as f64);
+        let parked_top = if slots == depth { padded::<f64>(rows.block) } else { 0 };
+        let panels = (slots as f64 * message_len::<f64>([tallest, 1]) as f64 + parked_top as f64) * rows.block as f64;
         let chunk = swap::chunk_width(grid[0], width, host) as f64 * rows.block as f64;
         let matrix = padded::<f64>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.
