@@ -81,7 +81,7 @@ pub(crate) fn blas() -> Option<Vendor> {
     // SAFETY: these are the four products.
     unsafe {
         let [s, d, c, z] = [c"sgemm_", c"dgemm_", c"cgemm_", c"zgemm_"].map(|name| find::<FortranGemm>(name));
-        Some(Vendor::of_application([s?, d?, c?, z?]))
+        Some(Vendor::of_application([s?, d?, c?, z?], search(c"openblas_get_config", |_| true).is_some()))
     }
 }
 

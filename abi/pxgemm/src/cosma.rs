@@ -71,7 +71,7 @@ impl<T> Blocks<T> {
         fault.map_or(Ok(spread), |[row, col]| {
             Err(error!(
                 InvalidArgument,
-                "rank {rank} owns block ({row}, {col}) of {name}, but gave no data for it or too small an ld"
+                "block ({row}, {col}) of {name} belongs here, but has no data or too small an ld"
             ))
         })
     }

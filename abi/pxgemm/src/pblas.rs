@@ -151,9 +151,7 @@ impl Call<'_> {
                     .try_into()
                     .expect("they fill a record")
             });
-            let refusal = |(position, why)| {
-                error!(InvalidArgument, "rank {} gave a bad argument {position}: {why}", all.rank())
-            };
+            let refusal = |(position, why)| error!(InvalidArgument, "argument {position} is bad: {why}");
             agree(comm, verdict.fault().map(refusal).map_or(Ok(()), Err))?;
             let mut records = vec![[[0; RECORD]; 2]; comm.size()];
             comm.all_gather(mine.as_flattened(), records.as_flattened_mut().as_flattened_mut())?;

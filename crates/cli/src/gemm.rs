@@ -134,11 +134,11 @@ impl Trial {
 fn fits(world: &Communicator, bytes: u64) -> Result<()> {
     let (needed, usable) =
         (bytes.saturating_mul(raw::topology(world).local_size() as u64), allfold_host::usable_memory());
-    let ([need, free], host) = ([needed, usable].map(rounded_size), allfold_host::hostname());
+    let [need, free] = [needed, usable].map(rounded_size);
     ensure!(
         needed <= usable,
         InvalidArgument,
-        "the matrices need {need} of memory on {host}, which has {free} free"
+        "the matrices need {need} of memory on this node, which has {free} free"
     );
     Ok(())
 }

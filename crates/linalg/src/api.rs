@@ -1,15 +1,15 @@
 //! The public interface: safe, and checked on every rank before anything moves.
 
 use allfold_base::{Result, ensure};
-use allfold_coll::Communicator;
+use allfold_coll::{Communicator, raw};
 use allfold_gpu::{Context, DeviceBuffer};
 
+use crate::agreement::agree;
 use crate::backend::Backend;
 use crate::cpu::{Blas, Cpu};
 use crate::gemm::Plan;
 use crate::layout::{Layout, Spread};
 use crate::lu::Factors;
-use crate::post::agree;
 use crate::view::{Op, View, ViewMut};
 use crate::{Device, Scalar, Session};
 
@@ -95,7 +95,7 @@ fn check_len(layout: &Layout, rank: usize, len: usize) -> Result<()> {
     ensure!(
         len == expected,
         InvalidArgument,
-        "rank {rank} gave {len} elements of a matrix whose layout gives it {expected}"
+        "a matrix has {len} elements here, but its layout has {expected}"
     );
     Ok(())
 }
@@ -130,7 +130,7 @@ impl Linalg {
     /// Collective. Its traffic is separate from that of `comm`.
     pub fn new(comm: &Communicator) -> Result<Self> {
         let cpu = Cpu::for_rank(comm, agree(comm, Blas::from_env())?)?;
-        let session = Session::new(comm.split(Some(0), 0)?.expect("this rank has a colour"), &cpu)?;
+        let session = Session::new(raw::split(comm, Some(0))?.expect("this rank has a colour"), &cpu)?;
         Ok(Self { session, cpu, device: None })
     }
 
@@ -166,20 +166,16 @@ impl Linalg {
         shape: Option<[usize; 3]>,
         operands: Result<V>,
     ) -> Result<V> {
-        let (place, rank, comm) = (places[0], self.rank(), self.session.comm());
+        let (place, comm) = (places[0], self.session.comm());
         let known = self.device.as_ref().map(Device::context);
         let ready = operands.and_then(|operands| {
             let together = places.iter().all(|&other| other == place);
-            ensure!(
-                together,
-                InvalidArgument,
-                "rank {rank} gave {call} matrices that are in different memories"
-            );
+            ensure!(together, InvalidArgument, "the matrices of {call} are in different memories");
             let same = place.zip(known).is_none_or(|(new, old)| new == old);
             ensure!(
                 same,
                 InvalidArgument,
-                "rank {rank} gave {call} another GPU than before: each needs its own Linalg"
+                "{call} was given another GPU than before: each needs its own Linalg"
             );
             Ok(operands)
         });

@@ -4,8 +4,8 @@ use allfold_base::{DeviceChoice, ReduceOp, Result, Settings};
 use allfold_coll::Communicator;
 use allfold_gpu::{Context, Gpu, Stream};
 
+use crate::agreement::agree;
 use crate::gpu::Streamer;
-use crate::post::agree;
 use crate::{Blas, Cpu, Device};
 
 /// A rank's GPU.

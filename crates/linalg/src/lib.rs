@@ -2,6 +2,7 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod agreement;
 mod api;
 mod backend;
 mod cpu;
@@ -21,6 +22,7 @@ mod tests;
 mod transfer;
 mod view;
 
+pub use agreement::agree;
 pub use api::{Linalg, Lu, Matrix, MatrixMut};
 pub use backend::{Backend, Dense, Rates, Recursion, Variant};
 pub use cpu::{Blas, Cpu, FortranGemm, Vendor};
@@ -29,7 +31,6 @@ pub use gemm::{Plan, Problem};
 pub use gpu::Device;
 pub use layout::{Cyclic, Layout, Spread};
 pub use lu::{Broadcast, Grid, Route, Shape, System, Times, Tuning, default_block};
-pub use post::agree;
 pub use sample::Sample;
 pub use scalar::Scalar;
 pub use session::{Report, Session};

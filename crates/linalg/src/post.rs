@@ -156,21 +156,3 @@ impl Drop for Post<'_> {
         }
     }
 }
-
-/// Returns on every rank the error of the first rank that has one. Collective.
-pub fn agree<V>(comm: &Communicator, outcome: Result<V>) -> Result<V> {
-    let mut first = [if outcome.is_err() { comm.rank() as u64 } else { u64::MAX }];
-    comm.all_reduce_in_place(&mut first, allfold_base::ReduceOp::Min)?;
-    if first == [u64::MAX] {
-        return outcome;
-    }
-    let root = first[0] as usize;
-    let mut bytes = outcome.err().and_then(|error| postcard::to_stdvec(&error).ok()).unwrap_or_default();
-    let mut len = [bytes.len() as u64];
-    comm.broadcast(&mut len, root)?;
-    bytes.resize(len[0] as usize, 0);
-    comm.broadcast(&mut bytes, root)?;
-    let error =
-        postcard::from_bytes(&bytes).unwrap_or_else(|cause| allfold_base::error!(Internal, "{cause}"));
-    Err(error.with_rank(root))
-}

@@ -1,16 +1,17 @@
 //! What the products and copies of one group of ranks share: a communicator, buffers and recent plans.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hash;
 use std::sync::Arc;
 
-use allfold_base::{ReduceOp, Result, ensure, error};
+use allfold_base::{ReduceOp, Result, ensure};
 use allfold_coll::{Communicator, raw};
 
 use crate::Scalar;
+use crate::agreement::{agree, confirm};
 use crate::backend::{Backend, Blend, Dense};
 use crate::gemm::{Plan, Problem};
 use crate::layout::{Layout, Spread};
-use crate::post::{Post, agree};
+use crate::post::Post;
 use crate::transfer::Redistribution;
 use crate::view::{Op, View, ViewMut};
 
@@ -146,25 +147,7 @@ impl Session {
 
     /// Fails on every rank unless all are `ready`, and for the same `call`.
     pub fn confirm<V>(&self, call: impl Hash, ready: Result<V>) -> Result<V> {
-        let mut hasher = DefaultHasher::new();
-        call.hash(&mut hasher);
-        let mine = hasher.finish();
-        let mut votes = [mine, !mine, ready.is_err().into()];
-        self.comm.all_reduce_in_place(&mut votes, ReduceOp::Max)?;
-        if votes[2] != 0 {
-            return agree(&self.comm, ready);
-        }
-        if votes[0] == !votes[1] {
-            return ready;
-        }
-        let mut calls = vec![0; self.comm.size()];
-        self.comm.all_gather(&[mine], &mut calls)?;
-        let other = calls.iter().position(|&call| call != calls[0]).unwrap_or(0);
-        Err(error!(
-            Mismatch,
-            "rank 0 and rank {other} differ in the call, or in its sizes, layouts, type or limit"
-        )
-        .with_rank(other))
+        confirm(&self.comm, call, ready)
     }
 
     /// Runs `work`, and returns the elements that it received.

@@ -2,10 +2,20 @@
 
 use std::ops::Range;
 
-use super::simd::{Isa, prefetch};
+use super::simd::{Isa, prefetch, zero_past_cache};
 use crate::Scalar;
 use crate::backend::{Blend, Span};
 use crate::view::{Op, Operand, View, ViewMut};
+
+/// How many columns are copied at once, so that their misses in the TLB overlap.
+const ABREAST: usize = 4;
+
+/// C = 0, for a matrix that is too large for the cache. Its lines are not fetched first.
+pub(super) fn clear<T: Scalar>(mut c: ViewMut<'_, T>) {
+    for col in 0..c.cols() {
+        zero_past_cache(bytemuck::cast_slice_mut(c.column(col)));
+    }
+}
 
 /// C = beta C, without reading C if beta = 0.
 pub(super) fn scale<T: Scalar>(mut c: ViewMut<'_, T>, beta: T) {
@@ -64,25 +74,21 @@ fn combine<T: Scalar>(
         }
         return;
     }
+    assert!(rows.iter().all(|row| row.from + row.len <= from.view.rows() && row.to + row.len <= to.rows()));
     isa.run(
         #[inline(always)]
         || {
             for col in cols {
-                for index in 0..col.len {
-                    let (new, old) = (from.view.column(col.from + index), to.column(col.to + index));
-                    for row in rows {
-                        // Short runs are over before the processor notices that they are streams.
-                        if row.len <= 512 {
-                            let next = from.view.at(row.from, col.from + index + 2);
-                            let lines = (0..row.len).step_by(64 / size_of::<T>());
-                            lines.for_each(|at| prefetch::<false>(next.wrapping_add(at)));
-                        }
-                        let (new, new_rest) = new[whole(row.from, row)].as_chunks::<8>();
-                        let (old, old_rest) = old[whole(row.to, row)].as_chunks_mut::<8>();
-                        for (&new, old) in new.iter().zip(old) {
-                            (0..8).for_each(|at| put(new[at], &mut old[at]));
-                        }
-                        new_rest.iter().zip(old_rest).for_each(|(&new, old)| put(new, old));
+                let from = from.view.part(0..from.view.rows(), whole(col.from, col));
+                let to = to.part(0..to.rows(), whole(col.to, col));
+                let abreast = col.len / ABREAST * ABREAST;
+                // SAFETY: the rows have been checked, and the columns are those of both parts.
+                unsafe {
+                    for first in (0..abreast).step_by(ABREAST) {
+                        combine_columns::<T, ABREAST>(from, &to, first, rows, &put);
+                    }
+                    for first in abreast..col.len {
+                        combine_columns::<T, 1>(from, &to, first, rows, &put);
                     }
                 }
             }
@@ -90,16 +96,60 @@ fn combine<T: Scalar>(
     );
 }
 
+/// Copies `COUNT` columns side by side. Each is often a short run in a page of its own, which the
+/// processor would not fetch ahead: so the next ones are asked for, and the pages of those after them.
+///
+/// # Safety
+/// Both matrices must have those columns from `first` on, and `rows`. They must not overlap.
+#[inline(always)]
+unsafe fn combine_columns<T: Scalar, const COUNT: usize>(
+    from: View<'_, T>,
+    to: &ViewMut<'_, T>,
+    first: usize,
+    rows: &[Span],
+    put: &impl Fn(T, &mut T),
+) {
+    let (stride, cols) = (from.stride(), first..first + COUNT);
+    if let Some((top, bottom)) = rows.first().zip(rows.last()) {
+        for col in cols.clone() {
+            prefetch::<false>(from.at(top.from, col + 2 * COUNT));
+            prefetch::<false>(from.at(bottom.from + bottom.len.saturating_sub(1), col + 2 * COUNT));
+        }
+    }
+    for row in rows {
+        let (new, old, chunked) = (from.at(row.from, first), to.at(row.to, first), row.len / 8 * 8);
+        let ends = |at: usize, col: usize| {
+            (new.wrapping_add(at + col * stride), old.wrapping_add(at + col * to.stride()))
+        };
+        for at in (0..chunked).step_by(8) {
+            for col in 0..COUNT {
+                let (new, old) = ends(at, col);
+                prefetch::<false>(new.wrapping_add(COUNT * stride));
+                // SAFETY: the caller's promise.
+                let (new, old) = unsafe { (*new.cast::<[T; 8]>(), &mut *old.cast::<[T; 8]>()) };
+                (0..8).for_each(|at| put(new[at], &mut old[at]));
+            }
+        }
+        for at in chunked..row.len {
+            for col in 0..COUNT {
+                let (new, old) = ends(at, col);
+                // SAFETY: the caller's promise.
+                unsafe { put(*new, &mut *old) };
+            }
+        }
+    }
+}
+
 /// Works in tiles that stay in the first-level cache, eight source columns at a time.
 fn transpose<T: Scalar>(from: View<'_, T>, mut to: ViewMut<'_, T>, put: impl Fn(T, &mut T)) {
-    const TILE: usize = 64;
+    const TILE: [usize; 2] = [32, 256];
     let (rows, cols) = (to.rows(), to.cols());
     for (first_col, first_row) in
-        (0..cols).step_by(4 * TILE).flat_map(|col| (0..rows).step_by(TILE).map(move |row| (col, row)))
+        (0..cols).step_by(TILE[1]).flat_map(|col| (0..rows).step_by(TILE[0]).map(move |row| (col, row)))
     {
-        let last_row = rows.min(first_row + TILE);
+        let last_row = rows.min(first_row + TILE[0]);
         for row in (first_row..last_row).step_by(8) {
-            for col in first_col..cols.min(first_col + 4 * TILE) {
+            for col in first_col..cols.min(first_col + TILE[1]) {
                 prefetch::<false>(from.at(col, row + 8 + col % 8));
                 prefetch::<false>(to.at(row + 16, col));
                 let old = &mut to.column(col)[row..last_row.min(row + 8)];

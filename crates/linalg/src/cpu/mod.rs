@@ -220,10 +220,15 @@ impl Backend for Cpu {
         self.offload.outcome()
     }
 
-    fn gemm<T: Scalar>(&self, product: Product<'_, T>, progress: Progress<'_>) {
+    fn gemm<T: Scalar>(&self, mut product: Product<'_, T>, progress: Progress<'_>) {
         let ([m, n, k], isa, blas) = (product.shape(), self.isa, &self.blas);
         if self.streams() && m * n * k.min(1) > 0 {
             return self.stream(product, progress);
+        }
+        if matches!(blas, Blas::Vendor(vendor) if vendor.wants_cleared(&product)) {
+            // SAFETY: each thread has its own columns.
+            self.in_parts(n, m * n / COPY_GRAIN, &|cols| copy::clear(unsafe { product.c.alias(0..m, cols) }));
+            product.blend.beta = T::ONE;
         }
         let threads = ((m * n).saturating_mul(k) / PRODUCT_GRAIN).min(self.packing_threads()).max(1);
         if threads == 1 {

@@ -160,3 +160,20 @@ pub(super) fn prefetch<const NEAR: bool>(address: *const impl Sized) {
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }
+
+/// Writes zeros without fetching their cache lines, where the processor can.
+pub(super) fn zero_past_cache(bytes: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let (head, vectors, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(bytes);
+        head.fill(0);
+        tail.fill(0);
+        // SAFETY: every x86-64 has SSE2, and the vectors are aligned. The fence orders the stores.
+        unsafe {
+            vectors.iter_mut().for_each(|vector| _mm_stream_si128(vector, _mm_setzero_si128()));
+            _mm_sfence();
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    bytes.fill(0);
+}

@@ -90,6 +90,7 @@ fn a_loaded_library_matches() {
     let cpu = Cpu::alone(Blas::Vendor(vendor), 2).unwrap();
     assert!(cpu.name().contains("OpenBLAS"), "{}", cpu.name());
     check_all_types(&cpu, [2500, 30, 50], [Op::Adjoint, Op::Transpose], [0.0, 0.0]);
+    check_product::<f64>(&cpu, [1301, 1300, 1], [Op::None; 2], [0.0, 0.0]);
     check_all_types(&cpu, [9, 2100, 3], [Op::None, Op::None], [2.0, 1.0]);
 }
 

@@ -44,6 +44,8 @@ pub struct Vendor {
     pub(super) name: String,
     /// Whether the library belongs to the application, and so runs its own threads.
     pub(super) threads_itself: bool,
+    /// OpenBLAS, given beta = 0, first writes zeros to all of C, through the cache.
+    is_openblas: bool,
     /// s, d, c, z.
     gemm: [FortranGemm; 4],
 }
@@ -53,8 +55,8 @@ impl Vendor {
     ///
     /// # Safety
     /// `gemm` must be `sgemm_`, `dgemm_`, `cgemm_` and `zgemm_`.
-    pub unsafe fn of_application(gemm: [FortranGemm; 4]) -> Self {
-        Self { name: "the application's BLAS".into(), threads_itself: true, gemm }
+    pub unsafe fn of_application(gemm: [FortranGemm; 4], is_openblas: bool) -> Self {
+        Self { name: "the application's BLAS".into(), threads_itself: true, is_openblas, gemm }
     }
 
     /// The processor maker's library, or if `general` also any other.
@@ -99,7 +101,9 @@ impl Vendor {
                 let words = CStr::from_ptr(text).to_string_lossy();
                 Some(format!(" ({})", words.split(' ').take(2).collect::<Vec<_>>().join(" ")))
             });
-            Self { name: format!("{}{}", path.display(), version.unwrap_or_default()), threads_itself, gemm }
+            let version = version.unwrap_or_default();
+            let is_openblas = version.contains("OpenBLAS");
+            Self { name: format!("{}{version}", path.display()), threads_itself, is_openblas, gemm }
         };
         loaded.push((path.to_owned(), vendor.clone()));
         Ok(vendor)
@@ -109,6 +113,13 @@ impl Vendor {
     pub(super) fn accepts<T: Scalar>(product: &Product<'_, T>) -> bool {
         let strides = [product.a.view.stride(), product.b.view.stride(), product.c.stride()];
         strides.iter().chain(&product.shape()).all(|&size| i32::try_from(size).is_ok())
+    }
+
+    /// Whether the product is faster if C has been set to zero past the cache, and is then added to.
+    pub(super) fn wants_cleared<T: Scalar>(&self, product: &Product<'_, T>) -> bool {
+        self.is_openblas
+            && product.blend.beta == T::ZERO
+            && product.c.view().len() * size_of::<T>() > CACHED / 2
     }
 
     /// A library cannot be interrupted, so it gets small boxes for as long as communication is pending.

@@ -56,6 +56,11 @@ impl Problem {
         [self.ops[0].orient([0, 2]), self.ops[1].orient([2, 1]), [0, 1]][matrix]
     }
 
+    /// A GPU needs deeper products for its full rate.
+    fn is_on_cpu(&self) -> bool {
+        self.depth <= crate::cpu::DEPTH
+    }
+
     /// The flops that take as long as moving one element.
     fn word_cost(&self) -> f64 {
         if self.networked { 1000.0 } else { 100.0 }

@@ -26,9 +26,12 @@ impl Strategy {
         let (sides, limit) = (self.sides(), self.problem.limit.map_or(f64::INFINITY, |bytes| bytes as f64));
         // One dimension streams past the face that lacks it. That face is packed again for each step of
         // m or n, but not of k, so their windows are wider.
-        let streams = [2, 1, 0].map(|dimension| {
+        let on_cpu = self.problem.is_on_cpu();
+        let windows =
+            [(2, 1), (1, 3), (0, 3)].into_iter().chain([(1, 6), (0, 6)].into_iter().filter(|_| on_cpu));
+        let streams = windows.map(|(dimension, depths)| {
             let (mut steps, others) = ([1; 3], sides.iter().sum::<usize>() - sides[dimension]);
-            let window = (self.problem.depth * if dimension == 2 { 1 } else { 3 }).max(STEP / others.max(1));
+            let window = (self.problem.depth * depths).max(STEP / others.max(1));
             steps[dimension] = sides[dimension].div_ceil(window).max(1);
             steps
         });

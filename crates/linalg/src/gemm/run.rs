@@ -35,7 +35,9 @@ impl<'a> Itinerary<'a> {
             (edges.map(|edge| edge.0), strategy.problem.stored(matrix).map(|d| plan.steps[d]));
         let order = if outward { Op::Transpose } else { Op::None };
         let frames = edges.map(|(_, side)| order.orient([Frame::Side(side), Frame::Window]));
-        let tables = tables(dimensions, steps, frames, order.orient([&leg.holders, &leg.faces]), rank);
+        let stepping =
+            strategy.problem.stored(matrix).map(|d| (plan.steps[d], strategy.keeps_order(d, plan.steps)));
+        let tables = tables(dimensions, stepping, frames, order.orient([&leg.holders, &leg.faces]), rank);
         let (buffers, face) = (strategy.buffers(matrix, plan.steps), leg.faces.blocks_of(rank).next());
         Self { leg, outward, dimensions, steps, tables, buffers, face }
     }

@@ -8,7 +8,7 @@
 
 use super::Problem;
 use super::grids::faces;
-use crate::cpu::scratch_bytes;
+use crate::cpu::{DEPTH, scratch_bytes};
 use crate::layout::{Axis, Block, Layout};
 use crate::transfer::{Dimension, Edge, Load, Redistribution};
 
@@ -243,6 +243,11 @@ impl Strategy {
         Buffers { in_place: false, window, slots: if steps == [1, 1] { 1 } else { 2 }, mailbox, detour }
     }
 
+    /// Whether some matrix that has `dimension` is used in place.
+    pub(super) fn keeps_order(&self, dimension: usize, steps: [usize; 3]) -> bool {
+        HAVE[dimension].iter().any(|&matrix| self.buffers(matrix, steps).in_place)
+    }
+
     /// Elements of the back end's memory, and of mailboxes.
     pub(super) fn workspace(&self, steps: [usize; 3]) -> [f64; 2] {
         let buffers = [0, 1, 2].map(|matrix| self.buffers(matrix, steps));
@@ -267,6 +272,16 @@ impl Strategy {
         self.workspace(steps).iter().sum::<f64>() * element as f64 + tables.sum::<f64>() + packing as f64
     }
 
+    /// What the BLAS spends on each element of `matrix`, if that many calls are given it.
+    fn passage(&self, matrix: usize, calls: usize) -> f64 {
+        match matrix {
+            _ if !self.problem.is_on_cpu() => PASS * calls as f64,
+            // On a CPU it goes through C once for each block of k in any case, and it packs A and B.
+            C => PASS * calls.max(self.sides()[2].div_ceil(DEPTH)) as f64,
+            _ => COPY * calls as f64,
+        }
+    }
+
     /// An estimate of the busiest rank's time.
     pub(super) fn cost(&self, steps: [usize; 3]) -> f64 {
         let (sides, word) = (self.sides().map(|side| side as f64), self.problem.word_cost());
@@ -279,7 +294,7 @@ impl Strategy {
             let moving = word * leg.traffic.busiest + COPY * face + MESSAGE * messages;
             let detour =
                 leg.detour.as_ref().map_or(0.0, |detour| (word + 2.0 * COPY) * detour.traffic.busiest);
-            let multiplying = PASS * face * steps[LACKS[matrix]] as f64;
+            let multiplying = face * self.passage(matrix, steps[LACKS[matrix]]);
             multiplying + detour + if self.buffers(matrix, steps).in_place { 0.0 } else { passes * moving }
         };
         // A buffer that is large misses the cache, and its first window travels with nothing to hide it.

@@ -195,8 +195,16 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         let (shape @ [height, width], slot) = (self.geometry.panel_shape(panel), self.slot(panel));
         let (top, lower) = matrix_in(&mut self.slots[slot].mailbox, shape).split_rows(width);
         let below = self.store.cols() - (height - width)..self.store.cols();
-        self.backend.assign(top.view().into(), self.parked_top.view_mut().into_part(0..width, 0..width), Blend::REPLACE);
-        self.backend.assign(lower.view().with(Op::Transpose), self.store.part(0..width, below), Blend::REPLACE);
+        self.backend.assign(
+            top.view().into(),
+            self.parked_top.view_mut().into_part(0..width, 0..width),
+            Blend::REPLACE,
+        );
+        self.backend.assign(
+            lower.view().with(Op::Transpose),
+            self.store.part(0..width, below),
+            Blend::REPLACE,
+        );
         self.parked = Some(panel);
         self.backend.finish()
     }
@@ -329,10 +337,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 backend.wait(&mut progress)?;
             }
             let start = Instant::now();
-            backend.gemm(
-                Product::new(upper, lower, rest, Blend::subtract()),
-                &mut progress,
-            );
+            backend.gemm(Product::new(upper, lower, rest, Blend::subtract()), &mut progress);
             if on_device {
                 backend.wait(&mut progress)?;
             }

@@ -5,9 +5,9 @@ use allfold_base::{Result, ensure};
 use super::substitute::substitute;
 use super::swap::Swapper;
 use super::{Geometry, Grid, Shape, System, Tuning, default_block};
+use crate::agreement::agree;
 use crate::backend::{Backend, Triangle};
 use crate::layout::{Axis, Cyclic, Layout, Spread};
-use crate::post::agree;
 use crate::view::{Op, View, ViewMut, pieces};
 use crate::{Scalar, Session};
 

@@ -22,9 +22,9 @@ pub(crate) use self::factors::Factors;
 pub use self::grid::Grid;
 use self::substitute::substitute;
 use crate::Scalar;
+use crate::agreement::agree;
 use crate::backend::{Backend, Blend, Dense, Recursion, Triangle, Variant, padded};
 use crate::layout::Cyclic;
-use crate::post::agree;
 use crate::view::{View, ViewMut};
 
 /// How to factor.
@@ -158,7 +158,8 @@ impl Shape {
         let (depth, slots) = tuning.depth_and_slots(self.n.div_ceil(rows.block), grid, host);
         let tallest = height + if place[0] == 0 { 0 } else { rows.block };
         let parked_top = if slots == depth { padded::<f64>(rows.block) } else { 0 };
-        let panels = (slots as f64 * message_len::<f64>([tallest, 1]) as f64 + parked_top as f64) * rows.block as f64;
+        let panels =
+            (slots as f64 * message_len::<f64>([tallest, 1]) as f64 + parked_top as f64) * rows.block as f64;
         let chunk = swap::chunk_width(grid[0], width, host) as f64 * rows.block as f64;
         let matrix = padded::<f64>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.

@@ -10,8 +10,9 @@ use allfold_base::Result;
 
 use super::Geometry;
 use crate::Scalar;
+use crate::agreement::agree;
 use crate::backend::{Backend, Blend, Product, Triangle};
-use crate::post::{Mark, Post, agree};
+use crate::post::{Mark, Post};
 use crate::view::{Op, View, ViewMut};
 
 /// Solves with one triangle of the transposed matrix `store`.

@@ -385,7 +385,8 @@ fn one_ranks_mistake_is_every_ranks_error() {
         let mut times = |linalg: &mut Linalg, b| linalg.gemm(1.0, a, b, 0.0, MatrixMut::new(&layout, &mut c));
 
         let error = times(&mut linalg, Matrix::new(&layout, &ones[rank / 2..])).unwrap_err();
-        assert!(error.to_string().starts_with("rank 2 gave 479 elements"), "{error}");
+        let text = error.to_string();
+        assert!(text.starts_with("rank 2 on ") && text.contains(": a matrix has 479 elements"), "{error}");
         let error =
             times(&mut linalg, Matrix::new(if rank == 1 { &other } else { &layout }, &ones)).unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::Mismatch, Some(1)));

@@ -133,15 +133,17 @@ impl Dimension {
     }
 
     /// For each step, in the order of their ends, the groups whose ends are `wanted`.
+    ///
+    /// A single step can keep the order of the indices, which a matrix that is used in place needs.
+    /// Cell after cell, what arrives from one rank is one piece.
     pub(crate) fn groups(
         &self,
-        steps: usize,
+        (steps, keeps_order): (usize, bool),
         frames: [Frame; 2],
         wanted: impl Fn([usize; 2]) -> bool,
     ) -> Vec<Vec<Group>> {
         let mut runs = runs(&self.parts, &self.sides);
-        // A single step keeps the order of the indices where that lets a matrix be used in place.
-        if steps > 1 || self.contiguous == [false; 2] {
+        if steps > 1 || !keeps_order {
             runs.sort_by_key(|run| run.cell);
         }
         let mut groups: Vec<Vec<Group>> = (0..steps).map(|_| Vec::new()).collect();

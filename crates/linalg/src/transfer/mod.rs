@@ -57,10 +57,11 @@ impl Load {
     }
 }
 
-/// For each step of rows and of columns, the groups that start in `ends[0]` or end in `ends[1]`.
+/// For each step of rows and of columns, the groups that start in `ends[0]` or end in `ends[1]`. See
+/// [`Dimension::groups`].
 pub(crate) fn tables(
     dimensions: [&Dimension; 2],
-    steps: [usize; 2],
+    steps: [(usize, bool); 2],
     frames: [[Frame; 2]; 2],
     ends: [&Layout; 2],
     rank: usize,
@@ -129,7 +130,13 @@ impl Redistribution {
         mut mailbox: ViewMut<'_, T>,
     ) -> Result<()> {
         let (frames, ends) = ([[Frame::Side(0), Frame::Side(1)]; 2], self.layouts.each_ref());
-        let [rows, cols] = tables(self.dimensions.each_ref(), self.steps, frames, ends, post.rank());
+        let [rows, cols] = tables(
+            self.dimensions.each_ref(),
+            self.steps.map(|steps| (steps, true)),
+            frames,
+            ends,
+            post.rank(),
+        );
         let (sources, mut targets) = (&operands(from, op)[..], to.blocks);
         for groups in cols.iter().flat_map(|cols| rows.iter().map(move |rows| [&rows[..], cols])) {
             let route = Route { from: ends[0], to: ends[1], sums: false, groups };
