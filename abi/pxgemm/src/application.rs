@@ -1,7 +1,6 @@
 //! Finding the application's own BLACS, BLAS, MPI and ScaLAPACK. None is ever loaded from here.
 
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::io::Write;
 
 use allfold_linalg::{FortranGemm, Vendor};
 
@@ -83,15 +82,4 @@ pub(crate) fn blas() -> Option<Vendor> {
         let [s, d, c, z] = [c"sgemm_", c"dgemm_", c"cgemm_", c"zgemm_"].map(|name| find::<FortranGemm>(name));
         Some(Vendor::of_application([s?, d?, c?, z?], search(c"openblas_get_config", |_| true).is_some()))
     }
-}
-
-/// Writes a line to stderr in one piece, so that the lines of several ranks stay apart.
-pub(crate) fn say(text: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("allfold: {text}\n").as_bytes());
-}
-
-/// These routines cannot return an error.
-pub(crate) fn stop(routine: &str, cause: impl std::fmt::Display) -> ! {
-    say(format_args!("{routine}: {cause}"));
-    std::process::exit(1)
 }

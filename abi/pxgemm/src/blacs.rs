@@ -4,7 +4,8 @@
 use std::ffi::{CString, c_char, c_void};
 use std::sync::OnceLock;
 
-use crate::application::{find, say, stop};
+use crate::application::find;
+use crate::messages::{say, stop};
 use crate::team::Members;
 
 /// Points to one or more of the application's integers.

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use allfold_base::{Result, ensure, error};
 use allfold_linalg::{Layout, Op, Scalar, Spread, View, ViewMut};
 
-use crate::application::stop;
+use crate::messages::stop;
 use crate::mpi;
 use crate::team::{self, Members, Team};
 

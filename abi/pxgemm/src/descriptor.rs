@@ -153,18 +153,19 @@ impl<T> Matrix<T> {
 }
 
 impl<T: Scalar> Matrix<T> {
-    /// The submatrix of `shape` as `rank` has it, given who is where in its grid.
+    /// The submatrix of `shape` as this process has it.
     fn spread<V>(
         &self,
         shape: [usize; 2],
-        (grid, rank): Placing<'_>,
+        grid: &impl Placing,
         view: impl Fn(*mut T, usize, usize, usize) -> V,
     ) -> Spread<V> {
-        let axes = [0, 1].map(|side| self.described.axis(side, grid.0));
+        let axes = [0, 1].map(|side| self.described.axis(side, grid.shape()));
         let (start, stride) =
             (self.described.start.map(|start| start as usize - 1), self.described.entries[STRIDE] as usize);
         let parts = [0, 1].map(|side| axes[side].part(start[side]..start[side] + shape[side]));
-        Spread::new(Layout::cyclic(parts, grid.0, grid.1), rank, |block, [rows, cols]| {
+        let layout = Layout::cyclic(parts, grid.shape(), |place| grid.rank_at(place));
+        Spread::new(layout, grid.own_rank(), |block, [rows, cols]| {
             let [row, col] = [0, 1].map(|side| axes[side].below(block[side], start[side]));
             view(self.data.wrapping_add(row + col * stride), rows, cols, stride.max(rows))
         })
@@ -172,7 +173,7 @@ impl<T: Scalar> Matrix<T> {
 
     /// # Safety
     /// The description has been checked, and is true of the data, which nothing writes meanwhile.
-    pub(crate) unsafe fn input<'a>(&self, shape: [usize; 2], placing: Placing<'_>) -> Spread<View<'a, T>> {
+    pub(crate) unsafe fn input<'a>(&self, shape: [usize; 2], placing: &impl Placing) -> Spread<View<'a, T>> {
         // SAFETY: the caller's promise.
         self.spread(shape, placing, |start, rows, cols, stride| unsafe {
             View::from_raw(start, rows, cols, stride)
@@ -184,7 +185,7 @@ impl<T: Scalar> Matrix<T> {
     pub(crate) unsafe fn output<'a>(
         &self,
         shape: [usize; 2],
-        placing: Placing<'_>,
+        placing: &impl Placing,
     ) -> Spread<ViewMut<'a, T>> {
         // SAFETY: the caller's promise.
         self.spread(shape, placing, |start, rows, cols, stride| unsafe {
@@ -193,5 +194,24 @@ impl<T: Scalar> Matrix<T> {
     }
 }
 
-/// A grid's shape with the rank at each of its places, and this process's rank.
-pub(crate) type Placing<'a> = (([usize; 2], &'a dyn Fn([usize; 2]) -> usize), usize);
+/// Which ranks of a team make up a matrix's grid.
+pub(crate) trait Placing {
+    fn shape(&self) -> [usize; 2];
+    /// This process, which need not be in the grid.
+    fn own_rank(&self) -> usize;
+    fn rank_at(&self, place: [usize; 2]) -> usize;
+}
+
+impl Placing for Grid {
+    fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    fn own_rank(&self) -> usize {
+        self.rank_at(self.here)
+    }
+
+    fn rank_at(&self, place: [usize; 2]) -> usize {
+        Grid::rank_at(self, place)
+    }
+}

@@ -6,6 +6,8 @@ mod application;
 mod blacs;
 mod cosma;
 mod descriptor;
+mod gemr2d;
+mod messages;
 mod mpi;
 mod pblas;
 mod settings;

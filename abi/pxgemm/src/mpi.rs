@@ -90,7 +90,7 @@ impl Members for Communicator {
             )
         };
         if status != 0 {
-            crate::application::stop("MPI_Allreduce", format_args!("error {status}"));
+            crate::messages::stop("MPI_Allreduce", format_args!("error {status}"));
         }
     }
 }

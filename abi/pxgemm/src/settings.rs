@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use allfold_base::{Result, error};
 
-use crate::application::stop;
+use crate::messages::stop;
 
 pub(crate) struct Settings {
     /// `ALLFOLD_PXGEMM`.

@@ -12,7 +12,8 @@ use allfold_base::{Error, Result, ensure, error};
 use allfold_coll::{Communicator, raw};
 use allfold_linalg::{Blas, Cpu, Session, agree};
 
-use crate::application::{self, say, stop};
+use crate::application;
+use crate::messages::{say, stop};
 use crate::settings::Settings;
 
 /// How many teams a process keeps, and how many handles it remembers for each.

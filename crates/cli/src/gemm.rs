@@ -69,7 +69,8 @@ impl Trial {
     ) -> Result<Self> {
         let (rank, shape, [op_a, op_b]) =
             (world.rank(), [product.m, product.n, product.k], product.transpose);
-        let mut session = Session::new(world.split(Some(0), 0)?.expect("every rank has a colour"), backend)?;
+        let mut session =
+            Session::new(raw::split(world, Some(0))?.expect("every rank has a colour"), backend)?;
         session.set_limit(product.memory.map(|bytes| bytes as u64));
         let (plan, layouts) = product.plan(session.problem::<T, _>(backend, shape, product.transpose))?;
         if B::HOST {

@@ -32,13 +32,13 @@ pub struct Outcome {
     /// What was run.
     pub case: Case,
     /// When the clock started.
-    pub start: SystemTime,
+    pub(crate) start: SystemTime,
     /// The slowest rank's time to factor and solve.
     pub seconds: f64,
     /// Where this rank's time went.
     pub times: Times,
     /// `None` if checking is off.
-    pub norms: Option<Norms>,
+    pub(crate) norms: Option<Norms>,
     /// False if a check failed.
     pub passed: bool,
 }
@@ -102,7 +102,7 @@ impl Case {
     }
 
     /// Runs the case, telling `progress` the fraction of the operations done. Collective.
-    pub fn run(
+    pub(crate) fn run(
         &self,
         backend: &impl Backend,
         grid: &Grid,

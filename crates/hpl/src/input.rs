@@ -37,7 +37,7 @@ pub struct Input {
     /// Block sizes.
     pub nb: Vec<usize>,
     /// PMAP.
-    pub column_major: bool,
+    pub(crate) column_major: bool,
     /// Pairs of P and Q.
     pub grids: Vec<[usize; 2]>,
     /// A run passes if its residual is below this. At 0 or less, nothing is checked.
@@ -87,7 +87,7 @@ impl Input {
     }
 
     /// The runs on one grid, in the reference's order.
-    pub fn cases(&self, grid: [usize; 2]) -> impl Iterator<Item = Case> {
+    pub(crate) fn cases(&self, grid: [usize; 2]) -> impl Iterator<Item = Case> {
         (0..self.counts().iter().product()).map(move |mut number: usize| {
             let [ndiv, nbmin, pfact, rfact, bcast, depth, nb, n] = self.counts().map(|count| {
                 let index = number % count;

@@ -7,15 +7,15 @@ use crate::generator::Generator;
 
 /// Infinity norms.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Norms {
+pub(crate) struct Norms {
     /// Of A x - b.
-    pub error: f64,
+    pub(crate) error: f64,
     /// Of A.
-    pub a: f64,
+    pub(crate) a: f64,
     /// Of x.
-    pub x: f64,
+    pub(crate) x: f64,
     /// Of b.
-    pub b: f64,
+    pub(crate) b: f64,
 }
 
 /// Unlike `f64::max`, this keeps a NaN.
@@ -51,7 +51,7 @@ impl Norms {
     }
 
     /// The scaled residual of a system of order `n`.
-    pub fn residual(&self, n: usize) -> f64 {
+    pub(crate) fn residual(&self, n: usize) -> f64 {
         if n == 0 { 0.0 } else { self.error / (f64::EPSILON / 2.0 * (self.a * self.x + self.b) * n as f64) }
     }
 }

@@ -1,12 +1,14 @@
 //! What the distributed algorithms ask of the processor that holds their matrices.
 
-use std::any::Any;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use allfold_base::{Result, error};
+use allfold_base::Result;
 
-use crate::view::{Op, Operand, View, ViewMut, pieces};
+use crate::dense::{Dense, padded};
+use crate::pivoting::Recursion;
+use crate::ranges::pieces;
+use crate::view::{Op, Operand, View, ViewMut};
 use crate::{Cpu, Scalar};
 
 /// Local linear algebra on one kind of memory. Calls take effect in order, at the latest in `finish`.
@@ -144,33 +146,6 @@ pub struct Rates {
     pub mean: f64,
 }
 
-/// The elections of a panel that one rank has to itself.
-pub(crate) struct Unopposed<'a> {
-    pub(crate) pivots: &'a mut [u64],
-    pub(crate) singular: Option<usize>,
-    pub(crate) progress: Progress<'a>,
-}
-
-impl<T: Scalar> Election<T> for Unopposed<'_> {
-    fn owns_top(&self) -> bool {
-        true
-    }
-
-    fn is_contested(&self) -> bool {
-        false
-    }
-
-    fn elect(&mut self, column: usize, nominee: Option<(usize, f64)>, _: &mut [T]) -> Option<usize> {
-        if column.is_multiple_of(8) {
-            (self.progress)();
-        }
-        let (row, magnitude) = nominee?;
-        self.pivots[column] = row as u64;
-        self.singular = self.singular.or((magnitude == 0.0).then_some(column));
-        Some(row)
-    }
-}
-
 /// Drives communication, and tells whether any is still pending.
 pub(crate) type Progress<'a> = &'a mut dyn FnMut() -> bool;
 
@@ -251,80 +226,4 @@ pub enum Triangle {
     UnitLower,
     /// The diagonal and above.
     Upper,
-}
-
-/// The order in which a factorisation applies its updates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Variant {
-    /// As late as possible.
-    Left,
-    /// To a column and its row, just when they are factored.
-    Crout,
-    /// As early as possible.
-    Right,
-}
-
-/// How a panel is factored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Recursion {
-    /// Between the parts of a panel: HPL's RFACT.
-    pub outer: Variant,
-    /// Parts into which each level divides: NDIV, at least 2.
-    pub parts: usize,
-    /// Between the columns of a part that is not divided further: PFACT.
-    pub inner: Variant,
-    /// The widest such part: NBMIN, at least 1.
-    pub narrowest: usize,
-}
-
-/// Chooses each pivot among the ranks that share a panel. Each has a copy of its top square.
-pub(crate) trait Election<T: Scalar> {
-    /// Whether this rank nominates rows of the top square too.
-    fn owns_top(&self) -> bool;
-
-    /// Whether there are other ranks, which must be shown the nominee's row.
-    fn is_contested(&self) -> bool;
-
-    /// Takes this rank's nominee for a column, as its row in the panel and its magnitude, and in a
-    /// contest its elements in `row`. Returns the winner's row if it is in this rank's panel, and
-    /// otherwise leaves the winner's elements in `row`.
-    fn elect(&mut self, column: usize, nominee: Option<(usize, f64)>, row: &mut [T]) -> Option<usize>;
-}
-
-/// A matrix that owns its memory.
-pub struct Dense<T: 'static> {
-    /// Points into `_memory`, and is only ever lent out.
-    view: ViewMut<'static, T>,
-    _memory: Box<dyn Any + Send + Sync>,
-}
-
-impl<T: Scalar> Dense<T> {
-    /// # Safety
-    /// `view` must stay valid until `memory` is dropped.
-    pub(crate) unsafe fn new(view: ViewMut<'static, T>, memory: impl Any + Send + Sync) -> Self {
-        Self { view, _memory: Box::new(memory) }
-    }
-
-    /// The bytes in a matrix, unless they cannot be counted.
-    pub(crate) fn bytes(rows: usize, cols: usize) -> Result<usize> {
-        let bytes = rows.checked_mul(cols).and_then(|elements| elements.checked_mul(size_of::<T>()));
-        bytes.ok_or_else(|| error!(OutOfMemory, "cannot allocate {rows} x {cols}"))
-    }
-
-    /// Lends the matrix for reading.
-    pub fn view(&self) -> View<'_, T> {
-        self.view.view()
-    }
-
-    /// Lends the matrix for writing.
-    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
-        self.view.reborrow()
-    }
-}
-
-/// The distance between columns of `rows` elements: an odd number of cache lines, so that a row does
-/// not crowd into a few cache sets.
-pub(crate) fn padded<T>(rows: usize) -> usize {
-    let line = 64 / size_of::<T>();
-    (rows.div_ceil(line) | 1) * line
 }

@@ -3,9 +3,11 @@
 use allfold_base::{Complex, ReduceOp, Result};
 use allfold_coll::Communicator;
 
-use crate::backend::{Backend, Blend, Dense};
+use crate::backend::{Backend, Blend};
+use crate::dense::Dense;
 use crate::layout::{Layout, Spread};
-use crate::view::{Op, View, ViewMut, pieces};
+use crate::ranges::pieces;
+use crate::view::{Op, View, ViewMut};
 use crate::{Cpu, Scalar};
 
 /// The most elements that the check looks at in one go.

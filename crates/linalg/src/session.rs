@@ -8,7 +8,8 @@ use allfold_coll::{Communicator, raw};
 
 use crate::Scalar;
 use crate::agreement::{agree, confirm};
-use crate::backend::{Backend, Blend, Dense};
+use crate::backend::{Backend, Blend};
+use crate::dense::Dense;
 use crate::gemm::{Plan, Problem};
 use crate::layout::{Layout, Spread};
 use crate::post::Post;

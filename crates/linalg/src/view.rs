@@ -73,7 +73,7 @@ impl<'a, T: Copy> View<'a, T> {
     }
 
     /// Views the start of `data`, which must be long enough.
-    pub fn new(data: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
+    pub(crate) fn new(data: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
         assert!(extent(rows, cols, stride).is_some_and(|extent| extent <= data.len()));
         // SAFETY: the elements lie within `data`.
         unsafe { Self::from_raw(data.as_ptr(), rows, cols, stride) }
@@ -129,7 +129,7 @@ impl<'a, T: Copy> View<'a, T> {
 
     /// A column of a view of host memory.
     #[inline(always)]
-    pub fn column(&self, col: usize) -> &'a [T] {
+    pub(crate) fn column(&self, col: usize) -> &'a [T] {
         assert!(col < self.cols);
         // SAFETY: the column is within the view. An empty one may have a null start.
         if self.rows == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.at(0, col), self.rows) } }
@@ -177,7 +177,7 @@ impl<'a, T: Copy> ViewMut<'a, T> {
     }
 
     /// Lends the matrix for reading.
-    pub fn view(&self) -> View<'_, T> {
+    pub(crate) fn view(&self) -> View<'_, T> {
         self.view
     }
 
@@ -247,7 +247,7 @@ impl<'a, T: Copy> ViewMut<'a, T> {
 }
 
 /// Elements from the first of a matrix to its last, unless that overflows.
-pub(crate) fn extent(rows: usize, cols: usize, stride: usize) -> Option<usize> {
+fn extent(rows: usize, cols: usize, stride: usize) -> Option<usize> {
     if rows == 0 || cols == 0 { Some(0) } else { (cols - 1).checked_mul(stride)?.checked_add(rows) }
 }
 
@@ -275,18 +275,4 @@ impl<T: Copy> Operand<'_, T> {
         let [rows, cols] = self.op.orient([rows, cols]);
         self.view.part(rows, cols).with(self.op)
     }
-}
-
-/// The `index`th of `parts` nearly equal pieces of `0..len`.
-pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
-    let edge = |index: usize| len / parts * index + (len % parts).min(index);
-    edge(index)..edge(index + 1)
-}
-
-/// `range` in the fewest nearly equal pieces of at most `limit`, a multiple of `unit`. All but the last
-/// are multiples of `unit`.
-pub(crate) fn pieces(range: Range<usize>, limit: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = range.len().div_ceil(limit).max(1);
-    let (size, end) = (range.len().div_ceil(count).next_multiple_of(unit).max(1), range.end);
-    range.step_by(size).map(move |start| start..end.min(start + size))
 }

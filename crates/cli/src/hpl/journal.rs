@@ -1,55 +1,19 @@
 //! What rank 0 writes: the report that scripts scrape, and on stderr the progress and a summary.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use allfold_base::{Context, Result, ensure, error};
-use allfold_boot::Launcher;
 use allfold_coll::Communicator;
 use allfold_hpl::{Case, Crew, Event, Input, Outcome, Output, report};
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
 use super::Arguments;
+use super::advice::advise;
+use super::meter::Meter;
 use crate::output::remark;
-
-/// A run shows its progress once it has taken this long: on a terminal, and in a log.
-const BAR_AFTER: Duration = Duration::from_secs(1);
-const FIRST_LINE: Duration = Duration::from_secs(10);
-/// The lines of a log get rarer, up to this interval.
-const RAREST_LINES: Duration = Duration::from_secs(300);
-
-/// How far one run has got.
-struct Meter {
-    start: Instant,
-    next_line: Duration,
-    bar: Option<ProgressBar>,
-}
-
-impl Meter {
-    fn new() -> Self {
-        Self { start: Instant::now(), next_line: FIRST_LINE, bar: None }
-    }
-
-    fn show(&mut self, case: &Case, done: f64) {
-        let elapsed = self.start.elapsed();
-        let (seconds, percent) = (elapsed.as_secs_f64(), 100.0 * done);
-        let (rate, left) = (done * case.flops() / seconds / 1e9, seconds * (1.0 - done) / done);
-        let words = format_args!("N = {}: {percent:.0}% done, {rate:.1} GFLOP/s, {left:.0} s left", case.n);
-        if elapsed >= BAR_AFTER && io::stderr().is_terminal() {
-            let style = || ProgressStyle::with_template("{bar:30} {msg}").expect("the template is valid");
-            let bar = self.bar.get_or_insert_with(|| ProgressBar::new(1000).with_style(style()));
-            bar.set_message(words.to_string());
-            bar.set_position((1000.0 * done) as u64);
-        } else if elapsed >= self.next_line {
-            self.next_line = elapsed + elapsed.min(RAREST_LINES);
-            remark(words);
-        }
-    }
-}
 
 /// One run, for scripts.
 pub(super) fn record(outcome: &Outcome, crew: &Crew) -> Value {
@@ -73,24 +37,9 @@ pub(super) fn record(outcome: &Outcome, crew: &Crew) -> Value {
     })
 }
 
-/// Names the flag that gives the ranks a node's cores, if they have half or fewer.
-pub(super) fn advise(crew: &Crew) {
-    let (cores, &Crew { node_threads, node_ranks, .. }) = (allfold_host::machine_cores(), crew);
-    let (each, is_set) = (cores / node_ranks, |name| std::env::var_os(name).is_some());
-    let cure = match Launcher::detect() {
-        _ if crew.on_gpu || 2 * node_threads > cores => return,
-        _ if is_set("OMP_NUM_THREADS") => format!("unset OMP_NUM_THREADS, or set it to {each}"),
-        Ok(Launcher::None | Launcher::Local) => return,
-        _ if is_set("OMPI_COMM_WORLD_SIZE") => "give mpirun `--bind-to none`".into(),
-        _ if is_set("HYDI_CONTROL_FD") || !is_set("SLURM_STEP_ID") => "give mpiexec `-bind-to none`".into(),
-        _ => format!("give srun `--cpus-per-task={each}`"),
-    };
-    let host = allfold_host::hostname();
-    remark(format_args!("only {node_threads} of the {cores} cores of {host} are in use: {cure}"));
-}
-
 pub(super) struct Journal<'a> {
     input: &'a Input,
+    has_file: bool,
     report: Box<dyn Write>,
     job: String,
     /// Who does the runs of the current grid.
@@ -123,8 +72,16 @@ impl<'a> Journal<'a> {
             }
         };
         let job = crate::check::describe_job(world);
-        let mut journal =
-            Self { input, report, job, crew: None, meter: Meter::new(), runs: Vec::new(), best: None };
+        let mut journal = Self {
+            input,
+            has_file: arguments.file.is_some(),
+            report,
+            job,
+            crew: None,
+            meter: Meter::new(),
+            runs: Vec::new(),
+            best: None,
+        };
         journal.write(&report::opening(input))?;
         Ok(journal)
     }
@@ -141,12 +98,7 @@ impl<'a> Journal<'a> {
         match event {
             Event::Grid(crew) => {
                 if self.crew.is_none() {
-                    advise(&crew);
-                    if crew.on_gpu && self.input.grids.iter().any(|grid| grid[0] == 1) {
-                        remark(
-                            "with P = 1 a GPU factors panels itself: PFACT, RFACT, NBMIN and NDIV have no effect",
-                        );
-                    }
+                    advise(&crew, self.has_file.then_some(self.input));
                     let Crew { backend, threads, .. } = &crew;
                     self.write(&format!(
                         "Job    : {}\nBLAS   : {backend}\nThreads: {threads} a rank\n\n",

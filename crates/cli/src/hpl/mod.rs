@@ -1,6 +1,8 @@
 //! `allfold hpl`, which is also `xhpl`.
 
+mod advice;
 mod journal;
+mod meter;
 mod nodes;
 mod source;
 

@@ -7,7 +7,8 @@ use allfold_hpl::{Event, Input, Room, admit, sweep, wait_quietly};
 use allfold_linalg::{Equipment, agree};
 use serde_json::{Value, json};
 
-use super::journal::{advise, record};
+use super::advice::advise;
+use super::journal::record;
 use super::{Arguments, best, is_fast_enough, results};
 use crate::output;
 use crate::report::Results;
@@ -30,7 +31,9 @@ pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Inp
     let (mut crew, mut runs) = (None, Vec::new());
     sweep(&node, &equipment, &input, &mut |event| {
         match event {
-            Event::Grid(new) if world.rank() == 0 && crew.is_none() => advise(crew.insert(new)),
+            Event::Grid(new) if world.rank() == 0 && crew.is_none() => {
+                advise(crew.insert(new), arguments.file.as_ref().map(|_| &input))
+            }
             Event::Grid(new) => crew = Some(new),
             Event::Finished(outcome) if node.rank() == 0 => {
                 runs.extend(crew.iter().map(|crew| record(&outcome, crew)))
@@ -68,9 +71,11 @@ fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Results {
     });
     let runs: Vec<Value> = runs.collect();
     if arguments.options.json {
-        let node = |((host, runs), &verdict): (&(&str, Vec<Value>), &&str)| json!({ "host": host, "gflops": best(runs), "passed": verdict == "PASSED" });
-        let nodes: Value = judged.map(node).collect();
-        output::document(&json!({ "passed": passed, "nodes": nodes, "runs": runs }));
+        let nodes = judged.map(|((host, runs), &verdict)| {
+            let passed = verdict == "PASSED";
+            json!({ "host": host, "gflops": best(runs), "passed": passed })
+        });
+        output::document(&json!({ "passed": passed, "nodes": nodes.collect::<Value>(), "runs": runs }));
         return results(passed, &runs);
     }
     let rows = judged.map(|((host, runs), verdict)| {

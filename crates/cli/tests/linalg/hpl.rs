@@ -85,6 +85,19 @@ fn a_chosen_problem_fits_its_budget_and_can_be_saved() {
 }
 
 #[test]
+fn a_grid_of_two_columns_keeps_one_panel() {
+    let report = Folder::new().run("./allfold hpl --n 4096 --nb 512 --grid 1x2 --json").ending(0).json();
+    // A rank has 64 MiB of the matrix, and a panel has 16.
+    assert!(report["runs"][0]["peak_bytes"].as_u64().unwrap() < (64 + 16 + 24) << 20, "{report}");
+}
+
+#[test]
+fn lines_that_a_grid_has_no_use_for_are_named() {
+    let ran = Folder::new().with_dat(&one_run(6, "100", "16")).run("./xhpl --grid 2x1").ending(0);
+    assert_eq!(ran.stderr.matches("BCAST and DEPTH have no effect").count(), 1, "{}", ran.stderr);
+}
+
+#[test]
 fn one_rank_fills_the_cores_with_threads() {
     let threads = |variable: &str| {
         let script = format!("{variable} ./allfold hpl --n 1200 --grid 1x1 --json");

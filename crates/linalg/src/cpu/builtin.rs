@@ -17,7 +17,8 @@ use super::memory::Pages;
 use super::simd::{Isa, Vector, prefetch};
 use crate::Scalar;
 use crate::backend::{Product, Progress};
-use crate::view::{Op, Operand, pieces};
+use crate::ranges::pieces;
+use crate::view::{Op, Operand};
 
 /// Real numbers along k in a packed block.
 pub(crate) const DEPTH: usize = 384;

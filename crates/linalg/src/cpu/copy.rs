@@ -9,6 +9,8 @@ use crate::view::{Op, Operand, View, ViewMut};
 
 /// How many columns are copied at once, so that their misses in the TLB overlap.
 const ABREAST: usize = 4;
+/// A run of this many elements is a stream that the processor fetches ahead by itself.
+const LONG: usize = 4096;
 
 /// C = 0, for a matrix that is too large for the cache. Its lines are not fetched first.
 pub(super) fn clear<T: Scalar>(mut c: ViewMut<'_, T>) {
@@ -80,7 +82,15 @@ fn combine<T: Scalar>(
         || {
             for col in cols {
                 let from = from.view.part(0..from.view.rows(), whole(col.from, col));
-                let to = to.part(0..to.rows(), whole(col.to, col));
+                let mut to = to.part(0..to.rows(), whole(col.to, col));
+                if let [row @ Span { len: LONG.., .. }] = rows {
+                    for col in 0..col.len {
+                        let (new, old) =
+                            (&from.column(col)[whole(row.from, row)], &mut to.column(col)[row.to..]);
+                        new.iter().zip(old).for_each(|(&new, old)| put(new, old));
+                    }
+                    continue;
+                }
                 let abreast = col.len / ABREAST * ABREAST;
                 // SAFETY: the rows have been checked, and the columns are those of both parts.
                 unsafe {

@@ -30,10 +30,11 @@ use self::team::{Seat, Team};
 use self::tiles::{STRIPE, Tiles};
 pub use self::vendor::{FortranGemm, Vendor};
 use crate::Scalar;
-use crate::backend::{
-    Backend, Blend, Dense, Election, Product, Progress, Recursion, Span, Triangle, Unopposed,
-};
-use crate::view::{Operand, View, ViewMut, pieces, share};
+use crate::backend::{Backend, Blend, Product, Progress, Span, Triangle};
+use crate::dense::Dense;
+use crate::pivoting::{Election, Recursion, Unopposed};
+use crate::ranges::{pieces, share};
+use crate::view::{Operand, View, ViewMut};
 
 /// Elements to copy, and multiplications to do, that repay waking a thread.
 const COPY_GRAIN: usize = 1 << 15;
@@ -81,7 +82,7 @@ impl Cpu {
     /// Fills this rank's share of its CPU mask with threads, or starts as many as `OMP_NUM_THREADS`
     /// says. Collective.
     pub fn for_rank(comm: &Communicator, blas: Blas) -> Result<Self> {
-        crate::agree(comm, Self::seated(blas, seats::of_rank(comm, seats::requested_threads())?))
+        crate::agree(comm, Self::seated(blas, seats::of_rank(comm)?))
     }
 
     /// So many threads, for a rank that has its CPU mask to itself.

@@ -11,8 +11,10 @@ use super::simd::Isa;
 use super::team::{Barrier, Team};
 use super::triangle::{solve_left, subtract, subtract_multiple};
 use crate::Scalar;
-use crate::backend::{Election, Recursion, Triangle, Variant};
-use crate::view::{View, ViewMut, pieces, share};
+use crate::backend::Triangle;
+use crate::pivoting::{Election, Recursion, Variant};
+use crate::ranges::{pieces, share};
+use crate::view::{View, ViewMut};
 
 /// Fewer rows than this do not repay another thread at the barriers.
 const ROWS_PER_THREAD: usize = 256;

@@ -9,20 +9,20 @@ use allfold_host::Core;
 use super::team::Seat;
 
 /// The first number in `OMP_NUM_THREADS`.
-pub(super) fn requested_threads() -> Option<usize> {
+fn requested_threads() -> Option<usize> {
     let list = std::env::var("OMP_NUM_THREADS").ok()?;
     list.split(',').next()?.trim().parse().ok().filter(|&threads| threads > 0)
 }
 
 /// This rank's seats. Ranks of one node that have the same CPU mask divide it. Collective.
-pub(super) fn of_rank(comm: &Communicator, threads: Option<usize>) -> Result<Vec<Seat>> {
+pub(super) fn of_rank(comm: &Communicator) -> Result<Vec<Seat>> {
     let mut hasher = DefaultHasher::new();
     (raw::topology(comm).node_of(comm.rank()), allfold_host::allowed_cpus()).hash(&mut hasher);
     let mine = hasher.finish();
     let mut masks = vec![0; comm.size()];
     comm.all_gather(&[mine], &mut masks)?;
     let sharers = |masks: &[u64]| masks.iter().filter(|&&mask| mask == mine).count();
-    Ok(deal(&allfold_host::cores(), sharers(&masks[..comm.rank()]), sharers(&masks), threads))
+    Ok(deal(&allfold_host::cores(), sharers(&masks[..comm.rank()]), sharers(&masks), requested_threads()))
 }
 
 /// One seat on each of a rank's cores, or `threads` seats spread over them. Where there are too few

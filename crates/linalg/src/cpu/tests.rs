@@ -4,7 +4,7 @@ use allfold_base::Complex;
 use proptest::prelude::*;
 
 use super::*;
-use crate::backend::Variant;
+use crate::pivoting::Variant;
 use crate::plain::Plain;
 use crate::view::Op;
 
@@ -72,6 +72,13 @@ proptest! {
         cpus(2).next().unwrap().copy(from.view().with(op), to.view_mut(), [&spans[0], &spans[1]], blend);
         to.assert_near(&expected, 2);
     }
+}
+
+#[test]
+fn long_columns_are_copied() {
+    let (from, mut to) = (Plain::<f64>::random([5000, 3], 1), Plain::nan([5000, 3]));
+    cpus(1).next().unwrap().assign(from.view().into(), to.view_mut(), Blend::REPLACE);
+    assert_eq!(from.data, to.data);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::view::pieces;
+use crate::ranges::pieces;
 
 /// The columns of an allocation go round the NUMA nodes in stripes of this many.
 pub(super) const STRIPE: usize = 1024;

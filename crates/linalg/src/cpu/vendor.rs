@@ -9,7 +9,7 @@ use libloading::os::unix::Library;
 
 use crate::Scalar;
 use crate::backend::{Product, Progress};
-use crate::view::pieces;
+use crate::ranges::pieces;
 
 /// Fortran's `?gemm`. Integers are passed as 64 bits, whose low half a 32-bit library reads.
 #[rustfmt::skip]

@@ -246,6 +246,13 @@ mod tests {
     }
 
     #[test]
+    fn a_deep_product_on_cpus_steps_through_k() {
+        let layout = Layout::block_cyclic([6000; 2], [128; 2], [1, 2]).unwrap();
+        let problem = Problem { networked: false, ..Problem::new([6000; 3], 2) };
+        assert_eq!(Plan::new(problem, Some([&layout; 3])).unwrap().steps(), [1, 1, 16]);
+    }
+
+    #[test]
     fn a_result_on_two_ranks_is_reduced_on_all() {
         let ([m, k], grid) = ([17408, 3_473_408], [128, 1]);
         let tall = Layout::block_cyclic([k, m], [13568, 8704], grid).unwrap();

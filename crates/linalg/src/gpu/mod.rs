@@ -15,7 +15,9 @@ use allfold_gpu::{Allocation, Blas, BlasMatrix, BlasTriangle, Context, Event, Pr
 use self::kernels::Kernels;
 use self::memory::{Shared, Tables};
 pub(crate) use self::streamer::Streamer;
-use crate::backend::{Backend, Blend, Dense, Product, Progress, Recursion, Span, Triangle};
+use crate::backend::{Backend, Blend, Product, Progress, Span, Triangle};
+use crate::dense::Dense;
+use crate::pivoting::Recursion;
 use crate::view::{Op, Operand, View, ViewMut};
 use crate::{Cpu, Scalar};
 

@@ -14,7 +14,8 @@ use allfold_gpu::{Allocation, Blas, Context, Event, Stream};
 use super::memory::Shared;
 use super::{describe, multiply};
 use crate::backend::{Backend, Blend, Product, Progress};
-use crate::view::{Operand, ViewMut, pieces};
+use crate::ranges::pieces;
+use crate::view::{Operand, ViewMut};
 use crate::{Cpu, Scalar};
 
 const SLOTS: usize = 4;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::view::share;
+use crate::ranges::share;
 
 /// Blocks dealt in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ impl Cyclic {
     }
 
     /// The class that holds `index`.
-    pub fn class_of(&self, index: usize) -> usize {
+    pub(crate) fn class_of(&self, index: usize) -> usize {
         (self.block_of(index).0 + self.source) % self.classes
     }
 
@@ -76,7 +76,7 @@ impl Cyclic {
     }
 
     /// The places in `class` of those of `range` that it holds.
-    pub fn places(&self, class: usize, range: Range<usize>) -> Range<usize> {
+    pub(crate) fn places(&self, class: usize, range: Range<usize>) -> Range<usize> {
         self.below(class, range.start)..self.below(class, range.end)
     }
 

@@ -167,33 +167,12 @@ impl<V> Spread<V> {
     pub fn shape(&self) -> [usize; 2] {
         self.layout.shape()
     }
-
-    fn cut<W>(
-        self,
-        ranges: [Range<usize>; 2],
-        part: impl Fn(V, Range<usize>, Range<usize>) -> W,
-    ) -> Spread<W> {
-        let axes = &self.layout.axes;
-        let places = |block: Block, side: usize| axes[side].places(block[side], ranges[side].clone());
-        let blocks = self
-            .blocks
-            .into_iter()
-            .map(|(block, view)| (block, part(view, places(block, 0), places(block, 1))));
-        let axes = [0, 1].map(|side| axes[side].part(ranges[side].clone()));
-        Spread { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
-    }
 }
 
 impl<'a, T: Copy> Spread<View<'a, T>> {
     /// The blocks of `rank`, which follow one another in the column `elements`.
     pub(crate) fn packed_view(layout: Layout, rank: usize, mut elements: View<'a, T>) -> Self {
         Self::new(layout, rank, |_, [rows, cols]| elements.take(rows, cols))
-    }
-
-    /// A submatrix, given its rows and columns.
-    #[must_use]
-    pub fn part(self, ranges: [Range<usize>; 2]) -> Self {
-        self.cut(ranges, View::part)
     }
 }
 
@@ -205,18 +184,25 @@ impl<'a, T: Copy> Spread<ViewMut<'a, T>> {
 
     /// A submatrix, given its rows and columns.
     #[must_use]
-    pub fn into_part(self, ranges: [Range<usize>; 2]) -> Self {
-        self.cut(ranges, ViewMut::into_part)
+    pub(crate) fn into_part(self, ranges: [Range<usize>; 2]) -> Self {
+        let axes = &self.layout.axes;
+        let places = |block: Block, side: usize| axes[side].places(block[side], ranges[side].clone());
+        let blocks = self
+            .blocks
+            .into_iter()
+            .map(|(block, view)| (block, view.into_part(places(block, 0), places(block, 1))));
+        let axes = [0, 1].map(|side| axes[side].part(ranges[side].clone()));
+        Spread { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
     }
 
     /// Lends the matrix for reading.
-    pub fn view(&self) -> Spread<View<'_, T>> {
+    pub(crate) fn view(&self) -> Spread<View<'_, T>> {
         let blocks = self.blocks.iter().map(|(block, view)| (*block, view.view()));
         Spread { layout: self.layout.clone(), blocks: blocks.collect() }
     }
 
     /// Lends the matrix for writing.
-    pub fn reborrow(&mut self) -> Spread<ViewMut<'_, T>> {
+    pub(crate) fn reborrow(&mut self) -> Spread<ViewMut<'_, T>> {
         let blocks = self.blocks.iter_mut().map(|(block, view)| (*block, view.reborrow()));
         Spread { layout: self.layout.clone(), blocks: blocks.collect() }
     }

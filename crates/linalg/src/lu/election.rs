@@ -4,7 +4,7 @@ use allfold_base::Result;
 
 use super::Geometry;
 use crate::Scalar;
-use crate::backend::Election;
+use crate::pivoting::Election;
 use crate::post::Post;
 
 /// The elections of one panel.

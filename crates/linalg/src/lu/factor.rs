@@ -15,9 +15,11 @@ use super::election::Ballot;
 use super::swap::Swapper;
 use super::{Geometry, Times, Tuning};
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Dense, Product, padded};
+use crate::backend::{Backend, Blend, Product};
+use crate::dense::{Dense, padded};
 use crate::post::{Mark, Post};
-use crate::view::{Op, View, ViewMut, share};
+use crate::ranges::share;
+use crate::view::{Op, View, ViewMut};
 
 /// Room for one panel: its pivots, its top square, and this grid row's part of what lies below.
 struct Slot<T: 'static> {

@@ -1,6 +1,7 @@
 //! Factoring a matrix that is in any layout, and solving with the factors afterwards.
 
 use allfold_base::{Result, ensure};
+use allfold_coll::raw;
 
 use super::substitute::substitute;
 use super::swap::Swapper;
@@ -8,7 +9,8 @@ use super::{Geometry, Grid, Shape, System, Tuning, default_block};
 use crate::agreement::agree;
 use crate::backend::{Backend, Triangle};
 use crate::layout::{Axis, Cyclic, Layout, Spread};
-use crate::view::{Op, View, ViewMut, pieces};
+use crate::ranges::pieces;
+use crate::view::{Op, View, ViewMut};
 use crate::{Scalar, Session};
 
 /// The most right-hand sides that are solved for at once. Every rank of a grid row has sums for each.
@@ -73,7 +75,7 @@ impl<T: Scalar> Factors<T> {
                 "the matrix has {n} rows, but the right-hand sides have {height}"
             );
             ensure!(
-                ranks == session.comm().size(),
+                [ranks, grid.comm().rank()] == [session.comm().size(), session.comm().rank()],
                 InvalidArgument,
                 "these factors belong to another group of ranks"
             );
@@ -82,7 +84,7 @@ impl<T: Scalar> Factors<T> {
                 Swapper::new(backend, geometry, count.min(BATCH))?,
             ))
         };
-        let (mut room, mut swapper) = session.confirm(count, prepare())?;
+        let (mut room, mut swapper) = session.confirm((count, rows.len), prepare())?;
         for batch in pieces(0..count, BATCH, 1).filter(|_| height > 0) {
             let mut b = b.reborrow().into_part([0..height, batch.clone()]);
             let mut sums = room.view_mut().take(batch.len(), store.cols());
@@ -96,13 +98,20 @@ impl<T: Scalar> Factors<T> {
                 (&b.view(), Op::Transpose),
                 Spread { layout, blocks },
             )?;
-            for panel in (0..geometry.panels()).filter(|_| col == 0) {
-                let pivots = &self.system.pivots[geometry.span(panel)];
-                swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| Ok(()))?;
-            }
-            // The forward sweep leaves each block where the backward sweep can start with it.
-            substitute(backend, geometry, Triangle::UnitLower, store, sums.reborrow())?;
-            substitute(backend, geometry, Triangle::Upper, store, sums.reborrow())?;
+            let mut sweeps = || {
+                for panel in (0..geometry.panels()).filter(|_| col == 0) {
+                    let pivots = &self.system.pivots[geometry.span(panel)];
+                    swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| Ok(()))?;
+                }
+                // The forward sweep leaves each block where the backward sweep can start with it.
+                substitute(backend, geometry, Triangle::UnitLower, store, sums.reborrow())?;
+                substitute(backend, geometry, Triangle::Upper, store, sums.reborrow())
+            };
+            // The other ranks are waiting for this one, in the grid or in the next copy.
+            sweeps().inspect_err(|cause| {
+                grid.fail(cause);
+                raw::health(session.comm()).fail(cause);
+            })?;
 
             let cuts = Axis::Cuts((0..=geometry.panels()).map(|panel| geometry.span(panel).start).collect());
             let layout = Layout::new([Axis::Cyclic(whole), cuts], 1, |[_, panel], _| {

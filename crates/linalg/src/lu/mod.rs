@@ -23,8 +23,10 @@ pub use self::grid::Grid;
 use self::substitute::substitute;
 use crate::Scalar;
 use crate::agreement::agree;
-use crate::backend::{Backend, Blend, Dense, Recursion, Triangle, Variant, padded};
+use crate::backend::{Backend, Blend, Triangle};
+use crate::dense::{Dense, padded};
 use crate::layout::Cyclic;
+use crate::pivoting::{Recursion, Variant};
 use crate::view::{View, ViewMut};
 
 /// How to factor.

@@ -11,10 +11,12 @@ use allfold_base::Result;
 
 use super::Geometry;
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Dense, Span};
+use crate::backend::{Backend, Blend, Span};
 use crate::cpu::DEPTH;
+use crate::dense::Dense;
 use crate::post::{Mark, Post};
-use crate::view::{View, ViewMut, pieces};
+use crate::ranges::pieces;
+use crate::view::{View, ViewMut};
 
 /// Rows that travel together, packed in the order of the grid rows at their other end.
 struct Bundle {

@@ -2,14 +2,17 @@
 
 mod gpu;
 
+use std::cell::Cell;
 use std::sync::Arc;
 
-use allfold_base::{Complex, ErrorKind, Result};
+use allfold_base::{Complex, ErrorKind, Result, ensure};
 use allfold_coll::{Communicator, with_threads};
 use proptest::prelude::*;
 
-use crate::backend::{Backend, Blend, Dense, Product, Progress, Recursion, Span, Triangle};
+use crate::backend::{Backend, Blend, Product, Progress, Span, Triangle};
+use crate::dense::Dense;
 use crate::lu::Factors;
+use crate::pivoting::Recursion;
 use crate::plain::{Plain, assert_near};
 use crate::view::{Op, Operand, View, ViewMut};
 use crate::{Blas, Cpu, Cyclic, Layout, Linalg, Matrix, MatrixMut, Plan, Problem, Scalar, Session, Spread};
@@ -18,7 +21,15 @@ const OPS: [Op; 3] = [Op::None, Op::Transpose, Op::Adjoint];
 
 /// The cores, claiming not to be the host, and a shallow depth: small problems then take the paths of a
 /// device, and many steps.
-struct Distant(Cpu);
+struct Distant(Cpu, Cell<Fault>);
+
+/// Whether its next triangular solve fails, or one has.
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    None,
+    Coming,
+    Happened,
+}
 
 impl Backend for Distant {
     const HOST: bool = false;
@@ -42,6 +53,7 @@ impl Backend for Distant {
         self.0.full_rate_order()
     }
     fn wait(&self, _: Progress<'_>) -> Result<()> {
+        ensure!(self.1.get() != Fault::Happened, Internal, "the device has failed");
         Ok(())
     }
     fn factor<T: Scalar>(
@@ -72,6 +84,7 @@ impl Backend for Distant {
         self.0.swap_and_solve(x, partners, lower);
     }
     fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
+        self.1.update(|fault| if fault == Fault::None { fault } else { Fault::Happened });
         self.0.solve(triangle, t, x);
     }
 }
@@ -287,7 +300,7 @@ fn check_solve<T: Scalar, B: Backend>(
 }
 
 fn distant() -> Distant {
-    Distant(cpu())
+    Distant(cpu(), Fault::None.into())
 }
 
 proptest! {
@@ -398,6 +411,45 @@ fn one_ranks_mistake_is_every_ranks_error() {
 
         times(&mut linalg, a.transposed())?;
         assert!(c.iter().all(|&value| value == 40.0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_back_end_that_fails_in_a_solve_ends_it_on_every_rank() {
+    let a = Sample::new(&Plain::<f64>::random([60, 60], 1), 4, [1; 12]);
+    let b = Sample::new(&Plain::random([60, 3], 2), 4, [1; 12]);
+    let all_know = std::sync::Barrier::new(4);
+    let errors = on_ranks(4, |comm| {
+        let backend = distant();
+        let (rank, mut session) = session(comm, &backend)?;
+        let (mut matrix, mut rhs) = (a.place(rank, &backend), b.place(rank, &backend));
+        let factors = Factors::new(&mut session, &backend, (&a.spread(rank, &mut matrix).view(), Op::None))?;
+        backend.1.set(if rank == 3 { Fault::Coming } else { Fault::None });
+        let outcome = factors.solve(&mut session, &backend, b.spread(rank, &mut rhs));
+        // The failed rank keeps its factors, so the others cannot learn of it from their end.
+        all_know.wait();
+        Ok(outcome.unwrap_err().to_string())
+    });
+    assert!(errors.iter().all(|error| error.contains("the device has failed")), "{errors:?}");
+}
+
+#[test]
+fn the_public_calls_take_the_planners_layouts_and_adjoints() {
+    let [m, n, k] = [150, 110, 130];
+    let (a, b) = (Plain::<Complex<f64>>::random([k, m], 1), Plain::random([k, n], 2));
+    let expected = a.op(Op::Adjoint).times(&b).op(Op::Adjoint);
+    let cyclic = Layout::block_cyclic([n, m], [7, 5], [2, 2]).unwrap();
+    on_ranks(4, |comm| {
+        let (mut linalg, rank) = (Linalg::new(&comm)?, comm.rank());
+        let [of_a, of_b, of_c] = linalg.product_layouts::<Complex<f64>>(m, n, k)?;
+        let of_a = of_a.transposed();
+        let (a, b) = (Sample::exactly(&a, &of_a).local(rank), Sample::exactly(&b, &of_b).local(rank));
+        let [mut c, mut moved] = [&of_c, &cyclic].map(|layout| vec![Complex::ZERO; layout.local_len(rank)]);
+        let (a, b) = (Matrix::new(&of_a, &a).adjoint(), Matrix::new(&of_b, &b));
+        linalg.gemm(Complex::ONE, a, b, Complex::ZERO, MatrixMut::new(&of_c, &mut c))?;
+        linalg.redistribute(Matrix::new(&of_c, &c).adjoint(), MatrixMut::new(&cyclic, &mut moved))?;
+        Sample::exactly(&expected, &cyclic).check(rank, &moved, &expected, k);
         Ok(())
     });
 }

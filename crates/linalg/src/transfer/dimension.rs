@@ -6,7 +6,7 @@
 
 use crate::backend::Span;
 use crate::layout::Axis;
-use crate::view::share;
+use crate::ranges::share;
 
 /// Bytes that listing one run of indices takes, at most.
 const RUN_BYTES: usize = 256;
@@ -38,7 +38,7 @@ pub(crate) struct Group {
 }
 
 pub(crate) struct Dimension {
-    pub(crate) parts: Axis,
+    parts: Axis,
     sides: [Axis; 2],
     /// For each side, the pairs of a class and a part that meet, in order, with what they share.
     overlaps: [Vec<([usize; 2], usize)>; 2],

@@ -81,7 +81,7 @@ pub(crate) fn operands<'v, T: Copy>(x: &Spread<View<'v, T>>, op: Op) -> Vec<(Blo
 /// The plan for copying a matrix into another layout, in steps that stay in cache.
 pub(crate) struct Redistribution {
     layouts: [Layout; 2],
-    pub(crate) dimensions: [Dimension; 2],
+    dimensions: [Dimension; 2],
     steps: [usize; 2],
     /// Elements of mailbox that it needs.
     pub(crate) mailbox: f64,
