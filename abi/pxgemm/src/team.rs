@@ -107,7 +107,7 @@ fn form(members: &impl Members, routine: &str) -> Result<Team> {
     };
     let team = Communicator::from_all_gather(members.rank(), members.size(), all_gather).and_then(|comm| {
         let ready = || {
-            let slow = raw::engine(&comm).transports().ends_with("(tcp)") && has_fast_network();
+            let slow = raw::engine(&comm).net().is_some_and(|net| !net.is_rdma()) && has_fast_network();
             ensure!(!slow, Unavailable, "UCX offers only TCP, beside a faster network");
             Blas::requested()?
                 .or_else(|| application::blas().map(Blas::Vendor))

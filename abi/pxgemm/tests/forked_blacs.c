@@ -1,5 +1,5 @@
-// Enough of BLACS for calls.c, among RANKS forked processes and with no MPI. It stands in for the builds
-// that Debian lacks: a static one, and one with 64-bit integers.
+// Enough of BLACS for calls.c, among RANKS forked processes and with no MPI. It serves where there is none:
+// in a program without shared libraries, and on a GPU's machine.
 
 #include <pthread.h>
 #include <signal.h>
@@ -9,11 +9,6 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-#ifndef PXGEMM_INT
-#define PXGEMM_INT int
-#endif
-typedef PXGEMM_INT Int;
 
 enum { MOST_RANKS = 16, MOST_GRIDS = 8, MOST_TERMS = 4096 };
 
@@ -37,7 +32,7 @@ static void make_barrier(pthread_barrier_t* barrier, int count) {
 }
 
 // The first process only waits, and ends the ranks at the first failure.
-void Cblacs_pinfo(Int* rank, Int* count) {
+void Cblacs_pinfo(int* rank, int* count) {
     size = atoi(getenv("RANKS"));
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     make_barrier(&shared->world, size);
@@ -50,9 +45,9 @@ void Cblacs_pinfo(Int* rank, Int* count) {
     *rank = me, *count = size;
 }
 
-void Cblacs_get(Int context, Int what, Int* value) { *value = 0; }
+void Cblacs_get(int context, int what, int* value) { *value = 0; }
 
-void Cblacs_gridmap(Int* context, const Int* ranks, Int stride, Int rows, Int cols) {
+void Cblacs_gridmap(int* context, const int* ranks, int stride, int rows, int cols) {
     static int made;
     const int number = made++ % MOST_GRIDS;
     pthread_barrier_wait(&shared->world);
@@ -63,7 +58,7 @@ void Cblacs_gridmap(Int* context, const Int* ranks, Int stride, Int rows, Int co
     pthread_barrier_wait(&shared->world);
 }
 
-void Cblacs_gridinfo(Int context, Int* rows, Int* cols, Int* row, Int* col) {
+void Cblacs_gridinfo(int context, int* rows, int* cols, int* row, int* col) {
     *rows = *cols = *row = *col = -1;
     if (context < 0) return;
     int at = 0;
@@ -71,7 +66,7 @@ void Cblacs_gridinfo(Int context, Int* rows, Int* cols, Int* row, Int* col) {
     *rows = grids[context].rows, *cols = grids[context].cols, *row = at % *rows, *col = at / *rows;
 }
 
-void Cdgsum2d(Int context, const char* scope, const char* topology, Int m, Int n, double* a, Int stride, Int row, Int col) {
+void Cdgsum2d(int context, const char* scope, const char* topology, int m, int n, double* a, int stride, int row, int col) {
     if (m > MOST_TERMS || n != 1) abort();
     memcpy(shared->terms[me], a, m * sizeof *a);
     pthread_barrier_wait(&shared->of_grid[context]);
@@ -81,6 +76,6 @@ void Cdgsum2d(Int context, const char* scope, const char* topology, Int m, Int n
     pthread_barrier_wait(&shared->of_grid[context]);
 }
 
-void Cblacs_gridexit(Int context) {}
-void Cblacs_exit(Int keep) { pthread_barrier_wait(&shared->world); }
-void Cblacs_abort(Int context, Int code) { exit(1); }
+void Cblacs_gridexit(int context) {}
+void Cblacs_exit(int keep) { pthread_barrier_wait(&shared->world); }
+void Cblacs_abort(int context, int code) { exit(1); }

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use allfold_testkit::gpu::Hardware;
-use allfold_testkit::jobs::slurm;
-use allfold_testkit::{have, prefix, skip, stdout_of};
+use allfold_testkit::jobs::{am_root, slurm};
+use allfold_testkit::{have, have_ucx, prefix, skip, stdout_of};
 
-const SOURCES: [(&str, &str); 3] = [
+const SOURCES: [(&str, &str); 4] = [
     ("calls.c", include_str!("calls.c")),
     ("forked_blacs.c", include_str!("forked_blacs.c")),
+    ("inner.c", include_str!("inner.c")),
     ("layouts.cc", include_str!("layouts.cc")),
 ];
 const OPEN_MPI: &str = "mpirun.openmpi --oversubscribe --bind-to none";
@@ -28,6 +29,14 @@ fn testers() -> PathBuf {
     format!("/usr/lib/{}-linux-gnu/scalapack/openmpi-tests", std::env::consts::ARCH).into()
 }
 
+/// Whether ScaLAPACK and OpenBLAS are installed. Records a skip if not.
+fn have_scalapack() -> bool {
+    if !testers().exists() {
+        skip("ScaLAPACK is not installed: run `cargo xtask setup`");
+    }
+    testers().exists()
+}
+
 impl Bench {
     fn new() -> Option<Self> {
         let bench = Self { prefix: prefix()?, folder: tempfile::tempdir().unwrap() };
@@ -37,11 +46,8 @@ impl Bench {
 
     /// With `calls` built for Open MPI's ScaLAPACK.
     fn with_scalapack() -> Option<Self> {
-        if !testers().exists() {
-            skip("ScaLAPACK is not installed: run `cargo xtask setup`");
-            return None;
-        }
-        Self::new().inspect(|bench| drop(bench.run(&format!("{BUILD} {SHARED} -lscalapack-openmpi"))))
+        let bench = Self::new().filter(|_| have_scalapack());
+        bench.inspect(|bench| drop(bench.run(&format!("{BUILD} {SHARED} -lscalapack-openmpi"))))
     }
 
     fn command(&self, script: &str) -> Command {
@@ -85,7 +91,7 @@ fn preloaded(bench: &Bench, tester: &Path) -> String {
 
 #[test]
 fn the_pblas_testers_pass_with_their_error_exits() {
-    let Some(bench) = Bench::with_scalapack() else { return };
+    let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
     for letter in ["s", "d", "c", "z"] {
         let text = preloaded(&bench, &testers().join(format!("PBLAS/{letter}pb3tst")));
         // A row of the summary is a routine, and its tests in all, passed, failed and skipped.
@@ -98,7 +104,7 @@ fn the_pblas_testers_pass_with_their_error_exits() {
 
 #[test]
 fn scalapacks_own_routines_call_ours() {
-    let Some(bench) = Bench::with_scalapack() else { return };
+    let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
     let text = preloaded(&bench, &testers().join("xdlu"));
     assert!(text.contains(" 0 tests completed and failed") && !text.contains("FAILED"), "{text}");
 }
@@ -113,7 +119,8 @@ fn any_descriptors_on_grids_that_come_and_go() {
 
 #[test]
 fn the_same_library_serves_mpich() {
-    let Some(bench) = Bench::with_scalapack().filter(|_| have(&["mpirun.mpich", "pkg-config"])) else {
+    let Some(bench) = Bench::new().filter(|_| have_scalapack() && have(&["mpirun.mpich", "pkg-config"]))
+    else {
         return;
     };
     bench.run(&format!(
@@ -139,6 +146,23 @@ fn without_a_network_path_scalapack_takes_over_and_that_is_said_once() {
     let Some(bench) = Bench::with_scalapack() else { return };
     let text = bench.passes(&format!("ALLFOLD_TRANSPORT=ucx UCX_TLS=none {OPEN_MPI} -n 2 ./calls 100 110"));
     assert_eq!(text.matches("left to ScaLAPACK").count(), 1, "{text}");
+}
+
+#[test]
+fn tcp_beside_a_faster_network_is_left_to_scalapack() {
+    let Some(bench) = Bench::with_scalapack().filter(|_| am_root() && have_ucx() && have(&["unshare", "ip"]))
+    else {
+        return;
+    };
+    // A machine of its own, which has only loopback and claims to have Slingshot.
+    let machine = "ip link set lo up; mount -t sysfs none /sys; mkdir -p class/cxi/cxi0; cp -a /sys/class/net class; \
+                   mount --bind class /sys/class";
+    let job = format!("ALLFOLD_TRANSPORT=ucx UCX_TLS=tcp {OPEN_MPI} -n 2 ./calls 100");
+    let text = bench.passes(&format!("unshare --mount --net sh -ec '{machine}; {job}'"));
+    assert!(
+        text.contains("left to ScaLAPACK") && text.contains("only TCP, beside a faster network"),
+        "{text}"
+    );
 }
 
 #[test]
@@ -176,23 +200,55 @@ fn a_bad_argument_is_reported_as_pblas_does() {
     }
 }
 
-#[test]
-fn a_static_program_passes() {
-    let Some(bench) = Bench::with_scalapack() else { return };
-    bench.run(&format!("{BUILD} forked_blacs.c -static -I$OURS/include -L$OURS/lib -lpxgemm -lopenblas -lm"));
-    assert!(
-        bench
-            .passes("RANKS=4 ALLFOLD_LOG=allfold=debug ./calls 200 products redistributions")
-            .contains("application's BLAS")
-    );
-    assert!(bench.fails("RANKS=2 ./calls bad-argument").contains("1905"));
+/// The manual's link line, with MKL's archives for the integers of `interface`.
+#[cfg(target_arch = "x86_64")]
+fn static_mkl(interface: &str) -> Option<String> {
+    let folder = allfold_testkit::tools().join("mkl/lib");
+    if !folder.exists() {
+        skip("MKL is not installed: run `cargo xtask setup`");
+        return None;
+    }
+    Some(format!(
+        "-I$OURS/include -Wl,-u,pdgemm_,-z,muldefs $OURS/lib/libpxgemm.a -L{} -lmkl_scalapack_{interface} \
+         -Wl,--start-group -lmkl_intel_{interface} -lmkl_sequential -lmkl_core -lmkl_blacs_openmpi_{interface} \
+         -Wl,--end-group -ldl -lpthread -lm",
+        folder.display()
+    ))
 }
 
 #[test]
-fn integers_may_have_64_bits() {
-    let Some(bench) = Bench::new() else { return };
-    bench.run(&format!("{BUILD} forked_blacs.c -DPXGEMM_INT=long {SHARED}"));
-    bench.passes("RANKS=3 ./calls products redistributions");
+#[cfg(target_arch = "x86_64")]
+fn the_archive_serves_a_static_scalapack_with_either_integers() {
+    let Some(bench) = Bench::new().filter(|_| have(&["mpicc.openmpi"])) else { return };
+    for (interface, integer) in [("lp64", "int"), ("ilp64", "long")] {
+        let Some(libraries) = static_mkl(interface) else { return };
+        bench.run(&format!("mpicc.openmpi -O1 -DPXGEMM_INT={integer} calls.c -o calls {libraries}"));
+        let script = format!("ALLFOLD_LOG=allfold=debug {OPEN_MPI} -n 3 ./calls products redistributions");
+        assert!(bench.passes(&script).contains("by the application's BLAS"));
+    }
+}
+
+/// A linker drops a library of which the program itself calls nothing. And MKL has all names without an
+/// underscore, ours among them, in one object.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_manuals_link_lines_catch_scalapacks_own_products() {
+    let Some(bench) = Bench::new().filter(|_| have(&["mpicc.openmpi", "pkg-config"])) else { return };
+    let Some(archives) = static_mkl("lp64") else { return };
+    let shared = "-Wl,--no-as-needed $(pkg-config --libs allfold-pxgemm) -lscalapack-openmpi";
+    for flags in [format!("-Dnumroc_=numroc {archives}"), shared.into()] {
+        let script =
+            format!("mpicc.openmpi inner.c {flags}; ALLFOLD_LOG=allfold=debug {OPEN_MPI} -n 2 ./a.out");
+        assert!(bench.passes(&script).contains("PDGEMM of"));
+    }
+}
+
+#[test]
+fn a_program_without_any_shared_library_passes() {
+    let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
+    bench.run(&format!("{BUILD} forked_blacs.c -static -I$OURS/include -L$OURS/lib -lpxgemm -lopenblas -lm"));
+    assert!(bench.passes("RANKS=2 ALLFOLD_LOG=allfold=debug ./calls 200").contains("application's BLAS"));
+    assert!(bench.fails("RANKS=2 ./calls bad-argument").contains("1905"));
 }
 
 fn four_ranks_share_a_gpu(hardware: Hardware, device: &str, order: usize) {
