@@ -69,12 +69,12 @@ macro_rules! functions {
             $(pub $field: $crate::api::Function<unsafe extern "C" fn($($argument),*) -> $result>,)*
         }
 
-        impl $table {
-            /// Each function's two names, and the sizes of its arguments.
-            #[cfg(test)]
-            #[allow(dead_code, reason = "the compilers' headers are not at hand for every table")]
+        #[cfg(test)]
+        impl $crate::api::tests::Table for $table {
             const SHAPES: &[([&str; 2], &[usize])] = &[$(([$cuda, $hip], &[$(size_of::<$argument>()),*])),*];
+        }
 
+        impl $table {
             fn resolve(library: &'static Library, vendor: Vendor) -> Result<Self> {
                 // SAFETY: the types are those of the vendors' headers, and the library is static.
                 unsafe { Ok(Self { $($field: $crate::api::Function::resolve(library, vendor.pick($cuda, $hip))?,)* }) }
@@ -249,7 +249,7 @@ impl Api {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use std::fmt::Write;
     use std::process::Command;
 
@@ -258,22 +258,31 @@ mod tests {
 
     use super::*;
 
-    /// Has a C++ compiler compare each constant, and the size of each argument, with the real header.
-    fn compare_with_header(vendor: Vendor, preamble: &str) {
+    pub(crate) trait Table {
+        /// Each function's two names, and the sizes of its arguments.
+        const SHAPES: &[([&str; 2], &[usize])];
+    }
+
+    /// Has a C++ compiler compare `constants`, and the size of each argument, with the real header.
+    pub(crate) fn compare_with_header<T: Table>(
+        vendor: Vendor,
+        preamble: &str,
+        constants: &[([&str; 2], [c_int; 2])],
+    ) {
         let Some(tools) = toolchain(vendor.pick("cuda", "hip")) else { return };
         let mut program = format!(
             "{preamble}\n#include <cstddef>\n\
              template <size_t...> struct Sizes {{}};\n\
              template <class R, class... A> Sizes<sizeof(A)...> sizes(R (*)(A...));\n"
         );
-        for (index, (names, sizes)) in Functions::SHAPES.iter().enumerate() {
+        for (index, (names, sizes)) in T::SHAPES.iter().enumerate() {
             let name = names[vendor as usize].trim_start_matches('?');
             let sizes = format!("{sizes:?}").replace('[', "<").replace(']', ">");
             if !name.is_empty() {
                 writeln!(program, "Sizes{sizes} f{index} = sizes(&{name});").unwrap();
             }
         }
-        for (names, values) in CONSTANTS.iter().filter(|(names, _)| !names[vendor as usize].is_empty()) {
+        for (names, values) in constants.iter().filter(|(names, _)| !names[vendor as usize].is_empty()) {
             let (name, value) = (names[vendor as usize], values[vendor as usize]);
             writeln!(program, "static_assert(({name}) == {value});").unwrap();
         }
@@ -286,14 +295,18 @@ mod tests {
     #[test]
     fn the_table_agrees_with_the_cuda_header() {
         // The macro reveals the versioned names that the library still exports.
-        compare_with_header(Vendor::Cuda, "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>");
+        compare_with_header::<Functions>(
+            Vendor::Cuda,
+            "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>",
+            CONSTANTS,
+        );
     }
 
     #[test]
     fn the_table_agrees_with_the_hip_header() {
         let preamble = "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n\
                         #include <hip/hip_runtime_api.h>";
-        compare_with_header(Vendor::Hip, preamble);
+        compare_with_header::<Functions>(Vendor::Hip, preamble, CONSTANTS);
     }
 
     #[test]

@@ -116,3 +116,8 @@ fn c_strings(texts: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Result<Vec<
     let convert = |text| CString::new(text).map_err(|_| error!(InvalidArgument, "a kernel holds a NUL"));
     texts.into_iter().map(convert).collect()
 }
+
+#[test]
+fn the_table_agrees_with_the_nvrtc_header() {
+    crate::api::tests::compare_with_header::<Compiler>(Vendor::Cuda, "#include <nvrtc.h>", &[]);
+}

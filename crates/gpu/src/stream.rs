@@ -150,7 +150,8 @@ impl RawStream {
         Ok((status != context.api.constant(api::NOT_CAPTURING)).then_some(id))
     }
 
-    /// Records what `enqueue` puts on this stream, without running it.
+    /// Records what `enqueue` puts on this stream, without running it. Only tests capture: programs
+    /// do so through their own runtime.
     pub fn capture(self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (context, mut graph, mut instance) = (self.context, null_mut(), null_mut());
         // SAFETY: the stream is live, the pointers are to locals, and the instance does not need the graph.
