@@ -46,6 +46,7 @@ static void memory() {
     rocshmem_free(used), rocshmem_free(aligned), rocshmem_free(nullptr);
     long* const zeros = (long*)rocshmem_calloc(1000, 8);
     REQUIRE(zeros == used && read(zeros, 1000, right) == std::vector<long>(1000));
+    REQUIRE(!rocshmem_buffer_register_symmetric(&me, 4) && rocshmem_buffer_unregister_symmetric(&me) == ROCSHMEM_ERROR);
     rocshmem_free(zeros);
 }
 

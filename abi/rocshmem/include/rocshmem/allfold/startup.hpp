@@ -119,6 +119,9 @@ inline void rocshmem_free(void* ptr) { allfold_rocshmem_free(ptr); }
 inline int rocshmem_buffer_register(void*, size_t) { return ROCSHMEM_SUCCESS; }
 inline int rocshmem_buffer_unregister(void*) { return ROCSHMEM_SUCCESS; }
 inline void rocshmem_buffer_unregister_all() {}
+// The remote side cannot. Null is rocSHMEM's answer too, where its back end lacks this.
+inline void* rocshmem_buffer_register_symmetric(void*, size_t) { return nullptr; }
+inline int rocshmem_buffer_unregister_symmetric(void*) { return ROCSHMEM_ERROR; }
 
 inline int rocshmem_ctx_create(int64_t, rocshmem_ctx_t* ctx) { return *ctx = allfold_context(3, 1), ROCSHMEM_SUCCESS; }
 inline void rocshmem_ctx_destroy(rocshmem_ctx_t) { detail::host::quiet(); }
