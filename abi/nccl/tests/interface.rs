@@ -66,6 +66,13 @@ cases! {
 }
 
 #[test]
+fn an_abort_at_exit_spares_ranks_that_go_through_host_memory() {
+    let Some(program) = Program::build() else { return };
+    let command = program.command("abort_at_exit", Some(Hardware::Simulated));
+    command.map(|mut command| stdout_of(command.env("NCCL_P2P_DISABLE", "1")));
+}
+
+#[test]
 fn nccl_debug_says_that_this_is_allfold() {
     let Some(program) = Program::build() else { return };
     let mut command = program.command("device_memory", None).unwrap();

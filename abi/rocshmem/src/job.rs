@@ -4,15 +4,15 @@ use std::ffi::{c_int, c_void};
 use std::sync::{LazyLock, PoisonError, RwLock};
 use std::time::Duration;
 
-use allfold_base::{DeviceChoice, Error, ErrorKind, Result, Settings, ensure, error};
-use allfold_boot::agree;
+use allfold_base::{Result, ensure, error, reword};
+use allfold_boot::{Group, agree};
 use allfold_coll::{Communicator, UniqueId, raw};
 use allfold_device_shmem::{DeviceSpace, Kind, MOST_TEAMS, Operation, State, Wishes};
-use allfold_gpu::Gpu;
+use allfold_gpu::{Gpu, as_chosen};
 use allfold_shmem::{HeapSize, Members, Space, Team, insist};
 
 use crate::teams::Teams;
-use crate::{ending, modules, setting};
+use crate::{ending, modules};
 
 /// rocSHMEM's defaults.
 const GPU_HEAP_BYTES: usize = 1 << 30;
@@ -78,7 +78,7 @@ pub(crate) unsafe fn join(
     let (rank, size) = (rank as usize, size as usize);
     match (id.map(UniqueId::from_bytes).transpose()?, gather, setting(TIMEOUT, 1..=u32::MAX.into())?) {
         (Some(id), _, Some(seconds)) => raw::join_within(&id, rank, size, Duration::from_secs(seconds))
-            .map_err(|cause| Error::new(cause.kind(), cause.to_string().replace("ALLFOLD_TIMEOUT", TIMEOUT))),
+            .map_err(|cause| reword(&cause, cause.to_string().replace("ALLFOLD_TIMEOUT", TIMEOUT))),
         (Some(id), _, None) => Communicator::join(&id, rank, size),
         (None, Some(gather), _) => Communicator::from_all_gather(rank, size, |mine, all| {
             // SAFETY: the caller's contract, and `all` has room for every rank's bytes.
@@ -99,7 +99,7 @@ pub(crate) fn start(join: impl FnOnce() -> Result<Communicator>) -> Result<()> {
     let world = Box::new(join()?);
     // SAFETY: the box is dropped after all that borrows it, here and in `Job`.
     let lent: &'static Communicator = unsafe { &*std::ptr::from_ref(&*world) };
-    let (memory, teams) = furnish(lent).inspect_err(|cause| raw::health(lent).fail(cause))?;
+    let (memory, teams) = furnish(lent).map_err(|cause| raw::group(lent).give_up(cause))?;
     let state = match &memory {
         Memory::Host(_) => State::new(lent.rank(), lent.size(), Team::shared(lent).members()),
         Memory::Gpu(space) => *space.state(),
@@ -112,13 +112,7 @@ pub(crate) fn start(join: impl FnOnce() -> Result<Communicator>) -> Result<()> {
 }
 
 fn furnish(world: &'static Communicator) -> Result<(Memory, Teams)> {
-    let gpu = match Settings::from_env()?.device {
-        DeviceChoice::Cpu => None,
-        choice => match Gpu::current() {
-            Err(cause) if choice == DeviceChoice::Auto && cause.kind() == ErrorKind::Unavailable => None,
-            gpu => Some(gpu?),
-        },
-    };
+    let gpu = as_chosen(Gpu::current)?;
     let teams = setting("ROCSHMEM_MAX_NUM_TEAMS", 1..=MOST_TEAMS as u64 - 2)?.unwrap_or(TEAMS) as usize + 2;
     insist(
         world,
@@ -146,6 +140,15 @@ fn furnish(world: &'static Communicator) -> Result<(Memory, Teams)> {
         modules::warn_of_lazy_loading();
     }
     Ok((Memory::Gpu(Box::new(space)), Teams::new(world, teams)))
+}
+
+/// A whole number in the variable `name`, if that is set.
+fn setting(name: &str, allowed: std::ops::RangeInclusive<u64>) -> Result<Option<u64>> {
+    let Some(text) = std::env::var(name).ok().filter(|text| !text.trim().is_empty()) else { return Ok(None) };
+    let (number, (least, most)) = (text.trim().parse().ok(), allowed.clone().into_inner());
+    let fits = number.is_some_and(|number| allowed.contains(&number));
+    ensure!(fits, InvalidArgument, "{name} is {text:?}, but must be a whole number from {least} to {most}");
+    Ok(number)
 }
 
 pub(crate) fn finish() -> Result<()> {

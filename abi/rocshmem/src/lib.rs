@@ -11,7 +11,6 @@ mod teams;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use allfold_base::{Result, ensure};
 use allfold_coll::{UniqueId, raw};
 use allfold_device_shmem::{Kind, Operation, State};
 
@@ -107,13 +106,4 @@ exports! {
     }
 
     fn give_way() { or_end(job::with(|job| raw::engine(&job.world).give_way())) }
-}
-
-/// A whole number in the variable `name`, if that is set.
-fn setting(name: &str, allowed: std::ops::RangeInclusive<u64>) -> Result<Option<u64>> {
-    let Some(text) = std::env::var(name).ok().filter(|text| !text.trim().is_empty()) else { return Ok(None) };
-    let (number, (least, most)) = (text.trim().parse().ok(), allowed.clone().into_inner());
-    let fits = number.is_some_and(|number| allowed.contains(&number));
-    ensure!(fits, InvalidArgument, "{name} is {text:?}, but must be a whole number from {least} to {most}");
-    Ok(number)
 }

@@ -3,7 +3,7 @@
 //   device CASE [ROUNDS [IMAGE]]
 //
 // nvcc and clang compile the kernels in. Built by any other compiler, it loads them from IMAGE through
-// the CUDA driver. CASE is `all`, `death`, `lateness`, or the name of a kernel that fails the job.
+// the CUDA driver. CASE is `all`, `death`, `lateness`, `misaligned`, or the name of a kernel that fails the job.
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -141,6 +141,8 @@ int main(int argc, char** argv) {
     if (name == "strays") LAUNCH(strays, 1, arena);
     if (name == "death" && !is_absent) LAUNCH(waits_for_ever, 1, arena);
     if (name == "death" && is_absent) usleep(200000), _exit(0);
+    if (name == "misaligned" && is_absent) LAUNCH(waits_for_ever, 1, arena);
+    if (name == "misaligned" && !is_absent) usleep(200000), rocshmem_int_atomic_add((int*)(arena.memory + 1), 1, 1);
     if (name == "lateness" && !is_absent) LAUNCH(awaits_a_barrier, 1, arena);
     if (name == "lateness" && is_absent) sleep(atoi(getenv("ALLFOLD_TIMEOUT")) + 1);
     synchronize();

@@ -135,6 +135,7 @@ on_each! { [kernels_simulated = Hardware::Simulated, kernels_real = Hardware::Re
     every_call_over_ucx: passes(device("all", 2, [UCX]));
     a_death_ends_waits: fails(device("death", 2, []), 1, &[ENDED, "rank 1", "died"]);
     a_death_ends_waits_over_ucx: fails(device("death", 2, [UCX]), 1, &[ENDED, "rank 1"]);
+    a_bad_request_ends_its_target_s_waits: fails(device("misaligned", 2, [UCX]), 1, &["rank 0 names a word that is not aligned"]);
     a_late_rank_is_named: fails(device("lateness", 2, [("ALLFOLD_TIMEOUT", "4")]), 1, &[ENDED, "gave up on rank 1"]);
     a_disagreement_is_named: fails(device("disagrees", 2, []), 1, &["reduce of 10 i32 with sum", "reduce of 11 i32"]);
     a_stray_put_is_named: fails(device("strays", 2, []), 1, &["rank 1 names PE 7, but there are 2"]);

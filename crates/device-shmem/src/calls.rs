@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::sync::PoisonError;
 
 use allfold_base::{Result, ensure};
+use allfold_device::HostMemory;
 use allfold_gpu::{Context, RawStream, Stream};
 
 use crate::DeviceSpace;
 use crate::layout::{Kind, Launch, Operation};
-use crate::memory::Staging;
 
 /// A launch gets a block for each this many bytes, up to a limit.
 const BYTES_PER_BLOCK: usize = 64 << 10;
@@ -21,12 +21,12 @@ const BOUNCE_BYTES: usize = 1 << 20;
 pub(crate) struct Desk {
     pub stream: Stream,
     /// Stands in for the caller's memory, which kernels may be unable to address.
-    bounce: Staging,
+    bounce: HostMemory,
 }
 
 impl Desk {
     pub(crate) fn new(context: Context) -> Result<Self> {
-        Ok(Self { stream: Stream::urgent(context)?, bounce: Staging::new(context, BOUNCE_BYTES)? })
+        Ok(Self { stream: Stream::urgent(context)?, bounce: HostMemory::new(context, BOUNCE_BYTES)? })
     }
 }
 

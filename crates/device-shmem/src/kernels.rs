@@ -1,7 +1,7 @@
 //! The headers that kernels include, and the library's own kernels.
 
 use allfold_base::Result;
-use allfold_gpu::{Context, Kernel, Module, Program};
+use allfold_gpu::{Context, Kernel, Module, Program, Target, images};
 
 use crate::layout;
 
@@ -21,6 +21,11 @@ pub fn program(text: String) -> Program {
         "allfold/collectives.hpp" "allfold/families.hpp"
     };
     Program { text, headers }
+}
+
+/// Puts the library's kernels and `text` in the cache, side by side. An error is left for whoever loads them.
+pub fn compile_ahead(text: &str, target: &Target) {
+    let _ = images(&[library(), program(text.into())], target);
 }
 
 fn library() -> Program {

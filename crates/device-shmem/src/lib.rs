@@ -6,6 +6,7 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod board;
 mod calls;
 mod kernels;
 mod layout;
@@ -13,9 +14,8 @@ mod memory;
 mod proxy;
 mod safe;
 mod space;
-mod watchdog;
 
-pub use kernels::program;
+pub use kernels::{compile_ahead, program};
 pub use layout::{Kind, LAYOUT, MOST_TEAMS, Operation, State, team_handle, team_parts};
 pub use safe::{DeviceHeap, DeviceKernel, DeviceSymmetric};
 pub use space::{DeviceSpace, Wishes};

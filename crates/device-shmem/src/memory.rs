@@ -1,39 +1,14 @@
-//! The heaps that this PE's kernels can address, and host memory that they share with the library.
+//! The heaps that this PE's kernels can address.
 
 use allfold_base::{Result, ensure};
 use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
 use allfold_device::{Held, share};
-use allfold_fabric::{Mapping, Window, anonymous_file};
-use allfold_gpu::{Context, Pinned, Stream};
+use allfold_fabric::Window;
+use allfold_gpu::{Pinned, Stream};
 
 /// Each PE has its own heap at a multiple of this.
 pub(crate) const ALIGNMENT: usize = 2 << 20;
-
-/// Zeroed host memory that kernels can address.
-pub(crate) struct Staging {
-    pinned: Pinned,
-    memory: Mapping,
-}
-
-impl Staging {
-    pub(crate) fn new(context: Context, bytes: usize) -> Result<Self> {
-        let bytes = bytes.next_multiple_of(64 << 10);
-        let memory = Mapping::new(anonymous_file("allfold-gpu-staging", bytes)?, bytes)?;
-        // SAFETY: `pinned` is dropped first.
-        Ok(Self { pinned: unsafe { Pinned::new(context, memory.at(0), bytes) }?, memory })
-    }
-
-    /// Byte `offset`, as the host addresses it.
-    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
-        self.memory.at(offset)
-    }
-
-    /// The same, as kernels do.
-    pub(crate) fn address(&self, offset: usize) -> u64 {
-        self.pinned.address() + offset as u64
-    }
-}
 
 pub(crate) struct Heaps {
     /// By PE: where kernels find its heap, or 0.

@@ -3,18 +3,19 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use allfold_base::{ErrorKind, Result, ensure, error};
+use allfold_base::{ErrorKind, Result, ensure, error, reword};
+use allfold_boot::Group;
 use allfold_coll::{Communicator, raw};
 use allfold_device::Watchdog;
 use allfold_gpu::{Allocation, Context, Module, RawStream, module_variable};
 use allfold_shmem::{Arena, HeapSize, Team, insist};
 
+use crate::board::Board;
 use crate::calls::Desk;
 use crate::kernels::Kernels;
 use crate::layout::{LOCAL_BYTES, MOST_PES, MOST_TEAMS, NEAR_ENTRIES, Near, SEAT_BYTES, State};
 use crate::memory::{ALIGNMENT, Heaps};
 use crate::proxy::Proxy;
-use crate::watchdog::Board;
 
 /// Where things are in a PE's private device memory, after the kernels' `Local`.
 const STATE_AT: usize = LOCAL_BYTES.next_multiple_of(256);
@@ -56,7 +57,7 @@ pub struct DeviceSpace<'c> {
 impl<'c> DeviceSpace<'c> {
     /// Every rank of `world` calls this, each with its GPU. From then on the two fail together.
     pub fn new(world: &'c Communicator, context: Context, wishes: Wishes) -> Result<Self> {
-        Self::connect(world, context, wishes).inspect_err(|cause| raw::health(world).fail(cause))
+        Self::connect(world, context, wishes).map_err(|cause| raw::group(world).give_up(cause))
     }
 
     fn connect(world: &'c Communicator, context: Context, wishes: Wishes) -> Result<Self> {
@@ -72,12 +73,10 @@ impl<'c> DeviceSpace<'c> {
         let (kernels, desk, board) =
             (Kernels::load(context)?, Desk::new(context)?, Board::new(world, context)?);
         let heaps = Heaps::new(world, &desk.stream, whole, on_host).map_err(|cause| match cause.kind() {
-            ErrorKind::OutOfMemory => {
-                error!(
-                    OutOfMemory,
-                    "a symmetric heap of {bytes} bytes cannot be had: set {variable} to less ({cause})"
-                )
-            }
+            ErrorKind::OutOfMemory => reword(
+                &cause,
+                format!("a symmetric heap of {bytes} bytes cannot be had: set {variable} to less ({cause})"),
+            ),
             _ => cause,
         })?;
         let company =

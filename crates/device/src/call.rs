@@ -56,7 +56,7 @@ impl Kind {
 
     /// Whether only the root has an output.
     #[inline]
-    pub fn ends_at_root(self) -> bool {
+    pub(crate) fn ends_at_root(self) -> bool {
         matches!(self, Self::Reduce | Self::Gather)
     }
 

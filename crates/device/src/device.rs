@@ -5,17 +5,18 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allfold_base::{Result, error};
-use allfold_boot::agree;
+use allfold_boot::{Group, agree};
 use allfold_coll::{Communicator, raw};
 use allfold_gpu::{Allocation, Context, Event, Pinned, RawStream, Stream};
 
+use crate::board::Board;
 use crate::depot::Depot;
 use crate::kernels::Kernels;
 use crate::layout::{Mesh, STAGED_BLOCKS};
 use crate::order::Order;
 use crate::peers::{Offer, Peers};
 use crate::proxy::Proxy;
-use crate::watchdog::{Board, Watchdog};
+use crate::watchdog::Watchdog;
 use crate::window::Window;
 
 /// Holds a pre-multiplied sum's scaled input, a segment at a time.
@@ -53,7 +54,7 @@ impl Device {
     ///
     /// All that could wait for a running kernel happens here: loading, allocating and mapping.
     pub fn new(comm: &Communicator, context: Context, max_blocks: Option<usize>) -> Result<Self> {
-        Self::connect(comm, context, max_blocks).inspect_err(|cause| raw::health(comm).fail(cause))
+        Self::connect(comm, context, max_blocks).map_err(|cause| raw::group(comm).give_up(cause))
     }
 
     fn connect(comm: &Communicator, context: Context, max_blocks: Option<usize>) -> Result<Self> {
@@ -137,9 +138,9 @@ impl Device {
         self.state().order.drain()
     }
 
-    /// Whether nothing of this rank's is under way, or could be in the proxy thread's hands.
+    /// Whether nothing of this rank's is under way, on the GPU or in the proxy thread's hands.
     pub fn is_idle(&self) -> bool {
-        self.proxy.is_none() && self.state().order.is_drained()
+        self.state().order.is_drained() && self.proxy.as_ref().is_none_or(Proxy::sends_all_soon)
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {

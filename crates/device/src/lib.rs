@@ -7,10 +7,13 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod alertness;
+mod board;
 mod call;
 mod depot;
 mod device;
 mod group;
+mod host_memory;
 mod kernels;
 mod launch;
 mod layout;
@@ -25,11 +28,11 @@ mod transfers;
 mod watchdog;
 mod window;
 
+pub use alertness::Alertness;
 pub use call::{Call, Factor, Kind, Signature, Transfer};
 pub use device::Device;
 pub use group::{Batch, enqueue_group};
-pub use proxy::Alertness;
+pub use host_memory::HostMemory;
 pub use safe::DeviceCommunicator;
 pub use shared::{Held, share};
 pub use watchdog::{Clock, Watchdog};
-pub use window::WindowId;

@@ -10,45 +10,22 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use allfold_base::{Context as _, DataType, Result, ensure, error};
+use allfold_boot::Group;
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call, Request};
-use allfold_fabric::{Mapping, anonymous_file};
-use allfold_gpu::{Context, Pinned};
+use allfold_gpu::Context;
 
+use crate::board::Board;
 use crate::call::{Signature, describe_mismatch};
 use crate::depot::Depot;
 use crate::layout::{LANE_BYTES, LANES, Lane, Pair, Staging};
 use crate::plan::staged_chunk;
-use crate::watchdog::Board;
+use crate::{Alertness, HostMemory};
 
-/// How long the thread stays awake after its last work, and how long it then sleeps between looks.
-const ALERT: Duration = Duration::from_millis(5);
-const NAP: Duration = Duration::from_micros(200);
-
-/// How a thread waits for kernels, which cannot wake it.
-pub struct Alertness(Instant);
-
-impl Default for Alertness {
-    fn default() -> Self {
-        Self(Instant::now())
-    }
-}
-
-impl Alertness {
-    /// Ends a turn, in which the thread found work or not.
-    pub fn rest(&mut self, worked: bool) {
-        if worked {
-            self.0 = Instant::now();
-        } else if self.0.elapsed() < ALERT {
-            std::thread::yield_now();
-        } else {
-            std::thread::sleep(NAP);
-        }
-    }
-}
+/// A chunk that has not gone in this time is waiting for its receiver.
+const SOON: Duration = Duration::from_millis(500);
 
 pub(crate) struct Proxy {
-    pinned: Pinned,
     shared: Arc<Shared>,
     /// It gives its communicator back. If it dropped that on a failure, UCX could be unloaded under it
     /// by a thread that exits on seeing the same failure.
@@ -56,7 +33,7 @@ pub(crate) struct Proxy {
 }
 
 struct Shared {
-    memory: Mapping,
+    memory: HostMemory,
     depot: Option<Depot>,
     board: Arc<Board>,
     /// The blocks in each staged launch.
@@ -72,23 +49,38 @@ impl Proxy {
         board: Arc<Board>,
         blocks: usize,
     ) -> Result<Self> {
-        let bytes = size_of::<Staging>();
-        let memory = Mapping::new(anonymous_file("allfold-gpu-staging", bytes)?, bytes)?;
-        // SAFETY: `pinned` is dropped before `shared`, which holds the mapping.
-        let pinned = unsafe { Pinned::new(context, memory.at(0), bytes) }?;
-        let depot = Depot::new(&comm, context, allows_depot)?;
+        // The others must hear the cause, and not just that this rank has left `comm`.
+        let give_up = |cause| raw::group(&comm).give_up(cause);
+        let memory = HostMemory::new(context, size_of::<Staging>()).map_err(give_up)?;
+        let depot = Depot::new(&comm, context, allows_depot).map_err(give_up)?;
         let shared = Arc::new(Shared { memory, depot, board, blocks, stops: AtomicBool::new(false) });
         let served = shared.clone();
         let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || {
             served.serve(&comm);
             comm
         });
-        Ok(Self { pinned, shared, thread: Some(thread.context("start a thread")?) })
+        Ok(Self { shared, thread: Some(thread.context("start a thread")?) })
     }
 
     /// The [`Staging`], as kernels address it.
     pub(crate) fn address(&self) -> u64 {
-        self.pinned.address()
+        self.shared.memory.address(0)
+    }
+
+    /// Whether the lanes empty without long delay. Once the kernels have run, nothing else can be left.
+    pub(crate) fn sends_all_soon(&self) -> bool {
+        let is_empty = |lane: &Lane| {
+            let step = lane.drained.count();
+            lane.filled[step as usize % 2].raised(step.wrapping_add(1)).is_none()
+        };
+        let (start, mut alertness) = (Instant::now(), Alertness::default());
+        while !self.shared.staging().lanes[..LANES].iter().all(is_empty) {
+            if start.elapsed() > SOON || self.shared.board.check().is_err() {
+                return false;
+            }
+            alertness.rest(false);
+        }
+        true
     }
 
     pub(crate) fn depot(&self) -> Option<&Depot> {
@@ -110,9 +102,13 @@ impl Shared {
         self.depot.as_ref().filter(|depot| depot.in_use)
     }
 
+    fn staging(&self) -> &Staging {
+        // SAFETY: the memory has this size, and zeros are a valid `Staging`.
+        unsafe { &*self.memory.at(0).cast() }
+    }
+
     fn serve(&self, comm: &Communicator) {
-        // SAFETY: the mapping has this size, and zeros are a valid `Staging`.
-        let staging: &Staging = unsafe { &*self.memory.at(0).cast() };
+        let staging = self.staging();
         let mut collectives = Collectives::default();
         let mut lanes: Vec<Message> = staging.lanes.iter().map(|_| Message::default()).collect();
         let mut alertness = Alertness::default();

@@ -1,5 +1,6 @@
 //! The safe interface.
 
+use allfold_base::ReduceOp::Sum;
 use allfold_base::{Element, ReduceOp, Result, ensure};
 use allfold_coll::Communicator;
 use allfold_gpu::{DeviceBuffer, Gpu, Stream};
@@ -17,8 +18,17 @@ pub struct DeviceCommunicator<'a> {
     comm: &'a Communicator,
 }
 
-/// A buffer that a rank may lack, unless it is the root.
-type Rooted<'a, T> = Option<&'a DeviceBuffer<T>>;
+/// Defines methods from lines of `name(further arguments) = Kind(operator, root);`.
+macro_rules! from_send_to_recv {
+    ($($(#[$doc:meta])* $name:ident($($more:ident: $type:ty),*) = $kind:ident($op:expr, $root:expr);)*) => {$(
+        $(#[$doc])*
+        pub fn $name<T: Element>(
+            &self, send: &DeviceBuffer<T>, recv: &mut DeviceBuffer<T>, $($more: $type,)* stream: &Stream,
+        ) -> Result<()> {
+            self.run(Kind::$kind, $op, $root, [send, recv], stream)
+        }
+    )*};
+}
 
 impl<'a> DeviceCommunicator<'a> {
     /// Every rank of `comm` calls this, each with its GPU. Ranks may share one.
@@ -39,15 +49,21 @@ impl<'a> DeviceCommunicator<'a> {
         unsafe { self.device.barrier(stream.as_raw()) }
     }
 
-    /// Reduces every rank's `send` into every rank's `recv`.
-    pub fn all_reduce<T: Element>(
-        &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
-        op: ReduceOp,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.run(signature::<T>(Kind::AllReduce, send.len(), op, 0), [send, recv], stream)
+    from_send_to_recv! {
+        /// Reduces every rank's `send` into every rank's `recv`.
+        all_reduce(op: ReduceOp) = AllReduce(op, 0);
+        /// Reduces every rank's `send` into the root's `recv`. The others' is ignored.
+        reduce(op: ReduceOp, root: usize) = Reduce(op, root);
+        /// Gives rank `r` the reduction of every rank's `r`-th piece of `send`.
+        reduce_scatter(op: ReduceOp) = ReduceScatter(op, 0);
+        /// Fills every rank's `recv` with all ranks' `send`, in rank order.
+        all_gather() = AllGather(Sum, 0);
+        /// Gives rank `r` every rank's `r`-th piece of `send`, in rank order.
+        all_to_all() = AllToAll(Sum, 0);
+        /// Fills the root's `recv` with all ranks' `send`, in rank order. The others' is ignored.
+        gather(root: usize) = Gather(Sum, root);
+        /// Gives rank `r` the `r`-th piece of the root's `send`. The others' is ignored.
+        scatter(root: usize) = Scatter(Sum, root);
     }
 
     /// Replaces every rank's `buffer` with the reduction of them all.
@@ -57,30 +73,7 @@ impl<'a> DeviceCommunicator<'a> {
         op: ReduceOp,
         stream: &Stream,
     ) -> Result<()> {
-        self.run(signature::<T>(Kind::AllReduce, buffer.len(), op, 0), [buffer, buffer], stream)
-    }
-
-    /// Reduces every rank's `send` into the root's `recv`. The others' is ignored.
-    pub fn reduce<T: Element>(
-        &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
-        op: ReduceOp,
-        root: usize,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.run(signature::<T>(Kind::Reduce, send.len(), op, root), [send, recv], stream)
-    }
-
-    /// Gives rank `r` the reduction of every rank's `r`-th piece of `send`.
-    pub fn reduce_scatter<T: Element>(
-        &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
-        op: ReduceOp,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.run(signature::<T>(Kind::ReduceScatter, recv.len(), op, 0), [send, recv], stream)
+        self.run(Kind::AllReduce, op, 0, [buffer, buffer], stream)
     }
 
     /// Copies the root's `buffer` to every rank's.
@@ -90,50 +83,7 @@ impl<'a> DeviceCommunicator<'a> {
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.run(signature::<T>(Kind::Broadcast, buffer.len(), ReduceOp::Sum, root), [buffer, buffer], stream)
-    }
-
-    /// Fills every rank's `recv` with all ranks' `send`, in rank order.
-    pub fn all_gather<T: Element>(
-        &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.run(signature::<T>(Kind::AllGather, send.len(), ReduceOp::Sum, 0), [send, recv], stream)
-    }
-
-    /// Gives rank `r` every rank's `r`-th piece of `send`, in rank order.
-    pub fn all_to_all<T: Element>(
-        &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
-        stream: &Stream,
-    ) -> Result<()> {
-        let count = send.len().div_ceil(self.comm.size());
-        self.run(signature::<T>(Kind::AllToAll, count, ReduceOp::Sum, 0), [send, recv], stream)
-    }
-
-    /// Fills the root's `recv` with all ranks' `send`, in rank order. The others' is ignored.
-    pub fn gather<T: Element>(
-        &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
-        root: usize,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.run(signature::<T>(Kind::Gather, send.len(), ReduceOp::Sum, root), [send, recv], stream)
-    }
-
-    /// Gives rank `r` the `r`-th piece of the root's `send`. The others' is ignored.
-    pub fn scatter<T: Element>(
-        &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
-        root: usize,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.run(signature::<T>(Kind::Scatter, recv.len(), ReduceOp::Sum, root), [send, recv], stream)
+        self.run(Kind::Broadcast, Sum, root, [buffer, buffer], stream)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter), with `counts[r]` elements in the piece for rank `r`.
@@ -150,7 +100,13 @@ impl<'a> DeviceCommunicator<'a> {
         self.check_stream(stream)?;
         op.check(T::TYPE)?;
         pieces.iter().try_for_each(|piece| {
-            let signature = signature::<T>(Kind::Reduce, piece.count, op, piece.peer);
+            let signature = Signature {
+                kind: Kind::Reduce,
+                count: piece.count,
+                data_type: T::TYPE,
+                op,
+                root: piece.peer,
+            };
             let call = Call { signature, send: piece.data, recv: recv.as_ptr() as u64, factor: None };
             // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
             unsafe { self.device.enqueue(&call, stream.as_raw()) }
@@ -180,7 +136,7 @@ impl<'a> DeviceCommunicator<'a> {
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.with_root(true, send, Some(&*recv).filter(|_| root == self.comm.rank()), counts, root, stream)
+        self.with_root(true, [send, recv], counts, root, stream)
     }
 
     /// [`scatter`](Self::scatter), with `counts[r]` elements for rank `r`. Only the root's `counts` matter.
@@ -192,7 +148,7 @@ impl<'a> DeviceCommunicator<'a> {
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.with_root(false, recv, Some(send).filter(|_| root == self.comm.rank()), counts, root, stream)
+        self.with_root(false, [recv, send], counts, root, stream)
     }
 
     /// [`all_to_all`](Self::all_to_all), with a count for each piece.
@@ -230,11 +186,19 @@ impl<'a> DeviceCommunicator<'a> {
 
     fn run<T: Element>(
         &self,
-        signature: Signature,
+        kind: Kind,
+        op: ReduceOp,
+        root: usize,
         [send, recv]: [&DeviceBuffer<T>; 2],
         stream: &Stream,
     ) -> Result<()> {
         let (rank, size) = (self.comm.rank(), self.comm.size());
+        let count = match kind {
+            Kind::AllToAll => send.len().div_ceil(size),
+            _ if kind.scatters() => recv.len(),
+            _ => send.len(),
+        };
+        let signature = Signature { kind, count, data_type: T::TYPE, op, root };
         let call = Call { signature, send: send.as_ptr() as u64, recv: recv.as_ptr() as u64, factor: None };
         call.check(rank, size)?;
         for ((sends, buffer), pieces) in
@@ -249,17 +213,18 @@ impl<'a> DeviceCommunicator<'a> {
         unsafe { self.device.enqueue(&call, stream.as_raw()) }
     }
 
+    /// Each rank `sends` or receives `own`, and the root has the other ends in `all`.
     fn with_root<T: Element>(
         &self,
         sends: bool,
-        own: &DeviceBuffer<T>,
-        all: Rooted<'_, T>,
+        [own, all]: [&DeviceBuffer<T>; 2],
         counts: &[usize],
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
-        let mut transfers = all.map_or(Ok(Vec::new()), |all| self.pieces(!sends, all, counts))?;
-        self.check_buffer(sends, own, if all.is_some() { counts[root] } else { own.len() })?;
+        let is_root = root == self.comm.rank();
+        let mut transfers = if is_root { self.pieces(!sends, all, counts)? } else { Vec::new() };
+        self.check_buffer(sends, own, if is_root { counts[root] } else { own.len() })?;
         transfers.push(whole(sends, own, root));
         self.exchange(&transfers, stream)
     }
@@ -311,10 +276,6 @@ impl<'a> DeviceCommunicator<'a> {
         );
         Ok(())
     }
-}
-
-fn signature<T: Element>(kind: Kind, count: usize, op: ReduceOp, root: usize) -> Signature {
-    Signature { kind, count, data_type: T::TYPE, op, root }
 }
 
 fn whole<T: Element>(sends: bool, buffer: &DeviceBuffer<T>, peer: usize) -> Transfer {

@@ -1,108 +1,17 @@
-//! Turns what kernels report through host memory into errors, and errors into the end of every wait.
+//! Times the waits of kernels, which have no thread of their own on the host.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use allfold_base::{Context, Result, Settings, error};
-use allfold_boot::{Group, WARNING_INTERVAL, Watch, share_descriptors, watch};
+use allfold_boot::{WARNING_INTERVAL, Watch, watch};
 use allfold_coll::raw::Health;
-use allfold_fabric::{Mapping, anonymous_file};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
 
-use crate::call::describe_mismatch;
-use crate::layout::Status;
-
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
-
-/// The [`Status`] of each rank of this node, and what is needed to judge them.
-pub(crate) struct Board {
-    pub memory: Mapping,
-    pub bytes: usize,
-    pub health: Arc<Health>,
-    /// Each peer's rank and description, and where its status is, by its place.
-    peers: Vec<(usize, String, usize)>,
-    index: usize,
-}
-
-impl Board {
-    /// Every rank of `group` calls this. `ranks[index]` is this one.
-    pub(crate) fn new(
-        group: &dyn Group,
-        health: Arc<Health>,
-        ranks: &[usize],
-        index: usize,
-    ) -> Result<Arc<Self>> {
-        let topology = group.topology();
-        let bytes =
-            (topology.local_size() * size_of::<Status>()).next_multiple_of(rustix::param::page_size());
-        let [file] = share_descriptors(group, || Ok([anonymous_file("allfold-gpu-status", bytes)?]))?;
-        let offset = |rank| topology.local_index(rank).expect("peers are local") * size_of::<Status>();
-        let peers = ranks.iter().map(|&rank| (rank, topology.describe(rank), offset(rank))).collect();
-        let board = Arc::new(Self { memory: Mapping::new(file, bytes)?, bytes, health, peers, index });
-        let weak = Arc::downgrade(&board);
-        board.health.on_failure(move |_| weak.upgrade().iter().for_each(|board| board.own().release_all()));
-        Ok(board)
-    }
-
-    pub(crate) fn offset(&self, place: usize) -> usize {
-        self.peers[place].2
-    }
-
-    fn status(&self, place: usize) -> &Status {
-        // SAFETY: the mapping holds a status for each local rank, all of atomics, and starts as zeros.
-        unsafe { &*self.memory.at(self.offset(place)).cast() }
-    }
-
-    pub(crate) fn own(&self) -> &Status {
-        self.status(self.index)
-    }
-
-    /// Fails if the communicator has, or if a kernel has just found that ranks disagree.
-    #[inline]
-    pub(crate) fn check(&self) -> Result<()> {
-        if let Some(found) = self.own().disagreement() {
-            let rank = self.peers[self.index].0;
-            let peer = self.peers.get(found.peer).map_or(rank, |peer| peer.0);
-            let message = describe_mismatch(found.call.into(), (rank, found.ours), (peer, found.theirs));
-            self.health.fail(&error!(Mismatch, "{message}").with_rank(peer));
-        }
-        self.health.check()
-    }
-
-    /// Has the helper thread judge this rank's waits.
-    pub(crate) fn watch(self: Arc<Self>) -> Result<Watchdog> {
-        let mut strikes = 0;
-        Watchdog::new(self.health.clone(), move |clock| self.judge(clock, &mut strikes))
-    }
-
-    /// `strikes` counts how often kernels have asked for a rank that has left.
-    fn judge(&self, clock: &mut Clock, strikes: &mut u32) -> Result<()> {
-        self.check()?;
-        let own = self.own();
-        // A wait for the proxy thread is past the last place. The host's collectives judge that one.
-        let place = (own.awaited.load(Relaxed) as usize).wrapping_sub(1);
-        let awaited = self.peers.get(place);
-        if own.advanced.swap(0, Relaxed) != 0 || awaited.is_none() {
-            clock.restart();
-        }
-        let Some((rank, name, _)) = awaited else { return Ok(()) };
-        // Acquires `Device::drop`. The report may be older than the rank's last flag, so ask again.
-        if self.status(place).left.load(Acquire) != 0 || self.health.has_departed(*rank) {
-            *strikes += 1;
-            if *strikes == 3 {
-                return Err(error!(PeerLost, "{name} closed the communicator while a GPU call awaited it")
-                    .with_rank(*rank));
-            }
-            own.awaited.store(0, Relaxed);
-            own.ring();
-        }
-        clock.judge("a GPU call", name).map_err(|cause| cause.with_rank(*rank))
-    }
-}
 
 /// Calls a judge ten times a second, on the helper thread.
 pub struct Watchdog {

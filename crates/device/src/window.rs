@@ -9,11 +9,8 @@ use crate::Device;
 use crate::layout::MAX_RANKS;
 use crate::shared::Region;
 
-/// Names a registered buffer. It is never 0.
-pub type WindowId = u64;
-
 pub(crate) struct Window {
-    id: WindowId,
+    id: u64,
     address: u64,
     /// 0 if some rank could not map it.
     bytes: usize,
@@ -31,11 +28,12 @@ pub(crate) fn locate(windows: &[Window], address: u64, bytes: usize) -> Option<[
 }
 
 impl Device {
-    /// Every rank of `comm`, which this was made from, calls this with a buffer of its own.
+    /// Every rank of `comm`, which this was made from, calls this with a buffer of its own, and gets
+    /// its number, which is never 0.
     ///
     /// From then on, in each call either all ranks pass registered buffers or none does. Where ranks
     /// cannot map each other's buffers, calls take the usual way.
-    pub fn register(&self, comm: &Communicator, address: u64, bytes: usize) -> Result<WindowId> {
+    pub fn register(&self, comm: &Communicator, address: u64, bytes: usize) -> Result<u64> {
         let (group, context) = (&raw::group(comm), self.context());
         let mut window = Window { id: 0, address, bytes: 0, seen_from: [0; MAX_RANKS], mappings: Vec::new() };
         // On AMD cards, ordinary memory is not coherent while kernels run.
@@ -65,7 +63,7 @@ impl Device {
     }
 
     /// Waits for this rank's launches, and forgets a window. It works after a failure too.
-    pub fn deregister(&self, id: WindowId) -> Result<()> {
+    pub fn deregister(&self, id: u64) -> Result<()> {
         let mut state = self.state();
         let index = state.windows.iter().position(|window| window.id == id);
         let index = index

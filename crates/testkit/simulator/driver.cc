@@ -191,7 +191,7 @@ int cuMemHostRegister_v2(void*, size_t, unsigned) {
     NOT_IN_CAPTURE;
     return SUCCESS;
 }
-int cuMemHostUnregister(void*) { return SUCCESS; }
+int cuMemHostUnregister(void*) { return synchronize_context(), SUCCESS; }
 int cuMemHostGetDevicePointer_v2(void** at, void* host, unsigned) { return *at = host, SUCCESS; }
 
 union IpcHandle {

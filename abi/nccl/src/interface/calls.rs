@@ -33,7 +33,7 @@ pub(crate) unsafe fn collective(
         let (handle, data_type) = (unsafe { comm.get() }?, data_type(code)?);
         let (op, factor) = match OPERATORS.get(op as usize) {
             Some(&op) => (op, None),
-            None => (ReduceOp::Sum, Some(handle.factor(op, data_type)?)),
+            None => (ReduceOp::Sum, Some(handle.factors.get(op, data_type)?)),
         };
         let signature = Signature { kind, count, data_type, op, root: natural("the root", root)? };
         let call = Call { signature, send: send as u64, recv: recv as u64, factor };

@@ -1,18 +1,19 @@
 //! What an `ncclComm_t` points to.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
-use allfold_base::{DataType, Result, ensure, error};
+use allfold_base::{Result, ensure, error};
 use allfold_coll::{Communicator, raw};
-use allfold_device::{Device, Factor};
+use allfold_device::Device;
 use allfold_gpu::Context;
 
+use super::factors::Factors;
 use super::report::{IN_PROGRESS, record};
 use super::task::Backlog;
-use super::types::{Config, OPERATORS, data_type, output};
+use super::types::{Config, output};
 
 const MAGIC: u64 = u64::from_ne_bytes(*b"allfold!");
 
@@ -58,8 +59,7 @@ pub(crate) struct Handle {
     /// Known before `live` is, so that the GPU's part of start-up can be aborted.
     health: Mutex<Option<Arc<raw::Health>>>,
     pub backlog: Backlog,
-    /// The pre-multiplied sums, by their number less that of the built-in operators.
-    factors: Mutex<Vec<Option<(DataType, Factor)>>>,
+    pub factors: Factors,
 }
 
 /// A communicator that has started.
@@ -97,7 +97,7 @@ impl Handle {
             closing: AtomicBool::new(false),
             health: Mutex::new(None),
             backlog: Backlog::default(),
-            factors: Mutex::default(),
+            factors: Factors::default(),
         }))
     }
 
@@ -165,7 +165,7 @@ impl Handle {
         let live = self.live.write().unwrap_or_else(PoisonError::into_inner).take();
         drop(live);
         lock(&self.health).take();
-        *lock(&self.factors) = Vec::new();
+        self.factors.clear();
     }
 
     /// The code for `ncclCommGetAsyncError`. It calls nothing that a capture forbids.
@@ -181,57 +181,6 @@ impl Handle {
             Err(cause) if self.closing.load(Relaxed) => Err(cause),
             health => Ok(health.map_or_else(|cause| record("ncclCommGetAsyncError", &cause), |()| 0)),
         }
-    }
-
-    /// The factor of pre-multiplied sum `code`.
-    #[cold]
-    pub(crate) fn factor(&self, code: c_int, data_type: DataType) -> Result<Factor> {
-        let found = lock(&self.factors).get((code as usize).wrapping_sub(OPERATORS.len())).copied().flatten();
-        let (made_for, factor) =
-            found.ok_or_else(|| error!(InvalidArgument, "{code} is not an operator of this communicator"))?;
-        ensure!(
-            made_for == data_type,
-            InvalidArgument,
-            "operator {code} was made for {made_for}, not for {data_type}"
-        );
-        Ok(factor)
-    }
-
-    /// # Safety
-    /// `scalar` is null or points to an element.
-    unsafe fn add_factor(
-        &self,
-        scalar: *const c_void,
-        data_type: DataType,
-        residence: c_int,
-    ) -> Result<c_int> {
-        ensure!(!scalar.is_null(), InvalidArgument, "the scalar is null");
-        ensure!(matches!(residence, 0 | 1), InvalidArgument, "{residence} is not a scalar's residence");
-        let mut value = [0; 16];
-        let factor = if residence == 0 {
-            Factor::At(scalar as u64)
-        } else {
-            // SAFETY: the caller's contract, and no element is larger than `value`.
-            unsafe { value.as_mut_ptr().copy_from(scalar.cast(), data_type.size()) };
-            Factor::Value(value)
-        };
-        let mut factors = lock(&self.factors);
-        let index = factors.iter().position(Option::is_none).unwrap_or(factors.len());
-        let len = factors.len().max(index + 1);
-        factors.resize(len, None);
-        factors[index] = Some((data_type, factor));
-        Ok((index + OPERATORS.len()) as c_int)
-    }
-
-    fn remove_factor(&self, code: c_int) -> Result<()> {
-        let removed =
-            lock(&self.factors).get_mut((code as usize).wrapping_sub(OPERATORS.len())).and_then(Option::take);
-        ensure!(
-            removed.is_some(),
-            InvalidArgument,
-            "{code} is not an operator that was made for this communicator"
-        );
-        Ok(())
     }
 
     pub(crate) fn open(&self) -> Result<&Self> {
@@ -256,11 +205,4 @@ exports! {
     fn ncclCommCuDevice(comm: Comm, out: *mut c_int) {
         answer(out, Ok(comm.get()?.open()?.gpu.map_or(0, Context::index) as c_int))
     }
-
-    fn ncclRedOpCreatePreMulSum(out: *mut c_int, scalar: *const c_void, code: c_int, residence: c_int, comm: Comm) {
-        output(out)?;
-        answer(out, comm.get()?.open()?.add_factor(scalar, data_type(code)?, residence))
-    }
-
-    fn ncclRedOpDestroy(code: c_int, comm: Comm) { comm.get()?.open()?.remove_factor(code) }
 }

@@ -1,6 +1,5 @@
 //! Allocation and registration.
 
-use std::alloc::{Layout, alloc, dealloc};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, PoisonError};
@@ -13,24 +12,20 @@ use super::handle::Comm;
 use super::startup::uses_gpu;
 use super::types::output;
 
-enum Block {
-    Device(#[expect(dead_code, reason = "dropping it frees it")] Allocation),
-    Host(Layout),
-}
-
-/// What `ncclMemAlloc` has given out, by address.
-static BLOCKS: Mutex<BTreeMap<usize, Block>> = Mutex::new(BTreeMap::new());
+/// By address: what `ncclMemAlloc` has given out. Dropping a block frees it.
+static BLOCKS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
 
 /// Ordinary memory serves: any allocation can be a window.
 fn allocate(bytes: usize) -> Result<*mut c_void> {
-    let (address, block) = if uses_gpu()? {
+    const PAGE: usize = 4096;
+    let (address, block): (usize, Box<dyn Send>) = if uses_gpu()? {
         let memory = Allocation::new(Context::current(crate::VENDOR)?, bytes)?;
-        (memory.address() as usize, Block::Device(memory))
+        (memory.address() as usize, Box::new(memory))
     } else {
-        let layout = Layout::from_size_align(bytes.max(1), 4096).ok();
-        // SAFETY: the size is not zero.
-        let made = layout.map(|layout| (unsafe { alloc(layout) } as usize, Block::Host(layout)));
-        made.filter(|made| made.0 != 0).ok_or_else(|| error!(OutOfMemory, "cannot allocate {bytes} bytes"))?
+        let mut memory = Vec::<u8>::new();
+        let reserved = memory.try_reserve_exact(bytes.saturating_add(PAGE));
+        reserved.map_err(|_| error!(OutOfMemory, "cannot allocate {bytes} bytes"))?;
+        ((memory.as_mut_ptr() as usize).next_multiple_of(PAGE), Box::new(memory))
     };
     BLOCKS.lock().unwrap_or_else(PoisonError::into_inner).insert(address, block);
     Ok(address as *mut c_void)
@@ -39,10 +34,6 @@ fn allocate(bytes: usize) -> Result<*mut c_void> {
 fn free(pointer: *mut c_void) -> Result<()> {
     let block = BLOCKS.lock().unwrap_or_else(PoisonError::into_inner).remove(&(pointer as usize));
     ensure!(block.is_some() || pointer.is_null(), InvalidArgument, "{pointer:p} is not from ncclMemAlloc");
-    if let Some(Block::Host(layout)) = block {
-        // SAFETY: we allocated it so, and it has just left the table.
-        unsafe { dealloc(pointer.cast(), layout) };
-    }
     Ok(())
 }
 

@@ -38,6 +38,7 @@ macro_rules! infallible_exports {
 }
 
 pub(crate) mod calls;
+mod factors;
 pub(crate) mod group;
 pub(crate) mod handle;
 mod host;

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 use std::io::Write;
 
-use allfold_base::{DeviceChoice, ErrorKind, Result, Settings, ensure};
+use allfold_base::{Result, ensure};
 use allfold_coll::{Communicator, UniqueId, raw};
 use allfold_device::Device;
-use allfold_gpu::Context;
+use allfold_gpu::{Context, as_chosen};
 
 use super::group;
 use super::handle::{Comm, Handle};
@@ -16,14 +16,7 @@ use crate::VENDOR;
 
 /// Whether buffers are device memory. Where the runtime finds no GPU, no caller can have any.
 pub(crate) fn uses_gpu() -> Result<bool> {
-    let choice = Settings::from_env()?.device;
-    match (choice != DeviceChoice::Cpu).then(|| Context::count(VENDOR)) {
-        None => Ok(false),
-        Some(Err(cause)) if choice == DeviceChoice::Auto && cause.kind() == ErrorKind::Unavailable => {
-            Ok(false)
-        }
-        Some(count) => count.map(|_| true),
-    }
+    Ok(as_chosen(|| Context::count(VENDOR))?.is_some())
 }
 
 /// Says who we are, as `NCCL_DEBUG` asks.

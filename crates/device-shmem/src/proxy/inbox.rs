@@ -5,13 +5,13 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use allfold_base::{Result, error};
+use allfold_device::HostMemory;
 use allfold_gpu::{Context, Kernel, Stream};
 
 use super::letter::{self, LETTER_BYTES};
 use super::{Mail, Side};
 use crate::kernels::Kernels;
 use crate::layout::Delivery;
-use crate::memory::Staging;
 
 /// Letters that the GPU can have at once. A bay holds one, its reply, and a flag that says it is applied.
 const BAYS: usize = 4;
@@ -25,12 +25,12 @@ pub(super) struct Inbox {
     heap_bytes: usize,
     /// The PEs whose letters are still in their mailboxes.
     waiting: VecDeque<usize>,
-    free: Vec<Staging>,
+    free: Vec<HostMemory>,
     /// In the order of their launches, each with its sender and the bytes in its reply.
-    busy: VecDeque<(Staging, usize, usize)>,
+    busy: VecDeque<(HostMemory, usize, usize)>,
 }
 
-fn applied(bay: &Staging) -> &AtomicU32 {
+fn applied(bay: &HostMemory) -> &AtomicU32 {
     // SAFETY: the word is in the bay, and is only ever used atomically.
     unsafe { AtomicU32::from_ptr(bay.at(APPLIED_AT).cast()) }
 }
@@ -43,7 +43,7 @@ impl Inbox {
             threads: kernels.threads,
             heap_bytes,
             waiting: VecDeque::new(),
-            free: (0..BAYS).map(|_| Staging::new(context, APPLIED_AT + 4)).collect::<Result<_>>()?,
+            free: (0..BAYS).map(|_| HostMemory::new(context, APPLIED_AT + 4)).collect::<Result<_>>()?,
             busy: VecDeque::new(),
         })
     }
@@ -56,7 +56,8 @@ impl Inbox {
     /// Launches a kernel for the oldest waiting letter, and says whether it could.
     pub(super) fn deliver(&mut self, mail: &Mail<'_>) -> Result<bool> {
         let Some(&rank) = self.waiting.front() else { return Ok(false) };
-        let Some(bay) = self.free.pop() else { return Ok(false) };
+        // It stays in the list until the launch: dropping it on an error would wait for the kernels.
+        let Some(bay) = self.free.last() else { return Ok(false) };
         self.waiting.pop_front();
         // SAFETY: the letter has arrived, and we reply later.
         let bytes = unsafe { mail.read(rank, Side::Letter) };
@@ -67,7 +68,7 @@ impl Inbox {
             )
             .with_rank(rank)
         })?;
-        applied(&bay).store(0, Relaxed);
+        applied(bay).store(0, Relaxed);
         let delivery = Delivery {
             requests: bay.address(heading.requests as usize),
             data: bay.address(0),
@@ -80,7 +81,7 @@ impl Inbox {
             bay.at(0).copy_from(bytes.as_ptr(), heading.len());
             self.kernel.launch(self.stream.raw(), 1, self.threads, &delivery)?;
         }
-        self.busy.push_back((bay, rank, heading.reply_bytes as usize));
+        self.busy.extend(self.free.pop().map(|bay| (bay, rank, heading.reply_bytes as usize)));
         Ok(true)
     }
 

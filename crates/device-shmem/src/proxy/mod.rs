@@ -21,8 +21,8 @@ use allfold_fabric::{Atomic, Update};
 use allfold_gpu::Context;
 use allfold_shmem::{HeapSize, Space, Until};
 
+use crate::board::Board;
 use crate::kernels::Kernels;
-use crate::watchdog::Board;
 use inbox::Inbox;
 use letter::LETTER_BYTES;
 use outbox::Outbox;

@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use allfold_base::{Result, error};
+use allfold_device::HostMemory;
 use allfold_gpu::Context;
 
 use super::letter::Draft;
 use super::{Mail, Side};
 use crate::layout::{Kind, SLOTS, Slot, Status};
-use crate::memory::Staging;
 
 /// A put's signal follows within this time, and in a letter of its own would cost a round trip.
 const LINGER: Duration = Duration::from_micros(12);
@@ -27,7 +27,7 @@ struct Debt {
 }
 
 pub(super) struct Outbox {
-    slots: Staging,
+    slots: HostMemory,
     /// The first ticket that is in no letter.
     next: u64,
     /// Both by the PE that they are for.
@@ -37,14 +37,14 @@ pub(super) struct Outbox {
     spare: Vec<Vec<u8>>,
 }
 
-fn slot(slots: &Staging, ticket: u64) -> &Slot {
+fn slot(slots: &HostMemory, ticket: u64) -> &Slot {
     // SAFETY: the memory holds so many slots, in which any bits are valid.
     unsafe { &*slots.at(ticket as usize % SLOTS * size_of::<Slot>()).cast() }
 }
 
 impl Outbox {
     pub(super) fn new(context: Context) -> Result<Self> {
-        let slots = Staging::new(context, SLOTS * size_of::<Slot>())?;
+        let slots = HostMemory::new(context, SLOTS * size_of::<Slot>())?;
         (0..SLOTS as u64).for_each(|ticket| slot(&slots, ticket).turn.store(4 * ticket, Relaxed));
         Ok(Self { slots, next: 0, drafts: BTreeMap::new(), sent: BTreeMap::new(), spare: Vec::new() })
     }

@@ -1,5 +1,6 @@
 //! An error, not a hang.
 
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use allfold_base::{Error, ErrorKind, ReduceOp};
@@ -36,11 +37,15 @@ pub(crate) fn wrong_length(on: &Rank<'_>) {
     assert_says(&cause, ErrorKind::Mismatch, &["rank 0 sends 4194304 bytes where rank 1 receives 5242880"]);
 }
 
+fn die_soon() -> ! {
+    std::thread::sleep(Duration::from_millis(200));
+    // SAFETY: this only ends the process, with none of its exit handlers.
+    unsafe { libc::_exit(ON_PURPOSE) }
+}
+
 pub(crate) fn death(on: &Rank<'_>) {
     if on.comm.rank() == 1 {
-        std::thread::sleep(Duration::from_millis(200));
-        // SAFETY: this only ends the process, with none of its exit handlers.
-        unsafe { libc::_exit(ON_PURPOSE) };
+        die_soon();
     }
     assert_says(&failing_sums(on, &on.on_gpu, 1000), ErrorKind::PeerLost, &["rank 1"]);
 }
@@ -54,11 +59,39 @@ pub(crate) fn death_amid_messages(on: &Rank<'_>) {
         0 => gpu.send(&buffer, 1, stream),
         1 => {
             gpu.send(&buffer, 2, stream).and(gpu.synchronize(stream)).unwrap();
-            return death(on);
+            die_soon()
         }
         _ => (0..2).try_for_each(|_| gpu.recv(&mut buffer, 1, stream)),
     };
     assert_says(&enqueued.and(gpu.synchronize(stream)).unwrap_err(), ErrorKind::PeerLost, &["rank 1"]);
+}
+
+/// Rank 1 dies at some point of one of many start-ups.
+pub(crate) fn death_in_start_up(on: &Rank<'_>) {
+    let start = || DeviceCommunicator::new(on.comm, &on.gpu).err();
+    if on.comm.rank() == 1 {
+        std::thread::spawn(|| die_soon());
+    }
+    let cause = std::iter::repeat_with(start).flatten().next().unwrap();
+    assert_says(&cause, ErrorKind::PeerLost, &["rank 1", "died"]);
+}
+
+/// Rank 1 runs out of descriptors at each point of a start-up in turn.
+pub(crate) fn shortage_in_start_up(on: &Rank<'_>) {
+    let limit = libc::rlimit { rlim_cur: 200, rlim_max: 200 };
+    // SAFETY: this only lowers a limit of the process.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    let fails_with = |&spare: &usize| {
+        let comm = on.comm.split(Some(0), 0).unwrap().unwrap();
+        let hoards = |_: &_| comm.rank() == 1;
+        let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/").ok().filter(hoards)).collect();
+        hoard.truncate(hoard.len().saturating_sub(spare));
+        let failure = DeviceCommunicator::new(&comm, &on.gpu).err();
+        let names_it = |cause: &Error| cause.rank() == Some(1) && cause.kind() != ErrorKind::PeerLost;
+        assert!(failure.as_ref().is_none_or(names_it), "with {spare} to spare: {failure:?}");
+        failure.is_some()
+    };
+    assert!((0..).take_while(fails_with).count() > 2);
 }
 
 /// Rank 1 is killed while every rank has launches queued.

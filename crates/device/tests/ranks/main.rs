@@ -69,6 +69,7 @@ on_each_hardware! {
     a_message_of_another_length_is_refused_without_peer_access: in_processes(2, [STAGED], failures::wrong_length);
     a_message_of_another_length_is_refused_in_device_memory: in_processes(2, DIRECT, failures::wrong_length);
     a_death_ends_messages_in_device_memory: in_processes(3, DIRECT, failures::death_amid_messages);
+    a_death_in_start_up_is_named: in_processes(3, [("NCCL_ALGO", "Ring")], failures::death_in_start_up);
     a_death_ends_kernels: in_processes(2, [], failures::death);
     a_death_ends_stream_waits: in_processes(2, [("SIMULATED_MPS", "0")], failures::death);
     a_kill_releases_ranks_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], failures::kill);
@@ -87,6 +88,11 @@ fn gpus_that_reach_only_their_neighbours_form_a_ring() {
         &[("SIMULATED_GPUS", "5"), ("SIMULATED_LINKS", "ring")],
         on_route("ring"),
     );
+}
+
+#[test]
+fn a_rank_that_cannot_start_is_named() {
+    in_processes(Hardware::Simulated, 2, &[STAGED], failures::shortage_in_start_up);
 }
 
 #[test]

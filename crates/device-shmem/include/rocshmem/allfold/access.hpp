@@ -27,7 +27,7 @@ ALLFOLD_DEVICE void report(Fault fault, u64 first, u64 second = 0, u64 third = 0
     store(&state().local->failed, 1u);
     if (update(SWAP, &state().local->faulted, 1u, 0u)) return;
     store(&status.details[0], first), store(&status.details[1], second), store(&status.details[2], third);
-    memory_fence(true);  // Acquired by Status::fault.
+    memory_fence(true);  // Acquired by Board::fault.
     store(&status.fault, u32(fault));
 }
 

@@ -7,15 +7,14 @@ use allfold_base::{Error, Result, error};
 use allfold_boot::Topology;
 use allfold_coll::raw::Health;
 use allfold_coll::{Communicator, raw};
-use allfold_device::{Clock, Watchdog};
+use allfold_device::{Clock, HostMemory, Watchdog};
 use allfold_gpu::Context;
 
 use crate::layout::{Fault, Kind, Status, reduction};
-use crate::memory::Staging;
 
 /// This PE's [`Status`], and what is needed to judge it.
 pub(crate) struct Board {
-    pub memory: Staging,
+    pub memory: HostMemory,
     pub health: Arc<Health>,
     topology: Arc<Topology>,
 }
@@ -23,7 +22,8 @@ pub(crate) struct Board {
 impl Board {
     pub(crate) fn new(world: &Communicator, context: Context) -> Result<Arc<Self>> {
         let (health, topology) = (raw::health(world).clone(), raw::topology(world).clone());
-        let board = Arc::new(Self { memory: Staging::new(context, size_of::<Status>())?, health, topology });
+        let board =
+            Arc::new(Self { memory: HostMemory::new(context, size_of::<Status>())?, health, topology });
         let weak = Arc::downgrade(&board);
         board.health.on_failure(move |_| weak.upgrade().iter().for_each(|board| board.release()));
         Ok(board)
