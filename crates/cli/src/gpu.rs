@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use allfold_base::{DeviceChoice, ErrorKind, ReduceOp, Result, Settings, ensure};
+use allfold_base::{ReduceOp, Result, ensure};
 use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
 use allfold_device::{Call, DeviceCommunicator, Kind, Signature, Transfer};
-use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+use allfold_gpu::{DeviceBuffer, Gpu, Stream, as_chosen};
 
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::{self, Sample};
@@ -14,12 +14,7 @@ use crate::bench::timing::{self, Sample};
 /// This rank's GPU, if `--device` or `ALLFOLD_DEVICE` allows one and every rank has one. The ranks of
 /// a node take its GPUs in turn. Every rank calls this.
 pub(crate) fn choose(world: &Communicator) -> Result<Option<Gpu>> {
-    let choice = Settings::from_env()?.device;
-    let count = match (choice != DeviceChoice::Cpu).then(Gpu::count) {
-        None => Ok(0),
-        Some(Err(cause)) if choice == DeviceChoice::Auto && cause.kind() == ErrorKind::Unavailable => Ok(0),
-        Some(count) => count,
-    };
+    let count = as_chosen(Gpu::count).map(|count| count.unwrap_or(0));
     let counts: Vec<usize> = agree(&raw::group(world), count)?;
     (!counts.contains(&0)).then(|| Gpu::open(world.local_rank() % counts[world.rank()])).transpose()
 }

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use allfold_base::Result;
 use allfold_coll::Communicator;
+use allfold_device_shmem::compile_ahead;
 use clap::ValueEnum;
 use serde_json::json;
 
@@ -15,9 +16,12 @@ use crate::gpu::{OnGpu, choose};
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
     let Some(gpu) = choose(world)? else { return Ok(Vec::new()) };
     world.barrier()?;
-    let start = Instant::now();
-    let on_gpu = OnGpu::new(world, gpu)?;
-    let seconds = start.elapsed().as_secs_f64();
+    let target = gpu.context().properties()?.target;
+    let (on_gpu, seconds) = std::thread::scope(|scope| {
+        scope.spawn(|| compile_ahead(super::kernels::SOURCE, &target));
+        let start = Instant::now();
+        OnGpu::new(world, gpu).map(|on_gpu| (on_gpu, start.elapsed().as_secs_f64()))
+    })?;
     let mut rows = vec![Row {
         name: "start-up".into(),
         summary: format!("{:7.2} ms on {}", seconds * 1e3, on_gpu.describe()?),

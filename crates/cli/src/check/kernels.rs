@@ -11,6 +11,7 @@ use serde_json::json;
 use super::Row;
 use crate::bench::timing::seconds;
 
+pub(super) const SOURCE: &str = include_str!("../../kernels/check.cu");
 const BUDGET: Duration = Duration::from_millis(100);
 /// For each multiprocessor, so that the buffers are several times the cache.
 const FLOOD_WORDS: usize = 1 << 18;
@@ -42,8 +43,7 @@ pub(super) fn rows(world: &Communicator, gpu: &Gpu) -> Result<Vec<Row>> {
         (processors[0] as usize, topology.node_of(0) == topology.node_of(world.size() - 1));
     let words = FLOOD_WORDS * if is_near { processors } else { processors.min(16) };
     let heap = &DeviceHeap::new(world, gpu, 16 * words + 4096)?;
-    let [with_signal, bare_flag, flood] =
-        heap.compile(include_str!("../../kernels/check.cu"), ["with_signal", "bare_flag", "flood"])?;
+    let [with_signal, bare_flag, flood] = heap.compile(SOURCE, ["with_signal", "bare_flag", "flood"])?;
     let bench = Bench { world, heap, stream: Stream::new(gpu)?, is_near };
     // Between nodes, the kernel that applies requests needs room.
     let grid =
