@@ -58,8 +58,9 @@ int nvrtcCompileProgram(Program* program, int, const char**) {
     }
     const char* const preamble = program->headers.empty() ? "#include \"threads.h\"\n" : "#include \"waves.h\"\n";
     std::ofstream(stem + ".cc") << preamble << program->source << entries(program->source);
+    // A fortified _longjmp refuses to change stacks.
     const char* const script = "c++ -std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off -fno-strict-aliasing "
-                               "-I \"$0\" \"$0.cc\" -o \"$0.so\" 2>\"$0.log\"";
+                               "-U_FORTIFY_SOURCE -I \"$0\" \"$0.cc\" -o \"$0.so\" 2>\"$0.log\"";
     const char* const arguments[] = {"sh", "-c", script, stem.c_str(), nullptr};
     int child, status = 1;
     if (posix_spawnp(&child, "sh", nullptr, nullptr, (char**)arguments, environ) == 0) waitpid(child, &status, 0);

@@ -1,6 +1,8 @@
 // Lets a CPU run kernels. Each block is a thread, and each of its threads a fiber that runs until it waits.
+// Fibers switch by _longjmp, since swapcontext makes a system call.
 
 #include <sched.h>
+#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -20,35 +22,43 @@ static thread_local Index threadIdx, blockIdx, blockDim, gridDim;
 
 struct Fibers {
     static constexpr unsigned MOST = 64, STACK = 64 << 10;
-    ucontext_t scheduler, fibers[MOST];
-    bool ended[MOST] = {};
+    ucontext_t start;
+    jmp_buf scheduler, fibers[MOST];
+    bool begun[MOST] = {}, ended[MOST] = {};
     unsigned live, arrived = 0, barriers = 0;
     bool vote = true, verdict = true, spins = false;
     void (*kernel)(const void*);
     const void* arguments;
     char stacks[MOST][STACK];
 
-    void pass() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+    void pass() {
+        if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+    }
 };
 static thread_local Fibers* running;
+
+// Runs the fiber of threadIdx until it passes or ends.
+static void resume(Fibers& all) {
+    if (_setjmp(all.scheduler)) return;
+    if (all.begun[threadIdx.x]) _longjmp(all.fibers[threadIdx.x], 1);
+    all.begun[threadIdx.x] = true, all.start.uc_stack = {all.stacks[threadIdx.x], 0, Fibers::STACK};
+    makecontext(&all.start, [] {
+        running->kernel(running->arguments);
+        running->ended[threadIdx.x] = true, running->live--, running->pass();
+    }, 0);
+    setcontext(&all.start);
+}
 
 static void run_block(void (*kernel)(const void*), const void* arguments, unsigned block, unsigned blocks, unsigned threads) {
     const std::unique_ptr<Fibers> all(running = new Fibers);
     all->kernel = kernel, all->arguments = arguments, all->live = threads;
     blockIdx.x = block, blockDim = {threads, 1, 1}, gridDim = {blocks, 1, 1};
-    for (unsigned t = 0; t < threads; t++) {
-        getcontext(&all->fibers[t]);
-        all->fibers[t].uc_stack = {all->stacks[t], 0, Fibers::STACK}, all->fibers[t].uc_link = &all->scheduler;
-        makecontext(&all->fibers[t], [] {
-            running->kernel(running->arguments);
-            running->ended[threadIdx.x] = true, running->live--;
-        }, 0);
-    }
+    getcontext(&all->start), all->start.uc_link = nullptr;
     // The order of the fibers alternates, which exposes a missing barrier from either side.
     for (unsigned turn = block; all->live; turn++) {
         for (unsigned t = 0; t < threads; t++) {
             threadIdx.x = turn % 2 ? threads - 1 - t : t;
-            if (!all->ended[threadIdx.x]) swapcontext(&all->scheduler, &all->fibers[threadIdx.x]);
+            if (!all->ended[threadIdx.x]) resume(*all);
         }
         if (all->spins) sched_yield(), all->spins = false;
     }
