@@ -219,5 +219,7 @@ fn the_device_tests_link_for_nvidia() {
     };
     passes(nvcc("-x cu -c second_unit.cc -o whole_for_nvidia.o"));
     // Nothing runs this build, so its machine code need not be fast.
-    passes(nvcc("-x cu -Xptxas -O0 -rdc=true -DRELOCATABLE device.cc second_unit.cc -lrocshmem -o for_nvidia"));
+    passes(nvcc(
+        "-x cu -Xptxas -O0 -rdc=true -DRELOCATABLE device.cc second_unit.cc -lrocshmem -o for_nvidia",
+    ));
 }
