@@ -1,6 +1,6 @@
 //! How large a problem fits in memory.
 
-use allfold_base::{ReduceOp, Result, ensure};
+use allfold_base::{ReduceOp, Result, ensure, error};
 use allfold_coll::{Communicator, raw};
 use allfold_linalg::{Equipment, Grid, agree};
 
@@ -114,7 +114,8 @@ impl<'a> Room<'a> {
                 0 => "no N fits with so many ranks".into(),
                 _ => format!("the largest N that fits is {largest}"),
             };
-            Err(allfold_base::error!(InvalidArgument, "N = {n} needs {needed:.2} GiB of memory on {place}{host}, which has {free:.2} GiB free; {cure}"))
+            let need = format!("N = {n} needs {needed:.2} GiB of memory on {place}{host}");
+            Err(error!(InvalidArgument, "{need}, which has {free:.2} GiB free; {cure}"))
         });
         self.comm.map_or(verdict.clone(), |comm| agree(comm, verdict))
     }

@@ -25,7 +25,7 @@ pub(crate) const DEPTH: usize = 384;
 /// The most bytes in a packed block of A, which stays in the second-level cache.
 const BLOCK_A: usize = 600 << 10;
 /// The most bytes in a packed block of B, which passes through the third-level cache.
-const BLOCK_B: usize = 4 << 20;
+pub(super) const BLOCK_B: usize = 4 << 20;
 /// A is read where it lies if B has at most this many columns.
 const NARROW: usize = 32;
 

@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use allfold_base::{DataType, Result, error};
 use libloading::os::unix::Library;
 
+use super::builtin::{BLOCK_B, DEPTH};
 use crate::Scalar;
 use crate::backend::{Product, Progress};
 use crate::ranges::pieces;
@@ -126,10 +127,10 @@ impl Vendor {
     pub(super) fn gemm<T: Scalar>(&self, mut product: Product<'_, T>, progress: Progress<'_>) {
         let [m, n, k] = product.shape();
         // Libraries pack B slowest, so a box is tall. They pack all its columns, so even a large box is
-        // limited, to bound their memory: the more so if A is cheap to pack again from the cache.
+        // limited, to bound their memory: to ours, if A can be packed again from the cache.
         let ([height, width], widest) = match m * k * size_of::<T>() {
             _ if self.threads_itself => ([4608, 2048], 4096),
-            ..=CACHED => ([3072, 512], 768),
+            ..=CACHED => ([3072, 512], (BLOCK_B / size_of::<T>() / k.clamp(256, DEPTH)).next_multiple_of(8)),
             _ => ([3072, 512], 2048),
         };
         let (mut pending, mut done) = (true, 0);

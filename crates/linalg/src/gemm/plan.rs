@@ -145,7 +145,8 @@ impl Plan {
         }
         search.best.map(|best| best.1).ok_or_else(|| {
             let (limit, least) = (problem.limit.unwrap_or(0), search.least.ceil());
-            error!(OutOfMemory, "a product of {m} x {n} x {k} needs {least} bytes of buffers on each rank, but the limit is {limit}")
+            let need = format!("a product of {m} x {n} x {k} needs {least} bytes of buffers on each rank");
+            error!(OutOfMemory, "{need}, but the limit is {limit}")
         })
     }
 
