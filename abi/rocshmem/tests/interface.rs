@@ -6,7 +6,8 @@ use std::process::{Command, Output};
 use std::sync::OnceLock;
 
 use allfold_gpu::{Context, Vendor, image};
-use allfold_testkit::gpu::{Hardware, this_test, toolchain};
+use allfold_testkit::gpu::{Hardware, toolchain};
+use allfold_testkit::jobs::this_test;
 use allfold_testkit::{have, prefix, stdout_of};
 
 const SOURCES: [(&str, &str); 6] = [

@@ -158,7 +158,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
             let verdict = if trial.passed { "PASSED" } else { "FAILED" };
             let job = vec![
                 ("product", product.describe()),
-                ("job", crate::check::describe_job(world)),
+                ("job", ranks::describe(world)),
                 ("back end", format!("{}; threads a rank: {}", trial.backend, trial.threads)),
             ];
             let result = vec![

@@ -7,7 +7,7 @@ use allfold_linalg::{Grid, Layout, Op, Plan, Problem};
 use serde_json::{Value, json};
 
 use crate::output::{self, rounded_size};
-use crate::{bench, values};
+use crate::values;
 
 const TYPES: &[DataType] = &[DataType::F32, DataType::F64, DataType::C32, DataType::C64];
 const LONGEST: usize = 1 << 48;
@@ -28,7 +28,7 @@ pub(crate) struct Product {
     #[arg(long, value_parser = values::within(1, LONGEST))]
     pub k: usize,
     /// The element type
-    #[arg(long = "type", value_name = "TYPE", default_value = "f64", value_parser = bench::named(TYPES, DataType::name))]
+    #[arg(long = "type", value_name = "TYPE", default_value = "f64", value_parser = values::named(TYPES, DataType::name))]
     pub data_type: DataType,
     /// How A and B are taken: N, T or C for each
     #[arg(long, value_name = "XY", default_value = "NN", value_parser = ops)]

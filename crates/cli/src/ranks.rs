@@ -75,6 +75,13 @@ pub(crate) fn one_a_core(most: usize) -> usize {
     allfold_host::cores().len().clamp(2, most)
 }
 
+/// "4 ranks on 2 nodes, over shared memory and UCX (tcp)".
+pub(crate) fn describe(world: &Communicator) -> String {
+    let plural = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let nodes = plural(raw::topology(world).node_count(), "node");
+    format!("{} on {nodes}, over {}", plural(world.size(), "rank"), raw::engine(world).transports())
+}
+
 fn launch(ranks: usize, json: bool) -> Result<ExitCode> {
     // By the name that it was called, which may be an alias with a meaning.
     let (command, environment) = (std::env::args_os().collect(), crate::run::job_environment()?);

@@ -1,11 +1,20 @@
 //! Readers for the values of flags that several commands have.
 
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 /// The word for `value` on the command line.
 pub(crate) fn name_of(value: impl ValueEnum) -> String {
     value.to_possible_value().expect("none is hidden").get_name().to_owned()
+}
+
+/// One of `all`, by its name.
+pub(crate) fn named<T: Copy + Send + Sync>(
+    all: &'static [T],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.iter().map(|&value| name(value)))
+        .map(move |text| *all.iter().find(|&&value| name(value) == text).expect("it is a possible value"))
 }
 
 /// A number of bytes, with K, M or G for powers of 1024.

@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::jobs::this_test;
 use crate::{skip, skip_without_gpu, stdout_of, tools, workspace};
 
 /// The `cuda`, `hip` or `ucx/libucx` toolchain, with its `include` and `lib` folders. Records a skip if it is missing.
@@ -15,17 +16,6 @@ pub fn toolchain(name: &str) -> Option<PathBuf> {
         skip(&format!("the {name} toolchain is not installed: run `cargo xtask setup`"));
     }
     folder
-}
-
-/// A command that runs the current test alone, in a process of its own.
-pub fn this_test() -> Command {
-    let mut command = Command::new(std::env::current_exe().expect("the test has a path"));
-    command.args([
-        "--exact",
-        "--nocapture",
-        std::thread::current().name().expect("a test's thread has its name"),
-    ]);
-    command
 }
 
 /// Unless `variable` is `value` already, runs the current test again with it so, and returns true.

@@ -76,11 +76,18 @@ pub fn role() -> Option<String> {
     std::env::var(ROLE).ok()
 }
 
+/// A command that runs the current test alone, in a process of its own.
+pub fn this_test() -> Command {
+    let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
+    let mut command = Command::new(std::env::current_exe().expect("the test has a path"));
+    command.args(["--exact", &test, "--nocapture", "--quiet"]);
+    command
+}
+
 /// Makes `launcher` run the current test again, with `role`: the test's command line goes on its end.
 pub fn again(mut launcher: Command, role: &str) -> Command {
-    let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
-    launcher.arg(std::env::current_exe().expect("the test has a path"));
-    launcher.args(["--exact", &test, "--nocapture", "--include-ignored", "--quiet"]).env(ROLE, role);
+    let test = this_test();
+    launcher.arg(test.get_program()).args(test.get_args()).env(ROLE, role);
     launcher
 }
 

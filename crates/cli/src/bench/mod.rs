@@ -11,12 +11,12 @@ use allfold_base::{DataType, ReduceOp, Result, ensure};
 use allfold_coll::Communicator;
 use allfold_shmem::Heap;
 use clap::ValueEnum;
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::builder::PossibleValue;
 use serde_json::json;
 
 use crate::gpu::{self, OnGpu};
 use crate::report::{Report, Results, Table};
-use crate::values::{bytes, name_of};
+use crate::values::{bytes, name_of, named};
 use crate::{output, ranks};
 use access::Access;
 use collective::{Case, Collective};
@@ -71,14 +71,6 @@ impl ValueEnum for Operation {
 const BUDGET: Duration = Duration::from_millis(60);
 const HEADER: [&str; 6] = ["size (B)", "count", "time (µs)", "algbw (GB/s)", "busbw (GB/s)", "errors"];
 
-pub(crate) fn named<T: Copy + Send + Sync>(
-    all: &'static [T],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(all.iter().map(|&value| name(value)))
-        .map(move |text| *all.iter().find(|&&value| name(value) == text).expect("it is a possible value"))
-}
-
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     let Arguments { min, max, .. } = *arguments;
     ensure!(min <= max, InvalidArgument, "--min is {min}, which is above --max, {max}");
@@ -108,7 +100,7 @@ fn bench(world: &Communicator, arguments: &Arguments) -> Result<Results> {
     let next = |&size: &usize| size.max(1).checked_mul(factor.into());
     let mut sizes: Vec<usize> =
         std::iter::successors(Some(min), next).take_while(|&size| size <= max).collect();
-    let mut place = crate::check::describe_job(world);
+    let mut place = ranks::describe(world);
     match arguments.operation {
         Operation::Access(access) => {
             sizes.truncate(if access == Access::Atomic { 1 } else { usize::MAX });

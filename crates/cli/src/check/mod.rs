@@ -69,15 +69,8 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     })
 }
 
-/// "4 ranks on 2 nodes, over shared memory and UCX (tcp)".
-pub(crate) fn describe_job(world: &Communicator) -> String {
-    let plural = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let nodes = plural(raw::topology(world).node_count(), "node");
-    format!("{} on {nodes}, over {}", plural(world.size(), "rank"), raw::engine(world).transports())
-}
-
 fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
-    let (start, job, mut rows) = (Instant::now(), describe_job(world), Vec::new());
+    let (start, job, mut rows) = (Instant::now(), ranks::describe(world), Vec::new());
     for section in SECTIONS {
         for row in section(world)? {
             rows.push(Row { passed: timing::total(world, usize::from(!row.passed))? == 0, ..row });

@@ -71,7 +71,7 @@ impl<'a> Journal<'a> {
                 Box::new(file)
             }
         };
-        let job = crate::check::describe_job(world);
+        let job = crate::ranks::describe(world);
         let mut journal = Self {
             input,
             has_file: arguments.file.is_some(),

@@ -14,7 +14,7 @@ use allfold_linalg::Equipment;
 
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
-use crate::{check, output, values};
+use crate::{check, output, ranks, values};
 use page::Page;
 
 /// The variables that a page shows, by prefix.
@@ -85,7 +85,7 @@ impl Report {
         if curves.is_empty() {
             curves = survey(world)?;
         }
-        let (job, nodes) = (check::describe_job(world), nodes(world)?);
+        let (job, nodes) = (ranks::describe(world), nodes(world)?);
         let page = Page { title, job, passed, results: table, curves, nodes, environment: environment() };
         on_first(&|| std::fs::write(path, page.render().map_err(std::io::Error::other)?))?;
         Ok(passed)

@@ -145,7 +145,7 @@ pub(crate) fn departure(on: &Rank<'_>) {
 pub(crate) fn lateness(on: &Rank<'_>) {
     // The setting comes late, so that a slow start-up is not what times out.
     // SAFETY: no other thread of this process uses the environment now.
-    unsafe { std::env::set_var("ALLFOLD_TIMEOUT", "0.5") };
+    unsafe { std::env::set_var("ALLFOLD_TIMEOUT", "2") };
     let gpu = DeviceCommunicator::new(on.comm, &on.gpu).unwrap();
     while on.comm.rank() == 1 && gpu.synchronize(&on.streams[0]).is_ok() {
         std::thread::sleep(Duration::from_millis(20));

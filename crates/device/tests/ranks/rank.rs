@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use allfold_coll::{Communicator, UniqueId};
 use allfold_device::{Device, DeviceCommunicator};
 use allfold_gpu::{DeviceBuffer, Gpu, Stream};
-use allfold_testkit::gpu::{Hardware, this_test, with_ucx_for_cuda};
+use allfold_testkit::gpu::{Hardware, with_ucx_for_cuda};
+use allfold_testkit::jobs::this_test;
 
 const PLACE: &str = "ALLFOLD_TEST_RANK";
 /// The status of a rank that dies because its test says so.

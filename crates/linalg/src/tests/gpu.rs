@@ -1,7 +1,8 @@
 //! The same algorithms on a GPU: a simulated one everywhere, and a real one where there is one.
 
 use allfold_gpu::{Context, DeviceBuffer, Gpu, Stream};
-use allfold_testkit::gpu::{Hardware, this_test};
+use allfold_testkit::gpu::Hardware;
+use allfold_testkit::jobs::this_test;
 use allfold_testkit::stdout_of;
 use proptest::test_runner::{Config, TestRunner};
 

@@ -224,6 +224,13 @@ impl Ucx {
         }
     }
 
+    fn decline_offers(&self) {
+        for offer in self.shared.offers.take() {
+            // SAFETY: it has been neither fetched nor released.
+            unsafe { (self.api.ucp_am_data_release)(self.worker, offer as Handle) };
+        }
+    }
+
     /// Reads a pointer that is null, a small negative status, or a request.
     fn started(&mut self, request: Handle, action: &str) -> Result<Option<Transfer>> {
         if (isize::from(UCS_ERR_LAST)..=0).contains(&(request as isize)) {
@@ -344,13 +351,9 @@ impl Network for Ucx {
 impl Drop for Ucx {
     fn drop(&mut self) {
         let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle, null_mut());
-        // SAFETY: each offer, endpoint and the worker is given up once. Forced closing needs no peer.
+        // SAFETY: each endpoint and the worker is given up once. Forced closing needs no peer.
         unsafe {
-            self.shared
-                .offers
-                .take()
-                .into_iter()
-                .for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
+            self.decline_offers();
             self.addresses.clear();
             for Route { endpoint, .. } in std::mem::take(&mut self.routes).into_values() {
                 let _ = self.started((self.api.ucp_ep_close_nbx)(endpoint, &params), "close");
@@ -361,11 +364,7 @@ impl Drop for Ucx {
                     break;
                 }
             }
-            self.shared
-                .offers
-                .take()
-                .into_iter()
-                .for_each(|offer| (self.api.ucp_am_data_release)(self.worker, offer as Handle));
+            self.decline_offers();
             (self.api.ucp_worker_destroy)(self.worker);
             self.registration.as_ref().map(|memory| (self.api.ucp_mem_unmap)(self.context, memory.handle));
         }
