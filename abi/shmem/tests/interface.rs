@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use allfold_testkit::jobs::{Outputs, slurm};
-use allfold_testkit::{have, prefix, stdout_of};
+use allfold_testkit::{have, have_ucx, prefix, stdout_of};
 use tempfile::TempDir;
 
 struct Folder {
@@ -44,12 +44,22 @@ fn every_family_works_on_one_node_and_over_ucx() {
             "passed\n".repeat(pes)
         );
     }
-    if allfold_testkit::have_ucx() {
+    if have_ucx() {
         assert_eq!(
             stdout_of(&mut folder.tool("oshrun -x ALLFOLD_TRANSPORT=ucx -np 3 ./families")),
             "passed\n".repeat(3)
         );
     }
+}
+
+#[test]
+fn teams_that_carry_nothing_come_and_go_in_silence() {
+    let program = "#include <shmem.h>\nint main(void) { shmem_team_t team; shmem_init();\n\
+        for (int i = 0; i < 60; i++) {\n\
+        shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, 3, 0, 0, &team); shmem_team_destroy(team); } }\n";
+    let Some(folder) = Folder::with(&[("teams.c", program)]).filter(|_| have_ucx()) else { return };
+    stdout_of(&mut folder.tool("oshcc teams.c"));
+    assert_eq!(stdout_of(&mut folder.tool("oshrun -x ALLFOLD_TRANSPORT=ucx -np 3 ./a.out")), "");
 }
 
 #[test]

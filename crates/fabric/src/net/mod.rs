@@ -68,13 +68,16 @@ impl Net {
         let mut network = Box::new(network?);
         let sample = (rank..size).chain(0..rank).find(|&other| topology.local_index(other).is_none());
         let transports = network.introduce(addresses, sample.unwrap_or(rank));
-        let is_rdma = |names: &Vec<String>| names.iter().any(|name| !name.starts_with("tcp"));
-        let rdma =
-            agree(group, transports.as_ref().map(is_rdma).map_err(Clone::clone))?.into_iter().all(|is| is);
+        let finding = |names: &Vec<String>| (sample, names.iter().any(|name| !name.starts_with("tcp")));
+        let findings = agree(group, transports.as_ref().map(finding).map_err(Clone::clone))?;
+        let rdma = findings.iter().all(|&(_, is_rdma)| is_rdma);
         if !rdma {
             network.expect_tcp();
         }
-        let post = Post::new(network, if rdma { RDMA } else { TCP }, node.clone(), rank, size);
+        let mut post = Post::new(network, if rdma { RDMA } else { TCP }, node.clone(), rank, size);
+        // Sampling has begun a connection. Its ends owe each other a farewell, or one could close under it.
+        let samplers = (0..size).filter(|&other| findings[other].0 == Some(rank));
+        samplers.chain(sample).for_each(|other| _ = post.peer(other));
         let net = Self::new(post, node, transports?, rdma);
         agree(group, net.as_ref().map(drop).map_err(Clone::clone)).and(net)
     }
