@@ -63,5 +63,9 @@ impl Command {
 
 fn main() -> ExitCode {
     let command = hpl::Arguments::of_xhpl().map_or_else(Command::parse, Command::Hpl);
+    if !matches!(command, Command::Run(_)) && std::env::var_os("UCX_LOG_FILE").is_none() {
+        // SAFETY: this is the only thread. UCX would write its warnings into the report.
+        unsafe { std::env::set_var("UCX_LOG_FILE", "stderr") };
+    }
     command.run().unwrap_or_else(|cause| output::failure(&cause, false))
 }

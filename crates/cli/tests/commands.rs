@@ -154,6 +154,13 @@ fn bench_verifies_each_size_and_reports() {
 }
 
 #[test]
+fn what_ucx_logs_stays_out_of_the_report() {
+    let mut bench = allfold("bench all-reduce --max 8");
+    bench.envs([("ALLFOLD_TRANSPORT", "ucx"), ("UCX_LOG_LEVEL", "info")]);
+    assert!(!have_ucx() || json(&mut bench)["passed"] == true);
+}
+
+#[test]
 fn doctor_says_what_to_do_about_each_gap() {
     let report = json(allfold("doctor").env("ALLFOLD_PMIX", "/no/libpmix.so").env("ALLFOLD_BLAS", "builtin"));
     let finding = |name: &str| {
