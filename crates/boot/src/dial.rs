@@ -10,7 +10,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags};
 
 use crate::card::{Card, check_version, this_node};
 use crate::descriptor::Socket;
-use crate::door::{Hello, greeting, is_own_user, stream_socket, unix_address};
+use crate::door::{Hello, SHORTEST_HANDSHAKE_TIME, greeting, is_own_user, stream_socket, unix_address};
 use crate::link::Link;
 use crate::patience::{SLICE, doze};
 
@@ -22,6 +22,7 @@ struct Attempt {
     socket: Socket,
     target: String,
     heard: Vec<u8>,
+    started: Instant,
 }
 
 /// Connects to `whom`. `keep_waiting` is called between naps, and ends the wait with its error.
@@ -49,9 +50,7 @@ pub(crate) fn dial(
                 Err(cause) => Err(cause),
             });
             match started {
-                Ok(socket) => {
-                    attempts.push(Attempt { socket, target: address.to_string(), heard: Vec::new() })
-                }
+                Ok(socket) => attempts.push(Attempt::new(socket, address.to_string())),
                 Err(cause) => failures.push(format!("{address}: {cause}")),
             }
             last_started = Instant::now();
@@ -75,6 +74,9 @@ pub(crate) fn dial(
                     // A new socket has room for this, so it goes whole.
                     let _ = net::send(&attempt.socket, &hello.encode(&card.secret), SendFlags::NOSIGNAL);
                     check_version(version, whom)?;
+                    if attempt.has_lapsed() {
+                        return keep_waiting().and_then(|()| dial(card, hello, whom, keep_waiting));
+                    }
                     return Ok(Link::new(attempt.socket));
                 }
                 Err(cause) => failures.push(format!("{}: {cause}", attempt.target)),
@@ -91,7 +93,7 @@ fn connect_locally(card: &Card, keep_waiting: &dyn Fn() -> Result<()>) -> Result
         let socket = stream_socket(AddressFamily::UNIX).context("open a socket")?;
         match unix_address(card.door).and_then(|address| net::connect(&socket, &address)) {
             Ok(()) if is_own_user(&socket) => {
-                return Ok(Some(Attempt { socket, target: "its Unix socket".into(), heard: Vec::new() }));
+                return Ok(Some(Attempt::new(socket, "its Unix socket".into())));
             }
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(Errno::CONNREFUSED) if card.opens_later => {}
@@ -104,6 +106,17 @@ fn connect_locally(card: &Card, keep_waiting: &dyn Fn() -> Result<()>) -> Result
 }
 
 impl Attempt {
+    fn new(socket: Socket, target: String) -> Self {
+        Self { socket, target, heard: Vec::new(), started: Instant::now() }
+    }
+
+    /// Whether the door may have hung up because our answer was late, as when this process was stopped.
+    fn has_lapsed(&self) -> bool {
+        let next = || net::recv(&self.socket, &mut [0], RecvFlags::PEEK);
+        self.started.elapsed() >= SHORTEST_HANDSHAKE_TIME
+            && !matches!(next(), Ok((1.., _)) | Err(Errno::AGAIN))
+    }
+
     /// Reads more of the greeting, and returns the door's version once it is whole.
     fn listen(&mut self, card: &Card) -> Result<Option<u16>, String> {
         let expected = greeting(card.door);

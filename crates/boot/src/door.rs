@@ -23,8 +23,9 @@ use crate::link::Link;
 use crate::patience::{SLICE, doze};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// The most callers in mid-handshake. When there are that many, each has a tenth of the time.
+/// The most callers in mid-handshake, and the time that each has when there are that many.
 const LOBBY_SIZE: usize = 256;
+pub(crate) const SHORTEST_HANDSHAKE_TIME: Duration = Duration::from_secs(1);
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// What a door says first: the magic, its name, and last its version.
@@ -145,7 +146,7 @@ impl Door {
         for (listener, is_unix) in listeners() {
             self.greet(listener, is_unix, lobby)?;
         }
-        let allowed = if full { HANDSHAKE_TIME / 10 } else { HANDSHAKE_TIME };
+        let allowed = if full { SHORTEST_HANDSHAKE_TIME } else { HANDSHAKE_TIME };
         let mut admitted = Vec::new();
         for mut caller in std::mem::take(lobby) {
             match net::recv(&caller.socket, &mut caller.answer[caller.received..], RecvFlags::empty()) {
@@ -195,6 +196,24 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_caller_that_was_too_slow_calls_again() {
+        let door = Door::local(Card::random().unwrap()).unwrap();
+        let stopped = std::sync::Once::new();
+        // The door greets the caller and gives it up, all during one of the caller's naps.
+        let keep_waiting = || {
+            stopped.call_once(|| {
+                door.greet(&door.unix, true, &mut Lobby::new()).unwrap();
+                std::thread::sleep(SHORTEST_HANDSHAKE_TIME);
+            });
+            door.admit(0).map(drop)
+        };
+        let hello = Hello { rank: 1, size: 2, purpose: 7 };
+        let link = crate::dial::dial(&door.card, hello, "rank 0", &keep_waiting).unwrap();
+        assert!(!link.has_hung_up());
+        assert_eq!(door.admit(7).unwrap().len(), 1);
+    }
 
     proptest! {
         #[test]
