@@ -37,6 +37,12 @@ pub(crate) fn blame(cause: Error, rank: usize, host: &str) -> Error {
     }
 }
 
+/// As [`blame`], if `cause` is a lack of something.
+pub(crate) fn blame_lack(cause: Error, rank: usize, host: &str) -> Error {
+    let is_lack = matches!(cause.kind(), ErrorKind::System | ErrorKind::OutOfMemory);
+    if is_lack { blame(cause, rank, host) } else { cause }
+}
+
 /// Every rank's value, or on every rank the same error: the first, but one that only follows from
 /// a peer's giving up comes last.
 pub fn agree<T: Serialize + DeserializeOwned>(group: &dyn Group, mine: Result<T>) -> Result<Vec<T>> {

@@ -42,7 +42,7 @@ impl Applicant {
     /// Gives each rank of the job its [alias](Topology::alias).
     #[must_use]
     pub fn with_aliases(self, aliases: impl IntoIterator<Item = usize>) -> Self {
-        Self { aliases: Aliases(Some(aliases.into_iter().collect())), ..self }
+        Self { aliases: Aliases::new(aliases), ..self }
     }
 
     /// What the other ranks need to know.
@@ -94,16 +94,6 @@ pub struct Job<'a> {
     patience: &'a Patience<'a>,
 }
 
-impl Job<'_> {
-    /// From here on, messages use the ranks' own numbers.
-    #[must_use]
-    pub fn without_aliases(mut self) -> Self {
-        self.mesh.drop_aliases();
-        Arc::get_mut(&mut self.topology).expect("a new job has not shared it").aliases = Aliases::default();
-        self
-    }
-}
-
 impl Group for Job<'_> {
     fn topology(&self) -> &Topology {
         &self.topology
@@ -151,7 +141,7 @@ impl Regroup {
         matches!(self.doors, Doors::Kept(..))
     }
 
-    /// Forms a job of all ranks but `excluded`, in their old order.
+    /// Forms a job of all ranks but `excluded`, in their old order. Its messages know each by its old number.
     pub fn without<'a>(
         &self,
         excluded: &[usize],
@@ -166,7 +156,7 @@ impl Regroup {
             staying[rank] = false;
         }
         let survivors: Vec<usize> = (0..self.size).filter(|&rank| staying[rank]).collect();
-        self.among(&survivors, |rank| rank, 0, settings, patience).map(Job::without_aliases)
+        self.among(&survivors, |rank| rank, 0, settings, patience)
     }
 
     /// Forms a job of `members`, in that order, whose messages know each by its `alias`. Jobs of the
@@ -190,7 +180,7 @@ impl Regroup {
             Doors::Derived(card) => Ok(card.derived(purpose, members[rank])),
             Doors::Kept(_, cards) => Ok(cards[members[rank]].clone()),
         };
-        let aliases = Aliases(Some(members.iter().copied().map(alias).collect()));
+        let aliases = Aliases::new(members.iter().copied().map(alias));
         Applicant { door, purpose, aliases }.join(rank, members.len(), card_of, settings, patience)
     }
 }

@@ -3,7 +3,8 @@
 //! That takes 2 log P sockets a rank, all-gathers in log P steps, and stays connected when ranks
 //! die, so news of a failure reaches everyone.
 
-use std::collections::VecDeque;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::card::Card;
 use crate::dial::dial;
 use crate::door::{Door, Hello};
-use crate::group::blame;
+use crate::group::blame_lack;
 use crate::link::Link;
 use crate::patience::{SLICE, doze};
 use crate::topology::Aliases;
@@ -33,6 +34,8 @@ enum Message {
     Failed(Error),
     /// The connection is about to close, and that is no failure.
     Goodbye,
+    /// The first rank cannot reach the second for data.
+    Unreachable(usize, usize),
 }
 
 struct Neighbour {
@@ -51,6 +54,8 @@ struct State {
     aliases: Aliases,
     /// The first cause. It has been passed on to every neighbour.
     failure: Option<Error>,
+    /// For each rank that another cannot reach, the first to say so. This has been passed on too.
+    unreachable: BTreeMap<usize, usize>,
 }
 
 /// One rank's control connections.
@@ -157,10 +162,6 @@ impl Mesh {
         });
     }
 
-    pub(crate) fn drop_aliases(&self) {
-        self.state().aliases = Aliases::default();
-    }
-
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -179,11 +180,20 @@ impl Mesh {
         }
     }
 
+    /// Lets `rank` know that this one cannot reach it for data.
+    pub fn report_unreachable(&self, rank: usize) {
+        self.state().report_unreachable(self.rank, rank);
+    }
+
+    /// A rank that has reported this one as unreachable.
+    pub fn unreachable_for(&self) -> Option<usize> {
+        self.state().unreachable.get(&self.rank).copied()
+    }
+
     /// As [`fail`](Self::fail), for a cause that may be this rank's own lack of something.
     fn give_up(&self, cause: Error) {
-        let is_own = matches!(cause.kind(), ErrorKind::System | ErrorKind::OutOfMemory);
         let alias = self.state().aliases.of(self.rank);
-        self.fail(&if is_own { blame(cause, alias, &allfold_host::hostname()) } else { cause });
+        self.fail(&blame_lack(cause, alias, &allfold_host::hostname()));
     }
 
     /// Tells the neighbours that the connections will close with nothing wrong.
@@ -263,7 +273,7 @@ impl State {
     }
 
     fn listen(&mut self) -> Result<()> {
-        let (mut told, mut seen) = (None, None);
+        let (mut told, mut seen, mut reports) = (None, None, Vec::new());
         for neighbour in &mut self.neighbours {
             while let Some(message) = neighbour.link.receive() {
                 match message {
@@ -271,6 +281,7 @@ impl State {
                     Message::Blocks(blocks) => neighbour.blocks.push_back(blocks),
                     Message::Failed(cause) => told = told.or(Some(cause)),
                     Message::Goodbye => neighbour.left = true,
+                    Message::Unreachable(by, rank) => reports.push((by, rank)),
                 }
             }
             if let Some(fate) = neighbour.link.fate().filter(|_| !neighbour.left && seen.is_none()) {
@@ -279,11 +290,20 @@ impl State {
                 seen = Some(error!(PeerLost, "rank {alias}{host} {fate}").with_rank(alias));
             }
         }
+        reports.into_iter().for_each(|(by, rank)| self.report_unreachable(by, rank));
         // A neighbour that said why before it went is not itself the cause.
         if let Some(cause) = told.or(seen) {
             self.fail(&cause);
         }
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn report_unreachable(&mut self, by: usize, rank: usize) {
+        if let Entry::Vacant(entry) = self.unreachable.entry(rank) {
+            entry.insert(by);
+            let message = Message::Unreachable(by, rank);
+            self.neighbours.iter_mut().for_each(|neighbour| neighbour.link.send(&message));
+        }
     }
 
     fn fail(&mut self, cause: &Error) {

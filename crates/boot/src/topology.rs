@@ -3,12 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use allfold_base::{Error, ErrorKind, ReduceOrder, Result, Settings, TransportChoice, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::card::{Card, this_kernel};
+use crate::group::blame_lack;
 use crate::interfaces;
 
 /// What a rank tells all others about itself.
@@ -44,12 +45,21 @@ impl Member {
 }
 
 /// By rank, the numbers that messages use, if those are not the ranks' own.
+/// Clones share one list.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Aliases(pub Option<Arc<[usize]>>);
+pub(crate) struct Aliases(Arc<RwLock<Vec<usize>>>);
 
 impl Aliases {
+    pub(crate) fn new(aliases: impl IntoIterator<Item = usize>) -> Self {
+        Self(Arc::new(RwLock::new(aliases.into_iter().collect())))
+    }
+
     pub(crate) fn of(&self, rank: usize) -> usize {
-        self.0.as_ref().map_or(rank, |aliases| aliases[rank])
+        self.list().get(rank).copied().unwrap_or(rank)
+    }
+
+    fn list(&self) -> RwLockReadGuard<'_, Vec<usize>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -66,7 +76,7 @@ pub struct Topology {
     processes: Vec<u32>,
     crowded: bool,
     interface: Option<String>,
-    pub(crate) aliases: Aliases,
+    aliases: Aliases,
 }
 
 impl Topology {
@@ -155,6 +165,19 @@ impl Topology {
         self.aliases.of(rank)
     }
 
+    /// The rank that has this [`alias`](Self::alias), if any has.
+    pub fn known_as(&self, alias: usize) -> Option<usize> {
+        match &self.aliases.list()[..] {
+            [] => Some(alias).filter(|&rank| rank < self.size()),
+            aliases => aliases.iter().position(|&other| other == alias),
+        }
+    }
+
+    /// From here on, messages use the ranks' own numbers.
+    pub fn drop_aliases(&self) {
+        *self.aliases.0.write().unwrap_or_else(PoisonError::into_inner) = Vec::new();
+    }
+
     /// "rank 3 on node7".
     pub fn describe(&self, rank: usize) -> String {
         format!("rank {} on {}", self.alias(rank), self.host_of(rank))
@@ -163,6 +186,11 @@ impl Topology {
     /// An error whose cause is `rank`, and that reads "rank 3 on node7 `deed`".
     pub fn accuse(&self, rank: usize, kind: ErrorKind, deed: impl Display) -> Error {
         Error::new(kind, format!("{} {deed}", self.describe(rank))).with_rank(self.alias(rank))
+    }
+
+    /// Says that `cause` arose on this rank, if it is a lack of something and names no other.
+    pub fn own_up_to(&self, cause: Error) -> Error {
+        blame_lack(cause, self.alias(self.rank), self.host_of(self.rank))
     }
 
     /// The ranks of this node, in order.

@@ -17,7 +17,7 @@ use crate::raw;
 /// Every rank makes the same collective calls in the same order. Any thread may call. After an
 /// error other than [`InvalidArgument`](allfold_base::ErrorKind::InvalidArgument), every rank's
 /// calls fail with the same cause, and only [`shrink`](Self::shrink) still works. Dropping a
-/// communicator waits for no other rank.
+/// communicator needs no call from another rank. Between nodes it waits up to 10 s for one that is stopped.
 pub struct Communicator {
     pub(crate) engine: Arc<Engine>,
     pub(crate) site: Site,
@@ -35,6 +35,18 @@ impl Communicator {
         let far = if engine.has_rdma() { Link::RDMA } else { Link::TCP };
         let site = Site::new(topology.nodes().to_vec(), near, far, settings.reduce_order == ReduceOrder::Any);
         Ok(Self { rank: topology.rank(), engine, site, regroup })
+    }
+
+    /// Until it has formed, its errors are those of a call on its parent, with the parent's numbers.
+    fn renumbered(self) -> Self {
+        self.engine.topology().drop_aliases();
+        self
+    }
+
+    /// Makes it one that allfold uses to carry out calls on `parent`.
+    pub(crate) fn serving(self, parent: &Self) -> Self {
+        self.engine.join_family_of(&parent.engine);
+        self
     }
 
     /// All ranks that were started together, by `allfold run`, srun, mpirun or mpiexec. A process
@@ -119,7 +131,8 @@ impl Communicator {
             let aliases = members.iter().map(|member| self.engine.topology().alias(member.1));
             let job =
                 applicant.with_aliases(aliases).join(rank, members.len(), card_of, &settings, &patience)?;
-            Self::new(if inner { job } else { job.without_aliases() }, &settings)
+            let part = Self::new(job, &settings)?;
+            Ok(if inner { part.serving(self) } else { part.renumbered() })
         };
         let formed = applicant?.map(form).transpose();
         // Members give up for different reasons. This gives all the first.
@@ -130,13 +143,17 @@ impl Communicator {
     /// those, and works after a failure. The others all call it with the same list. If one of
     /// them has gone too, that is an error, which has its number in this communicator.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        self.without(excluded, &AtomicBool::new(false))
+    }
+
+    pub(crate) fn without(&self, excluded: &[usize], cancel: &AtomicBool) -> Result<Self> {
         let settings = Settings::from_env()?;
         // The doors of this node's ranks open only when those come, so a closed one shows nothing.
         let neighbours = || self.engine.topology().local_ranks().iter().copied();
         let absence =
             || self.engine.health().check_present(neighbours().filter(|rank| !excluded.contains(rank)));
-        let patience = Patience::new(&settings, None).unless_gone(&absence);
-        Self::new(self.regroup.without(excluded, &settings, &patience)?, &settings)
+        let patience = Patience::new(&settings, Some(cancel)).unless_gone(&absence);
+        Self::new(self.regroup.without(excluded, &settings, &patience)?, &settings).map(Self::renumbered)
     }
 
     /// Makes the current and later calls of every rank fail, and returns at once.

@@ -77,6 +77,15 @@ pub fn join_within(id: &UniqueId, rank: usize, size: usize, limit: Duration) -> 
     Communicator::new(Job::from_id(id, rank, size, &settings, &patience)?, &settings)
 }
 
+/// As [`Communicator::shrink`], but another thread can end it by setting `cancel`.
+pub fn shrink_cancellable(
+    communicator: &Communicator,
+    excluded: &[usize],
+    cancel: &AtomicBool,
+) -> Result<Communicator> {
+    communicator.without(excluded, cancel)
+}
+
 /// A [`Communicator::split`] for allfold's own use, whose errors number the ranks as the caller does.
 pub fn split(communicator: &Communicator, colour: Option<u32>) -> Result<Option<Communicator>> {
     communicator.divide(colour, 0, true)
@@ -89,7 +98,8 @@ pub fn among(communicator: &Communicator, members: &[usize], tag: u64) -> Result
     let (failure, absence) = (|| health.check(), || health.check_present(members.iter().copied()));
     let patience = Patience::in_mid_job(&settings).unless(&failure).unless_gone(&absence);
     let alias = |rank| topology(communicator).alias(rank);
-    Communicator::new(communicator.regroup.among(members, alias, tag, &settings, &patience)?, &settings)
+    let job = communicator.regroup.among(members, alias, tag, &settings, &patience)?;
+    Ok(Communicator::new(job, &settings)?.serving(communicator))
 }
 
 /// Its ranks, for agreeing on small things and for sharing descriptors. Using it is a collective call.

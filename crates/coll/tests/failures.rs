@@ -1,10 +1,11 @@
 //! Ranks that disagree, leave, are late or abort: on shared memory, and again over UCX.
 
+use std::process::Stdio;
 use std::sync::Barrier;
 
 use allfold_base::{Error, ErrorKind, ReduceOp, Result};
-use allfold_coll::{Communicator, UniqueId, with_threads};
-use allfold_testkit::jobs::on_each_transport;
+use allfold_coll::{Communicator, UniqueId, raw, with_threads};
+use allfold_testkit::jobs::{self, on_each_transport};
 
 const SUM: ReduceOp = ReduceOp::Sum;
 
@@ -20,6 +21,14 @@ fn assert_all(errors: &[Error], kind: ErrorKind, words: &[&str]) {
     let fits =
         |error: &Error| error.kind() == kind && words.iter().all(|word| error.to_string().contains(word));
     assert!(errors.iter().all(fits), "{errors:#?}");
+}
+
+/// Makes no call, for at most a minute.
+fn await_failure(comm: &Communicator) -> Result<()> {
+    (0..6000).try_for_each(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        raw::health(comm).check()
+    })
 }
 
 #[test]
@@ -91,10 +100,7 @@ fn a_rank_that_skips_a_call_or_never_starts_is_named_at_the_timeout() {
     on_each_transport(&[("ALLFOLD_TIMEOUT", "3")], |_| {
         // Rank 0 waits for rank 1, which is not to blame.
         let errors = errors(3, |comm| match comm.rank() {
-            2 => (0..6000).try_for_each(|_| {
-                std::thread::sleep(std::time::Duration::from_millis(10));
-                allfold_coll::raw::health(comm).check()
-            }),
+            2 => await_failure(comm),
             rank => comm.recv(&mut [0u8], rank + 1),
         });
         assert_all(&errors, ErrorKind::Timeout, &["has waited 3 s for rank 2 in a receive of 1 u8"]);
@@ -122,6 +128,53 @@ fn an_abort_from_another_thread_ends_every_wait_and_the_rest_can_shrink() {
         })
         .unwrap();
     });
+}
+
+#[test]
+fn a_late_rank_is_named_through_one_that_waits_in_an_inner_communicator() {
+    on_each_transport(&[("ALLFOLD_TIMEOUT", "3")], |_| {
+        let errors = errors(3, |comm| {
+            let inner = raw::split(comm, (comm.rank() > 0).then_some(0))?;
+            match (comm.rank(), inner) {
+                (1, Some(inner)) => inner.recv(&mut [0u8], 1),
+                (2, _) => await_failure(comm),
+                _ => comm.recv(&mut [0u8], 1),
+            }
+        });
+        assert_all(&errors, ErrorKind::Timeout, &["has waited 3 s for rank 2 in"]);
+    });
+}
+
+#[test]
+fn an_abort_reaches_a_rank_whose_neighbours_have_all_left() {
+    on_each_transport(&[], |_| {
+        let (four_have_gone, both_know) = (Barrier::new(6), Barrier::new(2));
+        with_threads(6, |comm| {
+            let comm = Some(comm).filter(|comm| comm.rank() % 3 == 0);
+            four_have_gone.wait();
+            let Some(comm) = comm else { return };
+            (comm.rank() == 3).then(|| comm.abort());
+            let error = (comm.recv(&mut [0u8], 3 - comm.rank()).unwrap_err(), both_know.wait()).0;
+            assert_all(&[error], ErrorKind::Aborted, &["rank 3 on "]);
+        })
+        .unwrap();
+    });
+}
+
+#[test]
+fn a_rank_that_exits_in_the_middle_of_a_send_is_named() {
+    let join = |id, rank| Communicator::join(&id, rank, 2).unwrap();
+    if let Some(id) = jobs::role() {
+        let comm = join(UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap(), 1);
+        let message = vec![1u8; 8 << 20];
+        let _: Result<()> = comm.scope(|scope| scope.send(&message, 0).map(|_| std::process::exit(0)));
+    }
+    let id = UniqueId::new().unwrap();
+    let mut sender = jobs::copy(&hex::encode(id.to_bytes())).stdout(Stdio::null()).spawn().unwrap();
+    let comm = join(id, 0);
+    assert!(sender.wait().unwrap().success());
+    let error = comm.recv(&mut vec![0u8; 8 << 20], 1).unwrap_err();
+    assert_all(&[error], ErrorKind::PeerLost, &["rank 1 on ", "left while"]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! One rank's engine for one communicator: starting operations, and the loop that waits for them.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_base::{Error, Result, Settings};
@@ -9,6 +9,7 @@ use allfold_boot::{Job, Regroup, Topology, agree, at_exit};
 use allfold_fabric::{Channels, Lending, Net, Node};
 
 use crate::backoff::Backoff;
+use crate::family::Family;
 use crate::queue::{Attempt, Pending, Queue, Ticket};
 use crate::stall::{Inquiry, explain};
 use crate::task::Fault;
@@ -28,6 +29,7 @@ pub struct Engine {
     pub(crate) node: Arc<Node>,
     pub(crate) net: Option<Arc<Net>>,
     pub(crate) timeout: Option<Duration>,
+    family: OnceLock<Family>,
     /// Whether it is on the [`busy`] list. Changes only while `queue` is locked.
     listed: AtomicBool,
     /// The process that it belongs to. A forked child has a copy, but is not the rank.
@@ -65,11 +67,25 @@ impl Engine {
             topology,
             node,
             timeout: settings.timeout,
+            family: OnceLock::new(),
             listed: AtomicBool::new(false),
             owner: std::process::id(),
         });
         depart_at_exit(&engine);
         Ok((engine, job.regroup))
+    }
+
+    /// Says that this engine, which is new, carries out calls on that of `parent`, and shares its aliases.
+    pub fn join_family_of(&self, parent: &Self) {
+        self.family.get_or_init(|| parent.family().clone()).add(&self.node);
+    }
+
+    pub(crate) fn family(&self) -> &Family {
+        self.family.get_or_init(|| {
+            let family = Family::default();
+            family.add(&self.node);
+            family
+        })
     }
 
     /// Where the ranks are.
@@ -198,7 +214,7 @@ impl Engine {
     #[cold]
     fn give_up(&self, queue: &mut Queue, fault: Fault) -> Error {
         let cause = match fault {
-            Fault::Failed(cause) => cause,
+            Fault::Failed(cause) => self.topology.own_up_to(cause),
             Fault::Foreign(clash) => explain(self, queue, &clash),
         };
         self.health.fail(&cause);

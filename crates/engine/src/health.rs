@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use allfold_base::{Error, ErrorKind, Result};
 use allfold_boot::{Mesh, Process, Topology, Watch, watch};
-use allfold_fabric::{Net, Node};
+use allfold_fabric::{Net, Node, check_descriptors};
 
 type Listener = Box<dyn Fn(&Error) + Send + Sync>;
 
@@ -80,7 +80,14 @@ impl Health {
     /// Reads a control connection, and says whether it is worth watching further.
     fn hear(&self, index: usize) -> bool {
         let Some(mesh) = self.mesh.get() else { return false };
-        mesh.check().inspect_err(|cause| self.fail(cause)).is_ok() && mesh.is_open(index)
+        let own_lack = |()| mesh.unreachable_for().map_or(Ok(()), |by| check_descriptors(&self.topology, by));
+        mesh.check().and_then(own_lack).inspect_err(|cause| self.fail(cause)).is_ok() && mesh.is_open(index)
+    }
+
+    /// Gives `rank`, which seems to have left, the chance to say that it only could not take a connection.
+    pub(crate) fn doubt_departure(&self, rank: usize) {
+        let mesh = self.mesh.get().filter(|_| self.topology.local_index(rank).is_none());
+        mesh.inspect(|mesh| mesh.report_unreachable(rank));
     }
 
     fn mourn(&self, process: u32) {
@@ -153,6 +160,10 @@ impl Health {
     /// Says that this rank's going is no failure.
     pub(crate) fn depart(&self) {
         self.node.own().depart();
-        self.mesh.get().inspect(|mesh| mesh.say_goodbye());
+        if let Some(mesh) = self.mesh.get() {
+            // The helper thread may not have passed it on yet.
+            self.failure().inspect(|cause| mesh.fail(cause));
+            mesh.say_goodbye();
+        }
     }
 }

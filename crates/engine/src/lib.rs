@@ -8,6 +8,7 @@
 mod backoff;
 mod busy;
 mod engine;
+mod family;
 mod health;
 mod queue;
 mod schedule;

@@ -8,6 +8,7 @@ use allfold_base::{Error, ErrorKind, Result, error};
 use allfold_boot::{WARNING_INTERVAL, name_ranks};
 use allfold_fabric::{HISTORY, Label, Node};
 
+use crate::family::Family;
 use crate::queue::{Queue, Ticket};
 use crate::signature::call_number;
 use crate::task::Clash;
@@ -18,6 +19,8 @@ const FIRST_INQUIRY: Duration = Duration::from_millis(2);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
 /// Ranks of other nodes are asked where they stand after this long, and then at most this often.
 const QUERY_INTERVAL: Duration = Duration::from_millis(40);
+/// How long a departure may wait for news of a failure that led to it, which takes another way.
+const GRACE: Duration = Duration::from_millis(200);
 /// The most ranks that are asked at once.
 const QUERIES: usize = 8;
 
@@ -26,16 +29,22 @@ const QUERIES: usize = 8;
 pub(crate) struct Inquiry {
     next: Duration,
     last_query: Duration,
-    /// Awaited ranks that had already left last time. Whatever they sent has been seen since.
-    gone: Vec<usize>,
+    /// An awaited rank that had already left at this time. Whatever it sent has been seen since.
+    gone: Option<(usize, Duration)>,
     warnings: u64,
     /// Where the wait is on show.
-    complained: Option<Arc<Node>>,
+    complained: Option<(Arc<Node>, Family)>,
 }
 
 impl Drop for Inquiry {
     fn drop(&mut self) {
-        self.complained.iter().for_each(|node| node.own().complain(None, ""));
+        if let Some((node, family)) = &self.complained {
+            node.own().complain("");
+            // After a failure it is left to lapse, for ranks that wait in the others.
+            if !node.has_failed() {
+                family.blame(None);
+            }
+        }
     }
 }
 
@@ -58,7 +67,8 @@ impl Inquiry {
     ) -> Result<()> {
         let Some((index, number)) = queue.head_of(ticket) else { return Ok(()) };
         let (task, topology) = (&queue.pending[index].task, engine.topology());
-        let call = name_call(number, &task.signature);
+        let call =
+            name_call(number, &Signature { root: topology.alias(task.signature.root), ..task.signature });
         let (senders, receivers) = task.awaited(&mut queue.channels);
         if let Some(cause) = first_disagreement(engine, queue) {
             return Err(cause);
@@ -107,45 +117,32 @@ impl Inquiry {
         self.next = waited + (4 * waited).min(LONGEST_INTERVAL);
         let (topology, own) = (engine.topology(), engine.topology().rank());
         let known_as = topology.alias(own);
-        if let Some(&rank) = awaited.iter().find(|rank| self.gone.contains(rank)) {
-            let deed = format_args!("left while rank {known_as} awaited it in {call}");
-            return Err(topology.accuse(rank, ErrorKind::PeerLost, deed));
+        let departed = awaited.iter().copied().find(|&rank| engine.health().has_departed(rank));
+        if departed != self.gone.map(|(rank, _)| rank) {
+            self.gone = departed.inspect(|&rank| engine.health().doubt_departure(rank)).zip(Some(waited));
         }
-        self.gone = awaited.iter().copied().filter(|&rank| engine.health().has_departed(rank)).collect();
-
-        // A rank that is itself kept waiting is not the cause, unless the waits form a circle.
-        let behind = |rank| match topology.local_index(rank) {
-            Some(local) => engine.node.presence(local).blamed(),
-            None => engine.net.as_ref()?.standing(rank)?.blamed,
-        };
-        let culprit = |&rank: &usize| {
-            behind(rank).filter(|&other| other != own && other < topology.size()).unwrap_or(rank)
-        };
-        let (idle, waiting): (BTreeSet<usize>, _) =
-            late.iter().map(culprit).partition(|&rank| behind(rank).is_none());
-        let culprits = if idle.is_empty() { waiting } else { idle };
-        let whom = if culprits.is_empty() {
-            "another rank".into()
-        } else {
-            name_ranks(culprits.iter().map(|&rank| topology.alias(rank)))
-        };
+        if let Some((rank, _)) = self.gone.filter(|&(_, since)| waited >= since + GRACE) {
+            let deed = format_args!("left while rank {known_as} awaited it in {call}");
+            let accusation = || topology.accuse(rank, ErrorKind::PeerLost, deed);
+            return Err(engine.family().failure().unwrap_or_else(accusation));
+        }
+        let culprits = culprits(engine, late);
+        let whom =
+            if culprits.is_empty() { "another rank".into() } else { name_ranks(culprits.iter().copied()) };
         let wait = |seconds: f64| format!("rank {known_as} has waited {seconds} s for {whom} in {call}");
         if let Some(limit) = engine.timeout.filter(|&limit| waited >= limit) {
             let cause = error!(Timeout, "{} (ALLFOLD_TIMEOUT)", wait(limit.as_secs_f64()));
-            return Err(culprits
-                .first()
-                .into_iter()
-                .fold(cause, |cause, &rank| cause.with_rank(topology.alias(rank))));
+            return Err(culprits.first().copied().into_iter().fold(cause, Error::with_rank));
         }
         let due = waited.as_secs() / WARNING_INTERVAL.as_secs();
         if std::mem::replace(&mut self.warnings, due) < due {
             tracing::warn!(target: "allfold", "{}", wait(waited.as_secs() as f64));
         }
         let note = format!("for {whom} in {call}, for {:.1} s", waited.as_secs_f64());
-        self.complained
-            .get_or_insert_with(|| engine.node.clone())
-            .own()
-            .complain(culprits.first().copied(), &note);
+        let (node, family) =
+            self.complained.get_or_insert_with(|| (engine.node.clone(), engine.family().clone()));
+        node.own().complain(&note);
+        family.blame(culprits.first().copied());
         if let Some(net) = &engine.net
             && waited >= self.last_query + (waited / 8).clamp(QUERY_INTERVAL, Duration::from_secs(1))
         {
@@ -158,6 +155,22 @@ impl Inquiry {
         }
         Ok(())
     }
+}
+
+/// The aliases of those who are behind the lateness of `late`. A rank that is itself kept waiting is not
+/// among them, unless the waits form a circle.
+fn culprits(engine: &Engine, late: &[usize]) -> BTreeSet<usize> {
+    let topology = engine.topology();
+    let behind = |rank| match topology.local_index(rank) {
+        Some(local) => engine.node.presence(local).blamed(),
+        None => engine.net.as_ref()?.standing(rank)?.blamed,
+    };
+    let own = topology.alias(topology.rank());
+    let suspect = |&rank: &usize| behind(rank).filter(|&other| other != own).unwrap_or(topology.alias(rank));
+    let suspects: BTreeSet<usize> = late.iter().map(suspect).collect();
+    let (idle, waiting): (BTreeSet<usize>, _) =
+        suspects.into_iter().partition(|&alias| topology.known_as(alias).and_then(behind).is_none());
+    if idle.is_empty() { waiting } else { idle }
 }
 
 pub(crate) fn name_call(number: u64, signature: &Signature) -> String {

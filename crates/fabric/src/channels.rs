@@ -45,7 +45,9 @@ pub struct Channels {
 impl Channels {
     /// Sets up the transports. Every rank of `group` calls this.
     pub fn connect(group: &dyn Group, topology: Arc<Topology>, node: Arc<Node>) -> Result<Self> {
-        let net = (topology.node_count() > 1).then(|| Net::connect(group, node.clone())).transpose()?;
+        let net = (topology.node_count() > 1)
+            .then(|| Net::connect(group, topology.clone(), node.clone()))
+            .transpose()?;
         Ok(Self { topology, rings: Rings::new(node, group)?, net })
     }
 
@@ -123,7 +125,7 @@ impl Channels {
     /// Whether no message from `port` is waiting.
     pub fn is_empty(&self, port: Port) -> bool {
         match port.0 {
-            Way::Near(port) => self.rings.peek(port).is_none(),
+            Way::Near(port) => self.rings.is_empty(port),
             Way::Far(stream) => self.far().is_empty(stream),
         }
     }

@@ -18,6 +18,6 @@ pub use atomic::{Atomic, Update, copy_whole};
 pub use channels::{Audience, Channels, Note, Port};
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{Arrival, Label, Lane, Lending, Target};
-pub use net::{Net, rdma_ports, ucx_offers};
+pub use net::{Net, check_descriptors, rdma_ports, ucx_offers};
 pub use shm::{HISTORY, Identity, Node, Presence, Region, Standing, past_cache};
 pub use window::{Access, Window};

@@ -65,7 +65,13 @@ impl Window {
         let remote = net
             .zip(memory.as_ref().ok())
             .map(|(net, memory)| (net.clone(), net.expose(memory.clone(), own, len)));
-        agree(group, memory.as_ref().map(drop).map_err(Clone::clone))?;
+        let agreed = agree(group, memory.as_ref().map(drop).map_err(Clone::clone));
+        // Ranks that go on must give their next window the same number. If the group has failed, others
+        // may have this window, and be using it.
+        if let Some((net, number)) = remote.as_ref().filter(|_| agreed.is_err() && group.check().is_ok()) {
+            net.withdraw(*number);
+        }
+        agreed?;
         let memory = memory?;
         let start = |rank| topology.local_index(rank).map_or(0, |local| memory.at(local * stride) as usize);
         let starts = (0..topology.size()).map(start).collect();

@@ -1,9 +1,11 @@
 //! Long lives, and scarce resources. Each test has a process to itself.
 
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use allfold::{Communicator, ErrorKind, Heap, UniqueId, with_threads};
 use allfold_testkit::jobs::{self, on_each_transport};
+use allfold_testkit::{have_ucx, stdout_of};
 
 use crate::workload::{Random, collective, messages};
 
@@ -79,6 +81,18 @@ fn limit(resource: libc::__rlimit_resource_t, value: u64) {
     }
 }
 
+fn hoard_descriptors(spare: usize) -> Vec<File> {
+    limit(libc::RLIMIT_NOFILE, 128);
+    let mut hoard: Vec<File> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    hoard.truncate(hoard.len() - spare);
+    hoard
+}
+
+fn leave_address_space(bytes: u64) {
+    let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+    limit(libc::RLIMIT_AS, pages.split(' ').next().unwrap().parse::<u64>().unwrap() * 4096 + bytes);
+}
+
 #[test]
 fn every_rank_learns_that_one_has_run_out() {
     let Some(role) = jobs::role() else {
@@ -101,27 +115,21 @@ fn every_rank_learns_that_one_has_run_out() {
     let [rank, scarce, id] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
     let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
     let world = Communicator::join(&id, rank.parse().unwrap(), 3).unwrap();
-    // An odd number of spare descriptors starves rank 1, and an even one rank 0, which makes the shared memory.
+    // An odd number of spare descriptors starves rank 1, and an even one rank 2, which makes the shared memory.
     let spare = if scarce == "heap" { Ok(1) } else { scarce.parse::<usize>() };
-    let (victim, mut hoard) = (spare.as_ref().map_or(1, |spare| spare % 2), Vec::new());
+    let (victim, mut hoard) = (spare.as_ref().map_or(1, |spare| 2 - spare % 2), Vec::new());
     match spare {
         _ if world.rank() != victim => {}
-        Ok(spare) => {
-            limit(libc::RLIMIT_NOFILE, 64);
-            hoard.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
-            hoard.truncate(hoard.len() - spare / 2);
-        }
-        Err(_) => {
-            let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-            limit(
-                libc::RLIMIT_AS,
-                pages.split(' ').next().unwrap().parse::<u64>().unwrap() * 4096 + (6 << 20),
-            );
-        }
+        Ok(spare) => hoard.extend(hoard_descriptors(spare / 2)),
+        Err(_) => leave_address_space(6 << 20),
     }
     let error = match scarce {
         "heap" => Heap::new(&world).unwrap_err(),
-        _ => world.split(Some(0), 0).and_then(|part| part.unwrap().barrier()).unwrap_err(),
+        // The ranks have other numbers in the part.
+        _ => world
+            .split(Some(0), (world.rank() as i64 + 1) % 3)
+            .and_then(|part| part.unwrap().barrier())
+            .unwrap_err(),
     };
     let (kind, words) = if scarce == "memory" {
         (ErrorKind::OutOfMemory, "memory")
@@ -136,4 +144,71 @@ fn every_rank_learns_that_one_has_run_out() {
     );
     // A failed split leaves its parent usable.
     assert_eq!(world.barrier().is_ok(), scarce != "heap");
+}
+
+/// Runs `body` on `size` ranks, each a process and a node of its own.
+fn on_nodes(size: usize, body: impl FnOnce(Communicator)) {
+    if let Some(role) = jobs::role() {
+        let (rank, id) = role.split_once(' ').unwrap();
+        let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
+        body(Communicator::join(&id, rank.parse().unwrap(), size).unwrap());
+    } else if have_ucx() {
+        let id = hex::encode(UniqueId::new().unwrap().to_bytes());
+        std::thread::scope(|scope| {
+            for rank in 0..size {
+                let mut copy = jobs::copy(&format!("{rank} {id}"));
+                copy.envs([
+                    ("ALLFOLD_TRANSPORT", "ucx"),
+                    ("ALLFOLD_TIMEOUT", "60"),
+                    ("SHMEM_SYMMETRIC_SIZE", "1G"),
+                ]);
+                scope.spawn(move || stdout_of(&mut copy));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_heap_that_one_node_could_not_map_does_not_confuse_the_next() {
+    on_nodes(2, |world| {
+        (world.rank() == 1).then(|| leave_address_space(256 << 20));
+        assert_eq!(Heap::new(&world).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        limit(libc::RLIMIT_AS, libc::RLIM_INFINITY);
+        let heap = Heap::new(&world).unwrap();
+        let word = heap.allocate::<u32>(1).unwrap();
+        word.store(1 - world.rank(), 0, 7).and(heap.barrier()).unwrap();
+        assert_eq!(word.load(world.rank(), 0), Ok(7));
+    });
+}
+
+/// Ranks 1 and 3 have yet to connect when `sender` does so, and rank 1 has no descriptor for it.
+fn connect_with_no_descriptor(sender: usize) {
+    on_nodes(4, |world| {
+        let (rank, word) = (world.rank(), &mut [0u8]);
+        // Rank 2 is in touch with both, and tells rank 3 when rank 1 has run out.
+        let hop = |from, to| match rank {
+            _ if rank == from => world.send(&[0u8], to),
+            _ if rank == to => world.recv(&mut [0u8], from),
+            _ => Ok(()),
+        };
+        let met = [(3, 2), (2, 1), (0, 1)].into_iter().try_for_each(|(from, to)| hop(from, to));
+        let _hoard = (rank == 1).then(|| hoard_descriptors(0));
+        let ready = met.and_then(|()| hop(1, 2)).and_then(|()| hop(2, 3));
+        let outcome = ready.and_then(|()| match rank {
+            _ if rank == sender => world.send(word, 4 - sender).and_then(|()| world.recv(word, 4 - sender)),
+            _ => world.recv(word, 2 - rank / 2 * 2),
+        });
+        let error = outcome.unwrap_err();
+        assert!(error.rank() == Some(1) && error.to_string().contains("open files"), "{error:?}");
+    });
+}
+
+#[test]
+fn a_rank_with_no_descriptor_to_make_a_connection_is_named() {
+    connect_with_no_descriptor(1);
+}
+
+#[test]
+fn a_rank_with_no_descriptor_to_take_a_connection_is_named() {
+    connect_with_no_descriptor(3);
 }

@@ -3,6 +3,8 @@
 //! The target's CPU applies a peer's accesses, in the order in which they were sent. So atomics are
 //! atomic against those of the target's own node, and an answer vouches for all that came before.
 
+use std::sync::atomic::{Ordering::Release, fence};
+
 use allfold_base::{Result, error};
 
 use super::post::{Carriage, LONGEST_OFFER, Post};
@@ -76,6 +78,8 @@ impl Post {
                 .and_then(|span| self.place(header.window, offset, span));
             let place = place
                 .ok_or_else(|| error!(Mismatch, "rank {rank} reached outside a window").with_rank(rank))?;
+            // A thread that sees this access, and acquires, sees the earlier ones.
+            fence(Release);
             // SAFETY: the place is in a window, whose memory outlives the network.
             unsafe {
                 if !self.take_into(rank, ACCESSES, &header.words, place) {

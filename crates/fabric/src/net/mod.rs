@@ -16,12 +16,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use allfold_base::{Context, Result, error};
-use allfold_boot::{Group, Watch, agree, watch};
+use allfold_boot::{Group, Topology, Watch, agree, watch};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
 
 use crate::{Access, Arrival, Label, Mapping, Node, Standing, Target};
+pub use network::check_descriptors;
 use network::{Limits, Network};
 use post::Post;
 pub use ucx::{rdma_ports, ucx_offers};
@@ -60,8 +61,7 @@ pub struct Net {
 
 impl Net {
     /// Every rank of `group` calls this.
-    pub(crate) fn connect(group: &dyn Group, node: Arc<Node>) -> Result<Arc<Self>> {
-        let topology = group.topology();
+    pub(crate) fn connect(group: &dyn Group, topology: Arc<Topology>, node: Arc<Node>) -> Result<Arc<Self>> {
         let (rank, size) = (topology.rank(), topology.size());
         let network = ucx::Ucx::open(rank, topology.interface());
         let addresses = agree(group, network.as_ref().map(Network::address).map_err(Clone::clone))?;
@@ -74,7 +74,7 @@ impl Net {
         if !rdma {
             network.expect_tcp();
         }
-        let mut post = Post::new(network, if rdma { RDMA } else { TCP }, node.clone(), rank, size);
+        let mut post = Post::new(network, if rdma { RDMA } else { TCP }, node.clone(), topology);
         // Sampling has begun a connection. Its ends owe each other a farewell, or one could close under it.
         let samplers = (0..size).filter(|&other| findings[other].0 == Some(rank));
         samplers.chain(sample).for_each(|other| _ = post.peer(other));
@@ -292,6 +292,11 @@ impl Net {
         let windows = &mut self.state().post.windows;
         windows.push((memory, start, len));
         windows.len() as u32 - 1
+    }
+
+    /// Takes back the latest window, which nobody has used.
+    pub(crate) fn withdraw(&self, window: u32) {
+        self.state().post.windows.truncate(window as usize);
     }
 
     /// Says how many bytes were covered, and the [`answers`](Self::answers) that will cover them.

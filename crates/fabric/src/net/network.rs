@@ -1,9 +1,12 @@
 //! What a network library must offer. UCX does; libfabric could.
 
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use allfold_base::Result;
+use allfold_base::{Context, Result};
+use allfold_boot::Topology;
 
 /// A send or a fetch that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,4 +90,15 @@ pub(super) trait Network: Send {
     fn arm(&mut self) -> bool;
 
     fn descriptor(&self) -> BorrowedFd<'_>;
+}
+
+/// Fails unless this process has the few descriptors that a connection takes.
+pub(super) fn probe_descriptors() -> io::Result<()> {
+    (0..4).map(|_| File::open("/dev/null")).collect::<io::Result<Vec<File>>>().map(drop)
+}
+
+/// Fails if a lack of descriptors here may be what broke the connection to `rank`. Networks do not say so.
+pub fn check_descriptors(topology: &Topology, rank: usize) -> Result<()> {
+    let action = format_args!("connect to rank {}", topology.alias(rank));
+    probe_descriptors().context(action).map_err(|cause| topology.own_up_to(cause))
 }

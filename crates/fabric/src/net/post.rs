@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use allfold_base::Result;
-use allfold_boot::encode;
+use allfold_boot::{Topology, encode};
 
-use super::network::{Event, Limits, Network, Transfer};
+use super::network::{Event, Limits, Network, Transfer, check_descriptors};
 use super::peer::{CREDIT, Contents, Peer, Spares, cost};
 use super::wire::{ANSWERS, Header, Kind};
 use crate::{Arrival, Label, Mapping, Node, Target, copy_whole};
@@ -45,7 +45,7 @@ pub(super) struct Post {
     pub network: Option<Box<dyn Network>>,
     pub limits: Limits,
     pub node: Arc<Node>,
-    rank: u32,
+    topology: Arc<Topology>,
     /// By rank.
     pub peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have a [`Peer`].
@@ -75,15 +75,14 @@ impl Post {
         network: Box<dyn Network>,
         limits: Limits,
         node: Arc<Node>,
-        rank: usize,
-        size: usize,
+        topology: Arc<Topology>,
     ) -> Self {
         Self {
             network: Some(network),
             limits,
             node,
-            rank: rank as u32,
-            peers: (0..size).map(|_| None).collect(),
+            peers: (0..topology.size()).map(|_| None).collect(),
+            topology,
             known: Vec::new(),
             flights: HashMap::new(),
             spares: Spares::default(),
@@ -160,7 +159,8 @@ impl Post {
         let reachable = self.network.as_mut().filter(|_| !peer.said_farewell && peer.lost.is_none());
         lender.inspect(|&stream| peer.outboxes[stream].loans += 1);
         let Some(network) = reachable else { return };
-        (header.from, header.sequence, header.consumed) = (self.rank, peer.next_sent, peer.consumed);
+        header.from = self.topology.rank() as u32;
+        (header.sequence, header.consumed) = (peer.next_sent, peer.consumed);
         (peer.next_sent, peer.told) = (peer.next_sent.wrapping_add(1), peer.consumed);
         peer.said_farewell = header.kind == Kind::Farewell;
         let copied = if lender.is_some() { 0 } else { len };
@@ -181,8 +181,17 @@ impl Post {
             }
             Err(cause) => {
                 tracing::debug!(target: "allfold", "{cause}");
-                peer.lost = Some(Instant::now());
+                self.lose(rank);
             }
+        }
+    }
+
+    #[cold]
+    fn lose(&mut self, rank: usize) {
+        let peer = self.peer(rank);
+        peer.lost.get_or_insert_with(Instant::now);
+        if !peer.said_farewell {
+            check_descriptors(&self.topology, rank).unwrap_or_else(|cause| self.node.fail(&cause));
         }
     }
 
@@ -192,7 +201,7 @@ impl Post {
         let Self { network: Some(network), peers, known, flights, spares, stirred, .. } = self else {
             return Ok((false, false));
         };
-        let mut useful = false;
+        let (mut useful, mut lost) = (false, Vec::new());
         let moved = network.progress(&mut |event| match event {
             Event::Message { header, body } => {
                 if let Some(header) = Header::read(header, peers.len()) {
@@ -224,12 +233,16 @@ impl Post {
                     }
                 }
             }
-            Event::Lost(rank) => _ = meet(peers, known, rank).lost.get_or_insert_with(Instant::now),
+            Event::Lost(rank) => lost.push(rank),
         });
+        lost.into_iter().for_each(|rank| self.lose(rank));
         while let Some(rank) = self.stirred.pop() {
             self.serve(rank)?;
             if std::mem::take(&mut self.peer(rank).wants_report) {
-                self.tell(rank, Kind::Report, &encode(&self.node.own().standing()));
+                self.tell(rank, Kind::Report, &encode(&self.node.own().standing(self.node.failure())));
+            }
+            if let Some(cause) = self.peer(rank).standing.as_mut().and_then(|of| of.failure.take()) {
+                self.node.fail(&cause);
             }
             if self.peer(rank).heard_farewell {
                 self.tell(rank, Kind::Farewell, &[]);

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
+use allfold_base::Error;
 use rustix::thread::futex;
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +45,7 @@ pub struct Presence {
     history: [[AtomicU64; 3]; HISTORY],
     /// Its [`Identity`].
     identity: [AtomicU32; 3],
-    /// During a long wait: one more than the rank that it holds responsible, and the wait in words.
+    /// During a long wait: one more than the alias that it holds responsible, and the wait in words.
     blamed: AtomicU32,
     /// The [`clock`] when the rank last said so.
     complained: AtomicU64,
@@ -69,6 +70,8 @@ pub struct Standing {
     pub blamed: Option<usize>,
     /// The labels of its latest calls.
     pub(crate) history: Vec<[u64; 3]>,
+    /// The first cause that it knows. Ranks that have left may have cut the usual way for that.
+    pub(crate) failure: Option<Error>,
 }
 
 const _: () = assert!(size_of::<Presence>() <= PAGE);
@@ -157,15 +160,19 @@ impl Presence {
         Identity { rank: rank as usize, size: size as usize, process }
     }
 
+    /// Sets or renews [`blamed`](Self::blamed).
+    pub fn blame(&self, alias: Option<usize>) {
+        self.complained.store(clock(), Relaxed);
+        self.blamed.store(alias.map_or(0, |alias| alias as u32 + 1), Relaxed);
+    }
+
     /// Shows a long wait to others, or with an empty `note` that it is over. Nothing relies on
     /// the note, so a reader may see parts of two.
-    pub fn complain(&self, blamed: Option<usize>, note: &str) {
-        self.complained.store(clock(), Relaxed);
-        self.blamed.store(blamed.map_or(0, |rank| rank as u32 + 1), Relaxed);
+    pub fn complain(&self, note: &str) {
         self.note.iter().zip(note.bytes().chain([0])).for_each(|(cell, byte)| cell.store(byte, Relaxed));
     }
 
-    /// The rank that this one has long been kept waiting by, directly or through others.
+    /// The alias of the rank that this one has long been kept waiting by, directly or through others.
     pub fn blamed(&self) -> Option<usize> {
         let is_current = clock() <= self.complained.load(Relaxed) + COMPLAINT_LIFE;
         (self.blamed.load(Relaxed) as usize).checked_sub(1).filter(|_| is_current)
@@ -178,11 +185,11 @@ impl Presence {
     }
 
     /// Where the rank stands.
-    pub fn standing(&self) -> Standing {
+    pub(crate) fn standing(&self, failure: Option<Error>) -> Standing {
         let calls = self.calls();
         let history =
             (calls.saturating_sub(HISTORY as u64)..=calls).filter_map(|number| Some(self.recall(number)?.0));
-        Standing { blamed: self.blamed(), history: history.collect() }
+        Standing { blamed: self.blamed(), history: history.collect(), failure }
     }
 
     /// Writes what fits. [`Node::fail`](super::Node::fail) publishes it.

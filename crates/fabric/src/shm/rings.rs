@@ -107,6 +107,8 @@ struct Inbox {
     /// Part of a loan, which ends `fetched` bytes into it.
     borrowed: Vec<u8>,
     fetched: usize,
+    /// Whether the head message is a loan whose lender's process has ended.
+    orphaned: bool,
 }
 
 /// One rank's ends of its node's channels. A port is `LANES * local rank + lane`.
@@ -147,6 +149,7 @@ impl Rings {
             taken: 0,
             borrowed: Vec::new(),
             fetched: 0,
+            orphaned: false,
         };
         Ok(Self {
             geometry,
@@ -279,6 +282,11 @@ impl Rings {
         std::hint::black_box(stamp.load(std::sync::atomic::Ordering::Relaxed));
     }
 
+    /// Whether there is no message that can be read.
+    pub(crate) fn is_empty(&self, port: u32) -> bool {
+        self.head(port).is_none() || self.inboxes[port as usize].orphaned
+    }
+
     /// The head message's label.
     pub(crate) fn peek(&self, port: u32) -> Option<Label> {
         // SAFETY: the cell is ours.
@@ -337,8 +345,11 @@ impl Rings {
             fence(SeqCst);
             self.node.failure().map_or(Ok(()), Err)?;
             match read {
-                // The lender is dead, as its watcher is about to say.
-                Err(cause) if cause.raw_os_error() == Some(libc::ESRCH) => return Ok(Arrival::Nothing),
+                // The lender has died, as its watcher is about to say, or has left, as an inquiry will.
+                Err(cause) if cause.raw_os_error() == Some(libc::ESRCH) => {
+                    inbox.orphaned = true;
+                    return Ok(Arrival::Nothing);
+                }
                 read => read.context("read the buffer of a rank on this node")?,
             }
             if target.is_some() {

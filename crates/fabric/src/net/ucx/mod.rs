@@ -14,9 +14,9 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::slice::from_raw_parts;
 
-use allfold_base::{Result, ensure};
+use allfold_base::{Context, Result, ensure};
 
-use super::network::{Body, Event, Network, Offer, Transfer};
+use super::network::{Body, Event, Network, Offer, Transfer, probe_descriptors};
 use api::*;
 pub use context::rdma_ports;
 use device::Registration;
@@ -130,6 +130,8 @@ impl Ucx {
     }
 
     fn connect(&self, rank: usize) -> Result<Handle> {
+        // UCX may abort the process if it finds none.
+        probe_descriptors().context("open a connection")?;
         let params = EndpointParams {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
