@@ -62,7 +62,7 @@ macro_rules! cases {
 
 cases! {
     collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
-    death disagreement abort_from_a_watchdog abort_at_exit device_memory
+    death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory
 }
 
 #[test]

@@ -295,6 +295,32 @@ static void abort_from_a_watchdog(void) {
     if (rank == 1) FAILS(settled(comm), ncclRemoteError, "rank 0 aborted");
 }
 
+/* Rank 1 never joins the smaller communicator. */
+static void abort_a_shrink(void) {
+    int excluded = 2;
+    ncclComm_t child;
+    pthread_t watchdog;
+    meet();
+    if (rank == 0) {
+        pthread_create(&watchdog, NULL, abort_soon, comm);
+        FAILS(ncclCommShrink(comm, &excluded, 1, &child, NULL, NCCL_SHRINK_DEFAULT), ncclRemoteError, "aborted");
+        pthread_join(watchdog, NULL);
+        comm = NULL;
+    }
+    meet();
+}
+
+static void use_groups(void) {
+    OK(ncclGroupStart() | ncclGroupEnd());
+    FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group has been started");
+}
+
+/* C++ programs destroy their communicators in groups, in the destructors of statics. */
+static void groups_at_exit(void) {
+    use_groups();
+    atexit(use_groups);
+}
+
 /* A rank that aborts with nothing under way has only left, and what it sent still arrives. */
 static void abort_at_exit(void) {
     float *buffer = pieces(1, rank, 0);
@@ -331,7 +357,8 @@ static const struct {
 } cases[] = {
     CASE(collectives, 3),   CASE(groups, 3),        CASE(bad_arguments, 3),         CASE(split_and_shrink, 3),
     CASE(non_blocking, 3),  CASE(death, 3),         CASE(one_thread_drives_all, 1), CASE(disagreement, 2),
-    CASE(abort_at_exit, 2), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2),
+    CASE(abort_at_exit, 2), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2), CASE(abort_a_shrink, 3),
+    CASE(groups_at_exit, 1),
 };
 
 int main(int argc, char **argv) {

@@ -20,7 +20,8 @@ const LARGE: usize = 1 << 20;
 type Couple = [Option<Transfer>; 2];
 
 /// Puts `transfers` in an order on which all ranks agree: by how far a message goes round the ranks,
-/// and then as they were given. However that is cut into launches, no ranks wait in a cycle.
+/// and then as they were given. However that is cut into launches, ranks whose groups match each
+/// other do not wait in a cycle.
 fn couples(transfers: &[Transfer], rank: usize, size: usize) -> SmallVec<[Couple; 8]> {
     let sorted = |sends: bool| {
         let mut some: SmallVec<[Transfer; 8]> =
@@ -60,7 +61,8 @@ impl Transfer {
 }
 
 impl Device {
-    /// Enqueues sends and receives that have passed [`Transfer::check`]. They all progress together.
+    /// Enqueues sends and receives that have passed [`Transfer::check`]. Those of one launch progress
+    /// together, unless they share a FIFO.
     ///
     /// # Safety
     /// As for [`Self::enqueue`].

@@ -1,6 +1,7 @@
 //! Groups: nothing starts before the outermost end.
 
 use std::cell::RefCell;
+use std::mem::{ManuallyDrop, take};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -26,19 +27,20 @@ pub(crate) struct Group {
     depth: usize,
     /// Of the first call that was refused. Then nothing in the group runs.
     refusal: Option<Error>,
-    entries: Vec<Entry>,
+    entries: SmallVec<[Entry; 2]>,
     tasks: Vec<Task>,
     /// Freeing device memory waits for every kernel, so all aborts of a group come first.
     closed: Vec<&'static Handle>,
 }
 
-thread_local!(static GROUP: RefCell<Group> = RefCell::default());
+// It is never dropped, so that exit handlers can make groups. Between groups it owns no memory.
+thread_local!(static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default());
 /// Threads that are in a group. A call outside any thus saves the look-up of its thread's own.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
 pub(crate) fn is_open() -> bool {
-    OPEN.load(Relaxed) != 0 && GROUP.try_with(|group| group.borrow().depth > 0) == Ok(true)
+    OPEN.load(Relaxed) != 0 && GROUP.with_borrow(|group| group.depth > 0)
 }
 
 /// Passes on the outcome of a call, and spoils the open group if it is a refusal.
@@ -52,7 +54,8 @@ pub(crate) fn note<T>(outcome: Result<T>) -> Result<T> {
 
 /// Has `add` put something on `stream` into the open group's entry for `handle`.
 pub(crate) fn queue(handle: &'static Handle, stream: Stream, add: impl FnOnce(&mut Entry)) {
-    GROUP.with_borrow_mut(|Group { entries, .. }| {
+    GROUP.with_borrow_mut(|group| {
+        let entries = &mut group.entries;
         let index =
             entries.iter().position(|entry| std::ptr::eq(entry.handle, handle)).unwrap_or_else(|| {
                 entries.push(Entry {
@@ -112,12 +115,10 @@ fn end_with(run: impl FnOnce(&[Entry]) -> Result<()>) -> Result<Progress> {
             return Ok(Progress::Done);
         }
         OPEN.fetch_sub(1, Relaxed);
-        let (refusal, tasks) = (group.refusal.take(), std::mem::take(&mut group.tasks));
-        // The drain empties the list however this ends, and the list keeps its memory.
-        let entries = group.entries.drain(..);
+        let Group { refusal, entries, tasks, closed, .. } = take(&mut **group);
         let outcome = refusal.map_or_else(|| task::run(tasks), Err);
-        let outcome = outcome.and_then(|progress| run(entries.as_slice()).map(|()| progress));
-        group.closed.drain(..).for_each(Handle::close);
+        let outcome = outcome.and_then(|progress| run(&entries).map(|()| progress));
+        closed.into_iter().for_each(Handle::close);
         outcome
     })
 }

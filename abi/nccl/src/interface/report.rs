@@ -65,14 +65,16 @@ pub(crate) fn record(name: &str, cause: &Error) -> c_int {
 fn last_error() -> *const c_char {
     thread_local!(static COPY: RefCell<CString> = RefCell::default());
     let text = CString::new(LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner).replace('\0', " "));
+    let text = text.unwrap_or_default();
     let keep = |copy: &RefCell<CString>| {
         // An unchanged text keeps its address, which the caller may still hold.
-        if let Some(text) = text.ok().filter(|text| *text != *copy.borrow()) {
-            copy.replace(text);
+        if text != *copy.borrow() {
+            copy.replace(text.clone());
         }
         copy.borrow().as_ptr()
     };
-    COPY.try_with(keep).unwrap_or(c"".as_ptr())
+    // In an exit handler the thread's copy is gone.
+    COPY.try_with(keep).unwrap_or_else(|_| text.into_raw())
 }
 
 const MEANINGS: [&CStr; 9] = [

@@ -181,7 +181,7 @@ exports! {
         if flags == 1 {
             handle.fail();
         }
-        derive(handle, out, config, move |parent| parent.shrink(&excluded).map(Some))
+        derive(handle, out, config, move |parent| raw::shrink_cancellable(parent, &excluded, &handle.closing).map(Some))
     }
 
     fn ncclCommFinalize(comm: Comm) {
