@@ -116,11 +116,11 @@ fn initialise(call: Name) {
     runtime.space.barrier(call).or_end(call);
 }
 
-/// Undoes one initialisation, or with `all` every one.
-pub(crate) fn finalise(call: Name, all: bool) {
+/// Undoes one initialisation, or at exit every one.
+pub(crate) fn finalise(call: Name, at_exit: bool) {
     let Some(runtime) = live().filter(|_| !ending::has_begun()) else { return };
     let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
-    *depth = if all { 0 } else { depth.saturating_sub(1) };
+    *depth = if at_exit { 0 } else { depth.saturating_sub(1) };
     let is_last = *depth == 0;
     if is_last {
         // From here on, a PE that has passed the barrier may end as it likes.
@@ -130,6 +130,9 @@ pub(crate) fn finalise(call: Name, all: bool) {
     runtime.space.barrier(call).or_end(call);
     if is_last {
         runtime.teams.destroy_all();
+    }
+    // Exit handlers that are yet to run may read the heap.
+    if is_last && !at_exit {
         // SAFETY: all PEs have completed their accesses, and finalising frees the heap.
         unsafe { runtime.space.free_all() };
     }

@@ -270,7 +270,9 @@ static void go_wrong(const char *how) {
     static long word;
     long own;
     if (!strcmp(how, "sizes")) shmem_malloc(me == 1 ? 200 : 100);
+    if (!strcmp(how, "collect")) shmem_long_collect(SHMEM_TEAM_WORLD, &word, &word, me == 1 ? -1 : 0);
     if (me == 1) {
+        if (!strcmp(how, "alltoalls")) shmem_long_alltoalls(SHMEM_TEAM_WORLD, &word, &word, 2, 2, -1);
         if (!strcmp(how, "address")) shmem_long_p(&own, 1, 0);
         if (!strcmp(how, "pe")) shmem_long_atomic_inc(&word, pes);
         if (!strcmp(how, "free")) shmem_free(&word);
@@ -282,8 +284,13 @@ static void go_wrong(const char *how) {
     while (!*(volatile long *)&word) continue;
 }
 
+static long *last_words;
+
+static void read_last_words(void) { CHECK(!last_words || *last_words == 8); }
+
 int main(int argc, char **argv) {
     int level, initialised;
+    atexit(read_last_words);
     shmem_init_thread(SHMEM_THREAD_MULTIPLE, &level);
     me = shmem_my_pe(), pes = shmem_n_pes(), next = (me + 1) % pes, previous = (me + pes - 1) % pes;
     CHECK(level == SHMEM_THREAD_MULTIPLE && pes <= MOST && !shmem_pe_accessible(pes));
@@ -298,6 +305,7 @@ int main(int argc, char **argv) {
     CHECK(initialised && quiets == 1);
     shmem_finalize(), shmem_query_initialized(&initialised);
     start_pes(0);
-    CHECK(!initialised && shmem_malloc(8) && _num_pes() == pes);
+    CHECK(!initialised && (last_words = shmem_malloc(8)) && _num_pes() == pes);
+    *last_words = 8;
     puts("passed");
 }

@@ -102,6 +102,8 @@ fn a_job_that_goes_wrong_ends_on_every_pe_and_says_why() {
         ("pe", 1, "shmem_long_atomic_inc on PE 1: there is no PE 3 among 3"),
         ("free", 1, "is not a block of the symmetric heap"),
         ("sizes", 1, ": PEs disagree on the size: PE 0 has 100, PE 1 has 200"),
+        ("collect", 1, ": no address space holds the "),
+        ("alltoalls", 1, "shmem_long_alltoalls on PE 1: no address space holds the "),
         ("exit", 5, ""),
         ("global_exit", 7, ""),
         ("killed", 137, "PE 0: rank 1 on "),

@@ -78,6 +78,7 @@ impl<'c> Heap<'c> {
 
     /// Waits until this rank's puts and atomics have reached their targets.
     pub fn quiet(&self) -> Result<()> {
+        self.space.engine.health().check()?;
         self.space.quiet("quiet")
     }
 
@@ -104,8 +105,11 @@ impl<T: Element> Symmetric<'_, T> {
         self.heap.space.heap().own().wrapping_add(self.offset).cast()
     }
 
+    /// Where an access begins.
     #[inline]
     fn at(&self, start: usize, count: usize) -> Result<*mut u8> {
+        // A dead rank's memory can still be read on its node, and a caller may be polling it.
+        self.heap.space.engine.health().check()?;
         let len = self.len;
         ensure!(
             start <= len && count <= len - start,

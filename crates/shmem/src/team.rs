@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use allfold_base::{DataType, Result};
+use allfold_base::{DataType, Result, ensure};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call};
 
@@ -157,7 +157,7 @@ impl<'c> Team<'c> {
         let (ranks, mut lengths) = (self.communicator()?, vec![0u64; self.members.size]);
         ranks.all_gather(&[len as u64], &mut lengths)?;
         let lengths: Vec<usize> = lengths.into_iter().map(|length| length as usize).collect();
-        let total = lengths.iter().sum();
+        let total = check_total(lengths.iter().copied().fold(0, usize::saturating_add))?;
         if total == 0 {
             return Ok(());
         }
@@ -183,7 +183,8 @@ impl<'c> Team<'c> {
                     Call::all_to_all(from, to, len.saturating_mul(strides.blocks), DataType::U8),
                 );
             }
-            let mut packed = vec![0u8; len * strides.blocks * ranks.size()];
+            let total = check_total(len.saturating_mul(strides.blocks).saturating_mul(ranks.size()))?;
+            let mut packed = vec![0u8; total];
             for (index, element) in packed.chunks_exact_mut(len).enumerate() {
                 from.offset(index as isize * strides.from).copy_to(element.as_mut_ptr(), len);
             }
@@ -228,6 +229,16 @@ impl<'c> Team<'c> {
         data.truncate(len);
         Ok(())
     }
+}
+
+/// Refuses a number of bytes that can only have come from a wrong count, such as a negative one.
+fn check_total(bytes: usize) -> Result<usize> {
+    ensure!(
+        bytes < 1 << 47,
+        InvalidArgument,
+        "no address space holds the {bytes} bytes that the counts add up to"
+    );
+    Ok(bytes)
 }
 
 #[cfg(test)]

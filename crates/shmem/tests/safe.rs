@@ -58,3 +58,18 @@ fn bad_arguments_are_named_and_leave_the_heap_usable() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_rank_that_polls_a_word_learns_of_a_failure() {
+    let allocated = std::sync::Barrier::new(2);
+    with_threads(2, |world| {
+        let heap = Heap::new(&world).unwrap();
+        let lock = heap.allocate::<u32>(1).unwrap();
+        allocated.wait();
+        (world.rank() == 1).then(|| world.abort());
+        allocated.wait();
+        let errors = [lock.compare_swap(1, 0, 1, 2).map(drop), lock.get(1, 0, &mut [0]), heap.quiet()];
+        assert_eq!(errors.map(|outcome| outcome.unwrap_err().kind()), [ErrorKind::Aborted; 3]);
+    })
+    .unwrap();
+}
