@@ -52,9 +52,10 @@ pub(crate) struct Described {
 }
 
 impl Described {
-    /// `p?gemr2d` has never looked at the type.
-    pub(crate) fn of_any_type(mut self) -> Self {
+    /// `p?gemr2d` has never looked at the type, and takes a stride of 0 from a process that has no rows.
+    pub(crate) fn for_gemr2d(mut self) -> Self {
         self.entries[TYPE] = 2;
+        self.entries[STRIDE] += i64::from(self.entries[STRIDE] == 0);
         self
     }
 

@@ -37,7 +37,7 @@ impl Call<'_> {
         self.run(&all, |Team { session, cpu }| {
             let (comm, mut verdict) = (session.comm(), Verdict::default());
             let mine = [0, 1].map(|end| {
-                let described = matrices[end].described.of_any_type();
+                let described = matrices[end].described.for_gemr2d();
                 let Some(grid) = self.blacs.grid(described.context()) else { return [0; RECORD] };
                 described.check(&mut verdict, &grid, ['A', 'B'][end], [(m, 1), (n, 2)], [6, 10][end]);
                 let place = [grid.shape, grid.here].map(|pair| pair.map(|number| number as i64));

@@ -219,6 +219,9 @@ static void redistributions(void) {
         const Int m = draw(60), n = draw(60);
         type = round % 5;
         Matrix a = matrix(ends[0], m, n, 1, 0), b = matrix(ends[1], m, n, UNSET, 0);
+        // LLD = NUMROC(...), which p?gemr2d accepts even where it is 0.
+        if (!a.count[0]) a.descriptor[8] = 0;
+        if (!b.count[0]) b.descriptor[8] = 0;
         if (round % 10 == D)
             Cpdgemr2d(m, n, a.data, a.start[0], a.start[1], a.descriptor, b.data, b.start[0], b.start[1], b.descriptor, all.context);
         else routines[type](&m, &n, ARGUMENTS(a), ARGUMENTS(b), &all.context);

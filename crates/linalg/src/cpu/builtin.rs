@@ -8,7 +8,7 @@
 use std::arch::aarch64::{float32x4_t, float64x2_t};
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
-use std::cell::RefCell;
+use std::cell::Cell;
 
 use allfold_base::{Complex, DataType};
 
@@ -30,7 +30,8 @@ pub(super) const BLOCK_B: usize = 4 << 20;
 const NARROW: usize = 32;
 
 thread_local! {
-    static PACKED: RefCell<Option<Pages>> = const { RefCell::new(None) };
+    /// Gone by the time that exit handlers run.
+    static PACKED: Cell<Option<Pages>> = const { Cell::new(None) };
 }
 
 /// A bound on the bytes that one thread packs for a product of elements of `size` bytes.
@@ -109,7 +110,7 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
     let mut pending = true;
 
     let a_bytes = (mc * T::PARTS * deepest * real).next_multiple_of(64);
-    let scratch = Pages::at_least(PACKED.take(), a_bytes + nc * deepest * real);
+    let scratch = Pages::at_least(PACKED.try_with(Cell::take).unwrap_or(None), a_bytes + nc * deepest * real);
     let packed_a = scratch.start().cast::<T::Real>();
     let packed_b = scratch.start().wrapping_add(a_bytes).cast::<T::Real>();
     for cols in pieces(0..n, nc, NR) {
@@ -167,7 +168,7 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
             }
         }
     }
-    PACKED.set(Some(scratch));
+    let _ = PACKED.try_with(|packed| packed.set(Some(scratch)));
 }
 
 /// The part of C that one kernel updates, in real numbers.
