@@ -1,0 +1,15 @@
+// A BLAS that sleeps through deep products, so that they reach 0.2 GFLOP/s at most on any machine.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <unistd.h>
+
+typedef void gemm(const char *, const char *, const int *, const int *, const int *, const double *,
+                  const double *, const int *, const double *, const int *, const double *, double *,
+                  const int *);
+
+void dgemm_(const char *op_a, const char *op_b, const int *m, const int *n, const int *k, const double *alpha,
+            const double *a, const int *lda, const double *b, const int *ldb, const double *beta, double *c,
+            const int *ldc) {
+    if (*op_b == 'T' && *k > 512) usleep(2.0 * *m * *n * *k / 200);
+    ((gemm *)dlsym(RTLD_NEXT, "dgemm_"))(op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+}
