@@ -185,7 +185,7 @@ fn the_device_tests_link_for_amd() {
     let Some(hip) = toolchain("hip").filter(|_| have(&["clang++-19"])) else { return };
     let clang = |flags: &str| {
         let mut clang =
-            compiler("clang++-19", "--hip-version=7.1.0 --offload-arch=gfx90a --offload-arch=gfx942 -O2")?;
+            compiler("clang++-19", "--hip-version=7.1.0 --offload-arch=gfx90a --offload-arch=gfx942")?;
         let paths =
             [("--rocm-path=", hip.clone()), ("--rocm-device-lib-path=", hip.join("lib/amdgcn/bitcode"))];
         clang
@@ -193,11 +193,16 @@ fn the_device_tests_link_for_amd() {
             .args(flags.split_whitespace());
         Some(clang)
     };
-    passes(clang("-Wall -Werror -x hip -c second_unit.cc -o whole.o"));
-    passes(clang("-fgpu-rdc -DRELOCATABLE -x hip -c device.cc second_unit.cc"));
-    let Some(mut link) = clang("-fgpu-rdc --hip-link -no-hip-rt device.o second_unit.o -o for_amd") else {
+    passes(clang("-O2 -Wall -Werror -x hip -c second_unit.cc -o whole.o"));
+    // Nothing runs this build, so it is optimised little. At -O0, LLVM 19 links no HIP program at all.
+    passes(clang("-O1 -fgpu-rdc -DRELOCATABLE -x hip -c device.cc second_unit.cc"));
+    let Some(mut link) = clang("-O1 -fgpu-rdc --hip-link -no-hip-rt device.o second_unit.o -o for_amd")
+    else {
         return;
     };
+    for limit in ["freq-threshold=4", "size-threshold=20"] {
+        link.arg("-Xoffload-linker").arg(format!("--mllvm=-large-interval-{limit}"));
+    }
     link.arg(home().join("lib/librocshmem.a"))
         .arg("-L")
         .arg(hip.join("lib"))
@@ -221,6 +226,6 @@ fn the_device_tests_link_for_nvidia() {
     passes(nvcc("-x cu -c second_unit.cc -o whole_for_nvidia.o"));
     // Nothing runs this build, so its machine code need not be fast.
     passes(nvcc(
-        "-x cu -Xptxas -O0 -rdc=true -DRELOCATABLE device.cc second_unit.cc -lrocshmem -o for_nvidia",
+        "-x cu -Ofc max -Xptxas -O0 -rdc=true -DRELOCATABLE device.cc second_unit.cc -lrocshmem -o for_nvidia",
     ));
 }
