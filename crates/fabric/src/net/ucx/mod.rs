@@ -5,6 +5,8 @@ mod context;
 mod device;
 mod report;
 mod route;
+#[cfg(test)]
+mod tests;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -226,6 +228,23 @@ impl Ucx {
         }
     }
 
+    /// Reports the requests that are over, and says whether there were any.
+    #[inline]
+    fn reap(&mut self, sink: Sink<'_>) -> bool {
+        let before = self.under_way;
+        for (request, status) in self.shared.finished.borrow_mut().drain(..) {
+            let deferred = self.deferred.remove(&request.addr());
+            sink(Event::Over {
+                transfer: deferred.as_deref().map_or(Transfer(request.addr()), name_of),
+                succeeded: status == UCS_OK,
+            });
+            // SAFETY: it is over. Until now its address could not become another transfer's.
+            unsafe { (self.api.ucp_request_free)(request) };
+            self.under_way -= 1;
+        }
+        self.under_way < before
+    }
+
     fn decline_offers(&self) {
         for offer in self.shared.offers.take() {
             // SAFETY: it has been neither fetched nor released.
@@ -303,16 +322,7 @@ impl Network for Ucx {
         // SAFETY: the worker is ours, and the sink is withdrawn before it goes out of scope.
         let mut moved = unsafe { (self.api.ucp_worker_progress)(self.worker) } > 0;
         self.shared.sink.set(null_mut());
-        for (request, status) in self.shared.finished.borrow_mut().drain(..) {
-            let deferred = self.deferred.remove(&request.addr());
-            sink(Event::Over {
-                transfer: deferred.as_deref().map_or(Transfer(request.addr()), name_of),
-                succeeded: status == UCS_OK,
-            });
-            // SAFETY: it is over. Until now its address could not become another transfer's.
-            unsafe { (self.api.ucp_request_free)(request) };
-            (self.under_way, moved) = (self.under_way - 1, true);
-        }
+        moved |= self.reap(sink);
         for broken in self.shared.broken.borrow_mut().drain(..) {
             for (&rank, route) in self.routes.iter_mut().filter(|(_, route)| route.endpoint == broken) {
                 self.opening.retain(|&other| other != rank);
@@ -360,11 +370,15 @@ impl Drop for Ucx {
             for Route { endpoint, .. } in std::mem::take(&mut self.routes).into_values() {
                 let _ = self.started((self.api.ucp_ep_close_nbx)(endpoint, &params), "close");
             }
-            // Closing cancels the requests in a few turns. Any that are left go with the worker.
+            // Closing cancels requests at once over TCP, and elsewhere in a few turns. Any that are left go
+            // with the worker. A needless turn may read a peer's handshake, whose reply UCX 1.13 would
+            // queue on a new connection, and then abort over.
+            self.reap(&mut |_| {});
             for _ in 0..1000 {
-                if !self.progress(&mut |_| {}) && self.under_way == 0 {
+                if self.under_way == 0 {
                     break;
                 }
+                self.progress(&mut |_| {});
             }
             self.decline_offers();
             (self.api.ucp_worker_destroy)(self.worker);
