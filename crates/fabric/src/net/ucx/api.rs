@@ -49,6 +49,7 @@ constants! {
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
     UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
+    UCP_OP_ATTR_FLAG_NO_IMM_CMPL: u32 = 1 << 16;
     UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL: u32 = 1 << 18;
     UCS_MEMORY_TYPE_HOST: c_int = 0;
     UCS_MEMORY_TYPE_CUDA: c_int = 1;

@@ -166,14 +166,11 @@ impl Ucx {
         self.started(request, "send")
     }
 
-    /// Says whether the greeting has gone.
-    fn greet(&mut self, endpoint: Handle) -> Result<bool> {
+    /// Says whether UCX has taken the greeting. `manner` has a request's flags.
+    fn greet(&mut self, endpoint: Handle, manner: u32) -> Result<bool> {
         let own = self.greeting.as_ptr();
         let mut params = self.params(UCP_AM_SEND_FLAG_EAGER, on_sent as Handle, own);
-        // Earlier releases send nothing at once if it might be in a GPU's memory, whatever they are told.
-        if self.api.version() >= [1, 15, 0] || self.memory_types() == 1 << UCS_MEMORY_TYPE_HOST {
-            params.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-        }
+        params.op_attr_mask |= manner;
         // SAFETY: the greeting outlives the worker.
         let request =
             unsafe { (self.api.ucp_am_send_nbx)(endpoint, 0, own, self.greeting.len(), own, 0, &params) };
@@ -183,27 +180,30 @@ impl Ucx {
         self.started(request, "send").map(|_| true)
     }
 
-    /// Greets `rank` if that can be done at once, and starts its backlog if the route is then open.
-    /// Says whether the route needs another turn.
-    fn open_route(&mut self, rank: usize, sink: Sink<'_>) -> bool {
-        let Some(&Route { endpoint, greeted, .. }) = self.routes.get(&rank) else { return false };
-        let Ok(greeted) = (if greeted { Ok(true) } else { self.greet(endpoint) }) else {
-            sink(Event::Lost(rank));
-            return false;
-        };
+    /// Greets `rank` if that can be done at once. If the route is then open, starts the handshake and the
+    /// backlog. Says whether the route needs another turn.
+    fn open_route(&mut self, rank: usize, sink: Sink<'_>) -> Result<bool> {
+        let Some(&Route { endpoint, mut greeted, .. }) = self.routes.get(&rank) else { return Ok(false) };
+        if !greeted {
+            // Earlier releases send nothing at once if it might be in a GPU's memory, whatever they are told.
+            let able = self.api.version() >= [1, 15, 0] || self.memory_types() == 1 << UCS_MEMORY_TYPE_HOST;
+            greeted = self.greet(endpoint, if able { UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL } else { 0 })?;
+        }
         let route = self.routes.get_mut(&rank).expect("it has just been found");
         route.greeted = greeted;
         if !route.is_open() {
-            return true;
+            return Ok(true);
         }
-        for sending in std::mem::take(&mut route.backlog) {
+        let backlog = std::mem::take(&mut route.backlog);
+        let shaken = self.greet(endpoint, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        for sending in backlog {
             // SAFETY: whoever sent it has vouched for its memory.
             match unsafe { self.start(endpoint, &sending) } {
                 Ok(Some(Transfer(request))) => _ = self.deferred.insert(request, sending),
                 over => sink(Event::Over { transfer: name_of(&sending), succeeded: over.is_ok() }),
             }
         }
-        false
+        shaken.map(|_| false)
     }
 
     /// For a request on the memory at `data` whose end `callback` reports.
@@ -342,7 +342,9 @@ impl Network for Ucx {
         }
         if !self.opening.is_empty() {
             let mut opening = std::mem::take(&mut self.opening);
-            opening.retain(|&rank| self.open_route(rank, sink));
+            opening.retain(|&rank| {
+                self.open_route(rank, sink).inspect_err(|_| sink(Event::Lost(rank))).unwrap_or(false)
+            });
             self.opening = opening;
         }
         moved

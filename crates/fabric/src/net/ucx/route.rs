@@ -1,9 +1,9 @@
 //! The way to one peer, and the greeting that opens it.
 //!
-//! The first message that is not short makes UCX exchange messages of its own with the peer. If one
-//! of those is still queued when the peer dies, UCX 1.13 aborts the process. So over TCP the two
-//! ranks first each send a greeting that is never queued. UCX's messages then find both ends
-//! connected and idle, and go at once.
+//! The first message that is long, or that finds the socket full, makes UCX shake hands with the peer.
+//! If a part of that handshake is still queued when the peer dies, UCX 1.13 aborts the process. So over
+//! TCP the two ranks first each send a greeting that is never queued, and then another that starts the
+//! handshake. That finds both ends connected and idle, and goes at once.
 
 use std::collections::VecDeque;
 
