@@ -4,7 +4,7 @@
 //! done while the answer is on its way, and whatever is unusual is left to the general task.
 
 use allfold_base::reduce::{Operand, Reducer};
-use allfold_fabric::{Channels, Label, Note};
+use allfold_fabric::{Channels, Label, Note, copy_whole};
 
 use crate::task::{Bases, Spot};
 
@@ -76,7 +76,7 @@ impl Shortcut {
         };
         // SAFETY: the caller's contract, and each message has the length of its note.
         unsafe {
-            self.copies.iter().for_each(|(from, to, len)| bases.at(to, 0).copy_from(locate(from), *len));
+            self.copies.iter().for_each(|(from, to, len)| copy_whole(locate(from), bases.at(to, 0), *len));
             if let Some((origins, to, count, reducer)) = &self.reduction {
                 let operand = |origin| Operand { data: locate(origin), partial: false };
                 match &origins[..] {

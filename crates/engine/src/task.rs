@@ -2,7 +2,7 @@
 
 use allfold_base::reduce::{self, Reducer};
 use allfold_base::{Error, Result, error};
-use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target, past_cache};
+use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target, copy_whole, past_cache};
 
 use crate::shortcut::{MOST_AWAITED, Origin, Shortcut};
 use crate::{Action, Buffer, Lane, Operand, Place, Schedule, Signature, Step};
@@ -337,7 +337,7 @@ impl Cursor {
         let handled = unsafe {
             let streams = self.streams;
             let copy = |from, to: *mut u8, len| {
-                if streams { past_cache(from, to, len) } else { to.copy_from(from, len) }
+                if streams { past_cache(from, to, len) } else { copy_whole(from, to, len) }
             };
             match &mut self.work {
                 Work::Send { from, audience, may_lend, sent, .. } => {

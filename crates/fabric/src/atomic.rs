@@ -1,8 +1,7 @@
 //! Indivisible operations on a word of a window.
 
-use std::ffi::c_void;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Pod;
 
@@ -85,43 +84,5 @@ impl Atomic {
         use Update::{Add, And, CompareSwap, Load, Or, Swap, Xor};
         let update = *[Load, Swap, CompareSwap, Add, And, Or, Xor].get(usize::from(code >> 1))?;
         Some(Self { update, wide: code & 1 == 1, operand, expected })
-    }
-}
-
-/// Copies `len` bytes of memory that other ranks may be using.
-///
-/// One aligned word is not torn on either side, so a rank may wait on it. A longer copy is hidden
-/// from the compiler, which so assumes nothing about it: a race gives some mix of old and new bytes.
-///
-/// # Safety
-/// `from` is readable and `to` writable for `len` bytes.
-#[inline(always)]
-pub unsafe fn copy_whole(from: *const u8, to: *mut u8, len: usize) {
-    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
-    macro_rules! as_word {
-        ($atomic:ty, $word:ty) => {{
-            let (from, to) = (from.cast::<$word>().cast_mut(), to.cast::<$word>());
-            let word = if from.is_aligned() {
-                <$atomic>::from_ptr(from).load(Relaxed)
-            } else {
-                from.read_unaligned()
-            };
-            if to.is_aligned() {
-                <$atomic>::from_ptr(to).store(word, Relaxed)
-            } else {
-                to.write_unaligned(word)
-            }
-        }};
-    }
-    // SAFETY: the caller's contract. A relaxed load of a word works on read-only memory too.
-    unsafe {
-        match len {
-            0 => {}
-            1 => as_word!(AtomicU8, u8),
-            2 => as_word!(AtomicU16, u16),
-            4 => as_word!(AtomicU32, u32),
-            8 => as_word!(AtomicU64, u64),
-            _ => _ = (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len),
-        }
     }
 }

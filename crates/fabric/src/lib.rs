@@ -8,14 +8,16 @@
 
 mod atomic;
 mod channels;
+mod copy;
 mod mapping;
 mod message;
 mod net;
 mod shm;
 mod window;
 
-pub use atomic::{Atomic, Update, copy_whole};
+pub use atomic::{Atomic, Update};
 pub use channels::{Audience, Channels, Note, Port};
+pub use copy::copy_whole;
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{Arrival, Label, Lane, Lending, Target};
 pub use net::{Net, check_descriptors, rdma_ports, ucx_offers};

@@ -230,7 +230,7 @@ impl Rings {
             unsafe {
                 let start = self.chunks.add(self.geometry.chunk_offset(chunk.number as usize));
                 match chunk.is_warm {
-                    true => start.copy_from_nonoverlapping(data, len),
+                    true => copy_whole(data, start, len),
                     false => self.outboxes[ports[0] as usize].pen.write(data, start, len),
                 }
             }

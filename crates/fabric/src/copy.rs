@@ -1,0 +1,99 @@
+//! Copying bytes into and out of memory that ranks share.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+/// Up to this length glibc copies with vectors, and beyond it with a string move.
+const PIECE: usize = 2 << 10;
+
+/// Copies `len` bytes of memory that other ranks may be using.
+///
+/// One aligned word is not torn on either side, so a rank may wait on it. A longer copy is hidden
+/// from the compiler, which so assumes nothing about it: a race gives some mix of old and new bytes.
+///
+/// # Safety
+/// `from` is readable and `to` writable for `len` bytes. They may overlap.
+#[inline(always)]
+pub unsafe fn copy_whole(from: *const u8, to: *mut u8, len: usize) {
+    macro_rules! as_word {
+        ($atomic:ty, $word:ty) => {{
+            let (from, to) = (from.cast::<$word>().cast_mut(), to.cast::<$word>());
+            let word = if from.is_aligned() {
+                <$atomic>::from_ptr(from).load(Relaxed)
+            } else {
+                from.read_unaligned()
+            };
+            if to.is_aligned() {
+                <$atomic>::from_ptr(to).store(word, Relaxed)
+            } else {
+                to.write_unaligned(word)
+            }
+        }};
+    }
+    // SAFETY: the caller's contract. A relaxed load of a word works on read-only memory too.
+    unsafe {
+        match len {
+            0 => {}
+            1 => as_word!(AtomicU8, u8),
+            2 => as_word!(AtomicU16, u16),
+            4 => as_word!(AtomicU32, u32),
+            8 => as_word!(AtomicU64, u64),
+            _ if len > PIECE && stalls_string_move(from, to, len) => in_pieces(from, to, len),
+            _ => hidden_move(from, to, len),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`copy_whole`].
+#[inline(always)]
+unsafe fn hidden_move(from: *const u8, to: *mut u8, len: usize) {
+    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+    // SAFETY: the caller's contract.
+    unsafe { (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+/// Whether the two are apart, but would look to a string move as if they overlapped.
+///
+/// Zen 3 compares only the offsets within a page, and falls from 40 GB/s to 2 where the target's is up
+/// to 31 bytes ahead. That is the usual case, since `malloc` puts a header of 16 bytes before a buffer.
+#[inline(always)]
+fn stalls_string_move(from: *const u8, to: *mut u8, len: usize) -> bool {
+    let (from, to) = (from.addr(), to.addr());
+    (1..32).contains(&(to.wrapping_sub(from) % 4096)) && to.abs_diff(from) >= len && is_amd()
+}
+
+fn is_amd() -> bool {
+    // No other maker has this extension.
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(never)]
+unsafe fn in_pieces(from: *const u8, to: *mut u8, len: usize) {
+    for at in (0..len).step_by(PIECE) {
+        // SAFETY: the caller's contract.
+        unsafe { hidden_move(from.add(at), to.add(at), PIECE.min(len - at)) };
+    }
+}
+
+#[test]
+fn a_copy_is_right_at_any_distance_with_or_without_overlap() {
+    let before: Vec<u8> = (0..32 << 10).map(|at| (at % 251) as u8).collect();
+    let distances = [0, 4096, 3 * 4096].into_iter().flat_map(|pages| (0..40).map(move |bytes| pages + bytes));
+    for (from, to) in distances.flat_map(|distance| [(40, 40 + distance), (40 + distance, 72)]) {
+        for len in [0, 1, 2, 3, 4, 8, PIECE, PIECE + 1, 2 * PIECE, 5 * PIECE + 7] {
+            let (mut expected, mut got) = (before.clone(), before.clone());
+            expected.copy_within(from..from + len, to);
+            let start = got.as_mut_ptr();
+            // SAFETY: both ranges lie in `got`.
+            unsafe { copy_whole(start.add(from), start.add(to), len) };
+            assert!(got == expected, "{len} bytes from {from} to {to}");
+        }
+    }
+}
