@@ -81,6 +81,23 @@ fn run_forwards_signals_and_its_ranks_do_not_outlive_it() {
     }
 }
 
+/// As under a profiler or compute-sanitizer. Such a thread blocks no signal.
+#[test]
+fn run_ends_when_a_tool_has_put_a_thread_into_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, tool) = (folder.path().join("tool.c"), folder.path().join("tool.so"));
+    let text = "#include <pthread.h>\n#include <unistd.h>\nstatic void* idle(void* none) { for (;;) pause(); }\n\
+        __attribute__((constructor)) static void start(void) { pthread_t t; pthread_create(&t, 0, idle, 0); }";
+    std::fs::write(&source, text).unwrap();
+    stdout_of(Command::new("cc").args(["-shared", "-fPIC", "-pthread", "-o"]).args([&tool, &source]));
+    for _ in 0..10 {
+        let script = "trap 'exit 7' USR1; kill -USR1 $PPID; for i in $(seq 6000); do sleep 0.01; done";
+        let mut command = allfold("run -n 1 env -u LD_PRELOAD sh -c");
+        let mut launcher = Running(command.arg(script).env("LD_PRELOAD", &tool).spawn().unwrap());
+        assert_eq!(eventually(|| launcher.0.try_wait().unwrap()).code(), Some(7));
+    }
+}
+
 #[test]
 fn bad_usage_is_named_with_status_2() {
     for (line, variable, words) in [

@@ -112,7 +112,7 @@ impl Drop for Running {
 }
 
 impl Launch {
-    /// Runs the job. Call it from a program's only thread: it takes over that thread's signals.
+    /// Runs the job. It takes over the process's signals meanwhile, so run one job at a time.
     pub fn run(&self) -> Result<Outcome> {
         ensure!(!self.command.is_empty(), InvalidArgument, "no program was given");
         let ranks = self.ranks;
