@@ -75,6 +75,7 @@ pub struct Topology {
     /// By local rank.
     processes: Vec<u32>,
     crowded: bool,
+    shares_machine: bool,
     interface: Option<String>,
     aliases: Aliases,
 }
@@ -114,6 +115,7 @@ impl Topology {
                 used.into_iter().flatten().find_map(reaching).map(|interface| interface.name.clone())
             }
         };
+        let shares_machine = rivals().count() > local_ranks.len();
         let processes = local_ranks.iter().map(|&other| members[other].process).collect();
         Ok(Self {
             rank,
@@ -122,6 +124,7 @@ impl Topology {
             local_ranks,
             processes,
             crowded: rivals().count() > cpus.len(),
+            shares_machine,
             interface,
             aliases,
         })
@@ -191,6 +194,11 @@ impl Topology {
     /// Says that `cause` arose on this rank, if it is a lack of something and names no other.
     pub fn own_up_to(&self, cause: Error) -> Error {
         blame_lack(cause, self.alias(self.rank), self.host_of(self.rank))
+    }
+
+    /// Whether another node is on this machine, as containers and `ALLFOLD_TRANSPORT` can make it.
+    pub fn shares_machine(&self) -> bool {
+        self.shares_machine
     }
 
     /// The ranks of this node, in order.

@@ -210,7 +210,7 @@ int cuIpcOpenMemHandle_v2(char** at, IpcHandle handle, unsigned) {
     const std::string path = "/proc/" + std::to_string(memory.process) + "/fd/" + std::to_string(memory.descriptor);
     return map(at, {0, 0, -1, memory.bytes}, open(path.c_str(), O_RDWR | O_CLOEXEC));
 }
-int cuIpcCloseMemHandle(char* at) { return unmap(at); }
+int cuIpcCloseMemHandle(char* at) { return synchronize_context(), unmap(at); }
 
 int cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
     return stream_of(stream).run([=] { memmove(to, from, bytes); });

@@ -65,6 +65,17 @@ pub fn with_ucx_for_cuda(
     Some(variables)
 }
 
+/// Builds in `folder` a library to preload, with which UCX never unmaps a peer's device memory. That
+/// would wait for running kernels, as no network adapter does. Our own calls go straight to the driver.
+pub fn lasting_mappings(folder: &Path) -> Option<PathBuf> {
+    let (source, library) = (folder.join("lasting.cc"), folder.join("lasting.so"));
+    fs::write(&source, "extern \"C\" int cuIpcCloseMemHandle(void*) { return 0; }").expect("there is room");
+    crate::have(&["c++"]).then(|| {
+        stdout_of(Command::new("c++").args(["-shared", "-fPIC", "-o"]).args([&library, &source]));
+        library
+    })
+}
+
 /// Builds the simulator once, and returns the folder in which it poses as NVIDIA's libraries.
 fn simulator() -> Option<PathBuf> {
     const SOURCES: [(&str, &str); 6] = [

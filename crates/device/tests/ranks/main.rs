@@ -6,7 +6,7 @@ mod messages;
 mod rank;
 
 use allfold_testkit::gpu::Hardware;
-use rank::{Rank, in_processes, in_threads};
+use rank::{AS_ADAPTER, Rank, in_processes, in_threads};
 
 fn everything(rank: &Rank<'_>) {
     collectives::every_kind_and_size(rank);
@@ -27,12 +27,12 @@ fn on_route(route: &'static str) -> impl Fn(&Rank<'_>) {
 
 const STAGED: (&str, &str) = ("NCCL_P2P_DISABLE", "1");
 const UCX: (&str, &str) = ("ALLFOLD_TRANSPORT", "ucx");
-/// CUDA's copy between processes stands in for a network adapter. It must not queue behind our kernels.
-const DIRECT: [(&str, &str); 3] =
-    [UCX, ("UCX_TLS", "tcp,cuda_copy,cuda_ipc"), ("CUDA_DEVICE_MAX_CONNECTIONS", "32")];
-const DIRECT_IN_TURNS: [(&str, &str); 4] = [DIRECT[0], DIRECT[1], DIRECT[2], ("SIMULATED_MPS", "0")];
+const IPC: (&str, &str) = ("UCX_TLS", "tcp,cuda_copy,cuda_ipc");
+/// The stand-in's copies must not queue behind our kernels.
+const DIRECT: [(&str, &str); 4] = [UCX, IPC, AS_ADAPTER, ("CUDA_DEVICE_MAX_CONNECTIONS", "32")];
+const DIRECT_IN_TURNS: [(&str, &str); 5] = [UCX, IPC, AS_ADAPTER, DIRECT[3], ("SIMULATED_MPS", "0")];
 /// UCX would take device memory, but only to copy it through the host.
-const INDIRECT: [(&str, &str); 3] = [UCX, DIRECT[1], ("UCX_CUDA_IPC_LAT", "1s")];
+const INDIRECT: [(&str, &str); 4] = [UCX, IPC, AS_ADAPTER, ("UCX_CUDA_IPC_LAT", "1s")];
 
 macro_rules! on_each_hardware {
     ($($name:ident: $launch:ident($ranks:expr, $variables:expr, $body:expr);)*) => {
@@ -61,6 +61,8 @@ on_each_hardware! {
     three_over_ucx: in_processes(3, [UCX], on_route("host memory"));
     three_hand_ucx_device_memory: in_processes(3, DIRECT, messages::from_device_memory);
     two_taking_turns_hand_ucx_device_memory: in_processes(2, DIRECT_IN_TURNS, messages::from_device_memory);
+    messages_in_device_memory_outlast_a_third_rank: in_processes(3, DIRECT, messages::past_a_departure);
+    a_ucx_that_would_map_peers_outlasts_a_third_rank: in_processes(3, [UCX, IPC], messages::past_a_departure);
     a_ucx_that_would_copy_gets_host_memory: in_processes(2, INDIRECT, messages::from_host_memory);
     a_ucx_for_cuda_works_over_tcp: in_processes(2, [UCX, ("UCX_TLS", "tcp,cuda_copy")], messages::from_host_memory);
     a_disagreement_is_named: in_processes(3, [], failures::disagreement);

@@ -1,6 +1,7 @@
 //! Sends and receives, and the safe interface.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use allfold_base::reduce::plain;
 use allfold_base::{DataType, ReduceOp};
@@ -86,6 +87,25 @@ pub(crate) fn from_device_memory(on: &Rank<'_>) {
     (0..2).for_each(|_| unsafe { graph.launch(stream) }.unwrap());
     assert!(on.read(first, count) == message((rank + 4 * (size - 1)) % size), "rank {rank}");
     assert_eq!(settled(), before.map(|before| before + 4 * 5 * CHUNK));
+}
+
+/// Rank 1 trades long messages with rank 0 and leaves, while a kernel of rank 0 waits for rank 2.
+pub(crate) fn past_a_departure(on: &Rank<'_>) {
+    let (rank, gpu, stream) = (on.comm.rank(), &on.on_gpu, &on.streams[0]);
+    let mut buffer = DeviceBuffer::from_slice(&vec![rank as u8; 4 * CHUNK], stream).unwrap();
+    on.comm.barrier().unwrap();
+    if rank == 0 {
+        gpu.send(&buffer, 1, stream).unwrap();
+        [1, 2].into_iter().try_for_each(|peer| gpu.recv(&mut buffer, peer, stream)).unwrap();
+    } else {
+        match rank {
+            1 => gpu.recv(&mut buffer, 0, stream).unwrap(),
+            _ => std::thread::sleep(Duration::from_secs(2)),
+        }
+        gpu.send(&buffer, 0, stream).unwrap();
+    }
+    gpu.synchronize(stream).unwrap();
+    assert!(buffer.to_vec(stream).unwrap().iter().all(|&byte| byte == [2, 0, 2][rank]));
 }
 
 /// What UCX has copied between device buffers, if the GPU is simulated.

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use allfold_coll::{Communicator, UniqueId};
 use allfold_device::{Device, DeviceCommunicator};
 use allfold_gpu::{DeviceBuffer, Gpu, Stream};
-use allfold_testkit::gpu::{Hardware, with_ucx_for_cuda};
+use allfold_testkit::gpu::{Hardware, lasting_mappings, with_ucx_for_cuda};
 use allfold_testkit::jobs::this_test;
 
 const PLACE: &str = "ALLFOLD_TEST_RANK";
+/// Has UCX's copy between processes stand in for a network adapter.
+pub(crate) const AS_ADAPTER: (&str, &str) = ("ALLFOLD_TEST_IPC_AS_ADAPTER", "1");
 /// The status of a rank that dies because its test says so.
 pub(crate) const ON_PURPOSE: i32 = 77;
 
@@ -112,7 +114,13 @@ fn start(hardware: Hardware, processes: usize, variables: &[(&str, &str)]) {
     let needs_ucx = variables.iter().any(|(name, value)| *name == "UCX_TLS" && value.contains("cuda"));
     let base =
         hardware.variables().and_then(|base| if needs_ucx { with_ucx_for_cuda(base) } else { Some(base) });
-    let Some(base) = base else { return };
+    let (Some(mut base), folder) = (base, tempfile::tempdir().unwrap()) else { return };
+    if variables.contains(&AS_ADAPTER) {
+        let Some(library) = lasting_mappings(folder.path()) else { return };
+        // compute-sanitizer has libraries there too.
+        let others = std::env::var("LD_PRELOAD").unwrap_or_default();
+        base.push(("LD_PRELOAD", format!("{others} {}", library.display()).into()));
+    }
     let id = hex::encode(UniqueId::new().unwrap().to_bytes());
     let spawn = |rank| {
         let mut command = this_test();

@@ -115,7 +115,15 @@ impl Net {
 
     /// Whether [`register`](Self::register) is worth trying.
     pub fn may_reach_gpus(&self) -> bool {
-        self.rdma && self.state().post.network.as_ref().is_some_and(|network| network.knows_cuda())
+        let post = &self.state().post;
+        if !self.rdma || !post.network.as_ref().is_some_and(|network| network.knows_cuda()) {
+            return false;
+        }
+        let could_hang = post.topology.shares_machine() && ucx::may_map_gpus();
+        if could_hang {
+            tracing::info!("messages between nodes go through host memory: UCX_TLS allows cuda_ipc");
+        }
+        !could_hang
     }
 
     /// Lets messages of `piece` bytes pass between `range`, which is CUDA's device memory, and ranks of

@@ -45,7 +45,7 @@ pub(super) struct Post {
     pub network: Option<Box<dyn Network>>,
     pub limits: Limits,
     pub node: Arc<Node>,
-    topology: Arc<Topology>,
+    pub topology: Arc<Topology>,
     /// By rank.
     pub peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have a [`Peer`].

@@ -79,12 +79,33 @@ impl Ucx {
     }
 }
 
+/// Whether the user's `UCX_TLS` lets UCX map the device memory of another process on this machine.
+///
+/// It unmaps that when the peer leaves or dies, in whichever thread drives it. The driver makes that
+/// thread wait for the process's kernels, and those may be waiting for the thread.
+pub(in crate::net) fn may_map_gpus() -> bool {
+    // With one machine, tests have nothing else that moves device memory as an adapter does.
+    let stands_in = std::env::var_os("ALLFOLD_TEST_IPC_AS_ADAPTER").is_some();
+    !stands_in && std::env::var("UCX_TLS").is_ok_and(|transports| has_cuda_ipc(&transports))
+}
+
+fn has_cuda_ipc(transports: &str) -> bool {
+    let mut names = transports.split(',').map(|name| name.trim_start_matches(['^', '\\']));
+    names.any(|name| ["all", "cuda", "cuda_ipc"].contains(&name)) != transports.starts_with('^')
+}
+
 /// Whether UCX describes a protocol in which one end's adapter reads or writes the other's memory.
 fn is_direct(protocol: &str) -> bool {
     let says = |words: &[&str]| words.iter().any(|word| protocol.contains(word));
     says(&["rendezvous zero-copy"])
         && says(&["read from remote", "write to remote"])
         && !says(&["frag", "copy-"])
+}
+
+#[test]
+fn cuda_ipc_is_found_in_each_form_of_list() {
+    assert!(["all", "rc,cuda", "tcp,\\cuda_ipc", "^sm", "^cuda_copy,ud"].into_iter().all(has_cuda_ipc));
+    assert!(!["rc,cuda_copy,gdr_copy", "^cuda", "^sm,cuda_ipc"].into_iter().any(has_cuda_ipc));
 }
 
 #[test]

@@ -22,6 +22,7 @@ use super::network::{Body, Event, Network, Offer, Transfer, probe_descriptors};
 use api::*;
 pub use context::rdma_ports;
 use device::Registration;
+pub(super) use device::may_map_gpus;
 pub use report::ucx_offers;
 use route::{Route, Sending};
 
