@@ -61,7 +61,9 @@ fn scripts(suite: Suite) -> (&'static str, &'static [&'static str]) {
         }
         Suite::Tcp => (
             WITH_MPI,
-            &[r#"OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp "$SOURCES/../tools/with-slurm" 2 -- \
+            // Open MPI's start-up needs a fence that spans the nodes: see docs/clusters.md.
+            &[r#"SLURM_PMIX_FENCE=ring OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
+                 "$SOURCES/../tools/with-slurm" 2 -- \
                  srun --mpi=pmix -N 2 sh -c 'exec taskset -c $SLURM_PROCID ./a.out 1'"#],
         ),
         Suite::Shmem => (

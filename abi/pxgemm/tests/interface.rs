@@ -131,7 +131,9 @@ fn the_same_library_serves_mpich() {
 
 #[test]
 fn two_slurm_nodes_multiply() {
-    let job = "srun --mpi=pmix -N 2 -n 4 ./calls 500 redistributions 2>&1";
+    // Slurm 22.05's default fence lets a node through early, and a message that overtakes `MPI_Init`
+    // crashes Open MPI.
+    let job = "SLURM_PMIX_FENCE=ring srun --mpi=pmix -N 2 -n 4 ./calls 500 redistributions 2>&1";
     let Some((bench, mut cluster)) = Bench::with_scalapack().zip(slurm(2, job)) else { return };
     cluster.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,tcp"), ("ALLFOLD_LOG", "allfold=debug")]);
     let text = stdout_of(cluster.env("OMP_NUM_THREADS", "1").current_dir(&bench.folder));

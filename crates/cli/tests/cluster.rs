@@ -42,6 +42,19 @@ fn srun_with_pmix_and_pmi2() {
     passes(2, "both srun --mpi=pmix -N 2 -n 4; both srun --mpi=pmi2 -N 2", &[[4, 2], [2, 2]]);
 }
 
+/// Slurm 22.05's tree fence does not wait for other nodes, so cards are asked for before they exist.
+#[test]
+fn either_node_may_start_late() {
+    let script = r#"
+        for late in node1 node2; do
+            SLURM_PMIX_FENCE=tree srun --mpi=pmix -N 2 -n 4 \
+                sh -c "test \$SLURMD_NODENAME != $late || sleep 3; exec allfold bench barrier --json"
+        done"#;
+    let Some(documents) = documents(2, script) else { return };
+    let jobs: Vec<_> = documents.iter().map(|document| &document["job"]).collect();
+    assert_eq!(jobs, ["4 ranks on 2 nodes, over shared memory and UCX (tcp/eth0)"; 2]);
+}
+
 #[test]
 fn mpirun_and_mpiexec() {
     if have(&["mpirun.openmpi", "mpiexec.mpich"]) {

@@ -18,9 +18,10 @@ const LOCAL_JOB: &str = "ALLFOLD_JOB";
 trait Store {
     /// This rank, and how many there are.
     fn place(&self) -> (usize, usize);
-    /// Publishes this rank's card, and waits until every rank has.
+    /// Publishes this rank's card, and waits for the others as far as the launcher does: Slurm 22.05
+    /// may wait only for those of this node.
     fn publish(&self, card: &str, patience: &Patience<'_>) -> Result<()>;
-    /// The card that `rank` published.
+    /// The card of `rank`, once it has published it.
     fn look_up(&self, rank: usize, patience: &Patience<'_>) -> Result<String>;
 }
 
