@@ -80,7 +80,7 @@ impl Call<'_> {
             cpu.prepare(session.comm(), Some(shape))?;
             let report = session.gemm(cpu, scalars, [(&a, op_a), (&b, op_b)], c)?;
             if let Some(plan) = report.plan.filter(|_| grid.rank() == 0) {
-                tracing::debug!(target: "allfold", "{routine} of {shape:?} in {}, by {}", division(&plan), cpu.name());
+                allfold_base::debug!(target: "allfold", "{routine} of {shape:?} in {}, by {}", division(&plan), cpu.name());
             }
             Ok(())
         });

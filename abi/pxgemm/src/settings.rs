@@ -2,7 +2,8 @@
 
 use std::sync::OnceLock;
 
-use allfold_base::{Result, error};
+use allfold_base::{Result, read_variable};
+use allfold_linalg::Blas;
 
 use crate::messages::stop;
 
@@ -17,19 +18,13 @@ pub(crate) struct Settings {
     pub threshold: u64,
 }
 
-fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let text = std::env::var(name).unwrap_or_default();
-    let refusal = || error!(InvalidArgument, "{name} is {text:?}, but must be {expected}");
-    (!text.trim().is_empty()).then(|| parse(text.trim()).ok_or_else(refusal)).transpose()
-}
-
 fn switch(name: &str) -> Result<bool> {
     let parse = |text: &str| match &*text.to_lowercase() {
         "on" | "true" | "1" => Some(true),
         "off" | "false" | "0" => Some(false),
         _ => None,
     };
-    Ok(read(name, "on or off", parse)?.unwrap_or(true))
+    Ok(read_variable(name, "on or off", parse)?.unwrap_or(true))
 }
 
 impl Settings {
@@ -40,11 +35,17 @@ impl Settings {
 
     fn from_env() -> Result<Self> {
         let mebibytes = |text: &str| text.parse::<u64>().ok().map(|count| count.saturating_mul(1 << 20));
+        let on = switch("ALLFOLD_PXGEMM")?;
+        if on {
+            // This checks the common settings too. Found later, a bad one would pass for a missing network.
+            Blas::requested()?;
+        }
         Ok(Self {
-            on: switch("ALLFOLD_PXGEMM")?,
-            limit: read("COSMA_CPU_MAX_MEMORY", "a whole number of MiB", mebibytes)?,
+            on,
+            limit: read_variable("COSMA_CPU_MAX_MEMORY", "a whole number of MiB", mebibytes)?,
             adapts: switch("COSMA_ADAPT_STRATEGY")?,
-            threshold: read("COSMA_DIM_THRESHOLD", "a whole number", |text| text.parse().ok())?.unwrap_or(0),
+            threshold: read_variable("COSMA_DIM_THRESHOLD", "a whole number", |text| text.parse().ok())?
+                .unwrap_or(0),
         })
     }
 }

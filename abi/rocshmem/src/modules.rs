@@ -44,7 +44,7 @@ fn may_span_nodes() -> bool {
 
 /// For a job with a proxy thread, where it was too late to load eagerly.
 pub(crate) fn warn_of_lazy_loading() {
-    tracing::warn!(
+    allfold_base::warn!(
         target: "allfold",
         "set {LOADING}=EAGER: while CUDA loads a kernel behind one that waits for another node, no request gets through"
     );

@@ -6,6 +6,7 @@ mod element;
 mod error;
 mod fp8;
 pub mod library;
+pub mod log;
 pub mod reduce;
 mod settings;
 
@@ -14,4 +15,4 @@ pub use error::{Context, Error, ErrorKind, Result, reword};
 pub use fp8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use settings::{BlasChoice, DeviceChoice, ReduceOrder, Settings, TransportChoice};
+pub use settings::{BlasChoice, DeviceChoice, ReduceOrder, Settings, TransportChoice, read_variable};

@@ -1,13 +1,13 @@
 //! The `ALLFOLD_*` variables, read and checked in one place.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
-
 use crate::{Result, error};
+
+/// A longer timeout means "never", and would overflow the clock.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 32);
 
 /// Where to compute: `ALLFOLD_DEVICE`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,27 +73,23 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Reads the environment, and on first use starts logging to stderr as `ALLFOLD_LOG` says.
+    /// Reads the environment.
     ///
     /// An empty variable counts as unset. A value that cannot be understood is an error.
     pub fn from_env() -> Result<Self> {
-        let lookup = |name: &str| std::env::var(name).ok();
-        let filter = read(&lookup, "ALLFOLD_LOG", "a level such as debug", |text| text.parse().ok())?;
-        let filter = filter.unwrap_or_else(|| Targets::new().with_default(Level::WARN));
-        let format =
-            tracing_subscriber::fmt::layer().without_time().with_ansi(false).with_writer(std::io::stderr);
-        // This fails if the application has a subscriber of its own, which then gets our events.
-        let _ = tracing_subscriber::registry().with(format).with(filter).try_init();
-        Self::parse(&lookup)
+        Self::parse(&|name| std::env::var_os(name))
     }
 
     fn parse(lookup: Lookup<'_>) -> Result<Self> {
-        let seconds =
-            |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|d| !d.is_zero());
-        let blas = |text: &str| match text {
+        crate::log::read_filter(lookup)?;
+        let seconds = |text: &str| {
+            let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
+            (!timeout.is_zero()).then_some(timeout.min(LONGEST_TIMEOUT))
+        };
+        let blas = |text: &str| match &*text.to_ascii_lowercase() {
             "auto" => Some(BlasChoice::Auto),
             "builtin" => Some(BlasChoice::Builtin),
-            path => Some(BlasChoice::Library(path.into())),
+            _ => Some(BlasChoice::Library(text.into())),
         };
         let devices = [("auto", DeviceChoice::Auto), ("cpu", DeviceChoice::Cpu), ("gpu", DeviceChoice::Gpu)];
         let transports = [("auto", TransportChoice::Auto), ("ucx", TransportChoice::Ucx)];
@@ -105,7 +101,9 @@ impl Settings {
             reduce_order: choice(lookup, "ALLFOLD_REDUCE_ORDER", &orders)?,
             blas: read(lookup, "ALLFOLD_BLAS", "auto, builtin or a path", blas)?.unwrap_or_default(),
             trace: read(lookup, "ALLFOLD_TRACE", "a path", |path| Some(path.into()))?,
-            interfaces: lookup("NCCL_SOCKET_IFNAME").filter(|names| !names.is_empty()),
+            interfaces: read(lookup, "NCCL_SOCKET_IFNAME", "names of interfaces", |names| {
+                Some(names.into())
+            })?,
         })
     }
 
@@ -115,15 +113,26 @@ impl Settings {
     }
 }
 
-type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
-fn read<T>(
+/// The variable `name` as `parse` reads it, or `None` if it is unset or empty. If `parse` fails, the error
+/// says that the value must be `expected`.
+pub fn read_variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    read(&|name| std::env::var_os(name), name, expected, parse)
+}
+
+pub(crate) fn read<T>(
     lookup: Lookup<'_>,
     name: &str,
     expected: &str,
     parse: impl Fn(&str) -> Option<T>,
 ) -> Result<Option<T>> {
-    let Some(text) = lookup(name).filter(|text| !text.trim().is_empty()) else { return Ok(None) };
+    let value = lookup(name).unwrap_or_default();
+    let text =
+        value.to_str().ok_or_else(|| error!(InvalidArgument, "{name} is {value:?}, which is not UTF-8"))?;
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
     let refusal = || error!(InvalidArgument, "{name} is {text:?}, but must be {expected}");
     parse(text.trim()).ok_or_else(refusal).map(Some)
 }
@@ -140,7 +149,7 @@ mod tests {
     use super::*;
 
     fn with(name: &str, value: &str) -> Result<Settings> {
-        Settings::parse(&|asked| (asked == name).then(|| value.to_owned()))
+        Settings::parse(&|asked| (asked == name).then(|| value.into()))
     }
 
     #[test]
@@ -157,5 +166,24 @@ mod tests {
         for bad in ["0", "-3", "soon", "nan"] {
             assert!(with("ALLFOLD_TIMEOUT", bad).is_err(), "{bad}");
         }
+        for bad in ["verbose", "allfold", "allfold=", "allfold=loud", "debug,verbose", "debug info"] {
+            let error = with("ALLFOLD_LOG", bad).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("ALLFOLD_LOG is {bad:?}, but must be off, ")), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_value_that_is_not_utf8_is_refused() {
+        let latin1 = <OsString as std::os::unix::ffi::OsStringExt>::from_vec(b"gr\xfcn".to_vec());
+        for name in ["ALLFOLD_DEVICE", "ALLFOLD_TRACE", "ALLFOLD_LOG", "NCCL_SOCKET_IFNAME"] {
+            let error = Settings::parse(&|asked| (asked == name).then(|| latin1.clone())).unwrap_err();
+            assert!(error.to_string().starts_with(name), "{error}");
+        }
+    }
+
+    #[test]
+    fn any_timeout_can_be_added_to_the_clock() {
+        let timeout = with("ALLFOLD_TIMEOUT", "1e19").unwrap().startup_timeout();
+        assert!(std::time::Instant::now().checked_add(timeout).is_some());
     }
 }

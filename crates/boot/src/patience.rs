@@ -74,7 +74,7 @@ impl<'a> Patience<'a> {
         );
         let due = waited.as_secs() / WARNING_INTERVAL.as_secs();
         if self.warnings.fetch_max(due, Relaxed) < due {
-            tracing::warn!(target: "allfold", "start-up has waited {} s for {}", waited.as_secs(), awaited());
+            allfold_base::warn!(target: "allfold", "start-up has waited {} s for {}", waited.as_secs(), awaited());
         }
         Ok(())
     }

@@ -39,8 +39,9 @@ impl Depot {
         let (start, rank) = (depot.memory.address() as usize, comm.rank());
         let far = (rank..comm.size()).chain(0..rank).find(|&other| depot.serves(other)).unwrap_or(rank);
         // SAFETY: `drop` closes the network first. Both ends of a message ask `serves`.
-        let taken = unsafe { net.register(start..start + BYTES, LANE_BYTES, far) }
-            .inspect_err(|cause| tracing::info!("messages between nodes go through host memory: {cause}"));
+        let taken = unsafe { net.register(start..start + BYTES, LANE_BYTES, far) }.inspect_err(|cause| {
+            allfold_base::info!("messages between nodes go through host memory: {cause}")
+        });
         depot.in_use = all(Ok(taken.is_ok()))?;
         Ok(Some(depot))
     }

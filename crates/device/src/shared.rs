@@ -27,7 +27,7 @@ pub(crate) struct Region {
 impl Region {
     pub(crate) fn new(context: Context, address: u64) -> Self {
         let export = Export::new(context, address)
-            .inspect_err(|cause| tracing::info!("memory stays private: {cause}"));
+            .inspect_err(|cause| allfold_base::info!("memory stays private: {cause}"));
         Self { address, export: export.ok() }
     }
 
@@ -39,7 +39,7 @@ impl Region {
     /// For a region of another process.
     pub(crate) fn map(&self, context: Context) -> Option<Mapping> {
         Mapping::new(context, self.export.as_ref()?)
-            .inspect_err(|cause| tracing::info!("no peer access: {cause}"))
+            .inspect_err(|cause| allfold_base::info!("no peer access: {cause}"))
             .ok()
     }
 }

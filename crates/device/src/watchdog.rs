@@ -61,7 +61,7 @@ impl Clock {
         }
         if waited.as_secs() / WARNING_INTERVAL.as_secs() > self.warnings {
             self.warnings += 1;
-            tracing::warn!(target: "allfold", "{who} has waited {} s for {whom}", waited.as_secs());
+            allfold_base::warn!(target: "allfold", "{who} has waited {} s for {whom}", waited.as_secs());
         }
         Ok(())
     }

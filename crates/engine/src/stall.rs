@@ -136,7 +136,7 @@ impl Inquiry {
         }
         let due = waited.as_secs() / WARNING_INTERVAL.as_secs();
         if std::mem::replace(&mut self.warnings, due) < due {
-            tracing::warn!(target: "allfold", "{}", wait(waited.as_secs() as f64));
+            allfold_base::warn!(target: "allfold", "{}", wait(waited.as_secs() as f64));
         }
         let note = format!("for {whom} in {call}, for {:.1} s", waited.as_secs_f64());
         let (node, family) =

@@ -118,7 +118,7 @@ impl Trace {
         lock(&file, Lock::Writing, libc::F_WRLCK, libc::F_OFD_SETLKW);
         let end = file.metadata().map(|about| about.len().saturating_sub(CLOSING.len() as u64));
         if let Err(cause) = end.and_then(|end| file.write_all_at(text.as_bytes(), end)) {
-            tracing::warn!(target: "allfold", "cannot write the trace: {cause}");
+            allfold_base::warn!(target: "allfold", "cannot write the trace: {cause}");
         }
         lock(&file, Lock::Writing, libc::F_UNLCK, libc::F_OFD_SETLK);
     }

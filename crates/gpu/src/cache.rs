@@ -17,7 +17,7 @@ const STACK: usize = 8 << 20;
 /// The machine code of `source`. A hit does not even load the compiler.
 pub fn image(source: &Program, target: &Target) -> Result<Vec<u8>> {
     let build = || {
-        tracing::info!("compiling kernels for {}", target.architecture);
+        allfold_base::info!("compiling kernels for {}", target.architecture);
         compile(source.clone(), target)
     };
     let name = format!("{:016x}", hash((source, target, options(target))));
@@ -55,7 +55,7 @@ fn cached(folder: &Path, name: &str, build: impl FnOnce() -> Result<Vec<u8>>) ->
     }
     let image = build()?;
     if let Err(cause) = write(folder, &path, &image) {
-        tracing::info!("cannot keep compiled kernels in {}: {cause}", folder.display());
+        allfold_base::info!("cannot keep compiled kernels in {}: {cause}", folder.display());
     }
     Ok(image)
 }

@@ -30,7 +30,7 @@ impl Card {
         let choose = || match Settings::from_env()?.device {
             DeviceChoice::Gpu => open().map(Some),
             _ if Equipment::gpu_count()? == 0 => Ok(None),
-            _ => Ok(open().inspect_err(|cause| tracing::warn!("the GPU is not used: {cause}")).ok()),
+            _ => Ok(open().inspect_err(|cause| allfold_base::warn!("the GPU is not used: {cause}")).ok()),
         };
         let card = agree(comm, choose())?;
         let mut all_have = [u8::from(card.is_some())];

@@ -121,7 +121,7 @@ impl Net {
         }
         let could_hang = post.topology.shares_machine() && ucx::may_map_gpus();
         if could_hang {
-            tracing::info!("messages between nodes go through host memory: UCX_TLS allows cuda_ipc");
+            allfold_base::info!("messages between nodes go through host memory: UCX_TLS allows cuda_ipc");
         }
         !could_hang
     }

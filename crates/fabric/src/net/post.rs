@@ -180,7 +180,7 @@ impl Post {
                 self.spares.give(buffer);
             }
             Err(cause) => {
-                tracing::debug!(target: "allfold", "{cause}");
+                allfold_base::debug!(target: "allfold", "{cause}");
                 self.lose(rank);
             }
         }

@@ -176,7 +176,7 @@ fn gemm_alone<T: Scalar>(isa: Isa, blas: &Blas, product: Product<'_, T>, progres
 
 fn bind(cpus: &[usize]) {
     if let Some(Err(error)) = (!cpus.is_empty()).then(|| allfold_host::bind_thread(cpus)) {
-        tracing::warn!("{error}");
+        allfold_base::warn!("{error}");
     }
 }
 

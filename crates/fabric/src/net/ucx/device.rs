@@ -74,7 +74,7 @@ impl Ucx {
             }
         }
         let protocol = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-        tracing::debug!(target: "allfold", "UCX's way for a GPU's memory: {protocol}");
+        allfold_base::debug!(target: "allfold", "UCX's way for a GPU's memory: {protocol}");
         is_direct(&protocol).then_some(()).ok_or_else(|| error!(Unsupported, "UCX would copy: {protocol}"))
     }
 }
