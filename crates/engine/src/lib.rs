@@ -24,7 +24,7 @@ pub use allfold_fabric::{Access, Atomic, Lane, Target, Update, Window, copy_whol
 pub use engine::{Engine, Request};
 pub use health::Health;
 pub use queue::Order;
-pub use schedule::{Action, Buffer, Operand, Place, Schedule, Step};
+pub use schedule::{Action, Buffer, Operand, Place, Progress, Schedule, Step};
 pub use signature::{Operation, Signature};
 pub use survey::{RankStatus, Sighting, survey};
 pub use window::Until;

@@ -79,6 +79,30 @@ pub struct Step {
     pub behind: Option<usize>,
 }
 
+/// How far a step has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Elements that it has handled.
+    pub done: usize,
+    /// Whether it is complete. For a step of no elements, only this shows that its message has passed.
+    pub finished: bool,
+}
+
+impl Progress {
+    /// How many more of its `count` elements a step may handle, given the progress of the step that
+    /// it stays [behind](Step::behind). `None` means that it must wait.
+    ///
+    /// The executor and the schedule verifier both use this rule. A step of no elements waits until
+    /// the other is complete, which is what makes a barrier's release follow every arrival.
+    #[inline]
+    pub fn allowance(self, count: usize, ahead: Option<Self>) -> Option<usize> {
+        match ahead {
+            Some(ahead) if !ahead.finished => Some(ahead.done - self.done).filter(|&elements| elements > 0),
+            _ => Some(count - self.done),
+        }
+    }
+}
+
 /// Rounds of steps. A round's steps run together, and no two of them use one channel.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Schedule {

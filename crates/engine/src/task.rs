@@ -5,7 +5,7 @@ use allfold_base::{Error, Result, error};
 use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target, copy_whole, past_cache};
 
 use crate::shortcut::{MOST_AWAITED, Origin, Shortcut};
-use crate::{Action, Buffer, Lane, Operand, Place, Schedule, Signature, Step};
+use crate::{Action, Buffer, Lane, Operand, Place, Progress, Schedule, Signature, Step};
 
 /// Bytes that a step with no channel handles before the others get their turn.
 const TURN: usize = 256 << 10;
@@ -85,8 +85,7 @@ enum Work {
 struct Cursor {
     work: Work,
     count: usize,
-    done: usize,
-    finished: bool,
+    progress: Progress,
     behind: Option<usize>,
     /// Whether it writes past the cache.
     streams: bool,
@@ -154,8 +153,7 @@ impl Task {
                 steps.push(Cursor {
                     work: work(action),
                     count,
-                    done: 0,
-                    finished: false,
+                    progress: Progress::default(),
                     behind,
                     streams: false,
                 });
@@ -188,14 +186,14 @@ impl Task {
         (self.label, self.lending, self.round, self.first) = (label, lending, 0, 0);
         self.bases = Bases::new(input, output);
         for step in &mut self.steps {
-            (step.done, step.finished) = (0, false);
+            step.progress = Progress::default();
         }
     }
 
     /// Records that the shortcut has done the sending.
     pub(crate) fn skip_sends(&mut self) {
         for step in self.steps.iter_mut().filter(|step| matches!(step.work, Work::Send { .. })) {
-            (step.done, step.finished) = (step.count, true);
+            step.progress = Progress { done: step.count, finished: true };
         }
     }
 
@@ -228,18 +226,20 @@ impl Task {
         let Some(&end) = self.ends.get(self.round) else { return Ok(false) };
         let (mut moved, mut label) = (false, self.label);
         for index in self.first..end {
-            if !self.steps[index].finished {
-                let step = &self.steps[index];
-                let limit = step.behind.map_or(step.count, |ahead| self.steps[ahead].done);
+            let step = &self.steps[index];
+            let ahead = step.behind.map(|ahead| self.steps[ahead].progress);
+            if !step.progress.finished
+                && let Some(allowed) = step.progress.allowance(step.count, ahead)
+            {
                 if self.signature.operation.counts_each_message() {
                     label.0[0] = step.count as u64;
                 }
-                // SAFETY: the caller's contract.
+                // SAFETY: the caller vouches for the buffers, and `allowed` stays within the step's count.
                 moved |= unsafe {
-                    self.steps[index].take_turn(limit, &label, self.lending, &self.bases, channels)
+                    self.steps[index].take_turn(allowed, &label, self.lending, &self.bases, channels)
                 }?;
             }
-            self.first += usize::from(index == self.first && self.steps[index].finished);
+            self.first += usize::from(index == self.first && self.steps[index].progress.finished);
         }
         self.round += usize::from(self.first == end);
         Ok(moved)
@@ -249,7 +249,7 @@ impl Task {
     pub(crate) fn awaited(&self, channels: &mut Channels) -> (Vec<usize>, Vec<usize>) {
         let (mut senders, mut receivers) = (Vec::new(), Vec::new());
         let end = self.ends.get(self.round).map_or(self.first, |&end| end);
-        for step in self.steps[self.first..end].iter().filter(|step| !step.finished) {
+        for step in self.steps[self.first..end].iter().filter(|step| !step.progress.finished) {
             match &step.work {
                 Work::Send { audience, sent: true, .. } => receivers.extend(channels.debtors(audience)),
                 Work::Send { ranks, .. } => receivers.extend(ranks),
@@ -318,21 +318,18 @@ fn shortcut(steps: &[Cursor], channels: &Channels) -> Option<Shortcut> {
 }
 
 impl Cursor {
-    /// Handles one piece of the elements below `limit`, if it can.
+    /// Handles one piece of the next `allowed` elements, if it can.
     #[inline]
     unsafe fn take_turn(
         &mut self,
-        limit: usize,
+        allowed: usize,
         label: &Label,
         lending: Lending,
         bases: &Bases,
         channels: &mut Channels,
     ) -> Result<bool, Fault> {
-        let (done, allowed) = (self.done, limit - self.done);
-        if allowed == 0 && done < self.count {
-            return Ok(false);
-        }
-        // SAFETY: elements `done..limit` of every spot lie in their buffers, by the contract of
+        let done = self.progress.done;
+        // SAFETY: these elements of every spot lie in their buffers, by the contract of
         // `advance`, and a channel shows as many bytes as it says.
         let handled = unsafe {
             let streams = self.streams;
@@ -353,12 +350,12 @@ impl Cursor {
                         ) else {
                             return Ok(false);
                         };
-                        self.done += len >> from.shift;
-                        (*sent, moved) = (self.done == self.count, true);
+                        self.progress.done += len >> from.shift;
+                        (*sent, moved) = (self.progress.done == self.count, true);
                     }
-                    self.finished = *sent && channels.is_repaid(audience);
-                    *sent &= !self.finished;
-                    return Ok(moved || self.finished);
+                    self.progress.finished = *sent && channels.is_repaid(audience);
+                    *sent &= !self.progress.finished;
+                    return Ok(moved || self.progress.finished);
                 }
                 Work::Receive { rank, port, to } => {
                     let target = Target { data: bases.at(to, done), len: allowed << to.shift };
@@ -391,8 +388,8 @@ impl Cursor {
                 }
             }
         };
-        self.done += handled;
-        self.finished = self.done == self.count;
+        self.progress.done += handled;
+        self.progress.finished = self.progress.done == self.count;
         Ok(true)
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod gpu;
 pub mod jobs;
+pub mod layouts;
 
 use std::fs::OpenOptions;
 use std::io::Write;

@@ -1,0 +1,199 @@
+//! The schedule verifier: it runs every rank's schedule on symbols, with no rank running.
+//!
+//! | It proves | How |
+//! |---|---|
+//! | The result | A reduction must join sibling subtrees of the fixed order, so each input counts once |
+//! | No deadlock | A message is received in the round in which it is sent, and every step of a round can run |
+//! | Synchronisation | A rank finishes only after the ranks that it depends on have entered the call, even with no data |
+//! | No data race | Two steps of a round that touch the same memory are ordered, unless both only read it |
+
+mod machine;
+mod memory;
+mod races;
+mod rank_set;
+
+use allfold_base::{DataType, ReduceOp};
+use allfold_coll::plan::{self, Algorithm, Blocks, Link, Problem, Radix, Site};
+use allfold_engine::{Operation, Schedule, Signature};
+use allfold_testkit::layouts::LAYOUTS;
+use machine::Machine;
+use memory::{Run, push};
+use proptest::prelude::*;
+
+const OPERATIONS: [Operation; 9] = {
+    use Operation::*;
+    [AllReduce, Reduce, Broadcast, Barrier, AllGather, ReduceScatter, Gather, Scatter, AllToAll]
+};
+
+fn problem(operation: Operation, count: usize, root: usize, in_place: bool) -> Problem<'static> {
+    let count = if operation == Operation::Barrier { 0 } else { count };
+    Problem::even(Signature { operation, count, data_type: DataType::F32, op: ReduceOp::Sum, root }, in_place)
+}
+
+fn schedules(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) -> Vec<Schedule> {
+    (0..site.size()).map(|rank| plan::schedule(site, rank, problem, algorithm)).collect()
+}
+
+fn verify(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) {
+    verify_schedules(problem, &schedules(site, problem, algorithm), algorithm);
+}
+
+fn verify_schedules(problem: &Problem<'_>, schedules: &[Schedule], algorithm: Algorithm) {
+    use Operation::*;
+    let (Signature { operation, count, root, .. }, size) = (problem.signature, schedules.len());
+    let [sent, received] = problem.blocks;
+    let input_len = |rank| match operation {
+        ReduceScatter | ReduceScatterV | Scatter | AllToAll => sent.of(size - 1).end,
+        AllGatherV => received.count(rank),
+        _ => count,
+    };
+    let moved = |rank: usize, offset: usize, len| {
+        let start = if operation == AllGatherV { received.of(rank).start } else { rank * input_len(rank) };
+        Run { ranks: [0, 0], index: start + offset, len }
+    };
+    // A result with data shows by itself who has entered, and the sets of a large halving are too big to keep.
+    let mut machine = Machine::new(size, problem.in_place, count == 0 || size <= 64);
+    for rank in 0..size {
+        let len = input_len(rank);
+        let operand = Run { ranks: [rank, rank + 1], index: 0, len };
+        machine.set_input(rank, if operation.reduces() { operand } else { moved(rank, 0, len) });
+    }
+    machine.run(schedules);
+    for rank in 0..size {
+        let (mut expected, own) = (Vec::new(), sent.of(rank));
+        match operation {
+            Reduce | Gather if rank != root => continue,
+            AllReduce | Reduce => push(&mut expected, Run { ranks: [0, size], index: 0, len: count }),
+            ReduceScatter | ReduceScatterV => {
+                push(&mut expected, Run { ranks: [0, size], index: own.start, len: own.len() })
+            }
+            AllGather | AllGatherV | Gather => push(&mut expected, moved(0, 0, received.of(size - 1).end)),
+            Scatter => push(&mut expected, moved(root, own.start, count)),
+            AllToAll => (0..size).for_each(|from| push(&mut expected, moved(from, own.start, count))),
+            _ => push(&mut expected, moved(root, 0, count)),
+        }
+        let context = || format!("{algorithm:?} for {} on rank {rank}", problem.signature);
+        let got = machine.output(rank, expected.iter().map(|run| run.len).sum());
+        assert_eq!(got, expected, "{}", context());
+
+        let needed = match operation {
+            Broadcast | Scatter => root..root + 1,
+            // With uneven counts, only ranks that have data for this one hold it up.
+            AllGatherV | ReduceScatterV => continue,
+            _ => 0..size,
+        };
+        assert!(machine.entered_before_exit_of(rank).covers(&needed), "{} can finish too early", context());
+    }
+}
+
+fn cluster(ranks: usize, each: usize) -> Site {
+    Site::new((0..ranks).map(|rank| (rank / each) as u32).collect(), Link::MEMORY, Link::RDMA, false)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(400))]
+    #[test]
+    fn every_algorithm_is_right_on_any_placement(
+        runs in prop::collection::vec((0..5u32, prop_oneof![1..9usize, Just(4), Just(8)]), 1..7),
+        operation in prop::sample::select(&OPERATIONS[..]),
+        count in prop_oneof![0..70usize, 0..3_000_000usize],
+        (root, in_place) in (0..64usize, any::<bool>()),
+    ) {
+        let mut numbers = Vec::new();
+        let mut number = |name| numbers.iter().position(|&other| other == name).unwrap_or_else(|| (numbers.push(name), numbers.len() - 1).1);
+        let nodes: Vec<u32> = runs.into_iter().flat_map(|(name, ranks)| vec![number(name) as u32; ranks]).collect();
+        let in_place = in_place && matches!(operation, Operation::AllReduce | Operation::Reduce | Operation::Broadcast | Operation::AllToAll);
+        let (problem, site) = (problem(operation, count, root % nodes.len(), in_place), Site::new(nodes, Link::MEMORY, Link::TCP, false));
+        plan::candidates(&site, &problem).into_iter().for_each(|algorithm| verify(&site, &problem, algorithm));
+    }
+}
+
+#[test]
+fn every_algorithm_is_right_in_every_layout_with_no_data_and_with_uneven_counts() {
+    for layout in LAYOUTS {
+        let nodes = layout.nodes.iter().map(|&node| node as u32).collect();
+        let (site, size) = (Site::new(nodes, Link::MEMORY, Link::TCP, false), layout.size());
+        let counts: Vec<usize> = (0..size).map(|rank| rank % 3 * 40).collect();
+        let offsets: Vec<usize> = (0..size).map(|rank| counts[..rank].iter().sum()).collect();
+        let listed = [Blocks::Listed { counts: &counts, offsets: &offsets }; 2];
+        let uneven = [Operation::AllGatherV, Operation::ReduceScatterV]
+            .map(|operation| Problem { blocks: listed, ..problem(operation, 0, 0, false) });
+        let empty = OPERATIONS.map(|operation| problem(operation, 0, size - 1, false));
+        for problem in empty.iter().chain(&uneven) {
+            for algorithm in plan::candidates(&site, problem) {
+                verify(&site, problem, algorithm);
+            }
+        }
+    }
+}
+
+/// Verifies an all-reduce on two nodes of two ranks, with every dependency within a round removed.
+fn verify_without_dependencies(problem: &Problem<'_>) {
+    let (site, algorithm) = (cluster(4, 2), Algorithm::Tree(Radix { near: 4, far: 2 }));
+    let mut schedules = schedules(&site, problem, algorithm);
+    for step in schedules.iter_mut().flat_map(|schedule| schedule.rounds.iter_mut().flatten()) {
+        step.behind = None;
+    }
+    verify_schedules(problem, &schedules, algorithm);
+}
+
+#[test]
+#[should_panic(expected = "can finish too early")]
+fn a_barrier_that_releases_early_is_rejected() {
+    verify_without_dependencies(&problem(Operation::Barrier, 0, 0, false));
+}
+
+#[test]
+#[should_panic(expected = "race")]
+fn steps_that_race_are_rejected() {
+    verify_without_dependencies(&problem(Operation::AllReduce, 8, 0, false));
+}
+
+/// The calls of the table in `docs/algorithms.md`, with the bytes in their largest buffer.
+fn at_scale(site: &Site) -> impl Iterator<Item = (Problem<'static>, Algorithm)> {
+    let calls = OPERATIONS[..8].iter().flat_map(|&operation| [(operation, 2), (operation, 16 << 20)]);
+    calls.filter(|&call| call != (Operation::Barrier, 16 << 20)).map(|(operation, elements): (_, usize)| {
+        let has_blocks = OPERATIONS[4..].contains(&operation);
+        let problem = problem(
+            operation,
+            if has_blocks { elements.div_ceil(site.size()) } else { elements },
+            1001,
+            false,
+        );
+        (problem, plan::choose(site, &problem))
+    })
+}
+
+#[test]
+fn the_chosen_schedules_are_right_for_4096_ranks() {
+    for site in [cluster(4096, 128), cluster(4096, 6)] {
+        at_scale(&site).for_each(|(problem, algorithm)| verify(&site, &problem, algorithm));
+    }
+}
+
+#[test]
+fn the_chosen_schedules_are_right_for_100_000_ranks() {
+    let site = cluster(100_000, 8);
+    at_scale(&site).for_each(|(problem, algorithm)| verify(&site, &problem, algorithm));
+}
+
+#[test]
+fn the_manual_gives_the_model_s_figures() {
+    let manual = std::fs::read_to_string(allfold_testkit::workspace().join("docs/algorithms.md")).unwrap();
+    let sites = [cluster(4096, 128), cluster(100_000, 8)];
+    let cell = |site, (problem, algorithm)| {
+        let name = format!("{algorithm:?}").split('(').next().unwrap().to_lowercase();
+        format!("{name} | {:.0}", plan::seconds(site, &problem, algorithm) * 1e6)
+    };
+    let row = |(small, large): ((Problem<'static>, _), _)| {
+        let size = if small.0.signature.count <= 2 { "small" } else { "64 MiB" };
+        format!(
+            "| {} | {size} | {} | {} |\n",
+            small.0.signature.operation.name(),
+            cell(&sites[0], small),
+            cell(&sites[1], large)
+        )
+    };
+    let table: String = at_scale(&sites[0]).zip(at_scale(&sites[1])).map(row).collect();
+    assert!(manual.contains(&table), "docs/algorithms.md should say:\n{table}");
+}
