@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use allfold_gpu::{Context, Vendor, image};
 use allfold_testkit::gpu::{Hardware, toolchain};
 use allfold_testkit::jobs::this_test;
+use allfold_testkit::layouts::{self, Layout};
 use allfold_testkit::{have, prefix, stdout_of};
 
 const SOURCES: [(&str, &str); 6] = [
@@ -146,6 +147,22 @@ on_each! { [kernels_simulated = Hardware::Simulated, kernels_real = Hardware::Re
 #[test]
 fn nine_gpus_that_reach_only_their_neighbours() {
     passes(device("all", 9, Hardware::Simulated, &[("SIMULATED_GPUS", "9"), ("SIMULATED_LINKS", "ring")]));
+}
+
+/// The same program and variables as `command`, which is from [`launch`], placed in `layout`.
+fn in_layout(layout: Layout, command: Command) -> Command {
+    let mut placed = Command::new(command.get_program());
+    layout.place_ranks(placed.arg("run")).args(command.get_args().skip(["run", "-n", "RANKS"].len()));
+    placed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    placed
+}
+
+#[test]
+fn every_call_with_several_pes_on_several_nodes() {
+    for layout in ["2+2", "2+2 cyclic"].map(Layout::named).into_iter().filter(|_| layouts::available()) {
+        passes(device("all", 4, Hardware::Simulated, &[]).map(|command| in_layout(layout, command)));
+        passes(host("all", 4, Some(Hardware::Simulated), &[]).map(|command| in_layout(layout, command)));
+    }
 }
 
 #[test]

@@ -24,7 +24,7 @@
 #define STANDARD_TYPES(X, A) \
     AWAITED_TYPES(X, A) X(A, char) X(A, int8_t) X(A, uint8_t) X(A, float) X(A, double) X(A, long double)
 
-enum { MOST = 8, LARGE = 3 << 20 };
+enum { MOST = 16, LARGE = 3 << 20 };
 static int me, pes, next, previous, quiets;
 static long work[SHMEM_SYNC_SIZE];
 

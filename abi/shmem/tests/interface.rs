@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use allfold_testkit::jobs::{Outputs, slurm};
+use allfold_testkit::layouts::{self, LAYOUTS, Layout};
 use allfold_testkit::{have, have_ucx, prefix, stdout_of};
 use tempfile::TempDir;
 
@@ -20,10 +21,22 @@ impl Folder {
         Some(Self { folder, home })
     }
 
-    fn families() -> Option<Self> {
-        let folder = Self::with(&[("families.c", include_str!("families.c"))])?;
-        stdout_of(&mut folder.tool("oshcc -std=gnu11 -Wall -Werror -pthread families.c -o families"));
+    /// Builds `source` as the program `name`.
+    fn program(name: &str, source: &str) -> Option<Self> {
+        let folder = Self::with(&[(&format!("{name}.c"), source)])?;
+        stdout_of(&mut folder.tool(&format!("oshcc -std=gnu11 -Wall -Werror -pthread {name}.c -o {name}")));
         Some(folder)
+    }
+
+    fn families() -> Option<Self> {
+        Self::program("families", include_str!("families.c"))
+    }
+
+    /// Runs a command line in `layout`. The launcher ends no PE: each must do that itself.
+    fn run_in(&self, layout: Layout, line: &str) -> Command {
+        let mut run = self.tool("../../../bin/allfold run --keep-going");
+        layout.place_ranks(&mut run).args(line.split(' ')).env("ALLFOLD_TIMEOUT", "60");
+        run
     }
 
     fn tool(&self, line: &str) -> Command {
@@ -49,6 +62,23 @@ fn every_family_works_on_one_node_and_over_ucx() {
             stdout_of(&mut folder.tool("oshrun -x ALLFOLD_TRANSPORT=ucx -np 3 ./families")),
             "passed\n".repeat(3)
         );
+    }
+}
+
+#[test]
+fn every_family_works_with_several_pes_on_several_nodes() {
+    let Some(folder) = Folder::families().filter(|_| layouts::available()) else { return };
+    for layout in ["2+2", "3+2+2 cyclic"].map(Layout::named) {
+        assert_eq!(stdout_of(&mut folder.run_in(layout, "./families")), "passed\n".repeat(layout.size()));
+    }
+}
+
+#[test]
+fn barriers_teams_and_locks_wait_for_a_late_pe_in_every_layout() {
+    let folder = Folder::program("late", include_str!("late.c"));
+    let Some(folder) = folder.filter(|_| layouts::available()) else { return };
+    for &layout in LAYOUTS {
+        assert_eq!(stdout_of(&mut folder.run_in(layout, "./late")), "passed\n".repeat(layout.size()));
     }
 }
 

@@ -35,7 +35,8 @@ pub(crate) fn dial(
     let (mut attempts, mut failures) = (Vec::new(), Vec::new());
     let mut untried = card.addresses.iter().map(|&ip| SocketAddr::new(ip, card.port)).collect::<Vec<_>>();
     untried.reverse();
-    if card.node == this_node() {
+    // A door with no address is `allfold run`'s, whose ranks may have different host names.
+    if card.node == this_node() || card.addresses.is_empty() {
         untried.clear();
         attempts.extend(connect_locally(card, keep_waiting)?);
     }
