@@ -149,7 +149,7 @@ impl Device {
 
     /// # Safety
     /// As for [`RawStream::new`], on this rank's GPU.
-    pub(crate) unsafe fn stream(&self, handle: *mut c_void) -> RawStream {
+    pub(crate) unsafe fn stream(&self, handle: *mut c_void) -> RawStream<'_> {
         // SAFETY: the caller's contract.
         unsafe { RawStream::new(self.context(), handle) }
     }
@@ -157,7 +157,7 @@ impl Device {
     /// Runs `enqueue` in this communicator's order. If that fails, peers must not wait for us.
     pub(crate) fn in_order(
         &self,
-        stream: RawStream,
+        stream: RawStream<'_>,
         enqueue: impl FnOnce(&[Window]) -> Result<()>,
     ) -> Result<()> {
         let State { order, windows, .. } = &mut *self.state();

@@ -24,18 +24,18 @@ pub struct Batch<'a> {
 ///
 /// # Safety
 /// As for [`Device::enqueue`]. Each batch has a stream.
-pub unsafe fn enqueue_group(batches: &[Batch<'_>]) -> Result<()> {
-    let named = |batch: &Batch<'_>| {
+pub unsafe fn enqueue_group<'a>(batches: &[Batch<'a>]) -> Result<()> {
+    let named = |batch: &Batch<'a>| {
         // SAFETY: the caller vouches for the streams.
         batch.streams.iter().map(|&handle| unsafe { batch.device.stream(handle) }).collect()
     };
-    let named: SmallVec<[SmallVec<[RawStream; 2]>; 2]> = batches.iter().map(named).collect();
+    let named: SmallVec<[SmallVec<[RawStream<'_>; 2]>; 2]> = batches.iter().map(named).collect();
     // On one stream, the second communicator's kernel would wait for the first's, which may await it.
-    let chosen = |(index, batch): (usize, &Batch<'_>)| {
+    let chosen = |(index, batch): (usize, &Batch<'a>)| {
         let taken = named[..index].iter().any(|earlier| earlier[0] == named[index][0]);
         if taken { batch.device.side.raw() } else { named[index][0] }
     };
-    let chosen: SmallVec<[RawStream; 2]> = batches.iter().enumerate().map(chosen).collect();
+    let chosen: SmallVec<[RawStream<'_>; 2]> = batches.iter().enumerate().map(chosen).collect();
     let join = |forks: bool| {
         batches.iter().zip(&named).zip(&chosen).try_for_each(|((batch, named), &chosen)| {
             named.iter().filter(|&&stream| stream != chosen).try_for_each(|&stream| {

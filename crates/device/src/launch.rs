@@ -72,7 +72,7 @@ impl Device {
     }
 
     /// Scales a segment of the input into the scratch memory, sums that, and so on.
-    unsafe fn premultiplied(&self, call: &Call, factor: Factor, stream: RawStream) -> Result<()> {
+    unsafe fn premultiplied(&self, call: &Call, factor: Factor, stream: RawStream<'_>) -> Result<()> {
         let (whole, element) = (call.signature, call.signature.data_type.size());
         let [rows, outputs] = whole.pieces(self.rank, self.size);
         let segment = SCRATCH_BYTES / rows / 16 * 16 / element;
@@ -103,7 +103,7 @@ impl Device {
         })
     }
 
-    unsafe fn collective(&self, call: &Call, windows: &[Window], stream: RawStream) -> Result<()> {
+    unsafe fn collective(&self, call: &Call, windows: &[Window], stream: RawStream<'_>) -> Result<()> {
         // SAFETY: each way stays within the caller's buffers, as `Signature::pieces` counts them.
         unsafe {
             match () {
@@ -115,7 +115,7 @@ impl Device {
         }
     }
 
-    unsafe fn through_peers(&self, call: &Call, windows: &[Window], stream: RawStream) -> Result<()> {
+    unsafe fn through_peers(&self, call: &Call, windows: &[Window], stream: RawStream<'_>) -> Result<()> {
         let (signature, shape) = (&call.signature, &self.peers.shape);
         let (kind, bytes) = (signature.kind, signature.piece());
         let [inputs, outputs] = signature.pieces(self.rank, self.size);
@@ -155,7 +155,7 @@ impl Device {
         unsafe { self.launch(kernel, plan.blocks, plan.waits(self.size), arguments, stream) }
     }
 
-    unsafe fn through_host(&self, call: &Call, stream: RawStream) -> Result<()> {
+    unsafe fn through_host(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
         let signature = &call.signature;
         let [inputs, outputs] = signature.pieces(self.rank, self.size);
         let chunk = staged_chunk(signature.kind, self.size);
@@ -183,7 +183,7 @@ impl Device {
         blocks: usize,
         waits: usize,
         mut arguments: impl Waits,
-        stream: RawStream,
+        stream: RawStream<'_>,
     ) -> Result<()> {
         let (blocks, threads) = (blocks as u32, self.kernels.threads);
         let doorbell = self.mesh.status + std::mem::offset_of!(Status, doorbell) as u64;

@@ -6,11 +6,11 @@ use allfold_gpu::{Context, Event, RawStream};
 pub(crate) struct Order {
     /// Stands for the latest launch. It is recorded each time, since a stream may be gone by the next.
     latest: Event,
-    /// The stream of that launch, unless a graph may have run since.
-    stream: Option<RawStream>,
+    /// The handle of that launch's stream, unless a graph may have run since.
+    stream: Option<usize>,
     has_graphs: bool,
-    /// The latest capture's number, the stream of its latest launch, and that launch.
-    capture: Option<(u64, RawStream)>,
+    /// The latest capture's number, the handle of its latest launch's stream, and that launch.
+    capture: Option<(u64, usize)>,
     captured: Event,
 }
 
@@ -23,21 +23,22 @@ impl Order {
     /// Makes what `enqueue` puts on `stream` run after all earlier launches, and before all later ones.
     pub(crate) fn after_earlier(
         &mut self,
-        stream: RawStream,
+        stream: RawStream<'_>,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        let handle = stream.handle().addr();
         let Some(id) = stream.capture_id()? else {
-            if self.stream != Some(stream) {
+            if self.stream != Some(handle) {
                 stream.wait(&self.latest)?;
             }
-            self.stream = (!self.has_graphs && !stream.is_per_thread()).then_some(stream);
+            self.stream = (!self.has_graphs && !stream.is_per_thread()).then_some(handle);
             enqueue()?;
             return stream.record(&self.latest);
         };
         (self.has_graphs, self.stream) = (true, None);
         let external = stream.has_external_events();
-        match self.capture.replace((id, stream)) {
-            Some(previous) if previous == (id, stream) => {}
+        match self.capture.replace((id, handle)) {
+            Some(previous) if previous == (id, handle) => {}
             Some((previous, _)) if previous == id => stream.wait(&self.captured)?,
             _ if external => stream.wait_in_graph(&self.latest)?,
             _ => {}

@@ -20,7 +20,7 @@ use crate::call::{Signature, describe_mismatch};
 use crate::depot::Depot;
 use crate::layout::{LANE_BYTES, LANES, Lane, Pair, Staging};
 use crate::plan::staged_chunk;
-use crate::{Alertness, HostMemory};
+use crate::{Alertness, HostMemory, supervise};
 
 /// A chunk that has not gone in this time is waiting for its receiver.
 const SOON: Duration = Duration::from_millis(500);
@@ -126,10 +126,11 @@ impl Shared {
             alertness.rest(moved);
             Ok(stops && !moved && lanes.iter().all(|message| message.request.is_none()))
         };
-        if let Some(Err(cause)) = std::iter::repeat_with(&mut turn).find(|done| done != &Ok(false)) {
-            self.board.health.fail(&cause);
-            raw::health(comm).fail(&cause);
-        }
+        // The requests are dropped afterwards, when a failure has already ended their waits.
+        supervise("proxy", &[&self.board.health, raw::health(comm)], || {
+            while !turn()? {}
+            Ok(())
+        });
     }
 }
 

@@ -88,7 +88,7 @@ impl Device {
         }
     }
 
-    unsafe fn launch_transfers(&self, couples: &[Couple], stream: RawStream) -> Result<()> {
+    unsafe fn launch_transfers(&self, couples: &[Couple], stream: RawStream<'_>) -> Result<()> {
         let (peers, blocks) = (&self.peers, self.peers.shape.blocks);
         let slot = FIFO_BYTES / (2 * peers.ranks.len()) / ROW * ROW;
         let mut arguments =

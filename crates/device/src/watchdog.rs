@@ -11,6 +11,8 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
 
+use crate::supervise;
+
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 /// Calls a judge ten times a second, on the helper thread.
@@ -20,7 +22,8 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// The first error of `judge`, which must not block, fails `health`.
+    /// An error or a panic of `judge`, which must not block, fails `health`. The calls go on until one
+    /// fails that began after `health` had.
     pub fn new(
         health: Arc<Health>,
         judge: impl FnMut(&mut Clock) -> Result<()> + Send + 'static,
@@ -34,7 +37,8 @@ impl Watchdog {
         let watch = watch(&timer, move || {
             let _ = rustix::io::read(&ticks, &mut [0; 8]);
             let (judge, clock) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
-            judge(clock).map_err(|cause| health.fail(&cause)).is_ok()
+            let was_healthy = health.failure().is_none();
+            supervise("watchdog", &[&health], || judge(clock)) || was_healthy
         })?;
         Ok(Self { _watch: watch, _timer: timer })
     }

@@ -33,7 +33,17 @@ impl Device {
     ///
     /// From then on, in each call either all ranks pass registered buffers or none does. Where ranks
     /// cannot map each other's buffers, calls take the usual way.
-    pub fn register(&self, comm: &Communicator, address: u64, bytes: usize) -> Result<u64> {
+    ///
+    /// # Safety
+    /// Peers' kernels read and write the buffer at the addresses that it has now. It must stay allocated
+    /// until it has been deregistered and the calls that use it have run. Safe code cannot promise that:
+    ///
+    /// ```compile_fail,E0133
+    /// fn register(gpu: &allfold_device::DeviceCommunicator<'_>, comm: &allfold_coll::Communicator) {
+    ///     let _ = gpu.raw().register(comm, 0x1000, 4096);
+    /// }
+    /// ```
+    pub unsafe fn register(&self, comm: &Communicator, address: u64, bytes: usize) -> Result<u64> {
         let (group, context) = (&raw::group(comm), self.context());
         let mut window = Window { id: 0, address, bytes: 0, seen_from: [0; MAX_RANKS], mappings: Vec::new() };
         // On AMD cards, ordinary memory is not coherent while kernels run.

@@ -78,7 +78,7 @@ pub struct BlasTriangle {
 
 /// The vendor's BLAS, working on one stream. Its types are `f32`, `f64` and their complex forms.
 pub struct Blas {
-    stream: RawStream,
+    stream: RawStream<'static>,
     library: &'static Library,
     handles: Handles,
     handle: usize,
@@ -104,7 +104,9 @@ fn integers<const N: usize>(sizes: [usize; N]) -> Result<[c_int; N]> {
 impl Blas {
     /// # Safety
     /// `stream` must outlive the result.
-    pub unsafe fn new(stream: RawStream) -> Result<Self> {
+    pub unsafe fn new(stream: RawStream<'_>) -> Result<Self> {
+        // SAFETY: the caller keeps the stream alive for as long as `Self` can use it.
+        let stream = unsafe { RawStream::new(stream.context, stream.handle()) };
         let library = library(stream.context)?;
         let handles = Handles::resolve(library, stream.context.vendor())?;
         let (mut blas, mut handle) = (Self { stream, library, handles, handle: 0 }, null_mut());

@@ -78,7 +78,13 @@ impl Kernel {
     /// The module must be live and loaded on the stream's GPU, `A` must be laid out as the kernel's
     /// parameter, and `arguments` must keep the kernel within valid memory.
     #[inline]
-    pub unsafe fn launch<A>(self, stream: RawStream, blocks: u32, threads: u32, arguments: &A) -> Result<()> {
+    pub unsafe fn launch<A>(
+        self,
+        stream: RawStream<'_>,
+        blocks: u32,
+        threads: u32,
+        arguments: &A,
+    ) -> Result<()> {
         let (kernel, mut list) = (self.0 as Handle, [std::ptr::from_ref(arguments) as Handle]);
         let list = list.as_mut_ptr();
         // SAFETY: the caller vouches for the kernel. The runtime copies the arguments before it returns.

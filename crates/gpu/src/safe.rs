@@ -48,7 +48,7 @@ fn vendor() -> Result<Vendor> {
 }
 
 /// A queue of work for a GPU, run in order. It does not synchronise with the default stream.
-pub struct Stream(RawStream);
+pub struct Stream(RawStream<'static>);
 
 impl Stream {
     /// A new stream on `gpu`.
@@ -87,8 +87,17 @@ impl Stream {
         self.0.handle()
     }
 
+    /// The result cannot outlive the stream:
+    ///
+    /// ```compile_fail,E0505
+    /// fn use_after_free(stream: allfold_gpu::Stream) {
+    ///     let raw = stream.raw();
+    ///     drop(stream);
+    ///     let _ = raw.synchronize();
+    /// }
+    /// ```
     #[doc(hidden)]
-    pub fn raw(&self) -> RawStream {
+    pub fn raw(&self) -> RawStream<'_> {
         self.0
     }
 

@@ -1,6 +1,7 @@
 //! Streams, events and graphs.
 
 use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use allfold_base::Result;
@@ -9,20 +10,21 @@ use crate::api::{self, Handle};
 use crate::context::call_in;
 use crate::{Context, Vendor};
 
-/// A stream that someone else owns.
+/// A stream that someone else owns, borrowed for `'a`.
 #[derive(Clone, Copy, PartialEq)]
-pub struct RawStream {
+pub struct RawStream<'a> {
     pub(crate) context: Context,
     handle: usize,
+    owner: PhantomData<&'a ()>,
 }
 
-impl RawStream {
+impl RawStream<'_> {
     /// Wraps a `cudaStream_t` or a `hipStream_t`.
     ///
     /// # Safety
     /// `handle` must be null or a stream of `context`, and stay so while methods are called on it.
     pub unsafe fn new(context: Context, handle: *mut c_void) -> Self {
-        Self { context, handle: handle as usize }
+        Self { context, handle: handle as usize, owner: PhantomData }
     }
 
     /// The `cudaStream_t` or `hipStream_t`.
@@ -218,7 +220,7 @@ impl Graph {
     ///
     /// # Safety
     /// All that the work refers to must still be valid.
-    pub unsafe fn launch(&self, stream: RawStream) -> Result<()> {
+    pub unsafe fn launch(&self, stream: RawStream<'_>) -> Result<()> {
         // SAFETY: the caller vouches for the work.
         unsafe { call_in!(self.context, graph_launch(self.handle as Handle, stream.handle())) }
     }

@@ -16,7 +16,7 @@ use std::thread::JoinHandle;
 
 use allfold_base::{Context as _, Result};
 use allfold_coll::{Communicator, raw};
-use allfold_device::Alertness;
+use allfold_device::{Alertness, supervise};
 use allfold_fabric::{Atomic, Update};
 use allfold_gpu::Context;
 use allfold_shmem::{HeapSize, Space, Until};
@@ -46,21 +46,19 @@ impl Proxy {
         let (slots, stops) = (outbox.address(), Arc::new(AtomicBool::new(false)));
         let stopped = stops.clone();
         let serve = move || {
-            let outcome = Mail::new(&company).and_then(|mail| {
-                let mut alertness = Alertness::default();
+            let mut mail = None;
+            supervise("proxy", &[&board.health, raw::health(&company)], || {
+                let (mail, mut alertness) = (mail.insert(Mail::new(&company)?), Alertness::default());
                 while !stopped.load(Relaxed) {
                     board.check()?;
-                    alertness.rest(turn(&mail, &mut outbox, &mut inbox, &board)?);
+                    alertness.rest(turn(mail, &mut outbox, &mut inbox, &board)?);
                 }
                 Ok(())
             });
-            if let Err(cause) = outcome {
-                board.health.fail(&cause);
-                raw::health(&company).fail(&cause);
-                // Kernels may still be using the slots.
-                while !stopped.load(Relaxed) {
-                    std::thread::park();
-                }
+            drop(mail);
+            // After a failure, kernels may still be using the slots.
+            while !stopped.load(Relaxed) {
+                std::thread::park();
             }
         };
         let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(serve);

@@ -148,7 +148,8 @@ pub(crate) fn every_type_and_operator(on: &Rank<'_>) {
 
 pub(crate) fn in_windows(on: &Rank<'_>) {
     on.comm.barrier().unwrap();
-    let register = |address| on.device().register(on.comm, address, on.buffers[0].len()).unwrap();
+    // SAFETY: the rank's buffers outlive its communicator's work.
+    let register = |address| unsafe { on.device().register(on.comm, address, on.buffers[0].len()) }.unwrap();
     let windows = on.addresses().map(register);
     for kind in [Kind::AllReduce, Kind::ReduceScatter, Kind::AllGather, Kind::AllToAll, Kind::Broadcast] {
         let case = Case::new(kind, on.large.min(2_000_000) / 4, DataType::F32, ReduceOp::Average, 0);

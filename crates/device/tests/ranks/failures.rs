@@ -4,7 +4,8 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use allfold_base::{Error, ErrorKind, ReduceOp};
-use allfold_device::DeviceCommunicator;
+use allfold_coll::raw;
+use allfold_device::{DeviceCommunicator, Watchdog};
 use allfold_gpu::DeviceBuffer;
 
 use crate::rank::{ON_PURPOSE, Rank};
@@ -134,6 +135,18 @@ pub(crate) fn abort(on: &Rank<'_>) {
         }
         assert_says(&failing_sums(on, &on.on_gpu, 1000), ErrorKind::Aborted, &["rank 0"]);
     });
+}
+
+/// A watchdog of rank 1, which never makes the call, panics.
+pub(crate) fn panic_in_a_watchdog(on: &Rank<'_>) {
+    let broken =
+        || Watchdog::new(raw::health(on.comm).clone(), |_| panic!("a bug of the {}", "test")).unwrap();
+    let _watchdog = (on.comm.rank() == 1).then(broken);
+    while on.comm.rank() == 1 && on.device().check().is_ok() {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let cause = failing_sums(on, &on.on_gpu, 1000);
+    assert_says(&cause, ErrorKind::Internal, &["watchdog", "panicked: a bug of the test"]);
 }
 
 pub(crate) fn departure(on: &Rank<'_>) {

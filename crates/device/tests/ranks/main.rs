@@ -77,6 +77,7 @@ on_each_hardware! {
     a_kill_releases_ranks_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], failures::kill);
     an_abort_ends_kernels: in_processes(3, [], failures::abort);
     an_abort_ends_stream_waits: in_processes(3, [("SIMULATED_MPS", "0")], failures::abort);
+    a_panic_in_a_watchdog_fails_every_rank: in_processes(2, [], failures::panic_in_a_watchdog);
     a_departure_is_named: in_processes(2, [("SIMULATED_MPS", "0")], failures::departure);
     a_late_rank_is_named: in_processes(2, [], failures::lateness);
     bad_arguments_are_refused: in_processes(1, [], failures::bad_arguments);
