@@ -8,7 +8,7 @@ use allfold_device::Kind;
 use crate::interface::calls::{collective, transfer};
 use crate::interface::handle::Comm;
 use crate::interface::startup::init_rank;
-use crate::interface::types::{Id, Stream, data_type};
+use crate::interface::types::{Id, Stream};
 use crate::interface::{group, unsupported};
 
 exports! {
@@ -56,10 +56,11 @@ unsafe fn pieces(
         InvalidArgument,
         "a list of counts or displacements is null"
     );
-    let element = data_type(code)?.size();
     // SAFETY: the caller's contract.
     unsafe {
-        (0..comm.get()?.size).try_for_each(|peer| {
+        let handle = comm.get()?;
+        let element = handle.data_type(code)?.size();
+        (0..handle.size).try_for_each(|peer| {
             let data = buffer.wrapping_byte_add((*offsets.add(peer)).wrapping_mul(element));
             transfer(sends, data, *counts.add(peer), code, peer as c_int, comm, stream)
         })

@@ -15,7 +15,8 @@
 //! an [`Error`] that names it, never a hang.
 
 pub use allfold_base::{
-    Complex, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, ReduceOp, Result, bf16, f16,
+    Complex, DataType, Element, Error, ErrorKind, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp, Result,
+    bf16, f16,
 };
 pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
 pub use allfold_device::DeviceCommunicator;

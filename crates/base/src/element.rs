@@ -5,7 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use crate::{F8E4M3, F8E5M2, Result, ensure};
+use crate::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Result, ensure};
 
 mod sealed {
     pub trait Sealed {}
@@ -59,6 +59,7 @@ data_types! {
     I32 "i32" i32, U32 "u32" u32, I64 "i64" i64, U64 "u64" u64,
     F8E4M3 "f8e4m3" F8E4M3, F8E5M2 "f8e5m2" F8E5M2, F16 "f16" f16, BF16 "bf16" bf16,
     F32 "f32" f32, F64 "f64" f64, C32 "c32" Complex<f32>, C64 "c64" Complex<f64>,
+    F8E4M3Fnuz "f8e4m3fnuz" F8E4M3Fnuz, F8E5M2Fnuz "f8e5m2fnuz" F8E5M2Fnuz,
 }
 
 impl DataType {
@@ -66,7 +67,9 @@ impl DataType {
     #[inline]
     pub const fn accumulator(self) -> Self {
         match self {
-            Self::F8E4M3 | Self::F8E5M2 | Self::F16 | Self::BF16 => Self::F32,
+            Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz | Self::F16 | Self::BF16 => {
+                Self::F32
+            }
             other => other,
         }
     }

@@ -12,7 +12,7 @@ mod settings;
 
 pub use element::{DataType, Element, ReduceOp};
 pub use error::{Context, Error, ErrorKind, Result, reword};
-pub use fp8::{F8E4M3, F8E5M2};
+pub use fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use settings::{BlasChoice, DeviceChoice, ReduceOrder, Settings, TransportChoice, read_variable};

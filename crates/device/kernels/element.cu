@@ -10,8 +10,10 @@ struct BF16 {
     u16 bits;
 };
 // LARGEST is the code of the greatest finite value. The code above it is infinity, unless that is 0x7f.
+// In an FNUZ format every code is finite, and what would be negative zero is NaN.
 template <u32 MANTISSA, u32 BIAS, u32 LARGEST> struct F8 {
     u8 bits;
+    static constexpr bool FNUZ = LARGEST == 0x7f;
     static constexpr u32 SHIFT = 23 - MANTISSA, REBIAS = (127 - BIAS) << 23, LEAST_NORMAL = REBIAS + (1 << 23);
     // The float whose last place is worth one subnormal step of this format.
     static constexpr u32 GRID = LEAST_NORMAL + (SHIFT << 23);
@@ -30,7 +32,8 @@ template <u32 M, u32 B, u32 LARGEST> INLINE float widen(F8<M, B, LARGEST> value)
     const u32 subnormal = bit_cast<u32>(bit_cast<float>(F::GRID + code) - bit_cast<float>(F::GRID));
     const u32 finite = code < 1 << M ? subnormal : (code << F::SHIFT) + F::REBIAS;
     const u32 special = code == LARGEST + 1 && code != 0x7f ? 0x7f800000 : 0x7fc00000;
-    return bit_cast<float>((code > LARGEST ? special : finite) | u32(value.bits & 0x80) << 24);
+    const bool is_special = F::FNUZ ? value.bits == 0x80 : code > LARGEST;
+    return bit_cast<float>((is_special ? special : finite) | u32(value.bits & 0x80) << 24);
 }
 
 // And back, to nearest even. The 8-bit floats saturate.
@@ -46,8 +49,10 @@ template <u32 M, u32 B, u32 LARGEST> INLINE void narrow(F8<M, B, LARGEST>& to, f
     const u32 subnormal = bit_cast<u32>(bit_cast<float>(magnitude) + bit_cast<float>(F::GRID)) - F::GRID;
     const u32 half = (1 << (F::SHIFT - 1)) - 1 + (magnitude >> F::SHIFT & 1);
     const u32 normal = least((magnitude + half - F::REBIAS) >> F::SHIFT, LARGEST);
-    const u32 code = value != value ? 0x7f : magnitude < F::LEAST_NORMAL ? subnormal : normal;
-    to.bits = code | (bit_cast<u32>(value) >> 24 & 0x80);
+    const u32 finite = magnitude < F::LEAST_NORMAL ? subnormal : normal;
+    const u32 sign = F::FNUZ && finite == 0 ? 0 : bit_cast<u32>(value) >> 24 & 0x80;
+    const u32 nan = F::FNUZ ? 0x80 : 0x7f | sign;
+    to.bits = value != value ? nan : finite | sign;
 }
 
 // Equal floats differ at most in the sign of zero, and -0 is the lesser.
@@ -118,6 +123,8 @@ template <class Act> INLINE void with_type(u32 type, Act act) {
     case TYPE_U64: return act(u64());
     case TYPE_F8E4M3: return act(F8<3, 7, 0x7e>());
     case TYPE_F8E5M2: return act(F8<2, 15, 0x7b>());
+    case TYPE_F8E4M3FNUZ: return act(F8<3, 8, 0x7f>());
+    case TYPE_F8E5M2FNUZ: return act(F8<2, 16, 0x7f>());
     case TYPE_F16: return act(F16());
     case TYPE_BF16: return act(BF16());
     case TYPE_F32: return act(float());

@@ -138,7 +138,7 @@ impl Signature {
 
     /// As flags bear it, with the low 16 bits of each half free.
     pub(crate) fn pack(&self, registered: bool) -> Pair {
-        let what = (self.kind as u64) << 56 | (self.data_type as u64) << 52 | (self.op as u64) << 48;
+        let what = (self.kind as u64) << 56 | (self.data_type as u64) << 51 | (self.op as u64) << 48;
         let marks = COLLECTIVE | if registered { REGISTERED } else { 0 };
         [marks | what | (self.root as u64) << 16, (self.count as u64) << 16]
     }
@@ -147,7 +147,7 @@ impl Signature {
         Self {
             kind: Kind::ALL[(what >> 56) as usize % 8],
             count: (count >> 16) as usize,
-            data_type: DataType::ALL[(what >> 52) as usize % 16],
+            data_type: DataType::ALL[(what >> 51) as usize % 32],
             op: ReduceOp::ALL[(what >> 48) as usize % 8],
             root: (what >> 16) as u32 as usize,
         }

@@ -37,6 +37,18 @@ pub struct Properties {
     pub orders_remote_writes: bool,
 }
 
+impl Properties {
+    /// Whether "8-bit float" means an FNUZ format to RCCL on this GPU, rather than one of OCP's.
+    pub fn has_fnuz_fp8(&self) -> bool {
+        is_fnuz(&self.target.architecture)
+    }
+}
+
+/// gfx942 has FNUZ instructions, and RCCL emulates them on AMD's GPUs that have neither kind.
+fn is_fnuz(architecture: &str) -> bool {
+    architecture.starts_with("gfx") && !["gfx95", "gfx12"].iter().any(|ocp| architecture.starts_with(ocp))
+}
+
 /// Calls a function of the table with a context current. Needs an `unsafe` block.
 macro_rules! call_in {
     ($context:expr, $($call:tt)*) => {
@@ -221,4 +233,10 @@ fn set_current(api: &Api, handle: usize) -> Result<()> {
 
 fn text(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+#[test]
+fn fp8_is_fnuz_on_amd_gpus_before_mi350() {
+    assert!(["gfx90a:sramecc+:xnack-", "gfx942", "gfx1100"].into_iter().all(is_fnuz));
+    assert!(!["gfx950:sramecc+:xnack-", "gfx1201", "sm_90"].into_iter().any(is_fnuz));
 }

@@ -7,7 +7,7 @@ use allfold_coll::raw;
 use allfold_device::{Call, Kind, Signature, Transfer};
 
 use super::handle::Comm;
-use super::types::{Hints, OPERATORS, Stream, data_type, natural};
+use super::types::{Hints, OPERATORS, Stream, natural};
 use super::{group, host};
 
 type Input = *const c_void;
@@ -30,7 +30,8 @@ pub(crate) unsafe fn collective(
 ) -> Result<()> {
     let checked = || {
         // SAFETY: the caller's contract.
-        let (handle, data_type) = (unsafe { comm.get() }?, data_type(code)?);
+        let handle = unsafe { comm.get() }?;
+        let data_type = handle.data_type(code)?;
         let (op, factor) = match OPERATORS.get(op as usize) {
             Some(&op) => (op, None),
             None => (ReduceOp::Sum, Some(handle.factors.get(op, data_type)?)),
@@ -76,7 +77,7 @@ pub(crate) unsafe fn transfer(
             peer: natural("the peer", peer)?,
             data: data as u64,
             count,
-            data_type: data_type(code)?,
+            data_type: handle.data_type(code)?,
         };
         transfer.check(handle.size).map(|()| (handle, transfer))
     };

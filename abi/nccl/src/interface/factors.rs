@@ -7,7 +7,7 @@ use allfold_base::{DataType, Result, ensure, error};
 use allfold_device::Factor;
 
 use super::handle::Comm;
-use super::types::{OPERATORS, data_type, output};
+use super::types::{OPERATORS, output};
 
 /// A communicator's, by their number less that of the built-in operators.
 #[derive(Default)]
@@ -71,7 +71,8 @@ impl Factors {
 
 exports! {
     fn ncclRedOpCreatePreMulSum(out: *mut c_int, scalar: *const c_void, code: c_int, residence: c_int, comm: Comm) {
-        output(out)?.write(comm.get()?.open()?.factors.add(scalar, data_type(code)?, residence)?);
+        let (out, handle) = (output(out)?, comm.get()?.open()?);
+        out.write(handle.factors.add(scalar, handle.data_type(code)?, residence)?);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
-use allfold_base::{Result, ensure, error};
+use allfold_base::{DataType, Result, ensure, error};
 use allfold_coll::{Communicator, raw};
 use allfold_device::Device;
 use allfold_gpu::Context;
@@ -13,7 +13,7 @@ use allfold_gpu::Context;
 use super::factors::Factors;
 use super::report::{IN_PROGRESS, record};
 use super::task::Backlog;
-use super::types::{Config, output};
+use super::types::{Config, data_type, output};
 
 const MAGIC: u64 = u64::from_ne_bytes(*b"allfold!");
 
@@ -54,6 +54,8 @@ pub(crate) struct Handle {
     pub config: Config,
     /// `None` where buffers are host memory.
     pub gpu: Option<Context>,
+    /// Whether `ncclFloat8e4m3` and `ncclFloat8e5m2` are FNUZ formats on that GPU.
+    has_fnuz_fp8: bool,
     /// Ends a start-up.
     pub closing: AtomicBool,
     /// Known before `live` is, so that the GPU's part of start-up can be aborted.
@@ -94,11 +96,19 @@ impl Handle {
             live: RwLock::new(None),
             config,
             gpu,
+            // If the GPU cannot be asked, start-up fails with that error.
+            has_fnuz_fp8: gpu.is_some_and(|gpu| gpu.properties().is_ok_and(|found| found.has_fnuz_fp8())),
             closing: AtomicBool::new(false),
             health: Mutex::new(None),
             backlog: Backlog::default(),
             factors: Factors::default(),
         }))
+    }
+
+    /// The type that `code` names on this rank's GPU.
+    #[inline]
+    pub(crate) fn data_type(&self, code: c_int) -> Result<DataType> {
+        data_type(code, self.has_fnuz_fp8)
     }
 
     #[inline]

@@ -21,10 +21,13 @@ const UNSET: c_int = c_int::MIN;
 pub(crate) const OPERATORS: [ReduceOp; 5] =
     [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min, ReduceOp::Average];
 
+/// The type with the number `code`. With `fnuz`, the 8-bit floats are those of AMD's MI300.
 #[inline]
-pub(crate) fn data_type(code: c_int) -> Result<DataType> {
+pub(crate) fn data_type(code: c_int, fnuz: bool) -> Result<DataType> {
     use DataType::*;
     match [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2].get(code as usize) {
+        Some(F8E4M3) if fnuz => Ok(F8E4M3Fnuz),
+        Some(F8E5M2) if fnuz => Ok(F8E5M2Fnuz),
         Some(&found) => Ok(found),
         // The first RCCL had 16-bit integers, and `rccl.h` gives them these numbers.
         None if crate::VENDOR == Vendor::Hip && matches!(code, 14 | 15) => {

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use crate::{F8E4M3, F8E5M2};
+use crate::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 
 /// A type that reductions accumulate in.
 pub(super) trait Number: Pod {
@@ -122,7 +122,7 @@ macro_rules! narrow_by_methods {
         }
     )*};
 }
-narrow_by_methods!(F8E4M3, F8E5M2, f16);
+narrow_by_methods!(F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, f16);
 
 impl Narrow for bf16 {
     #[inline(always)]

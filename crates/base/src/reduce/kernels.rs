@@ -11,7 +11,7 @@ use half::{bf16, f16};
 use num_complex::Complex;
 
 use super::arithmetic::{Narrow, Number, Ordered};
-use crate::{DataType, F8E4M3, F8E5M2, ReduceOp};
+use crate::{DataType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp};
 
 type Combine = unsafe fn(*const u8, *const u8, *mut u8, usize);
 type Convert = unsafe fn(*const u8, *mut u8, usize);
@@ -184,6 +184,8 @@ impl Kernels {
             DataType::U64 => Self::integer::<u64>(op),
             DataType::F8E4M3 => rounded(widen::<F8E4M3>(), narrow::<F8E4M3>()),
             DataType::F8E5M2 => rounded(widen::<F8E5M2>(), narrow::<F8E5M2>()),
+            DataType::F8E4M3Fnuz => rounded(widen::<F8E4M3Fnuz>(), narrow::<F8E4M3Fnuz>()),
+            DataType::F8E5M2Fnuz => rounded(widen::<F8E5M2Fnuz>(), narrow::<F8E5M2Fnuz>()),
             DataType::F16 => rounded(widen_f16, narrow_f16),
             DataType::BF16 => rounded(widen::<bf16>(), narrow::<bf16>()),
             DataType::F32 => Self::ordered::<f32>(op),

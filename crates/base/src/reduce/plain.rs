@@ -6,7 +6,7 @@ use bytemuck::{bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use crate::{DataType, F8E4M3, F8E5M2, ReduceOp};
+use crate::{DataType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp};
 
 /// Reduces the ranks' `inputs`, which have equal lengths, in the fixed order.
 ///
@@ -71,6 +71,8 @@ pub fn reduce(data_type: DataType, op: ReduceOp, inputs: &[&[u8]]) -> Vec<u8> {
         DataType::U64 => integer!(u64),
         DataType::F8E4M3 => float!(f32, F8E4M3::to_f32, F8E4M3::from_f32),
         DataType::F8E5M2 => float!(f32, F8E5M2::to_f32, F8E5M2::from_f32),
+        DataType::F8E4M3Fnuz => float!(f32, F8E4M3Fnuz::to_f32, F8E4M3Fnuz::from_f32),
+        DataType::F8E5M2Fnuz => float!(f32, F8E5M2Fnuz::to_f32, F8E5M2Fnuz::from_f32),
         DataType::F16 => float!(f32, f16::to_f32_const, f16::from_f32_const),
         DataType::BF16 => float!(f32, bf16::to_f32, bf16::from_f32),
         DataType::F32 => float!(f32, |x| x, std::convert::identity),
@@ -117,6 +119,8 @@ pub fn differences(data_type: DataType, a: &[u8], b: &[u8]) -> usize {
     let is_nan = |bytes: &[u8]| match part {
         DataType::F8E4M3 => F8E4M3::from_bits(bytes[0]).to_f32().is_nan(),
         DataType::F8E5M2 => F8E5M2::from_bits(bytes[0]).to_f32().is_nan(),
+        DataType::F8E4M3Fnuz => F8E4M3Fnuz::from_bits(bytes[0]).to_f32().is_nan(),
+        DataType::F8E5M2Fnuz => F8E5M2Fnuz::from_bits(bytes[0]).to_f32().is_nan(),
         DataType::F16 => pod_read_unaligned::<f16>(bytes).is_nan(),
         DataType::BF16 => pod_read_unaligned::<bf16>(bytes).is_nan(),
         DataType::F32 => pod_read_unaligned::<f32>(bytes).is_nan(),
@@ -148,6 +152,8 @@ pub fn fill(data_type: DataType, seed: u64, bytes: &mut [u8]) {
     match data_type {
         DataType::F8E4M3 => write(bytes, || F8E4M3::from_f32(real(next()) as f32)),
         DataType::F8E5M2 => write(bytes, || F8E5M2::from_f32(real(next()) as f32)),
+        DataType::F8E4M3Fnuz => write(bytes, || F8E4M3Fnuz::from_f32(real(next()) as f32)),
+        DataType::F8E5M2Fnuz => write(bytes, || F8E5M2Fnuz::from_f32(real(next()) as f32)),
         DataType::F16 => write(bytes, || f16::from_f32(real(next()) as f32)),
         DataType::BF16 => write(bytes, || bf16::from_f32(real(next()) as f32)),
         DataType::F32 | DataType::C32 => write(bytes, || real(next()) as f32),

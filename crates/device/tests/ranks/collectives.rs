@@ -146,6 +146,28 @@ pub(crate) fn every_type_and_operator(on: &Rank<'_>) {
     }
 }
 
+/// What would go wrong if FNUZ were read as OCP's format: its largest value, NaN, -0 and the bias.
+pub(crate) fn fnuz_on_two_ranks(on: &Rank<'_>) {
+    const LARGEST: u8 = 0x7f;
+    const NAN: u8 = 0x80;
+    const ONE: u8 = 0x40;
+    let cases = [
+        (ReduceOp::Sum, [LARGEST, 0x80 | LARGEST], 0),
+        (ReduceOp::Sum, [NAN, ONE], NAN),
+        (ReduceOp::Average, [0x81, 0], 0),
+        (ReduceOp::Product, [ONE, ONE], ONE),
+    ];
+    let address = on.addresses()[0];
+    for data_type in [DataType::F8E4M3Fnuz, DataType::F8E5M2Fnuz] {
+        for (op, inputs, result) in cases {
+            on.write(address, &[inputs[on.comm.rank()]; 64]);
+            let signature = Signature { kind: Kind::AllReduce, count: 64, data_type, op, root: 0 };
+            enqueue(on, &Call { signature, send: address, recv: address, factor: None }, 0);
+            assert_eq!(on.read(address, 64), [result; 64], "{op} of {inputs:x?} as {data_type}");
+        }
+    }
+}
+
 pub(crate) fn in_windows(on: &Rank<'_>) {
     on.comm.barrier().unwrap();
     // SAFETY: the rank's buffers outlive its communicator's work.

@@ -1,6 +1,7 @@
 //! An error, not a hang.
 
 use std::fs::File;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use allfold_base::{Error, ErrorKind, ReduceOp};
@@ -147,6 +148,27 @@ pub(crate) fn panic_in_a_watchdog(on: &Rank<'_>) {
     }
     let cause = failing_sums(on, &on.on_gpu, 1000);
     assert_says(&cause, ErrorKind::Internal, &["watchdog", "panicked: a bug of the test"]);
+}
+
+/// Rank 1 overwrites its proxy's flags with a signature whose type does not exist, as a bug might.
+pub(crate) fn panic_in_a_proxy(on: &Rank<'_>) {
+    if on.comm.rank() == 1 {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let staging = maps.lines().find(|line| line.contains("allfold-gpu-staging")).unwrap();
+        let flags = usize::from_str_radix(staging.split('-').next().unwrap(), 16).unwrap() as *mut u64;
+        for half in 0..16 {
+            // SAFETY: the staging memory begins with 8 flags of two atomic words, and outlives this call.
+            unsafe { AtomicU64::from_ptr(flags.add(half)) }.store(0xffff_ffff_ffff_0001, Relaxed);
+        }
+        while on.device().check().is_ok() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+    assert_says(
+        &failing_sums(on, &on.on_gpu, 1000),
+        ErrorKind::Internal,
+        &["proxy", "panicked: index out of bounds"],
+    );
 }
 
 pub(crate) fn departure(on: &Rank<'_>) {

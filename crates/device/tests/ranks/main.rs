@@ -55,6 +55,8 @@ on_each_hardware! {
     every_type_and_operator_on_3: in_processes(3, [], collectives::every_type_and_operator);
     every_type_and_operator_on_6: in_threads(6, [], collectives::every_type_and_operator);
     every_type_and_operator_on_9: in_processes(9, [], collectives::every_type_and_operator);
+    fnuz_has_its_own_arithmetic: in_processes(2, [], collectives::fnuz_on_two_ranks);
+    fnuz_has_its_own_arithmetic_without_peer_access: in_processes(2, [STAGED], collectives::fnuz_on_two_ranks);
     four_on_a_ring: in_processes(4, [("NCCL_ALGO", "Ring"), ("SIMULATED_MPS", "0")], on_route("ring"));
     three_without_peer_access: in_processes(3, [STAGED], on_route("host memory"));
     two_taking_turns_without_peer_access: in_processes(2, [STAGED, ("SIMULATED_MPS", "0")], everything);
@@ -78,6 +80,7 @@ on_each_hardware! {
     an_abort_ends_kernels: in_processes(3, [], failures::abort);
     an_abort_ends_stream_waits: in_processes(3, [("SIMULATED_MPS", "0")], failures::abort);
     a_panic_in_a_watchdog_fails_every_rank: in_processes(2, [], failures::panic_in_a_watchdog);
+    a_panic_in_a_proxy_fails_every_rank: in_processes(2, [STAGED], failures::panic_in_a_proxy);
     a_departure_is_named: in_processes(2, [("SIMULATED_MPS", "0")], failures::departure);
     a_late_rank_is_named: in_processes(2, [], failures::lateness);
     bad_arguments_are_refused: in_processes(1, [], failures::bad_arguments);
