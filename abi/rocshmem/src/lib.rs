@@ -102,7 +102,7 @@ exports! {
     fn wait(ready: unsafe extern "C" fn(*mut c_void) -> bool, argument: *mut c_void) {
         // `ready` calls us, so the job must not stay locked.
         let engine = or_end(job::with(|job| Ok(raw::engine(&job.world).clone())));
-        or_end(engine.wait_until("rocshmem_wait_until", None, || ready(argument)))
+        or_end(engine.wait_until("rocshmem_wait_until", allfold_shmem::Awaited::Unknown, || ready(argument)))
     }
 
     fn give_way() { or_end(job::with(|job| raw::engine(&job.world).give_way())) }

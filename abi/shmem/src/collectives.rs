@@ -27,19 +27,19 @@ macro_rules! on_teams {
     ($name:literal, $size:literal, $type:ty) => {
         export! {
             ["shmem", $name, "_broadcast", $size] (team: TeamHandle, to: *mut u8, from: *const u8, count: usize, root: i32) -> i32 = |call| {
-                team.run(call, |team| broadcast(team, to, from, bytes::<$type>(count), root))
+                team.run(call, size_of::<$type>(), |team| broadcast(team, to, from, bytes::<$type>(count), root))
             };
             ["shmem", $name, "_collect", $size] (team: TeamHandle, to: *mut u8, from: *const u8, count: usize) -> i32 = |call| {
-                team.run(call, |team| team.collect(to, from, bytes::<$type>(count)))
+                team.run(call, size_of::<$type>(), |team| team.collect(to, from, bytes::<$type>(count)))
             };
             ["shmem", $name, "_fcollect", $size] (team: TeamHandle, to: *mut u8, from: *const u8, count: usize) -> i32 = |call| {
-                team.run(call, |team| all_gather(team, to, from, bytes::<$type>(count)))
+                team.run(call, size_of::<$type>(), |team| all_gather(team, to, from, bytes::<$type>(count)))
             };
             ["shmem", $name, "_alltoall", $size] (team: TeamHandle, to: *mut u8, from: *const u8, count: usize) -> i32 = |call| {
-                team.run(call, |team| team.all_to_all(to, from, strides::<$type>([1, 1], 1, count)))
+                team.run(call, size_of::<$type>(), |team| team.all_to_all(to, from, strides::<$type>([1, 1], 1, count)))
             };
             ["shmem", $name, "_alltoalls", $size] (team: TeamHandle, to: *mut u8, from: *const u8, to_step: isize, from_step: isize, count: usize) -> i32 = |call| {
-                team.run(call, |team| team.all_to_all(to, from, strides::<$type>([to_step, from_step], 1, count)))
+                team.run(call, size_of::<$type>(), |team| team.all_to_all(to, from, strides::<$type>([to_step, from_step], 1, count)))
             };
         }
     };
@@ -52,19 +52,19 @@ macro_rules! on_active_sets {
             ["shmem_broadcast", $size] (to: *mut u8, from: *const u8, count: usize, root: i32, start: i32, log_stride: i32, size: i32) = |call| {
                 // Unlike a team's, this broadcast leaves the root's destination alone.
                 let to = |team: &Team<'_>| if team.index() == root as usize { from.cast_mut() } else { to };
-                ActiveSet(start, log_stride, size).run(call, |team| broadcast(team, to(team), from, bytes::<$type>(count), root))
+                ActiveSet(start, log_stride, size).run(call, size_of::<$type>(), |team| broadcast(team, to(team), from, bytes::<$type>(count), root))
             };
             ["shmem_collect", $size] (to: *mut u8, from: *const u8, count: usize, start: i32, log_stride: i32, size: i32) = |call| {
-                ActiveSet(start, log_stride, size).run(call, |team| team.collect(to, from, bytes::<$type>(count)))
+                ActiveSet(start, log_stride, size).run(call, size_of::<$type>(), |team| team.collect(to, from, bytes::<$type>(count)))
             };
             ["shmem_fcollect", $size] (to: *mut u8, from: *const u8, count: usize, start: i32, log_stride: i32, size: i32) = |call| {
-                ActiveSet(start, log_stride, size).run(call, |team| all_gather(team, to, from, bytes::<$type>(count)))
+                ActiveSet(start, log_stride, size).run(call, size_of::<$type>(), |team| all_gather(team, to, from, bytes::<$type>(count)))
             };
             ["shmem_alltoall", $size] (to: *mut u8, from: *const u8, count: usize, start: i32, log_stride: i32, size: i32) = |call| {
-                ActiveSet(start, log_stride, size).run(call, |team| team.all_to_all(to, from, strides::<$type>([1, 1], 1, count)))
+                ActiveSet(start, log_stride, size).run(call, size_of::<$type>(), |team| team.all_to_all(to, from, strides::<$type>([1, 1], 1, count)))
             };
             ["shmem_alltoalls", $size] (to: *mut u8, from: *const u8, to_step: isize, from_step: isize, count: usize, start: i32, log_stride: i32, size: i32) = |call| {
-                ActiveSet(start, log_stride, size).run(call, |team| team.all_to_all(to, from, strides::<$type>([to_step, from_step], 1, count)))
+                ActiveSet(start, log_stride, size).run(call, size_of::<$type>(), |team| team.all_to_all(to, from, strides::<$type>([to_step, from_step], 1, count)))
             };
         }
     };

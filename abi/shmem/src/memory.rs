@@ -2,15 +2,14 @@
 
 use std::ptr::null_mut;
 
-use crate::ending::OrEnd;
-use crate::runtime::{self, space};
+use crate::runtime::{self, on_all_pes, space};
 use crate::table::Name;
 use crate::teams::TeamHandle;
 
 fn allocate(call: Name, len: usize, alignment: usize, zeroed: bool) -> *mut u8 {
     match (space(call), len) {
         (_, 0) => null_mut(),
-        (space, _) => space.allocate(call, len, alignment, zeroed).or_end(call).unwrap_or_default(),
+        _ => on_all_pes(call, |space| space.allocate(call, len, alignment, zeroed)).unwrap_or_default(),
     }
 }
 
@@ -19,7 +18,7 @@ unsafe fn free(call: Name, block: *mut u8) {
     let finalised = runtime::live().is_none() && runtime::world().is_some();
     if !block.is_null() && !finalised {
         // SAFETY: the program has finished with the block.
-        unsafe { space(call).free(call, block) }.or_end(call);
+        on_all_pes(call, |space| unsafe { space.free(call, block) });
     }
 }
 
@@ -29,7 +28,7 @@ unsafe fn reallocate(call: Name, block: *mut u8, len: usize) -> *mut u8 {
         match len {
             _ if block.is_null() => allocate(call, len, 1, false),
             0 => (free(call, block), null_mut()).1,
-            _ => space(call).reallocate(call, block, len).or_end(call).unwrap_or_default(),
+            _ => on_all_pes(call, |space| space.reallocate(call, block, len)).unwrap_or_default(),
         }
     }
 }

@@ -66,7 +66,7 @@ macro_rules! on_teams {
     ($name:literal, $type:ty: $($operation:literal $op:ident $prefix:ident),*) => {
         export! {$(
             ["shmem", $name, $operation] (team: TeamHandle, to: *mut u8, from: *const u8, count: usize) -> i32 = |call| {
-                team.run(call, |team| reduce(team, to, from, count, (<$type as Reducible>::TYPE, $op, $prefix)))
+                team.run(call, 1, |team| reduce(team, to, from, count, (<$type as Reducible>::TYPE, $op, $prefix)))
             };
         )*}
     };
@@ -78,7 +78,7 @@ macro_rules! on_active_sets {
         export! {$(
             ["shmem", $name, $operation, "_to_all"] (to: *mut u8, from: *const u8, count: i32, start: i32, log_stride: i32, size: i32) = |call| {
                 let kind = (<$type as Reducible>::TYPE, $op, Whole);
-                ActiveSet(start, log_stride, size).run(call, |team| reduce(team, to, from, count as usize, kind))
+                ActiveSet(start, log_stride, size).run(call, 1, |team| reduce(team, to, from, count as usize, kind))
             };
         )*}
     };

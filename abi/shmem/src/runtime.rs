@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use allfold_base::{Result, error};
-use allfold_coll::{Communicator, raw};
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, ApiCallScope};
 use allfold_shmem::{HeapSize, Space};
 
 use crate::ending::{self, OrEnd};
@@ -29,14 +30,14 @@ static LIVE: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
 /// Initialisations that have not been finalised.
 static DEPTH: Mutex<usize> = Mutex::new(0);
 
-/// Before the program's own fork handlers, so that those run inside ours.
+/// Runs before the program has started a thread or installed a fork handler.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
-    extern "C" fn guard() {
-        allfold_shmem::guard_forks();
+    extern "C" fn on_load() {
+        allfold_shmem::prepare_statics();
     }
-    guard
+    on_load
 };
 
 #[inline(always)]
@@ -55,6 +56,14 @@ pub(crate) fn space(call: Name) -> &'static Space<'static> {
     &runtime(call).space
 }
 
+/// Runs a collective of all PEs, under the name of the program's call. A failure ends the job.
+#[inline(always)]
+pub(crate) fn on_all_pes<T>(call: Name, body: impl FnOnce(&Space<'static>) -> Result<T>) -> T {
+    let space = space(call);
+    let _call = raw::api_call(space.world(), call);
+    body(space).or_end(call)
+}
+
 /// The job, from the first initialisation on.
 pub(crate) fn world() -> Option<&'static Communicator> {
     RUNTIME.get().map(|runtime| runtime.space.world())
@@ -70,7 +79,7 @@ fn start() -> Result<Runtime> {
     let world: &Communicator = Box::leak(Box::new(Communicator::world()?));
     let size = HeapSize::agree(world, &["SHMEM_SYMMETRIC_SIZE", "SMA_SYMMETRIC_SIZE"])?;
     let mut space = Space::new(world, size)?;
-    // SAFETY: the runtime is made once and kept. Threads must leave the variables alone during `shmem_init`.
+    // SAFETY: the runtime is made once and kept.
     unsafe { space.share_statics() }?;
     announce(&space);
     ending::watch(world);
@@ -107,6 +116,7 @@ fn announce(space: &Space<'_>) {
 }
 
 fn initialise(call: Name) {
+    let _call = ApiCallScope::uncounted(call);
     let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
     let runtime = RUNTIME.get_or_init(|| start().or_end(call));
     // Pairs with the Acquire in `live`.
@@ -127,9 +137,12 @@ pub(crate) fn finalise(call: Name, at_exit: bool) {
         LIVE.store(null_mut(), Release);
     }
     drop(depth);
-    runtime.space.barrier(call).or_end(call);
+    let _call = raw::api_call(runtime.space.world(), call);
     if is_last {
+        runtime.space.final_barrier(call).or_end(call);
         runtime.teams.destroy_all();
+    } else {
+        runtime.space.barrier(call).or_end(call);
     }
     // Exit handlers that are yet to run may read the heap.
     if is_last && !at_exit {
@@ -158,7 +171,9 @@ export! {
     ["_my_pe"] () -> i32 = |call| job(call).rank() as i32;
     ["shmem_n_pes"] () -> i32 = |call| job(call).size() as i32;
     ["_num_pes"] () -> i32 = |call| job(call).size() as i32;
-    ["shmem_pe_accessible"] (pe: i32) -> i32 = |call| ((pe as usize) < job(call).size()).into();
+    ["shmem_pe_accessible"] (pe: i32) -> i32 = |call| {
+        RUNTIME.get().unwrap_or_else(|| too_early_or_late(call)).space.has_same_executable(pe as usize).into()
+    };
     ["shmem_info_get_version"] (major: *mut i32, minor: *mut i32) = |_| [*major, *minor] = VERSION;
     ["shmem_info_get_name"] (name: *mut c_char) = |_| _ = libc::strcpy(name, c"allfold".as_ptr());
     ["shmem_pcontrol"] (_level: i32) = |_| ();

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allfold_base::error;
 use allfold_coll::Communicator;
+use allfold_coll::raw::{self, ApiCallScope};
 use allfold_shmem::{Members, Team};
 
 use crate::ending::{OrEnd, fail};
@@ -74,6 +75,20 @@ impl Teams {
     }
 }
 
+/// Runs a collective on `team`, under the name of the program's call. A failure ends the job. If the
+/// collective moves bytes, messages count them in elements of `element_size`.
+#[inline(always)]
+fn on_team<'c, T>(
+    team: &Team<'c>,
+    call: Name,
+    element_size: usize,
+    body: impl FnOnce(&Team<'c>) -> allfold_base::Result<T>,
+) -> T {
+    let engine = raw::engine(team.communicator().or_end(call));
+    let _call = ApiCallScope::counted(engine, call, element_size);
+    body(team).or_end(call)
+}
+
 impl TeamHandle {
     const INVALID: Self = Self(null());
     const WORLD: Self = Self(without_provenance(1));
@@ -100,10 +115,13 @@ impl TeamHandle {
     pub(crate) unsafe fn run(
         self,
         call: Name,
+        element_size: usize,
         body: impl FnOnce(&Team<'_>) -> allfold_base::Result<()>,
     ) -> i32 {
         // SAFETY: the caller's contract.
-        unsafe { self.get(call) }.map_or(1, |team| (body(team).or_end(call), 0).1)
+        let Some(team) = (unsafe { self.get(call) }) else { return 1 };
+        on_team(team, call, element_size, body);
+        0
     }
 }
 
@@ -114,11 +132,16 @@ pub(crate) struct ActiveSet(pub i32, pub i32, pub i32);
 impl ActiveSet {
     /// Runs a collective on it.
     #[inline(always)]
-    pub(crate) fn run(self, call: Name, body: impl FnOnce(&Team<'_>) -> allfold_base::Result<()>) {
+    pub(crate) fn run(
+        self,
+        call: Name,
+        element_size: usize,
+        body: impl FnOnce(&Team<'_>) -> allfold_base::Result<()>,
+    ) {
         let world = &runtime(call).teams.world;
         let other =
             ((self.0, self.1, self.2 as usize) != (0, 0, world.members().size())).then(|| self.team(call));
-        body(other.as_deref().unwrap_or(world)).or_end(call);
+        on_team(other.as_deref().unwrap_or(world), call, element_size, body);
     }
 
     fn team(self, call: Name) -> Arc<Team<'static>> {
@@ -200,7 +223,7 @@ fn split(
     *new = TeamHandle::INVALID;
     let Some(parent) = parent else { return 1 };
     let members = parent.members().subset(shape[0], shape[1], shape[2]);
-    let team = parent.split(arguments.map(i64::from), members).or_end(call);
+    let team = on_team(parent, call, 1, |parent| parent.split(arguments.map(i64::from), members));
     *new = runtime(call).teams.keep(team, config, mask);
     members.is_none().into()
 }
@@ -237,6 +260,8 @@ export! {
     ["shmem_team_split_2d"] (parent: TeamHandle, width: i32, row_config: Option<&Config>, row_mask: i64, row: &mut TeamHandle, column_config: Option<&Config>, column_mask: i64, column: &mut TeamHandle) -> i32 = |call| {
         let (parent, arguments) = (parent.get(call), [0, 1, width]);
         let [across, down] = axes(parent, width);
+        // The two splits count as one call.
+        let _call = parent.map(|parent| raw::api_call(parent.communicator().or_end(call), call));
         split(call, parent, arguments, (across, row_config, row_mask, row)) | split(call, parent, arguments, (down, column_config, column_mask, column))
     };
     ["shmem_team_destroy"] (team: TeamHandle) = |call| if team != TeamHandle::INVALID {

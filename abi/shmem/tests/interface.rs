@@ -160,6 +160,118 @@ fn a_job_that_goes_wrong_ends_on_every_pe_and_says_why() {
     }
 }
 
+/// On one node, and with the last PE on another than PE 0.
+fn one_node_and_two() -> impl Iterator<Item = Layout> {
+    ["5", "2+2"].map(Layout::named).into_iter().filter(|_| layouts::available())
+}
+
+/// Runs the `cases` of `stuck.c` side by side, since they mostly sleep.
+fn with_stuck<T: Sync>(cases: &[(&str, T)], check: impl Fn(&T, usize, &Outputs) -> bool + Sync) {
+    let Some(folder) = &Folder::program("stuck", include_str!("stuck.c")) else { return };
+    for layout in one_node_and_two() {
+        std::thread::scope(|scope| {
+            for (how, expected) in cases {
+                let check = &check;
+                scope.spawn(move || {
+                    let ended = Outputs::of(&mut folder.run_in(layout, &format!("./stuck {how}")));
+                    assert!(check(expected, layout.size() - 1, &ended), "{how} in {layout:?}: {ended:?}");
+                });
+            }
+        });
+    }
+}
+
+/// Each case must fail with all of its words, in which `LAST` is the last PE.
+fn assert_stuck(cases: &[(&str, &[&str])]) {
+    with_stuck(cases, |words, last, ended| {
+        let is_said = |word: &&str| ended.stderr.contains(&word.replace("LAST", &last.to_string()));
+        ended.status == Some(1) && words.iter().all(is_said) && !ended.stderr.contains("ALLFOLD_TIMEOUT")
+    });
+}
+
+#[test]
+fn a_wait_that_no_pe_can_end_is_an_error() {
+    let nobody: &[&str] =
+        &["rank 0 waits in shmem_long_wait_until, but every other rank has left or finalised"];
+    assert_stuck(&[
+        ("wait", nobody),
+        ("joined", nobody),
+        ("two_threads", nobody),
+        ("lock", &["rank LAST on node", "finalised while rank 0 awaited it in shmem_set_lock"]),
+        ("relock", &["rank 0 waits for itself in shmem_set_lock"]),
+        ("team", &["rank LAST on node", "finalised while rank 0 awaited it in call 1 (shmem_team_sync)"]),
+        ("active_set", &["shmem_barrier on PE 0: rank 1 on node", "finalised while rank 0 awaited it"]),
+        ("exec", &["rank LAST on node"]),
+    ]);
+}
+
+#[test]
+fn a_wait_that_a_thread_or_a_slow_pe_can_end_goes_on() {
+    with_stuck(&[("own_thread", ()), ("slow_pe", ()), ("again", ())], |(), _, ended| ended.status == Some(0));
+}
+
+#[test]
+fn messages_have_the_program_s_own_names_and_numbers() {
+    assert_stuck(&[
+        (
+            "malloc_or_barrier",
+            &["operation of call 4: ", "has shmem_barrier_all", "rank LAST has shmem_malloc"],
+        ),
+        ("malloc_or_finalize", &["operation of call 4: rank 0 has shmem_malloc", "has shmem_finalize"]),
+        ("malloc_or_free", &["operation: PE 0 has shmem_malloc, PE LAST has shmem_free"]),
+        ("count", &["count of call 4 (shmem_long_fcollect): ", "has 1, rank LAST has 2"]),
+    ]);
+}
+
+#[test]
+fn a_thread_s_writes_to_variables_survive_start_up() {
+    let Some(folder) = Folder::program("variables", include_str!("variables.c")) else { return };
+    for how in ["thread", "closed", "forked"] {
+        stdout_of(&mut folder.tool(&format!("oshrun -np 2 --bind-to none ./variables {how}")));
+    }
+    let mut build = Command::new("cc");
+    build.args(["-pthread", "variables.c", "-o", "loads", "-ldl", "-I"]).arg(folder.home.join("include"));
+    stdout_of(
+        build.arg(format!("-DLIBRARY={:?}", folder.home.join("lib/libshmem.so"))).current_dir(&folder.folder),
+    );
+    stdout_of(&mut Command::new(folder.folder.path().join("loads")));
+}
+
+#[test]
+fn two_builds_share_a_heap_but_no_variables() {
+    let Some(folder) = Folder::with(&[("variables.c", include_str!("variables.c"))]) else { return };
+    for id in ["sha1", "none"] {
+        for (name, entries) in [("0", 1), ("1", 5000)] {
+            let line =
+                format!("oshcc -pthread -Wl,--build-id={id} -DENTRIES={entries} variables.c -o build{name}");
+            stdout_of(&mut folder.tool(&line));
+        }
+        let run = |line: &str| Outputs::of(folder.tool("oshrun -np 2 sh -c").arg(line));
+        assert_eq!(run("exec ./build1 variable").status, Some(0));
+        assert_eq!(run("exec ./build$RANK heap").status, Some(0));
+        let ended = run("exec ./build$RANK variable");
+        assert!(ended.status == Some(1) && ended.stderr.contains("runs another executable"), "{ended:?}");
+    }
+}
+
+#[test]
+fn a_bad_setting_on_one_pe_ends_all_with_that_cause() {
+    let program = "#include <shmem.h>\nint main(void) { shmem_init(); }\n";
+    let script = r#"
+        for setting in ALLFOLD_TIMEOUT=soon NCCL_SOCKET_IFNAME=none; do for mpi in pmix pmi2; do
+            srun --mpi=$mpi -N 2 -n 4 sh -c "test \$SLURM_PROCID != 2 || export $setting; exec ./start" 2>&1 |
+                grep -c "^allfold: .*${setting%=*}" || true
+        done; done"#;
+    let Some(folder) = Folder::program("start", program) else { return };
+    let mut run = folder.tool("../../../bin/allfold run --keep-going -n 3 sh -c");
+    let ended = Outputs::of(run.arg("test $RANK != 1 || export ALLFOLD_DEVICE=tpu; exec ./start"));
+    assert_eq!(ended.stderr.matches("ALLFOLD_DEVICE is \"tpu\"").count(), 3, "{ended:?}");
+    assert_eq!(ended.stderr.matches(": rank 1 on ").count(), 2, "{ended:?}");
+    if let Some(mut cluster) = slurm(2, script) {
+        assert_eq!(stdout_of(cluster.current_dir(&folder.folder)), "4\n".repeat(4));
+    }
+}
+
 #[test]
 fn the_library_exports_exactly_what_the_header_declares() {
     let Some(folder) = Folder::with(&[("all.c", "#include <pshmem.h>\n")]) else { return };

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// A longer timeout means "never", and would overflow the clock.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 32);
@@ -70,6 +70,8 @@ pub struct Settings {
     pub trace: Option<PathBuf>,
     /// `NCCL_SOCKET_IFNAME`: the interfaces that may carry traffic between nodes.
     pub interfaces: Option<String>,
+    /// Why this rank cannot take part. See [`Settings::for_startup`].
+    pub refusal: Option<Error>,
 }
 
 impl Settings {
@@ -78,6 +80,18 @@ impl Settings {
     /// An empty variable counts as unset. A value that cannot be understood is an error.
     pub fn from_env() -> Result<Self> {
         Self::parse(&|name| std::env::var_os(name))
+    }
+
+    /// As [`from_env`](Self::from_env), for a rank that others are waiting for. With a bad value, the
+    /// rank still meets them, and the start-up then fails on all with that cause.
+    pub fn for_startup() -> Self {
+        Self::from_env().unwrap_or_else(Self::refusing)
+    }
+
+    /// Settings with which a start-up fails on every rank, because of `cause`.
+    pub fn refusing(cause: Error) -> Self {
+        let interfaces = std::env::var("NCCL_SOCKET_IFNAME").ok().filter(|names| !names.trim().is_empty());
+        Self { interfaces, refusal: Some(cause), ..Self::default() }
     }
 
     fn parse(lookup: Lookup<'_>) -> Result<Self> {
@@ -104,6 +118,7 @@ impl Settings {
             interfaces: read(lookup, "NCCL_SOCKET_IFNAME", "names of interfaces", |names| {
                 Some(names.into())
             })?,
+            refusal: None,
         })
     }
 

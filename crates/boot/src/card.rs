@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// Begins every card and every handshake.
 pub(crate) const MAGIC: [u8; 6] = *b"allfld";
 /// The version of all that ranks say to each other, through sockets and through shared memory.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 /// All that is needed to connect to one listener.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

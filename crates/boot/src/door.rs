@@ -8,7 +8,8 @@ use std::os::fd::AsFd;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use allfold_base::{Context, Result, Settings};
+use allfold_base::{Context, Result};
+use if_addrs::Interface;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
@@ -18,7 +19,6 @@ use rustix::net::{
 
 use crate::card::{Card, MAGIC, VERSION, check_version};
 use crate::descriptor::Socket;
-use crate::interfaces;
 use crate::link::Link;
 use crate::patience::{SLICE, doze};
 
@@ -106,10 +106,10 @@ impl Door {
         Ok(Self { card, unix, tcp: None, lobby: Mutex::default(), early: Mutex::default() })
     }
 
-    /// Opens a new door to all nodes.
-    pub(crate) fn public(settings: &Settings) -> Result<Self> {
+    /// Opens a new door to all nodes, at the addresses of `interfaces`.
+    pub(crate) fn public(interfaces: &[Interface]) -> Result<Self> {
         let mut door = Self::local(Card::random()?)?;
-        door.card.addresses = interfaces::usable(settings)?.iter().map(if_addrs::Interface::ip).collect();
+        door.card.addresses = interfaces.iter().map(Interface::ip).collect();
         let tcp = if door.card.addresses.iter().any(|address| address.is_ipv6()) {
             listen(AddressFamily::INET6, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)))
         } else {

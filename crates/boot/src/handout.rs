@@ -1,8 +1,8 @@
-//! Gives descriptors of a node's first rank, such as its shared memory, to the node's other ranks.
+//! Passes descriptors, such as those of shared memory, between the ranks of a node (`SCM_RIGHTS`).
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use allfold_base::{Context, Error, ErrorKind, Result, error};
@@ -36,10 +36,31 @@ pub fn share_descriptors<const N: usize>(
     let cards: Vec<Option<Card>> = agree(group, card)?;
     let shared = match (made?, &cards[first]) {
         (Some((descriptors, door)), _) => give(&descriptors, &door, group).map(|()| descriptors),
-        (None, Some(card)) => take(card, group),
+        (None, Some(card)) => take(first, card, group),
         (None, None) => Err(error!(Internal, "rank {first} did not know that it is its node's first")),
     };
     shared.map_err(|cause| group.give_up(cause))
+}
+
+/// Gives `own` to the other ranks of this node, and calls `each` with the local rank and the descriptor
+/// of each of them. Every rank of `group` calls this.
+pub fn exchange_descriptors(
+    group: &dyn Group,
+    own: BorrowedFd<'_>,
+    mut each: impl FnMut(usize, OwnedFd) -> Result<()>,
+) -> Result<()> {
+    let (topology, door) = (group.topology(), Card::random().and_then(Door::local));
+    let cards: Vec<Card> = agree(group, door.as_ref().map(|door| door.card.clone()).map_err(Clone::clone))?;
+    let door = door?;
+    for (local, &giver) in topology.local_ranks().iter().enumerate() {
+        let passed = if giver == topology.rank() {
+            give(&[own], &door, group)
+        } else {
+            take(giver, &cards[giver], group).and_then(|[theirs]| each(local, theirs))
+        };
+        passed.map_err(|cause| group.give_up(cause))?;
+    }
+    Ok(())
 }
 
 /// Why the connection to `rank` has broken. That rank may only have given up because of another,
@@ -55,7 +76,7 @@ fn why_gone(group: &dyn Group, rank: usize) -> Error {
     group.topology().accuse(rank, ErrorKind::PeerLost, "left while memory was being shared")
 }
 
-fn give(descriptors: &[OwnedFd], door: &Door, group: &dyn Group) -> Result<()> {
+fn give(descriptors: &[impl AsFd], door: &Door, group: &dyn Group) -> Result<()> {
     let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
     let mut served = 1;
     while served < group.topology().local_size() {
@@ -74,10 +95,9 @@ fn give(descriptors: &[OwnedFd], door: &Door, group: &dyn Group) -> Result<()> {
     Ok(())
 }
 
-fn take<const N: usize>(card: &Card, group: &dyn Group) -> Result<[OwnedFd; N]> {
+fn take<const N: usize>(giver: usize, card: &Card, group: &dyn Group) -> Result<[OwnedFd; N]> {
     let topology = group.topology();
-    let (giver, hello) =
-        (topology.local_ranks()[0], Hello { rank: topology.rank(), size: topology.size(), purpose: 0 });
+    let hello = Hello { rank: topology.rank(), size: topology.size(), purpose: 0 };
     let link = dial(card, hello, &topology.describe(giver), &|| group.check())
         .map_err(|cause| if cause.kind() == ErrorKind::PeerLost { why_gone(group, giver) } else { cause })?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];

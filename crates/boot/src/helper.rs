@@ -4,8 +4,9 @@
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use allfold_base::{Context, Result};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -37,6 +38,31 @@ pub fn watch(descriptor: impl AsFd, handler: impl Fn() -> bool + Send + Sync + '
     handlers.insert(key, (descriptor.as_fd().as_raw_fd(), Arc::new(handler)));
     drop(handlers);
     Ok(Watch { helper, key })
+}
+
+/// Is told what has happened, in words that follow the name of this rank.
+pub type PanicCallback = dyn Fn(&str) + Send + Sync;
+
+/// With the process that each belongs to.
+static PANIC_CALLBACKS: Mutex<Vec<(u32, Weak<PanicCallback>)>> = Mutex::new(Vec::new());
+
+/// Calls `callback`, if it still exists, when any handler panics. That handler is not run again, so
+/// whatever relies on the helper thread must fail. The thread itself goes on.
+pub fn on_helper_panic(callback: &Arc<PanicCallback>) {
+    let mut callbacks = PANIC_CALLBACKS.lock().unwrap_or_else(PoisonError::into_inner);
+    callbacks.retain(|(owner, callback)| *owner == std::process::id() && callback.strong_count() > 0);
+    callbacks.push((std::process::id(), Arc::downgrade(callback)));
+}
+
+fn report_panic(payload: &(dyn std::any::Any + Send)) {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let what = &format!("had a panic in its helper thread: {text}");
+    let callbacks = PANIC_CALLBACKS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    for callback in callbacks.iter().filter_map(|(_, callback)| callback.upgrade()) {
+        // A callback may run the very code that has just panicked.
+        let _ = catch_unwind(AssertUnwindSafe(move || callback(what)));
+    }
 }
 
 impl Watch {
@@ -96,8 +122,10 @@ impl Helper {
             };
             for key in ready.iter().map(|event| event.data.u64()) {
                 let handler = self.handlers().get(&key).map(|(_, handler)| handler.clone());
-                if handler.is_some_and(|handler| handler()) {
-                    self.arm(key);
+                match catch_unwind(AssertUnwindSafe(|| handler.is_some_and(|handler| handler()))) {
+                    Ok(true) => self.arm(key),
+                    Ok(false) => {}
+                    Err(payload) => report_panic(&*payload),
                 }
             }
         }

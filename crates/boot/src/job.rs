@@ -6,9 +6,10 @@ use allfold_base::{Error, Result, Settings, ensure, error};
 
 use crate::card::{Card, digest};
 use crate::door::{Door, Hello};
+use crate::group::blame;
 use crate::mesh::callees;
 use crate::topology::{Aliases, Member};
-use crate::{Group, Mesh, Patience, Topology, decode, encode};
+use crate::{Group, Mesh, Patience, Topology, decode, encode, interfaces};
 
 /// The most ranks in a communicator.
 const MAX_RANKS: usize = 1 << 24;
@@ -30,13 +31,24 @@ pub struct Applicant {
     door: Arc<Door>,
     purpose: u64,
     aliases: Aliases,
+    /// Why this rank cannot take part. It joins only to tell the others.
+    pub(crate) refusal: Option<Error>,
 }
 
 impl Applicant {
     /// Opens a door to this node, or with `network` to all.
     pub fn new(settings: &Settings, network: bool) -> Result<Self> {
-        let door = if network { Door::public(settings) } else { Door::local(Card::random()?) };
-        Ok(Self { door: Arc::new(door?), purpose: 0, aliases: Aliases::default() })
+        let mut refusal = settings.refusal.clone();
+        let door = if network {
+            let interfaces = interfaces::usable(settings).or_else(|cause| {
+                refusal.get_or_insert(cause);
+                interfaces::usable(&Settings::default())
+            });
+            Door::public(&interfaces?)
+        } else {
+            Door::local(Card::random()?)
+        };
+        Ok(Self { door: Arc::new(door?), purpose: 0, aliases: Aliases::default(), refusal })
     }
 
     /// Gives each rank of the job its [alias](Topology::alias).
@@ -59,6 +71,19 @@ impl Applicant {
         settings: &Settings,
         patience: &'a Patience<'a>,
     ) -> Result<Job<'a>> {
+        // A rank that refuses reports its own cause, whatever else has gone wrong.
+        let refusal = self.refusal.clone();
+        self.connect(rank, size, card_of, settings, patience).map_err(|cause| refusal.unwrap_or(cause))
+    }
+
+    fn connect<'a>(
+        self,
+        rank: usize,
+        size: usize,
+        card_of: impl FnMut(usize) -> Result<Card>,
+        settings: &Settings,
+        patience: &'a Patience<'a>,
+    ) -> Result<Job<'a>> {
         check_place(rank, size)?;
         let cards = callees(rank, size).map(card_of).collect::<Result<Vec<Card>>>()?;
         let mesh = Mesh::connect(
@@ -68,12 +93,16 @@ impl Applicant {
             &self.aliases,
             patience,
         )?;
-        let own = Member::this(self.card().clone(), mesh.working_address(), settings);
+        let own = match &self.refusal {
+            Some(cause) => Err(blame(cause.clone(), self.aliases.of(rank), &allfold_host::hostname())),
+            None => Ok(Member::this(self.card().clone(), mesh.working_address(), settings)),
+        };
         let members = mesh.all_gather(encode(&own), patience)?;
-        let members = members.iter().map(|bytes| decode(bytes)).collect::<Result<Vec<Member>>>()?;
+        let members = members.iter().map(|bytes| decode::<Result<Member>>(bytes)?);
+        let members = members.collect::<Result<Vec<Member>>>().inspect_err(|cause| mesh.fail(cause))?;
         let topology =
             Topology::new(rank, &members, self.aliases, settings).inspect_err(|cause| mesh.fail(cause))?;
-        let doors = if members.iter().all(|member| member.card.node == own.card.node) {
+        let doors = if members.iter().all(|member| member.card.node == members[rank].card.node) {
             Doors::Derived(members[0].card.clone())
         } else {
             Doors::Kept(self.door, members.into_iter().map(|member| member.card).collect())
@@ -181,6 +210,7 @@ impl Regroup {
             Doors::Kept(_, cards) => Ok(cards[members[rank]].clone()),
         };
         let aliases = Aliases::new(members.iter().copied().map(alias));
-        Applicant { door, purpose, aliases }.join(rank, members.len(), card_of, settings, patience)
+        let refusal = settings.refusal.clone();
+        Applicant { door, purpose, aliases, refusal }.join(rank, members.len(), card_of, settings, patience)
     }
 }

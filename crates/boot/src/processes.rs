@@ -1,15 +1,50 @@
-//! The kernel's word that a process of this node has ended.
+//! Detects that a process of this node has ended, or has called `exec`.
+//!
+//! Each process holds the write end of a close-on-exec pipe, and never writes to it. Peers open a read
+//! end through `/proc`, and get a hang-up in either case. A process that is not dumpable cannot be
+//! opened so. It is watched through a pidfd, which shows only its end.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use allfold_base::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use serde::{Deserialize, Serialize};
 
+use crate::descriptor::Socket;
 use crate::{Watch, watch};
+
+/// Where a process has the write end of its pipe.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LivenessPipe {
+    descriptor: i32,
+    inode: u64,
+}
+
+impl LivenessPipe {
+    /// This process's, which is made on first use. A forked child drops its parent's.
+    pub(crate) fn own() -> Option<Self> {
+        static OWN: Mutex<Option<(u32, Socket)>> = Mutex::new(None);
+        let mut own = OWN.lock().unwrap_or_else(PoisonError::into_inner);
+        if own.as_ref().is_none_or(|(owner, _)| *owner != std::process::id()) {
+            let (_, write_end) = pipe_with(PipeFlags::CLOEXEC).ok()?;
+            *own = Some((std::process::id(), Socket::new(write_end)));
+        }
+        let (_, write_end) = own.as_ref()?;
+        Some(Self { descriptor: write_end.as_fd().as_raw_fd(), inode: fstat(write_end).ok()?.st_ino })
+    }
+
+    fn open_in(self, process: u32) -> Option<OwnedFd> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let read_end = open(format!("/proc/{process}/fd/{}", self.descriptor), flags, Mode::empty()).ok()?;
+        (fstat(&read_end).ok()?.st_ino == self.inode).then_some(read_end)
+    }
+}
 
 /// Told the id of a process that has ended.
 type Mourner = dyn Fn(u32) + Send + Sync;
@@ -17,7 +52,10 @@ type Mourner = dyn Fn(u32) + Send + Sync;
 /// A peer process. Communicators share it, so a process holds one descriptor for each peer.
 pub struct Process {
     watch: OnceLock<Watch>,
+    id: u32,
+    /// The read end of its pipe, or else its pidfd.
     descriptor: OwnedFd,
+    is_pipe: bool,
     mourners: Mutex<Vec<Weak<Mourner>>>,
 }
 
@@ -25,7 +63,7 @@ impl Process {
     /// Calls `mourner` on the helper thread when process `id` ends, if it and the result still exist.
     ///
     /// Returns `None` if the process has ended already, or the kernel is older than Linux 5.3.
-    pub fn watch(id: u32, mourner: &Arc<Mourner>) -> Result<Option<Arc<Self>>> {
+    pub fn watch(id: u32, pipe: Option<LivenessPipe>, mourner: &Arc<Mourner>) -> Result<Option<Arc<Self>>> {
         type Table = BTreeMap<(u32, u32), Weak<Process>>;
         static KNOWN: Mutex<Table> = Mutex::new(BTreeMap::new());
         let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -39,13 +77,15 @@ impl Process {
             drop(mourners);
             return Ok(Some(process));
         }
-        let descriptor = match pidfd_open(Pid::from_raw(id as i32).unwrap_or(Pid::INIT), PidfdFlags::empty())
-        {
+        let read_end = pipe.and_then(|pipe| pipe.open_in(id));
+        let is_pipe = read_end.is_some();
+        let pid = Pid::from_raw(id as i32).unwrap_or(Pid::INIT);
+        let descriptor = match read_end.map_or_else(|| pidfd_open(pid, PidfdFlags::empty()), Ok) {
             Err(Errno::SRCH | Errno::NOSYS | Errno::PERM) => return Ok(None),
             opened => opened.context("watch a peer process")?,
         };
         let mourners = Mutex::new(vec![Arc::downgrade(mourner)]);
-        let process = Arc::new(Self { watch: OnceLock::new(), descriptor, mourners });
+        let process = Arc::new(Self { watch: OnceLock::new(), id, descriptor, is_pipe, mourners });
         let weak = Arc::downgrade(&process);
         let watch = watch(&process.descriptor, move || {
             let mourners = weak.upgrade().map(|process| process.mourners().clone()).unwrap_or_default();
@@ -59,6 +99,20 @@ impl Process {
 
     fn mourners(&self) -> MutexGuard<'_, Vec<Weak<Mourner>>> {
         self.mourners.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether a call of `exec` counts as its end. If not, only a connection to it shows that.
+    pub fn sees_exec(&self) -> bool {
+        self.is_pipe
+    }
+
+    /// What the process did, for a message, once it has ended.
+    pub fn describe_end(&self) -> String {
+        // A dying process lets go of its executable before it closes its descriptors.
+        match std::fs::read_link(format!("/proc/{}/exe", self.id)) {
+            Ok(program) => format!("called exec, and now runs {program:?}"),
+            Err(_) => "died".into(),
+        }
     }
 
     /// Whether the process has ended.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::card::{Card, this_kernel};
 use crate::group::blame_lack;
-use crate::interfaces;
+use crate::{LivenessPipe, interfaces};
 
 /// What a rank tells all others about itself.
 #[derive(Serialize, Deserialize)]
@@ -19,6 +19,7 @@ pub(crate) struct Member {
     host: String,
     kernel: u64,
     process: u32,
+    pipe: Option<LivenessPipe>,
     /// Its affinity mask, as first and last CPUs of runs.
     cpus: Vec<(usize, usize)>,
     /// An address through which it has reached another node.
@@ -36,6 +37,7 @@ impl Member {
             host: allfold_host::hostname(),
             kernel: this_kernel(),
             process: std::process::id(),
+            pipe: LivenessPipe::own(),
             cpus: cpus.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect(),
             address,
             forces_network: settings.transport == TransportChoice::Ucx,
@@ -74,6 +76,7 @@ pub struct Topology {
     local_ranks: Vec<usize>,
     /// By local rank.
     processes: Vec<u32>,
+    pipes: Vec<Option<LivenessPipe>>,
     crowded: bool,
     shares_machine: bool,
     interface: Option<String>,
@@ -117,12 +120,14 @@ impl Topology {
         };
         let shares_machine = rivals().count() > local_ranks.len();
         let processes = local_ranks.iter().map(|&other| members[other].process).collect();
+        let pipes = local_ranks.iter().map(|&other| members[other].pipe).collect();
         Ok(Self {
             rank,
             nodes,
             hosts,
             local_ranks,
             processes,
+            pipes,
             crowded: rivals().count() > cpus.len(),
             shares_machine,
             interface,
@@ -224,6 +229,11 @@ impl Topology {
     /// The process id of each rank of this node.
     pub fn local_processes(&self) -> &[u32] {
         &self.processes
+    }
+
+    /// The liveness pipe of each rank of this node.
+    pub fn local_pipes(&self) -> &[Option<LivenessPipe>] {
+        &self.pipes
     }
 
     /// Whether `rank` shares this rank's node and address space.

@@ -15,7 +15,7 @@ use crate::job::check_place;
 use crate::link::Link;
 use crate::mesh::callees;
 use crate::patience::{SLICE, doze};
-use crate::{Applicant, Job, Patience, name_ranks};
+use crate::{Applicant, Job, Patience, interfaces, name_ranks};
 
 const MAKER: &str = "the unique id's maker";
 /// How often the maker tells those who wait who is missing.
@@ -39,7 +39,7 @@ enum Reply {
 impl UniqueId {
     /// Makes an id. This process listens for ranks until the communicator has formed or failed to.
     pub fn new() -> Result<Self> {
-        let door = Door::public(&Settings::from_env()?)?;
+        let door = Door::public(&interfaces::usable(&Settings::from_env()?)?)?;
         let id = Self(Card::from_bytes(&door.card.to_bytes())?);
         spawn_without_signals("allfold-id", move || Maker::default().run(door))?;
         Ok(id)
@@ -66,13 +66,20 @@ impl<'a> Job<'a> {
         patience: &'a Patience<'a>,
     ) -> Result<Self> {
         check_place(rank, size)?;
-        let applicant = Applicant::new(settings, true);
+        let applicant = Applicant::new(settings, true).and_then(|applicant| match applicant.refusal {
+            Some(cause) => Err(cause),
+            None => Ok(applicant),
+        });
         let hello = Hello { rank, size, purpose: 0 };
-        let mut link = dial(&id.0, hello, MAKER, &|| patience.check(|| MAKER.into())).map_err(|cause| {
+        let link = dial(&id.0, hello, MAKER, &|| patience.check(|| MAKER.into())).map_err(|cause| {
             reword(&cause, format!("{cause} (an id serves one communicator, while its maker runs)"))
-        })?;
-        link.send(&applicant.as_ref().map(Applicant::card));
-        let applicant = applicant?;
+        });
+        let (applicant, mut link) = match (applicant, link) {
+            (Ok(applicant), link) => (applicant, link?),
+            (Err(cause), Ok(link)) => return Err(refuse(link, cause)),
+            (Err(cause), Err(_)) => return Err(cause),
+        };
+        link.send(&Ok::<_, Error>(applicant.card()));
         let mut missing = "the other ranks".to_owned();
         let cards = loop {
             match link.receive() {
@@ -99,6 +106,21 @@ impl<'a> Job<'a> {
         };
         applicant.join(rank, size, card_of, settings, patience)
     }
+}
+
+/// Tells the maker why this rank cannot join, and waits briefly until it has told the ranks that are
+/// there: it may be a thread of this process, which is likely to exit.
+fn refuse(mut link: Link, cause: Error) -> Error {
+    link.send(&Err::<Card, _>(&cause));
+    let sent = Instant::now();
+    while sent.elapsed() < 4 * ROLL_CALL && link.fate().is_none() {
+        match link.receive() {
+            Some(Reply::Refused(_)) => break,
+            Some(_) => {}
+            None => _ = doze(link.interest().as_mut_slice(), SLICE),
+        }
+    }
+    cause
 }
 
 struct Guest {

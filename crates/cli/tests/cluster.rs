@@ -64,6 +64,21 @@ fn mpirun_and_mpiexec() {
     }
 }
 
+/// Each inner launcher's ranks inherit the variables of an outer one.
+#[test]
+fn the_innermost_launcher_is_joined() {
+    let script = "export SLURM_MPI_TYPE=pmix
+        job() { timeout 100 \"$@\" allfold bench barrier --json; }
+        job salloc -Q -N 2 -n 4 mpiexec.mpich -n 4
+        job srun -n 1 allfold run -n 3
+        job allfold run -n 1 srun -N 2 -n 2
+        job salloc -Q -N 2 -n 4 srun -N 1 -n 1 srun --overlap --mpi=pmi2 -N 2 -n 4";
+    let Some(documents) = have(&["mpiexec.mpich"]).then(|| documents(2, script)).flatten() else { return };
+    let jobs: Vec<_> =
+        documents.iter().map(|job| job["job"].as_str().unwrap().split(',').next().unwrap()).collect();
+    assert_eq!(jobs, ["4 ranks on 2 nodes", "3 ranks on 1 node", "2 ranks on 2 nodes", "4 ranks on 2 nodes"]);
+}
+
 #[test]
 fn the_shipped_batch_scripts() {
     if have(&["mpirun.openmpi"]) {

@@ -52,7 +52,7 @@ impl Communicator {
     /// All ranks that were started together, by `allfold run`, srun, mpirun or mpiexec. A process
     /// that was started alone is rank 0 of 1.
     pub fn world() -> Result<Self> {
-        let settings = Settings::from_env()?;
+        let settings = Settings::for_startup();
         Self::new(Launcher::detect()?.join(&settings, &Patience::new(&settings, None))?, &settings)
     }
 
@@ -70,13 +70,13 @@ impl Communicator {
         all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         check_place(rank, size)?;
-        let ready =
-            Settings::from_env().and_then(|settings| Ok((Applicant::new(&settings, true)?, settings)));
-        // A rank that is not ready still takes part, so that the others are not left waiting.
-        let mine = ready.as_ref().map_or([0; Card::BYTES], |(applicant, _)| applicant.card().to_bytes());
+        let settings = Settings::for_startup();
+        let applicant = Applicant::new(&settings, true);
+        // A rank that cannot listen still takes part, so that the others are not left waiting.
+        let mine = applicant.as_ref().map_or([0; Card::BYTES], |applicant| applicant.card().to_bytes());
         let mut all = vec![0; size * Card::BYTES];
         all_gather(&mine, &mut all)?;
-        let ((applicant, settings), (cards, _)) = (ready?, all.as_chunks::<{ Card::BYTES }>());
+        let (applicant, (cards, _)) = (applicant?, all.as_chunks::<{ Card::BYTES }>());
         if let Some(other) = cards.iter().position(|card| *card == [0; Card::BYTES]) {
             return Err(error!(PeerLost, "rank {other} could not start, or the all-gather left it out")
                 .with_rank(other));
@@ -106,12 +106,13 @@ impl Communicator {
     /// Forms one communicator for each `colour`, ordered by `key` and then by rank. Every rank
     /// calls this; one with no colour gets `None`.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
+        let _call = raw::api_call(self, "split");
         self.divide(colour, key, false)
     }
 
     /// With `inner`, messages keep to this communicator's numbers.
     pub(crate) fn divide(&self, colour: Option<u32>, key: i64, inner: bool) -> Result<Option<Self>> {
-        let settings = Settings::from_env()?;
+        let settings = Settings::for_startup();
         let applicant = colour.map(|_| Applicant::new(&settings, self.regroup.spans_machines())).transpose();
         let wish = applicant.as_ref().map_err(Clone::clone).map(|applicant| {
             colour.zip(applicant.as_ref()).map(|(colour, applicant)| (colour, key, applicant.card().clone()))
@@ -147,13 +148,22 @@ impl Communicator {
     }
 
     pub(crate) fn without(&self, excluded: &[usize], cancel: &AtomicBool) -> Result<Self> {
-        let settings = Settings::from_env()?;
+        let settings = Settings::for_startup();
         // The doors of this node's ranks open only when those come, so a closed one shows nothing.
         let neighbours = || self.engine.topology().local_ranks().iter().copied();
         let absence =
             || self.engine.health().check_present(neighbours().filter(|rank| !excluded.contains(rank)));
         let patience = Patience::new(&settings, Some(cancel)).unless_gone(&absence);
         Self::new(self.regroup.without(excluded, &settings, &patience)?, &settings).map(Self::renumbered)
+    }
+
+    /// Drops the communicator, and fails if the ranks disagreed on a call that could not show it.
+    ///
+    /// The root of a broadcast only sends, so it returns without knowing whether the others named the same
+    /// root. If that was the last call, this waits up to 2 s for them to make it. Dropping the
+    /// communicator does not wait, and reports a disagreement that it can see as a warning.
+    pub fn close(self) -> Result<()> {
+        self.engine.confirm_last_call()
     }
 
     /// Makes the current and later calls of every rank fail, and returns at once.

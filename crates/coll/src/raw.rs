@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use allfold_base::{Error, Result, Settings};
 use allfold_boot::{Group, Job, Patience, Topology, UniqueId};
+pub use allfold_engine::{ApiCallScope, Health, Request};
 use allfold_engine::{Engine, Schedule};
-pub use allfold_engine::{Health, Request};
 
 pub use crate::call::Call;
 use crate::{Communicator, plan};
@@ -38,6 +38,12 @@ pub unsafe fn start(communicator: &Communicator, call: Call<'_>) -> Result<Reque
     unsafe { communicator.engine.start(&call.order, || schedule(communicator, &call)) }
 }
 
+/// Names the program's collective call on `communicator`, for messages, until the result is dropped.
+#[inline]
+pub fn api_call(communicator: &Communicator, name: &'static str) -> ApiCallScope {
+    ApiCallScope::counted(&communicator.engine, name, 1)
+}
+
 /// Whether the communicator has failed.
 #[inline]
 pub fn health(communicator: &Communicator) -> &Arc<Health> {
@@ -63,7 +69,7 @@ pub fn join_cancellable(
     size: usize,
     cancel: &AtomicBool,
 ) -> Result<Communicator> {
-    let settings = Settings::from_env()?;
+    let settings = Settings::for_startup();
     Communicator::new(
         Job::from_id(id, rank, size, &settings, &Patience::new(&settings, Some(cancel)))?,
         &settings,
@@ -72,9 +78,15 @@ pub fn join_cancellable(
 
 /// As [`Communicator::join`], but it gives up on a missing rank after `limit`.
 pub fn join_within(id: &UniqueId, rank: usize, size: usize, limit: Duration) -> Result<Communicator> {
-    let settings = Settings::from_env()?;
+    let settings = Settings::for_startup();
     let patience = Patience::new(&Settings { timeout: Some(limit), ..settings.clone() }, None);
     Communicator::new(Job::from_id(id, rank, size, &settings, &patience)?, &settings)
+}
+
+/// Tells the other ranks that have `id` why this one will not join them.
+pub fn refuse_to_join(id: &UniqueId, rank: usize, size: usize, cause: &Error) {
+    let settings = Settings { timeout: Some(Duration::from_secs(10)), ..Settings::refusing(cause.clone()) };
+    let _ = Job::from_id(id, rank, size, &settings, &Patience::new(&settings, None));
 }
 
 /// As [`Communicator::shrink`], but another thread can end it by setting `cancel`.
@@ -94,8 +106,12 @@ pub fn split(communicator: &Communicator, colour: Option<u32>) -> Result<Option<
 /// As [`split`], for `members`, in that order, and only they call it. Communicators of the same
 /// members need different tags.
 pub fn among(communicator: &Communicator, members: &[usize], tag: u64) -> Result<Communicator> {
-    let (settings, health) = (Settings::from_env()?, health(communicator));
-    let (failure, absence) = (|| health.check(), || health.check_present(members.iter().copied()));
+    let (settings, health) = (Settings::for_startup(), health(communicator));
+    // If a member finalises instead of coming, the one before it notices.
+    let next = members.iter().position(|&member| member == communicator.rank()).map_or(0, |own| own + 1);
+    let is_coming = communicator.engine.finalize_check(members[next % members.len()]);
+    let failure = || health.check();
+    let absence = || health.check_present(members.iter().copied()).and_then(|()| is_coming());
     let patience = Patience::in_mid_job(&settings).unless(&failure).unless_gone(&absence);
     let alias = |rank| topology(communicator).alias(rank);
     let job = communicator.regroup.among(members, alias, tag, &settings, &patience)?;

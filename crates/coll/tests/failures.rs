@@ -1,11 +1,14 @@
 //! Ranks that disagree, leave, are late or abort: on shared memory, and again over UCX.
 
-use std::process::Stdio;
-use std::sync::Barrier;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::{Barrier, Mutex};
 
 use allfold_base::{Error, ErrorKind, ReduceOp, Result};
 use allfold_coll::{Communicator, UniqueId, raw, with_threads};
-use allfold_testkit::jobs::{self, on_each_transport};
+use allfold_testkit::have_ucx;
+use allfold_testkit::jobs::{self, Outputs, on_each_transport};
 
 const SUM: ReduceOp = ReduceOp::Sum;
 
@@ -80,6 +83,100 @@ fn a_disagreement_names_the_call_the_field_and_both_values() {
             ErrorKind::Mismatch,
             &["count of a message from rank 0 to rank 1: rank 0 has 3, rank 1 has 4"],
         );
+    });
+}
+
+#[test]
+fn ranks_that_each_broadcast_as_root_are_told_when_they_close() {
+    on_each_transport(&[], |_| {
+        let closed =
+            with_threads(3, |comm| comm.broadcast(&mut [1u8], comm.rank()).and_then(|()| comm.close()));
+        let errors: Vec<Error> = closed.unwrap().into_iter().map(Result::unwrap_err).collect();
+        assert_all(&errors, ErrorKind::Mismatch, &["on the root of call 1 (broadcast)"]);
+
+        let closed = with_threads(3, |comm| comm.broadcast(&mut [1u8], 1).and_then(|()| comm.close()));
+        assert_eq!(closed.unwrap(), [Ok(()), Ok(()), Ok(())]);
+    });
+}
+
+#[test]
+fn or_by_a_warning_if_they_only_drop_the_communicator() {
+    if jobs::role().is_some() {
+        with_threads(2, |comm| comm.broadcast(&mut [1u8], comm.rank()).unwrap()).unwrap();
+        return;
+    }
+    for transport in ["auto"].into_iter().chain(have_ucx().then_some("ucx")) {
+        let ended = Outputs::of(jobs::copy("ranks").env("ALLFOLD_TRANSPORT", transport));
+        let warning = "root of call 1 (broadcast): rank 0 has 0, rank 1 has 1";
+        assert!(ended.status == Some(0) && ended.stderr.contains(warning), "{ended:?}");
+    }
+}
+
+#[test]
+fn a_split_is_one_call_and_has_its_own_name() {
+    let errors = errors(2, |comm| {
+        comm.split(Some(0), 0)?;
+        if comm.rank() == 0 { comm.barrier() } else { comm.split(Some(0), 0).map(drop) }
+    });
+    assert_all(&errors, ErrorKind::Mismatch, &["operation of call 2: rank 0 has barrier, rank 1 has split"]);
+}
+
+/// Runs the current test again as rank 1 of 2, unless this is that copy. Returns rank 0's outcome.
+fn with_a_second_process(variables: &[(&str, &str)], as_rank_1: fn(Result<Communicator>)) -> Result<()> {
+    if let Some(id) = jobs::role() {
+        let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
+        as_rank_1(Communicator::join(&id, 1, 2));
+        std::process::exit(0);
+    }
+    let id = UniqueId::new().unwrap();
+    let mut second = jobs::copy(&hex::encode(id.to_bytes()));
+    let mut second = second.envs(variables.iter().copied()).stdout(Stdio::null()).spawn().unwrap();
+    let outcome =
+        Communicator::join(&id, 0, 2).and_then(|comm| comm.barrier().and_then(|()| await_failure(&comm)));
+    second.kill().and_then(|()| second.wait()).unwrap();
+    outcome
+}
+
+#[test]
+fn a_rank_that_calls_exec_is_named() {
+    let outcome = with_a_second_process(&[], |comm| {
+        comm.as_ref().unwrap().barrier().unwrap();
+        panic!("{}", Command::new("sleep").arg("100").exec())
+    });
+    assert_all(
+        &[outcome.unwrap_err()],
+        ErrorKind::PeerLost,
+        &["rank 1 on ", "called exec, and now runs", "sleep"],
+    );
+}
+
+#[test]
+fn a_rank_that_refuses_a_setting_is_named_with_it() {
+    let outcome = with_a_second_process(&[("ALLFOLD_TIMEOUT", "soon")], |comm| drop(comm.unwrap_err()));
+    assert_all(&[outcome.unwrap_err()], ErrorKind::InvalidArgument, &["rank 1: ALLFOLD_TIMEOUT is \"soon\""]);
+}
+
+#[test]
+fn a_panic_on_the_helper_thread_fails_the_communicator_and_spares_later_ones() {
+    on_each_transport(&[], |_| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        let _watch = allfold_boot::watch(&reader, || panic!("on purpose")).unwrap();
+        let trigger = Mutex::new(&mut writer);
+        let failed = errors(2, |comm| {
+            comm.barrier()?;
+            trigger.lock().unwrap().write_all(b"x").unwrap();
+            await_failure(comm)
+        });
+        assert_all(&failed, ErrorKind::Internal, &["had a panic in its helper thread: on purpose"]);
+        // Between nodes, only the helper thread hears of an abort.
+        let aborted = errors(2, |comm| {
+            comm.barrier()?;
+            if comm.rank() == 1 {
+                comm.abort();
+            }
+            await_failure(comm)
+        });
+        assert_all(&aborted, ErrorKind::Aborted, &["rank 1 on "]);
     });
 }
 

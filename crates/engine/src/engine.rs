@@ -11,10 +11,10 @@ use allfold_fabric::{Channels, Lending, Net, Node};
 use crate::backoff::Backoff;
 use crate::family::Family;
 use crate::queue::{Attempt, Pending, Queue, Ticket};
-use crate::stall::{Inquiry, explain};
+use crate::stall::{Awaited, Inquiry};
 use crate::task::Fault;
 use crate::trace::Trace;
-use crate::{Health, Order, Schedule, busy};
+use crate::{Health, Order, Schedule, busy, mismatch};
 
 /// The sleep of a thread that has other communicators to drive, whose doorbells it cannot hear.
 const NAP: Duration = Duration::from_micros(200);
@@ -32,6 +32,8 @@ pub struct Engine {
     family: OnceLock<Family>,
     /// Whether it is on the [`busy`] list. Changes only while `queue` is locked.
     listed: AtomicBool,
+    /// Whether a call has returned the failure, or `close` has checked for one.
+    pub(crate) reported: AtomicBool,
     /// The process that it belongs to. A forked child has a copy, but is not the rank.
     owner: u32,
 }
@@ -69,6 +71,7 @@ impl Engine {
             timeout: settings.timeout,
             family: OnceLock::new(),
             listed: AtomicBool::new(false),
+            reported: AtomicBool::new(false),
             owner: std::process::id(),
         });
         depart_at_exit(&engine);
@@ -81,11 +84,7 @@ impl Engine {
     }
 
     pub(crate) fn family(&self) -> &Family {
-        self.family.get_or_init(|| {
-            let family = Family::default();
-            family.add(&self.node);
-            family
-        })
+        self.family.get_or_init(|| Family::new(&self.node))
     }
 
     /// Where the ranks are.
@@ -124,8 +123,13 @@ impl Engine {
     }
 
     #[inline]
-    fn queue(&self) -> MutexGuard<'_, Queue> {
+    pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    fn check_health(&self) -> Result<()> {
+        self.health.check().inspect_err(|_| self.reported.store(true, Relaxed))
     }
 
     /// Carries out `order`. `plan` is asked for its schedule unless that is known.
@@ -135,7 +139,7 @@ impl Engine {
     /// reads the output, until the operation is over.
     #[inline]
     pub unsafe fn run(&self, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<()> {
-        self.health.check()?;
+        self.check_health()?;
         let mut queue = self.queue();
         let mut backoff = Backoff::new(self.topology.is_crowded());
         // SAFETY: the caller's contract.
@@ -192,7 +196,7 @@ impl Engine {
     /// # Safety
     /// As for `run`. The operation is over when the request has said so, or has been dropped.
     pub unsafe fn start(self: &Arc<Self>, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<Request> {
-        self.health.check()?;
+        self.check_health()?;
         let mut queue = self.queue();
         let mut pending = queue.admit(order, plan, Lending::Gladly);
         let ticket = pending.ticket;
@@ -212,12 +216,13 @@ impl Engine {
 
     /// Fails the communicator, lets go of every buffer, and returns the first cause.
     #[cold]
-    fn give_up(&self, queue: &mut Queue, fault: Fault) -> Error {
+    pub(crate) fn give_up(&self, queue: &mut Queue, fault: Fault) -> Error {
         let cause = match fault {
             Fault::Failed(cause) => self.topology.own_up_to(cause),
-            Fault::Foreign(clash) => explain(self, queue, &clash),
+            Fault::Foreign(clash) => mismatch::explain(self, queue, &clash),
         };
         self.health.fail(&cause);
+        self.reported.store(true, Relaxed);
         self.net.iter().for_each(|net| net.close());
         queue.pending.clear();
         self.health.failure().unwrap_or(cause)
@@ -284,12 +289,7 @@ impl Engine {
     /// Waits until `is_ready`, which may be by a plain store of another rank, and drives all requests
     /// meanwhile. Messages say that this happened in `call`, and that it is up to `awaited`.
     #[inline]
-    pub fn wait_until(
-        &self,
-        call: &str,
-        awaited: Option<usize>,
-        mut is_ready: impl FnMut() -> bool,
-    ) -> Result<()> {
+    pub fn wait_until(&self, call: &str, awaited: Awaited, mut is_ready: impl FnMut() -> bool) -> Result<()> {
         let mut backoff = Backoff::new(self.topology.is_crowded());
         while !is_ready() {
             if !self.poll_network() && !backoff.spin() {
@@ -312,7 +312,7 @@ impl Engine {
     fn wait_long(
         &self,
         call: &str,
-        awaited: Option<usize>,
+        awaited: Awaited,
         backoff: Backoff,
         is_ready: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
@@ -374,6 +374,7 @@ impl Engine {
         self.net.iter().for_each(|net| net.leave());
         self.health.depart();
         if let Ok(mut queue) = self.queue.try_lock() {
+            self.warn_of_disagreement(&queue);
             queue.trace.iter_mut().for_each(Trace::flush);
         }
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use allfold_base::{Error, ErrorKind, Result};
-use allfold_boot::{Mesh, Process, Topology, Watch, watch};
+use allfold_boot::{Mesh, PanicCallback, Process, Topology, Watch, on_helper_panic, watch};
 use allfold_fabric::{Net, Node, check_descriptors};
 
 type Listener = Box<dyn Fn(&Error) + Send + Sync>;
@@ -28,6 +28,7 @@ pub struct Health {
 /// Keeps the node's other processes watched.
 struct Obituary {
     _mourner: Arc<dyn Fn(u32) + Send + Sync>,
+    _on_panic: Arc<PanicCallback>,
     /// By process id. `None` if the kernel cannot watch it.
     processes: BTreeMap<u32, Option<Arc<Process>>>,
 }
@@ -47,9 +48,19 @@ impl Health {
         let weak = Arc::downgrade(&health);
         let mourner: Arc<dyn Fn(u32) + Send + Sync> =
             Arc::new(move |process| weak.upgrade().iter().for_each(|health| health.mourn(process)));
-        let others = health.topology.local_processes().iter().filter(|&&id| id != std::process::id());
-        let processes = others.map(|&id| Ok((id, Process::watch(id, &mourner)?))).collect::<Result<_>>()?;
-        let _ = health.obituary.set(Obituary { _mourner: mourner, processes });
+        let peers = health.topology.local_processes().iter().zip(health.topology.local_pipes());
+        let others = peers.filter(|(id, _)| **id != std::process::id());
+        let processes = others
+            .map(|(&id, &pipe)| Ok((id, Process::watch(id, pipe, &mourner)?)))
+            .collect::<Result<_>>()?;
+        let weak = Arc::downgrade(&health);
+        let on_panic: Arc<PanicCallback> = Arc::new(move |cause| {
+            if let Some(health) = weak.upgrade() {
+                health.fail(&health.topology.accuse(health.topology.rank(), ErrorKind::Internal, cause));
+            }
+        });
+        on_helper_panic(&on_panic);
+        let _ = health.obituary.set(Obituary { _mourner: mourner, _on_panic: on_panic, processes });
         let weak = Arc::downgrade(&health);
         let alarm =
             watch(health.node.alarm(), move || weak.upgrade().inspect(|health| health.spread()).is_none())?;
@@ -61,7 +72,8 @@ impl Health {
     /// reports every rank's death directly.
     pub(crate) fn adopt(self: &Arc<Self>, mesh: Mesh, net: Option<&Arc<Net>>) -> Result<()> {
         self.net.get_or_init(|| net.map_or(Weak::new(), Arc::downgrade));
-        let watched = self.obituary.get().is_some_and(|of| of.processes.values().all(Option::is_some));
+        let is_watched = |process: &Option<Arc<Process>>| process.as_deref().is_some_and(Process::sees_exec);
+        let watched = self.obituary.get().is_some_and(|of| of.processes.values().all(is_watched));
         if watched && self.topology.node_count() == 1 {
             mesh.say_goodbye();
             return Ok(());
@@ -95,8 +107,15 @@ impl Health {
         let dead =
             ranks.find(|(local, (id, _))| **id == process && !self.node.presence(*local).has_departed());
         if let Some((_, (_, &rank))) = dead {
-            self.fail(&self.topology.accuse(rank, ErrorKind::PeerLost, "died"));
+            let deed = self.process_of(rank).map_or("died".into(), |process| process.describe_end());
+            self.fail(&self.topology.accuse(rank, ErrorKind::PeerLost, deed));
         }
+    }
+
+    /// The process of `rank`, if that is another one of this node, and is watched.
+    fn process_of(&self, rank: usize) -> Option<&Process> {
+        let id = self.topology.local_processes()[self.topology.local_index(rank)?];
+        self.obituary.get()?.processes.get(&id)?.as_deref()
     }
 
     /// Passes the node's first cause on to the other nodes, and to this rank's threads and listeners.
@@ -145,12 +164,10 @@ impl Health {
 
     /// Fails if one of `ranks` is known to have died or left, whatever the first cause was.
     pub fn check_present(&self, mut ranks: impl Iterator<Item = usize>) -> Result<()> {
-        let has_died = |rank| {
-            let id = self.topology.local_processes()[self.topology.local_index(rank)?];
-            self.obituary.get()?.processes.get(&id)?.as_ref()?.has_ended().then_some("died")
-        };
+        let has_died =
+            |rank| self.process_of(rank).filter(|process| process.has_ended()).map(Process::describe_end);
         ranks.try_for_each(|rank| {
-            match self.has_departed(rank).then_some("has left").or_else(|| has_died(rank)) {
+            match self.has_departed(rank).then(|| "has left".into()).or_else(|| has_died(rank)) {
                 Some(deed) => Err(self.topology.accuse(rank, ErrorKind::PeerLost, deed)),
                 None => Ok(()),
             }

@@ -5,11 +5,14 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod api_call;
 mod backoff;
 mod busy;
 mod engine;
 mod family;
+mod finalize;
 mod health;
+mod mismatch;
 mod queue;
 mod schedule;
 mod shortcut;
@@ -17,14 +20,17 @@ mod signature;
 mod stall;
 mod survey;
 mod task;
+mod threads;
 mod trace;
 mod window;
 
-pub use allfold_fabric::{Access, Atomic, Lane, Target, Update, Window, copy_whole};
+pub use allfold_fabric::{Access, Atomic, Lane, Mapping, Target, Update, Window, anonymous_file, copy_whole};
+pub use api_call::{ApiCallScope, current_api_call};
 pub use engine::{Engine, Request};
 pub use health::Health;
 pub use queue::Order;
 pub use schedule::{Action, Buffer, Operand, Place, Progress, Schedule, Step};
 pub use signature::{Operation, Signature};
+pub use stall::Awaited;
 pub use survey::{RankStatus, Sighting, survey};
 pub use window::Until;

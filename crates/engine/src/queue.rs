@@ -8,7 +8,7 @@ use allfold_fabric::{Channels, Label, Lending, Node};
 use crate::shortcut::Shortcut;
 use crate::task::{Bases, Fault, Task};
 use crate::trace::{self, Trace};
-use crate::{Operation, Schedule, Signature};
+use crate::{Operation, Schedule, Signature, api_call};
 
 /// An operation to carry out.
 #[derive(Clone, Copy, Debug)]
@@ -134,7 +134,7 @@ impl Queue {
         self.lines[ticket.line][0] = ticket.number;
         if ticket.line == COLLECTIVES {
             self.digest = signature.digest(self.digest);
-            self.node.own().begin(ticket.number, label);
+            self.node.own().begin(ticket.number, label, api_call::current());
         }
     }
 

@@ -2,17 +2,33 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allfold_base::{Error, ErrorKind, Result, error};
 use allfold_boot::{WARNING_INTERVAL, name_ranks};
-use allfold_fabric::{HISTORY, Label, Node};
+use allfold_fabric::Node;
 
+use crate::api_call::describe_call;
 use crate::family::Family;
+use crate::mismatch::first_disagreement;
 use crate::queue::{Queue, Ticket};
-use crate::signature::call_number;
-use crate::task::Clash;
-use crate::{Engine, Operation, Signature};
+use crate::threads::{StuckThread, is_only_thread};
+use crate::{Engine, Signature};
+
+/// Who can end a wait on memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// This rank of another node, which serves accesses whatever its program is doing.
+    Progress(usize),
+    /// A call that this rank's program has yet to make.
+    Rank(usize),
+    /// A call of any other rank, or any other thread of this process.
+    AnyRank,
+    /// Another thread of this process.
+    OtherThread,
+    /// Anything, such as a GPU kernel.
+    Unknown,
+}
 
 /// Inquiries begin this long into a wait, and grow rarer until they are the second time apart.
 const FIRST_INQUIRY: Duration = Duration::from_millis(2);
@@ -31,6 +47,12 @@ pub(crate) struct Inquiry {
     last_query: Duration,
     /// An awaited rank that had already left at this time. Whatever it sent has been seen since.
     gone: Option<(usize, Duration)>,
+    /// An awaited rank that was finalising at the last inquiry. All that it did before has been seen since.
+    finalizing: Option<usize>,
+    /// For a wait on any rank: all other ranks below this one have left, or are finalising.
+    left_below: usize,
+    /// Set once no other rank can end the wait.
+    stuck: Option<StuckThread>,
     warnings: u64,
     /// Where the wait is on show.
     complained: Option<(Arc<Node>, Family)>,
@@ -67,8 +89,8 @@ impl Inquiry {
     ) -> Result<()> {
         let Some((index, number)) = queue.head_of(ticket) else { return Ok(()) };
         let (task, topology) = (&queue.pending[index].task, engine.topology());
-        let call =
-            name_call(number, &Signature { root: topology.alias(task.signature.root), ..task.signature });
+        let signature = Signature { root: topology.alias(task.signature.root), ..task.signature };
+        let call = describe_call(engine.node.own(), number, &signature);
         let (senders, receivers) = task.awaited(&mut queue.channels);
         if let Some(cause) = first_disagreement(engine, queue) {
             return Err(cause);
@@ -91,18 +113,81 @@ impl Inquiry {
             .map(|(_, &rank)| rank);
         let awaited = [&senders[..], &receivers].concat();
         let late = [absent.collect(), senders, receivers].into_iter().find(|ranks| !ranks.is_empty());
+        if !signature.operation.is_pairwise() {
+            let never_comes =
+                |&rank: &usize| engine.calls_if_finalizing(rank).is_some_and(|calls| calls < number);
+            self.check_finalizing(engine, &call, awaited.iter().copied().find(never_comes))?;
+        }
         self.judge(engine, &call, &awaited, &late.unwrap_or_default(), waited)
     }
 
-    /// Fails if a wait in `call`, which only `awaited` can end if that is given, never will.
+    /// Fails if a wait in `call`, which only `awaited` can end, never will.
     pub(crate) fn about_wait(
         &mut self,
         engine: &Engine,
         call: &str,
-        awaited: Option<usize>,
+        awaited: Awaited,
         waited: Duration,
     ) -> Result<()> {
-        self.judge(engine, call, awaited.as_slice(), awaited.as_slice(), waited)
+        match awaited {
+            Awaited::Progress(rank) => return self.judge(engine, call, &[rank], &[rank], waited),
+            Awaited::Rank(rank) => {
+                self.check_finalizing(engine, call, engine.calls_if_finalizing(rank).map(|_| rank))?;
+                return self.judge(engine, call, &[rank], &[rank], waited);
+            }
+            Awaited::AnyRank if waited >= GRACE && self.all_others_have_left(engine) && self.is_stuck() => {
+                let (topology, own) = (engine.topology(), engine.topology().rank());
+                let others =
+                    (0..topology.size()).filter(|&rank| rank != own).map(|rank| topology.alias(rank));
+                let why = match topology.size() {
+                    1 => "there is no other rank".into(),
+                    _ => format!("every other rank has left or finalised ({})", name_ranks(others.clone())),
+                };
+                let cause = error!(PeerLost, "rank {} waits in {call}, but {why}", topology.alias(own));
+                let cause = others.take(1).fold(cause, Error::with_rank);
+                return Err(engine.family().failure().unwrap_or(cause));
+            }
+            // A thread that is blocked now may yet be woken by another rank.
+            Awaited::OtherThread if self.is_stuck() && is_only_thread() => {
+                let own = engine.topology().alias(engine.topology().rank());
+                return Err(error!(InvalidUsage, "rank {own} waits for itself in {call}").with_rank(own));
+            }
+            _ => {}
+        }
+        self.judge(engine, call, &[], &[], waited)
+    }
+
+    /// Fails if `awaited` was finalising at the last inquiry too.
+    fn check_finalizing(&mut self, engine: &Engine, call: &str, awaited: Option<usize>) -> Result<()> {
+        let Some(rank) = std::mem::replace(&mut self.finalizing, awaited) else { return Ok(()) };
+        Err(engine.family().failure().unwrap_or_else(|| engine.finalized_too_early(rank, call)))
+    }
+
+    /// Ranks of other nodes are asked only once all of this node have left, and a few at a time.
+    fn all_others_have_left(&mut self, engine: &Engine) -> bool {
+        let topology = engine.topology();
+        let has_left = |rank: usize| {
+            rank == topology.rank()
+                || engine.health().has_departed(rank)
+                || engine.calls_if_finalizing(rank).is_some()
+        };
+        if !topology.local_ranks().iter().all(|&rank| has_left(rank)) {
+            return false;
+        }
+        let known = self.left_below;
+        self.left_below = (known..topology.size()).find(|&rank| !has_left(rank)).unwrap_or(topology.size());
+        if let Some(net) = &engine.net {
+            // Each rank that turns out to have left makes it worth asking two more.
+            let unknown = (self.left_below..topology.size()).filter(|&rank| !has_left(rank));
+            unknown.take(1 + 2 * (self.left_below - known)).for_each(|rank| net.query(rank));
+        }
+        self.left_below == topology.size()
+    }
+
+    /// Whether no other thread can end the wait either. It is never so at the first inquiry that asks,
+    /// so the condition has been tested again since the last rank left.
+    fn is_stuck(&mut self) -> bool {
+        self.stuck.get_or_insert_with(StuckThread::enter).others_are_blocked()
     }
 
     /// The call needs all of `awaited`, and is held up by `late`.
@@ -171,85 +256,4 @@ fn culprits(engine: &Engine, late: &[usize]) -> BTreeSet<usize> {
     let (idle, waiting): (BTreeSet<usize>, _) =
         suspects.into_iter().partition(|&alias| topology.known_as(alias).and_then(behind).is_none());
     if idle.is_empty() { waiting } else { idle }
-}
-
-pub(crate) fn name_call(number: u64, signature: &Signature) -> String {
-    match signature.operation.is_pairwise() {
-        true => format!("a {signature}"),
-        false => format!("call {number} ({signature})"),
-    }
-}
-
-/// Says how two ranks differ on a call, in the same words whichever of them finds out.
-fn disagreement(what: &str, mut sides: [(usize, Signature); 2]) -> Option<Error> {
-    let other = sides[1].0;
-    sides.sort_by_key(|(rank, _)| *rank);
-    let [(a, of_a), (b, of_b)] = sides;
-    let (field, value_a, value_b) = of_a.difference(&of_b)?;
-    let name = if field == "operation" || of_a.operation == Operation::Send {
-        String::new()
-    } else {
-        format!(" ({})", of_a.operation.name())
-    };
-    let cause = error!(
-        Mismatch,
-        "ranks disagree on the {field} of {what}{name}: rank {a} has {value_a}, rank {b} has {value_b}"
-    );
-    Some(cause.with_rank(other))
-}
-
-/// The earliest recent collective on which any rank is known to differ from this one.
-fn first_disagreement(engine: &Engine, queue: &Queue) -> Option<Error> {
-    let (node, topology) = (&engine.node, engine.topology());
-    let calls = node.own().calls();
-    let recent = calls.saturating_sub(HISTORY as u64)..=calls;
-    let histories = topology.local_ranks().iter().enumerate().flat_map(|(local, &rank)| {
-        recent.clone().filter_map(move |number| Some((rank, node.presence(local).recall(number)?)))
-    });
-    let differing = |(rank, label): (usize, Label)| {
-        let number = call_number(&label, calls);
-        let (ours, mut theirs) = (Signature::of(&node.own().recall(number)?)?, Signature::of(&label)?);
-        if theirs.operation.counts_each_message() {
-            theirs.count = 0;
-        }
-        (ours != theirs)
-            .then_some((number, [(topology.alias(topology.rank()), ours), (topology.alias(rank), theirs)]))
-    };
-    let known = histories.chain(queue.channels.overheard());
-    let (number, sides) = known.filter_map(differing).min_by_key(|(number, _)| *number)?;
-    disagreement(&format!("call {number}"), sides)
-}
-
-/// Explains a message that came under the wrong label.
-pub(crate) fn explain(engine: &Engine, queue: &Queue, &Clash { rank, seen, expected }: &Clash) -> Error {
-    let (own, calls) = (engine.topology().rank(), engine.node.own().calls());
-    let number = call_number(&expected, calls);
-    // The two may have parted at an earlier call, which only the other rank's history shows.
-    if let Some(net) = engine.net.as_ref().filter(|_| engine.topology().local_index(rank).is_none()) {
-        let asked = Instant::now();
-        net.query(rank);
-        while net.standing(rank).is_none()
-            && !engine.node.has_failed()
-            && asked.elapsed() < 2 * LONGEST_INTERVAL
-        {
-            net.poll();
-            std::thread::yield_now();
-        }
-    }
-    let [own, rank] = [own, rank].map(|rank| engine.topology().alias(rank));
-    let direct = || {
-        let (ours, theirs) = (Signature::of(&expected)?, Signature::of(&seen)?);
-        let what = match ours.operation {
-            Operation::Send => format!("a message from rank {rank} to rank {own}"),
-            _ => format!("call {number}"),
-        };
-        disagreement(&what, [(own, ours), (rank, theirs)]).filter(|_| call_number(&seen, calls) == number)
-    };
-    first_disagreement(engine, queue).or_else(direct).unwrap_or_else(|| {
-        error!(
-            Mismatch,
-            "rank {own} and rank {rank} disagreed on a call up to call {number}, too long ago to say how"
-        )
-        .with_rank(rank)
-    })
 }

@@ -10,7 +10,7 @@ use allfold_base::Error;
 use allfold_fabric::{Identity, Presence, Region};
 
 use crate::Signature;
-use crate::stall::name_call;
+use crate::api_call::describe_call;
 
 /// The ranks that one communicator has on this node.
 #[derive(Debug)]
@@ -42,7 +42,7 @@ impl RankStatus {
     fn of(presence: &Presence) -> Self {
         let (finished, begun) = (presence.finished(), presence.calls());
         let name = |number| match presence.recall(number).as_ref().and_then(Signature::of) {
-            Some(signature) => name_call(number, &signature),
+            Some(signature) => describe_call(presence, number, &signature),
             None => format!("call {number}"),
         };
         Self {

@@ -6,7 +6,7 @@ use allfold_base::Result;
 use allfold_boot::Group;
 use allfold_fabric::{Access, Net, Target, Window};
 
-use crate::Engine;
+use crate::{Awaited, Engine};
 
 /// When [`Engine::access`] returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ impl Engine {
     ) -> Result<()> {
         let net: &Arc<_> = self.net.as_ref().expect("the rank is on another node");
         let mut answers = 0;
-        self.wait_until(call, Some(rank), || {
+        self.wait_until(call, Awaited::Progress(rank), || {
             // SAFETY: the caller's contract.
             while let Some((covered, needed)) = unsafe { window.start(rank, offset, access) } {
                 (offset, answers) = (offset + covered, needed);
@@ -59,8 +59,10 @@ impl Engine {
             (Until::Started, _) | (_, Access::Atomic { old: None, .. } | Access::Put { lend: false, .. }) => {
                 Ok(())
             }
-            (_, Access::Put { .. }) => self.wait_until(call, Some(rank), || net.has_read_sources(rank)),
-            _ => self.wait_until(call, Some(rank), || net.answers(rank) >= answers),
+            (_, Access::Put { .. }) => {
+                self.wait_until(call, Awaited::Progress(rank), || net.has_read_sources(rank))
+            }
+            _ => self.wait_until(call, Awaited::Progress(rank), || net.answers(rank) >= answers),
         }
     }
 
@@ -79,7 +81,9 @@ impl Engine {
         }
         unsettled.into_iter().try_for_each(|(rank, _)| {
             let asked = net.questions(rank);
-            self.wait_until(call, Some(rank), || net.answers(rank) >= asked && net.has_read_sources(rank))
+            self.wait_until(call, Awaited::Progress(rank), || {
+                net.answers(rank) >= asked && net.has_read_sources(rank)
+            })
         })
     }
 }

@@ -19,15 +19,16 @@ pub unsafe fn copy_whole(from: *const u8, to: *mut u8, len: usize) {
     macro_rules! as_word {
         ($atomic:ty, $word:ty) => {{
             let (from, to) = (from.cast::<$word>().cast_mut(), to.cast::<$word>());
+            // A plain unaligned access would be a data race, so that side goes through the hidden copy.
             let word = if from.is_aligned() {
                 <$atomic>::from_ptr(from).load(Relaxed)
             } else {
-                from.read_unaligned()
+                load_unaligned(from)
             };
             if to.is_aligned() {
                 <$atomic>::from_ptr(to).store(word, Relaxed)
             } else {
-                to.write_unaligned(word)
+                store_unaligned(to, word)
             }
         }};
     }
@@ -52,6 +53,24 @@ unsafe fn hidden_move(from: *const u8, to: *mut u8, len: usize) {
     static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
     // SAFETY: the caller's contract.
     unsafe { (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+/// # Safety
+/// `from` is readable for one word.
+#[cold]
+unsafe fn load_unaligned<W: Default>(from: *const W) -> W {
+    let mut word = W::default();
+    // SAFETY: both have room for one word, and any bytes are an integer.
+    unsafe { hidden_move(from.cast(), (&raw mut word).cast(), size_of::<W>()) };
+    word
+}
+
+/// # Safety
+/// `to` is writable for one word.
+#[cold]
+unsafe fn store_unaligned<W>(to: *mut W, word: W) {
+    // SAFETY: both have room for one word.
+    unsafe { hidden_move((&raw const word).cast(), to.cast(), size_of::<W>()) };
 }
 
 /// Whether the two are apart, but would look to a string move as if they overlapped.
@@ -96,4 +115,25 @@ fn a_copy_is_right_at_any_distance_with_or_without_overlap() {
             assert!(got == expected, "{len} bytes from {from} to {to}");
         }
     }
+}
+
+/// With a plain load, the compiler reads the word once, before the loop.
+#[test]
+fn a_loop_that_polls_an_unaligned_word_sees_it_change() {
+    let memory = AtomicU64::new(0);
+    let word = || memory.as_ptr().cast::<u8>().wrapping_add(1);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            // SAFETY: the four bytes lie in `memory`, which only such copies touch.
+            unsafe { copy_whole([7u8; 4].as_ptr(), word(), 4) };
+        });
+        let mut seen = std::mem::MaybeUninit::<[u8; 5]>::zeroed();
+        let to = seen.as_mut_ptr().cast::<u8>();
+        let (from, to) = (word(), to.wrapping_add(usize::from(to.cast::<u32>().is_aligned())));
+        assert!(!from.cast::<u32>().is_aligned());
+        // SAFETY: as above, and `to` has four bytes of `seen`.
+        let has_changed = |_| unsafe { (copy_whole(from, to, 4), to.read() == 7).1 };
+        assert!((0..1u64 << 36).any(has_changed));
+    });
 }

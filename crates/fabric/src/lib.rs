@@ -21,5 +21,5 @@ pub use copy::copy_whole;
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{Arrival, Label, Lane, Lending, Target};
 pub use net::{Net, check_descriptors, rdma_ports, ucx_offers};
-pub use shm::{HISTORY, Identity, Node, Presence, Region, Standing, past_cache};
+pub use shm::{ApiCall, CallName, HISTORY, Identity, Node, Presence, Region, Standing, past_cache};
 pub use window::{Access, Window};

@@ -46,19 +46,31 @@ impl Mapping {
     pub fn aligned(file: impl AsFd, len: usize, alignment: usize) -> Result<Self> {
         let room = Self::new(&file, len + alignment)?;
         let before = room.start.align_offset(alignment);
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: only our own room is replaced, and what is left of it on either side is given back.
         unsafe {
-            let start = room.start.add(before);
-            mmap(start.as_ptr().cast(), len, access, flags, file, 0)
-                .context(format_args!("map {len} bytes of shared memory"))?;
+            room.replace(before, file, len)?;
             let _ = munmap(room.at(0).cast(), before);
             let _ = munmap(room.at(before + len).cast(), alignment - before);
-            // A core dump would touch every page.
-            let _ = madvise(start.as_ptr().cast(), len, Advice::LinuxDontDump);
+            let start = room.start.add(before);
             std::mem::forget(room);
             Ok(Self { start, len })
         }
+    }
+
+    /// Maps the first `len` bytes of `file` at `offset`. Core dumps leave them out.
+    ///
+    /// # Safety
+    /// They are whole pages within this mapping, and nothing uses what is there now.
+    pub(crate) unsafe fn replace(&self, offset: usize, file: impl AsFd, len: usize) -> Result<()> {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the caller vouches that the pages are ours and unused.
+        unsafe {
+            mmap(self.at(offset).cast(), len, access, flags, file, 0)
+                .context(format_args!("map {len} bytes of shared memory"))?;
+            // A core dump would touch every page.
+            let _ = madvise(self.at(offset).cast(), len, Advice::LinuxDontDump);
+        }
+        Ok(())
     }
 
     /// The address of byte `offset`.

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use allfold_base::{Result, ensure, error};
-use allfold_boot::{Group, agree, share_descriptors};
+use allfold_boot::{Group, agree, exchange_descriptors, share_descriptors};
 
 use crate::{Atomic, Mapping, Net, Target, anonymous_file};
 
@@ -60,7 +60,36 @@ impl Window {
         let stride = len.max(1).next_multiple_of(alignment);
         let whole = stride * topology.local_size();
         let [file] = share_descriptors(group, || Ok([anonymous_file("allfold-window", whole)?]))?;
-        let memory = Mapping::aligned(&file, whole, alignment).map(Arc::new);
+        let memory = Mapping::aligned(&file, whole, alignment);
+        Self::publish(group, net, memory, file, len, stride)
+    }
+
+    /// A window whose part on each rank is that rank's own `file`, of `len` bytes. Every rank of `group`
+    /// calls this. The lengths may differ, and an access must stay within its target's.
+    pub fn of_files(group: &dyn Group, net: Option<&Arc<Net>>, file: OwnedFd, len: usize) -> Result<Self> {
+        let topology = group.topology();
+        let longest = agree(group, Ok(len))?.into_iter().max().unwrap_or(0);
+        let stride = longest.max(1).next_multiple_of(rustix::param::page_size());
+        let memory =
+            Mapping::new(&file, stride * topology.local_size()).map_err(|cause| group.give_up(cause))?;
+        // SAFETY: each part lies within the mapping, which nothing uses yet.
+        let map_part =
+            |local: usize, part: BorrowedFd<'_>| unsafe { memory.replace(local * stride, part, stride) };
+        map_part(topology.local_rank(), file.as_fd()).map_err(|cause| group.give_up(cause))?;
+        exchange_descriptors(group, file.as_fd(), |local, part| map_part(local, part.as_fd()))?;
+        Self::publish(group, net, Ok(memory), file, len, stride)
+    }
+
+    /// Opens this rank's part to other nodes. `memory` has the parts of this node, `stride` bytes apart.
+    fn publish(
+        group: &dyn Group,
+        net: Option<&Arc<Net>>,
+        memory: Result<Mapping>,
+        file: OwnedFd,
+        len: usize,
+        stride: usize,
+    ) -> Result<Self> {
+        let (topology, memory) = (group.topology(), memory.map(Arc::new));
         let own = stride * topology.local_rank();
         let remote = net
             .zip(memory.as_ref().ok())
@@ -101,7 +130,8 @@ impl Window {
         self.starts[self.rank] as *mut u8
     }
 
-    /// The file and the offset at which this rank's part can be mapped a second time.
+    /// For a window from [`new`](Self::new): the file and the offset at which this rank's part can be
+    /// mapped a second time.
     pub fn backing(&self) -> (BorrowedFd<'_>, usize) {
         (self.file.as_fd(), self.own() as usize - self.memory.at(0) as usize)
     }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::{MutexGuard, PoisonError};
 
 use allfold_base::{ReduceOp, Result, ensure, error};
-use allfold_coll::Communicator;
-use allfold_engine::Window;
+use allfold_boot::agree;
+use allfold_coll::{Communicator, raw};
+use allfold_engine::{Window, current_api_call};
 use rustix::mm::{Advice, madvise};
 
 use crate::Space;
@@ -34,12 +35,17 @@ pub fn insist<const N: usize>(ranks: &Communicator, names: [&str; N], values: [i
     let Some(field) = extremes.iter().position(|[most, not_least]| *most != !not_least) else {
         return Ok(());
     };
-    let mut all = vec![0; ranks.size()];
-    ranks.all_gather(&values[field..=field], &mut all)?;
-    let (other, name) = (all.iter().position(|&value| value != all[0]).unwrap_or(0), names[field]);
-    let cause =
-        error!(Mismatch, "PEs disagree on the {name}: PE 0 has {}, PE {other} has {}", all[0], all[other]);
-    Err(cause.with_rank(other))
+    let own = (current_api_call().unwrap_or_default().to_owned(), values[field]);
+    let all: Vec<(String, i64)> = agree(&raw::group(ranks), Ok(own))?;
+    let other = all.iter().position(|(_, value)| *value != all[0].1).unwrap_or(0);
+    let ((call_a, value_a), (call_b, value_b)) = (&all[0], &all[other]);
+    let [a, b] = [0, other].map(|rank| raw::topology(ranks).alias(rank));
+    let cause = if call_a == call_b {
+        error!(Mismatch, "PEs disagree on the {}: PE {a} has {value_a}, PE {b} has {value_b}", names[field])
+    } else {
+        error!(Mismatch, "PEs disagree on the operation: PE {a} has {call_a}, PE {b} has {call_b}")
+    };
+    Err(cause.with_rank(b))
 }
 
 impl Space<'_> {

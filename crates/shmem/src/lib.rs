@@ -6,6 +6,8 @@
 
 mod allocation;
 mod arena;
+mod executable;
+mod fork;
 mod lock;
 mod safe;
 mod size;
@@ -13,13 +15,14 @@ mod space;
 mod statics;
 mod team;
 mod wait;
+mod write_barrier;
 
-pub use allfold_engine::{Atomic, Until, Update};
+pub use allfold_engine::{Atomic, Awaited, Until, Update};
 pub use allocation::insist;
 pub use arena::Arena;
 pub use safe::{Heap, Symmetric, Word};
 pub use size::HeapSize;
 pub use space::{Space, Strides};
-pub use statics::guard_forks;
+pub use statics::prepare_statics;
 pub use team::{Combine, Members, Prefix, Team};
 pub use wait::{Comparison, Condition, Values};

@@ -5,7 +5,7 @@
 //! place in the queue. Ranks are stored plus one, so that zero is nobody.
 
 use allfold_base::{Result, ensure};
-use allfold_engine::{Atomic, Until, Update};
+use allfold_engine::{Atomic, Awaited, Until, Update};
 
 use crate::Space;
 
@@ -51,7 +51,7 @@ impl Lock<'_> {
     }
 
     /// Waits until this rank's place has any of `bits`, and returns them.
-    fn await_bits(&self, bits: u32, awaited: Option<usize>) -> Result<u32> {
+    fn await_bits(&self, bits: u32, awaited: Awaited) -> Result<u32> {
         let look = || self.place(self.own, Update::Load, 0).map(|place| place & bits);
         self.space.engine.wait_until(self.call, awaited, || look() != Ok(0))?;
         look()
@@ -71,10 +71,15 @@ impl Space<'_> {
     /// The word began as zero on every rank, and is used only as a lock.
     pub unsafe fn lock(&self, call: &str, word: *mut u8) -> Result<()> {
         let lock = self.lock_at(call, word)?;
-        self.wait(call, || lock.claim_place().map(|claimed| claimed.then_some(())).transpose())??;
+        let mut claimed = Ok(false);
+        self.engine.wait_until(call, Awaited::OtherThread, || {
+            claimed = lock.claim_place();
+            claimed != Ok(false)
+        })?;
+        claimed?;
         if let Some(ahead) = lock.tail(Update::Swap, [lock.ticket(), 0])?.checked_sub(1) {
             lock.place(ahead as usize, Update::Or, lock.ticket())?;
-            lock.await_bits(GRANTED, Some(ahead as usize))?;
+            lock.await_bits(GRANTED, Awaited::Rank(ahead as usize))?;
         }
         Ok(())
     }
@@ -104,7 +109,7 @@ impl Space<'_> {
         ensure!(place & QUEUED != 0, InvalidUsage, "this PE does not hold the lock at {word:p}");
         self.quiet(call)?;
         if place & NEXT != 0 || lock.tail(Update::CompareSwap, [0, lock.ticket()])? != lock.ticket() {
-            let next = lock.await_bits(NEXT, None)? - 1;
+            let next = lock.await_bits(NEXT, Awaited::AnyRank)? - 1;
             lock.place(next as usize, Update::Or, GRANTED)?;
         }
         lock.place(lock.own, Update::Swap, 0).map(drop)

@@ -46,6 +46,7 @@ impl Word for u64 {}
 impl<'c> Heap<'c> {
     /// Every rank of `world` calls this.
     pub fn new(world: &'c Communicator) -> Result<Self> {
+        let _call = raw::api_call(world, "Heap::new");
         let size = HeapSize::agree(world, &["SHMEM_SYMMETRIC_SIZE"])?;
         Ok(Self { space: Space::new(world, size)?, dropped: Mutex::default() })
     }
@@ -54,6 +55,7 @@ impl<'c> Heap<'c> {
     pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<'_, T>> {
         // Held throughout, so that threads allocate in the same order as they agree.
         let mut dropped = self.dropped.lock().unwrap_or_else(PoisonError::into_inner);
+        let _call = raw::api_call(self.space.world, "Heap::allocate");
         self.space.quiet("allocate")?;
         let all = agree(&raw::group(self.space.world), Ok(dropped.clone()))?;
         for offset in dropped.extract_if(.., |offset| all.iter().all(|theirs| theirs.contains(offset))) {
@@ -213,6 +215,8 @@ impl<T: Word> Symmetric<'_, T> {
     }
 
     /// Waits until this rank's own element compares so with `value`, and returns it.
+    ///
+    /// Fails if every other rank has left, and no other thread of this process can run.
     #[inline]
     pub fn wait_until(&self, index: usize, comparison: Comparison, value: T) -> Result<T> {
         let (space, word) = (&self.heap.space, self.at(index, 1)?.cast());

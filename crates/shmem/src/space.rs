@@ -4,11 +4,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
 use allfold_base::{Error, ErrorKind, Result, ensure, error, reword};
+use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
 use allfold_engine::{Access, Atomic, Engine, Target, Until, Window, copy_whole};
 
 use crate::allocation::Books;
-use crate::{HeapSize, statics};
+use crate::{HeapSize, executable, statics};
 
 /// From this many bytes on, waiting until a put's source has been read beats copying it.
 const SHORTEST_LOAN: usize = 256 << 10;
@@ -46,6 +47,8 @@ pub struct Space<'c> {
     pub(crate) heap: Segment,
     /// The executable's variables.
     statics: Option<Segment>,
+    /// In order, the ranks that run another executable, and so have other variables.
+    foreign: Vec<usize>,
     pub(crate) engine: &'c Engine,
     pub(crate) world: &'c Communicator,
     pub(crate) books: Mutex<Books>,
@@ -65,17 +68,32 @@ impl<'c> Space<'c> {
             _ => cause,
         })?;
         let heap = Segment { start: window.own() as usize, window };
-        Ok(Self { heap, statics: None, engine, world, books: Mutex::new(Books::new(bytes)) })
+        Ok(Self {
+            heap,
+            statics: None,
+            foreign: Vec::new(),
+            engine,
+            world,
+            books: Mutex::new(Books::new(bytes)),
+        })
     }
 
     /// Makes the executable's variables symmetric too, for good. Every rank calls this.
     ///
     /// # Safety
-    /// It happens once in a process, while no other thread writes them. The space is never dropped.
+    /// It happens once in a process. The space is never dropped.
     pub unsafe fn share_statics(&mut self) -> Result<()> {
-        // SAFETY: the caller's contract.
-        self.statics = Some(unsafe { statics::share(self.world, &self.heap.window) }?);
+        let identities = agree(&raw::group(self.world), executable::identity())?;
+        let own = &identities[self.world.rank()];
+        self.foreign = (0..identities.len()).filter(|&rank| identities[rank] != *own).collect();
+        self.statics = Some(statics::share(self.world, &self.heap.window)?);
         Ok(())
+    }
+
+    /// Whether there is such a rank, and it runs the same executable as this one.
+    #[inline]
+    pub fn has_same_executable(&self, rank: usize) -> bool {
+        rank < self.world.size() && self.foreign.binary_search(&rank).is_err()
     }
 
     /// The ranks.
@@ -107,7 +125,13 @@ impl<'c> Space<'c> {
 
     #[inline(always)]
     fn locate(&self, address: *const u8, len: usize, rank: usize) -> Result<Place<'_>> {
-        match self.find(address, len).map(|(window, offset)| (window, offset, window.local(rank))) {
+        let is_common = |(window, _): &(&Window, usize)| {
+            std::ptr::eq(*window, &self.heap.window)
+                || self.foreign.is_empty()
+                || self.has_same_executable(rank)
+        };
+        let found = self.find(address, len).filter(is_common);
+        match found.map(|(window, offset)| (window, offset, window.local(rank))) {
             Some((_, offset, Some(start))) => Ok(Place::Near(start.wrapping_add(offset))),
             Some((window, offset, None)) if rank < self.world.size() => Ok(Place::Far(window, offset)),
             _ => Err(self.refusal(address, len, rank)),
@@ -116,19 +140,30 @@ impl<'c> Space<'c> {
 
     #[cold]
     fn refusal(&self, address: *const u8, len: usize, rank: usize) -> Error {
-        match self.world.size() {
-            size if rank >= size => error!(InvalidArgument, "there is no PE {} among {size}", rank as isize),
-            _ => error!(InvalidArgument, "the {len} bytes at {address:p} are not in symmetric memory"),
+        let size = self.world.size();
+        if rank >= size {
+            error!(InvalidArgument, "there is no PE {} among {size}", rank as isize)
+        } else if !self.has_same_executable(rank)
+            && (self.find(address, len).is_some() || self.is_constant(address, len))
+        {
+            error!(
+                InvalidArgument,
+                "PE {rank} runs another executable, so the variable at {address:p} is not symmetric: \
+                 run one build on all PEs, or use shmem_malloc"
+            )
+        } else {
+            error!(InvalidArgument, "the {len} bytes at {address:p} are not in symmetric memory")
         }
     }
 
     /// Whether `rank` can be asked for the byte at `address`.
     pub fn is_accessible(&self, address: *const u8, rank: usize) -> bool {
-        rank < self.world.size() && (self.find(address, 1).is_some() || self.is_constant(address, 1))
+        self.locate(address, 1, rank).is_ok()
+            || (self.has_same_executable(rank) && self.is_constant(address, 1))
     }
 
     fn is_constant(&self, address: *const u8, len: usize) -> bool {
-        self.statics.is_some() && statics::is_constant(address, len)
+        self.statics.is_some() && executable::is_constant(address, len)
     }
 
     /// The address here of the object that `rank` has at `address`, if the rank is on this node.
@@ -199,7 +234,9 @@ impl<'c> Space<'c> {
                     );
                 }
                 // A constant is the same on every rank.
-                Err(_) if rank < self.world.size() && self.is_constant(from, len) => to.copy_from(from, len),
+                Err(_) if self.has_same_executable(rank) && self.is_constant(from, len) => {
+                    to.copy_from(from, len)
+                }
                 Err(cause) => return Err(cause),
             }
         }
@@ -304,6 +341,14 @@ impl<'c> Space<'c> {
     #[inline]
     pub fn barrier(&self, call: &str) -> Result<()> {
         self.engine.quiet(call, &self.heap.window)?;
+        self.world.barrier()
+    }
+
+    /// A [`barrier`](Self::barrier) before which this rank makes no other call, on any thread. Ranks
+    /// that wait for such a call fail.
+    pub fn final_barrier(&self, call: &str) -> Result<()> {
+        self.engine.quiet(call, &self.heap.window)?;
+        self.engine.begin_finalizing();
         self.world.barrier()
     }
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::{Ordering::Acquire, fence};
 
 use allfold_base::Result;
-use allfold_engine::copy_whole;
+use allfold_engine::{Awaited, copy_whole};
 use bytemuck::Pod;
 
 use crate::Space;
@@ -121,7 +121,7 @@ impl Space<'_> {
     #[inline(always)]
     pub fn wait<T>(&self, call: &str, mut look: impl FnMut() -> Option<T>) -> Result<T> {
         let mut found = None;
-        self.engine.wait_until(call, None, || {
+        self.engine.wait_until(call, Awaited::AnyRank, || {
             found = look();
             found.is_some()
         })?;

@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 
 use allfold_base::{Result, ensure, error, function_table};
 
@@ -113,7 +113,8 @@ impl Client {
         let is_shared = unsafe { (api.PMIx_Initialized)() } != 0;
         let mut client = Self { api, is_shared, own: Proc { namespace: [0; 256], rank: 0 }, size: 0 };
         // SAFETY: `own` is writable, and the array of options is empty.
-        let status = unsafe { (client.api.PMIx_Init)(&mut client.own, ptr::null(), 0) };
+        let init = || unsafe { (client.api.PMIx_Init)(&mut client.own, ptr::null(), 0) };
+        let status = allfold_host::without_signals(init);
         client.check("PMIx_Init", status)?;
         // Launchers take an exit without this for a crash. PMIx counts, so an MPI beside us is unharmed.
         at_exit(|| {
@@ -163,7 +164,10 @@ fn patiently<T: Send + 'static>(
     loop {
         match receiver.recv_timeout(SLICE) {
             Ok(outcome) => return outcome,
-            Err(_) => patience.check(|| awaited.clone()).inspect_err(|_| STUCK.store(true, Relaxed))?,
+            Err(RecvTimeoutError::Disconnected) => return Err(error!(Internal, "a call of PMIx panicked")),
+            Err(RecvTimeoutError::Timeout) => {
+                patience.check(|| awaited.clone()).inspect_err(|_| STUCK.store(true, Relaxed))?
+            }
         }
     }
 }

@@ -12,7 +12,13 @@ use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
 
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
-    let row = |&collective| timed(world, collective, |case, budget| case.measure_on_host(world, budget));
+    let row = |&collective| {
+        let mut row = timed(world, collective, |case, budget| case.measure_on_host(world, budget))?;
+        if collective == Collective::Barrier {
+            row.passed &= super::access::barrier_waits_for_late_ranks(world)?;
+        }
+        Ok(row)
+    };
     let mut rows = Collective::value_variants().iter().map(row).collect::<Result<Vec<Row>>>()?;
     rows.extend([every_type(world, |case| case.verify_on_host(world))?, split(world)?]);
     Ok(rows)

@@ -63,7 +63,8 @@ impl Net {
     /// Every rank of `group` calls this.
     pub(crate) fn connect(group: &dyn Group, topology: Arc<Topology>, node: Arc<Node>) -> Result<Arc<Self>> {
         let (rank, size) = (topology.rank(), topology.size());
-        let network = ucx::Ucx::open(rank, topology.interface());
+        // UCX starts a thread of its own.
+        let network = allfold_host::without_signals(|| ucx::Ucx::open(rank, topology.interface()));
         let addresses = agree(group, network.as_ref().map(Network::address).map_err(Clone::clone))?;
         let mut network = Box::new(network?);
         let sample = (rank..size).chain(0..rank).find(|&other| topology.local_index(other).is_none());
@@ -285,6 +286,11 @@ impl Net {
     /// The answer of `rank` to the last query, if it has come.
     pub fn standing(&self, rank: usize) -> Option<Standing> {
         self.state().post.peers[rank].as_ref()?.standing.clone()
+    }
+
+    /// The ranks that this one has exchanged any message with.
+    pub fn known_peers(&self) -> Vec<usize> {
+        self.state().post.known.clone()
     }
 
     /// Whether nothing more will come from `rank`.

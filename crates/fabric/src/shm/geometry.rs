@@ -8,6 +8,8 @@ pub(super) const MAX_RANKS: usize = 4096;
 /// Two cache lines, because CPUs fetch them in pairs.
 pub(super) const LINE: usize = 128;
 pub(super) const PAGE: usize = 4096;
+/// Bytes for each rank's presence.
+pub(super) const PRESENCE: usize = 2 * PAGE;
 
 const RING_BUDGET: usize = 7 << 19;
 const POOL: usize = 4 << 20;
@@ -35,7 +37,7 @@ impl Geometry {
     }
 
     pub(super) fn presence(local: usize) -> usize {
-        PAGE * (1 + local)
+        PAGE + PRESENCE * local
     }
 
     /// A ring is its reader's receipt, on a line of its own, and then the cells.

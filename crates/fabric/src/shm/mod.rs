@@ -1,5 +1,6 @@
 //! The transport between the ranks of one node.
 
+mod call_names;
 mod geometry;
 mod loan;
 mod node;
@@ -13,6 +14,7 @@ mod rings;
 /// The atomics under [`protocol`]. Its model test puts loom's here.
 use std::sync::atomic;
 
+pub use call_names::{ApiCall, CallName};
 pub use node::Node;
 pub use pen::past_cache;
 pub use presence::{HISTORY, Identity, Presence, Standing};

@@ -8,7 +8,8 @@ use allfold_base::Error;
 use rustix::thread::futex;
 use serde::{Deserialize, Serialize};
 
-use super::geometry::PAGE;
+use super::call_names::{ApiCall, CallName, CallSlot};
+use super::geometry::PRESENCE;
 use super::protocol::Doorbell;
 use crate::Label;
 
@@ -50,6 +51,12 @@ pub struct Presence {
     /// The [`clock`] when the rank last said so.
     complained: AtomicU64,
     note: [AtomicU8; NOTE],
+    /// See [`final_call`](Self::final_call).
+    final_call: AtomicU64,
+    /// How many collective calls the program has made. One of those may take several of ours.
+    api_calls: AtomicU64,
+    /// For each entry of `history`, the program's call that it is part of.
+    api_history: [CallSlot; HISTORY],
 }
 
 /// Whose page a [`Presence`] is.
@@ -68,13 +75,19 @@ pub struct Identity {
 pub struct Standing {
     /// As [`Presence::blamed`].
     pub blamed: Option<usize>,
+    /// As [`Presence::final_call`].
+    pub final_call: u64,
+    /// As [`Presence::calls`], read after `final_call`.
+    pub calls: u64,
+    /// The program's calls that its latest are part of, with the numbers of those.
+    pub api_history: Vec<(u64, ApiCall)>,
     /// The labels of its latest calls.
     pub(crate) history: Vec<[u64; 3]>,
     /// The first cause that it knows. Ranks that have left may have cut the usual way for that.
     pub(crate) failure: Option<Error>,
 }
 
-const _: () = assert!(size_of::<Presence>() <= PAGE);
+const _: () = assert!(size_of::<Presence>() <= PRESENCE);
 
 impl Presence {
     /// Asks to be woken. Look for news once more, then pass the result to [`sleep`](Self::sleep).
@@ -111,14 +124,18 @@ impl Presence {
         self.departed.load(Acquire)
     }
 
-    /// Records that the rank begins collective call `number`, counted from 1.
+    /// Records that the rank begins collective call `number`, counted from 1. It is `part_of` a call
+    /// of the program's, or else is one itself.
     #[inline]
-    pub fn begin(&self, number: u64, label: Label) {
+    pub fn begin(&self, number: u64, label: Label, part_of: Option<CallName>) {
         // Pairs with the Acquire fence in `recall`: who sees this label sees the previous count.
         fence(Release);
         for (word, value) in self.history[number as usize % HISTORY].iter().zip(label.0) {
             word.store(value, Relaxed);
         }
+        let api_call =
+            part_of.unwrap_or_else(|| CallName { name: "", number: self.count_api_call(), element_size: 1 });
+        self.api_history[number as usize % HISTORY].write(api_call);
         // Pairs with the Acquire in `calls`.
         self.calls.store(number, Release);
     }
@@ -130,10 +147,40 @@ impl Presence {
 
     /// The label of the rank's call `number`, if that is among its latest.
     pub fn recall(&self, number: u64) -> Option<Label> {
+        self.read_history(number, |slot| Label(self.history[slot].each_ref().map(|word| word.load(Relaxed))))
+    }
+
+    /// The program's call that the rank's call `number` is part of, if that is among its latest.
+    pub fn api_call(&self, number: u64) -> Option<ApiCall> {
+        self.read_history(number, |slot| self.api_history[slot].read())
+    }
+
+    /// Reads the slot of call `number` as a seqlock's reader does.
+    fn read_history<T>(&self, number: u64, read: impl FnOnce(usize) -> T) -> Option<T> {
         let begun = (1..=self.calls()).contains(&number);
-        let label = Label(self.history[number as usize % HISTORY].each_ref().map(|word| word.load(Relaxed)));
+        let value = read(number as usize % HISTORY);
         fence(Acquire);
-        (begun && self.calls() + 1 < number + HISTORY as u64).then_some(label)
+        (begun && self.calls() + 1 < number + HISTORY as u64).then_some(value)
+    }
+
+    /// Counts one more collective call of the program's, and returns its number.
+    #[inline]
+    pub fn count_api_call(&self) -> u64 {
+        let number = self.api_calls.load(Relaxed) + 1;
+        self.api_calls.store(number, Relaxed);
+        number
+    }
+
+    /// Sets [`final_call`](Self::final_call).
+    pub fn set_final_call(&self, number: u64) {
+        // Pairs with the Acquire in `final_call`, after which the rank's puts and calls are visible.
+        self.final_call.store(number, Release);
+    }
+
+    /// The number, in the program's own communicator, of the barrier with which the rank last began to
+    /// finalise, or 0. Until that barrier is over, the rank makes no other call.
+    pub fn final_call(&self) -> u64 {
+        self.final_call.load(Acquire)
     }
 
     /// Records that the rank has finished collective call `number`.
@@ -186,10 +233,16 @@ impl Presence {
 
     /// Where the rank stands.
     pub(crate) fn standing(&self, failure: Option<Error>) -> Standing {
-        let calls = self.calls();
-        let history =
-            (calls.saturating_sub(HISTORY as u64)..=calls).filter_map(|number| Some(self.recall(number)?.0));
-        Standing { blamed: self.blamed(), history: history.collect(), failure }
+        let (final_call, calls) = (self.final_call(), self.calls());
+        let recent = || calls.saturating_sub(HISTORY as u64)..=calls;
+        Standing {
+            blamed: self.blamed(),
+            final_call,
+            calls,
+            api_history: recent().filter_map(|number| Some((number, self.api_call(number)?))).collect(),
+            history: recent().filter_map(|number| Some(self.recall(number)?.0)).collect(),
+            failure,
+        }
     }
 
     /// Writes what fits. [`Node::fail`](super::Node::fail) publishes it.

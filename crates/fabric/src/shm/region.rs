@@ -20,7 +20,7 @@ pub struct Region {
 
 impl Region {
     /// The name of a region's file, which has the version of its layout.
-    pub(super) const NAME: &str = "allfold-ranks-1";
+    pub(super) const NAME: &str = "allfold-ranks-2";
 
     /// The region behind a link in `/proc/PID/fd`, if that is one and the user may open it.
     pub fn open(link: &Path) -> Option<Self> {
