@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{LazyLock, PoisonError, RwLock};
 use std::time::Duration;
 
-use allfold_base::{Result, ensure, error, reword};
+use allfold_base::{Result, Settings, ensure, error, reword};
 use allfold_boot::{Group, agree};
 use allfold_coll::{Communicator, UniqueId, raw};
 use allfold_device_shmem::{DeviceSpace, Kind, MOST_TEAMS, Operation, State, Wishes};
@@ -127,15 +127,12 @@ fn furnish(world: &'static Communicator) -> Result<(Memory, Teams)> {
     if agree(&raw::group(world), Ok(text(HEAP_SIZE).is_empty()))?.into_iter().all(|is_unset| is_unset) {
         size.bytes = GPU_HEAP_BYTES;
     }
-    let place = text("ALLFOLD_HEAP");
-    ensure!(
-        matches!(&*place, "" | "device" | "host"),
-        InvalidArgument,
-        "ALLFOLD_HEAP is {place:?}, but must be device or host"
-    );
     let contexts = setting("ROCSHMEM_MAX_NUM_CONTEXTS", 1..=i32::MAX as u64)?.unwrap_or(0) as u32;
-    let space =
-        DeviceSpace::new(world, gpu.context(), Wishes { size, teams, contexts, on_host: place == "host" })?;
+    let space = DeviceSpace::new(
+        world,
+        gpu.context(),
+        Wishes { size, teams, contexts, on_host: Settings::from_env()?.heap_on_host },
+    )?;
     if space.has_proxy() && gpu.context().loads_lazily() && world.rank() == 0 {
         modules::warn_of_lazy_loading();
     }

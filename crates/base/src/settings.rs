@@ -66,6 +66,8 @@ pub struct Settings {
     pub reduce_order: ReduceOrder,
     /// `ALLFOLD_BLAS`.
     pub blas: BlasChoice,
+    /// `ALLFOLD_HEAP`: whether rocSHMEM's heap is in host memory.
+    pub heap_on_host: bool,
     /// `ALLFOLD_TRACE`: where the job's timeline goes.
     pub trace: Option<PathBuf>,
     /// `NCCL_SOCKET_IFNAME`: the interfaces that may carry traffic between nodes.
@@ -114,6 +116,7 @@ impl Settings {
             transport: choice(lookup, "ALLFOLD_TRANSPORT", &transports)?,
             reduce_order: choice(lookup, "ALLFOLD_REDUCE_ORDER", &orders)?,
             blas: read(lookup, "ALLFOLD_BLAS", "auto, builtin or a path", blas)?.unwrap_or_default(),
+            heap_on_host: choice(lookup, "ALLFOLD_HEAP", &[("device", false), ("host", true)])?,
             trace: read(lookup, "ALLFOLD_TRACE", "a path", |path| Some(path.into()))?,
             interfaces: read(lookup, "NCCL_SOCKET_IFNAME", "names of interfaces", |names| {
                 Some(names.into())
@@ -178,6 +181,9 @@ mod tests {
     fn a_bad_value_is_named_with_what_would_do() {
         let error = with("ALLFOLD_TRANSPORT", "tcp").unwrap_err();
         assert_eq!(error.to_string(), "ALLFOLD_TRANSPORT is \"tcp\", but must be auto or ucx");
+        assert!(
+            with("ALLFOLD_HEAP", "managed").is_err() && with("ALLFOLD_HEAP", "Host").unwrap().heap_on_host
+        );
         for bad in ["0", "-3", "soon", "nan"] {
             assert!(with("ALLFOLD_TIMEOUT", bad).is_err(), "{bad}");
         }
