@@ -7,6 +7,7 @@ use allfold_gpu::{Context, DeviceBuffer};
 use crate::agreement::agree;
 use crate::backend::Backend;
 use crate::cpu::{Blas, Cpu};
+use crate::dense::Dense;
 use crate::gemm::Plan;
 use crate::layout::{Layout, Spread};
 use crate::lu::Factors;
@@ -22,7 +23,8 @@ pub struct Matrix<'a, T> {
     layout: &'a Layout,
     /// One column.
     elements: View<'a, T>,
-    op: Op,
+    is_transposed: bool,
+    is_conjugated: bool,
     place: Place,
 }
 
@@ -32,7 +34,8 @@ impl<'a, T: Scalar> Matrix<'a, T> {
         Self {
             layout,
             elements: View::new(elements, elements.len(), 1, elements.len()),
-            op: Op::None,
+            is_transposed: false,
+            is_conjugated: false,
             place: None,
         }
     }
@@ -41,24 +44,79 @@ impl<'a, T: Scalar> Matrix<'a, T> {
     pub fn on_device(layout: &'a Layout, elements: &'a DeviceBuffer<T>) -> Self {
         // SAFETY: the buffer is borrowed, and `place` keeps the host from looking at it.
         let view = unsafe { View::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
-        Self { layout, elements: view, op: Op::None, place: Some(elements.context()) }
+        Self {
+            layout,
+            elements: view,
+            is_transposed: false,
+            is_conjugated: false,
+            place: Some(elements.context()),
+        }
     }
 
-    /// The transpose of the stored matrix.
+    /// The transpose of this matrix. Nothing is moved.
     #[must_use]
     pub fn transposed(self) -> Self {
-        Self { op: Op::Transpose, ..self }
+        Self { is_transposed: !self.is_transposed, ..self }
     }
 
-    /// The conjugate transpose of the stored matrix.
+    /// The conjugate transpose of this matrix. Nothing is moved.
+    ///
+    /// Together with [`Self::transposed`] it gives the conjugate. BLAS has no letter for that, so a call
+    /// makes a temporary copy of such a complex matrix, which no memory limit counts.
     #[must_use]
     pub fn adjoint(self) -> Self {
-        Self { op: Op::Adjoint, ..self }
+        Self { is_transposed: !self.is_transposed, is_conjugated: !self.is_conjugated, ..self }
     }
 
-    fn spread(self, rank: usize) -> Result<Spread<View<'a, T>>> {
+    /// Its rows and columns.
+    fn shape(&self) -> [usize; 2] {
+        let [rows, cols] = self.layout.shape();
+        if self.is_transposed { [cols, rows] } else { [rows, cols] }
+    }
+
+    /// How BLAS takes the stored matrix, or `None` for the conjugate of a complex one.
+    fn op(&self) -> Option<Op> {
+        match (self.is_transposed, self.is_conjugated && T::PARTS == 2) {
+            (false, false) => Some(Op::None),
+            (true, false) => Some(Op::Transpose),
+            (true, true) => Some(Op::Adjoint),
+            (false, true) => None,
+        }
+    }
+
+    fn input(self, rank: usize) -> Result<Input<'a, T>> {
         check_len(self.layout, rank, self.elements.rows())?;
-        Ok(Spread::packed_view(self.layout.clone(), rank, self.elements))
+        let stored = Spread::packed_view(self.layout.clone(), rank, self.elements);
+        Ok(Input { stored, op: self.op(), adjoint: None })
+    }
+}
+
+/// A [`Matrix`] whose length has been checked.
+struct Input<'a, T: 'static> {
+    stored: Spread<View<'a, T>>,
+    /// As [`Matrix::op`].
+    op: Option<Op>,
+    /// The copy that a conjugate needs.
+    adjoint: Option<Dense<T>>,
+}
+
+impl<T: Scalar> Input<'_, T> {
+    /// The matrix in BLAS's terms. A conjugate becomes the transpose of a copy of the adjoint, for which no
+    /// element changes its rank. Collective.
+    fn operand(
+        &mut self,
+        session: &mut Session,
+        backend: &impl Backend,
+    ) -> Result<(Spread<View<'_, T>>, Op)> {
+        if let Some(op) = self.op {
+            let Spread { layout, blocks } = &self.stored;
+            return Ok((Spread { layout: layout.clone(), blocks: blocks.clone() }, op));
+        }
+        let (rank, layout) = (session.comm().rank(), self.stored.layout.transposed());
+        let copy = self.adjoint.insert(agree(session.comm(), backend.allocate(layout.local_len(rank), 1))?);
+        let target = Spread::packed(layout.clone(), rank, &mut copy.view_mut());
+        session.copy(backend, [T::ONE, T::ZERO], (&self.stored, Op::Adjoint), target)?;
+        Ok((Spread::packed_view(layout, rank, copy.view()), Op::Transpose))
     }
 }
 
@@ -158,10 +216,11 @@ impl Linalg {
     }
 
     /// Confirms that all ranks make this call with good `operands`, and readies the back end for their
-    /// `places`. A product gives its m, n and k.
+    /// `places`. `ops` are those of the inputs. A product gives its m, n and k.
     fn begin<V>(
         &mut self,
         call: &str,
+        ops: &[Option<Op>],
         places: &[Place],
         shape: Option<[usize; 3]>,
         operands: Result<V>,
@@ -180,7 +239,7 @@ impl Linalg {
             Ok(operands)
         });
         let shape = shape.filter(|&shape| place.is_none() && self.cpu.wants_gpu(shape, comm.size()));
-        let operands = self.session.confirm((call, place.is_some(), shape.is_some()), ready)?;
+        let operands = self.session.confirm((call, ops, place.is_some(), shape.is_some()), ready)?;
         self.cpu.prepare(comm, shape)?;
         if let Some(context) = place.filter(|_| known.is_none()) {
             self.device = Some(agree(comm, Device::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
@@ -200,34 +259,42 @@ impl Linalg {
         beta: T,
         c: MatrixMut<'_, T>,
     ) -> Result<()> {
-        let (rank, ops, places) = (self.rank(), [a.op, b.op], [a.place, b.place, c.place]);
-        let ([m, n], [_, k]) = (c.layout.shape(), a.op.orient(a.layout.shape()));
-        let spreads = a.spread(rank).and_then(|a| Ok((a, b.spread(rank)?, c.spread(rank)?)));
-        let (a, b, c) = self.begin("gemm", &places, Some([m, n, k]), spreads)?;
-        let operands = [(&a, ops[0]), (&b, ops[1])];
-        at!(self, places[0], |backend| self.session.gemm(backend, [alpha, beta], operands, c)).map(drop)
+        let (rank, ops, places) = (self.rank(), [a.op(), b.op()], [a.place, b.place, c.place]);
+        let ([m, n], [_, k]) = (c.layout.shape(), a.shape());
+        let matrices = a.input(rank).and_then(|a| Ok((a, b.input(rank)?, c.spread(rank)?)));
+        let (mut a, mut b, c) = self.begin("gemm", &ops, &places, Some([m, n, k]), matrices)?;
+        at!(self, places[0], |backend| {
+            let (a, op_a) = a.operand(&mut self.session, backend)?;
+            let (b, op_b) = b.operand(&mut self.session, backend)?;
+            self.session.gemm(backend, [alpha, beta], [(&a, op_a), (&b, op_b)], c).map(drop)
+        })
     }
 
     /// Copies a matrix, or its transpose or adjoint, into another layout.
     pub fn redistribute<T: Scalar>(&mut self, from: Matrix<'_, T>, to: MatrixMut<'_, T>) -> Result<()> {
-        let (rank, op, places) = (self.rank(), from.op, [from.place, to.place]);
-        let spreads = from.spread(rank).and_then(|from| Ok((from, to.spread(rank)?)));
-        let (from, to) = self.begin("redistribute", &places, None, spreads)?;
-        at!(self, places[0], |backend| self.session.copy(backend, [T::ONE, T::ZERO], (&from, op), to))
+        let (rank, op, places) = (self.rank(), from.op(), [from.place, to.place]);
+        let matrices = from.input(rank).and_then(|from| Ok((from, to.spread(rank)?)));
+        let (mut from, to) = self.begin("redistribute", &[op], &places, None, matrices)?;
+        at!(self, places[0], |backend| {
+            let (from, op) = from.operand(&mut self.session, backend)?;
+            self.session.copy(backend, [T::ONE, T::ZERO], (&from, op), to)
+        })
     }
 
     /// Factors a copy of a square matrix, with partial pivoting. A zero pivot is an error of the kind
     /// `Singular`.
     pub fn factor<T: Scalar>(&mut self, a: Matrix<'_, T>) -> Result<Lu<T>> {
-        let spread = self.begin("factor", &[a.place], None, a.spread(self.rank()))?;
-        let factors =
-            at!(self, a.place, |backend| Factors::new(&mut self.session, backend, (&spread, a.op)))?;
+        let mut input = self.begin("factor", &[a.op()], &[a.place], None, a.input(self.rank()))?;
+        let factors = at!(self, a.place, |backend| {
+            let (spread, op) = input.operand(&mut self.session, backend)?;
+            Factors::new(&mut self.session, backend, (&spread, op))
+        })?;
         Ok(Lu(factors, a.place))
     }
 
     /// Replaces B by the X for which A X = B, where `lu` is what [`Self::factor`] made of A.
     pub fn solve<T: Scalar>(&mut self, lu: &Lu<T>, b: MatrixMut<'_, T>) -> Result<()> {
-        let b = self.begin("solve", &[lu.1, b.place], None, b.spread(self.rank()))?;
+        let b = self.begin("solve", &[], &[lu.1, b.place], None, b.spread(self.rank()))?;
         at!(self, lu.1, |backend| lu.0.solve(&mut self.session, backend, b))
     }
 }

@@ -383,3 +383,38 @@ fn the_public_calls_take_the_planners_layouts_and_adjoints() {
         Ok(())
     });
 }
+
+#[test]
+fn transposes_and_adjoints_compose_in_every_call() {
+    type C64 = Complex<f64>;
+    let n = 23;
+    let (stored, other) = (Plain::<C64>::random([n, n], 1), Plain::<C64>::random([n, n], 2));
+    let layout = Layout::block_cyclic([n, n], [4, 3], [2, 2]).unwrap();
+    on_ranks(4, |comm| {
+        let (mut linalg, rank) = (Linalg::new(&comm)?, comm.rank());
+        let local = |whole: &Plain<C64>| Sample::exactly(whole, &layout).local(rank);
+        let check = |got: &[C64], whole: &Plain<C64>, terms| {
+            Sample::exactly(whole, &layout).check(rank, got, whole, terms)
+        };
+        let (own, others) = (local(&stored), local(&other));
+        for letters in ["TT", "TC", "CT", "CC", "TTT", "CTC", "CTT"] {
+            let (mut a, mut expected) = (Matrix::new(&layout, &own), stored.clone());
+            for op in letters.bytes().filter_map(Op::from_letter) {
+                a = if op == Op::Adjoint { a.adjoint() } else { a.transposed() };
+                expected = expected.op(op);
+            }
+            let mut got = vec![C64::ZERO; own.len()];
+            linalg.redistribute(a, MatrixMut::new(&layout, &mut got))?;
+            assert_eq!(got, local(&expected), "{letters}");
+            linalg.gemm(C64::ONE, a, a, C64::ZERO, MatrixMut::new(&layout, &mut got))?;
+            check(&got, &expected.times(&expected), n);
+            let b = Matrix::new(&layout, &others);
+            linalg.gemm(C64::ONE, a, b, C64::ZERO, MatrixMut::new(&layout, &mut got))?;
+            check(&got, &expected.times(&other), n);
+            let lu = linalg.factor(a)?;
+            linalg.solve(&lu, MatrixMut::new(&layout, &mut got))?;
+            check(&got, &other, n * n * n);
+        }
+        Ok(())
+    });
+}
