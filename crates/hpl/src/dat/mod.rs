@@ -3,13 +3,15 @@
 //! The lines are positional, as in the reference. Where the reference would read something that the
 //! author cannot have meant, such as 1 for `1e5` or a label for a missing value, this names the line.
 
-use std::collections::VecDeque;
-use std::ops::RangeInclusive;
+mod line;
 
-use allfold_base::{Result, error};
+use std::collections::VecDeque;
+
+use allfold_base::error;
 use allfold_linalg::Variant;
 
 use crate::{Input, Output};
+use line::{Line, Refusal};
 
 /// The most values in a list.
 const MOST: usize = 20;
@@ -19,45 +21,7 @@ const LARGEST: usize = i32::MAX as usize;
 const WITHOUT_EFFECT: [&str; 6] =
     ["SWAP", "swapping threshold", "L1 form", "U form", "equilibration", "alignment"];
 
-#[derive(Clone, Copy)]
-struct Line<'a> {
-    number: usize,
-    text: &'a str,
-}
-
-impl<'a> Line<'a> {
-    /// A byte that is not UTF-8 counts as a blank: among values it is another encoding's no-break space.
-    fn words(self) -> impl Iterator<Item = &'a str> {
-        let is_blank = |c: char| c.is_whitespace() || c.is_control() || c == char::REPLACEMENT_CHARACTER;
-        self.text.split(is_blank).filter(|word| !word.is_empty())
-    }
-
-    /// The words before any comment.
-    fn values(self) -> impl Iterator<Item = &'a str> {
-        Self { text: self.text.split(['#', '!']).next().unwrap_or_default(), ..self }.words()
-    }
-
-    fn refuse<V>(self, why: std::fmt::Arguments<'_>) -> Result<V> {
-        Err(error!(InvalidArgument, "line {}: {why}", self.number))
-    }
-
-    fn integers(self, name: &str, count: usize, range: RangeInclusive<usize>) -> Result<Vec<usize>> {
-        let (mut words, (least, most)) = (self.values(), range.clone().into_inner());
-        let next = |found: usize| match words.next() {
-            Some(word) if word.starts_with(|c: char| c.is_numeric() || "+-.".contains(c)) || count == 1 => {
-                let value = word.parse().ok().filter(|value| range.contains(value));
-                let why =
-                    format_args!("{name} must be a plain integer from {least} to {most}, not {word:.40?}");
-                value.map_or_else(|| self.refuse(why), Ok)
-            }
-            _ if count == 1 => self.refuse(format_args!("{name} is missing")),
-            _ => {
-                self.refuse(format_args!("{count} values of {name} are announced, but the line has {found}"))
-            }
-        };
-        (0..count).map(next).collect()
-    }
-}
+type Result<V> = std::result::Result<V, Refusal>;
 
 struct Reader<'a> {
     lines: VecDeque<Line<'a>>,
@@ -70,11 +34,13 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn line(&mut self, name: &str) -> Result<Line<'a>> {
         let end = Line { number: self.taken + 1, text: "" };
-        let line = self
-            .lines
-            .pop_front()
-            .map_or_else(|| end.refuse(format_args!("the file ends before {name}")), Ok)?;
+        let line =
+            self.lines.pop_front().map_or_else(|| end.refuse(format!("the file ends before {name}")), Ok)?;
         self.taken = line.number;
+        if line.text.contains('\0') {
+            return line
+                .refuse("it has zero bytes, as in UTF-16 without a byte order mark: save the file as UTF-8");
+        }
         Ok(line)
     }
 
@@ -87,6 +53,15 @@ impl<'a> Reader<'a> {
     fn list(&mut self, name: &str, least: usize) -> Result<Vec<usize>> {
         let count = self.count(name)?;
         self.line(name)?.integers(name, count, least..=LARGEST)
+    }
+
+    /// The list of Ns, which alone are long enough to be typed in groups of three digits.
+    fn orders(&mut self, notes: &mut Vec<String>) -> Result<Vec<usize>> {
+        let count = self.count("N")?;
+        let line = self.line("N")?;
+        let orders = line.integers("N", count, 0..=LARGEST)?;
+        notes.extend(line.check_digit_groups(count)?);
+        Ok(orders)
     }
 
     /// Whether the file goes on to the lines for `name`.
@@ -116,26 +91,32 @@ fn variant(code: usize) -> Variant {
 
 impl Input {
     /// Reads an HPL.dat. Also returns what its author should be told.
-    pub fn parse(bytes: &[u8]) -> Result<(Self, Vec<String>)> {
+    pub fn parse(bytes: &[u8]) -> allfold_base::Result<(Self, Vec<String>)> {
         let text = encoding_rs::UTF_8.decode(bytes).0;
-        let ending = if text.trim_end().contains('\n') { '\n' } else { '\r' };
-        let lines = text.split(ending).zip(1..).map(|(text, number)| Line { number, text });
-        // Two lines of free text and the name of the output may be blank. Later blank lines are spacing.
-        let lines =
-            lines.filter(|line| line.number == 3 || (line.number > 3 && line.words().next().is_some()));
-        let mut file = Reader { lines: lines.collect(), taken: 2, missing: Vec::new() };
+        let texts = text.split('\n').flat_map(|text| text.trim_end_matches('\r').split('\r'));
+        let lines = texts.zip(1..).map(|(text, number)| Line { number, text });
+        // The reference counts the two titles and the name of the output even if they are blank.
+        let by_position = lines.clone().skip(2).filter(|line| line.number == 3 || !line.is_blank());
+        // If that makes no sense, blank lines among the first three are spacing, as later ones always are.
+        let by_content = lines.filter(|line| !line.is_blank()).skip(2);
+        let read = Self::read(by_position.collect()).or_else(|first| {
+            // The reading that got further has found the real mistake.
+            Self::read(by_content.collect())
+                .map_err(|second| if second.line > first.line { second } else { first })
+        });
+        read.map_err(|Refusal { line, why }| error!(InvalidArgument, "line {line}: {why}"))
+    }
 
+    /// Reads the lines that follow the titles.
+    fn read(lines: VecDeque<Line<'_>>) -> Result<(Self, Vec<String>)> {
+        let (mut file, mut notes) = (Reader { lines, taken: 2, missing: Vec::new() }, Vec::new());
         let name = file.line("the name of the output")?;
-        let output = match file.line("the output device")?.values().next().and_then(|word| word.parse().ok())
-        {
+        let output = match file.line("the output device")?.leading_digits() {
             Some(6) => Output::Stdout,
             Some(7) => Output::Stderr,
-            _ => match name.words().next() {
-                Some(name) => Output::File(name.into()),
-                None => return name.refuse(format_args!("the output goes to a file, whose name is missing")),
-            },
+            _ => Output::File(name.file_name()?.into()),
         };
-        let (n, nb) = (file.list("N", 0)?, file.list("NB", 1)?);
+        let (n, nb) = (file.orders(&mut notes)?, file.list("NB", 1)?);
         let column_major = file.line("PMAP")?.integers("PMAP", 1, 0..=LARGEST)? == [1];
         let count = file.count("grid")?;
         let [p, q] = ["P", "Q"].map(|name| file.line(name)?.integers(name, count, 1..=LARGEST));
@@ -143,18 +124,13 @@ impl Input {
         let mut input = Self { output, n, nb, column_major, grids, ..Self::new(0, 1, [1, 1]) };
 
         if file.has("threshold") {
-            let line = file.line("the threshold")?;
-            let word = line.values().next().unwrap_or_default();
-            let why = format_args!("the threshold must be a number such as 16.0, not {word:.40?}");
-            input.threshold =
-                word.parse().ok().filter(|v: &f64| v.is_finite()).map_or_else(|| line.refuse(why), Ok)?;
+            input.threshold = file.line("the threshold")?.threshold()?;
         }
         file.tuning("PFACT", 0, &mut input.pfact, variant)?;
         file.tuning("NBMIN", 1, &mut input.nbmin, usize::from)?;
         file.tuning("NDIV", 2, &mut input.ndiv, usize::from)?;
         file.tuning("RFACT", 0, &mut input.rfact, variant)?;
         file.tuning("BCAST", 0, &mut input.bcast, usize::from)?;
-        let mut notes = Vec::new();
         if let Some(code) = input.bcast.iter().find(|&&code| code > 5) {
             notes.push(format!("line {}: BCAST {code} is another vendor's; 1 (1ringM) is used", file.taken));
             input.bcast.iter_mut().filter(|code| **code > 5).for_each(|code| *code = 1);
@@ -255,7 +231,7 @@ mod tests {
     fn layout_never_changes_the_values() {
         let dat = sample().to_dat();
         let utf16 = "\u{feff}".encode_utf16().chain(dat.encode_utf16()).flat_map(u16::to_le_bytes);
-        let forms: [Vec<u8>; 11] = [
+        let forms: [Vec<u8>; 18] = [
             dat.clone().into(),
             dat.replace('\n', "\r\n").into(),
             dat.replace('\n', "\r").into(),
@@ -267,6 +243,16 @@ mod tests {
             format!("{dat}#### separator\n0 more sizes\n1200 10000\n").into(),
             dat.trim_end().into(),
             utf16.collect(),
+            format!("\n{dat}").into(),
+            format!(" \r\n\r\n{dat}").into(),
+            dat.replace('\n', "\n\n").into(),
+            dat.replace('\n', "\r\r\n").into(),
+            dat.replacen('\n', "\r", 6).into(),
+            with_line(1, "").into(),
+            with_line(6, "1000 0 3452256Ns")
+                .replace("384        NBs", "384(NBs)")
+                .replace("0.125 ", "0.125threshold")
+                .into(),
         ];
         for (index, form) in forms.iter().enumerate() {
             let (input, notes) = Input::parse(form).unwrap();
@@ -284,6 +270,14 @@ mod tests {
             (6, "10,000 2 3", "\"10,000\""),
             (6, "1 2 99999999999999999999", "plain integer"),
             (6, "512736  Ns", "3 values of N are announced, but the line has 1"),
+            (6, "1 2 64k Ns", "\"64k\""),
+            (6, "1 2 1O000", "\"1O000\""),
+            (6, "1 2 30\u{8}00", "plain integer"),
+            (6, "1 2Ns 3", "the line has 2"),
+            (6, "1 2 4 000 Ns", "\"4 000\""),
+            (6, "1 400\u{a0}000 Ns", "\"400 000\""),
+            (6, "1 2 12 500 Ns", "\"12 500\""),
+            (6, "1 2 120\u{202f}500 Ns", "plain integer"),
             (8, "0 8", "NB must"),
             (12, "1 -2 3", "\"-2\""),
             (13, "16,0", "threshold"),
@@ -293,6 +287,40 @@ mod tests {
         for (line, text, cause) in cases {
             let error = Input::parse(with_line(line, text).as_bytes()).unwrap_err().to_string();
             assert!(error.starts_with(&format!("line {line}: ")) && error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_below_a_blank_first_line_is_named_by_its_own_line() {
+        let error = Input::parse(format!("\n{}", with_line(8, "0 8")).as_bytes()).unwrap_err().to_string();
+        assert!(error.starts_with("line 9: NB must"), "{error}");
+    }
+
+    #[test]
+    fn surplus_values_are_ignored_but_named_if_they_could_be_thousands() {
+        let (input, notes) = Input::parse(with_line(6, "50 100 200 300 Ns").as_bytes()).unwrap();
+        assert_eq!(input.n, [50, 100, 200]);
+        assert!(notes[0].starts_with("warning: line 6: N is 200, and 300 is ignored"), "{notes:?}");
+    }
+
+    #[test]
+    fn the_device_may_run_into_its_comment() {
+        assert_eq!(Input::parse(with_line(4, "6device out").as_bytes()).unwrap().0.output, Output::Stdout);
+    }
+
+    #[test]
+    fn text_in_another_encoding_is_never_misread() {
+        let dat = sample().to_dat();
+        let latin1_name = dat.replace("out.txt", "gr\u{f6}sse.txt").chars().map(|c| c as u8).collect();
+        let forms: [Vec<u8>; 4] = [
+            dat.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            dat.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            format!("\u{feff}{dat}").chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
+            latin1_name,
+        ];
+        for form in forms {
+            let error = Input::parse(&form).unwrap_err().to_string();
+            assert!(error.starts_with("line 3: ") && error.ends_with("save the file as UTF-8"), "{error}");
         }
     }
 
