@@ -74,10 +74,10 @@ fn lay_out(product: &Product, built: &Path, prefix: &Path) -> Result<()> {
             copy(&built.join(format!("lib{name}.a")), &folder.join(format!("lib{name}.a")))?;
         }
         for alias in &product.wishes.links {
-            symlink(
-                if alias.ends_with(".a") { format!("lib{name}.a") } else { soname.clone() },
-                &folder.join(alias),
-            )?;
+            symlink(soname.clone(), &folder.join(alias))?;
+        }
+        for other in &product.wishes.link_names {
+            redirect_linker(&folder, other, name)?;
         }
     } else {
         copy(&built.join(name), &prefix.join("bin").join(name))?;
@@ -94,6 +94,22 @@ fn lay_out(product: &Product, built: &Path, prefix: &Path) -> Result<()> {
         product.description
     );
     write(&prefix.join(format!("lib/pkgconfig/{package}.pc")), &text)
+}
+
+/// Makes `-l{other}` mean `-l{name}`, in shared and in static links.
+///
+/// COSMA's libraries have no version in their sonames. So the loader would take any `libcosta.so` in
+/// `folder` for the real one, whose C++ interface a program may need. It never opens an archive, and the
+/// linker accepts a script under that name.
+fn redirect_linker(folder: &Path, other: &str, name: &str) -> Result<()> {
+    let shared = folder.join(format!("lib{other}.so"));
+    if shared.read_link().is_ok_and(|target| target.to_string_lossy().starts_with(&format!("lib{name}.so"))) {
+        fs::remove_file(&shared).with_context(|| format!("cannot remove {}", shared.display()))?;
+    }
+    write(
+        &folder.join(format!("lib{other}.a")),
+        &format!("/* A linker script of allfold's. */\nINPUT(-l{name})\n"),
+    )
 }
 
 fn describe_to_cmake(products: &[Product], folder: &Path) -> Result<()> {

@@ -15,6 +15,9 @@ pub(crate) struct Wishes {
     /// Other names for the library.
     #[serde(default)]
     pub links: Vec<String>,
+    /// Names of other projects' libraries, for which the linker's `-l` finds this one, but the loader does not.
+    #[serde(default)]
+    pub link_names: Vec<String>,
     /// The name of its pkg-config file: `allfold-`, then the name of its CMake target.
     pub pkg_config: Option<String>,
     /// Other names for the command, in `lib/allfold/bin`.
