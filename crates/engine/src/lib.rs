@@ -33,4 +33,5 @@ pub use schedule::{Action, Buffer, Operand, Place, Progress, Schedule, Step};
 pub use signature::{Operation, Signature};
 pub use stall::Awaited;
 pub use survey::{RankStatus, Sighting, survey};
+pub use trace::trace_has_failed;
 pub use window::Until;

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
@@ -23,6 +23,13 @@ const OPENING: &str =
 const CLOSING: &str = "\n]}\n";
 /// Events are written when there are this many, and when the communicator ends.
 const BATCH: usize = 1 << 14;
+
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// Whether events of this process could not be written. A warning has said why.
+pub fn trace_has_failed() -> bool {
+    HAS_FAILED.load(Relaxed)
+}
 
 #[derive(Clone, Copy)]
 enum Lock {
@@ -43,6 +50,11 @@ fn lock(file: &File, which: Lock, kind: i32, command: i32) -> bool {
 fn open(path: &Path) -> std::io::Result<File> {
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
     lock(&file, Lock::Writing, libc::F_WRLCK, libc::F_OFD_SETLKW);
+    let mut start = [0; OPENING.len()];
+    let length = file.read_at(&mut start, 0)?;
+    if start[..length] != OPENING.as_bytes()[..length] {
+        return Err(std::io::Error::other("the file exists, and is not a trace of allfold's"));
+    }
     if lock(&file, Lock::Living, libc::F_WRLCK, libc::F_OFD_SETLK) || file.metadata()?.len() == 0 {
         file.set_len(0)?;
         file.write_all_at(format!("{OPENING}{CLOSING}").as_bytes(), 0)?;
@@ -117,7 +129,15 @@ impl Trace {
         let file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         lock(&file, Lock::Writing, libc::F_WRLCK, libc::F_OFD_SETLKW);
         let end = file.metadata().map(|about| about.len().saturating_sub(CLOSING.len() as u64));
-        if let Err(cause) = end.and_then(|end| file.write_all_at(text.as_bytes(), end)) {
+        let write = |end| {
+            // After a partial write, as on a full disk, the file is made a complete document again.
+            file.write_all_at(text.as_bytes(), end).inspect_err(|_| {
+                let _ = file.set_len(end + CLOSING.len() as u64);
+                let _ = file.write_all_at(CLOSING.as_bytes(), end);
+            })
+        };
+        if let Err(cause) = end.and_then(write) {
+            HAS_FAILED.store(true, Relaxed);
             allfold_base::warn!(target: "allfold", "cannot write the trace: {cause}");
         }
         lock(&file, Lock::Writing, libc::F_UNLCK, libc::F_OFD_SETLK);
