@@ -144,6 +144,53 @@ fn two_slurm_nodes_multiply() {
 }
 
 #[test]
+fn the_manuals_srun_line_works_as_typed() {
+    let manual = include_str!("../../../docs/from-scalapack.md");
+    let line = manual.lines().find(|line| line.starts_with("srun ")).unwrap();
+    let job = format!("salloc -N 2 -n 4 sh -ec '{line} 300' 2>&1");
+    let Some((bench, mut cluster)) = Bench::new().filter(|_| have_scalapack()).zip(slurm(2, &job)) else {
+        return;
+    };
+    bench.run(&format!("{BUILD} -I$OURS/include -lscalapack-openmpi -lm; mv calls app"));
+    cluster.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,tcp"), ("SLURM_PMIX_FENCE", "ring")]);
+    cluster.envs([("ALLFOLD_LOG", "allfold=debug"), ("OMP_NUM_THREADS", "1")]).env("DIR", &bench.prefix);
+    let text = stdout_of(cluster.current_dir(&bench.folder));
+    assert!(text.matches("all right").count() == 1 && text.contains("PDGEMM of"), "{text}");
+}
+
+#[test]
+fn cosmas_names_link_but_never_stand_in_for_its_libraries_at_run_time() {
+    let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
+    let names =
+        "cosma cosma_pxgemm cosma_prefixed_pxgemm costa costa_scalapack costa_prefixed_scalapack Tiled-MM";
+    // A program that needs something of the real library, which is later on the loader's path.
+    bench.run(&format!(
+        "echo 'int real(void) {{ return 0; }}' >real.c; echo 'int real(void); int main() {{ return real(); }}' >user.c
+         echo 'void pdgemm_(void); int main(int n, char** v) {{ if (n > 1) pdgemm_(); }}' >ours.c; mkdir real
+         for name in {names}; do
+             cc -shared -fPIC real.c -Wl,-soname,lib$name.so -o real/lib$name.so; cc user.c -Lreal -l$name -o user
+             LD_LIBRARY_PATH=$OURS/lib:real ./user
+             cc ours.c -L$OURS/lib -l$name -o ours; LD_LIBRARY_PATH=$OURS/lib ./ours
+         done"
+    ));
+    bench.run(&format!(
+        "{BUILD} forked_blacs.c -static -I$OURS/include -L$OURS/lib -lcosma -lcosta -lopenblas -lm"
+    ));
+    assert!(bench.passes("RANKS=2 ALLFOLD_LOG=allfold=debug ./calls 100").contains("PDGEMM of"));
+}
+
+#[test]
+fn a_product_keeps_its_buffers_within_ulimit() {
+    let Some(bench) = Bench::new() else { return };
+    bench.run(&format!("{BUILD} forked_blacs.c {SHARED}"));
+    let steps = |limit: &str| {
+        let text = bench.passes(&format!("ulimit -d {limit}; RANKS=4 ALLFOLD_LOG=allfold=debug ./calls 900"));
+        text.lines().find(|line| line.contains("PZGEMM of")).unwrap().to_owned()
+    };
+    assert_ne!(steps("unlimited"), steps("50000"));
+}
+
+#[test]
 fn without_a_network_path_scalapack_takes_over_and_that_is_said_once() {
     let Some(bench) = Bench::with_scalapack() else { return };
     let text = bench.passes(&format!("ALLFOLD_TRANSPORT=ucx UCX_TLS=none {OPEN_MPI} -n 2 ./calls 100 110"));
@@ -191,6 +238,7 @@ fn variables_take_effect() {
         );
     }
     assert!(bench.fails(&with("COSMA_CPU_MAX_MEMORY=1G", 100)).contains("COSMA_CPU_MAX_MEMORY is \"1G\""));
+    assert!(bench.fails(&with("ALLFOLD_LOG=verbose", 100)).contains("ALLFOLD_LOG is \"verbose\""));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::process::{Command, ExitCode};
 
 use allfold_base::{Error, Result, Settings};
 use allfold_gpu::{Gpu, Source};
-use allfold_linalg::{Backend, Blas, Cpu};
+use allfold_linalg::{Backend, Blas, Cpu, Equipment};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde_json::json;
@@ -55,9 +55,17 @@ fn limits() -> [Finding; 3] {
     let [files, locked, space] =
         [Resource::Nofile, Resource::Memlock, Resource::As].map(|which| getrlimit(which).current);
     let bytes = |limit: Option<u64>| limit.map_or("unlimited".into(), output::rounded_size);
-    let memory = output::rounded_size(allfold_host::usable_memory());
+    let usable = allfold_host::UsableMemory::now(1);
+    let mut memory = format!("{} usable", output::rounded_size(usable.node));
+    if usable.process() < usable.node {
+        memory += &format!(
+            ", {} by a process under `{}`",
+            output::rounded_size(usable.process()),
+            usable.process_limit()
+        );
+    }
     [
-        Finding::new("memory", format!("{memory} usable, address space {}", bytes(space))).unless(
+        Finding::new("memory", format!("{memory}, address space {}", bytes(space))).unless(
             space.is_none(),
             "GPU drivers and symmetric heaps reserve far more than they touch: use `ulimit -v unlimited`",
         ),
@@ -158,23 +166,21 @@ fn findings() -> Vec<Finding> {
     findings
 }
 
-pub(crate) fn main(arguments: &Arguments) -> ExitCode {
-    if let Err(cause) = Settings::from_env() {
-        return output::failure(&cause, arguments.json);
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
+    if let Err(cause) = Settings::from_env().and_then(|_| Equipment::foreseen_threads(1)) {
+        return Ok(output::failure(&cause, arguments.json));
     }
-    let findings = findings();
+    let (findings, version) = (findings(), env!("CARGO_PKG_VERSION"));
     if arguments.json {
-        output::document(&json!({ "version": env!("CARGO_PKG_VERSION"), "findings": findings }));
-        return ExitCode::SUCCESS;
+        output::document(&json!({ "version": version, "findings": findings }))?;
+        return Ok(ExitCode::SUCCESS);
     }
-    output::say(format_args!(
-        "allfold {} on {}\n",
-        env!("CARGO_PKG_VERSION"),
-        output::printable(&allfold_host::hostname())
-    ));
+    output::say(format_args!("allfold {version} on {}\n", output::printable(&allfold_host::hostname())))?;
     for Finding { name, found, advice } in findings {
-        output::say(format_args!(" {name:<14} {}", output::printable(&found)));
-        advice.inspect(|advice| output::say(format_args!(" {:<14} -> {}", "", output::printable(advice))));
+        output::say(format_args!(" {name:<14} {}", output::printable(&found)))?;
+        if let Some(advice) = advice {
+            output::say(format_args!(" {:<14} -> {}", "", output::printable(&advice)))?;
+        }
     }
-    ExitCode::SUCCESS
+    Ok(ExitCode::SUCCESS)
 }

@@ -4,14 +4,22 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
 
-use allfold_base::{Complex, DataType, ReduceOp, Result, ensure};
+use allfold_base::{Complex, DataType, ReduceOp, Result};
 use allfold_coll::{Communicator, raw};
-use allfold_linalg::{Backend, Equipment, Layout, Plan, Sample, Scalar, Session, agree, with_backend};
+use allfold_linalg::{
+    Backend, Equipment, Layout, Plan, Problem, Sample, Scalar, Session, agree, with_backend,
+};
 use serde_json::{Value, json};
 
+use crate::memory::RankMemory;
 use crate::output::{self, rounded_size};
 use crate::plan::{self, Product};
 use crate::{ranks, values};
+
+/// The check of a product has about this many bytes of vectors for each row or column.
+const CHECK_BYTES: u64 = 96;
+/// With less for its buffers, a large product would go in too many steps.
+const LEAST_BUFFER_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -20,9 +28,6 @@ pub(crate) struct Arguments {
     /// How often to multiply. The best time counts
     #[arg(long, default_value_t = 3, value_parser = values::within(1, 1_000_000))]
     repeat: usize,
-    /// On a GPU, keeps the matrices in host memory and streams them through
-    #[arg(long)]
-    host_matrices: bool,
     #[command(flatten)]
     options: ranks::Options,
 }
@@ -72,9 +77,15 @@ impl Trial {
         let mut session =
             Session::new(raw::split(world, Some(0))?.expect("every rank has a colour"), backend)?;
         session.set_limit(product.memory.map(|bytes| bytes as u64));
-        let (plan, layouts) = product.plan(session.problem::<T, _>(backend, shape, product.transpose))?;
+        let problem = session.problem::<T, _>(backend, shape, product.transpose);
+        let (planned, layouts) = product.plan(problem)?;
         if B::HOST {
-            agree(world, fits(world, plan.bytes_in(&layouts)))?;
+            let memory = RankMemory::for_buffers(world)?;
+            let needed = least_bytes(&planned, &layouts);
+            if needed > memory.bytes {
+                let cure = smaller_product(product, problem, needed, memory.bytes);
+                return Err(memory.refusal("the product", needed, &cure));
+            }
         }
         let sample = |matrix: usize| {
             agree(world, Sample::<T>::new(backend, layouts[matrix].clone(), rank, matrix as u64))
@@ -92,6 +103,12 @@ impl Trial {
         let (report, grown) =
             (last.expect("there is a product"), allfold_host::resident_memory().peak - before);
         let plan = report.plan.expect("no dimension is empty");
+        if let Some(limit) = plan.problem().limit.filter(|_| rank == 0 && *plan.problem() != problem) {
+            output::remark(format_args!(
+                "too little memory is free for {} of buffers, so the plan is that of --memory {limit}",
+                rounded_size(planned.buffer_bytes())
+            ));
+        }
         let unplanned = report.words_received != plan.words_received(rank);
         let mut counts = [report.words_received, grown, unplanned.into()];
         world.all_reduce_in_place(&mut counts, ReduceOp::Max)?;
@@ -131,28 +148,36 @@ impl Trial {
     }
 }
 
-/// Refuses a product for which this node's ranks lack `bytes` each.
-fn fits(world: &Communicator, bytes: u64) -> Result<()> {
-    let (needed, usable) =
-        (bytes.saturating_mul(raw::topology(world).local_size() as u64), allfold_host::usable_memory());
-    let [need, free] = [needed, usable].map(rounded_size);
-    ensure!(
-        needed <= usable,
-        InvalidArgument,
-        "the matrices need {need} of memory on this node, which has {free} free"
-    );
-    Ok(())
+/// The least that a rank needs for a product and its check. Buffers take only half of what is free.
+fn least_bytes(plan: &Plan, layouts: &[Layout; 3]) -> u64 {
+    let longest = plan.problem().shape.into_iter().max().unwrap_or(0) as u64;
+    let buffers = 2 * plan.buffer_bytes().min(LEAST_BUFFER_BYTES);
+    plan.bytes_in(layouts).saturating_add(CHECK_BYTES * longest).saturating_add(buffers)
+}
+
+/// Names a product of the same proportions that fits in `free` bytes a rank. This one takes `needed`.
+fn smaller_product(product: &Product, mut problem: Problem, mut needed: u64, free: u64) -> String {
+    // The margin allows for what other programs take before the user tries it.
+    let target = 0.95 * free as f64;
+    while needed as f64 > target && problem.shape != [1; 3] {
+        let scale = (target / needed as f64).sqrt().min(0.98);
+        problem.shape = problem.shape.map(|size| ((size as f64 * scale) as usize).max(1));
+        let Ok((plan, layouts)) = product.plan(problem) else { break };
+        needed = least_bytes(&plan, &layouts);
+    }
+    let [m, n, k] = problem.shape;
+    if needed <= free { format!("--m {m} --n {n} --k {k} would fit") } else { "no product fits".into() }
 }
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     let Arguments { product, options, .. } = arguments;
     // A GPU that is missing is an error of the ranks too, and they report it.
-    let ranks = product.grid.map_or_else(|| ranks::filling(options.gpu_count().unwrap_or(0)), |[p, q]| p * q);
+    let ranks = product.default_ranks(|| options.gpu_count().unwrap_or(0));
     ranks::run(options, ranks, |world| {
-        let equipment = Equipment::choose(world)?.with_host_matrices(arguments.host_matrices);
+        let equipment = Equipment::choose(world)?.with_host_matrices(product.host_matrices);
         let trial = Trial::run(world, product, arguments.repeat, &equipment)?;
         if world.rank() == 0 && options.json {
-            output::document(&trial.figures());
+            output::document(&trial.figures())?;
         } else if world.rank() == 0 {
             let Trial { seconds, first_seconds, gflops, error, words_counted, .. } = trial;
             let verdict = if trial.passed { "PASSED" } else { "FAILED" };
@@ -175,7 +200,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
                 ),
                 ("check", format!("{verdict}: the error is {error:.3} of what rounding explains")),
             ];
-            plan::say([job, plan::explain(&trial.plan, &trial.layouts), result].concat());
+            plan::say([job, plan::explain(&trial.plan, &trial.layouts), result].concat())?;
         }
         Ok(trial.passed)
     })

@@ -7,7 +7,9 @@ mod gemm;
 mod gpu;
 mod hpl;
 mod manual;
+mod memory;
 mod output;
+mod output_file;
 mod plan;
 mod ranks;
 mod report;
@@ -15,6 +17,7 @@ mod run;
 mod status;
 mod values;
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use allfold_base::Result;
@@ -54,18 +57,37 @@ impl Command {
             Self::Gemm(arguments) => gemm::main(&arguments),
             Self::Plan(arguments) => plan::main(&arguments),
             Self::Hpl(arguments) => hpl::main(&arguments),
-            Self::Doctor(arguments) => Ok(doctor::main(&arguments)),
-            Self::Status(arguments) => Ok(status::main(&arguments)),
+            Self::Doctor(arguments) => doctor::main(&arguments),
+            Self::Status(arguments) => status::main(&arguments),
             Self::Manual(arguments) => manual::main(&arguments),
         }
     }
 }
 
-fn main() -> ExitCode {
-    let command = hpl::Arguments::of_xhpl().map_or_else(Command::parse, Command::Hpl);
+/// Shows the help, the version, or what is wrong with the arguments.
+fn show_usage(usage: &clap::Error) -> Result<ExitCode> {
+    if usage.use_stderr() || std::io::stdout().is_terminal() {
+        // In colour. This ignores a failure to write.
+        usage.exit();
+    }
+    output::say(usage.render().to_string().trim_end()).map(|()| ExitCode::SUCCESS)
+}
+
+fn run() -> Result<ExitCode> {
+    let parsed = hpl::Arguments::of_xhpl().map_or_else(Command::try_parse, |xhpl| xhpl.map(Command::Hpl));
+    let command = match parsed {
+        Ok(command) => command,
+        Err(usage) => return show_usage(&usage),
+    };
+    memory::share_one_malloc_arena();
     if !matches!(command, Command::Run(_)) && std::env::var_os("UCX_LOG_FILE").is_none() {
         // SAFETY: this is the only thread. UCX would write its warnings into the report.
         unsafe { std::env::set_var("UCX_LOG_FILE", "stderr") };
     }
-    command.run().unwrap_or_else(|cause| output::failure(&cause, false))
+    command.run()
+}
+
+fn main() -> ExitCode {
+    let finished = run().and_then(|status| output::finish().map(|()| status));
+    finished.unwrap_or_else(|cause| output::failure(&cause, false))
 }

@@ -1,16 +1,55 @@
 //! How commands report: tables, JSON and errors.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::process::ExitCode;
 
-use allfold_base::{Error, ErrorKind};
+use allfold_base::{Context, Error, ErrorKind, Result};
 use comfy_table::{CellAlignment, Table, presets};
 use serde_json::{Value, json};
 
-/// Prints a line. A reader that has gone, as after `| head`, is no failure.
-pub(crate) fn say(text: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+/// Rust's start-up opens `/dev/null` in place of a closed stdout or stderr, where the output would be
+/// lost in silence. This runs earlier, and opens it for reading only, so that writes fail.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static KEEP_CLOSED_OUTPUT_FAILING: extern "C" fn() = {
+    extern "C" fn open_for_reading() {
+        for descriptor in [libc::STDIN_FILENO, libc::STDOUT_FILENO, libc::STDERR_FILENO] {
+            // SAFETY: neither call touches memory of ours. `open` returns the lowest free descriptor,
+            // which is the one that has just been found closed.
+            unsafe {
+                if libc::fcntl(descriptor, libc::F_GETFD) < 0 {
+                    libc::open(c"/dev/null".as_ptr(), libc::O_RDONLY);
+                }
+            }
+        }
+    }
+    open_for_reading
+};
+
+/// Stdout or stderr as a file. Rust's own handles hide the error of one that is not open for writing.
+pub(crate) fn as_file(stream: impl AsFd) -> Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from).context("open the output")
+}
+
+/// Writes `text`. A reader that has gone, as after `| head`, is no failure. A full disk is.
+pub(crate) fn write_to(mut file: &File, text: &str) -> io::Result<()> {
+    match file.write_all(text.as_bytes()) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// Prints a line.
+pub(crate) fn say(text: impl Display) -> Result<()> {
+    write_to(&as_file(io::stdout())?, &format!("{text}\n")).context("write to stdout")
+}
+
+/// Fails unless all that was printed to a file is on its disk.
+pub(crate) fn finish() -> Result<()> {
+    crate::output_file::sync(&as_file(io::stdout())?).context("write to stdout")
 }
 
 /// Tells the user something on stderr: in one write, so that the lines of several ranks stay apart.
@@ -24,8 +63,8 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// Prints the one JSON document of a command.
-pub(crate) fn document(value: &Value) {
-    say(format_args!("{value:#}"));
+pub(crate) fn document(value: &Value) -> Result<()> {
+    say(format_args!("{value:#}"))
 }
 
 /// Lays out `rows` under `header`. All but the first `words` columns hold numbers.
@@ -34,6 +73,11 @@ pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>
     table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().skip(words).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     table.trim_fmt()
+}
+
+/// "1 rank", "2 ranks".
+pub(crate) fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// "8 B", "256 KiB": the largest unit that divides `bytes`.
@@ -57,7 +101,8 @@ pub(crate) fn status(cause: &Error) -> ExitCode {
 pub(crate) fn failure(cause: &Error, json: bool) -> ExitCode {
     remark(cause);
     if json {
-        document(&json!({ "passed": false, "error": cause.to_string() }));
+        // The cause is on stderr already, and the status says that the command has failed.
+        let _ = document(&json!({ "passed": false, "error": cause.to_string() }));
     }
     status(cause)
 }

@@ -2,12 +2,13 @@
 
 use std::process::ExitCode;
 
-use allfold_base::{DataType, Result, ensure};
-use allfold_linalg::{Grid, Layout, Op, Plan, Problem};
+use allfold_base::{DataType, DeviceChoice, Result, Settings, TransportChoice, ensure};
+use allfold_host::MAX_LOCAL_RANKS;
+use allfold_linalg::{Equipment, Grid, Layout, Op, Plan, Problem};
 use serde_json::{Value, json};
 
 use crate::output::{self, rounded_size};
-use crate::values;
+use crate::{ranks, values};
 
 const TYPES: &[DataType] = &[DataType::F32, DataType::F64, DataType::C32, DataType::C64];
 const LONGEST: usize = 1 << 48;
@@ -16,7 +17,7 @@ const MOST_RANKS: usize = 1 << 20;
 const MOST_BLOCKS: usize = 1 << 22;
 
 /// The flags that describe a product.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub(crate) struct Product {
     /// The rows of C
     #[arg(long, value_parser = values::within(1, LONGEST))]
@@ -42,6 +43,9 @@ pub(crate) struct Product {
     /// The grid of the block-cyclic matrices, such as 2x4
     #[arg(long, value_name = "PxQ", requires = "nb", value_parser = values::grid)]
     pub grid: Option<[usize; 2]>,
+    /// On a GPU, keeps the matrices in host memory and streams them through
+    #[arg(long)]
+    pub host_matrices: bool,
 }
 
 fn ops(text: &str) -> Result<[Op; 2], &'static str> {
@@ -70,6 +74,11 @@ impl Product {
             .map(|shape| Layout::block_cyclic(shape, [nb; 2], grid));
         let layouts = [a?, b?, c?];
         Ok((Plan::new(problem, Some(layouts.each_ref()))?, layouts))
+    }
+
+    /// How many ranks there are, unless `--ranks` says.
+    pub(crate) fn default_ranks(&self, gpus: impl FnOnce() -> usize) -> usize {
+        self.grid.map_or_else(|| ranks::filling(gpus()), |[p, q]| p * q)
     }
 
     /// "f64, 100 x 200 x 300, NN".
@@ -125,35 +134,74 @@ pub(crate) fn explain(plan: &Plan, layouts: &[Layout; 3]) -> Vec<(&'static str, 
 }
 
 /// Prints lines with their labels.
-pub(crate) fn say(lines: Vec<(&str, String)>) {
-    lines.into_iter().for_each(|(label, text)| output::say(format_args!("{label:<12} {text}")));
+pub(crate) fn say(lines: Vec<(&str, String)>) -> Result<()> {
+    lines.into_iter().try_for_each(|(label, text)| output::say(format_args!("{label:<12} {text}")))
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
     product: Product,
-    /// How many ranks there are
+    /// How many ranks there are [default: as many as `allfold gemm` would start]
     #[arg(long, value_name = "P", value_parser = values::within(1, MOST_RANKS))]
-    ranks: usize,
+    ranks: Option<usize>,
+    /// How many nodes they are on [default: one, if `allfold gemm` could start that many ranks on it]
+    #[arg(long, value_name = "N", value_parser = values::within(1, MOST_RANKS))]
+    nodes: Option<usize>,
+    /// Where they compute. With `gpu`, this machine need not have one
+    #[arg(long, value_parser = ["auto", "cpu", "gpu"])]
+    device: Option<String>,
     /// Prints one JSON document instead of text
     #[arg(long)]
     json: bool,
 }
 
-pub(crate) fn main(&Arguments { ref product, ranks, json }: &Arguments) -> Result<ExitCode> {
+/// What the planner is asked by the ranks of `allfold gemm`, on nodes that are like this machine. Also
+/// returns that job in words.
+fn foresee(arguments: &Arguments) -> Result<(Problem, String)> {
+    let product = &arguments.product;
+    let options = ranks::Options { device: arguments.device.clone(), ..ranks::Options::default() };
+    options.choose_device();
+    let settings = Settings::from_env()?;
+    let gpus = options.gpu_count().unwrap_or(0);
+    let on_gpus = gpus > 0 || settings.device == DeviceChoice::Gpu;
+    let ranks = arguments.ranks.unwrap_or_else(|| product.default_ranks(|| gpus));
+    ensure!(ranks <= MOST_RANKS, InvalidArgument, "cannot plan for more than {MOST_RANKS} ranks");
+    let nodes = match arguments.nodes {
+        Some(nodes) => nodes,
+        None if ranks <= MAX_LOCAL_RANKS => 1,
+        None => ranks.div_ceil(ranks::filling(gpus)),
+    };
+    ensure!(nodes <= ranks, InvalidArgument, "--nodes is {nodes}, but there are only {ranks} ranks");
+    // The plan allows for the ranks with most threads, which are on the nodes with fewest ranks.
+    let (local_ranks, is_node_per_rank) = (ranks / nodes, settings.transport == TransportChoice::Ucx);
+    // A rank that is a node of its own takes every core that it may run on: all, if there are too few to bind.
+    let takes_all_cores = is_node_per_rank && local_ranks > allfold_host::cores().len();
+    let threads = Equipment::foreseen_threads(if takes_all_cores { 1 } else { local_ranks })?;
+    let nodes = if is_node_per_rank { ranks } else { nodes };
     let problem = Problem {
         ops: product.transpose,
         element: product.data_type.size(),
         limit: product.memory.map(|bytes| bytes as u64),
+        packing_threads: threads,
+        networked: nodes > 1,
         ..Problem::new([product.m, product.n, product.k], ranks)
     };
-    match product.plan(problem) {
-        Ok((plan, layouts)) if json => output::document(&figures(&plan, &layouts)),
-        Ok((plan, layouts)) => {
-            say([vec![("product", product.describe())], explain(&plan, &layouts)].concat())
-        }
-        Err(cause) => return Ok(output::failure(&cause, json)),
+    let [ranks, nodes, threads] = [(ranks, "rank"), (nodes, "node"), (threads, "thread")]
+        .map(|(count, noun)| output::plural(count, noun));
+    let job = format!("{ranks} on {nodes}, each with {threads}{}", if on_gpus { " and a GPU" } else { "" });
+    Ok((if on_gpus { problem.on_gpus(product.host_matrices) } else { problem }, job))
+}
+
+fn show(arguments: &Arguments) -> Result<()> {
+    let (problem, job) = foresee(arguments)?;
+    let (plan, layouts) = arguments.product.plan(problem)?;
+    if arguments.json {
+        return output::document(&figures(&plan, &layouts));
     }
-    Ok(ExitCode::SUCCESS)
+    say([vec![("product", arguments.product.describe()), ("job", job)], explain(&plan, &layouts)].concat())
+}
+
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
+    Ok(show(arguments).map_or_else(|cause| output::failure(&cause, arguments.json), |()| ExitCode::SUCCESS))
 }

@@ -9,7 +9,7 @@ use allfold_boot::Launcher;
 use allfold_coll::{Communicator, raw};
 use allfold_host::{Launch, Outcome};
 
-use crate::output;
+use crate::output::{self, plural};
 
 /// The flags that all such commands take.
 #[derive(clap::Args, Clone, Default)]
@@ -60,7 +60,11 @@ pub(crate) fn run(
     options.choose_device();
     let outcome = Settings::from_env().and_then(|_| Launcher::detect()).and_then(|launcher| match launcher {
         Launcher::None => launch(options.ranks.unwrap_or(default), options.json),
-        _ => Ok(take_part(&Communicator::world()?, options, body)),
+        _ => {
+            let status = take_part(&Communicator::world()?, options, body);
+            // The communicator has ended, and so has written its last events.
+            Ok(if allfold_engine::trace_has_failed() { ExitCode::FAILURE } else { status })
+        }
     });
     // Without a communicator, each rank speaks for itself, and only one may write the document.
     let first = ["ALLFOLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"]
@@ -77,7 +81,6 @@ pub(crate) fn one_a_core(most: usize) -> usize {
 
 /// "4 ranks on 2 nodes, over shared memory and UCX (tcp)".
 pub(crate) fn describe(world: &Communicator) -> String {
-    let plural = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let nodes = plural(raw::topology(world).node_count(), "node");
     format!("{} on {nodes}, over {}", plural(world.size(), "rank"), raw::engine(world).transports())
 }
@@ -85,8 +88,16 @@ pub(crate) fn describe(world: &Communicator) -> String {
 fn launch(ranks: usize, json: bool) -> Result<ExitCode> {
     // By the name that it was called, which may be an alias with a meaning.
     let (command, environment) = (std::env::args_os().collect(), crate::run::job_environment()?);
-    let outcome =
-        Launch { command, ranks, environment, whole_lines: false, bind: true, keep_going: false }.run()?;
+    let outcome = Launch {
+        command,
+        ranks,
+        environment,
+        whole_lines: false,
+        has_descendants: false,
+        bind: true,
+        keep_going: false,
+    }
+    .run()?;
     match &outcome {
         Outcome::Failed(_, status) if status.signal().is_some() => {
             Ok(output::failure(&Error::new(ErrorKind::PeerLost, outcome.to_string()), json && ranks == 1))

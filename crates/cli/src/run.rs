@@ -34,11 +34,12 @@ pub(crate) fn main(Arguments { ranks, no_bind, keep_going, command }: Arguments)
         ranks,
         environment: job_environment()?,
         whole_lines: true,
+        has_descendants: true,
         bind: !no_bind,
         keep_going,
     };
     let outcome = launch.run()?;
-    if let Outcome::Failed(..) = outcome {
+    if !matches!(outcome, Outcome::Success) {
         crate::output::remark(&outcome);
     }
     Ok(ExitCode::from(outcome.code()))

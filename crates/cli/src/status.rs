@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
+use allfold_base::Result;
 use allfold_engine::{RankStatus, Sighting, survey};
 use serde_json::{Value, json};
 
@@ -78,13 +79,13 @@ fn as_json(job: &Job) -> Value {
     json!({ "command": job.command(), "communicators": job.communicators.iter().map(communicator).collect::<Value>() })
 }
 
-fn show(job: &Job) {
-    output::say(output::printable(&job.command()));
+fn show(job: &Job) -> Result<()> {
+    output::say(output::printable(&job.command()))?;
     for sighting in &job.communicators {
         let failure =
             sighting.failure.as_ref().map_or(String::new(), |cause| format!(", which has failed: {cause}"));
         let (size, here) = (size(sighting), sighting.ranks.len());
-        output::say(output::printable(&format!(" {here} of the {size} ranks of a communicator{failure}")));
+        output::say(output::printable(&format!(" {here} of the {size} ranks of a communicator{failure}")))?;
         let row = |rank: &RankStatus| {
             let who = [rank.identity.rank.to_string(), rank.identity.process.to_string(), state(rank).into()];
             let calls =
@@ -95,17 +96,18 @@ fn show(job: &Job) {
         output::say(format_args!(
             "{}\n",
             output::table(&header, sighting.ranks.iter().map(row), header.len())
-        ));
+        ))?;
     }
+    Ok(())
 }
 
-pub(crate) fn main(arguments: &Arguments) -> ExitCode {
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     match jobs() {
         jobs if arguments.json => {
             output::document(&json!({ "jobs": jobs.iter().map(as_json).collect::<Value>() }))
         }
         jobs if jobs.is_empty() => output::say("You have no job running on this machine."),
-        jobs => jobs.iter().for_each(show),
-    }
-    ExitCode::SUCCESS
+        jobs => jobs.iter().try_for_each(show),
+    }?;
+    Ok(ExitCode::SUCCESS)
 }

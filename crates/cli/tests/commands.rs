@@ -108,6 +108,11 @@ fn bad_usage_is_named_with_status_2() {
         ("bench put --max 900T", ("", ""), "--max needs"),
         ("check --report /no/such/folder/page.html", ("", ""), "cannot write /no/such/folder/page.html"),
         ("check", ("ALLFOLD_TIMEOUT", "soon"), "ALLFOLD_TIMEOUT is \"soon\""),
+        ("check", ("ALLFOLD_LOG", "verbose"), "ALLFOLD_LOG is \"verbose\""),
+        ("doctor", ("ALLFOLD_LOG", "verbose"), "ALLFOLD_LOG is \"verbose\""),
+        ("plan --m 1 --n 1 --k 1", ("ALLFOLD_LOG", "verbose"), "ALLFOLD_LOG is \"verbose\""),
+        ("gemm --m 1 --n 1 --k 1", ("OMP_NUM_THREADS", "all"), "OMP_NUM_THREADS is \"all\""),
+        ("hpl --dry-run", ("OMP_NUM_THREADS", "0"), "OMP_NUM_THREADS is \"0\""),
         ("check", ("WORLD_SIZE", "4"), "their launcher offers neither"),
     ] {
         let ended = Outputs::of(allfold(line).envs(Some(variable).filter(|variable| !variable.0.is_empty())));

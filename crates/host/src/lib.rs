@@ -7,8 +7,8 @@ mod memory;
 mod signals;
 mod topology;
 
-pub use launch::{Launch, Outcome};
-pub use memory::{Resident, resident_memory, usable_memory};
+pub use launch::{Launch, MAX_LOCAL_RANKS, Outcome};
+pub use memory::{Resident, UsableMemory, resident_memory};
 pub use signals::without_signals;
 pub use topology::{Core, allowed_cpus, bind_thread, cores, hostname, machine_cores, processor};
 

@@ -51,7 +51,10 @@ impl Wishes {
             (Some(n), _) => n,
             (None, Some(budget)) => filling(budget, &input, room)?,
             (None, None) if has_file => return Ok(input),
-            (None, None) => filling(Budget::Share(SHARE), &input, room)?.min(lasting(SECONDS, &input, room)?),
+            (None, None) => {
+                let largest = filling(Budget::Share(SHARE), &input, room)?;
+                largest.min(lasting(SECONDS, largest, &input, room)?)
+            }
         };
         if !has_file && self.nb.is_none() {
             input.nb = vec![default_block(n, input.grids[0], depth)];
@@ -73,11 +76,11 @@ fn filling(budget: Budget, input: &Input, room: &Room<'_>) -> Result<usize> {
     Ok(n)
 }
 
-/// The order that takes about `seconds`.
-fn lasting(seconds: f64, input: &Input, room: &Room<'_>) -> Result<usize> {
+/// The order that takes about `seconds`. The measurement takes no more memory than a run of order `largest`.
+fn lasting(seconds: f64, largest: usize, input: &Input, room: &Room<'_>) -> Result<usize> {
     let gflops = match room.comm {
         Some(comm) => {
-            with_backend!(room.equipment.processor(comm), |backend| measure_gemm(comm, backend, usize::MAX))?
+            with_backend!(room.equipment.processor(comm), |backend| measure_gemm(comm, backend, largest))?
         }
         None if room.equipment.has_gpu() => {
             GFLOPS_PER_GPU * room.job_size().div_ceil(room.equipment.sharers()) as f64

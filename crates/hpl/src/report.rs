@@ -6,10 +6,19 @@ use std::time::{Duration, SystemTime};
 use crate::{Input, Outcome};
 
 const HEADER: &str = "T/V                N    NB     P     Q               Time                 Gflops";
+/// A vendor's report may have some lines before its banner.
+const BANNER_LINES: usize = 10;
 const RESIDUAL: &str = "||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)=";
 
 fn rule(stroke: &str) -> String {
     stroke.repeat(80) + "\n"
+}
+
+/// Whether a file that begins with these bytes is a report: ours, the reference's or a vendor's. All have
+/// a rule above a banner that says HPL.
+pub fn is_report(start: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(start);
+    text.lines().take(BANNER_LINES).any(|line| line.starts_with(&"=".repeat(60))) && text.contains("HPL")
 }
 
 /// C's `%e`, whose exponent has a sign and at least two digits.

@@ -1,16 +1,48 @@
 //! How large a problem fits in memory.
 
-use allfold_base::{ReduceOp, Result, ensure, error};
+use allfold_base::{ReduceOp, Result, Settings, TransportChoice, ensure, error};
 use allfold_coll::{Communicator, raw};
+use allfold_host::UsableMemory;
 use allfold_linalg::{Equipment, Grid, agree};
 
 use crate::{Budget, Case, Input};
 
 /// What a rank takes besides its system: of the host's memory for code, packing buffers and
 /// communicators, and of a GPU's for the libraries' kernels and buffers.
-const OVERHEAD: [u64; 2] = [24 << 20, 256 << 20];
+const HOST_OVERHEAD: u64 = 24 << 20;
+const GPU_OVERHEAD: u64 = 256 << 20;
+/// What a rank maps besides its system, threads and communicators: alignment, and small allocations.
+const PROCESS_OVERHEAD: u64 = 16 << 20;
+/// What a rank has mapped when it starts, beyond its launcher and its first communicator.
+const START_MAPPINGS: u64 = 8 << 20;
+/// A grid has a communicator of all its ranks, one of a row and one of a column.
+const GRID_COMMUNICATORS: u64 = 3;
 /// The most ranks that one machine is asked to start.
 const MOST_RANKS: usize = 1 << 14;
+
+/// Bytes under each of the limits that a run has to keep to.
+#[derive(Clone, Copy, Default)]
+struct Bytes {
+    /// For all the ranks of a node.
+    node: u64,
+    /// For one rank, under `ulimit`.
+    process: u64,
+    /// For all the ranks of one GPU.
+    gpu: u64,
+}
+
+/// A limit that a run would exceed.
+struct Shortage {
+    needed: u64,
+    free: u64,
+    place: Place,
+}
+
+enum Place {
+    Node,
+    Process,
+    Gpu,
+}
 
 /// Memory, and the ranks that share it.
 #[derive(Clone)]
@@ -19,20 +51,38 @@ pub struct Room<'a> {
     pub(crate) comm: Option<&'a Communicator>,
     pub(crate) equipment: &'a Equipment,
     size: usize,
-    /// Of the node, and of this rank's GPU if it has one.
-    bytes: [u64; 2],
+    free: Bytes,
+    /// The command that has set `free.process`.
+    process_limit: &'static str,
 }
 
 impl<'a> Room<'a> {
     /// This machine's memory, for ranks that have yet to start.
     pub fn of_machine(ranks: usize, equipment: &'a Equipment) -> Result<Self> {
-        let bytes = [allfold_host::usable_memory(), equipment.gpu_bytes()?.unwrap_or(0)];
-        Ok(Self { comm: None, equipment, size: ranks, bytes })
+        let memory = UsableMemory::now(1).after_mapping(START_MAPPINGS, 0);
+        let is_networked = Settings::from_env()?.transport == TransportChoice::Ucx;
+        let memory = equipment.memory_after_start(memory, ranks, 1 + GRID_COMMUNICATORS, is_networked)?;
+        Self::new(None, ranks, equipment, memory)
     }
 
     /// The memory of this rank's node. Collective.
     pub fn of_node(comm: &'a Communicator, equipment: &'a Equipment) -> Result<Self> {
-        Ok(Self { comm: Some(comm), ..agree(comm, Self::of_machine(comm.size(), equipment))? })
+        let topology = raw::topology(comm);
+        let (ranks, is_networked) = (topology.local_size(), topology.node_count() > 1);
+        let memory =
+            equipment.memory_after_start(UsableMemory::now(ranks), ranks, GRID_COMMUNICATORS, is_networked);
+        agree(comm, memory.and_then(|memory| Self::new(Some(comm), comm.size(), equipment, memory)))
+    }
+
+    fn new(
+        comm: Option<&'a Communicator>,
+        size: usize,
+        equipment: &'a Equipment,
+        memory: UsableMemory,
+    ) -> Result<Self> {
+        let gpu = equipment.gpu_bytes()?.unwrap_or(0);
+        let free = Bytes { node: memory.node, process: memory.process(), gpu };
+        Ok(Self { comm, equipment, size, free, process_limit: memory.process_limit() })
     }
 
     /// The ranks of the whole job.
@@ -42,17 +92,22 @@ impl<'a> Room<'a> {
 
     /// With no more than `budget` of the memory that holds the matrix.
     pub(crate) fn within(&self, budget: Budget) -> Self {
-        let mut room = self.clone();
-        let bytes = &mut room.bytes[usize::from(self.equipment.has_gpu())];
-        *bytes = match budget {
-            Budget::Share(share) => (*bytes as f64 * share) as u64,
-            Budget::Bytes(bytes) => bytes,
-        };
-        room
+        let mut free = self.free;
+        let share_of = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
+        match (budget, self.equipment.has_gpu()) {
+            (Budget::Share(share), true) => free.gpu = share_of(free.gpu, share),
+            (Budget::Bytes(bytes), true) => free.gpu = bytes,
+            (Budget::Share(share), false) => {
+                free.node = share_of(free.node, share);
+                free.process = share_of(free.process, share);
+            }
+            (Budget::Bytes(bytes), false) => free.node = bytes,
+        }
+        Self { free, ..self.clone() }
     }
 
-    /// The bytes of the node, and at most of one GPU.
-    fn need(&self, case: &Case) -> [u64; 2] {
+    /// What a run takes of this node, and at most of one process and of one GPU.
+    fn need(&self, case: &Case) -> Bytes {
         let (gpu, used) = (self.equipment.has_gpu(), case.grid[0] * case.grid[1]);
         let ranks: Vec<usize> = match self.comm {
             Some(comm) => {
@@ -61,19 +116,22 @@ impl<'a> Room<'a> {
             None => (0..used.min(MOST_RANKS)).collect(),
         };
         let sharers = self.equipment.sharers().min(ranks.len()) as u64;
-        ranks.into_iter().fold([0u64; 2], |[node, card], rank| {
+        let mut need = Bytes::default();
+        for rank in ranks {
             let place = Grid::place(case.grid, case.column_major, rank);
             let [matrix, messages] = case.shape().bytes(case.grid, place, &case.tuning(), !gpu);
-            let node = node.saturating_add(messages).saturating_add(OVERHEAD[0]);
-            match gpu {
-                true => [node, card.max(matrix.saturating_add(OVERHEAD[1]).saturating_mul(sharers))],
-                false => [node.saturating_add(matrix), 0],
+            let on_host = if gpu { messages } else { matrix.saturating_add(messages) };
+            need.node = need.node.saturating_add(on_host).saturating_add(HOST_OVERHEAD);
+            need.process = need.process.max(on_host.saturating_add(PROCESS_OVERHEAD));
+            if gpu {
+                need.gpu = need.gpu.max(matrix.saturating_add(GPU_OVERHEAD).saturating_mul(sharers));
             }
-        })
+        }
+        need
     }
 
-    /// The memory in which one of the input's runs would not fit at order `n`, and what it would need.
-    fn shortage(&self, input: &Input, n: usize) -> Option<(usize, u64)> {
+    /// The limit that the input's runs would exceed most at order `n`, if any.
+    fn shortage(&self, input: &Input, n: usize) -> Option<Shortage> {
         let depth = input.depth.iter().copied().max().into_iter().collect();
         let hungriest = Input {
             nb: input.nb.clone(),
@@ -81,12 +139,19 @@ impl<'a> Room<'a> {
             column_major: input.column_major,
             ..Input::new(n, 1, [1, 1])
         };
-        let needs = input
-            .grids
-            .iter()
-            .flat_map(|&grid| hungriest.cases(grid))
-            .flat_map(|case| self.need(&case).into_iter().enumerate());
-        needs.filter(|&(memory, need)| need > self.bytes[memory]).max()
+        let shortages = |need: Bytes| {
+            [
+                Shortage { needed: need.node, free: self.free.node, place: Place::Node },
+                Shortage { needed: need.process, free: self.free.process, place: Place::Process },
+                Shortage { needed: need.gpu, free: self.free.gpu, place: Place::Gpu },
+            ]
+        };
+        let excess = |shortage: &Shortage| shortage.needed as f64 / shortage.free as f64;
+        let cases = input.grids.iter().flat_map(|&grid| hungriest.cases(grid));
+        cases
+            .flat_map(|case| shortages(self.need(&case)))
+            .filter(|shortage| shortage.needed > shortage.free)
+            .max_by(|a, b| excess(a).total_cmp(&excess(b)))
     }
 
     /// The largest N at which all the input's runs fit on every node.
@@ -107,15 +172,19 @@ impl<'a> Room<'a> {
             "{size} ranks are too many for one machine: use srun or mpirun"
         );
         let (n, largest) = (input.n.iter().copied().max().unwrap_or(0), self.largest_order(input)?);
-        let verdict = self.shortage(input, n).map_or(Ok(()), |(memory, need)| {
-            let [needed, free] = [need, self.bytes[memory]].map(|bytes| bytes as f64 / f64::from(1 << 30));
-            let place = ["", "a GPU of "][memory];
+        let verdict = self.shortage(input, n).map_or(Ok(()), |Shortage { needed, free, place }| {
+            let [needed, free] = [needed, free].map(|bytes| bytes as f64 / f64::from(1 << 30));
+            let (place, limit) = match place {
+                Place::Node => ("on", String::new()),
+                Place::Process => ("in a rank on", format!(" under `{}`", self.process_limit)),
+                Place::Gpu => ("on a GPU of", String::new()),
+            };
             let cure = match largest {
                 0 => "no N fits with so many ranks".into(),
                 _ => format!("the largest N that fits is {largest}"),
             };
-            let need = format!("N = {n} needs {needed:.2} GiB of memory on {place}{host}");
-            Err(error!(InvalidArgument, "{need}, which has {free:.2} GiB free; {cure}"))
+            let need = format!("N = {n} needs {needed:.2} GiB of memory {place} {host}");
+            Err(error!(InvalidArgument, "{need}, which has {free:.2} GiB free{limit}; {cure}"))
         });
         self.comm.map_or(verdict.clone(), |comm| agree(comm, verdict))
     }

@@ -42,11 +42,13 @@ pub enum Event<'a> {
 /// Is told of each event on the ranks of a grid. An error, except on progress, ends the sweep on all.
 type Observer<'a> = &'a mut dyn FnMut(Event<'_>) -> Result<()>;
 
-/// The GFLOP/s of all ranks, while each multiplies matrices of its own. Collective.
+/// The GFLOP/s of all ranks, while each multiplies matrices of its own. Those take no more memory than
+/// its part of a run of order `n`. Collective.
 pub(crate) fn measure_gemm<B: Backend>(comm: &Communicator, backend: &B, n: usize) -> Result<f64> {
+    let order = (n as f64 / (2.0 * comm.size() as f64).sqrt()) as usize;
     comm.barrier()?;
     let rates =
-        agree(comm, backend.gemm_rates(n.min(backend.full_rate_order()), Duration::from_millis(250)))?;
+        agree(comm, backend.gemm_rates(order.min(backend.full_rate_order()), Duration::from_millis(250)))?;
     // Ranks that share a GPU take turns, so the best time of each would count it several times.
     let mut rate = [if B::HOST { rates.best } else { rates.mean } / 1e9];
     comm.all_reduce_in_place(&mut rate, ReduceOp::Sum)?;
@@ -106,15 +108,15 @@ fn on_grid<B: Backend>(backend: &B, grid: &Grid, input: &Input, observe: Observe
     let (neighbours, mut all_threads) = (raw::topology(comm).local_ranks(), vec![0; comm.size()]);
     comm.all_gather(&[threads as u32], &mut all_threads)?;
     let largest = input.n.iter().copied().max().unwrap_or(0);
-    // Its two matrices take no more than a rank's part of the largest run.
-    let order = (largest as f64 / (2.0 * comm.size() as f64).sqrt()) as usize;
     observe(Event::Grid(Crew {
         backend: backend.name(),
         on_gpu: !B::HOST,
         threads,
         node_ranks: neighbours.len(),
         node_threads: neighbours.iter().map(|&rank| all_threads[rank] as usize).sum(),
-        gemm_gflops: (largest >= WORTH_COMPARING).then(|| measure_gemm(comm, backend, order)).transpose()?,
+        gemm_gflops: (largest >= WORTH_COMPARING)
+            .then(|| measure_gemm(comm, backend, largest))
+            .transpose()?,
     }))?;
     // A GPU's libraries load each kernel when it is first used.
     if let Some(case) = input.cases(grid.shape()).next().filter(|_| !B::HOST && largest >= WORTH_COMPARING) {

@@ -28,9 +28,9 @@ pub trait Backend {
     /// What does the products, for reports.
     fn name(&self) -> String;
 
-    /// The bytes that all who share its memory can still take.
-    fn free_bytes(&self) -> u64 {
-        allfold_host::usable_memory()
+    /// The bytes that each of a node's `local_ranks` can still take.
+    fn free_bytes(&self, local_ranks: usize) -> u64 {
+        allfold_host::UsableMemory::now(local_ranks).per_rank()
     }
 
     /// A matrix of zeros.

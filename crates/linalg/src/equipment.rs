@@ -3,10 +3,19 @@
 use allfold_base::{DeviceChoice, ReduceOp, Result, Settings};
 use allfold_coll::Communicator;
 use allfold_gpu::{Context, Gpu, Stream};
+use allfold_host::UsableMemory;
 
 use crate::agreement::agree;
+use crate::cpu::requested_threads;
 use crate::gpu::Streamer;
 use crate::{Blas, Cpu, Device};
+
+/// The address space that a thread maps: a stack and packing buffers, and the buffers of a BLAS library.
+const THREAD_MAPPINGS: u64 = 14 << 20;
+const VENDOR_MAPPINGS: u64 = 128 << 20;
+/// The address space that a communicator maps: for each rank of the node, and for a network.
+const SEGMENT_MAPPINGS: u64 = 8 << 20;
+const NETWORK_MAPPINGS: u64 = 32 << 20;
 
 /// A rank's GPU.
 #[derive(Clone, Copy)]
@@ -92,7 +101,7 @@ impl Equipment {
         let gpus = Self::gpu_count()?;
         let card = (gpus > 0)
             .then(|| Gpu::open(0).map(|gpu| Card { context: gpu.context(), sharers: ranks.div_ceil(gpus) }));
-        Ok(Self { card: card.transpose()?, ..Self::default() })
+        Ok(Self { blas: Blas::from_env()?, card: card.transpose()?, host_matrices: false })
     }
 
     /// Collective.
@@ -124,6 +133,28 @@ impl Equipment {
     /// The least depth at which products run at their full rate.
     pub fn depth(&self) -> usize {
         if self.has_gpu() { crate::gpu::DEPTH } else { crate::cpu::DEPTH }
+    }
+
+    /// The threads of each of `local_ranks`, if this process started them on its cores.
+    pub fn foreseen_threads(local_ranks: usize) -> Result<usize> {
+        Ok(requested_threads()?.unwrap_or((allfold_host::cores().len() / local_ranks).max(1)))
+    }
+
+    /// What will be left of `memory` once one of `local_ranks` has started its back end, and has made so
+    /// many more `communicators`.
+    pub fn memory_after_start(
+        &self,
+        memory: UsableMemory,
+        local_ranks: usize,
+        communicators: u64,
+        networked: bool,
+    ) -> Result<UsableMemory> {
+        let library = if matches!(self.blas, Blas::Vendor(_)) { VENDOR_MAPPINGS } else { 0 };
+        // A launcher may have bound the rank to its share already, or left it the whole machine.
+        let cores = (allfold_host::machine_cores() / local_ranks.max(1)).min(allfold_host::cores().len());
+        let threads = requested_threads()?.unwrap_or(cores.max(1)) as u64 * (THREAD_MAPPINGS + library);
+        let network = if networked { communicators * NETWORK_MAPPINGS } else { 0 };
+        Ok(memory.after_mapping(threads + network, communicators * local_ranks as u64 * SEGMENT_MAPPINGS))
     }
 
     /// Starts the back end of each rank of `comm`, which divide their cores. Collective.

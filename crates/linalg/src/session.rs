@@ -3,7 +3,7 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use allfold_base::{ReduceOp, Result, ensure};
+use allfold_base::{ReduceOp, Result, ensure, reword};
 use allfold_coll::{Communicator, raw};
 
 use crate::Scalar;
@@ -57,6 +57,8 @@ pub struct Session {
     pub adapts: bool,
     /// The most threads that any rank packs with.
     packing_threads: usize,
+    /// Buffers up to this size are taken without a look at the free memory.
+    unchecked_bytes: u64,
     /// The latest first.
     plans: Vec<([Layout; 3], Arc<Plan>)>,
     workspace: Option<Workspace>,
@@ -65,13 +67,17 @@ pub struct Session {
 impl Session {
     /// Takes over a communicator that nothing else sends on.
     pub fn new(comm: Communicator, backend: &impl Backend) -> Result<Self> {
-        let mut threads = [backend.cpu().packing_threads() as u64];
-        comm.all_reduce_in_place(&mut threads, ReduceOp::Max)?;
+        let free = backend.free_bytes(raw::topology(&comm).local_size());
+        // One reduction finds the most threads and the least memory.
+        let mut most = [backend.cpu().packing_threads() as u64, u64::MAX - free];
+        comm.all_reduce_in_place(&mut most, ReduceOp::Max)?;
+        let (threads, least_free) = (most[0], u64::MAX - most[1]);
         Ok(Self {
             comm,
             limit: None,
             adapts: true,
-            packing_threads: threads[0] as usize,
+            packing_threads: threads as usize,
+            unchecked_bytes: (least_free / 4).min(KEPT_BYTES as u64),
             plans: Vec::new(),
             workspace: None,
         })
@@ -128,19 +134,26 @@ impl Session {
         Ok(Workspace { memory: [backend.allocate(room, 1)?, backend.mailbox(mailbox)?], host: B::HOST })
     }
 
-    /// Reserves the buffers of a large product. Without a limit, one that would take more than half of
-    /// some rank's share of the free memory is planned again within that.
+    /// Reserves the buffers of a large product. One that would take too much of some rank's free memory
+    /// is planned again: within half of that, or if the caller has set a limit, within seven eighths.
     fn fit<T: Scalar, B: Backend>(
         &mut self,
         backend: &B,
         mut plan: Arc<Plan>,
         layouts: [&Layout; 3],
     ) -> Result<(Workspace, Arc<Plan>)> {
-        let mut room = [backend.free_bytes() / 2 / raw::topology(&self.comm).local_size() as u64];
-        self.comm.all_reduce_in_place(&mut room, ReduceOp::Min)?;
-        if self.limit.is_none() && plan.buffer_bytes() > room[0] {
-            let limit = Some(room[0].max(KEPT_BYTES as u64));
-            plan = Plan::new(Problem { limit, ..*plan.problem() }, Some(layouts)).map_or(plan, Arc::new);
+        // The buffers that were kept are used again, or else freed.
+        let kept = self.workspace.as_ref().map_or(0, |workspace| workspace.bytes().iter().sum::<usize>());
+        let mut free =
+            [backend.free_bytes(raw::topology(&self.comm).local_size()).saturating_add(kept as u64)];
+        self.comm.all_reduce_in_place(&mut free, ReduceOp::Min)?;
+        let [free] = free;
+        let room = if self.limit.is_some() { free / 8 * 7 } else { free / 2 };
+        if plan.buffer_bytes() > room {
+            let smaller = Plan::new(Problem { limit: Some(room), ..*plan.problem() }, Some(layouts));
+            let explain =
+                |cause| reword(&cause, format!("{cause}, since a rank has {free} bytes of memory free"));
+            plan = Arc::new(smaller.map_err(explain)?);
         }
         let workspace = self.reserve::<T, _>(backend, plan.workspace());
         Ok((agree(&self.comm, workspace)?, plan))
@@ -187,7 +200,7 @@ impl Session {
             layouts.iter().try_for_each(|layout| layout.check_ranks(self.comm.size()))?;
             let plan = (!trivial).then(|| self.plan(problem, layouts)).transpose()?;
             // A small product needs no other agreement than the one that follows.
-            let small = plan.as_ref().filter(|plan| plan.buffer_bytes() <= KEPT_BYTES as u64);
+            let small = plan.as_ref().filter(|plan| plan.buffer_bytes() <= self.unchecked_bytes);
             let workspace = small.map(|plan| self.reserve::<T, _>(backend, plan.workspace())).transpose()?;
             Ok(plan.map(|plan| (workspace, plan)))
         };

@@ -31,7 +31,7 @@ impl HeapSize {
         let [address_space, file] =
             [Resource::As, Resource::Fsize].map(|resource| getrlimit(resource).current.unwrap_or(u64::MAX));
         // Aligning the parts can double them.
-        let room = allfold_host::usable_memory().min(address_space / 4).min(file / 2);
+        let room = allfold_host::UsableMemory::now(1).node.min(address_space / 4).min(file / 2);
         let share = room as usize / raw::topology(world).local_size();
         let wishes = agree(&raw::group(world), asked.transpose().map(|asked| (asked, share)))?;
         let largest_asked = wishes.iter().filter_map(|wish| wish.0).max();

@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use allfold_base::{DataType, ReduceOp, Result, ensure};
 use allfold_coll::Communicator;
-use allfold_shmem::Heap;
+use allfold_shmem::{Heap, HeapSize};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use serde_json::json;
 
 use crate::gpu::{self, OnGpu};
+use crate::memory::RankMemory;
 use crate::report::{Report, Results, Table};
 use crate::values::{bytes, name_of, named};
 use crate::{output, ranks};
@@ -69,6 +70,10 @@ impl ValueEnum for Operation {
 }
 
 const BUDGET: Duration = Duration::from_millis(60);
+/// How many buffers of the largest size a rank has at most.
+const BUFFERS: u64 = 3;
+/// What the heap holds beside the buffer.
+const HEAP_OVERHEAD: u64 = 4096;
 const HEADER: [&str; 6] = ["size (B)", "count", "time (µs)", "algbw (GB/s)", "busbw (GB/s)", "errors"];
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
@@ -90,13 +95,6 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
 
 fn bench(world: &Communicator, arguments: &Arguments) -> Result<Results> {
     let Arguments { min, max, factor, data_type, op, .. } = *arguments;
-    let needed = max.saturating_mul(3 * allfold_coll::raw::topology(world).local_size());
-    let usable = allfold_host::usable_memory();
-    ensure!(
-        needed as u64 <= usable,
-        InvalidArgument,
-        "--max needs {needed} bytes on this node, which has {usable}"
-    );
     let next = |&size: &usize| size.max(1).checked_mul(factor.into());
     let mut sizes: Vec<usize> =
         std::iter::successors(Some(min), next).take_while(|&size| size <= max).collect();
@@ -106,10 +104,17 @@ fn bench(world: &Communicator, arguments: &Arguments) -> Result<Results> {
             sizes.truncate(if access == Access::Atomic { 1 } else { usize::MAX });
             let (heap, data_type) =
                 (Heap::new(world)?, if access == Access::Atomic { DataType::U64 } else { DataType::U8 });
+            if access != Access::Atomic {
+                let heap_size = HeapSize::agree(world, &["SHMEM_SYMMETRIC_SIZE"])?;
+                check_memory(world, &sizes, Some(heap_size))?;
+            }
             let samples = sizes.into_iter().map(|size| access.measure(world, &heap, size, BUDGET));
             sweep(world, arguments, (data_type, None), &place, samples)
         }
         Operation::Collective(collective) => {
+            if collective != Collective::Barrier {
+                check_memory(world, &sizes, None)?;
+            }
             let on_gpu = gpu::choose(world)?.map(|gpu| OnGpu::new(world, gpu)).transpose()?;
             if let Some(on_gpu) = &on_gpu {
                 on_gpu.check_room(max)?;
@@ -129,6 +134,25 @@ fn bench(world: &Communicator, arguments: &Arguments) -> Result<Results> {
     }
 }
 
+/// Refuses `sizes` if the last does not fit in a rank's memory, or in its symmetric heap. Collective.
+fn check_memory(world: &Communicator, sizes: &[usize], heap: Option<HeapSize>) -> Result<()> {
+    let (memory, last) = (RankMemory::for_buffers(world)?, sizes[sizes.len() - 1] as u64);
+    let in_heap = heap.map_or(u64::MAX, |heap| (heap.bytes as u64).saturating_sub(HEAP_OVERHEAD));
+    let largest = in_heap.min(memory.bytes / BUFFERS);
+    // Rounded down to three or four bits, so that it still fits when the user tries it.
+    let step = 1 << largest.max(8).ilog2().saturating_sub(3);
+    let cure = match (largest / step).saturating_sub(1) * step {
+        0 => "no size fits".into(),
+        bytes => format!("--max {} would fit", output::size(bytes as usize).replace(' ', "")),
+    };
+    if last > memory.bytes / BUFFERS {
+        return Err(memory.refusal("--max", last.saturating_mul(BUFFERS), &cure));
+    }
+    let room = output::rounded_size(in_heap);
+    ensure!(last <= in_heap, InvalidArgument, "--max needs more than the {room} of a symmetric heap; {cure}");
+    Ok(())
+}
+
 /// Takes the samples, and shows each as it comes.
 fn sweep(
     world: &Communicator,
@@ -139,17 +163,18 @@ fn sweep(
 ) -> Result<Results> {
     let (name, speaks) = (name_of(arguments.operation), world.rank() == 0 && !arguments.options.json);
     let show = |cells: &[String]| {
-        if speaks {
-            output::say(cells.iter().map(|cell| format!("{cell:>14}")).collect::<String>());
+        if !speaks {
+            return Ok(());
         }
+        output::say(cells.iter().map(|cell| format!("{cell:>14}")).collect::<String>())
     };
     if speaks {
         output::say(format_args!(
             "{name} of {data_type}{}: {place}",
             op.map_or(String::new(), |op| format!(", {op}"))
-        ));
+        ))?;
     }
-    show(&HEADER.map(String::from));
+    show(&HEADER.map(String::from))?;
     let cells = |&Sample { bytes, count, seconds, algbw, busbw, errors }: &Sample| {
         let [algbw, busbw] = [algbw, busbw].map(|value| format!("{value:.2}"));
         vec![
@@ -161,8 +186,9 @@ fn sweep(
             errors.to_string(),
         ]
     };
-    let samples =
-        samples.map(|sample| sample.inspect(|sample| show(&cells(sample)))).collect::<Result<Vec<_>>>()?;
+    let samples = samples
+        .map(|sample| sample.and_then(|sample| show(&cells(&sample)).map(|()| sample)))
+        .collect::<Result<Vec<_>>>()?;
     let passed = samples.iter().all(|sample| sample.errors == 0);
     if world.rank() == 0 && arguments.options.json {
         output::document(&json!({
@@ -173,7 +199,7 @@ fn sweep(
             "ranks": world.size(),
             "job": place,
             "samples": samples,
-        }));
+        }))?;
     }
     let table = Table { header: HEADER.into(), rows: samples.iter().map(cells).collect(), words: 0 };
     Ok(Results { passed, table, curves: vec![(name, samples)] })

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::Row;
 use crate::gemm::Trial;
+use crate::memory::RankMemory;
 use crate::plan::Product;
 
 /// A node is named if it is slower than this share of the median.
@@ -18,16 +19,27 @@ const SLOW: f64 = 0.75;
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
     let equipment = Equipment::choose(world)?;
     let (nodes, gflops) = each_node(world, &equipment)?;
+    let memory = RankMemory::for_matrices(world, &equipment)?;
+    let fitting = largest_order(&memory, &equipment, 3.0 / world.size() as f64);
     // Orders that take about this long, and are worth the start-up of every rank.
     let order = |seconds: f64, flops: f64| {
         let most = if equipment.has_gpu() { 8192.0 } else { 4000.0 } * (world.size() as f64).sqrt();
-        ((seconds * gflops * 1e9 / flops).cbrt().min(most) as usize).next_multiple_of(64)
+        ((seconds * gflops * 1e9 / flops).cbrt().min(most) as usize).next_multiple_of(64).min(fitting)
     };
     Ok(vec![
         nodes,
         product(world, &equipment, order(0.15, 2.0))?,
         linpack(world, &equipment, order(0.6, 2.0 / 3.0))?,
     ])
+}
+
+/// The largest order at which so many `matrices` take half of a rank's memory. The rest is for buffers.
+fn largest_order(memory: &RankMemory, equipment: &Equipment, matrices: f64) -> usize {
+    if equipment.has_gpu() {
+        return usize::MAX;
+    }
+    let elements = memory.bytes as f64 / 2.0 / size_of::<f64>() as f64;
+    ((elements / matrices).sqrt() as usize / 64).max(1) * 64
 }
 
 /// The median of `rates`, the higher of two, and the places of those that are far below it.
@@ -40,10 +52,11 @@ fn outliers(rates: &[f64]) -> (f64, Vec<usize>) {
 
 /// All ranks multiply matrices of their own at once. Also returns the GFLOP/s of the whole job.
 pub(crate) fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(Row, f64)> {
+    let fitting = largest_order(&RankMemory::for_matrices(world, equipment)?, equipment, 2.0);
     let (own, backend) = with_backend!(equipment.processor(world), |backend| {
         world.barrier()?;
-        let rates =
-            agree(world, backend.gemm_rates(backend.full_rate_order() / 2, Duration::from_millis(400)))?;
+        let order = fitting.min(backend.full_rate_order() / 2);
+        let rates = agree(world, backend.gemm_rates(order, Duration::from_millis(400)))?;
         // Nodes may have different numbers of ranks and threads, so they are compared by the core.
         let workers = if equipment.has_gpu() {
             1.0 / equipment.sharers() as f64
@@ -77,7 +90,17 @@ pub(crate) fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(
 
 fn product(world: &Communicator, equipment: &Equipment, n: usize) -> Result<Row> {
     let (data_type, transpose) = (DataType::F64, [Op::Transpose, Op::None]);
-    let product = Product { m: n, n, k: n, data_type, transpose, memory: None, nb: Some(64), grid: None };
+    let product = Product {
+        m: n,
+        n,
+        k: n,
+        data_type,
+        transpose,
+        memory: None,
+        nb: Some(64),
+        grid: None,
+        host_matrices: false,
+    };
     let trial = Trial::run(world, &product, 2, equipment)?;
     let summary = format!("{:7.1} GFLOP/s at n = {n}, block-cyclic", trial.gflops);
     Ok(Row { name: "gemm".into(), summary, passed: trial.passed, figures: trial.figures() })

@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 
 use allfold_base::Result;
 use allfold_coll::{Communicator, raw};
+use allfold_linalg::Equipment;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::bench::timing::{self, Sample};
+use crate::memory::RankMemory;
 use crate::report::{Report, Results, Table};
 use crate::{output, ranks};
 
@@ -29,6 +31,9 @@ pub(crate) struct Arguments {
 
 /// About how long one operation is timed at one size.
 const BUDGET: Duration = Duration::from_millis(40);
+
+/// The bytes that a rank needs for the longest messages. Matrices are chosen to fit.
+const LEAST_MEMORY: u64 = 32 << 20;
 
 /// One line of the table. Rank 0's words are shown, and the row passes if it does on every rank.
 #[derive(Serialize)]
@@ -70,6 +75,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
+    RankMemory::for_matrices(world, &Equipment::choose(world)?)?.require("check", LEAST_MEMORY)?;
     let (start, job, mut rows) = (Instant::now(), ranks::describe(world), Vec::new());
     for section in SECTIONS {
         for row in section(world)? {
@@ -89,14 +95,14 @@ fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
             "seconds": seconds,
             "outliers": rows.iter().filter_map(|row| row.figures["outliers"].as_array()).flatten().collect::<Vec<_>>(),
             "rows": rows,
-        }));
+        }))?;
     } else if world.rank() == 0 {
-        output::say(format_args!("allfold {}: {job}\n", env!("CARGO_PKG_VERSION")));
-        output::say(output::table(&table.header, table.rows.clone(), table.words));
+        output::say(format_args!("allfold {}: {job}\n", env!("CARGO_PKG_VERSION")))?;
+        output::say(output::table(&table.header, table.rows.clone(), table.words))?;
         match failed {
             0 => output::say(format_args!("\nAll {} checks passed in {seconds:.1} s.", rows.len())),
             _ => output::say(format_args!("\n{failed} of {} checks FAILED.", rows.len())),
-        }
+        }?;
     }
     Ok(Results { passed: failed == 0, table, curves: Vec::new() })
 }

@@ -1,11 +1,9 @@
 //! What rank 0 writes: the report that scripts scrape, and on stderr the progress and a summary.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::io;
 
-use allfold_base::{Context, Result, ensure, error};
+use allfold_base::{Context, Result, reword};
 use allfold_coll::Communicator;
 use allfold_hpl::{Case, Crew, Event, Input, Outcome, Output, report};
 use serde_json::{Value, json};
@@ -13,7 +11,10 @@ use serde_json::{Value, json};
 use super::Arguments;
 use super::advice::advise;
 use super::meter::Meter;
-use crate::output::remark;
+use crate::output::{self, remark};
+use crate::output_file::{self, FileKind};
+
+const REPORT: FileKind = FileKind { name: "the report of a Linpack run", matches: report::is_report };
 
 /// One run, for scripts.
 pub(super) fn record(outcome: &Outcome, crew: &Crew) -> Value {
@@ -40,7 +41,8 @@ pub(super) fn record(outcome: &Outcome, crew: &Crew) -> Value {
 pub(super) struct Journal<'a> {
     input: &'a Input,
     has_file: bool,
-    report: Box<dyn Write>,
+    /// There is none if it would go to stdout, and `--json` has taken that.
+    report: Option<File>,
     job: String,
     /// Who does the runs of the current grid.
     crew: Option<Crew>,
@@ -50,29 +52,23 @@ pub(super) struct Journal<'a> {
     best: Option<(Outcome, Crew)>,
 }
 
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let [a, b] = [a, b].map(|path| path.metadata().ok().map(|file| (file.dev(), file.ino())));
-    a.is_some() && a == b
-}
-
 impl<'a> Journal<'a> {
     /// Starts the report on the device that the input names. With `--json`, stdout is taken.
     pub(super) fn open(world: &Communicator, input: &'a Input, arguments: &Arguments) -> Result<Self> {
-        let report: Box<dyn Write> = match &input.output {
-            Output::Stdout if arguments.options.json => Box::new(io::sink()),
-            Output::Stdout => Box::new(io::stdout()),
-            Output::Stderr => Box::new(io::stderr()),
+        let report = match &input.output {
+            Output::Stdout if arguments.options.json => None,
+            Output::Stdout => Some(output::as_file(io::stdout())?),
+            Output::Stderr => Some(output::as_file(io::stderr())?),
             Output::File(name) => {
-                let is_input = arguments.file.as_ref().is_some_and(|file| is_same_file(file, name.as_ref()));
-                ensure!(!is_input, InvalidArgument, "line 3: the output, {name}, would replace the input");
-                let refusal = |cause| error!(InvalidArgument, "line 3: cannot write {name}: {cause}");
-                let file = File::create(name).map_err(refusal)?;
+                let file = REPORT
+                    .create(name.as_ref())
+                    .map_err(|cause| reword(&cause, format!("line 3: {cause}")))?;
                 remark(format_args!("the report goes to {name}"));
-                Box::new(file)
+                Some(file)
             }
         };
         let job = crate::ranks::describe(world);
-        let mut journal = Self {
+        let journal = Self {
             input,
             has_file: arguments.file.is_some(),
             report,
@@ -86,11 +82,15 @@ impl<'a> Journal<'a> {
         Ok(journal)
     }
 
-    /// A reader that has gone, as after `| head`, is no failure. A full disk is.
-    fn write(&mut self, text: &str) -> Result<()> {
-        match self.report.write_all(text.as_bytes()).and_then(|()| self.report.flush()) {
-            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            outcome => outcome.context("write the report"),
+    fn write(&self, text: &str) -> Result<()> {
+        self.report.iter().try_for_each(|file| output::write_to(file, text)).context(self.action())
+    }
+
+    /// What could not be done, if a write fails.
+    fn action(&self) -> String {
+        match &self.input.output {
+            Output::File(name) => format!("write {name}"),
+            stream => format!("write to {stream}"),
         }
     }
 
@@ -124,9 +124,10 @@ impl<'a> Journal<'a> {
     }
 
     /// Ends the report, and returns the runs.
-    pub(super) fn close(mut self) -> Result<Vec<Value>> {
+    pub(super) fn close(self) -> Result<Vec<Value>> {
         let failed = self.runs.iter().filter(|run| run["passed"] == false).count();
         self.write(&report::closing(self.input, self.runs.len(), failed))?;
+        self.report.iter().try_for_each(output_file::sync).context(self.action())?;
         if let Some((outcome, Crew { gemm_gflops: Some(gemm), .. })) = &self.best {
             let (Case { n, nb, grid: [p, q], .. }, gflops) = (outcome.case, outcome.gflops());
             let share = 100.0 * gflops / gemm;

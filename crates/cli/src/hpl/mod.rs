@@ -6,10 +6,10 @@ mod meter;
 mod nodes;
 mod source;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use allfold_base::{Result, error};
+use allfold_base::Result;
 use allfold_boot::Launcher;
 use allfold_coll::Communicator;
 use allfold_hpl::{Budget, Input, Room, Wishes, admit, sweep};
@@ -17,9 +17,12 @@ use allfold_linalg::{Equipment, agree};
 use clap::Parser;
 use serde_json::{Value, json};
 
+use crate::output_file::FileKind;
 use crate::report::{Report, Results, Table};
 use crate::{output, ranks, values};
 use journal::Journal;
+
+const DAT: FileKind = FileKind { name: "an HPL.dat", matches: |start| Input::parse(start).is_ok() };
 
 /// The Linpack benchmark of allfold. It reads HPL.dat from the working directory
 #[derive(Parser)]
@@ -75,11 +78,12 @@ fn rate(text: &str) -> Result<f64, &'static str> {
 
 impl Arguments {
     /// The arguments of `xhpl`, if that is the name by which this program was called.
-    pub(crate) fn of_xhpl() -> Option<Self> {
+    pub(crate) fn of_xhpl() -> Option<Result<Self, clap::Error>> {
         let name = PathBuf::from(std::env::args_os().next()?);
-        let mut arguments = (name.file_name()? == "xhpl").then(Self::parse)?;
-        arguments.file.get_or_insert(source::USUAL.into());
-        Some(arguments)
+        let parsed = (name.file_name()? == "xhpl").then(Self::try_parse)?;
+        Some(
+            parsed.map(|arguments| Self { file: arguments.file.or(Some(source::USUAL.into())), ..arguments }),
+        )
     }
 
     fn wishes(&self) -> Wishes {
@@ -87,11 +91,7 @@ impl Arguments {
     }
 
     fn save(&self, input: &Input) -> Result<()> {
-        let write = |path: &Path| {
-            let refusal = |cause| error!(InvalidArgument, "cannot write {}: {cause}", path.display());
-            std::fs::write(path, input.to_dat()).map_err(refusal)
-        };
-        self.write_dat.as_deref().map_or(Ok(()), write)
+        self.write_dat.as_deref().map_or(Ok(()), |path| DAT.write(path, &input.to_dat()))
     }
 }
 
@@ -140,14 +140,14 @@ fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
             "threshold": input.threshold,
             "run_count": input.run_count(),
             "output": input.output.to_string(),
-        })),
+        }))?,
         false => output::say(format_args!(
             "{}Runs: {}. Ranks needed: {}. Output: {}.",
             allfold_hpl::report::opening(&input),
             input.run_count(),
             input.ranks(),
             input.output
-        )),
+        ))?,
     }
     Ok(None)
 }
@@ -166,7 +166,7 @@ fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Re
     let runs = journal.close()?;
     let passed = right && is_fast_enough(arguments, "the job", &runs);
     if arguments.options.json {
-        output::document(&json!({ "passed": passed, "runs": runs }));
+        output::document(&json!({ "passed": passed, "runs": runs }))?;
     }
     Ok(results(passed, &runs))
 }

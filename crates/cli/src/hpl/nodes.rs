@@ -51,11 +51,11 @@ pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Inp
     let mut nodes: Vec<_> = runs.enumerate().map(|(rank, runs)| (topology.host_of(rank), runs)).collect();
     nodes.retain(|node| !node.1.is_empty());
     nodes.sort_by(|a, b| best(&b.1).total_cmp(&best(&a.1)));
-    Ok(report(arguments, &nodes))
+    report(arguments, &nodes)
 }
 
 /// Prints the ranking. It passes if every node has.
-fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Results {
+fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Result<Results> {
     let verdict = |(host, runs): &(&str, Vec<Value>)| match is_fast_enough(arguments, host, runs) {
         _ if runs.iter().any(|run| run["passed"] == false) => "FAILED",
         true => "PASSED",
@@ -75,8 +75,8 @@ fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Results {
             let passed = verdict == "PASSED";
             json!({ "host": host, "gflops": best(runs), "passed": passed })
         });
-        output::document(&json!({ "passed": passed, "nodes": nodes.collect::<Value>(), "runs": runs }));
-        return results(passed, &runs);
+        output::document(&json!({ "passed": passed, "nodes": nodes.collect::<Value>(), "runs": runs }))?;
+        return Ok(results(passed, &runs));
     }
     let rows = judged.map(|((host, runs), verdict)| {
         let gflops = best(runs);
@@ -91,6 +91,6 @@ fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Results {
         ];
         [host.to_string(), verdict.to_string()].into_iter().chain(figures).collect()
     });
-    output::say(output::table(&["node", "result", "N", "NB", "grid", "GFLOP/s", "of the best"], rows, 2));
-    results(passed, &runs)
+    output::say(output::table(&["node", "result", "N", "NB", "grid", "GFLOP/s", "of the best"], rows, 2))?;
+    Ok(results(passed, &runs))
 }

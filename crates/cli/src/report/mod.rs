@@ -3,17 +3,19 @@
 mod page;
 mod plot;
 
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use allfold_base::{DataType, ReduceOp, Result, error};
 use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
+use allfold_host::UsableMemory;
 use allfold_linalg::Equipment;
 
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
+use crate::memory::RankMemory;
+use crate::output_file::FileKind;
 use crate::{check, output, ranks, values};
 use page::Page;
 
@@ -30,8 +32,12 @@ const SHOWN: [&str; 10] = [
     "SLURM_CPU_BIND",
     "SLURM_MPI",
 ];
-/// What a launch hands to its ranks, which includes the job's secret.
+/// What a launch hands to its ranks, which includes the job's secret. These are prefixes too.
 const HIDDEN: [&str; 3] = ["ALLFOLD_JOB", "ALLFOLD_RANK", "ALLFOLD_SIZE"];
+
+const REPORT: FileKind = FileKind { name: "a report of allfold's", matches: page::is_page };
+/// The bytes that a rank needs for the measurements of a page: two buffers of the largest size.
+const LEAST_MEMORY: u64 = 32 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Report {
@@ -58,10 +64,6 @@ pub(crate) struct Results {
     pub curves: Vec<Curve>,
 }
 
-fn refusal(path: &Path, cause: std::io::Error) -> allfold_base::Error {
-    error!(InvalidArgument, "cannot write {}: {cause}", path.display())
-}
-
 impl Report {
     /// Runs `body`, unless the page could not be written, and then writes it. Every rank calls this.
     pub(crate) fn around(
@@ -71,23 +73,19 @@ impl Report {
         body: impl FnOnce() -> Result<Results>,
     ) -> Result<bool> {
         let Some(path) = &self.report else { return body().map(|results| results.passed) };
-        let on_first = |act: &dyn Fn() -> std::io::Result<()>| {
-            let done = if world.rank() == 0 { act().map_err(|cause| refusal(path, cause)) } else { Ok(()) };
-            agree(&raw::group(world), done).map(drop)
+        let on_first = |act: &dyn Fn() -> Result<()>| {
+            agree(&raw::group(world), if world.rank() == 0 { act() } else { Ok(()) }).map(drop)
         };
-        // An earlier page stays until there is a new one.
-        on_first(&|| match File::create_new(path) {
-            Ok(_) => std::fs::remove_file(path),
-            Err(_) if path.exists() => File::options().append(true).open(path).map(drop),
-            Err(cause) => Err(cause),
-        })?;
+        on_first(&|| REPORT.check(path))?;
+        RankMemory::for_matrices(world, &Equipment::choose(world)?)?.require("--report", LEAST_MEMORY)?;
         let Results { passed, table, mut curves } = body()?;
         if curves.is_empty() {
             curves = survey(world)?;
         }
         let (job, nodes) = (ranks::describe(world), nodes(world)?);
         let page = Page { title, job, passed, results: table, curves, nodes, environment: environment() };
-        on_first(&|| std::fs::write(path, page.render().map_err(std::io::Error::other)?))?;
+        let render = || page.render().map_err(|cause| error!(Internal, "cannot draw the report: {cause}"));
+        on_first(&|| REPORT.write(path, &render()?))?;
         Ok(passed)
     }
 }
@@ -111,8 +109,7 @@ fn nodes(world: &Communicator) -> Result<Table> {
     let (rates, links) =
         (check::linalg::each_node(world, &Equipment::choose(world)?)?.0, check::links::measure(world)?);
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-    let own =
-        (allfold_host::processor().0, kernel, allfold_host::machine_cores(), allfold_host::usable_memory());
+    let own = (allfold_host::processor().0, kernel, allfold_host::machine_cores(), UsableMemory::now(1).node);
     let (topology, all) = (raw::topology(world), agree(&raw::group(world), Ok(own))?);
     let mut ranks = vec![Vec::new(); topology.node_count()];
     (0..world.size()).for_each(|rank| ranks[topology.node_of(rank)].push(rank));
@@ -153,7 +150,8 @@ fn environment() -> Table {
     let command: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
     let mut variables: Vec<Vec<String>> = std::env::vars_os()
         .map(|pair| [pair.0, pair.1].map(|text| text.to_string_lossy().into_owned()).to_vec())
-        .filter(|pair| SHOWN.iter().any(|prefix| pair[0].starts_with(prefix)) && !HIDDEN.contains(&&*pair[0]))
+        .filter(|pair| SHOWN.iter().any(|prefix| pair[0].starts_with(prefix)))
+        .filter(|pair| !HIDDEN.iter().any(|prefix| pair[0].starts_with(prefix)))
         .collect();
     variables.sort();
     let about = [("allfold", env!("CARGO_PKG_VERSION").to_owned()), ("command", command.join(" "))];

@@ -6,6 +6,13 @@ use html_escape::encode_safe;
 
 use super::{Curve, Table, plot};
 
+/// How every page begins. An earlier page is recognised by it.
+const OPENING: &str = "\
+<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">
+<meta name=\"viewport\" content=\"width=device-width\">
+<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">
+<title>allfold ";
+
 const STYLE: &str = "\
 body{font:15px/1.5 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:72em;margin:2em auto;padding:0 1em}
 h1{margin-bottom:0}h2{margin-top:1.6em;font-size:1.2em}
@@ -14,6 +21,10 @@ h1{margin-bottom:0}h2{margin-top:1.6em;font-size:1.2em}
 .table{overflow-x:auto}table{border-collapse:collapse;font-variant-numeric:tabular-nums}
 th,td{padding:.25em 1.2em .25em 0;border-bottom:1px solid #dde2e8;text-align:left;vertical-align:top}
 .number{text-align:right;white-space:nowrap}";
+
+pub(super) fn is_page(start: &[u8]) -> bool {
+    start.starts_with(OPENING.as_bytes())
+}
 
 pub(super) struct Page<'a> {
     pub title: &'a str,
@@ -30,10 +41,7 @@ impl Page<'_> {
         let (title, job) = (encode_safe(self.title), encode_safe(&self.job));
         let verdict = if self.passed { "passed" } else { "failed" };
         let mut page = format!(
-            "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
-             <meta name=\"viewport\" content=\"width=device-width\">\n\
-             <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-             <title>allfold {title}</title>\n<style>{STYLE}</style>\n\
+            "{OPENING}{title}</title>\n<style>{STYLE}</style>\n\
              <h1>allfold {title}: <span class=\"{verdict}\">{verdict}</span></h1>\n<p>{job}</p>\n"
         );
         section(&mut page, "Results", &self.results)?;

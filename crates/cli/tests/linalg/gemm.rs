@@ -59,6 +59,29 @@ fn buffers_keep_to_the_memory_that_is_free() {
 }
 
 #[test]
+fn plan_shows_what_gemm_runs_with_the_same_flags() {
+    let tall = "--m 272 --n 272 --k 13568 --ranks 4 --nb 32 --grid 2x2 --transpose TN";
+    let mut cases = vec![
+        ("", tall),
+        ("OMP_NUM_THREADS=3", tall),
+        ("", "--m 500 --n 300 --k 400"),
+        ("", "--m 500 --n 300 --k 400 --ranks 1 --type c32 --transpose CT"),
+        ("", "--m 700 --n 600 --k 900 --ranks 6 --transpose TN --memory 2M"),
+        ("", "--m 300 --n 300 --k 300 --nb 16 --grid 1x3"),
+    ];
+    if allfold_testkit::have_ucx() {
+        cases.push(("ALLFOLD_TRANSPORT=ucx", tall));
+    }
+    for (variable, flags) in cases {
+        let run =
+            |command| Folder::new().run(&format!("{variable} ./allfold {command} {flags} --json")).ending(0);
+        assert_eq!(run("plan").json(), run("gemm --repeat 1").json()["plan"], "{variable} {flags}");
+    }
+    let on_nodes = |nodes| Folder::new().run(&format!("./allfold plan {tall} --nodes {nodes} --json")).json();
+    assert_ne!(on_nodes(1)["grid"], on_nodes(2)["grid"]);
+}
+
+#[test]
 fn every_type_is_verified() {
     for (name, letters) in [("f32", "NT"), ("c32", "CN"), ("c64", "tc")] {
         multiply(&format!("--m 300 --n 170 --k 210 --type {name} --transpose {letters} --nb 16 --grid 2x2"));
@@ -101,6 +124,8 @@ fn ranks_share_a_gpu(hardware: Hardware, order: usize) {
             format!("./allfold gemm --ranks 2 --m {order} --n {order} --k {order} --nb 32 --json {flag}");
         let Some(ran) = Folder::new().run_on(hardware, &script) else { return };
         let report = ran.ending(0).json();
+        let planned = Folder::new().run_on(hardware, &script.replace("gemm", "plan")).unwrap();
+        assert_eq!(planned.ending(0).json(), report["plan"]);
         assert!(
             report["passed"] == true && report["backend"].as_str().unwrap().contains(backend),
             "{report}"

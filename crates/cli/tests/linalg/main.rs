@@ -1,8 +1,11 @@
-//! `allfold hpl`, `xhpl`, `allfold gemm` and `allfold plan`, as their users run them.
+//! The commands in shell scripts, as their users run them: above all `hpl`, `xhpl`, `gemm` and `plan`.
 
 mod cluster;
 mod gemm;
 mod hpl;
+mod memory;
+mod output;
+mod wrappers;
 
 use std::process::Command;
 

@@ -1,60 +1,88 @@
 //! Passes a rank's output on in whole lines, so that ranks never write into each other's.
 
-use std::io::Write;
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// A line that grows past this is passed on in pieces.
 const LONGEST_LINE: usize = 16 << 20;
+const READ_BYTES: usize = 65536;
 
-pub(super) struct Relay {
+/// The launcher's stdout or stderr, which all ranks share.
+pub(super) struct Sink {
+    file: File,
+    /// Whether a rank has ended in the middle of a line of text. The line is ended only if another
+    /// rank's output follows, so the output of a single writer is never changed.
+    line_is_open: Cell<bool>,
+}
+
+impl Sink {
+    pub(super) fn new(stream: impl AsFd) -> io::Result<Self> {
+        Ok(Self { file: stream.as_fd().try_clone_to_owned()?.into(), line_is_open: Cell::new(false) })
+    }
+
+    fn write(&self, bytes: &[u8]) -> io::Result<()> {
+        if self.line_is_open.take() {
+            (&self.file).write_all(b"\n")?;
+        }
+        (&self.file).write_all(bytes)
+    }
+}
+
+pub(super) struct Relay<'a> {
     pipe: OwnedFd,
     /// What has been read since the last line end.
     partial: Vec<u8>,
-    sink: Box<dyn Write>,
+    /// Whether the rank has written a zero byte. Such output has no lines to end.
+    is_binary: bool,
+    sink: &'a Sink,
 }
 
-impl Relay {
-    pub(super) fn new(pipe: OwnedFd, sink: Box<dyn Write>) -> Self {
-        Self { pipe, partial: Vec::new(), sink }
+impl<'a> Relay<'a> {
+    pub(super) fn new(pipe: OwnedFd, sink: &'a Sink) -> Self {
+        Self { pipe, partial: Vec::new(), is_binary: false, sink }
     }
 
-    /// Reads once, and returns whether to go on. Once our own output is closed, dropping the
-    /// relay closes the rank's too.
-    pub(super) fn pass_on(&mut self) -> bool {
-        let mut buffer = [0; 65536];
-        let Ok(length @ 1..) = rustix::io::read(&self.pipe, &mut buffer) else { return false };
-        let held = self.partial.len();
-        self.partial.extend_from_slice(&buffer[..length]);
-        let whole = match buffer[..length].iter().rposition(|&byte| byte == b'\n') {
+    /// Reads once, and returns whether the pipe is still open. An error is the sink's.
+    pub(super) fn pass_on(&mut self) -> io::Result<bool> {
+        let mut buffer = [0; READ_BYTES];
+        let Ok(length @ 1..) = rustix::io::read(&self.pipe, &mut buffer) else {
+            return self.flush().map(|()| false);
+        };
+        let (new, held) = (&buffer[..length], self.partial.len());
+        self.is_binary |= new.contains(&0);
+        self.partial.extend_from_slice(new);
+        let whole = match new.iter().rposition(|&byte| byte == b'\n') {
             Some(end) => held + end + 1,
             None if self.partial.len() > LONGEST_LINE => self.partial.len(),
-            None => return true,
+            None => return Ok(true),
         };
-        let written = self.sink.write_all(&self.partial[..whole]).and_then(|()| self.sink.flush());
+        self.sink.write(&self.partial[..whole])?;
         self.partial.drain(..whole);
-        written.is_ok()
+        Ok(true)
     }
 
     /// Passes on what an ended rank left in the pipe, without waiting for descendants that hold it.
-    pub(super) fn drain(mut self) {
+    pub(super) fn drain(mut self) -> io::Result<()> {
         let left = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0);
-        for _ in 0..left.div_ceil(65536) {
-            self.pass_on();
+        for _ in 0..left.div_ceil(READ_BYTES as u64) {
+            self.pass_on()?;
         }
+        self.flush()
     }
-}
 
-impl Drop for Relay {
-    /// Ends an unfinished last line, so that the next rank's output does not continue it.
-    fn drop(&mut self) {
+    /// Passes on an unfinished last line.
+    fn flush(&mut self) -> io::Result<()> {
         if !self.partial.is_empty() {
-            self.partial.push(b'\n');
-            let _ = self.sink.write_all(&self.partial).and_then(|()| self.sink.flush());
+            self.sink.write(&std::mem::take(&mut self.partial))?;
+            self.sink.line_is_open.set(!self.is_binary);
         }
+        Ok(())
     }
 }
 
-impl AsFd for Relay {
+impl AsFd for Relay<'_> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pipe.as_fd()
     }

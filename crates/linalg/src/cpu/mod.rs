@@ -25,6 +25,7 @@ use allfold_coll::Communicator;
 pub(crate) use self::builtin::{DEPTH, scratch_bytes};
 pub(crate) use self::memory::Pages;
 use self::offload::Offload;
+pub(crate) use self::seats::requested_threads;
 use self::simd::Isa;
 use self::team::{Seat, Team};
 use self::tiles::{STRIPE, Tiles};

@@ -2,16 +2,21 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use allfold_base::Result;
+use allfold_base::{Result, read_variable};
 use allfold_coll::{Communicator, raw};
 use allfold_host::Core;
 
 use super::team::Seat;
 
+/// More threads than any machine has cores.
+const MOST_THREADS: usize = 4096;
+
 /// The first number in `OMP_NUM_THREADS`.
-fn requested_threads() -> Option<usize> {
-    let list = std::env::var("OMP_NUM_THREADS").ok()?;
-    list.split(',').next()?.trim().parse().ok().filter(|&threads| threads > 0)
+pub(crate) fn requested_threads() -> Result<Option<usize>> {
+    let first = |list: &str| {
+        list.split(',').next()?.trim().parse().ok().filter(|threads| (1..=MOST_THREADS).contains(threads))
+    };
+    read_variable("OMP_NUM_THREADS", &format!("a whole number from 1 to {MOST_THREADS}"), first)
 }
 
 /// This rank's seats. Ranks of one node that have the same CPU mask divide it. Collective.
@@ -21,8 +26,9 @@ pub(super) fn of_rank(comm: &Communicator) -> Result<Vec<Seat>> {
     let mine = hasher.finish();
     let mut masks = vec![0; comm.size()];
     comm.all_gather(&[mine], &mut masks)?;
+    let threads = crate::agree(comm, requested_threads())?;
     let sharers = |masks: &[u64]| masks.iter().filter(|&&mask| mask == mine).count();
-    Ok(deal(&allfold_host::cores(), sharers(&masks[..comm.rank()]), sharers(&masks), requested_threads()))
+    Ok(deal(&allfold_host::cores(), sharers(&masks[..comm.rank()]), sharers(&masks), threads))
 }
 
 /// One seat on each of a rank's cores, or `threads` seats spread over them. Where there are too few

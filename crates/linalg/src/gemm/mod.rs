@@ -6,6 +6,7 @@ mod run;
 mod strategy;
 
 pub use self::plan::Plan;
+use crate::gpu::Streamer;
 use crate::view::Op;
 
 /// All that a plan depends on, besides the layouts.
@@ -48,6 +49,16 @@ impl Problem {
             staging: 0,
             networked: true,
             adapts: true,
+        }
+    }
+
+    /// The same product on GPUs. With `host_matrices`, the operands stream through them.
+    #[must_use]
+    pub fn on_gpus(self, host_matrices: bool) -> Self {
+        if host_matrices {
+            Self { depth: Streamer::DEPTH, staging: Streamer::HOST_BYTES, ..self }
+        } else {
+            Self { depth: crate::gpu::DEPTH, packing_threads: 0, ..self }
         }
     }
 

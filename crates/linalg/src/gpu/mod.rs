@@ -249,8 +249,9 @@ impl Backend for Device {
         (64 * self.properties.processors).next_power_of_two() / 2
     }
 
-    fn free_bytes(&self) -> u64 {
-        self.context().memory().map_or(u64::MAX, |(free, _)| free as u64).min(self.cpu.free_bytes())
+    fn free_bytes(&self, local_ranks: usize) -> u64 {
+        let share = self.context().memory().map_or(u64::MAX, |(free, _)| (free / local_ranks) as u64);
+        share.min(self.cpu.free_bytes(local_ranks))
     }
 
     fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>> {

@@ -1,0 +1,87 @@
+//! The memory that every rank of a job can count on.
+
+use allfold_base::{Result, error};
+use allfold_boot::agree;
+use allfold_coll::{Communicator, raw};
+use allfold_host::UsableMemory;
+use allfold_linalg::Equipment;
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::output::rounded_size;
+
+/// What a rank takes besides a command's buffers: code, its part of the communicators, and small allocations.
+const OVERHEAD: u64 = 16 << 20;
+/// The most communicators that a command makes beside the first.
+const COMMUNICATORS: u64 = 3;
+
+/// Keeps glibc from reserving 64 MiB for each thread under `ulimit -v`, at moments that nobody can foresee.
+pub(crate) fn share_one_malloc_arena() {
+    if getrlimit(Resource::As).current.is_some() {
+        // SAFETY: this only sets a parameter of the allocator, which takes its own lock.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
+}
+
+/// What is left for a command's buffers on the rank that has least.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RankMemory {
+    pub bytes: u64,
+    /// "on node7", or "on node7 under `ulimit -v`".
+    place: String,
+    /// What that rank's node has left, unless the limit is the process's own.
+    node_bytes: Option<u64>,
+    /// By how much even the overhead exceeds the limit.
+    deficit: u64,
+}
+
+impl RankMemory {
+    /// For a command that starts no thread and makes no communicator. Collective.
+    pub(crate) fn for_buffers(world: &Communicator) -> Result<Self> {
+        Self::least(world, Ok(UsableMemory::now(raw::topology(world).local_size())))
+    }
+
+    /// For a command that has yet to start its back end. Collective.
+    pub(crate) fn for_matrices(world: &Communicator, equipment: &Equipment) -> Result<Self> {
+        let topology = raw::topology(world);
+        let (ranks, is_networked) = (topology.local_size(), topology.node_count() > 1);
+        Self::least(
+            world,
+            equipment.memory_after_start(UsableMemory::now(ranks), ranks, COMMUNICATORS, is_networked),
+        )
+    }
+
+    fn least(world: &Communicator, own: Result<UsableMemory>) -> Result<Self> {
+        let own = own.map(|memory| Self {
+            bytes: memory.per_rank().saturating_sub(OVERHEAD),
+            place: memory.place(),
+            node_bytes: (memory.per_rank() < memory.process()).then_some(memory.node),
+            deficit: OVERHEAD.saturating_sub(memory.per_rank()),
+        });
+        let all = agree(&raw::group(world), own)?;
+        Ok(all.into_iter().min_by_key(|memory| memory.bytes).expect("a job has a rank"))
+    }
+
+    /// The error for `what`, which needs `bytes` on each rank. `cure` says what would fit.
+    pub(crate) fn refusal(&self, what: &str, bytes: u64, cure: &str) -> allfold_base::Error {
+        let ([needed, free], place) = ([bytes, self.bytes].map(rounded_size), &self.place);
+        error!(
+            InvalidArgument,
+            "{what} needs {needed} of memory on each rank, but a rank {place} has {free}; {cure}"
+        )
+    }
+
+    /// Refuses `what`, which cannot do with less than `bytes` on each rank.
+    pub(crate) fn require(&self, what: &str, bytes: u64) -> Result<()> {
+        if bytes <= self.bytes {
+            return Ok(());
+        }
+        let cure = match self.node_bytes {
+            Some(node) => format!("the most ranks that fit there is {}", node / (bytes + OVERHEAD)),
+            None => {
+                format!("raise the limit by at least {}", rounded_size(bytes - self.bytes + self.deficit))
+            }
+        };
+        Err(self.refusal(what, bytes, &cure))
+    }
+}
