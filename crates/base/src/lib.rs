@@ -1,4 +1,4 @@
-//! The error type, the settings, element types and reduction loops.
+//! The error type, the settings, logging, element types and reduction loops.
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
