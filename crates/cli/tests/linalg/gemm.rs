@@ -60,17 +60,19 @@ fn buffers_keep_to_the_memory_that_is_free() {
 
 #[test]
 fn plan_shows_what_gemm_runs_with_the_same_flags() {
-    let tall = "--m 272 --n 272 --k 13568 --ranks 4 --nb 32 --grid 2x2 --transpose TN";
+    // The grid of the first depends on whether messages cross a network.
+    let tall = "--m 544 --n 544 --k 27136 --ranks 4 --nb 32 --grid 2x2 --transpose TN";
+    let small = "--m 136 --n 136 --k 3400 --ranks 4 --nb 32 --grid 2x2 --transpose TN";
     let mut cases = vec![
         ("", tall),
-        ("OMP_NUM_THREADS=3", tall),
+        ("OMP_NUM_THREADS=3", small),
         ("", "--m 500 --n 300 --k 400"),
         ("", "--m 500 --n 300 --k 400 --ranks 1 --type c32 --transpose CT"),
         ("", "--m 700 --n 600 --k 900 --ranks 6 --transpose TN --memory 2M"),
         ("", "--m 300 --n 300 --k 300 --nb 16 --grid 1x3"),
     ];
     if allfold_testkit::have_ucx() {
-        cases.push(("ALLFOLD_TRANSPORT=ucx", tall));
+        cases.push(("ALLFOLD_TRANSPORT=ucx", small));
     }
     for (variable, flags) in cases {
         let run =
