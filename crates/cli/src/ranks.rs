@@ -58,8 +58,11 @@ pub(crate) fn run(
     body: impl FnOnce(&Communicator) -> Result<bool>,
 ) -> Result<ExitCode> {
     options.choose_device();
-    let outcome = Settings::from_env().and_then(|_| Launcher::detect()).and_then(|launcher| match launcher {
-        Launcher::None => launch(options.ranks.unwrap_or(default), options.json),
+    let outcome = Launcher::detect().and_then(|launcher| match launcher {
+        Launcher::None => {
+            Settings::from_env().and_then(|_| launch(options.ranks.unwrap_or(default), options.json))
+        }
+        // A rank with a bad setting still meets the others, so that they learn of it.
         _ => {
             let status = take_part(&Communicator::world()?, options, body);
             // The communicator has ended, and so has written its last events.

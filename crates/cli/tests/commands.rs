@@ -113,11 +113,18 @@ fn bad_usage_is_named_with_status_2() {
         ("plan --m 1 --n 1 --k 1", ("ALLFOLD_LOG", "verbose"), "ALLFOLD_LOG is \"verbose\""),
         ("gemm --m 1 --n 1 --k 1", ("OMP_NUM_THREADS", "all"), "OMP_NUM_THREADS is \"all\""),
         ("hpl --dry-run", ("OMP_NUM_THREADS", "0"), "OMP_NUM_THREADS is \"0\""),
-        ("check", ("WORLD_SIZE", "4"), "their launcher offers neither"),
+        ("check", ("WORLD_SIZE", "4"), "launcher offers neither"),
     ] {
         let ended = Outputs::of(allfold(line).envs(Some(variable).filter(|variable| !variable.0.is_empty())));
         assert!(ended.status == Some(2) && ended.stderr.contains(words), "{line}: {ended:?}");
     }
+}
+
+#[test]
+fn one_ranks_bad_setting_is_named_by_every_rank() {
+    let script = format!("test $RANK = 1 && export ALLFOLD_LOG=verbose; exec {ALLFOLD} bench barrier");
+    let ended = Outputs::of(allfold("run --keep-going -n 3 sh -c").arg(script).env("ALLFOLD_TIMEOUT", "60"));
+    assert_eq!(ended.stderr.matches("ALLFOLD_LOG is \"verbose\"").count(), 3, "{ended:?}");
 }
 
 #[test]
