@@ -148,6 +148,7 @@ impl Communicator {
     }
 
     pub(crate) fn without(&self, excluded: &[usize], cancel: &AtomicBool) -> Result<Self> {
+        self.engine.health().mark_reported();
         let settings = Settings::for_startup();
         // The doors of this node's ranks open only when those come, so a closed one shows nothing.
         let neighbours = || self.engine.topology().local_ranks().iter().copied();
@@ -168,6 +169,7 @@ impl Communicator {
 
     /// Makes the current and later calls of every rank fail, and returns at once.
     pub fn abort(&self) {
+        self.engine.health().mark_reported();
         self.engine.health().fail(&self.engine.topology().accuse(
             self.rank,
             Aborted,

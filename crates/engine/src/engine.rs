@@ -225,7 +225,7 @@ impl Engine {
         self.reported.store(true, Relaxed);
         self.net.iter().for_each(|net| net.close());
         queue.pending.clear();
-        self.health.failure().unwrap_or(cause)
+        self.health.check().err().unwrap_or(cause)
     }
 
     /// Gives every pending operation a turn, and says whether any moved.

@@ -4,6 +4,7 @@
 //! Between nodes it floods the control mesh.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use allfold_base::{Error, ErrorKind, Result};
@@ -23,6 +24,7 @@ pub struct Health {
     /// `None` once they have been told.
     listeners: Mutex<Option<Vec<Listener>>>,
     obituary: OnceLock<Obituary>,
+    reported: AtomicBool,
 }
 
 /// Keeps the node's other processes watched.
@@ -44,6 +46,7 @@ impl Health {
             net: OnceLock::new(),
             listeners: Mutex::new(Some(Vec::new())),
             obituary: OnceLock::new(),
+            reported: AtomicBool::new(false),
         });
         let weak = Arc::downgrade(&health);
         let mourner: Arc<dyn Fn(u32) + Send + Sync> =
@@ -133,10 +136,21 @@ impl Health {
         self.node.has_failed().then(|| self.node.failure()).flatten()
     }
 
-    /// Fails with the first cause, if there is one.
+    /// Fails with the first cause, if there is one. That counts as reporting it, unlike [`failure`](Self::failure).
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.failure().map_or(Ok(()), Err)
+        self.failure().map_or(Ok(()), Err).inspect_err(|_| self.mark_reported())
+    }
+
+    /// Notes that the program needs no telling of a failure: a call has returned it, or the program
+    /// has aborted or shrunk the communicator. A GPU call that fails unreported ends the process.
+    pub fn mark_reported(&self) {
+        self.reported.store(true, Relaxed);
+    }
+
+    /// Whether [`mark_reported`](Self::mark_reported) has been called.
+    pub fn is_reported(&self) -> bool {
+        self.reported.load(Relaxed)
     }
 
     /// Makes every rank's calls fail with `cause`, unless there was an earlier one.
