@@ -2,7 +2,10 @@
  *
  * On a GPU, buffers are device memory, and a call returns once its work is on the stream. With no GPU,
  * or with ALLFOLD_DEVICE=cpu, buffers are host memory, the stream is ignored, and a call (or the
- * outermost group) is complete when it returns. */
+ * outermost group) is complete when it returns.
+ *
+ * A GPU call that fails leaves NaN in its output, or all bits set for integers. A process that is never
+ * given the error ends with status 1: at exit, or when it still replays graphs 10 s later. */
 #ifndef NCCL_H_
 #define NCCL_H_
 
@@ -94,12 +97,20 @@ typedef enum {
 
 typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarResidence_t;
 
+typedef enum {
+    ncclStatGpuMemSuspend = 0,   /* The bytes that suspending frees: none. */
+    ncclStatGpuMemSuspended = 1, /* 1 while the communicator is suspended, and otherwise 0. */
+    ncclStatGpuMemPersist = 2,   /* The bytes that it keeps. */
+    ncclStatGpuMemTotal = 3
+} ncclCommMemStat_t;
+
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_UNDEF_FLOAT -1.0f
 #define NCCL_SPLIT_NOCOLOR -1
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1
+#define NCCL_SUSPEND_MEM 1
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
@@ -165,6 +176,11 @@ ALLFOLD_FUNCTION(ncclCommFinalize, (ncclComm_t comm));
 ALLFOLD_FUNCTION(ncclCommDestroy, (ncclComm_t comm));
 ALLFOLD_FUNCTION(ncclCommAbort, (ncclComm_t comm));
 
+/* A communicator holds little device memory, and keeps it while it is suspended. */
+ALLFOLD_FUNCTION(ncclCommSuspend, (ncclComm_t comm, int flags));
+ALLFOLD_FUNCTION(ncclCommResume, (ncclComm_t comm));
+ALLFOLD_FUNCTION(ncclCommMemStats, (ncclComm_t comm, ncclCommMemStat_t statistic, uint64_t *value));
+
 /* Groups nest, and nothing starts before the outermost end. Their sends and receives progress together. */
 ALLFOLD_FUNCTION(ncclGroupStart, (void));
 ALLFOLD_FUNCTION(ncclGroupEnd, (void));
@@ -210,6 +226,8 @@ ALLFOLD_FUNCTION(ncclMemAlloc, (void **pointer, size_t bytes));
 ALLFOLD_FUNCTION(ncclMemFree, (void *pointer));
 ALLFOLD_FUNCTION(ncclCommWindowRegister, (ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags));
 ALLFOLD_FUNCTION(ncclCommWindowDeregister, (ncclComm_t comm, ncclWindow_t window));
+/* Where this rank's kernels find `offset` in the window of `peer`. */
+ALLFOLD_FUNCTION(ncclGetPeerDevicePointer, (ncclWindow_t window, size_t offset, int peer, void **pointer));
 ALLFOLD_FUNCTION(ncclCommRegister, (const ncclComm_t comm, void *buffer, size_t bytes, void **handle));
 ALLFOLD_FUNCTION(ncclCommDeregister, (const ncclComm_t comm, void *handle));
 

@@ -1,11 +1,12 @@
 //! The installed library, as C programs see it.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use allfold_testkit::gpu::{Hardware, toolchain};
-use allfold_testkit::{have, prefix, stdout_of};
+use allfold_testkit::jobs::Outputs;
+use allfold_testkit::{have, prefix, skip, stdout_of, tools};
 
 /// `semantics.c`, built in a folder that goes when it is dropped.
 struct Program(tempfile::TempDir);
@@ -13,7 +14,14 @@ struct Program(tempfile::TempDir);
 impl Program {
     fn build() -> Option<Self> {
         let (home, folder) = (home()?, tempfile::tempdir().unwrap());
-        std::fs::write(folder.path().join("semantics.c"), include_str!("semantics.c")).unwrap();
+        for (name, text) in [
+            ("semantics.c", include_str!("semantics.c")),
+            ("failed_calls.h", include_str!("failed_calls.h")),
+            ("properties.h", include_str!("properties.h")),
+            ("windows.h", include_str!("windows.h")),
+        ] {
+            std::fs::write(folder.path().join(name), text).unwrap();
+        }
         let mut compile = Command::new("cc");
         compile.args([
             "-std=gnu11",
@@ -52,17 +60,97 @@ fn passes(case: &str, hardware: Option<Hardware>) {
     }
 }
 
+fn outputs(case: &str, hardware: Hardware, variables: &[(&str, &str)]) -> Option<Outputs> {
+    let program = Program::build()?;
+    Some(Outputs::of(program.command(case, Some(hardware))?.envs(variables.iter().copied())))
+}
+
+/// Rank 0 of `case` is told at once that its call has failed, and is then ended for `reason`.
+fn is_ended(case: &str, hardware: Hardware, reason: &str) {
+    std::thread::scope(|scope| {
+        for disable in ["0", "1"] {
+            let run = move || {
+                let Some(ending) = outputs(case, hardware, &[("NCCL_P2P_DISABLE", disable)]) else { return };
+                let lines: Vec<&str> = ending.stderr.lines().filter(|line| line.contains("rank 1")).collect();
+                let says_why = matches!(lines[..], [first, last] if first.contains("has failed") && last.contains(reason));
+                assert!(
+                    ending.status == Some(1) && says_why && ending.stdout.contains("buffer"),
+                    "{ending:?}"
+                );
+            };
+            let name = std::thread::current().name().unwrap().to_owned();
+            std::thread::Builder::new().name(name).spawn_scoped(scope, run).unwrap();
+        }
+    });
+}
+
 macro_rules! cases {
-    ($($case:ident)*) => {
+    (anywhere: $($case:ident)*; on_gpus: $($gpu_case:ident)*; ended: $($ended:ident $reason:literal)*;) => {
         mod host { $(#[test] fn $case() { super::passes(stringify!($case), None) })* }
-        mod simulated { $(#[test] fn $case() { super::passes(stringify!($case), Some(super::Hardware::Simulated)) })* }
-        mod real { $(#[test] fn $case() { super::passes(stringify!($case), Some(super::Hardware::Real)) })* }
+        cases!(simulated Simulated: $($case)* $($gpu_case)*; $($ended $reason)*);
+        cases!(real Real: $($case)* $($gpu_case)*; $($ended $reason)*);
+    };
+    ($module:ident $hardware:ident: $($case:ident)*; $($ended:ident $reason:literal)*) => {
+        mod $module {
+            use super::*;
+            $(#[test] fn $case() { passes(stringify!($case), Some(Hardware::$hardware)) })*
+            $(#[test] fn $ended() { is_ended(stringify!($ended), Hardware::$hardware, $reason) })*
+        }
     };
 }
 
 cases! {
-    collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
-    death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory
+    anywhere: collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
+        death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory
+        suspend_and_resume properties;
+    on_gpus: abort_with_a_window window_in_a_capture window_pointers
+        exit_aware exit_after_aborting exit_after_shrinking replay_aware failed_group;
+    ended: exit_unaware "exits with status 1" exit_unaware_after_destroying "exits with status 1"
+        replay_unaware "still replays graphs";
+}
+
+#[test]
+fn a_death_after_the_last_call_is_no_failure() {
+    let Some(ending) = outputs("exit_with_no_failed_call", Hardware::Simulated, &[]) else { return };
+    assert!(ending.status == Some(0) && ending.stderr.is_empty(), "{ending:?}");
+}
+
+#[test]
+fn buffers_are_not_taken_for_host_memory_beside_a_gpu_runtime() {
+    let variables = [("ALLFOLD_DEVICE", ""), ("SIMULATED_GPUS", "0")];
+    let Some(ending) = outputs("runtime_without_a_gpu", Hardware::Simulated, &variables) else { return };
+    assert_eq!(ending.status, Some(0), "{ending:?}");
+}
+
+#[test]
+fn properties_and_windows_hold_on_several_gpus() {
+    for case in ["properties", "window_pointers"] {
+        let Some(ending) = outputs(case, Hardware::Simulated, &[("SIMULATED_GPUS", "3")]) else { return };
+        assert_eq!(ending.status, Some(0), "{ending:?}");
+    }
+}
+
+#[test]
+fn peer_access_follows_the_links_and_nccl_p2p_level() {
+    const WARNING: &str = "allow-task-sharing";
+    for (links, level, route, warns) in [
+        ("all", "NVL", "peer memory", false),
+        ("all", "LOC", "pinned host memory", false),
+        ("pcie", "", "pinned host memory", false),
+        ("pcie", "SYS", "peer memory", false),
+        ("none", "", "pinned host memory", true),
+    ] {
+        let variables = [
+            ("SIMULATED_GPUS", "3"),
+            ("SIMULATED_LINKS", links),
+            ("NCCL_P2P_LEVEL", level),
+            ("NCCL_DEBUG", "INFO"),
+        ];
+        let Some(ending) = outputs("collectives", Hardware::Simulated, &variables) else { return };
+        let ranks_on_route = ending.stdout.matches(&format!("through {route}")).count();
+        let found = (ending.status, ranks_on_route, ending.stderr.contains(WARNING));
+        assert_eq!(found, (Some(0), 3, warns), "{variables:?}: {ending:?}");
+    }
 }
 
 #[test]
@@ -81,11 +169,27 @@ fn nccl_debug_says_that_this_is_allfold() {
     assert!(said.contains("This is allfold") && said.contains("rank 0 of 1 on host memory"), "{said}");
 }
 
+/// The names that the library exports, one on each line.
+fn exported_names(home: &Path) -> String {
+    stdout_of(Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(home.join("lib/libnccl.so.2")))
+}
+
+#[test]
+fn it_has_every_name_that_pytorch_imports() {
+    let Some(home) = home().filter(|_| have(&["nm"])) else { return };
+    let Ok(imports) = std::fs::read_to_string(tools().join("pytorch-nccl-imports")) else {
+        return skip("PyTorch's imports are not listed: run `cargo xtask setup`");
+    };
+    let (imports, exports): (BTreeSet<_>, _) = (imports.lines().collect(), exported_names(&home));
+    assert!(imports.contains("ncclAllReduce"), "the list is not of a PyTorch with NCCL: {imports:?}");
+    let missing = &imports - &exports.lines().collect();
+    assert!(missing.is_empty(), "PyTorch imports {missing:?}");
+}
+
 #[test]
 fn it_exports_nccl_s_names_and_nothing_else() {
     let Some(home) = home().filter(|_| have(&["nm"])) else { return };
-    let table =
-        stdout_of(Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(home.join("lib/libnccl.so.2")));
+    let table = exported_names(&home);
     let (plain, others): (BTreeSet<_>, BTreeSet<_>) =
         table.lines().partition(|name| name.starts_with("nccl"));
     assert!(

@@ -2,10 +2,12 @@
  *
  *   semantics CASE
  *
- * forks its ranks, and exits 0 if they all pass. Buffers are on the GPU if libcuda has one and
+ * forks its ranks, and exits 0 if they all pass, or else as the first that does not.
+ * Buffers are on the GPU if libcuda has one and
  * ALLFOLD_DEVICE is not cpu. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <math.h>
 #include <nccl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -29,7 +31,7 @@ static struct {
     do {                                                                                                \
         if (condition) break;                                                                           \
         fprintf(stderr, "rank %d, line %d: %s (%s)\n", rank, __LINE__, #condition, ncclGetLastError(0)); \
-        _exit(1);                                                                                       \
+        _exit(2);                                                                                       \
     } while (0)
 #define OK(call) REQUIRE((call) == ncclSuccess)
 #define FAILS(call, code, words) REQUIRE((call) == code && strstr(ncclGetLastError(NULL), words))
@@ -41,8 +43,10 @@ static void *driver;
 static void open_gpu(void) {
     const char *choice = getenv("ALLFOLD_DEVICE");
     void *context;
+    int gpus;
     if ((choice && !strcmp(choice, "cpu")) || !(driver = dlopen("libcuda.so.1", RTLD_NOW))) return;
-    REQUIRE(!DRIVER(cuInit, 0) && !DRIVER(cuDevicePrimaryCtxRetain, &context, 0) && !DRIVER(cuCtxSetCurrent, context));
+    REQUIRE(!DRIVER(cuInit, 0) && !DRIVER(cuDeviceGetCount, &gpus));
+    REQUIRE(!DRIVER(cuDevicePrimaryCtxRetain, &context, rank % gpus) && !DRIVER(cuCtxSetCurrent, context));
     REQUIRE(!DRIVER(cuStreamCreate, &stream, 1));
 }
 
@@ -70,6 +74,14 @@ static int holds(const float *buffer, int count, float first, float step, float 
     copy(values, buffer, count * COUNT * sizeof(float));
     for (int i = 0; i < count * COUNT; i++)
         if (values[i] != first + step * (i / COUNT) + slope * (i % COUNT % 7)) return 0;
+    return 1;
+}
+
+static int is_poisoned(const float *buffer) {
+    float values[COUNT];
+    copy(values, buffer, sizeof values);
+    for (int i = 0; i < COUNT; i++)
+        if (!isnan(values[i])) return 0;
     return 1;
 }
 
@@ -339,15 +351,23 @@ static void abort_at_exit(void) {
 
 static void device_memory(void) {
     size_t before, after, total;
+    uint64_t held;
     ncclComm_t child;
     sums_ranks(comm, 1, 0);
     if (!driver) return;
     REQUIRE(!DRIVER(cuMemGetInfo_v2, &before, &total));
     OK(ncclCommSplit(comm, 0, 0, &child, NULL));
     REQUIRE(!DRIVER(cuMemGetInfo_v2, &after, &total) && before - after <= 64 << 20);
+    /* The driver rounds each allocation up to whole pages. */
+    OK(ncclCommMemStats(child, ncclStatGpuMemTotal, &held));
+    REQUIRE(held <= before - after && before - after < held + (6 << 20));
     OK(ncclCommDestroy(child));
     REQUIRE(!DRIVER(cuMemGetInfo_v2, &after, &total) && after >= before);
 }
+
+#include "failed_calls.h"
+#include "properties.h"
+#include "windows.h"
 
 #define CASE(name, ranks) {#name, name, ranks}
 static const struct {
@@ -359,6 +379,14 @@ static const struct {
     CASE(non_blocking, 3),  CASE(death, 3),         CASE(one_thread_drives_all, 1), CASE(disagreement, 2),
     CASE(abort_at_exit, 2), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2), CASE(abort_a_shrink, 3),
     CASE(groups_at_exit, 1),
+    /* failed_calls.h */
+    CASE(exit_unaware, 2), CASE(exit_unaware_after_destroying, 2), CASE(exit_aware, 2), CASE(exit_after_aborting, 2),
+    CASE(exit_after_shrinking, 2), CASE(exit_with_no_failed_call, 2), CASE(replay_unaware, 2), CASE(replay_aware, 2),
+    CASE(failed_group, 2), CASE(runtime_without_a_gpu, 0),
+    /* properties.h */
+    CASE(suspend_and_resume, 2), CASE(properties, 2),
+    /* windows.h */
+    CASE(abort_with_a_window, 2), CASE(window_in_a_capture, 2), CASE(window_pointers, 3),
 };
 
 int main(int argc, char **argv) {
@@ -366,6 +394,7 @@ int main(int argc, char **argv) {
     while (chosen < sizeof cases / sizeof *cases && argc == 2 && strcmp(argv[1], cases[chosen].name)) chosen++;
     REQUIRE(argc == 2 && chosen < sizeof cases / sizeof *cases);
     size = cases[chosen].ranks;
+    if (size == 0) return cases[chosen].run(), 0;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pthread_barrierattr_t between_processes;
     pthread_barrierattr_init(&between_processes);
@@ -389,7 +418,7 @@ int main(int argc, char **argv) {
             if (children[r] == ended) children[r] = 0;
             if (status && children[r]) kill(children[r], SIGKILL);
         }
-        if (status) return 1;
+        if (status) return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     }
     return 0;
 }

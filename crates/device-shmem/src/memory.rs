@@ -3,7 +3,7 @@
 use allfold_base::{Result, ensure};
 use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
-use allfold_device::{Held, share};
+use allfold_device::SharedMemory;
 use allfold_fabric::Window;
 use allfold_gpu::{Pinned, Stream};
 
@@ -17,7 +17,7 @@ pub(crate) struct Heaps {
     pub is_exposed: bool,
     /// Whether some PE of the job cannot address some heap.
     pub needs_proxy: bool,
-    _on_device: Vec<Option<Held>>,
+    _on_device: Option<SharedMemory>,
     /// The pins go first.
     _on_host: Option<(Vec<Pinned>, Window)>,
 }
@@ -27,7 +27,7 @@ impl Heaps {
     pub(crate) fn new(world: &Communicator, stream: &Stream, bytes: usize, on_host: bool) -> Result<Self> {
         let (group, context) = (&raw::group(world), stream.context());
         let neighbours = raw::topology(world).local_ranks();
-        let (mut addresses, mut held, mut pinned) = (vec![0; world.size()], Vec::new(), None);
+        let (mut addresses, mut held, mut pinned) = (vec![0; world.size()], None, None);
         if on_host {
             let window = Window::new(group, None, bytes)?;
             let pin = |&rank: &usize| {
@@ -45,11 +45,11 @@ impl Heaps {
             };
             pinned = Some((neighbours.iter().map(pin).collect::<Result<_>>()?, window));
         } else {
-            held = share(group, stream, bytes + ALIGNMENT, neighbours)?;
-            let own = held[world.local_rank()].as_ref().map_or(0, Held::address);
+            let shared = held.insert(SharedMemory::new(group, stream, bytes + ALIGNMENT, neighbours)?);
+            let own = shared.address(world.rank()).unwrap_or(0);
             let paddings: Vec<u64> = agree(group, Ok(own.wrapping_neg() % ALIGNMENT as u64))?;
-            for (&rank, held) in neighbours.iter().zip(&held) {
-                addresses[rank] = held.as_ref().map_or(0, |held| held.address() + paddings[rank]);
+            for &rank in neighbours {
+                addresses[rank] = shared.address(rank).map_or(0, |start| start + paddings[rank]);
             }
         }
         let own = context.properties().map(|properties| (properties.uuid, addresses.contains(&0)));

@@ -65,6 +65,12 @@ template <u32 PROTOCOL> struct Call {
         else store_relaxed(at, flag(c.signature, base + step));
     }
 
+    // What a rank writes into its peers' `withdrawals` when it gives up this call. It is never 0.
+    INLINE u64 withdrawal() const { return u64(1) << 32 | base; }
+    INLINE bool peer_has_withdrawn() const {
+        return tends_flag() && load_relaxed(&block(me).withdrawals[threadIdx.x]) == withdrawal();
+    }
+
     // Reduces this rank's chunk of `round` into its output. Where that is not whole vectors, or where
     // peers want the result too, it goes through `spare`.
     template <class Source> INLINE void fold_into_output(u32 round, u8* spare, Source source) const {
@@ -81,7 +87,9 @@ template <u32 PROTOCOL> struct Call {
     INLINE bool by_lines() const;
     INLINE void slots_step(u32 step) const;
     INLINE void ring_step(u32 step) const;
-    INLINE void direct_step(u32 step) const;
+    INLINE bool direct_step(u32 step) const;
+    INLINE void withdraw() const;
+    INLINE void poison_output() const;
 };
 
 // Up to 8 bytes, from any address.
@@ -121,7 +129,7 @@ template <u32 PROTOCOL> INLINE bool Call<PROTOCOL>::by_lines() const {
         });
         ((u64*)inbox)[line] = u32(seen.low) | seen.high << 32;
     }
-    if (!barrier_after_acquire(arrived)) return leave(c.mesh, false), false;
+    if (!barrier_after_acquire(arrived)) return false;
     if (!receives(me)) return true;
     auto from = [&](u32 rank) { return (u8*)inbox + rank * c.chunk; };
     if (c.folds) fold_into_output(0, from(0), from);
@@ -208,21 +216,55 @@ template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::ring_step(u32 step) const {
 
 // Between registered buffers, with no copy. Step 0 tells the peers where our buffers are, step 1 does
 // all the work, and step 2 waits until they are done with our buffers. No such call has a root.
-template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::direct_step(u32 step) const {
+// Step 1 stops short, and says so, once a peer has withdrawn its buffers.
+template <u32 PROTOCOL> INLINE bool Call<PROTOCOL>::direct_step(u32 step) const {
     if (step == 0 && threadIdx.x < size)
         *(Pair*)slot(threadIdx.x, 0, me) = {u64(c.send_at[threadIdx.x]), u64(c.recv_at[threadIdx.x])};
-    if (step != 1) return;
+    if (step != 1) return true;
+    bool goes_on = !peer_has_withdrawn();
     __shared__ Pair buffers[MAX_RANKS];
     if (threadIdx.x < size) buffers[threadIdx.x] = *(const Pair*)slot(me, 0, threadIdx.x);
     const u64 addresses = threadIdx.x < size ? buffers[threadIdx.x].low | buffers[threadIdx.x].high : 0;
     const bool aligned = __syncthreads_and((addresses | c.send_stride | c.recv_stride) % sizeof(Vector) == 0);
     for (u32 round = 0; round < c.rounds; round++) {
-        __syncthreads();
+        if (!__syncthreads_and(goes_on)) return false;
         auto from = [&](u32 rank) { return (const u8*)buffers[rank].low + me * c.send_stride + offset(round); };
         auto to = [&](u32 i) { return (u8*)buffers[after_me(i)].high + me * c.recv_stride + offset(round); };
         const u32 length = bytes(me, round);
         if (c.folds) fold<COMMON>(c, length, aligned && length % sizeof(Vector) == 0, from, c.split ? size : 1, to);
         else copy<IS_EITHER>(size, length, [&](u32 i) { return Span{output(after_me(i), round), from(after_me(i)), length}; });
+        goes_on = !peer_has_withdrawn();
+    }
+    return __syncthreads_and(goes_on);
+}
+
+// Peers that are in step 1 of a failed direct call would read its poison as data, or write over it.
+// So tell them to stop, and wait until each has stopped or finished. A peer that has not begun the
+// call soon after will see our word when it does. One that has, and takes many rounds' time, is dead.
+template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::withdraw() const {
+    constexpr u32 MOST_POLLS = 1 << 16;
+    if (tends_flag() && !block(me).withdrawn) {
+        fence(true);  // For a peer that waits below: our accesses to its buffers come first.
+        store_relaxed(&block(threadIdx.x).withdrawals[me], withdrawal());
+        fence(true);
+        auto has_done = [&](u32 step) { return is_step(load_relaxed(&block(me).flags[(base + step) % 2][threadIdx.x]), base + step); };
+#pragma unroll 1
+        for (u32 polls = 0; polls < (has_done(0) ? MOST_POLLS : PATIENCE) && !has_done(1) && !peer_has_withdrawn(); polls++)
+            relax();
+        fence(true);
+    }
+    barrier_after_acquire(true);
+    if (threadIdx.x == 0) block(me).withdrawn = 1;
+}
+
+// This block's chunks of every piece of the output, in every round.
+template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::poison_output() const {
+#pragma unroll 1
+    for (u32 round = 0; round < c.rounds && receives(me); round++) {
+        fill(c.poison.value, c.recv_stride ? size : 1, c.chunk, [&](u32 rank) {
+            const u8* piece = c.split ? c.recv : c.recv + rank * c.recv_stride;
+            return Span{output(rank, round), nullptr, piece == c.poison.spared ? 0 : bytes(rank, round)};
+        });
     }
 }
 
@@ -230,7 +272,6 @@ template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::direct_step(u32 step) const 
 template <u32 PROTOCOL> INLINE void run_call(const Collective& c) {
     Block& own = own_block(c.mesh);
     const u32 size = c.mesh.size, steps = own.steps;
-    if (own.broken) return leave(c.mesh, true);
     const Call<PROTOCOL> call{c, c.mesh.rank, size, steps + FIRST_STEP};
     const u32 protocol = call.protocol();
     const u32 last = protocol == PROTOCOL_RING     ? c.rounds * (size - 1) * (1 + c.split)
@@ -239,10 +280,18 @@ template <u32 PROTOCOL> INLINE void run_call(const Collective& c) {
     auto work = [&](u32 step) {
         if (protocol == PROTOCOL_SLOTS) call.slots_step(step);
         else if (protocol == PROTOCOL_RING) call.ring_step(step);
-        else call.direct_step(step);
+        else if (!call.direct_step(step)) return false;
         if (step < last) call.raise_flags(step, true);
+        return true;
     };
     auto ready = [&](u32 step) { return call.peers_finished(step - 1); };
-    const bool finished = protocol == PROTOCOL_LINES ? call.by_lines() : run_steps(c.mesh, last, ready, work);
-    if (finished && threadIdx.x == 0) own.steps = steps + last, atomicAdd(&own.calls, 1u);
+    Progress progress = UNFINISHED;
+    if (!leaves_broken(c.mesh)) {
+        if (protocol != PROTOCOL_LINES) progress = run_steps(c.mesh, last, ready, work);
+        else if (call.by_lines()) progress = FINISHED_NOW;
+    }
+    if (progress == FINISHED_NOW && threadIdx.x == 0) own.steps = steps + last, atomicAdd(&own.calls, 1u);
+    if (progress != UNFINISHED || !call_fails(c.mesh)) return;
+    if (protocol == PROTOCOL_DIRECT) barrier_before_release(), call.withdraw();
+    call.poison_output();
 }

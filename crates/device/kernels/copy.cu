@@ -61,16 +61,37 @@ template <Caller CALLER> INLINE void copy_span(u8* to, const u8* from, u32 bytes
     }
 }
 
-// Makes `copies` copies at once, of at most `longest` bytes each: `describe(i)` gives the Span of each.
-// `blocks` blocks share the work, of which this is number `block`.
-template <Caller CALLER, class Describe>
-INLINE void copy(u32 copies, u32 longest, Describe describe, u32 block = 0, u32 blocks = 1) {
-    const u32 spans = copies * ((longest + SPAN - 1) / SPAN);
+// Shares out `count` ranges of at most `longest` bytes: `describe(i)` gives the Span of each. A team calls
+// `act(span, offset, bytes)` for at most SPAN bytes of one. This is number `block` of `blocks` that take part.
+template <class Describe, class Act>
+INLINE void for_each_part(u32 count, u32 longest, Describe describe, u32 block, u32 blocks, Act act) {
+    const u32 spans = count * ((longest + SPAN - 1) / SPAN);
 #pragma unroll 1
     for (u32 span = threadIdx.x / TEAM * blocks + block; span < spans; span += TEAMS * blocks) {
-        const Span whole = describe(span % copies);
-        const u32 offset = span / copies * SPAN;
-        if (offset < whole.bytes && whole.to != whole.from)
-            copy_span<CALLER>(whole.to + offset, whole.from + offset, least(whole.bytes - offset, SPAN));
+        const Span whole = describe(span % count);
+        const u32 offset = span / count * SPAN;
+        if (offset < whole.bytes && whole.to != whole.from) act(whole, offset, least(whole.bytes - offset, SPAN));
     }
+}
+
+// Makes `copies` copies at once, with the arguments of for_each_part.
+template <Caller CALLER, class Describe>
+INLINE void copy(u32 copies, u32 longest, Describe describe, u32 block = 0, u32 blocks = 1) {
+    for_each_part(copies, longest, describe, block, blocks, [](const Span& whole, u32 offset, u32 bytes) {
+        copy_span<CALLER>(whole.to + offset, whole.from + offset, bytes);
+    });
+}
+
+// Sets to `value` the very bytes that this block would write in the same call of `copy`. No source is read.
+template <class Describe>
+INLINE void fill(u8 value, u32 count, u32 longest, Describe describe, u32 block = 0, u32 blocks = 1) {
+    for_each_part(count, longest, describe, block, blocks, [=](const Span& whole, u32 offset, u32 bytes) {
+        u8* to = whole.to + offset;
+        const u32 word = value * 0x01010101u, step = whole_vectors(to, bytes) ? sizeof(Vector) : 1;
+#pragma unroll 1
+        for (u32 at = threadIdx.x % TEAM * step; at < bytes; at += TEAM * step) {
+            if (step == 1) to[at] = value;
+            else *(Vector*)(to + at) = {word, word, word, word};
+        }
+    });
 }

@@ -11,7 +11,8 @@ INLINE bool is_step(Pair seen, u32 step) { return u16(seen.low) == u16(step) && 
 struct Block {
     // The owner's alone.
     u32 steps, staged_steps, calls;
-    u32 broken;    // A call was cut short, so the step numbers mean nothing any more.
+    u32 broken;    // In block 0: a call has failed in some block, so every later call fails in all.
+    u32 withdrawn; // The peers have been told to keep out of this rank's registered buffers.
     u32 position;  // Where a launch that gave way left off.
     u32 tally;     // In block 0: the blocks that have left such a launch, and above them those that must come back.
     u32 fifo_steps[FIFOS];
@@ -21,6 +22,7 @@ struct Block {
     alignas(1024) Pair flags[2][MAX_RANKS];
     Pair filled[MAX_RANKS][2];
     Pair drained[MAX_RANKS];
+    u64 withdrawals[MAX_RANKS];  // The direct call that each rank has given up.
     alignas(1024) Pair lines[2][INBOX_BYTES / 8];
     u8 slots[2][STEP_BYTES];
     u8 fifos[FIFO_BYTES];
@@ -36,6 +38,7 @@ struct alignas(128) Status {
     Pair ours, theirs;
     u32 call, disagrees;
     u32 left;      // Set by the host once the rank's last kernel has run.
+    u32 failed_call;  // Set to 1 by each launch that ends a call in failure.
 };
 
 // In host memory: one direction of a send or receive, with the proxy thread at the other end.
@@ -67,6 +70,12 @@ struct Mesh {
     u16 resumes;    // Whether an earlier launch began this call.
 };
 
+// What a collective leaves in its output if it fails.
+struct Poison {
+    const u8* spared;  // The piece of the output that is also the call's source, or null.
+    u8 value;          // For every byte of the other pieces.
+};
+
 // Each rank in `from` has a piece for each rank in `to`.
 struct Collective {
     Mesh mesh;
@@ -89,6 +98,7 @@ struct Collective {
     // For PROTOCOL_DIRECT: this rank's buffers, as each rank addresses them.
     const u8* send_at[MAX_RANKS];
     u8* recv_at[MAX_RANKS];
+    Poison poison;
 };
 
 struct Staged {
@@ -99,6 +109,7 @@ struct Staged {
     u64 piece;
     u32 send_pieces, recv_pieces;
     u32 rounds, chunk;
+    Poison poison;
 };
 
 struct Transfer {
@@ -117,6 +128,7 @@ struct Transfers {
     Transfer list[MAX_TRANSFERS];
     u8* depot;     // Two slots for each lane, in device memory.
     u32 in_depot;  // A bit for each transfer whose whole chunks go through them.
+    u8 poisons[MAX_TRANSFERS];  // As Poison::value, for each transfer.
 };
 
 struct Scale {

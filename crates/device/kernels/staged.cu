@@ -7,7 +7,6 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c)
     Staging& staging = *c.mesh.staging;
     Block& own = own_block(c.mesh);
     const u32 base = own.staged_steps;
-    if (own.broken) return leave(c.mesh, true);
     auto bytes = [&](u32 round) { return within(c.piece, u64(round) * c.chunk, c.chunk); };
     auto ready = [&](u32 step) {
         auto done = [&] { return i32(u32(load_acquire(&staging.done).low) - (base + step - 1)) >= 0; };
@@ -21,13 +20,25 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c)
             auto row = [&](u32 i) { return Span{to + i * c.piece, staging.outputs[turn] + i * length, length}; };
             copy<IS_EITHER>(c.recv_pieces, length, row, blockIdx.x, gridDim.x);
         }
-        if (step >= c.rounds) return;
+        if (step >= c.rounds) return true;
         const u32 length = bytes(step);
         const u8* from = c.send + u64(step) * c.chunk;
         auto row = [&](u32 i) { return Span{staging.inputs[turn] + i * length, from + i * c.piece, length}; };
         copy<IS_EITHER>(c.send_pieces, length, row, blockIdx.x, gridDim.x);
         barrier_before_release();
         if (threadIdx.x == 0) release(&staging.filled[turn][blockIdx.x], flag(c.signature, base + step + 1), true, nullptr);
+        return true;
     };
-    if (run_steps(c.mesh, c.rounds + 1, ready, work) && threadIdx.x == 0) own.staged_steps = base + c.rounds;
+    const Progress progress = leaves_broken(c.mesh) ? UNFINISHED : run_steps(c.mesh, c.rounds + 1, ready, work);
+    if (progress == FINISHED_NOW && threadIdx.x == 0) own.staged_steps = base + c.rounds;
+    if (progress != UNFINISHED || !call_fails(c.mesh)) return;
+    // In place, another block may yet copy this poison in as input. By then the proxy takes nothing more.
+#pragma unroll 1
+    for (u32 round = 0; round < c.rounds; round++) {
+        auto row = [&](u32 i) {
+            u8* piece = c.recv + i * c.piece;
+            return Span{piece + u64(round) * c.chunk, nullptr, piece == c.poison.spared ? 0 : bytes(round)};
+        };
+        fill(c.poison.value, c.recv_pieces, bytes(round), row, blockIdx.x, gridDim.x);
+    }
 }

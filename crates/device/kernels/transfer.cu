@@ -27,22 +27,48 @@ INLINE Fifo fifo_of(const Transfers& c, u32 index) {
     return {target.fifos + from * 2 * c.slot, c.slot, target.filled[from], &source.drained[to], nullptr, receives, other};
 }
 
-extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer(PARAMETER Transfers c) {
+// This block's part of a transfer. It has one if `way` is less than the transfer's `ways`.
+struct Share {
+    u32 way;
+    u64 start, end;
+};
+
+INLINE Share share_of(const Transfers& c, const Transfer& transfer) {
+    const u32 way = (blockIdx.x + c.blocks - transfer.first) % c.blocks;
+    const u64 bytes = ((transfer.bytes + transfer.ways - 1) / transfer.ways + ROW - 1) / ROW * ROW, start = way * bytes;
+    return {way, start, start + bytes < transfer.bytes ? start + bytes : transfer.bytes};
+}
+
+// This block's share of every receive of the launch.
+INLINE void poison_receives(const Transfers& c) {
+    constexpr u32 MOST = 1 << 30;
+#pragma unroll 1
+    for (u32 i = 0; i < c.count; i++) {
+        const Transfer transfer = c.list[i];
+        const Share share = share_of(c, transfer);
+        if (!fifo_of(c, transfer.fifo).receives || share.way >= transfer.ways) continue;
+#pragma unroll 1
+        for (u64 at = share.start; at < share.end; at += MOST) {
+            const u32 bytes = within(share.end, at, MOST);
+            fill(c.poisons[i], 1, bytes, [&](u32) { return Span{transfer.data + at, nullptr, bytes}; });
+        }
+    }
+}
+
+// Says whether this block has finished its share of every transfer.
+INLINE bool run_transfers(const Transfers& c) {
     __shared__ Span spans[MAX_TRANSFERS];
     __shared__ bool unfinished[MAX_TRANSFERS];
     __shared__ u32 ready_counts[2], steps[FIFOS];
     Block& own = own_block(c.mesh);
-    if (own.broken) return leave(c.mesh, true);
     const u32 t = threadIdx.x;
     const bool watches = t < c.count;
     const Transfer mine = c.list[watches ? t : 0];
     const Fifo fifo = fifo_of(c, mine.fifo);
     const Pair signature = {fifo.other == PROXY ? u64(mine.peer) << 16 : 0, mine.bytes << 16};
 
-    // This block's share of the transfer. Even an empty transfer has one chunk, in its first block.
-    const u32 way = (blockIdx.x + c.blocks - mine.first) % c.blocks;
-    const u64 share = ((mine.bytes + mine.ways - 1) / mine.ways + ROW - 1) / ROW * ROW, start = way * share;
-    const u64 end = start + share < mine.bytes ? start + share : mine.bytes;
+    // Even an empty transfer has one chunk, in its first block.
+    const auto [way, start, end] = share_of(c, mine);
     const u32 chunks = !watches || way >= mine.ways ? 0 : start < end ? (end - start + fifo.slot - 1) / fifo.slot : way == 0;
     u32 moved = watches && c.mesh.resumes ? own.chunks_moved[t] : 0;
 
@@ -99,4 +125,9 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer(PARAMETER Transfe
     }
     if (watches && c.mesh.gives_way) own.chunks_moved[t] = moved;
     leave(c.mesh, finished);
+    return finished;
+}
+
+extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer(PARAMETER Transfers c) {
+    if ((leaves_broken(c.mesh) || !run_transfers(c)) && call_fails(c.mesh)) poison_receives(c);
 }

@@ -4,6 +4,10 @@
 // several launches: each but the last *gives way* instead of spinning, and the stream then waits for
 // the doorbell, which frees the GPU. Peers ring it with each flag, and a launch with nothing left to
 // wait for rings its own. The flags alone order the data, so a needless ring costs only time.
+//
+// A call has failed in a block that its last launch leaves unfinished. The stream goes on regardless, so
+// the block poisons all of the output that it was to write. It leaves other blocks' parts alone: they
+// may still be reading an input in place there, and would pass the poison on as data.
 
 constexpr u32 PATIENCE = 1024;  // Polls between looks at host memory.
 constexpr u32 FINISHED = ~0u;
@@ -63,11 +67,7 @@ INLINE void enter(const Mesh& mesh) {
 
 // The last block to leave a launch that gives way lets the stream go on, unless some block must wait.
 INLINE void leave(const Mesh& mesh, bool finished) {
-    if (threadIdx.x) return;
-    if (!mesh.gives_way) {
-        if (!finished) own_block(mesh).broken = 1;
-        return;
-    }
+    if (threadIdx.x || !mesh.gives_way) return;
     u32& tally = mesh.blocks[mesh.rank]->tally;
     const u32 mine = finished ? 1 : 0x101, all = atomicAdd(&tally, mine) + mine;
     if (u8(all) != gridDim.x) return;
@@ -77,16 +77,37 @@ INLINE void leave(const Mesh& mesh, bool finished) {
     store_relaxed(&mesh.status->doorbell, 1u);
 }
 
-// Runs steps 0 to `last`, or as many as it can, going on from where an earlier launch stopped.
-// Before each step but the first, every thread asks `ready(step)`. Says whether this launch ran the last.
-template <class Ready, class Work> INLINE bool run_steps(const Mesh& mesh, u32 last, Ready ready, Work work) {
+// Whether a call has failed, so that step numbers mean nothing and inputs may be poison. If so, the block
+// leaves the launch. Another block may fail while we look, so the threads vote.
+INLINE bool leaves_broken(const Mesh& mesh) {
+    if (__syncthreads_and(!load_relaxed(&mesh.blocks[mesh.rank]->broken))) return false;
+    leave(mesh, true);
+    return true;
+}
+
+// For a block that ends its launch with the call unfinished. Says whether no launch follows, so that
+// the call has failed, and then tells later launches and the host.
+INLINE bool call_fails(const Mesh& mesh) {
+    if (mesh.gives_way) return false;
+    if (threadIdx.x == 0) {
+        store_relaxed(&mesh.blocks[mesh.rank]->broken, 1u);
+        store_relaxed(&mesh.status->failed_call, 1u);
+    }
+    return true;
+}
+
+enum Progress { UNFINISHED, FINISHED_NOW, FINISHED_EARLIER };
+
+// Runs steps 0 to `last`, or as many as it can, going on from where an earlier launch stopped. Before each
+// step but the first, every thread asks `ready(step)`. `work(step)` says, in all alike, whether it was done.
+template <class Ready, class Work> INLINE Progress run_steps(const Mesh& mesh, u32 last, Ready ready, Work work) {
     u32& position = own_block(mesh).position;
     const u32 first = mesh.resumes ? position : 0;
     u32 step = first;
     enter(mesh);
 #pragma unroll 1
-    for (; step <= last && (step == 0 || barrier_after_acquire(ready(step))); step++) work(step);
+    while (step <= last && (step == 0 || barrier_after_acquire(ready(step))) && work(step)) step++;
     if (mesh.gives_way && threadIdx.x == 0) position = step > last ? FINISHED : step;
     leave(mesh, step > last);
-    return first <= last && step > last;
+    return first > last ? FINISHED_EARLIER : step > last ? FINISHED_NOW : UNFINISHED;
 }

@@ -1,15 +1,18 @@
 //! Turns what kernels report through host memory into errors, and errors into the end of every wait.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Once};
+use std::time::Instant;
 
-use allfold_base::{Result, error};
+use allfold_base::{Error, ErrorKind, Result, error};
 use allfold_boot::{Group, share_descriptors};
 use allfold_coll::raw::Health;
 use allfold_fabric::{Mapping, anonymous_file};
 
 use crate::call::describe_mismatch;
 use crate::layout::Status;
+use crate::unreported;
 use crate::watchdog::{Clock, Watchdog};
 
 /// The [`Status`] of each rank of this node, and what is needed to judge them.
@@ -20,6 +23,7 @@ pub(crate) struct Board {
     /// Each peer's rank and description, and where its status is, by its place.
     peers: Vec<(usize, String, usize)>,
     index: usize,
+    announcement: Once,
 }
 
 impl Board {
@@ -36,9 +40,17 @@ impl Board {
         let [file] = share_descriptors(group, || Ok([anonymous_file("allfold-gpu-status", bytes)?]))?;
         let offset = |rank| topology.local_index(rank).expect("peers are local") * size_of::<Status>();
         let peers = ranks.iter().map(|&rank| (rank, topology.describe(rank), offset(rank))).collect();
-        let board = Arc::new(Self { memory: Mapping::new(file, bytes)?, bytes, health, peers, index });
+        let memory = Mapping::new(file, bytes)?;
+        let board = Arc::new(Self { memory, bytes, health, peers, index, announcement: Once::new() });
         let weak = Arc::downgrade(&board);
-        board.health.on_failure(move |_| weak.upgrade().iter().for_each(|board| board.own().release_all()));
+        board.health.on_failure(move |cause| {
+            let Some(board) = weak.upgrade() else { return };
+            let is_waiting = board.own().awaited.load(Relaxed) != 0;
+            board.own().release_all();
+            if is_waiting {
+                board.announce(cause);
+            }
+        });
         Ok(board)
     }
 
@@ -56,26 +68,58 @@ impl Board {
     }
 
     /// Fails if the communicator has, or if a kernel has just found that ranks disagree.
+    /// Unlike [`Health::check`], this does not count as reporting the failure to the program.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         if let Some(found) = self.own().disagreement() {
-            let rank = self.peers[self.index].0;
+            let rank = self.rank();
             let peer = self.peers.get(found.peer).map_or(rank, |peer| peer.0);
             let message = describe_mismatch(found.call.into(), (rank, found.ours), (peer, found.theirs));
             self.health.fail(&error!(Mismatch, "{message}").with_rank(peer));
         }
-        self.health.check()
+        self.health.failure().map_or(Ok(()), Err)
     }
 
-    /// Has the helper thread judge this rank's waits.
-    pub(crate) fn watch(self: Arc<Self>) -> Result<Watchdog> {
-        let mut strikes = 0;
-        Watchdog::new(self.health.clone(), move |clock| self.judge(clock, &mut strikes))
+    /// This rank's number.
+    pub(crate) fn rank(&self) -> usize {
+        self.peers[self.index].0
+    }
+
+    /// The cause, which has then been printed, if a kernel has ended a call in failure.
+    pub(crate) fn failed_call(&self) -> Option<Error> {
+        let cause = self.own().has_failed_call().then(|| self.check().err()).flatten()?;
+        self.announce(&cause);
+        Some(cause)
+    }
+
+    /// Prints once why calls fail, unless that is the program's own abort.
+    fn announce(&self, cause: &Error) {
+        if cause.kind() != ErrorKind::Aborted || !self.health.is_reported() {
+            let print =
+                || unreported::print(&format!("a GPU call of rank {} has failed: {cause}", self.rank()));
+            self.announcement.call_once(print);
+        }
+    }
+
+    /// Has the helper thread judge this rank's waits and, after a failure, its replays of graphs.
+    pub(crate) fn watch(self: Arc<Self>, has_graphs: Arc<AtomicBool>) -> Result<Watchdog> {
+        let (mut strikes, mut first_failed_call) = (0, None);
+        Watchdog::new(self.health.clone(), move |clock| {
+            if self.check().is_ok() {
+                return self.judge(clock, &mut strikes);
+            }
+            if self.own().take_failed_call() {
+                let since = *first_failed_call.get_or_insert_with(Instant::now);
+                if let Some(cause) = self.failed_call().filter(|_| has_graphs.load(Relaxed)) {
+                    unreported::judge_replay(&self, &cause, since.elapsed());
+                }
+            }
+            Ok(())
+        })
     }
 
     /// `strikes` counts how often kernels have asked for a rank that has left.
     fn judge(&self, clock: &mut Clock, strikes: &mut u32) -> Result<()> {
-        self.check()?;
         let own = self.own();
         // A wait for the proxy thread is past the last place. The host's collectives judge that one.
         let place = (own.awaited.load(Relaxed) as usize).wrapping_sub(1);

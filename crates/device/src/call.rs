@@ -220,6 +220,20 @@ impl Call {
         check_buffer("send", self.send, count.saturating_mul(inputs), data_type)?;
         check_buffer("receive", self.recv, count.saturating_mul(outputs), data_type)
     }
+
+    /// Fails unless kernels can load the elements that this call reduces.
+    #[inline]
+    pub(crate) fn check_alignment(&self) -> Result<()> {
+        let Signature { kind, data_type, .. } = self.signature;
+        let parts = if matches!(data_type, DataType::C32 | DataType::C64) { 2 } else { 1 };
+        let aligned = (self.send | self.recv).is_multiple_of(data_type.size() as u64 / parts);
+        ensure!(
+            aligned || !kind.folds(),
+            InvalidArgument,
+            "a reduction's device buffers must be aligned for {data_type}"
+        );
+        Ok(())
+    }
 }
 
 /// One end of a message.

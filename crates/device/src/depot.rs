@@ -14,7 +14,7 @@ use allfold_gpu::{Allocation, Context};
 
 use crate::layout::{LANE_BYTES, LANES};
 
-const BYTES: usize = 2 * LANES * 2 * LANE_BYTES;
+pub(crate) const BYTES: usize = 2 * LANES * 2 * LANE_BYTES;
 
 pub(crate) struct Depot {
     /// Whether every rank's network has taken its memory. Freeing could wait for other kernels, so

@@ -1,8 +1,8 @@
 //! A communicator's state on its GPU.
 
 use std::ffi::c_void;
-use std::sync::atomic::Ordering::Release;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use allfold_base::{Result, error};
 use allfold_boot::{Group, agree};
@@ -16,8 +16,9 @@ use crate::layout::{Mesh, STAGED_BLOCKS};
 use crate::order::Order;
 use crate::peers::{Offer, Peers};
 use crate::proxy::Proxy;
+use crate::unreported;
 use crate::watchdog::Watchdog;
-use crate::window::Window;
+use crate::window::Windows;
 
 /// Holds a pre-multiplied sum's scaled input, a segment at a time.
 pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
@@ -29,8 +30,9 @@ pub struct Device {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     pub(crate) mesh: Mesh,
-    state: Mutex<State>,
+    pub(crate) order: Arc<Order>,
     // The rest is dropped in this order: threads, then the memory that they and the kernels use.
+    pub(crate) windows: Windows,
     _watchdog: Watchdog,
     proxy: Option<Proxy>,
     pub(crate) scratch: Allocation,
@@ -41,12 +43,6 @@ pub struct Device {
     pub(crate) junction: Event,
     _pinned: Pinned,
     pub(crate) board: Arc<Board>,
-}
-
-pub(crate) struct State {
-    pub order: Order,
-    pub windows: Vec<Window>,
-    pub windows_made: u64,
 }
 
 impl Device {
@@ -62,7 +58,7 @@ impl Device {
         let properties = context.properties()?;
         let kernels = Kernels::get(context, properties.max_threads)?;
         let side = Stream::in_context(context)?;
-        let offers = agree(group, Offer::new(&properties, max_blocks))?;
+        let offers = agree(group, Offer::new(context, &properties, max_blocks))?;
         let peers = Peers::connect(group, &offers, &side)?;
         let board = Board::new(group, raw::health(comm).clone(), &peers.ranks, peers.index)?;
         // SAFETY: the field is dropped before the board.
@@ -89,12 +85,14 @@ impl Device {
             gives_way: 0,
             resumes: 0,
         };
+        let order = Arc::new(Order::new(context)?);
         let device = Self {
             rank,
             size: comm.size(),
             mesh,
-            state: Mutex::new(State { order: Order::new(context)?, windows: Vec::new(), windows_made: 0 }),
-            _watchdog: board.clone().watch()?,
+            windows: Windows::default(),
+            _watchdog: board.clone().watch(order.has_graphs.clone())?,
+            order,
             proxy,
             scratch: Allocation::new(context, SCRATCH_BYTES)?,
             peers,
@@ -106,6 +104,7 @@ impl Device {
         };
         // No rank launches a kernel that waits while another still has anything to load or pin.
         comm.barrier()?;
+        unreported::track(&device.board);
         Ok(device)
     }
 
@@ -123,28 +122,46 @@ impl Device {
         format!("GPU {index}, through {route}{direct}, at most {blocks} blocks{waits}")
     }
 
+    /// The bytes of device memory that this holds.
+    pub fn memory_bytes(&self) -> usize {
+        self.peers.memory_bytes() + self.scratch.bytes() + self.proxy.as_ref().map_or(0, Proxy::memory_bytes)
+    }
+
+    /// Whether each rank's kernels can address every other's memory.
+    pub fn is_fully_connected(&self) -> bool {
+        !self.peers.staged && !self.peers.shape.ring
+    }
+
     pub(crate) fn depot(&self) -> Option<&Depot> {
         self.proxy.as_ref()?.depot()
     }
 
     /// Fails if the communicator has. Kernels report nothing else, so ask once their stream is idle.
+    /// The caller must pass the error on to the program, which from then on counts as knowing it.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.board.check()
+        self.board.check().inspect_err(|_| unreported::mark_failures_reported())
     }
 
     /// Blocks until every launch so far has run, or has been cut short by a failure.
     pub fn drain(&self) -> Result<()> {
-        self.state().order.drain()
+        self.order.drain()
     }
 
-    /// Whether nothing of this rank's is under way, on the GPU or in the proxy thread's hands.
+    /// Whether nothing of this rank's is known to be under way, on the GPU or in the proxy thread's hands.
     pub fn is_idle(&self) -> bool {
-        self.state().order.is_drained() && self.proxy.as_ref().is_none_or(Proxy::sends_all_soon)
+        self.are_kernels_idle() && self.proxy.as_ref().is_none_or(Proxy::sends_all_soon)
     }
 
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn are_kernels_idle(&self) -> bool {
+        // A waiting kernel is looked for first, since it can hold up other threads inside the driver.
+        self.board.own().awaited.load(Relaxed) == 0 && self.order.is_drained()
+    }
+
+    /// Ends every wait of this rank's kernels, now and later, without failing the other ranks. For an
+    /// abort that found the rank idle, since with HIP that says nothing of the graphs that are running.
+    pub fn release_kernels(&self) {
+        self.board.own().release_all();
     }
 
     /// # Safety
@@ -154,14 +171,14 @@ impl Device {
         unsafe { RawStream::new(self.context(), handle) }
     }
 
-    /// Runs `enqueue` in this communicator's order. If that fails, peers must not wait for us.
-    pub(crate) fn in_order(
-        &self,
-        stream: RawStream<'_>,
-        enqueue: impl FnOnce(&[Window]) -> Result<()>,
-    ) -> Result<()> {
-        let State { order, windows, .. } = &mut *self.state();
-        order.after_earlier(stream, || enqueue(windows)).inspect_err(|cause| self.board.health.fail(cause))
+    /// Runs `enqueue` in this communicator's order, unless the communicator has failed. If `enqueue`
+    /// fails so does the communicator, since peers must not wait for us.
+    pub(crate) fn in_order(&self, stream: RawStream<'_>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.check()?;
+        self.order.after_earlier(stream, enqueue).inspect_err(|cause| {
+            self.board.health.fail(cause);
+            unreported::mark_failures_reported();
+        })
     }
 }
 
@@ -170,5 +187,6 @@ impl Drop for Device {
         let _ = self.drain();
         // Acquired by the peers' watchdogs.
         self.board.own().left.store(1, Release);
+        unreported::untrack(&self.board);
     }
 }

@@ -25,6 +25,7 @@ pub struct Batch<'a> {
 /// # Safety
 /// As for [`Device::enqueue`]. Each batch has a stream.
 pub unsafe fn enqueue_group<'a>(batches: &[Batch<'a>]) -> Result<()> {
+    batches.iter().flat_map(|batch| batch.calls).try_for_each(Call::check_alignment)?;
     let named = |batch: &Batch<'a>| {
         // SAFETY: the caller vouches for the streams.
         batch.streams.iter().map(|&handle| unsafe { batch.device.stream(handle) }).collect()
@@ -48,17 +49,20 @@ pub unsafe fn enqueue_group<'a>(batches: &[Batch<'a>]) -> Result<()> {
     join(true)?;
     // Ranks take turns, so that none fills the driver's queue with kernels that wait for another.
     let turns = batches.iter().map(|batch| batch.calls.len()).max().unwrap_or(0);
-    let launched = (0..=turns).try_for_each(|turn| {
-        batches.iter().zip(&chosen).try_for_each(|(batch, stream)| {
+    let mut launched = Ok(());
+    for turn in 0..=turns {
+        for (batch, stream) in batches.iter().zip(&chosen) {
             // SAFETY: the caller vouches for the buffers.
-            unsafe {
+            let outcome = unsafe {
                 match batch.calls.get(turn) {
                     Some(call) => batch.device.enqueue(call, stream.handle()),
                     None if turn < turns || batch.transfers.is_empty() => Ok(()),
                     None => batch.device.exchange(batch.transfers, stream.handle()),
                 }
-            }
-        })
-    });
+            };
+            // After a failure the other calls are still made, so that each has a result or is poisoned.
+            launched = launched.and(outcome);
+        }
+    }
     launched.and(join(false))
 }

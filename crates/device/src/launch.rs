@@ -2,14 +2,13 @@
 
 use std::ffi::c_void;
 
-use allfold_base::{DataType, ReduceOp, Result, ensure};
+use allfold_base::{DataType, ReduceOp, Result};
 use allfold_gpu::{Kernel, RawStream};
 
 use crate::call::{Call, Factor, Kind, Signature};
 use crate::device::{Device, SCRATCH_BYTES};
 use crate::layout::{Aligned, Collective, EVERYONE, Mesh, STAGED_BLOCKS, Scale, Staged, Status};
 use crate::plan::staged_chunk;
-use crate::window::{Window, locate};
 
 /// The most launches that one call spends on giving way. After them it spins.
 const MOST_LAUNCHES: usize = 256;
@@ -32,30 +31,28 @@ waits!(Collective, Staged, crate::layout::Transfers);
 
 impl Device {
     /// Enqueues a collective that has passed [`Call::check`]. One of no elements is dropped.
+    /// If the communicator has failed, or fails before the call has run, the output is poisoned.
     ///
     /// # Safety
     /// `stream` is null or a stream of this rank's GPU. The buffers are memory that its kernels can
     /// address, and stay so until the call has run.
     pub unsafe fn enqueue(&self, call: &Call, stream: *mut c_void) -> Result<()> {
-        self.check()?;
-        let Signature { kind, count, data_type, .. } = call.signature;
-        let parts = if matches!(data_type, DataType::C32 | DataType::C64) { 2 } else { 1 };
-        let aligned = (call.send | call.recv).is_multiple_of(data_type.size() as u64 / parts);
-        ensure!(
-            aligned || !kind.folds(),
-            InvalidArgument,
-            "a reduction's device buffers must be aligned for {data_type}"
-        );
-        if count == 0 {
-            return Ok(());
+        call.check_alignment()?;
+        if call.signature.count == 0 {
+            return self.check();
         }
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller keeps the stream and the buffers valid until the call, or its poison, has run.
         unsafe {
             let stream = self.stream(stream);
-            self.in_order(stream, |windows| match call.factor {
-                None => self.collective(call, windows, stream),
+            let enqueued = self.in_order(stream, || match call.factor {
+                None => self.collective(call, stream),
                 Some(factor) => self.premultiplied(call, factor, stream),
-            })
+            });
+            if enqueued.is_err() {
+                // If the stream takes no more work, nothing on it will read the output either.
+                let _ = call.poison_on(stream, self.rank, self.size);
+            }
+            enqueued
         }
     }
 
@@ -98,35 +95,32 @@ impl Device {
             // SAFETY: the segment lies within the caller's buffers, and its rows fit the scratch memory.
             unsafe {
                 self.kernels.scale.launch(stream, blocks, self.kernels.threads, &scale)?;
-                self.collective(&part, &[], stream)
+                self.collective(&part, stream)
             }
         })
     }
 
-    unsafe fn collective(&self, call: &Call, windows: &[Window], stream: RawStream<'_>) -> Result<()> {
+    unsafe fn collective(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
         // SAFETY: each way stays within the caller's buffers, as `Signature::pieces` counts them.
         unsafe {
             match () {
                 () if self.size == 1 && call.send == call.recv => Ok(()),
                 () if self.size == 1 => stream.copy(call.recv, call.send, call.signature.piece()),
                 () if self.peers.staged => self.through_host(call, stream),
-                () => self.through_peers(call, windows, stream),
+                () => self.through_peers(call, stream),
             }
         }
     }
 
-    unsafe fn through_peers(&self, call: &Call, windows: &[Window], stream: RawStream<'_>) -> Result<()> {
+    unsafe fn through_peers(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
         let (signature, shape) = (&call.signature, &self.peers.shape);
         let (kind, bytes) = (signature.kind, signature.piece());
         let [inputs, outputs] = signature.pieces(self.rank, self.size);
-        let registered = (!windows.is_empty() && shape.may_be_direct(signature))
-            .then(|| {
-                locate(windows, call.send, inputs * bytes).zip(locate(windows, call.recv, outputs * bytes))
-            })
-            .flatten();
+        let buffers = [(call.send, inputs * bytes), (call.recv, outputs * bytes)];
+        let registered = shape.may_be_direct(signature).then(|| self.windows.locate(buffers)).flatten();
         let plan = shape.plan(signature, registered.is_some());
         let (piece, root) = (plan.piece as u64, signature.root as u32);
-        let (send_at, recv_at) = registered.unwrap_or_default();
+        let [send_at, recv_at] = registered.unwrap_or_default();
         let arguments = Collective {
             mesh: self.mesh,
             signature: Aligned(signature.pack(registered.is_some())),
@@ -149,6 +143,7 @@ impl Device {
             ring: self.peers.ring,
             send_at,
             recv_at,
+            poison: call.poison(self.rank, self.size),
         };
         let kernel = self.kernels.collective(signature, self.size, plan.protocol);
         // SAFETY: the plan keeps the kernel within the buffers and the slots.
@@ -170,6 +165,7 @@ impl Device {
             recv_pieces: outputs as u32,
             rounds: rounds as u32,
             chunk: chunk as u32,
+            poison: call.poison(self.rank, self.size),
         };
         let blocks = self.peers.shape.blocks.min(STAGED_BLOCKS);
         // SAFETY: a chunk of every piece fits the staging memory.

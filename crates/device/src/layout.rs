@@ -88,6 +88,7 @@ pub(crate) struct Status {
     call: AtomicU32,
     disagrees: AtomicU32,
     pub left: AtomicU32,
+    failed_call: AtomicU32,
 }
 
 /// What a kernel found when a peer's flag bore another signature.
@@ -110,6 +111,18 @@ impl Status {
             ours: read(&self.ours),
             theirs: read(&self.theirs),
         })
+    }
+
+    /// Whether a kernel has ever ended a call in failure.
+    pub(crate) fn has_failed_call(&self) -> bool {
+        self.failed_call.load(Relaxed) != 0
+    }
+
+    /// Whether one has since this was last asked. Only the watchdog asks.
+    pub(crate) fn take_failed_call(&self) -> bool {
+        const SET_BY_KERNEL: u32 = 1;
+        const SEEN: u32 = 2;
+        self.failed_call.compare_exchange(SET_BY_KERNEL, SEEN, Relaxed, Relaxed).is_ok()
     }
 
     /// Lets the stream run the next launch of a call that gave way.
@@ -169,6 +182,13 @@ pub(crate) struct Mesh {
     pub resumes: u16,
 }
 
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Poison {
+    pub spared: u64,
+    pub value: u8,
+}
+
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Collective {
@@ -193,6 +213,7 @@ pub(crate) struct Collective {
     pub ring: [u8; MAX_RANKS],
     pub send_at: [u64; MAX_RANKS],
     pub recv_at: [u64; MAX_RANKS],
+    pub poison: Poison,
 }
 
 #[repr(C)]
@@ -206,6 +227,7 @@ pub(crate) struct Staged {
     pub recv_pieces: u32,
     pub rounds: u32,
     pub chunk: u32,
+    pub poison: Poison,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -230,6 +252,7 @@ pub(crate) struct Transfers {
     pub list: [Transfer; MAX_TRANSFERS],
     pub depot: u64,
     pub in_depot: u32,
+    pub poisons: [u8; MAX_TRANSFERS],
 }
 
 #[repr(C)]
@@ -271,14 +294,15 @@ pub(crate) fn assertions() -> String {
         )*};
     }
     same! {
-        Status doorbell awaited advanced ours theirs call disagrees left;
+        Status doorbell awaited advanced ours theirs call disagrees left failed_call;
         Lane drained wanted slots;
         Staging done inputs outputs lanes;
         Mesh doorbells status staging rank system resumes;
-        Collective signature send total rounds slot to protocol op ring send_at recv_at;
-        Staged signature send piece send_pieces chunk;
+        Poison value;
+        Collective signature send total rounds slot to protocol op ring send_at recv_at poison;
+        Staged signature send piece send_pieces chunk poison;
         Transfer bytes peer fifo ways;
-        Transfers count slot list depot in_depot;
+        Transfers count slot list depot in_depot poisons;
         Scale factor_at to count rows;
     }
     text

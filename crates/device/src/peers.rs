@@ -1,14 +1,18 @@
 //! Start-up: ranks agree on a budget of blocks, allocate their shared memory and map each other's.
 
+use std::collections::BTreeSet;
+use std::sync::Once;
+
 use allfold_base::{Result, ensure};
 use allfold_boot::{Group, agree};
-use allfold_gpu::{Properties, Stream};
+use allfold_gpu::{Context, Distance, Location, Properties, Stream};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{BLOCK_BYTES, MAX_RANKS};
+use crate::peer_access;
 use crate::plan::Shape;
 use crate::route::{find_ring, mutual};
-use crate::shared::{Held, share};
+use crate::shared::SharedMemory;
 
 /// The most blocks in a launch. They fill NVLink, and their memory stays under 48 MiB.
 const MOST_BLOCKS: usize = 32;
@@ -16,17 +20,26 @@ const MOST_BLOCKS: usize = 32;
 /// What a rank tells the others about its GPU and its settings.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Offer {
+    usage: Usage,
+    location: Location,
+    /// `NCCL_P2P_LEVEL`.
+    level: Option<Distance>,
+    pub allows_peer_access: bool,
+    wants_ring: bool,
+}
+
+/// What decides a rank's share of its GPU.
+#[derive(Serialize, Deserialize)]
+struct Usage {
     uuid: [u8; 16],
     process: u32,
     processors: usize,
     time_sliced: bool,
     max_blocks: usize,
-    pub allows_peer_access: bool,
-    wants_ring: bool,
 }
 
 impl Offer {
-    pub(crate) fn new(properties: &Properties, max_blocks: Option<usize>) -> Result<Self> {
+    pub(crate) fn new(context: Context, properties: &Properties, max_blocks: Option<usize>) -> Result<Self> {
         let variable = |name| {
             std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
         };
@@ -39,13 +52,14 @@ impl Offer {
                 "NCCL_MAX_CTAS is {text:?}, but must be a number above 0"
             );
         }
+        let level = variable("NCCL_P2P_LEVEL").map(|text| peer_access::parse_level(&text)).transpose()?;
+        let Properties { uuid, processors, time_sliced, .. } = *properties;
         Ok(Self {
-            uuid: properties.uuid,
-            process: std::process::id(),
-            processors: properties.processors,
-            time_sliced: properties.time_sliced,
-            max_blocks,
-            allows_peer_access: variable("NCCL_P2P_DISABLE").is_none_or(|text| text == "0"),
+            usage: Usage { uuid, process: std::process::id(), processors, time_sliced, max_blocks },
+            location: Location::of(context)?,
+            level,
+            allows_peer_access: variable("NCCL_P2P_DISABLE").is_none_or(|text| text == "0")
+                && level != Some(Distance::SameGpu),
             wants_ring: variable("NCCL_ALGO").is_some_and(|text| text.eq_ignore_ascii_case("ring")),
         })
     }
@@ -55,8 +69,8 @@ impl Offer {
 ///
 /// Kernels that wait for each other must all be resident, so ranks divide a GPU that they share. A
 /// rank with a GPU of its own leaves three quarters of it to the application.
-fn budget(offers: &[Offer]) -> (usize, bool) {
-    let mut by_gpu: Vec<&Offer> = offers.iter().collect();
+fn budget<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> (usize, bool) {
+    let mut by_gpu: Vec<&Usage> = usages.into_iter().collect();
     by_gpu.sort_by_key(|offer| offer.uuid);
     let (mut blocks, mut gives_way) = (MOST_BLOCKS, false);
     for sharers in by_gpu.chunk_by(|a, b| a.uuid == b.uuid) {
@@ -67,6 +81,28 @@ fn budget(offers: &[Offer]) -> (usize, bool) {
         gives_way |= sharers.iter().any(|offer| offer.time_sliced && offer.process != sharers[0].process);
     }
     (blocks.max(1), gives_way)
+}
+
+/// Those of `ranks`, which are of this node, whose GPUs are near enough to that of `rank` for peer access.
+/// One whose distance the system does not tell counts as near, and its mapping decides.
+fn near_ranks(context: Context, offers: &[Offer], rank: usize, ranks: &[usize]) -> Result<Vec<usize>> {
+    let (own, gpus) =
+        (&offers[rank], ranks.iter().map(|&other| offers[other].usage.uuid).collect::<BTreeSet<_>>());
+    if gpus.len() == 1 {
+        return Ok(ranks.to_vec());
+    }
+    let limit =
+        peer_access::limit(own.level, &context.properties()?.target, gpus.len(), peer_access::has_amd_cpu());
+    let is_near = |&other: &usize| match own.location.distance(&offers[other].location) {
+        Some(distance) if distance > limit => {
+            allfold_base::info!(
+                "no peer access to rank {other}: its GPU is beyond NCCL_P2P_LEVEL ({distance:?})"
+            );
+            false
+        }
+        _ => true,
+    };
+    Ok(ranks.iter().copied().filter(is_near).collect())
 }
 
 /// The ranks of this node that may share device memory, and what came of trying.
@@ -82,24 +118,27 @@ pub(crate) struct Peers {
     pub staged: bool,
     /// Whether any of them is on another GPU.
     pub span_gpus: bool,
-    memory: Vec<Option<Held>>,
+    /// By place: the blocks of each rank that has mapped ours too.
+    addresses: Vec<Option<u64>>,
+    _memory: SharedMemory,
 }
 
 impl Peers {
     /// Every rank of `group` calls this, with every rank's offer.
     pub(crate) fn connect(group: &dyn Group, offers: &[Offer], stream: &Stream) -> Result<Self> {
         let topology = group.topology();
-        let (rank, (blocks, gives_way)) = (topology.rank(), budget(offers));
+        let (rank, (blocks, gives_way)) = (topology.rank(), budget(offers.iter().map(|offer| &offer.usage)));
         let shares =
             topology.local_size() <= MAX_RANKS && offers.iter().all(|offer| offer.allows_peer_access);
         let ranks = if shares { topology.local_ranks().to_vec() } else { vec![rank] };
         let (index, size) = (ranks.partition_point(|&other| other < rank), ranks.len());
 
-        let mut memory = share(group, stream, blocks * BLOCK_BYTES, &ranks)?;
-        let mapped = memory.iter().enumerate().map(|(place, held)| u32::from(held.is_some()) << place).sum();
+        let near = near_ranks(stream.context(), offers, rank, &ranks)?;
+        let mut memory = SharedMemory::new(group, stream, blocks * BLOCK_BYTES, &near)?;
+        let mapped = (0..size).map(|place| u32::from(memory.address(ranks[place]).is_some()) << place).sum();
         let mapped: Vec<u32> = agree(group, Ok(mapped))?;
         let links = mutual(&ranks.iter().map(|&other| mapped[other]).collect::<Vec<_>>());
-        (0..size).filter(|place| links[index] >> place & 1 == 0).for_each(|place| memory[place] = None);
+        (0..size).filter(|place| links[index] >> place & 1 == 0).for_each(|place| memory.unmap(ranks[place]));
 
         let complete = links.iter().all(|linked| linked.count_ones() as usize == size);
         let direct = complete && !offers.iter().any(|offer| offer.wants_ring);
@@ -110,25 +149,42 @@ impl Peers {
         {
             *to = place as u8;
         }
+        if let Some(cause) = memory.refusal.as_ref().filter(|_| !complete && order.is_none()) {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                allfold_base::warn!(
+                    target: "allfold",
+                    "rank {rank} cannot map a GPU of its node ({cause}), so data goes through host memory, which is \
+                     slow. Under Slurm's --gpus-per-task, add --gres-flags=allow-task-sharing. If these GPUs have \
+                     no peer access, set NCCL_P2P_DISABLE=1"
+                );
+            });
+        }
         Ok(Self {
             index,
             shape: Shape { size, blocks, ring: order.is_some(), gives_way },
             ring,
             staged: size < topology.size() || !complete && order.is_none(),
-            span_gpus: ranks.iter().any(|&other| offers[other].uuid != offers[rank].uuid),
+            span_gpus: ranks.iter().any(|&other| offers[other].usage.uuid != offers[rank].usage.uuid),
+            addresses: ranks.iter().map(|&other| memory.address(other)).collect(),
             ranks,
-            memory,
+            _memory: memory,
         })
     }
 
     /// The blocks of the rank at `place`, if both of us have mapped the other's.
     pub(crate) fn address(&self, place: usize) -> Option<u64> {
-        self.memory.get(place)?.as_ref().map(Held::address)
+        *self.addresses.get(place)?
+    }
+
+    /// The bytes in this rank's blocks.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.shape.blocks * BLOCK_BYTES
     }
 
     /// The place of `rank`, if messages to it go through device memory.
     pub(crate) fn linked(&self, rank: usize) -> Option<usize> {
-        self.ranks.binary_search(&rank).ok().filter(|&place| self.memory[place].is_some())
+        self.ranks.binary_search(&rank).ok().filter(|&place| self.addresses[place].is_some())
     }
 
     /// How collectives travel, for people.
@@ -147,14 +203,12 @@ mod tests {
 
     /// Ranks on H100s, as (GPU, process).
     fn on_h100(ranks: &[(u8, u32)], time_sliced: bool) -> (usize, bool) {
-        let offer = |&(gpu, process): &(u8, u32)| Offer {
+        let offer = |&(gpu, process): &(u8, u32)| Usage {
             uuid: [gpu; 16],
             process,
             processors: 132,
             time_sliced,
             max_blocks: MOST_BLOCKS,
-            allows_peer_access: true,
-            wants_ring: false,
         };
         budget(&ranks.iter().map(offer).collect::<Vec<_>>())
     }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -17,8 +17,8 @@ use allfold_gpu::Context;
 
 use crate::board::Board;
 use crate::call::{Signature, describe_mismatch};
-use crate::depot::Depot;
-use crate::layout::{LANE_BYTES, LANES, Lane, Pair, Staging};
+use crate::depot::{self, Depot};
+use crate::layout::{LANE_BYTES, LANES, Lane, Pair, Staging, Status};
 use crate::plan::staged_chunk;
 use crate::{Alertness, HostMemory, supervise};
 
@@ -83,6 +83,11 @@ impl Proxy {
         true
     }
 
+    /// The bytes of device memory that it holds.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        if self.shared.depot.is_some() { depot::BYTES } else { 0 }
+    }
+
     pub(crate) fn depot(&self) -> Option<&Depot> {
         self.shared.depot()
     }
@@ -116,7 +121,7 @@ impl Shared {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);
             self.board.check()?;
-            let mut moved = collectives.advance(comm, staging, self.blocks)?;
+            let mut moved = collectives.advance(comm, staging, self.board.own(), self.blocks)?;
             for (index, (message, lane)) in lanes.iter_mut().zip(&staging.lanes).enumerate() {
                 moved |= message.advance(comm, lane, index, self.depot())?;
             }
@@ -158,7 +163,13 @@ struct Collectives {
 }
 
 impl Collectives {
-    fn advance(&mut self, comm: &Communicator, staging: &Staging, blocks: usize) -> Result<bool> {
+    fn advance(
+        &mut self,
+        comm: &Communicator,
+        staging: &Staging,
+        status: &Status,
+        blocks: usize,
+    ) -> Result<bool> {
         let (rank, size, turn, next) =
             (comm.rank(), comm.size(), self.step as usize % 2, self.step.wrapping_add(1));
         if self.request.is_some() {
@@ -181,6 +192,10 @@ impl Collectives {
         else {
             return Ok(false);
         };
+        // A block poisons its output only after seeing this word, so an input that holds poison stops here.
+        if status.abort.load(Relaxed) != 0 {
+            return Ok(false);
+        }
         let signature = Signature::unpack(packed);
         let chunk = staged_chunk(signature.kind, size);
         if self.left == 0 {

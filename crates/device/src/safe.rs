@@ -11,7 +11,8 @@ use crate::{Call, Device, Kind, Signature, Transfer};
 ///
 /// Each means what the [`Communicator`]'s method of that name means, and gives the same bits. It
 /// returns once the work is on `stream`. If a rank then dies or disagrees, the work ends early and
-/// [`synchronize`](Self::synchronize) says why.
+/// [`synchronize`](Self::synchronize) says why. What the call should have written is then NaN, or has
+/// all bits set if it is integers. A process that is never given the error ends with status 1.
 pub struct DeviceCommunicator<'a> {
     device: Device,
     /// It watches the other ranks for us.
@@ -99,7 +100,8 @@ impl<'a> DeviceCommunicator<'a> {
         self.check_buffer(false, recv, counts[self.comm.rank()])?;
         self.check_stream(stream)?;
         op.check(T::TYPE)?;
-        pieces.iter().try_for_each(|piece| {
+        let mut enqueued = Ok(());
+        for piece in pieces {
             let signature = Signature {
                 kind: Kind::Reduce,
                 count: piece.count,
@@ -109,8 +111,11 @@ impl<'a> DeviceCommunicator<'a> {
             };
             let call = Call { signature, send: piece.data, recv: recv.as_ptr() as u64, factor: None };
             // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
-            unsafe { self.device.enqueue(&call, stream.as_raw()) }
-        })
+            let outcome = unsafe { self.device.enqueue(&call, stream.as_raw()) };
+            // After a failure the later calls are still made, since one of them poisons `recv`.
+            enqueued = enqueued.and(outcome);
+        }
+        enqueued
     }
 
     /// [`all_gather`](Self::all_gather), with `counts[r]` elements from rank `r`.

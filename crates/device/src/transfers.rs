@@ -10,6 +10,7 @@ use crate::Device;
 use crate::call::Transfer;
 use crate::layout::{self, FIFO_BYTES, FIFOS, LANE_BYTES, LANES, MAX_RANKS, MAX_TRANSFERS, Transfers};
 use crate::plan::ROW;
+use crate::poison::{poison_byte, poison_receives};
 
 /// A message gets a block for each this many bytes.
 const BYTES_PER_BLOCK: usize = 16 << 10;
@@ -62,18 +63,17 @@ impl Transfer {
 
 impl Device {
     /// Enqueues sends and receives that have passed [`Transfer::check`]. Those of one launch progress
-    /// together, unless they share a FIFO.
+    /// together, unless they share a FIFO. If the communicator fails, the receives are poisoned.
     ///
     /// # Safety
     /// As for [`Self::enqueue`].
     pub unsafe fn exchange(&self, transfers: &[Transfer], stream: *mut c_void) -> Result<()> {
-        self.check()?;
         Transfer::check_own(transfers, self.rank)?;
         let mut couples = couples(transfers, self.rank, self.size);
         // SAFETY: the caller's contract.
         unsafe {
             let stream = self.stream(stream);
-            self.in_order(stream, |_| {
+            let enqueued = self.in_order(stream, || {
                 for couple in &mut couples {
                     let [Some(send), Some(recv)] = *couple else { continue };
                     if send.peer == self.rank && (send.bytes() >= LARGE || send.data == recv.data) {
@@ -84,7 +84,12 @@ impl Device {
                     }
                 }
                 couples.chunks(MAX_TRANSFERS / 2).try_for_each(|some| self.launch_transfers(some, stream))
-            })
+            });
+            if enqueued.is_err() {
+                // If the stream takes no more work, nothing on it will read the buffers either.
+                let _ = poison_receives(transfers, stream, self.rank);
+            }
+            enqueued
         }
     }
 
@@ -121,6 +126,7 @@ impl Device {
                 first: first as u8,
                 ways: ways as u8,
             };
+            arguments.poisons[index] = poison_byte(transfer.data_type);
             arguments.count += 1;
             grid = grid.max(first + ways).min(blocks);
             chunks[fifo] += bytes.div_ceil(ways * slot).max(1);

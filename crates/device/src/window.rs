@@ -1,38 +1,66 @@
 //! Buffers that all ranks have registered, which kernels then read and write directly.
 
-use allfold_base::{Result, error};
-use allfold_boot::{Group, agree};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::JoinHandle;
+
+use allfold_base::{Context as _, Result, error};
+use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
-use allfold_gpu::{Mapping, Vendor};
+use allfold_gpu::Vendor;
 
 use crate::Device;
 use crate::layout::MAX_RANKS;
-use crate::shared::Region;
+use crate::order::Order;
+use crate::window_memory::{PeerBuffers, WindowView};
 
-pub(crate) struct Window {
+/// Some bytes of this rank's, as each rank addresses them.
+pub(crate) type SeenFrom = [u64; MAX_RANKS];
+
+struct Window {
     id: u64,
     address: u64,
-    /// 0 if some rank could not map it.
     bytes: usize,
-    /// Our buffer, as each rank addresses it.
-    seen_from: [u64; MAX_RANKS],
-    mappings: Vec<Option<Mapping>>,
+    /// `None` if some rank could not map it, so that calls take the usual way.
+    mapped: Option<(SeenFrom, PeerBuffers)>,
 }
 
-/// How each rank addresses `bytes` at `address`, if a window holds them.
-pub(crate) fn locate(windows: &[Window], address: u64, bytes: usize) -> Option<[u64; MAX_RANKS]> {
-    let holds = |window: &&Window| {
-        address >= window.address && address + bytes as u64 <= window.address + window.bytes as u64
-    };
-    windows.iter().find(holds).map(|window| window.seen_from.map(|start| start + (address - window.address)))
+/// A communicator's windows. Their lock is never held across a wait, so an abort can always take it.
+#[derive(Default)]
+pub(crate) struct Windows(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    registered: Vec<Window>,
+    made: u64,
+    /// It starts with the first window that has anything to unmap.
+    unmapper: Option<Unmapper>,
+}
+
+impl Windows {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// How each rank addresses two ranges, given by address and length, if windows hold both.
+    pub(crate) fn locate(&self, ranges: [(u64, usize); 2]) -> Option<[SeenFrom; 2]> {
+        let state = self.state();
+        let locate = |(address, bytes): (u64, usize)| {
+            state.registered.iter().find_map(|window| {
+                let (offset, (seen_from, _)) =
+                    (address.checked_sub(window.address)?, window.mapped.as_ref()?);
+                (offset + bytes as u64 <= window.bytes as u64).then(|| seen_from.map(|start| start + offset))
+            })
+        };
+        Some([locate(ranges[0])?, locate(ranges[1])?])
+    }
 }
 
 impl Device {
     /// Every rank of `comm`, which this was made from, calls this with a buffer of its own, and gets
-    /// its number, which is never 0.
+    /// its number, which is never 0. It may be called while a stream is being captured.
     ///
     /// From then on, in each call either all ranks pass registered buffers or none does. Where ranks
-    /// cannot map each other's buffers, calls take the usual way.
+    /// cannot map each other's buffers, calls take the usual way, and there is no view.
     ///
     /// # Safety
     /// Peers' kernels read and write the buffer at the addresses that it has now. It must stay allocated
@@ -43,43 +71,87 @@ impl Device {
     ///     let _ = gpu.raw().register(comm, 0x1000, 4096);
     /// }
     /// ```
-    pub unsafe fn register(&self, comm: &Communicator, address: u64, bytes: usize) -> Result<u64> {
+    pub unsafe fn register(
+        &self,
+        comm: &Communicator,
+        address: u64,
+        bytes: usize,
+    ) -> Result<(u64, Option<WindowView>)> {
         let (group, context) = (&raw::group(comm), self.context());
-        let mut window = Window { id: 0, address, bytes: 0, seen_from: [0; MAX_RANKS], mappings: Vec::new() };
+        let mut mapped = None;
         // On AMD cards, ordinary memory is not coherent while kernels run.
-        if !self.peers.staged && !self.peers.shape.ring && context.vendor() == Vendor::Cuda {
+        if self.is_fully_connected() && context.vendor() == Vendor::Cuda {
             // Peers are never mapped behind a waiting kernel.
             self.drain()?;
-            let regions = agree(group, Ok(Region::new(context, address)))?;
-            let near = |rank| group.topology().same_process(rank);
-            let ranks = || regions.iter().enumerate();
-            window.mappings =
-                ranks().map(|(rank, region)| (!near(rank)).then(|| region.map(context)).flatten()).collect();
-            let seen = |(rank, region): (usize, &Region)| match near(rank) {
-                true => region.is_shareable().then_some(region.address),
-                false => window.mappings[rank].as_ref().map(Mapping::address),
-            };
-            let all: Vec<Option<Vec<u64>>> = agree(group, Ok(ranks().map(seen).collect()))?;
-            if let Some(all) = all.into_iter().collect::<Option<Vec<_>>>() {
-                window.seen_from.iter_mut().zip(all).for_each(|(start, theirs)| *start = theirs[self.rank]);
-                window.bytes = bytes;
+            let buffers = PeerBuffers::map(group, context, address, bytes)?;
+            let all: Vec<Option<Vec<u64>>> =
+                agree(group, Ok(buffers.as_ref().map(|it| it.view.addresses.clone())))?;
+            if let (Some(all), Some(buffers)) = (all.into_iter().collect::<Option<Vec<_>>>(), buffers) {
+                let seen_from =
+                    std::array::from_fn(|rank| all.get(rank).map_or(0, |theirs| theirs[self.rank]));
+                mapped = Some((seen_from, buffers));
             }
         }
-        let mut state = self.state();
-        state.windows_made += 1;
-        window.id = state.windows_made;
-        state.windows.push(window);
-        Ok(state.windows_made)
+        let view = mapped.as_ref().map(|(_, buffers)| buffers.view.clone());
+        let mut state = self.windows.state();
+        if mapped.is_some() && state.unmapper.is_none() {
+            state.unmapper = Some(Unmapper::start(self.order.clone())?);
+        }
+        state.made += 1;
+        let id = state.made;
+        state.registered.push(Window { id, address, bytes, mapped });
+        Ok((id, view))
     }
 
-    /// Waits for this rank's launches, and forgets a window. It works after a failure too.
+    /// Forgets a window without waiting for the calls already made, which keep their mappings. It works
+    /// after a failure too.
     pub fn deregister(&self, id: u64) -> Result<()> {
-        let mut state = self.state();
-        let index = state.windows.iter().position(|window| window.id == id);
+        let mut state = self.windows.state();
+        let index = state.registered.iter().position(|window| window.id == id);
         let index = index
             .ok_or_else(|| error!(InvalidArgument, "this window is not registered with this communicator"))?;
-        state.order.drain()?;
-        state.windows.remove(index);
+        let Some((_, buffers)) = state.registered.remove(index).mapped else { return Ok(()) };
+        drop(state);
+        // Memory with an IPC handle must not be freed while it is mapped, and its owner may do so next.
+        if buffers.has_ipc_mappings() && self.are_kernels_idle() {
+            drop(buffers);
+        } else if let Some(unmapper) = &self.windows.state().unmapper {
+            unmapper.retire(buffers);
+        }
         Ok(())
+    }
+}
+
+/// A thread that unmaps deregistered windows once the launches that may use them have run. The caller
+/// cannot wait for that: PyTorch deregisters just before the abort that would end those launches.
+struct Unmapper(Option<(mpsc::Sender<PeerBuffers>, JoinHandle<()>)>);
+
+impl Unmapper {
+    fn start(order: Arc<Order>) -> Result<Self> {
+        let (sender, retired) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("allfold-unmap".into()).spawn(move || {
+            for buffers in retired {
+                // This fails only if the context has, and then no kernel runs.
+                let _ = order.drain();
+                drop(buffers);
+            }
+        });
+        Ok(Self(Some((sender, thread.context("start a thread")?))))
+    }
+
+    fn retire(&self, buffers: PeerBuffers) {
+        if let Some((sender, _)) = &self.0 {
+            // Without the thread the mappings must stay, since kernels may be using them.
+            sender.send(buffers).unwrap_or_else(std::mem::forget);
+        }
+    }
+}
+
+impl Drop for Unmapper {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.0.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
     }
 }

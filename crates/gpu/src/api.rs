@@ -47,18 +47,17 @@ pub(crate) struct Function<F> {
 }
 
 impl<F: Copy> Function<F> {
-    /// An empty name stands for no function, and a leading `?` for one that old releases lack.
+    /// An empty name stands for no function.
     ///
     /// # Safety
     /// `F` must be the function's type, and `library` must never be unloaded.
     pub(crate) unsafe fn resolve(library: &Library, name: &'static str) -> Result<Self> {
-        let bare = name.trim_start_matches('?');
         // SAFETY: the caller vouches for the type.
-        let address = unsafe { library.get::<F>(bare.as_bytes()) }.ok().map(|symbol| *symbol);
-        if address.is_none() && name.starts_with(char::is_alphabetic) {
+        let address = unsafe { library.get::<F>(name.as_bytes()) }.ok().map(|symbol| *symbol);
+        if address.is_none() && !name.is_empty() {
             return Err(error!(Unsupported, "{name} is missing: allfold needs CUDA 12 or ROCm 6, or later"));
         }
-        Ok(Self { name: bare, address })
+        Ok(Self { name, address })
     }
 }
 
@@ -93,6 +92,7 @@ functions!(Functions {
     device_count: "cuDeviceGetCount" "hipGetDeviceCount" (*mut c_int) -> c_int;
     device_name: "cuDeviceGetName" "hipDeviceGetName" (*mut u8, c_int, c_int) -> c_int;
     device_uuid: "cuDeviceGetUuid_v2" "hipDeviceGetUuid" (*mut [u8; 16], c_int) -> c_int;
+    device_bus_id: "cuDeviceGetPCIBusId" "hipDeviceGetPCIBusId" (*mut u8, c_int, c_int) -> c_int;
     attribute: "cuDeviceGetAttribute" "hipDeviceGetAttribute" (*mut c_int, c_int, c_int) -> c_int;
     hip_properties: "" "hipGetDevicePropertiesR0600" (*mut c_void, c_int) -> c_int;
     current_device: "cuCtxGetDevice" "hipGetDevice" (*mut c_int) -> c_int;
@@ -119,6 +119,18 @@ functions!(Functions {
     hip_copy: "" "hipMemcpyAsync" (u64, u64, usize, c_int, Handle) -> c_int;
     fill: "cuMemsetD8Async" "hipMemsetD8Async" (u64, u8, usize, Handle) -> c_int;
 
+    granularity: "cuMemGetAllocationGranularity" "" (*mut usize, *const c_void, c_int) -> c_int;
+    physical_create: "cuMemCreate" "" (*mut u64, usize, *const c_void, u64) -> c_int;
+    physical_retain: "cuMemRetainAllocationHandle" "" (*mut u64, u64) -> c_int;
+    physical_release: "cuMemRelease" "" (u64) -> c_int;
+    physical_export: "cuMemExportToShareableHandle" "" (*mut c_int, u64, c_int, u64) -> c_int;
+    physical_import: "cuMemImportFromShareableHandle" "" (*mut u64, usize, c_int) -> c_int;
+    range_reserve: "cuMemAddressReserve" "" (*mut u64, usize, usize, u64, u64) -> c_int;
+    range_free: "cuMemAddressFree" "" (u64, usize) -> c_int;
+    range_map: "cuMemMap" "" (u64, usize, usize, u64, u64) -> c_int;
+    range_unmap: "cuMemUnmap" "" (u64, usize) -> c_int;
+    range_set_access: "cuMemSetAccess" "" (u64, usize, *const c_void, usize) -> c_int;
+
     stream_create: "cuStreamCreateWithPriority" "hipStreamCreateWithPriority" (*mut Handle, c_uint, c_int) -> c_int;
     stream_destroy: "cuStreamDestroy_v2" "hipStreamDestroy" (Handle) -> c_int;
     stream_synchronize: "cuStreamSynchronize" "hipStreamSynchronize" (Handle) -> c_int;
@@ -129,12 +141,13 @@ functions!(Functions {
     event_create: "cuEventCreate" "hipEventCreateWithFlags" (*mut Handle, c_uint) -> c_int;
     event_destroy: "cuEventDestroy_v2" "hipEventDestroy" (Handle) -> c_int;
     event_record: "cuEventRecord" "hipEventRecord" (Handle, Handle) -> c_int;
-    event_record_with: "cuEventRecordWithFlags" "?hipEventRecordWithFlags" (Handle, Handle, c_uint) -> c_int;
+    event_record_with: "cuEventRecordWithFlags" "" (Handle, Handle, c_uint) -> c_int;
     event_query: "cuEventQuery" "hipEventQuery" (Handle) -> c_int;
     event_synchronize: "cuEventSynchronize" "hipEventSynchronize" (Handle) -> c_int;
 
     capture_begin: "cuStreamBeginCapture_v2" "hipStreamBeginCapture" (Handle, c_int) -> c_int;
     capture_end: "cuStreamEndCapture" "hipStreamEndCapture" (Handle, *mut Handle) -> c_int;
+    exchange_capture_mode: "cuThreadExchangeStreamCaptureMode" "hipThreadExchangeStreamCaptureMode" (*mut c_int) -> c_int;
     capture_info: "cuStreamGetCaptureInfo_v2" "hipStreamGetCaptureInfo_v2"
         (Handle, *mut c_int, *mut u64, *mut Handle, *mut Handle, *mut usize) -> c_int;
     graph_instantiate: "cuGraphInstantiateWithFlags" "hipGraphInstantiateWithFlags" (*mut Handle, Handle, u64) -> c_int;
@@ -171,6 +184,16 @@ constants! {
     CUDA_WRITE_ORDER: "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING" = 118, "" = 0;
     CUDA_UNORDERED: "CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE" = 0, "" = 0;
     CUDA_LAZY: "CU_MODULE_LAZY_LOADING" = 2, "" = 0;
+    CUDA_SHARES_DESCRIPTORS: "CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED" = 103, "" = 0;
+    CUDA_VMM_RDMA: "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED" = 110, "" = 0;
+    CUDA_PINNED: "CU_MEM_ALLOCATION_TYPE_PINNED" = 1, "" = 0;
+    CUDA_DESCRIPTOR: "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR" = 1, "" = 0;
+    CUDA_ON_DEVICE: "CU_MEM_LOCATION_TYPE_DEVICE" = 1, "" = 0;
+    CUDA_READ_WRITE: "CU_MEM_ACCESS_FLAGS_PROT_READWRITE" = 3, "" = 0;
+    CUDA_RECOMMENDED: "CU_MEM_ALLOC_GRANULARITY_RECOMMENDED" = 1, "" = 0;
+    CUDA_ALLOCATION_SIZE: "sizeof(CUmemAllocationProp)" = 32, "" = 0;
+    CUDA_RDMA_OFFSET: "offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)" = 25, "" = 0;
+    CUDA_ACCESS_SIZE: "sizeof(CUmemAccessDesc)" = 12, "" = 0;
     HIP_PROPERTIES_SIZE: "" = 0, "sizeof(hipDeviceProp_tR0600)" = 1472;
     HIP_ARCHITECTURE_OFFSET: "" = 0, "offsetof(hipDeviceProp_tR0600, gcnArchName)" = 1160;
     HIP_UNCACHED: "" = 0, "hipDeviceMallocUncached" = 3;
@@ -181,9 +204,10 @@ constants! {
     NON_BLOCKING: "CU_STREAM_NON_BLOCKING" = 1, "hipStreamNonBlocking" = 1;
     WAIT_EQUAL: "CU_STREAM_WAIT_VALUE_EQ" = 1, "hipStreamWaitValueEq" = 1;
     NO_TIMING: "CU_EVENT_DISABLE_TIMING" = 2, "hipEventDisableTiming" = 2;
-    RECORD_EXTERNAL: "CU_EVENT_RECORD_EXTERNAL" = 1, "hipEventRecordExternal" = 1;
-    WAIT_EXTERNAL: "CU_EVENT_WAIT_EXTERNAL" = 1, "hipEventWaitExternal" = 1;
+    RECORD_EXTERNAL: "CU_EVENT_RECORD_EXTERNAL" = 1, "" = 0;
+    WAIT_EXTERNAL: "CU_EVENT_WAIT_EXTERNAL" = 1, "" = 0;
     CAPTURE_THREAD_LOCAL: "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL" = 1, "hipStreamCaptureModeThreadLocal" = 1;
+    CAPTURE_RELAXED: "CU_STREAM_CAPTURE_MODE_RELAXED" = 2, "hipStreamCaptureModeRelaxed" = 2;
     NOT_CAPTURING: "CU_STREAM_CAPTURE_STATUS_NONE" = 0, "hipStreamCaptureStatusNone" = 0;
 }
 
@@ -276,7 +300,7 @@ pub(crate) mod tests {
              template <class R, class... A> Sizes<sizeof(A)...> sizes(R (*)(A...));\n"
         );
         for (index, (names, sizes)) in T::SHAPES.iter().enumerate() {
-            let name = names[vendor as usize].trim_start_matches('?');
+            let name = names[vendor as usize];
             let sizes = format!("{sizes:?}").replace('[', "<").replace(']', ">");
             if !name.is_empty() {
                 writeln!(program, "Sizes{sizes} f{index} = sizes(&{name});").unwrap();

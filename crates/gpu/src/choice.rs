@@ -1,6 +1,12 @@
 //! Whether to use a GPU at all.
 
-use allfold_base::{DeviceChoice, ErrorKind, Result, Settings};
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
+use allfold_base::{Context, DeviceChoice, ErrorKind, Result, Settings, error};
+
+/// The libraries through which a program gets device pointers. Wheels add a hash to these names.
+const RUNTIMES: [&str; 4] = ["libcuda.so", "libcudart", "libamdhip64", "libhsa-runtime64"];
 
 /// What `find` gives, or `None` if `ALLFOLD_DEVICE` forbids a GPU, or does not demand the one that is missing.
 pub fn as_chosen<T>(find: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
@@ -11,4 +17,45 @@ pub fn as_chosen<T>(find: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         }
         found => found.transpose(),
     }
+}
+
+/// [`as_chosen`] for an interface whose callers pass bare pointers, so that `None` means reading them
+/// on the CPU. If the program has loaded a GPU runtime they may be device pointers, and then only
+/// `ALLFOLD_DEVICE=cpu` allows that.
+pub fn as_chosen_for_buffers<T>(find: impl Fn() -> Result<T>) -> Result<Option<T>> {
+    /// What the first `find` loaded, which says nothing about the program.
+    static LOADED_BY_US: Mutex<Option<BTreeSet<String>>> = Mutex::new(None);
+    if Settings::from_env()?.device != DeviceChoice::Auto {
+        return as_chosen(find);
+    }
+    let mut loaded_by_us = LOADED_BY_US.lock().unwrap_or_else(PoisonError::into_inner);
+    if loaded_by_us.is_none() {
+        let before = loaded_runtimes()?;
+        drop(find());
+        *loaded_by_us = Some(&loaded_runtimes()? - &before);
+    }
+    let cause = match find() {
+        Err(cause) if cause.kind() == ErrorKind::Unavailable => cause,
+        found => return found.map(Some),
+    };
+    match loaded_runtimes()?.difference(loaded_by_us.get_or_insert_default()).next() {
+        None => Ok(None),
+        Some(runtime) => Err(error!(
+            Unavailable,
+            "the program has loaded {runtime}, so its buffers may be on a GPU, but allfold can use none \
+             ({cause}). If they are host memory, set ALLFOLD_DEVICE=cpu"
+        )),
+    }
+}
+
+/// The paths of the GPU runtimes in this process.
+fn loaded_runtimes() -> Result<BTreeSet<String>> {
+    let maps = std::fs::read("/proc/self/maps").context("list the loaded libraries")?;
+    let maps = String::from_utf8_lossy(&maps);
+    let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let is_runtime = |path: &&str| {
+        path.rsplit_once('/')
+            .is_some_and(|(_, name)| RUNTIMES.iter().any(|runtime| name.starts_with(runtime)))
+    };
+    Ok(paths.filter(is_runtime).map(String::from).collect())
 }

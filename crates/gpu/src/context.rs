@@ -57,6 +57,41 @@ macro_rules! call_in {
 }
 pub(crate) use call_in;
 
+/// The same for a function that may wait or allocate. While a graph is being captured, on this thread
+/// or in global mode on any, the runtimes refuse such calls and spoil the capture, unless the calling
+/// thread is in relaxed mode. Nothing that we wait for or allocate is part of the program's capture.
+macro_rules! call_relaxed {
+    ($context:expr, $($call:tt)*) => {
+        $context.enter().and_then(|_current| {
+            let _mode = $crate::context::RelaxedCapture::enter($context.api)?;
+            $crate::api::call!($context.api, $($call)*)
+        })
+    };
+}
+pub(crate) use call_relaxed;
+
+/// Keeps the calling thread in relaxed capture mode.
+pub(crate) struct RelaxedCapture {
+    api: &'static Api,
+    previous: c_int,
+}
+
+impl RelaxedCapture {
+    pub(crate) fn enter(api: &'static Api) -> Result<Self> {
+        let mut mode = api.constant(api::CAPTURE_RELAXED);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(api, exchange_capture_mode(&mut mode)) }?;
+        Ok(Self { api, previous: mode })
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is to a field that holds a mode which the runtime gave.
+        let _ = unsafe { call!(self.api, exchange_capture_mode(&mut self.previous)) };
+    }
+}
+
 impl Context {
     /// How many GPUs `vendor`'s runtime sees.
     pub fn count(vendor: Vendor) -> Result<usize> {
@@ -103,12 +138,7 @@ impl Context {
     /// Asks the runtime what this GPU is.
     pub fn properties(self) -> Result<Properties> {
         let (api, vendor) = (self.api, self.api.vendor);
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(api, attribute(&mut value, api.constant(which), self.index)) }
-                .map(|()| value as usize)
-        };
+        let attribute = |which| self.attribute(which);
         let (mut name, mut uuid, mut version) = ([0; 256], [0; 16], 0);
         // SAFETY: the pointers are to locals of the sizes that the calls expect.
         unsafe {
@@ -141,6 +171,13 @@ impl Context {
         })
     }
 
+    pub(crate) fn attribute(self, which: [c_int; 2]) -> Result<usize> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.api, attribute(&mut value, self.api.constant(which), self.index)) }?;
+        Ok(value as usize)
+    }
+
     /// Free and total bytes of the GPU's memory.
     pub fn memory(self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
@@ -156,6 +193,20 @@ impl Context {
         // SAFETY: the pointer is to a local.
         self.api.functions.cuda_loading_mode.address.map(|ask| unsafe { ask(&mut mode) });
         self.vendor() == Vendor::Cuda && mode == self.api.constant(api::CUDA_LAZY)
+    }
+
+    /// Whether graphs can record and wait for events that are also used outside them. HIP has the
+    /// flags for that from ROCm 6.4.2, but a captured wait with them corrupts its memory.
+    pub fn has_external_events(self) -> bool {
+        self.vendor() == Vendor::Cuda
+    }
+
+    /// The GPU's PCI address, as Linux spells it: `0000:3b:00.0`.
+    pub fn bus_id(self) -> Result<String> {
+        let mut id = [0; 32];
+        // SAFETY: the buffer is longer than the length given.
+        unsafe { call!(self.api, device_bus_id(id.as_mut_ptr(), 31, self.index)) }?;
+        Ok(text(&id).to_ascii_lowercase())
     }
 
     /// Blocks until all work on the GPU that this process has enqueued has run.

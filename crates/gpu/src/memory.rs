@@ -4,13 +4,14 @@ use allfold_base::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{self, ByValue};
-use crate::context::call_in;
+use crate::context::call_relaxed;
 use crate::{Context, Vendor};
 
 /// Device memory. Dropping it waits for all work on its GPU.
 pub struct Allocation {
     context: Context,
     address: u64,
+    bytes: usize,
 }
 
 impl Allocation {
@@ -18,8 +19,8 @@ impl Allocation {
     pub fn new(context: Context, bytes: usize) -> Result<Self> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { call_in!(context, allocate(&mut address, bytes.max(1))) }?;
-        Ok(Self { context, address })
+        unsafe { call_relaxed!(context, allocate(&mut address, bytes.max(1))) }?;
+        Ok(Self { context, address, bytes })
     }
 
     /// Memory through which running kernels of different GPUs can talk. On AMD cards ordinary memory
@@ -30,13 +31,18 @@ impl Allocation {
         }
         let (mut address, flags) = (0, context.api.flag(api::HIP_UNCACHED));
         // SAFETY: the pointer is to a local.
-        unsafe { call_in!(context, hip_allocate_with(&mut address, bytes.max(1), flags)) }?;
-        Ok(Self { context, address })
+        unsafe { call_relaxed!(context, hip_allocate_with(&mut address, bytes.max(1), flags)) }?;
+        Ok(Self { context, address, bytes })
     }
 
     /// The first byte, as kernels address it.
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    /// The size that was asked for.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// The GPU that holds it.
@@ -48,7 +54,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and the runtime waits for the work that uses it.
-        let _ = unsafe { call_in!(self.context, free(self.address)) };
+        let _ = unsafe { call_relaxed!(self.context, free(self.address)) };
     }
 }
 
@@ -66,8 +72,8 @@ impl Export {
         let (mut base, mut bytes, mut handle) = (0, 0, ByValue([0; 64]));
         // SAFETY: the pointers are to locals, and the runtime checks the address.
         unsafe {
-            call_in!(context, address_range(&mut base, &mut bytes, address))?;
-            call_in!(context, export(&mut handle, base))?;
+            call_relaxed!(context, address_range(&mut base, &mut bytes, address))?;
+            call_relaxed!(context, export(&mut handle, base))?;
         }
         Ok(Self { handle: bytemuck::cast(handle.0), offset: address - base })
     }
@@ -85,7 +91,7 @@ impl Mapping {
     pub fn new(context: Context, export: &Export) -> Result<Self> {
         let (mut base, flags) = (0, context.api.flag(api::IMPORT_ENABLES_PEER));
         // SAFETY: the pointer is to a local, and the runtime checks the handle.
-        unsafe { call_in!(context, import(&mut base, ByValue(bytemuck::cast(export.handle)), flags)) }?;
+        unsafe { call_relaxed!(context, import(&mut base, ByValue(bytemuck::cast(export.handle)), flags)) }?;
         Ok(Self { context, base, offset: export.offset })
     }
 
@@ -98,7 +104,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours.
-        let _ = unsafe { call_in!(self.context, close_import(self.base)) };
+        let _ = unsafe { call_relaxed!(self.context, close_import(self.base)) };
     }
 }
 
@@ -117,9 +123,9 @@ impl Pinned {
     pub unsafe fn new(context: Context, host: *mut u8, bytes: usize) -> Result<Self> {
         // SAFETY: the caller keeps the memory mapped, and the other pointer is to a local.
         unsafe {
-            call_in!(context, pin(host, bytes, context.api.flag(api::PIN_EVERYWHERE)))?;
+            call_relaxed!(context, pin(host, bytes, context.api.flag(api::PIN_EVERYWHERE)))?;
             let mut pinned = Self { context, host: host as usize, address: 0 };
-            call_in!(context, pinned_address(&mut pinned.address, host, 0))?;
+            call_relaxed!(context, pinned_address(&mut pinned.address, host, 0))?;
             Ok(pinned)
         }
     }
@@ -133,6 +139,6 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: we pinned it.
-        let _ = unsafe { call_in!(self.context, unpin(self.host as *mut u8)) };
+        let _ = unsafe { call_relaxed!(self.context, unpin(self.host as *mut u8)) };
     }
 }

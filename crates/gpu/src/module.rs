@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use allfold_base::Result;
 
 use crate::api::Handle;
-use crate::context::call_in;
+use crate::context::{call_in, call_relaxed};
 use crate::{Context, Program, RawStream, cache};
 
 /// Kernels loaded on one GPU. Loading and unloading may wait for the kernels that run there.
@@ -31,7 +31,7 @@ impl Module {
     fn load(context: Context, image: &[u8]) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: the image is the compiler's, whole, and the other pointer is to a local.
-        unsafe { call_in!(context, module_load(&mut handle, image.as_ptr())) }?;
+        unsafe { call_relaxed!(context, module_load(&mut handle, image.as_ptr())) }?;
         Ok(Self { context, handle: handle as usize })
     }
 
@@ -39,7 +39,9 @@ impl Module {
     pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
         let mut handle = null_mut();
         // SAFETY: the module is live, and the pointers are to a local and a C string.
-        unsafe { call_in!(self.context, module_kernel(&mut handle, self.handle as Handle, name.as_ptr())) }?;
+        unsafe {
+            call_relaxed!(self.context, module_kernel(&mut handle, self.handle as Handle, name.as_ptr()))
+        }?;
         Ok(Kernel(handle as usize))
     }
 
@@ -63,7 +65,7 @@ pub unsafe fn module_variable(context: Context, module: *mut c_void, name: &CStr
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: the module is ours.
-        let _ = unsafe { call_in!(self.context, module_unload(self.handle as Handle)) };
+        let _ = unsafe { call_relaxed!(self.context, module_unload(self.handle as Handle)) };
     }
 }
 

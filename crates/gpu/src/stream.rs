@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use allfold_base::Result;
 
 use crate::api::{self, Handle};
-use crate::context::call_in;
+use crate::context::{RelaxedCapture, call_in, call_relaxed};
 use crate::{Context, Vendor};
 
 /// A stream that someone else owns, borrowed for `'a`.
@@ -32,6 +32,11 @@ impl RawStream<'_> {
         self.handle as Handle
     }
 
+    /// The GPU that it belongs to.
+    pub fn context(self) -> Context {
+        self.context
+    }
+
     /// Whether the handle means a different stream in each thread.
     pub fn is_per_thread(self) -> bool {
         self.handle == 2
@@ -40,7 +45,7 @@ impl RawStream<'_> {
     /// Blocks until the stream is idle.
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { call_in!(self.context, stream_synchronize(self.handle())) }
+        unsafe { call_relaxed!(self.context, stream_synchronize(self.handle())) }
     }
 
     /// Enqueues a copy between any two kinds of memory.
@@ -68,6 +73,7 @@ impl RawStream<'_> {
         // and those may be the very ranks that the stream is waiting for.
         self.synchronize()?;
         if bytes > 0 {
+            let (_current, _mode) = (self.context.enter()?, RelaxedCapture::enter(self.context.api)?);
             // SAFETY: the caller vouches for the ranges until we return.
             unsafe { self.copy(to, from, bytes) }?;
         }
@@ -80,7 +86,16 @@ impl RawStream<'_> {
     /// The range must be valid until that has run.
     pub unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        unsafe { call_in!(self.context, fill(address, 0, bytes, self.handle())) }
+        unsafe { self.fill(address, 0, bytes) }
+    }
+
+    /// Enqueues the setting of each byte of some device memory to `value`.
+    ///
+    /// # Safety
+    /// The range must be valid until that has run.
+    pub unsafe fn fill(self, address: u64, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { call_in!(self.context, fill(address, value, bytes, self.handle())) }
     }
 
     /// Enqueues a store of one word.
@@ -119,12 +134,8 @@ impl RawStream<'_> {
         unsafe { call_in!(self.context, event_record(event.handle(), self.handle())) }
     }
 
-    /// Whether graphs can record and wait for events that are also used outside them. ROCm before 6.4 cannot.
-    pub fn has_external_events(self) -> bool {
-        self.context.api.functions.event_record_with.address.is_some()
-    }
-
     /// During capture: makes each launch of the graph do what [`wait`](Self::wait) does.
+    /// This and [`record_in_graph`](Self::record_in_graph) need [`Context::has_external_events`].
     pub fn wait_in_graph(self, event: &Event) -> Result<()> {
         let flags = self.context.api.flag(api::WAIT_EXTERNAL);
         // SAFETY: the stream and the event are live.
@@ -188,13 +199,13 @@ impl Event {
     /// Whether what it last recorded has run.
     pub fn has_happened(&self) -> bool {
         // SAFETY: the event is live.
-        unsafe { call_in!(self.context, event_query(self.handle())) }.is_ok()
+        unsafe { call_relaxed!(self.context, event_query(self.handle())) }.is_ok()
     }
 
     /// Blocks until what it last recorded has run.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is live.
-        unsafe { call_in!(self.context, event_synchronize(self.handle())) }
+        unsafe { call_relaxed!(self.context, event_synchronize(self.handle())) }
     }
 
     fn handle(&self) -> Handle {

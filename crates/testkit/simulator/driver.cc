@@ -1,16 +1,20 @@
 // Poses as the CUDA driver, so that the GPU code's logic is tested on machines without a GPU. Device
 // memory is shared memory and a stream is a thread. It says nothing about speed or memory ordering.
 //
-//   SIMULATED_GPUS=N     how many GPUs there are (1)
+//   SIMULATED_GPUS=N     how many GPUs there are (1). With 0 the driver does not start
 //   SIMULATED_LINKS=ring only GPUs with neighbouring numbers can map each other's memory
+//   SIMULATED_LINKS=none no GPU can map another's
+//   SIMULATED_LINKS=pcie all can, but they have no NVLink
 //   SIMULATED_MPS=0      claim that processes take turns
 
 #include <dlfcn.h>
 #include <elf.h>
 #include <fcntl.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -26,6 +30,8 @@
 #include <vector>
 
 enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, NOT_READY = 600, IN_CAPTURE = 900 };
+enum { NO_DEVICE = 100, CAPTURE_INVALIDATED = 901 };
+enum CaptureMode { GLOBAL, THREAD_LOCAL, RELAXED };
 
 constexpr size_t MEMORY = size_t(4) << 30;
 
@@ -36,6 +42,8 @@ using Point = std::shared_ptr<std::atomic<bool>>;
 struct Graph {
     uint64_t id;
     bool open;
+    CaptureMode mode;
+    uint64_t refusals;  // As many as there were when the capture began.
     std::vector<std::function<Work()>> nodes;  // Each is asked for its work at every launch.
 };
 
@@ -78,6 +86,7 @@ struct Event {
 struct Memory {
     int process, descriptor, gpu;
     size_t bytes;
+    bool is_virtual;  // Whether cuMemMap mapped it.
 };
 
 struct Entry {
@@ -87,7 +96,12 @@ struct Entry {
 
 // A context is one more than its GPU's number.
 static thread_local intptr_t context;
-static thread_local int open_captures;
+static thread_local CaptureMode capture_mode = GLOBAL;
+// The open captures that this thread began, except relaxed ones, and those that any began in global mode.
+static thread_local int own_captures;
+static std::atomic<int> global_captures;
+// Each call that a capture forbids spoils the open captures.
+static std::atomic<uint64_t> refusals;
 static std::mutex tables;
 static auto& allocations = *new std::map<char*, Memory>;
 static auto& streams = *new std::multimap<intptr_t, Stream*>;
@@ -95,7 +109,9 @@ static auto& streams = *new std::multimap<intptr_t, Stream*>;
 static std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
 static int gpus() { return std::stoi(setting("SIMULATED_GPUS", "1")); }
 static bool linked(int a, int b) {
-    return setting("SIMULATED_LINKS", "all") == "all" || abs(a - b) <= 1 || abs(a - b) == gpus() - 1;
+    const std::string links = setting("SIMULATED_LINKS", "all");
+    if (links == "ring") return abs(a - b) <= 1 || abs(a - b) == gpus() - 1;
+    return links != "none" || a == b;
 }
 
 static Stream* new_stream() {
@@ -138,23 +154,30 @@ static int unmap(char* at) {
     return munmap(at, node.mapped().bytes), close(node.mapped().descriptor), SUCCESS;
 }
 
+// Whether a capture forbids this thread to wait or to allocate. Trying spoils the capture.
+static bool refused_by_capture() {
+    const bool refused = capture_mode != RELAXED && (own_captures || (capture_mode == GLOBAL && global_captures));
+    return refusals += refused, refused;
+}
+
 // For the calls that need a context and would break a capture.
 #define NOT_IN_CAPTURE                \
     if (!context) return NO_CONTEXT; \
-    if (open_captures) return IN_CAPTURE
+    if (refused_by_capture()) return IN_CAPTURE
 
 extern "C" {
 
-int cuInit(unsigned) { return SUCCESS; }
+int cuInit(unsigned) { return gpus() ? SUCCESS : NO_DEVICE; }
 int cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
 int cuGetErrorString(int, const char** text) { return *text = "refused by the simulator", SUCCESS; }
 int cuDeviceGetCount(int* count) { return *count = gpus(), SUCCESS; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "simulated GPU"), SUCCESS; }
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), SUCCESS; }
+int cuDeviceGetPCIBusId(char* id, int length, int gpu) { return snprintf(id, length, "ABCD:%02X:00.0", gpu), SUCCESS; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-    enum { MAX_THREADS = 1, PROCESSORS = 16, WRITE_ORDER = 118, MPS = 133 };
+    enum { MAX_THREADS = 1, PROCESSORS = 16, DESCRIPTORS = 103, WRITE_ORDER = 118, MPS = 133 };
     const std::map<int, int> known{
-        {MAX_THREADS, 64}, {PROCESSORS, 9}, {WRITE_ORDER, 100}, {MPS, setting("SIMULATED_MPS", "1") == "1"}};
+        {MAX_THREADS, 64}, {PROCESSORS, 9}, {DESCRIPTORS, 1}, {WRITE_ORDER, 100}, {MPS, setting("SIMULATED_MPS", "1") == "1"}};
     return *value = known.count(attribute) ? known.at(attribute) : 0, SUCCESS;
 }
 int cuDevicePrimaryCtxRetain(intptr_t* primary, int gpu) { return *primary = gpu + 1, SUCCESS; }
@@ -179,7 +202,16 @@ int cuMemAlloc_v2(char** at, size_t bytes) {
 }
 int cuMemFree_v2(char* at) {
     NOT_IN_CAPTURE;
-    return synchronize_context(), unmap(at);
+    synchronize_context();
+    // cuda.h calls this undefined. Each importer holds a shared lock on the file. UCX's stand-in for
+    // a network adapter never unmaps, but a real adapter has no such mapping.
+    std::unique_lock lock(tables);
+    if (!getenv("ALLFOLD_TEST_IPC_AS_ADAPTER") && allocations.count(at) && flock(allocations[at].descriptor, LOCK_EX | LOCK_NB)) {
+        fputs("the simulator: exported memory was freed while another process maps it\n", stderr);
+        abort();
+    }
+    lock.unlock();
+    return unmap(at);
 }
 int cuMemGetAddressRange_v2(char** base, size_t* bytes, char* at) {
     const std::lock_guard lock(tables);
@@ -200,7 +232,7 @@ union IpcHandle {
 };
 int cuIpcGetMemHandle(IpcHandle* handle, char* base) {
     const std::lock_guard lock(tables);
-    return handle->memory = allocations.at(base), SUCCESS;
+    return handle->memory = allocations.at(base), handle->memory.is_virtual ? INVALID_VALUE : SUCCESS;
 }
 int cuIpcOpenMemHandle_v2(char** at, IpcHandle handle, unsigned) {
     NOT_IN_CAPTURE;
@@ -208,7 +240,8 @@ int cuIpcOpenMemHandle_v2(char** at, IpcHandle handle, unsigned) {
     if (memory.process == getpid()) return NO_CONTEXT;
     if (!linked(context - 1, memory.gpu)) return NO_PEER_ACCESS;
     const std::string path = "/proc/" + std::to_string(memory.process) + "/fd/" + std::to_string(memory.descriptor);
-    return map(at, {0, 0, -1, memory.bytes}, open(path.c_str(), O_RDWR | O_CLOEXEC));
+    const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    return flock(descriptor, LOCK_SH), map(at, {0, 0, -1, memory.bytes}, descriptor);
 }
 int cuIpcCloseMemHandle(char* at) { return synchronize_context(), unmap(at); }
 
@@ -223,6 +256,7 @@ int cuStreamCreate(Stream** stream, unsigned) { return *stream = new_stream(), S
 int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
 int cuStreamDestroy_v2(Stream*) { return SUCCESS; }
 int cuStreamSynchronize(Stream* stream) {
+    if (refused_by_capture()) return IN_CAPTURE;
     return stream_of(stream).captures() ? IN_CAPTURE : (stream_of(stream).synchronize(), SUCCESS);
 }
 int cuStreamWriteValue32_v2(Stream* stream, std::atomic<uint32_t>* at, uint32_t value, unsigned) {
@@ -238,8 +272,9 @@ int cuEventRecordWithFlags(Event* event, Stream* handle, unsigned external) {
     Stream& stream = stream_of(handle);
     if (stream.captures() && !external) return event->capture = stream.capture, SUCCESS;
     return stream.add([=]() -> Work {
-        *event = {std::make_shared<std::atomic<bool>>(false), nullptr};
-        return [point = event->point] { *point = true; };
+        const Point point = std::make_shared<std::atomic<bool>>(false);
+        std::atomic_store(&event->point, point), event->capture = nullptr;
+        return [point] { *point = true; };
     });
 }
 int cuEventRecord(Event* event, Stream* stream) { return cuEventRecordWithFlags(event, stream, 0); }
@@ -247,17 +282,28 @@ int cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
     Stream& stream = stream_of(handle);
     if (event->capture) return event->capture->open ? (stream.capture = event->capture, SUCCESS) : INVALID_VALUE;
     if (stream.captures() && !external) return IN_CAPTURE;
-    return stream.add([=]() -> Work { return [point = event->point] { await([&] { return point->load(); }); }; });
+    return stream.add([=]() -> Work { return [point = std::atomic_load(&event->point)] { await([&] { return point->load(); }); }; });
 }
-int cuEventQuery(Event* event) { return *event->point ? SUCCESS : NOT_READY; }
-int cuEventSynchronize(Event* event) { return await([point = event->point] { return point->load(); }), SUCCESS; }
+int cuEventQuery(Event* event) {
+    if (refused_by_capture()) return IN_CAPTURE;
+    return *std::atomic_load(&event->point) ? SUCCESS : NOT_READY;
+}
+int cuEventSynchronize(Event* event) {
+    if (refused_by_capture()) return IN_CAPTURE;
+    return await([point = std::atomic_load(&event->point)] { return point->load(); }), SUCCESS;
+}
 
-int cuStreamBeginCapture_v2(Stream* stream, int) {
+int cuThreadExchangeStreamCaptureMode(CaptureMode* mode) { return std::swap(*mode, capture_mode), SUCCESS; }
+int cuStreamBeginCapture_v2(Stream* stream, CaptureMode mode) {
     static std::atomic<uint64_t> ids;
-    return open_captures++, stream->capture = std::make_shared<Graph>(Graph{++ids, true, {}}), SUCCESS;
+    own_captures += mode != RELAXED, global_captures += mode == GLOBAL;
+    return stream->capture = std::make_shared<Graph>(Graph{++ids, true, mode, refusals, {}}), SUCCESS;
 }
 int cuStreamEndCapture(Stream* stream, Graph** graph) {
-    return open_captures--, stream->capture->open = false, *graph = new Graph(*stream->capture), SUCCESS;
+    Graph& capture = *stream->capture;
+    own_captures -= capture.mode != RELAXED, global_captures -= capture.mode == GLOBAL, capture.open = false;
+    if (capture.refusals != refusals) return *graph = nullptr, CAPTURE_INVALIDATED;
+    return *graph = new Graph(capture), SUCCESS;
 }
 int cuStreamGetCaptureInfo_v2(Stream* handle, int* status, uint64_t* id, void*, void*, void*) {
     const Stream& stream = stream_of(handle);
@@ -302,4 +348,5 @@ int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, uns
 }
 }
 
+#include "virtual_memory.h"
 #include "for_ucx.h"

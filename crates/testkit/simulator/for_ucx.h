@@ -26,7 +26,6 @@ int cuCtxPopCurrent_v2(intptr_t* popped) {
     return context = pushed.back(), pushed.pop_back(), SUCCESS;
 }
 int cuGetProcAddress_v2(const char*, void** function, int, uint64_t, int*) { return *function = nullptr, INVALID_VALUE; }
-int cuMemRetainAllocationHandle(void*, void*) { return INVALID_VALUE; }
 int cuPointerSetAttribute(const void*, int, void*) { return SUCCESS; }
 
 int cuPointerGetAttribute(void* value, int attribute, char* at) {

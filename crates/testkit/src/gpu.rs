@@ -41,7 +41,13 @@ impl Hardware {
     pub fn variables(self) -> Option<Vec<(&'static str, OsString)>> {
         if self == Self::Simulated {
             let folder = simulator()?.into_os_string();
-            return Some(vec![("LD_LIBRARY_PATH", folder.clone()), ("XDG_CACHE_HOME", folder)]);
+            // UCX's cache would take the simulator's device memory for the host's, since the CPU can read it.
+            let ask_the_driver = ("UCX_MEMTYPE_CACHE", "n".into());
+            return Some(vec![
+                ("LD_LIBRARY_PATH", folder.clone()),
+                ("XDG_CACHE_HOME", folder),
+                ask_the_driver,
+            ]);
         }
         let found = ["/dev/nvidiactl", "/dev/kfd"].iter().any(|device| Path::new(device).exists());
         if !found {
@@ -78,12 +84,14 @@ pub fn lasting_mappings(folder: &Path) -> Option<PathBuf> {
 
 /// Builds the simulator once, and returns the folder in which it poses as NVIDIA's libraries.
 fn simulator() -> Option<PathBuf> {
-    const SOURCES: [(&str, &str); 6] = [
+    const SOURCES: [(&str, &str); 8] = [
         ("blas.cc", include_str!("../simulator/blas.cc")),
         ("driver.cc", include_str!("../simulator/driver.cc")),
         ("compiler.cc", include_str!("../simulator/compiler.cc")),
         ("for_ucx.h", include_str!("../simulator/for_ucx.h")),
+        ("nvml.cc", include_str!("../simulator/nvml.cc")),
         ("threads.h", include_str!("../simulator/threads.h")),
+        ("virtual_memory.h", include_str!("../simulator/virtual_memory.h")),
         ("waves.h", include_str!("../simulator/waves.h")),
     ];
     if !crate::have(&["c++"]) {
@@ -99,8 +107,7 @@ fn simulator() -> Option<PathBuf> {
         for (source, library) in [
             ("driver.cc", "libcuda.so.1"),
             ("blas.cc", "libcublas.so.13"),
-            // UCX's module for CUDA links it, but does without its functions.
-            ("/dev/null", "libnvidia-ml.so.1"),
+            ("nvml.cc", "libnvidia-ml.so.1"),
             ("compiler.cc", "libnvrtc.so.13"),
         ] {
             let flags =

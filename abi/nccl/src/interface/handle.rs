@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
 use allfold_base::{DataType, Result, ensure, error};
 use allfold_coll::{Communicator, raw};
-use allfold_device::Device;
+use allfold_device::{Device, mark_failures_reported};
 use allfold_gpu::Context;
 
 use super::factors::Factors;
 use super::report::{IN_PROGRESS, record};
 use super::task::Backlog;
 use super::types::{Config, data_type, output};
+use super::windows::{self, Descriptors};
 
 const MAGIC: u64 = u64::from_ne_bytes(*b"allfold!");
 
@@ -62,6 +63,9 @@ pub(crate) struct Handle {
     health: Mutex<Option<Arc<raw::Health>>>,
     pub backlog: Backlog,
     pub factors: Factors,
+    descriptors: Mutex<Descriptors>,
+    /// Between `ncclCommSuspend` and `ncclCommResume`.
+    pub suspended: AtomicBool,
 }
 
 /// A communicator that has started.
@@ -102,6 +106,8 @@ impl Handle {
             health: Mutex::new(None),
             backlog: Backlog::default(),
             factors: Factors::default(),
+            descriptors: Mutex::default(),
+            suspended: AtomicBool::new(false),
         }))
     }
 
@@ -115,6 +121,11 @@ impl Handle {
     pub(crate) fn live(&'static self) -> Result<InUse> {
         let live = self.live.read().unwrap_or_else(PoisonError::into_inner);
         if live.is_some() { Ok(InUse(live)) } else { Err(self.why_not_live()) }
+    }
+
+    /// What the handles of its windows point to.
+    pub(crate) fn descriptors(&self) -> MutexGuard<'_, Descriptors> {
+        lock(&self.descriptors)
     }
 
     #[cold]
@@ -153,12 +164,21 @@ impl Handle {
     /// this is only a departure: programs abort as they exit, while slower ranks are still finishing.
     pub(crate) fn interrupt(&self) {
         self.closing.store(true, Relaxed);
+        self.mark_reported();
         let is_idle = |live: &Live| live.device.as_ref().is_none_or(Device::is_idle);
         if !self.live.try_write().is_ok_and(|live| live.as_ref().is_some_and(is_idle))
             || self.backlog.is_busy()
         {
             self.fail();
+        } else if let Ok(live) = self.live.try_read() {
+            live.iter().filter_map(|live| live.device.as_ref()).for_each(Device::release_kernels);
         }
+    }
+
+    /// A program that aborts or shrinks a communicator knows that calls may have failed.
+    pub(crate) fn mark_reported(&self) {
+        lock(&self.health).iter().for_each(|health| health.mark_reported());
+        mark_failures_reported();
     }
 
     pub(crate) fn fail(&self) {
@@ -176,6 +196,8 @@ impl Handle {
         drop(live);
         lock(&self.health).take();
         self.factors.clear();
+        windows::forget_all(self);
+        *self.descriptors() = Descriptors::default();
     }
 
     /// The code for `ncclCommGetAsyncError`. It calls nothing that a capture forbids.

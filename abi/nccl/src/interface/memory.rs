@@ -1,13 +1,12 @@
-//! Allocation and registration.
+//! Allocation, and the registration that is only a hint.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
-use allfold_base::{Result, ensure, error};
-use allfold_gpu::{Allocation, Context};
+use allfold_base::{ErrorKind, Result, ensure, error};
+use allfold_gpu::{AddressRange, Allocation, Context};
 
-use super::group;
 use super::handle::Comm;
 use super::startup::uses_gpu;
 use super::types::output;
@@ -15,12 +14,23 @@ use super::types::output;
 /// By address: what `ncclMemAlloc` has given out. Dropping a block frees it.
 static BLOCKS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
 
-/// Ordinary memory serves: any allocation can be a window.
+/// Like NCCL's, it is virtual memory where the GPU has that. Peers can then map it at equal strides, and
+/// it lasts until the last of them has unmapped it.
+fn allocate_on_gpu(context: Context, bytes: usize) -> Result<(usize, Box<dyn Send>)> {
+    match AddressRange::allocate(context, bytes) {
+        Ok(range) => Ok((range.start() as usize, Box::new(range))),
+        Err(cause) if cause.kind() == ErrorKind::Unsupported => {
+            let memory = Allocation::new(context, bytes)?;
+            Ok((memory.address() as usize, Box::new(memory)))
+        }
+        Err(cause) => Err(cause),
+    }
+}
+
 fn allocate(bytes: usize) -> Result<*mut c_void> {
     const PAGE: usize = 4096;
     let (address, block): (usize, Box<dyn Send>) = if uses_gpu()? {
-        let memory = Allocation::new(Context::current(crate::VENDOR)?, bytes)?;
-        (memory.address() as usize, Box::new(memory))
+        allocate_on_gpu(Context::current(crate::VENDOR)?, bytes)?
     } else {
         let mut memory = Vec::<u8>::new();
         let reserved = memory.try_reserve_exact(bytes.saturating_add(PAGE));
@@ -52,18 +62,4 @@ exports! {
     }
 
     fn ncclCommDeregister(comm: Comm, _registration: *mut c_void) { comm.get().map(drop) }
-
-    fn ncclCommWindowRegister(comm: Comm, buffer: *mut c_void, bytes: usize, out: *mut u64, _flags: c_int) {
-        let (handle, address, out) = (comm.get()?, buffer as u64, output(out)?.write(0));
-        ensure!(address != 0 && bytes > 0, InvalidArgument, "a window cannot be null or empty");
-        group::submit(handle, move || {
-            let live = handle.live()?;
-            *out = live.device.as_ref().map_or(Ok(address), |device| device.register(&live.comm, address, bytes))?;
-            Ok(())
-        })
-    }
-
-    fn ncclCommWindowDeregister(comm: Comm, window: u64) {
-        comm.get()?.live()?.device.as_ref().filter(|_| window != 0).map_or(Ok(()), |device| device.deregister(window))
-    }
 }

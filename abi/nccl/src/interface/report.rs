@@ -45,6 +45,7 @@ pub(crate) fn panicked() -> Error {
 /// Keeps `cause` for `ncclGetLastError`, and gives its code. Some callers ignore codes, so it is printed too.
 #[cold]
 pub(crate) fn record(name: &str, cause: &Error) -> c_int {
+    allfold_device::mark_failures_reported();
     let text = format!("allfold: {name}: {cause}");
     let mut last = LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner);
     if *last != text {

@@ -6,7 +6,7 @@ use std::io::Write;
 use allfold_base::{Result, ensure};
 use allfold_coll::{Communicator, UniqueId, raw};
 use allfold_device::Device;
-use allfold_gpu::{Context, as_chosen};
+use allfold_gpu::{Context, as_chosen_for_buffers};
 
 use super::group;
 use super::handle::{Comm, Handle};
@@ -14,9 +14,9 @@ use super::report::Progress;
 use super::types::{Config, Id, RawConfig, VERSION, natural, output};
 use crate::VENDOR;
 
-/// Whether buffers are device memory. Where the runtime finds no GPU, no caller can have any.
+/// Whether buffers are device memory.
 pub(crate) fn uses_gpu() -> Result<bool> {
-    Ok(as_chosen(|| Context::count(VENDOR))?.is_some())
+    Ok(as_chosen_for_buffers(|| Context::count(VENDOR))?.is_some())
 }
 
 /// Says who we are, as `NCCL_DEBUG` asks.
@@ -178,6 +178,7 @@ exports! {
         let handle = comm.get()?;
         let excluded = check_exclusions(handle, list("the list of ranks", excluded, count)?)?;
         ensure!(matches!(flags, 0 | 1), InvalidArgument, "{flags} is neither NCCL_SHRINK_DEFAULT nor NCCL_SHRINK_ABORT");
+        handle.mark_reported();
         if flags == 1 {
             handle.fail();
         }

@@ -61,6 +61,13 @@ pub(crate) struct Header {
     version: c_uint,
 }
 
+impl Header {
+    /// Whether NCCL's initialiser made the struct, with at least `bytes`.
+    pub(crate) fn holds(&self, bytes: usize) -> bool {
+        self.magic == 0xcafe_beef && self.size >= bytes
+    }
+}
+
 /// The start of `ncclConfig_t`, which only grows at the end.
 #[repr(C)]
 pub(crate) struct RawConfig {
@@ -104,7 +111,7 @@ impl Config {
         let mut config = self;
         // SAFETY: the caller's contract. A field is read only from a release that has it.
         if let Some(header) = unsafe { raw.cast::<Header>().as_ref() } {
-            let made = header.magic == 0xcafe_beef && header.size >= 24;
+            let made = header.holds(24);
             ensure!(made, InvalidArgument, "the ncclConfig_t was not made with NCCL_CONFIG_INITIALIZER");
             let has_blocks = header.version >= 21700 && header.size >= size_of::<RawConfig>();
             // SAFETY: as above.
@@ -144,7 +151,7 @@ impl Hints {
         // SAFETY: the caller's contract.
         unsafe {
             let Some(header) = hints.cast::<Header>().as_ref() else { return Ok(()) };
-            let made = header.magic == 0xcafe_beef;
+            let made = header.holds(0);
             ensure!(
                 made,
                 InvalidArgument,

@@ -16,15 +16,13 @@ macro_rules! refusals {
 const DEVICE_API: &str = "NCCL's device-side API";
 
 refusals! {
-    DEVICE_API: ncclCommQueryProperties ncclDevCommCreate ncclDevCommDestroy ncclGetCftDeviceLeInfo
-        ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDeviceLeInfo
-        ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo ncclGetPeerDevicePointer
+    DEVICE_API: ncclDevCommCreate ncclDevCommDestroy ncclGetCftDeviceLeInfo
+        ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo
         ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
         ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
     "NCCL's one-sided calls": ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr;
     "growing a communicator": ncclCommGetUniqueId ncclCommGrow;
     "revoking a communicator: abort it, or shrink it with NCCL_SHRINK_ABORT": ncclCommRevoke;
-    "suspending a communicator": ncclCommSuspend ncclCommResume ncclCommMemStats;
     "encryption": ncclSetEncryption;
     "NCCL's parameters": ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter
         ncclParamGetStr ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64

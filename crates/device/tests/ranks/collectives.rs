@@ -8,7 +8,7 @@ use crate::rank::Rank;
 
 /// Bytes on each side of an output that must not change.
 const GUARD: usize = 64;
-const POISON: u8 = 0xee;
+const FILLER: u8 = 0xee;
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -65,7 +65,7 @@ impl Case {
         }
     }
 
-    /// Puts the input on the GPU, and poison where the output goes.
+    /// Puts the input on the GPU, and filler where the output goes.
     fn prepare(&self, on: &Rank<'_>) -> Call {
         let (rank, size, piece) = (on.comm.rank(), on.comm.size(), self.signature.piece());
         let [inputs, outputs] = self.signature.pieces(rank, size);
@@ -75,7 +75,7 @@ impl Case {
             let own = |fewer: bool| if fewer && inputs.min(outputs) > 0 { (rank * piece) as u64 } else { 0 };
             (send, recv) = (recv + own(inputs < outputs), recv + own(outputs < inputs));
         }
-        on.write(recv - GUARD as u64, &vec![POISON; outputs * piece + 2 * GUARD]);
+        on.write(recv - GUARD as u64, &vec![FILLER; outputs * piece + 2 * GUARD]);
         on.write(send, &(0..inputs).map(|to| self.piece(rank, to)).collect::<Vec<_>>().concat());
         let factor = self.premultiplied.then(|| {
             // Odd ranks keep theirs on the GPU, in front of the input.
@@ -97,7 +97,7 @@ impl Case {
         assert_eq!(wrong, 0, "rank {rank}: {self:?}");
         let guards = [&got[..GUARD], &got[GUARD + expected.len()..]];
         assert!(
-            self.in_place || guards == [[POISON; GUARD]; 2],
+            self.in_place || guards == [[FILLER; GUARD]; 2],
             "rank {rank} wrote outside its output: {self:?}"
         );
     }
@@ -171,7 +171,8 @@ pub(crate) fn fnuz_on_two_ranks(on: &Rank<'_>) {
 pub(crate) fn in_windows(on: &Rank<'_>) {
     on.comm.barrier().unwrap();
     // SAFETY: the rank's buffers outlive its communicator's work.
-    let register = |address| unsafe { on.device().register(on.comm, address, on.buffers[0].len()) }.unwrap();
+    let register =
+        |address| unsafe { on.device().register(on.comm, address, on.buffers[0].len()) }.unwrap().0;
     let windows = on.addresses().map(register);
     for kind in [Kind::AllReduce, Kind::ReduceScatter, Kind::AllGather, Kind::AllToAll, Kind::Broadcast] {
         let case = Case::new(kind, on.large.min(2_000_000) / 4, DataType::F32, ReduceOp::Average, 0);

@@ -17,7 +17,10 @@ fn failing_sums(on: &Rank<'_>, gpu: &DeviceCommunicator<'_>, count: usize) -> Er
     let enqueued =
         (0..3).try_for_each(|_| gpu.all_reduce_in_place(&mut buffer, ReduceOp::Sum, &on.streams[0]));
     let cause = enqueued.and(gpu.synchronize(&on.streams[0])).unwrap_err();
-    assert!(buffer.to_vec(&on.streams[0]).unwrap().iter().all(|&value| value == 1.0), "data was accepted");
+    assert!(
+        buffer.to_vec(&on.streams[0]).unwrap().iter().all(|&value| value.is_nan()),
+        "it passes for a result"
+    );
     cause
 }
 
@@ -186,6 +189,21 @@ pub(crate) fn lateness(on: &Rank<'_>) {
         std::thread::sleep(Duration::from_millis(20));
     }
     assert_says(&failing_sums(on, &gpu, 1000), ErrorKind::Timeout, &["rank 1", "ALLFOLD_TIMEOUT"]);
+}
+
+/// Rank 0 ends a communicator while rank 1 still maps its memory, which is freed later all the same.
+/// The simulator ends a process that frees it too early.
+pub(crate) fn late_unmapping(on: &Rank<'_>) {
+    let free_bytes = || on.gpu.context().memory().unwrap().0;
+    let before = free_bytes();
+    let mut gpu = Some(DeviceCommunicator::new(on.comm, &on.gpu).unwrap());
+    for rank in 0..2 {
+        gpu.take_if(|_| rank == on.comm.rank());
+        on.comm.barrier().unwrap();
+    }
+    let alone = on.comm.split(Some(on.comm.rank() as u32), 0).unwrap().unwrap();
+    drop(DeviceCommunicator::new(&alone, &on.gpu).unwrap());
+    assert_eq!(free_bytes(), before);
 }
 
 pub(crate) fn bad_arguments(on: &Rank<'_>) {

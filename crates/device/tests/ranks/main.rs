@@ -3,6 +3,7 @@
 mod collectives;
 mod failures;
 mod messages;
+mod poison;
 mod rank;
 
 use allfold_testkit::gpu::Hardware;
@@ -83,6 +84,15 @@ on_each_hardware! {
     a_panic_in_a_proxy_fails_every_rank: in_processes(2, [STAGED], failures::panic_in_a_proxy);
     a_departure_is_named: in_processes(2, [("SIMULATED_MPS", "0")], failures::departure);
     a_late_rank_is_named: in_processes(2, [], failures::lateness);
+    failed_calls_are_poisoned: in_processes(3, [], poison::every_call);
+    failed_calls_are_poisoned_in_windows: in_processes(3, [], poison::every_call_in_windows);
+    failed_calls_are_poisoned_on_a_ring: in_processes(3, [("NCCL_ALGO", "Ring")], poison::every_call);
+    failed_calls_are_poisoned_without_peer_access: in_processes(3, [STAGED], poison::every_call);
+    failed_calls_are_poisoned_when_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], poison::every_call_in_windows);
+    a_late_peer_keeps_out_of_a_failed_calls_window: in_processes(2, [], poison::a_late_peer_in_windows);
+    poison_is_never_summed: in_processes(3, [], poison::an_abort_amid_sums);
+    poison_is_never_summed_in_windows: in_processes(3, [], poison::an_abort_amid_sums_in_windows);
+    poison_is_never_summed_without_peer_access: in_processes(3, [STAGED], poison::an_abort_amid_sums);
     bad_arguments_are_refused: in_processes(1, [], failures::bad_arguments);
 }
 
@@ -99,6 +109,26 @@ fn gpus_that_reach_only_their_neighbours_form_a_ring() {
 #[test]
 fn a_rank_that_cannot_start_is_named() {
     in_processes(Hardware::Simulated, 2, &[STAGED], failures::shortage_in_start_up);
+}
+
+#[test]
+fn exported_memory_is_freed_once_no_peer_maps_it() {
+    in_processes(Hardware::Simulated, 2, &[], failures::late_unmapping);
+}
+
+#[test]
+fn a_process_that_was_never_given_its_error_exits_with_status_1() {
+    let Some(statuses) =
+        rank::statuses(Hardware::Simulated, 2, |on| poison::a_sum_that_is_not_checked(on, false))
+    else {
+        return;
+    };
+    assert_eq!(statuses, [Some(1), Some(0)]);
+}
+
+#[test]
+fn an_error_of_the_host_communicator_counts_as_given() {
+    in_processes(Hardware::Simulated, 2, &[], |on| poison::a_sum_that_is_not_checked(on, true));
 }
 
 #[test]

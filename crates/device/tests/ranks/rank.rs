@@ -40,17 +40,22 @@ impl Rank<'_> {
         self.copy(address, bytes.as_ptr() as u64, bytes.len());
     }
 
+    /// What the calls so far have left at `address`. They must have succeeded.
     pub(crate) fn read(&self, address: u64, len: usize) -> Vec<u8> {
+        self.on_gpu.synchronize(&self.streams[0]).unwrap();
+        self.read_regardless(address, len)
+    }
+
+    /// The same, without asking whether they did.
+    pub(crate) fn read_regardless(&self, address: u64, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         self.copy(bytes.as_mut_ptr() as u64, address, len);
         bytes
     }
 
     fn copy(&self, to: u64, from: u64, len: usize) {
-        self.on_gpu.synchronize(&self.streams[0]).unwrap();
-        // SAFETY: the tests stay within their buffers, and we wait for the copy.
-        unsafe { self.streams[0].raw().copy(to, from, len) }.unwrap();
-        self.streams[0].synchronize().unwrap();
+        // SAFETY: the tests stay within their buffers.
+        unsafe { self.streams[0].raw().copy_and_wait(to, from, len) }.unwrap();
     }
 }
 
@@ -67,7 +72,7 @@ fn run(hardware: Hardware, comm: &Communicator, body: &impl Fn(&Rank<'_>)) {
         comm.abort();
         // Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
         let _ = rank.device().drain();
-        std::process::exit(1);
+        std::process::exit(101);
     }
 }
 
@@ -110,13 +115,41 @@ pub(crate) fn in_threads(
     });
 }
 
+/// Runs `body` in `size` processes, and gives how each ended. In those processes it gives `None`.
+pub(crate) fn statuses(
+    hardware: Hardware,
+    size: usize,
+    body: impl Fn(&Rank<'_>),
+) -> Option<Vec<Option<i32>>> {
+    if std::env::var_os(PLACE).is_some() {
+        in_processes(hardware, size, &[], body);
+        return None;
+    }
+    Some(start_and_wait(hardware, size, &[])?.iter().map(ExitStatus::code).collect())
+}
+
 fn start(hardware: Hardware, processes: usize, variables: &[(&str, &str)]) {
+    let Some(statuses) = start_and_wait(hardware, processes, variables) else { return };
+    let on_purpose =
+        |status: &ExitStatus| status.code() == Some(ON_PURPOSE) || status.signal() == Some(libc::SIGKILL);
+    assert!(
+        statuses[0].success() && statuses.iter().all(|status| status.success() || on_purpose(status)),
+        "{statuses:?}"
+    );
+}
+
+/// `None` if the test is skipped.
+fn start_and_wait(
+    hardware: Hardware,
+    processes: usize,
+    variables: &[(&str, &str)],
+) -> Option<Vec<ExitStatus>> {
     let needs_ucx = variables.iter().any(|(name, value)| *name == "UCX_TLS" && value.contains("cuda"));
     let base =
         hardware.variables().and_then(|base| if needs_ucx { with_ucx_for_cuda(base) } else { Some(base) });
-    let (Some(mut base), folder) = (base, tempfile::tempdir().unwrap()) else { return };
+    let (mut base, folder) = (base?, tempfile::tempdir().unwrap());
     if variables.contains(&AS_ADAPTER) {
-        let Some(library) = lasting_mappings(folder.path()) else { return };
+        let library = lasting_mappings(folder.path())?;
         // compute-sanitizer has libraries there too.
         let others = std::env::var("LD_PRELOAD").unwrap_or_default();
         base.push(("LD_PRELOAD", format!("{others} {}", library.display()).into()));
@@ -133,11 +166,5 @@ fn start(hardware: Hardware, processes: usize, variables: &[(&str, &str)]) {
         std::thread::sleep(Duration::from_millis(10));
     }
     assert!(children.iter_mut().all(|child| child.kill().is_ok()) && Instant::now() < deadline, "ranks hang");
-    let statuses: Vec<_> = children.iter_mut().map(|child| child.wait().unwrap()).collect();
-    let on_purpose =
-        |status: &ExitStatus| status.code() == Some(ON_PURPOSE) || status.signal() == Some(libc::SIGKILL);
-    assert!(
-        statuses[0].success() && statuses.iter().all(|status| status.success() || on_purpose(status)),
-        "{statuses:?}"
-    );
+    Some(children.iter_mut().map(|child| child.wait().unwrap()).collect())
 }
