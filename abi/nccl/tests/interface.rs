@@ -99,10 +99,15 @@ macro_rules! cases {
     };
 }
 
+#[test]
+fn ranks_that_each_broadcast_as_root_are_told_when_they_destroy() {
+    passes("every_rank_is_root", None);
+}
+
 cases! {
     anywhere: collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
         death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory
-        suspend_and_resume properties;
+        suspend_and_resume properties one_rank_refuses_a_setting;
     on_gpus: abort_with_a_window window_in_a_capture window_pointers
         exit_aware exit_after_aborting exit_after_shrinking replay_aware failed_group;
     ended: exit_unaware "exits with status 1" exit_unaware_after_destroying "exits with status 1"

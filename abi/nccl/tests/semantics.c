@@ -365,6 +365,22 @@ static void device_memory(void) {
     REQUIRE(!DRIVER(cuMemGetInfo_v2, &after, &total) && after >= before);
 }
 
+/* On host memory a root only sends, so no call before ncclCommDestroy can tell it. */
+static void every_rank_is_root(void) {
+    char byte = 0;
+    OK(ncclBroadcast(&byte, &byte, 1, ncclChar, rank, comm, NULL));
+    FAILS(ncclCommDestroy(comm), ncclInvalidUsage, "root of call 1 (broadcast): rank 0 has 0, rank 1 has 1");
+    comm = NULL;
+}
+
+static void one_rank_refuses_a_setting(void) {
+    ncclComm_t second;
+    if (rank == 0) OK(ncclGetUniqueId(&shared->ids[1]));
+    meet();
+    if (rank == 1) setenv("ALLFOLD_DEVICE", "tpu", 1);
+    FAILS(ncclCommInitRank(&second, size, shared->ids[1], rank), ncclInvalidArgument, "ALLFOLD_DEVICE is \"tpu\"");
+}
+
 #include "failed_calls.h"
 #include "properties.h"
 #include "windows.h"
@@ -378,7 +394,7 @@ static const struct {
     CASE(collectives, 3),   CASE(groups, 3),        CASE(bad_arguments, 3),         CASE(split_and_shrink, 3),
     CASE(non_blocking, 3),  CASE(death, 3),         CASE(one_thread_drives_all, 1), CASE(disagreement, 2),
     CASE(abort_at_exit, 2), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2), CASE(abort_a_shrink, 3),
-    CASE(groups_at_exit, 1),
+    CASE(groups_at_exit, 1), CASE(every_rank_is_root, 2), CASE(one_rank_refuses_a_setting, 3),
     /* failed_calls.h */
     CASE(exit_unaware, 2), CASE(exit_unaware_after_destroying, 2), CASE(exit_aware, 2), CASE(exit_after_aborting, 2),
     CASE(exit_after_shrinking, 2), CASE(exit_with_no_failed_call, 2), CASE(replay_unaware, 2), CASE(replay_aware, 2),

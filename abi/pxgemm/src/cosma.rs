@@ -80,7 +80,7 @@ impl<T> Blocks<T> {
 /// # Safety
 /// `comm` is an `MPI_Comm`, and the layouts are true of their data.
 pub(crate) unsafe fn multiply<T: Scalar>(
-    routine: &str,
+    routine: &'static str,
     comm: mpi::Handle,
     letters: [u8; 2],
     scalars: [T; 2],

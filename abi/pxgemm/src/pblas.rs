@@ -11,7 +11,7 @@ use crate::team::{self, Members, Team};
 /// One call of one routine.
 pub(crate) struct Call<'a> {
     /// In capitals, as PBLAS reports it.
-    pub routine: &'a str,
+    pub routine: &'static str,
     pub blacs: &'static Blacs,
     /// Makes the same call of ScaLAPACK's routine, and tells whether the program has that.
     pub original: &'a dyn Fn() -> bool,

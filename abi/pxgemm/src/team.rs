@@ -129,9 +129,10 @@ fn form(members: &impl Members, routine: &str) -> Result<Team> {
 /// be no team, and comes on every rank. Collective.
 pub(crate) fn with(
     members: &impl Members,
-    routine: &str,
+    routine: &'static str,
     work: impl FnOnce(&mut Team) -> Result<()>,
 ) -> Result<()> {
+    let _call = raw::ApiCallScope::uncounted(routine);
     let mut entry = identify(members, routine);
     let outcome = entry.team.as_mut().map_err(|cause| cause.clone()).map(|team| {
         if let Err(cause) = work(team) {

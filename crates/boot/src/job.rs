@@ -72,34 +72,27 @@ impl Applicant {
         patience: &'a Patience<'a>,
     ) -> Result<Job<'a>> {
         // A rank that refuses reports its own cause, whatever else has gone wrong.
-        let refusal = self.refusal.clone();
-        self.connect(rank, size, card_of, settings, patience).map_err(|cause| refusal.unwrap_or(cause))
-    }
-
-    fn connect<'a>(
-        self,
-        rank: usize,
-        size: usize,
-        card_of: impl FnMut(usize) -> Result<Card>,
-        settings: &Settings,
-        patience: &'a Patience<'a>,
-    ) -> Result<Job<'a>> {
+        let own_cause_or = |cause| self.refusal.clone().unwrap_or(cause);
         check_place(rank, size)?;
-        let cards = callees(rank, size).map(card_of).collect::<Result<Vec<Card>>>()?;
+        let cards = callees(rank, size).map(card_of).collect::<Result<Vec<Card>>>().map_err(own_cause_or)?;
         let mesh = Mesh::connect(
             Hello { rank, size, purpose: self.purpose },
             &self.door,
             &cards,
             &self.aliases,
             patience,
-        )?;
+        )
+        .map_err(own_cause_or)?;
         let own = match &self.refusal {
             Some(cause) => Err(blame(cause.clone(), self.aliases.of(rank), &allfold_host::hostname())),
             None => Ok(Member::this(self.card().clone(), mesh.working_address(), settings)),
         };
-        let members = mesh.all_gather(encode(&own), patience)?;
+        let members = mesh.all_gather(encode(&own), patience).map_err(own_cause_or)?;
         let members = members.iter().map(|bytes| decode::<Result<Member>>(bytes)?);
-        let members = members.collect::<Result<Vec<Member>>>().inspect_err(|cause| mesh.fail(cause))?;
+        let members = members
+            .collect::<Result<Vec<Member>>>()
+            .inspect_err(|cause| mesh.fail(cause))
+            .map_err(own_cause_or)?;
         let topology =
             Topology::new(rank, &members, self.aliases, settings).inspect_err(|cause| mesh.fail(cause))?;
         let doors = if members.iter().all(|member| member.card.node == members[rank].card.node) {

@@ -32,8 +32,6 @@ pub struct Engine {
     family: OnceLock<Family>,
     /// Whether it is on the [`busy`] list. Changes only while `queue` is locked.
     listed: AtomicBool,
-    /// Whether a call has returned the failure, or `close` has checked for one.
-    pub(crate) reported: AtomicBool,
     /// The process that it belongs to. A forked child has a copy, but is not the rank.
     owner: u32,
 }
@@ -71,7 +69,6 @@ impl Engine {
             timeout: settings.timeout,
             family: OnceLock::new(),
             listed: AtomicBool::new(false),
-            reported: AtomicBool::new(false),
             owner: std::process::id(),
         });
         depart_at_exit(&engine);
@@ -127,11 +124,6 @@ impl Engine {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    #[inline]
-    fn check_health(&self) -> Result<()> {
-        self.health.check().inspect_err(|_| self.reported.store(true, Relaxed))
-    }
-
     /// Carries out `order`. `plan` is asked for its schedule unless that is known.
     ///
     /// # Safety
@@ -139,7 +131,7 @@ impl Engine {
     /// reads the output, until the operation is over.
     #[inline]
     pub unsafe fn run(&self, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<()> {
-        self.check_health()?;
+        self.health.check()?;
         let mut queue = self.queue();
         let mut backoff = Backoff::new(self.topology.is_crowded());
         // SAFETY: the caller's contract.
@@ -196,7 +188,7 @@ impl Engine {
     /// # Safety
     /// As for `run`. The operation is over when the request has said so, or has been dropped.
     pub unsafe fn start(self: &Arc<Self>, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<Request> {
-        self.check_health()?;
+        self.health.check()?;
         let mut queue = self.queue();
         let mut pending = queue.admit(order, plan, Lending::Gladly);
         let ticket = pending.ticket;
@@ -222,7 +214,6 @@ impl Engine {
             Fault::Foreign(clash) => mismatch::explain(self, queue, &clash),
         };
         self.health.fail(&cause);
-        self.reported.store(true, Relaxed);
         self.net.iter().for_each(|net| net.close());
         queue.pending.clear();
         self.health.check().err().unwrap_or(cause)

@@ -1,6 +1,5 @@
 //! Finds and describes calls on which ranks disagree, from their histories and the labels of their messages.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use allfold_base::{DataType, Error, ErrorKind, Result, error, warn};
@@ -170,7 +169,7 @@ impl Engine {
     /// For a rank that will make no more calls: fails if its last collective only sent, and another rank
     /// disagrees on it. It waits briefly for ranks that have yet to make that call.
     pub fn confirm_last_call(&self) -> Result<()> {
-        if self.reported.swap(true, Relaxed) || !self.last_call_only_sent() {
+        if self.health().is_reported() || !self.last_call_only_sent() {
             return Ok(());
         }
         let (number, started) = (self.node.own().calls(), Instant::now());
@@ -184,7 +183,7 @@ impl Engine {
             }
             drop(queue);
             if let Some(cause) = self.health().failure() {
-                return if cause.kind() == ErrorKind::Mismatch { Err(cause) } else { Ok(()) };
+                return if cause.kind() == ErrorKind::Mismatch { self.health().check() } else { Ok(()) };
             }
             if awaited.is_empty() || started.elapsed() > CONFIRMATION_TIME {
                 return Ok(());
@@ -207,7 +206,7 @@ impl Engine {
     /// For a rank that has left without [`confirm_last_call`](Self::confirm_last_call). Of two that
     /// disagree, at least the later to leave finds out.
     pub(crate) fn warn_of_disagreement(&self, queue: &Queue) {
-        if !self.reported.swap(true, Relaxed) && self.last_call_only_sent() {
+        if !self.health().is_reported() && self.last_call_only_sent() {
             let known = self.health().failure().filter(|cause| cause.kind() == ErrorKind::Mismatch);
             if let Some(cause) = known.or_else(|| first_disagreement(self, queue)) {
                 warn!(target: "allfold", "{cause}");

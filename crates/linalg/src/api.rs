@@ -187,6 +187,7 @@ macro_rules! at {
 impl Linalg {
     /// Collective. Its traffic is separate from that of `comm`.
     pub fn new(comm: &Communicator) -> Result<Self> {
+        let _call = raw::api_call(comm, "Linalg::new");
         let cpu = Cpu::for_rank(comm, agree(comm, Blas::from_env())?)?;
         let session = Session::new(raw::split(comm, Some(0))?.expect("this rank has a colour"), &cpu)?;
         Ok(Self { session, cpu, device: None })
@@ -259,6 +260,7 @@ impl Linalg {
         beta: T,
         c: MatrixMut<'_, T>,
     ) -> Result<()> {
+        let _call = raw::api_call(self.session.comm(), "gemm");
         let (rank, ops, places) = (self.rank(), [a.op(), b.op()], [a.place, b.place, c.place]);
         let ([m, n], [_, k]) = (c.layout.shape(), a.shape());
         let matrices = a.input(rank).and_then(|a| Ok((a, b.input(rank)?, c.spread(rank)?)));
@@ -272,6 +274,7 @@ impl Linalg {
 
     /// Copies a matrix, or its transpose or adjoint, into another layout.
     pub fn redistribute<T: Scalar>(&mut self, from: Matrix<'_, T>, to: MatrixMut<'_, T>) -> Result<()> {
+        let _call = raw::api_call(self.session.comm(), "redistribute");
         let (rank, op, places) = (self.rank(), from.op(), [from.place, to.place]);
         let matrices = from.input(rank).and_then(|from| Ok((from, to.spread(rank)?)));
         let (mut from, to) = self.begin("redistribute", &[op], &places, None, matrices)?;
@@ -284,6 +287,7 @@ impl Linalg {
     /// Factors a copy of a square matrix, with partial pivoting. A zero pivot is an error of the kind
     /// `Singular`.
     pub fn factor<T: Scalar>(&mut self, a: Matrix<'_, T>) -> Result<Lu<T>> {
+        let _call = raw::api_call(self.session.comm(), "factor");
         let mut input = self.begin("factor", &[a.op()], &[a.place], None, a.input(self.rank()))?;
         let factors = at!(self, a.place, |backend| {
             let (spread, op) = input.operand(&mut self.session, backend)?;
@@ -294,6 +298,7 @@ impl Linalg {
 
     /// Replaces B by the X for which A X = B, where `lu` is what [`Self::factor`] made of A.
     pub fn solve<T: Scalar>(&mut self, lu: &Lu<T>, b: MatrixMut<'_, T>) -> Result<()> {
+        let _call = raw::api_call(self.session.comm(), "solve");
         let b = self.begin("solve", &[], &[lu.1, b.place], None, b.spread(self.rank()))?;
         at!(self, lu.1, |backend| lu.0.solve(&mut self.session, backend, b))
     }

@@ -141,6 +141,7 @@ impl Handle {
 
     /// Sets up `comm` on this handle's GPU. Every rank calls this.
     pub(crate) fn start(&self, comm: Communicator) -> Result<()> {
+        let _call = raw::ApiCallScope::uncounted("the communicator's start-up");
         *lock(&self.health) = Some(raw::health(&comm).clone());
         // The lock orders this with `interrupt`: either it sees the health, or we see its flag.
         if self.closing.load(Relaxed) {
@@ -184,6 +185,11 @@ impl Handle {
     pub(crate) fn fail(&self) {
         let cause = error!(Aborted, "rank {} aborted the communicator", self.rank).with_rank(self.rank);
         lock(&self.health).iter().for_each(|health| health.fail(&cause));
+    }
+
+    /// Fails if the ranks disagreed on a last call in which this one only sent.
+    pub(crate) fn confirm_last_call(&'static self) -> Result<()> {
+        self.live().map_or(Ok(()), |live| raw::engine(&live.comm).confirm_last_call())
     }
 
     /// Waits for this rank's work, and frees all that it can.

@@ -64,8 +64,11 @@ pub(crate) unsafe fn init_rank(
         let (out, config) = unsafe { (output(out)?.write(Comm::NULL), Config::DEFAULT.or_read(config)?) };
         ensure!((0..size).contains(&rank), InvalidArgument, "there is no rank {rank} among {size}");
         ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
-        let ids = ids.iter().map(|id| UniqueId::from_bytes(&id.0)).collect::<Result<_>>()?;
-        Ok((out, ids, config, uses_gpu()?.then(|| Context::current(VENDOR)).transpose()?))
+        let ids = ids.iter().map(|id| UniqueId::from_bytes(&id.0)).collect::<Result<Vec<_>>>()?;
+        let gpu = uses_gpu().and_then(|on_gpu| on_gpu.then(|| Context::current(VENDOR)).transpose());
+        let gpu =
+            gpu.inspect_err(|cause| raw::refuse_to_join(&ids[0], rank as usize, size as usize, cause))?;
+        Ok((out, ids, config, gpu))
     };
     let (out, ids, config, gpu) = group::note(checked())?;
     let started;
@@ -171,7 +174,10 @@ exports! {
     fn ncclCommSplit(comm: Comm, color: c_int, key: c_int, out: *mut Comm, config: *const RawConfig) {
         // Only -1 means no colour.
         let color = (color != -1).then_some(color as u32);
-        derive(comm.get()?, out, config, move |parent| parent.split(color, key.into()))
+        derive(comm.get()?, out, config, move |parent| {
+            let _call = raw::api_call(parent, "ncclCommSplit");
+            parent.split(color, key.into())
+        })
     }
 
     fn ncclCommShrink(comm: Comm, excluded: *const c_int, count: c_int, out: *mut Comm, config: *const RawConfig, flags: c_int) {
@@ -187,14 +193,20 @@ exports! {
 
     fn ncclCommFinalize(comm: Comm) {
         let handle = comm.get()?;
-        group::submit(handle, move || handle.live()?.device.as_ref().map_or(Ok(()), Device::drain))
+        group::submit(handle, move || {
+            handle.live()?.device.as_ref().map_or(Ok(()), Device::drain)?;
+            handle.confirm_last_call()
+        })
     }
 
     fn ncclCommDestroy(comm: Comm) {
-        if !comm.0.is_null() {
-            group::close(comm.get()?.open()?);
+        if comm.0.is_null() {
+            return Ok(());
         }
-        Ok(())
+        let handle = comm.get()?.open()?;
+        let confirmed = handle.confirm_last_call();
+        group::close(handle);
+        confirmed
     }
 
     fn ncclCommAbort(comm: Comm) {
