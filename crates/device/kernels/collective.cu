@@ -268,6 +268,12 @@ template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::poison_output() const {
     }
 }
 
+template <u32 PROTOCOL> COLD void end_failed_call(const Collective& c, u32 base) {
+    const Call<PROTOCOL> call{c, c.mesh.rank, c.mesh.size, base};
+    if (call.protocol() == PROTOCOL_DIRECT) barrier_before_release(), call.withdraw();
+    call.poison_output();
+}
+
 // src/kernels.rs makes the kernels of this.
 template <u32 PROTOCOL> INLINE void run_call(const Collective& c) {
     Block& own = own_block(c.mesh);
@@ -291,7 +297,5 @@ template <u32 PROTOCOL> INLINE void run_call(const Collective& c) {
         else if (call.by_lines()) progress = FINISHED_NOW;
     }
     if (progress == FINISHED_NOW && threadIdx.x == 0) own.steps = steps + last, atomicAdd(&own.calls, 1u);
-    if (progress != UNFINISHED || !call_fails(c.mesh)) return;
-    if (protocol == PROTOCOL_DIRECT) barrier_before_release(), call.withdraw();
-    call.poison_output();
+    if (progress == UNFINISHED && call_fails(c.mesh)) end_failed_call<PROTOCOL>(c, call.base);
 }

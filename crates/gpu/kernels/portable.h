@@ -14,6 +14,14 @@ using i64 = long long;
 #define INLINE __device__ inline __attribute__((always_inline))
 #define OUTLINE __device__ __attribute__((noinline))
 
+// For a rare path that takes the kernel's parameter by reference. Out of line it costs the common path
+// no registers, but HIP would then copy the parameter to private memory at every launch.
+#ifdef __CUDACC_RTC__
+#define COLD OUTLINE
+#else
+#define COLD INLINE
+#endif
+
 #ifdef __clang__
 #define COPY_BITS __builtin_memcpy
 #else
