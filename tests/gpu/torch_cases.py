@@ -129,7 +129,8 @@ def main() -> None:
         torch.cuda.set_device(GPU)
         dist.init_process_group("nccl", store=store, rank=rank, world_size=2, device_id=GPU)
         return case(rank, store)
-    first, second = run_two_ranks()
+    # PyTorch asks for this setting from programs that abort by themselves.
+    first, second = run_two_ranks(TORCH_NCCL_ASYNC_ERROR_HANDLING="0") if case is abort else run_two_ranks()
     assert second.status == 0 and "Traceback" not in first.output
     if case is replay:
         assert first.status == 1

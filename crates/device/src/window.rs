@@ -81,8 +81,8 @@ impl Device {
         let mut mapped = None;
         // On AMD cards, ordinary memory is not coherent while kernels run.
         if self.is_fully_connected() && context.vendor() == Vendor::Cuda {
-            // Peers are never mapped behind a waiting kernel.
-            self.drain()?;
+            // Mapping may wait for this rank's kernels, but it follows an agreement, so every peer has
+            // launched the collectives that those wait for.
             let buffers = PeerBuffers::map(group, context, address, bytes)?;
             let all: Vec<Option<Vec<u64>>> =
                 agree(group, Ok(buffers.as_ref().map(|it| it.view.addresses.clone())))?;
