@@ -28,5 +28,5 @@ pub mod linalg;
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../../README.md"), include_str!("../../../docs/from-openshmem.md"))]
+#[doc = concat!(include_str!("../../../README.md"), include_str!("../../../docs/rust.md"))]
 struct Manual;
