@@ -6,9 +6,11 @@ mkdir -p "$tools"
 scratch=$(mktemp -d -p "$tools")
 trap 'rm -rf "$scratch"' EXIT
 
-command -v clang++-19 > /dev/null || {
+# Only clang 22 knows gfx950. Clang 19 is of the same age as the HIP runtime and its device libraries.
+command -v clang++-19 > /dev/null && command -v clang++-22 > /dev/null || {
     apt-get update --quiet=2
-    DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --no-install-recommends clang-19 clang-tools-19 lld-19 llvm-19
+    DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --no-install-recommends clang-19 clang-tools-19 lld-19 llvm-19 \
+        clang-22 lld-22
 }
 
 # unpack FOLDER WHEEL...: puts the contents of PyPI wheels in $scratch/FOLDER.

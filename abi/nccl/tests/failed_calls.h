@@ -96,7 +96,7 @@ static void runtime_without_a_gpu(void) {
         sums_ranks(comm, 1, 0);
         exit(0);
     }
-    REQUIRE(wait(&status) > 0 && status == 0 && dlopen("libcuda.so.1", RTLD_NOW));
+    REQUIRE(wait(&status) > 0 && status == 0 && dlopen(DRIVER_LIBRARY, RTLD_NOW));
     FAILS(ncclCommInitAll(&comm, 1, NULL), ncclSystemError, "has loaded");
     FAILS(ncclMemAlloc(&block, 1), ncclSystemError, "ALLFOLD_DEVICE=cpu");
     setenv("ALLFOLD_DEVICE", "cpu", 1);

@@ -38,13 +38,16 @@ static struct {
 
 /* The few driver calls that the cases need. Without a GPU there is no driver. */
 static void *driver;
+#ifndef DRIVER /* librccl's tests bring HIP's. */
+#define DRIVER_LIBRARY "libcuda.so.1"
 #define DRIVER(name, ...) ((int (*)())dlsym(driver, #name))(__VA_ARGS__)
+#endif
 
 static void open_gpu(void) {
     const char *choice = getenv("ALLFOLD_DEVICE");
     void *context;
     int gpus;
-    if ((choice && !strcmp(choice, "cpu")) || !(driver = dlopen("libcuda.so.1", RTLD_NOW))) return;
+    if ((choice && !strcmp(choice, "cpu")) || !(driver = dlopen(DRIVER_LIBRARY, RTLD_NOW))) return;
     REQUIRE(!DRIVER(cuInit, 0) && !DRIVER(cuDeviceGetCount, &gpus));
     REQUIRE(!DRIVER(cuDevicePrimaryCtxRetain, &context, rank % gpus) && !DRIVER(cuCtxSetCurrent, context));
     REQUIRE(!DRIVER(cuStreamCreate, &stream, 1));

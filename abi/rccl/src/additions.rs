@@ -7,26 +7,31 @@ use allfold_device::Kind;
 
 use crate::interface::calls::{collective, transfer};
 use crate::interface::handle::Comm;
+use crate::interface::report::Progress;
 use crate::interface::startup::init_rank;
 use crate::interface::types::{Id, Stream};
-use crate::interface::{group, unsupported};
+use crate::interface::{group, report, unsupported};
 
 exports! {
     fn ncclAllToAll(send: *const c_void, recv: *mut c_void, count: usize, code: c_int, comm: Comm, stream: Stream) {
         collective(Kind::AllToAll, send, recv, count, code, 0, 0, comm, stream)
     }
 
+    fn ncclAlltoAllv(
+        send: *const c_void, send_counts: *const usize, send_offsets: *const usize,
+        recv: *mut c_void, recv_counts: *const usize, recv_offsets: *const usize,
+        code: c_int, comm: Comm, stream: Stream
+    ) {
+        all_to_all_v(send, [send_counts, send_offsets], recv, [recv_counts, recv_offsets], code, comm, stream)
+    }
+
+    // Its name before RCCL 2.28.
     fn ncclAllToAllv(
         send: *const c_void, send_counts: *const usize, send_offsets: *const usize,
         recv: *mut c_void, recv_counts: *const usize, recv_offsets: *const usize,
         code: c_int, comm: Comm, stream: Stream
     ) {
-        group::start();
-        let queued = pieces(true, send, [send_counts, send_offsets], code, comm, stream)
-            .and_then(|()| pieces(false, recv, [recv_counts, recv_offsets], code, comm, stream));
-        let queued = group::note(queued);
-        let ended = group::end();
-        queued.and(ended)
+        all_to_all_v(send, [send_counts, send_offsets], recv, [recv_counts, recv_offsets], code, comm, stream)
     }
 
     fn ncclCommInitRankMulti(out: *mut Comm, size: c_int, id: Id, rank: c_int, _virtual_id: c_int) {
@@ -37,6 +42,48 @@ exports! {
     fn mscclLoadAlgo() { unsupported::refuse("MSCCL") }
     fn mscclRunAlgo() { unsupported::refuse("MSCCL") }
     fn mscclUnloadAlgo() { unsupported::refuse("MSCCL") }
+}
+
+/// Exports `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`, which has C++ linkage,
+/// under each of its mangled names. It adds nothing to the map.
+macro_rules! comm_dump {
+    ($($mangled:literal)*) => {$(
+        const _: () = {
+            #[unsafe(export_name = $mangled)]
+            unsafe extern "C" fn dump(comm: Comm, _map: *mut c_void) -> c_int {
+                // SAFETY: the caller passes a communicator, or null.
+                report::guard("ncclCommDump", || unsafe { comm.get() }.map(drop))
+            }
+        };
+    )*};
+}
+
+// With libstdc++'s two kinds of string.
+comm_dump! {
+    "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE"
+    "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapISsSsSt4hashISsESt8equal_toISsESaISt4pairIKSsSsEEE"
+}
+
+/// # Safety
+/// As for [`pieces`], of both buffers.
+unsafe fn all_to_all_v(
+    send: *const c_void,
+    send_lists: [*const usize; 2],
+    recv: *mut c_void,
+    recv_lists: [*const usize; 2],
+    code: c_int,
+    comm: Comm,
+    stream: Stream,
+) -> Result<Progress> {
+    group::start();
+    // SAFETY: the caller vouches for the lists and the buffers.
+    let queued = unsafe {
+        pieces(true, send, send_lists, code, comm, stream)
+            .and_then(|()| pieces(false, recv, recv_lists, code, comm, stream))
+    };
+    let queued = group::note(queued);
+    // SAFETY: the caller keeps the buffers valid until the transfers have run.
+    queued.and(unsafe { group::end() })
 }
 
 /// Queues one transfer for each rank.

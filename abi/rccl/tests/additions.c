@@ -31,7 +31,15 @@ static void *as_rank(void *handle) {
     const size_t wanted[] = {each, each}, places[] = {2, 0};
     REQUIRE(!ncclAllToAllv(sent, counts, offsets, received, wanted, places, ncclInt, comm, NULL));
     REQUIRE(received[0] == 10 + rank && received[2] == rank && received[3] == (rank ? 2 : -1));
+    received[0] = received[2] = -1;
+    REQUIRE(!ncclAlltoAllv(sent, counts, offsets, received, wanted, places, ncclInt, comm, NULL));
+    REQUIRE(received[0] == 10 + rank && received[2] == rank);
     REQUIRE(ncclAllToAllv(sent, NULL, offsets, received, wanted, places, ncclInt, comm, NULL) == ncclInvalidArgument);
+    REQUIRE(ncclFp8E4M3 == 10 && ncclFp8E5M2 == 11);
+#ifdef __cplusplus
+    std::unordered_map<std::string, std::string> dump;
+    REQUIRE(!ncclCommDump(comm, dump) && ncclCommDump(NULL, dump) == ncclInvalidArgument);
+#endif
     REQUIRE(!rcclCommDestroy(comm));
     return NULL;
 }

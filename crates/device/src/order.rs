@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allfold_base::Result;
-use allfold_gpu::{Context, Event, RawStream};
+use allfold_gpu::{Allocation, Context, Event, RawStream};
 
 pub(crate) struct Order {
     context: Context,
@@ -88,7 +88,8 @@ impl Order {
         // A launch that another thread has begun counts too.
         drop(self.streams());
         if self.has_graphs.load(Relaxed) && !self.orders_graphs {
-            return self.context.synchronize();
+            // hipDeviceSynchronize spoils every capture in the process. Freeing waits as long, and spoils none.
+            return Allocation::new(self.context, 1).map(drop).or_else(|_| self.context.synchronize());
         }
         self.latest.synchronize()
     }

@@ -135,9 +135,8 @@ functions!(Functions {
     stream_destroy: "cuStreamDestroy_v2" "hipStreamDestroy" (Handle) -> c_int;
     stream_synchronize: "cuStreamSynchronize" "hipStreamSynchronize" (Handle) -> c_int;
     stream_wait_event: "cuStreamWaitEvent" "hipStreamWaitEvent" (Handle, Handle, c_uint) -> c_int;
-    write_value: "cuStreamWriteValue32_v2" "hipStreamWriteValue32" (Handle, u64, u32, c_uint) -> c_int;
-    cuda_wait_value: "cuStreamWaitValue32_v2" "" (Handle, u64, u32, c_uint) -> c_int;
-    hip_wait_value: "" "hipStreamWaitValue32" (Handle, u64, u32, c_uint, u32) -> c_int;
+    write_value: "cuStreamWriteValue32_v2" "" (Handle, u64, u32, c_uint) -> c_int;
+    wait_value: "cuStreamWaitValue32_v2" "" (Handle, u64, u32, c_uint) -> c_int;
     event_create: "cuEventCreate" "hipEventCreateWithFlags" (*mut Handle, c_uint) -> c_int;
     event_destroy: "cuEventDestroy_v2" "hipEventDestroy" (Handle) -> c_int;
     event_record: "cuEventRecord" "hipEventRecord" (Handle, Handle) -> c_int;
@@ -176,6 +175,7 @@ macro_rules! constants {
 constants! {
     OUT_OF_MEMORY: "CUDA_ERROR_OUT_OF_MEMORY" = 2, "hipErrorOutOfMemory" = 2;
     PEER_ENABLED: "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED" = 704, "hipErrorPeerAccessAlreadyEnabled" = 704;
+    HIP_CAPTURE_ISOLATION: "" = 0, "hipErrorStreamCaptureIsolation" = 905;
     PROCESSORS: "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT" = 16, "hipDeviceAttributeMultiprocessorCount" = 63;
     MAX_THREADS: "CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK" = 1, "hipDeviceAttributeMaxThreadsPerBlock" = 56;
     CUDA_MAJOR: "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR" = 75, "" = 0;
@@ -196,13 +196,14 @@ constants! {
     CUDA_ACCESS_SIZE: "sizeof(CUmemAccessDesc)" = 12, "" = 0;
     HIP_PROPERTIES_SIZE: "" = 0, "sizeof(hipDeviceProp_tR0600)" = 1472;
     HIP_ARCHITECTURE_OFFSET: "" = 0, "offsetof(hipDeviceProp_tR0600, gcnArchName)" = 1160;
+    HIP_FINE_GRAINED: "" = 0, "hipDeviceMallocFinegrained" = 1;
     HIP_UNCACHED: "" = 0, "hipDeviceMallocUncached" = 3;
     HIP_COPY_DEFAULT: "" = 0, "hipMemcpyDefault" = 4;
     PIN_EVERYWHERE: "CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP" = 3,
         "hipHostRegisterPortable | hipHostRegisterMapped" = 3;
     IMPORT_ENABLES_PEER: "CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS" = 1, "hipIpcMemLazyEnablePeerAccess" = 1;
     NON_BLOCKING: "CU_STREAM_NON_BLOCKING" = 1, "hipStreamNonBlocking" = 1;
-    WAIT_EQUAL: "CU_STREAM_WAIT_VALUE_EQ" = 1, "hipStreamWaitValueEq" = 1;
+    WAIT_EQUAL: "CU_STREAM_WAIT_VALUE_EQ" = 1, "" = 0;
     NO_TIMING: "CU_EVENT_DISABLE_TIMING" = 2, "hipEventDisableTiming" = 2;
     RECORD_EXTERNAL: "CU_EVENT_RECORD_EXTERNAL" = 1, "" = 0;
     WAIT_EXTERNAL: "CU_EVENT_WAIT_EXTERNAL" = 1, "" = 0;

@@ -84,15 +84,28 @@ pub struct Blas {
     handle: usize,
 }
 
+/// A BLAS that works on the same runtime as `context`.
 fn library(context: Context) -> Result<&'static Library> {
     let (vendor, major) = (context.vendor(), context.properties()?.target.runtime);
-    let (stem, majors) = vendor.pick(("libcublas", 12..=major), ("librocblas", 4..=6));
-    let names: Vec<String> = majors.rev().map(|major| format!("{stem}.so.{major}")).collect();
-    let advice = vendor.pick(
-        "install the CUDA toolkit and set CUDA_HOME, or `pip install nvidia-cublas`",
-        "install rocBLAS or set ROCM_PATH",
-    );
-    library::find(vendor, &names).ok_or_else(|| error!(Unavailable, "cannot load {stem}: {advice}"))
+    if vendor == Vendor::Cuda {
+        let names: Vec<String> = (12..=major).rev().map(|major| format!("libcublas.so.{major}")).collect();
+        let advice = "install the CUDA toolkit and set CUDA_HOME, or `pip install nvidia-cublas`";
+        let found = library::candidates(vendor, &names).next();
+        return found.ok_or_else(|| error!(Unavailable, "cannot load libcublas: {advice}"));
+    }
+    // ROCm 6 has rocBLAS 4, and ROCm 7 has 5. PyTorch's wheels drop the number.
+    let names = [format!("librocblas.so.{}", major.saturating_sub(2)), "librocblas.so".into()];
+    let our_runtime = context.api.functions.init.address.map(|function| function as usize);
+    let shares_runtime = |blas: &&Library| {
+        // SAFETY: only the address is used. The loader looks for it among the library's dependencies.
+        unsafe { blas.get::<usize>(b"hipInit") }.ok().map(|address| *address) == our_runtime
+    };
+    library::candidates(vendor, &names).find(shares_runtime).ok_or_else(|| {
+        error!(
+            Unavailable,
+            "cannot load {} for the HIP {major} in use: install rocBLAS or set ROCM_PATH", names[0]
+        )
+    })
 }
 
 fn integers<const N: usize>(sizes: [usize; N]) -> Result<[c_int; N]> {

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 
 use allfold_base::{Context, Result};
 
-use crate::compile::options;
 use crate::{Program, Target, compile};
 
 /// The compilers recurse deeply, so their threads get as much as a main thread.
@@ -20,7 +19,7 @@ pub fn image(source: &Program, target: &Target) -> Result<Vec<u8>> {
         allfold_base::info!("compiling kernels for {}", target.architecture);
         compile(source.clone(), target)
     };
-    let name = format!("{:016x}", hash((source, target, options(target))));
+    let name = format!("{:016x}", hash((source, target, target.options())));
     folder().map_or_else(build, |folder| cached(&folder, &name, build))
 }
 

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
-use allfold_base::{Context, DeviceChoice, ErrorKind, Result, Settings, error};
+use allfold_base::{DeviceChoice, ErrorKind, Result, Settings, error};
+
+use crate::library;
 
 /// The libraries through which a program gets device pointers. Wheels add a hash to these names.
 const RUNTIMES: [&str; 4] = ["libcuda.so", "libcudart", "libamdhip64", "libhsa-runtime64"];
@@ -50,12 +52,5 @@ pub fn as_chosen_for_buffers<T>(find: impl Fn() -> Result<T>) -> Result<Option<T
 
 /// The paths of the GPU runtimes in this process.
 fn loaded_runtimes() -> Result<BTreeSet<String>> {
-    let maps = std::fs::read("/proc/self/maps").context("list the loaded libraries")?;
-    let maps = String::from_utf8_lossy(&maps);
-    let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-    let is_runtime = |path: &&str| {
-        path.rsplit_once('/')
-            .is_some_and(|(_, name)| RUNTIMES.iter().any(|runtime| name.starts_with(runtime)))
-    };
-    Ok(paths.filter(is_runtime).map(String::from).collect())
+    Ok(library::mapped(&RUNTIMES)?.iter().map(|path| path.display().to_string()).collect())
 }

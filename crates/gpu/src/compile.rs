@@ -52,25 +52,77 @@ functions!(Compiler {
     code_size: "nvrtcGetCUBINSize" "hiprtcGetCodeSize" (Handle, *mut usize) -> c_int;
     code: "nvrtcGetCUBIN" "hiprtcGetCode" (Handle, *mut u8) -> c_int;
     destroy: "nvrtcDestroyProgram" "hiprtcDestroyProgram" (*mut Handle) -> c_int;
+    architecture_count: "nvrtcGetNumSupportedArchs" "" (*mut c_int) -> c_int;
+    architectures: "nvrtcGetSupportedArchs" "" (*mut c_int) -> c_int;
 });
 
-/// Both keep the host's arithmetic: no fused multiply-add, no flush to zero. Division is exact by default.
-pub(crate) fn options(target: &Target) -> Vec<String> {
-    let (architecture, rest) = target.vendor.pick(
-        ("--gpu-architecture", ["-default-device", "--fmad=false", "--ftz=false"]),
-        ("--offload-arch", ["-O3", "-ffp-contract=off", "-fno-gpu-flush-denormals-to-zero"]),
-    );
-    let first = [format!("{architecture}={}", target.architecture), "-std=c++17".into()];
-    first.into_iter().chain(rest.map(String::from)).collect()
+impl Compiler {
+    /// An NVRTC or a hipRTC that knows the target's GPU. It is of the runtime's major version or an older
+    /// one, so that the runtime can load its code.
+    fn for_target(target: &Target) -> Result<Self> {
+        let Target { vendor, architecture, runtime } = target;
+        let (stem, oldest) = vendor.pick(("libnvrtc", 12), ("libhiprtc", 6));
+        let mut names: Vec<String> =
+            (oldest..=*runtime).rev().map(|major| format!("{stem}.so.{major}")).collect();
+        // PyTorch's wheels drop the number.
+        names.extend(vendor.pick(None, Some("libhiprtc.so".into())));
+        let mut found_any = false;
+        for library in library::candidates(*vendor, &names) {
+            let compiler = Self::resolve(library, *vendor)?;
+            if compiler.knows(architecture) {
+                return Ok(compiler);
+            }
+            found_any = true;
+        }
+        ensure!(
+            !found_any,
+            Gpu,
+            "no NVRTC that was found knows {architecture}: set CUDA_HOME to a toolkit that does, or install \
+             nvidia-cuda-nvrtc-cu12 with pip for a GPU before sm_75, and nvidia-cuda-nvrtc for a new one"
+        );
+        let advice = vendor.pick(
+            "install the CUDA toolkit and set CUDA_HOME, or `pip install nvidia-cuda-nvrtc`",
+            "install ROCm or set ROCM_PATH",
+        );
+        Err(error!(Unavailable, "cannot load {stem}.so.{runtime}: {advice}"))
+    }
+
+    /// hipRTC cannot be asked, but comes with a runtime, which knows the same GPUs.
+    fn knows(&self, architecture: &str) -> bool {
+        let (Some(count_of), Some(list_of)) = (self.architecture_count.address, self.architectures.address)
+        else {
+            return true;
+        };
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { count_of(&mut count) };
+        let mut known = vec![0; count as usize];
+        // SAFETY: the list has the length that the compiler gave.
+        unsafe { list_of(known.as_mut_ptr()) };
+        known.iter().any(|number| architecture == format!("sm_{number}"))
+    }
+}
+
+impl Target {
+    /// The compiler's options. They keep the host's arithmetic: no fused multiply-add, no flush to zero.
+    /// Division is exact by default.
+    pub fn options(&self) -> Vec<String> {
+        let (architecture, rest) = self.vendor.pick(
+            ("--gpu-architecture", ["-default-device", "--fmad=false", "--ftz=false"]),
+            ("--offload-arch", ["-O3", "-ffp-contract=off", "-fno-gpu-flush-denormals-to-zero"]),
+        );
+        let first = [format!("{architecture}={}", self.architecture), "-std=c++17".into()];
+        first.into_iter().chain(rest.map(String::from)).collect()
+    }
 }
 
 /// Compiles `source` to machine code. It needs no GPU.
 pub fn compile(source: impl Into<Program>, target: &Target) -> Result<Vec<u8>> {
-    let compiler = Compiler::resolve(library::compiler(target.vendor, target.runtime)?, target.vendor)?;
+    let compiler = Compiler::for_target(target)?;
     let Program { text, headers } = source.into();
     let strings = [
         c_strings([text])?,
-        c_strings(options(target))?,
+        c_strings(target.options())?,
         c_strings(headers.iter().map(|header| header.0))?,
         c_strings(headers.iter().map(|header| header.1))?,
     ];
@@ -79,7 +131,7 @@ pub fn compile(source: impl Into<Program>, target: &Target) -> Result<Vec<u8>> {
 
     macro_rules! call {
         ($field:ident $arguments:tt) => {
-            compiler.$field.address.expect("both compilers have every function") $arguments
+            compiler.$field.address.expect("both compilers have these functions") $arguments
         };
     }
     let (mut program, mut log_size, mut code_size) = (null_mut(), 0, 0);

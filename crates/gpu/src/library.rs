@@ -3,32 +3,62 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use allfold_base::{Result, error};
+use allfold_base::{Context, Result, error};
 use libloading::Library;
+use libloading::os::unix;
 
 use crate::Vendor;
 
-/// The CUDA driver or the HIP runtime.
+/// Newest first.
+const HIP_RUNTIMES: [&str; 4] =
+    ["libamdhip64.so.8", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
+
+/// The CUDA driver or the HIP runtime. If the program has loaded one, it is that one: a second would
+/// know neither the program's streams nor its choice of GPU.
 pub(crate) fn runtime(vendor: Vendor) -> Result<&'static Library> {
     let found = match vendor {
         // The driver belongs to the kernel module. What a toolkit holds under this name is a stub.
         Vendor::Cuda => open(Path::new("libcuda.so.1")).ok(),
-        Vendor::Hip => find(vendor, &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"]),
+        Vendor::Hip => {
+            let mapped = hip_runtime_path().and_then(|path| already_loaded(&path));
+            mapped.or_else(|| candidates(vendor, &HIP_RUNTIMES).next())
+        }
     };
     let advice =
         vendor.pick("libcuda.so.1: install NVIDIA's driver", "libamdhip64.so: install ROCm or set ROCM_PATH");
-    found.ok_or_else(|| error!(Unavailable, "cannot load {advice}"))
+    found.ok_or_else(|| match (vendor == Vendor::Hip).then(why_hip_does_not_load).flatten() {
+        Some(cause) => error!(Unavailable, "HIP is installed, but {cause}"),
+        None => error!(Unavailable, "cannot load {advice}"),
+    })
 }
 
-/// NVRTC or hipRTC, of the runtime's major version or an older one, whose code the runtime can load.
-pub(crate) fn compiler(vendor: Vendor, major: u32) -> Result<&'static Library> {
-    let (stem, oldest) = vendor.pick(("libnvrtc", 12), ("libhiprtc", 6));
-    let names: Vec<String> = (oldest..=major).rev().map(|major| format!("{stem}.so.{major}")).collect();
-    let advice = vendor.pick(
-        "install the CUDA toolkit and set CUDA_HOME, or `pip install nvidia-cuda-nvrtc`",
-        "install ROCm or set ROCM_PATH",
-    );
-    find(vendor, &names).ok_or_else(|| error!(Unavailable, "cannot load {stem}.so.{major}: {advice}"))
+/// What the loader says of the first HIP runtime in a toolkit.
+fn why_hip_does_not_load() -> Option<String> {
+    let mut files = folders(Vendor::Hip).into_iter().flat_map(|folder| entries(&folder, "libamdhip64.so"));
+    open(&files.next()?).err()
+}
+
+/// Whether the process has loaded `vendor`'s runtime.
+pub(crate) fn has_runtime(vendor: Vendor) -> bool {
+    mapped(&[vendor.pick("libcuda.so", "libamdhip64")]).is_ok_and(|paths| !paths.is_empty())
+}
+
+fn hip_runtime_path() -> Option<PathBuf> {
+    mapped(&["libamdhip64"]).ok()?.into_iter().next()
+}
+
+/// The files mapped in this process whose names begin with one of `prefixes`. Wheels add a hash to a
+/// library's name, so the loader cannot be asked.
+pub(crate) fn mapped(prefixes: &[&str]) -> Result<Vec<PathBuf>> {
+    let maps = std::fs::read("/proc/self/maps").context("list the loaded libraries")?;
+    let maps = String::from_utf8_lossy(&maps);
+    let is_wanted = |path: &&str| {
+        path.rsplit_once('/').is_some_and(|(_, name)| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+    };
+    let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let mut paths: Vec<PathBuf> = paths.filter(is_wanted).map(PathBuf::from).collect();
+    paths.dedup();
+    Ok(paths)
 }
 
 /// Loads a library for good.
@@ -37,18 +67,36 @@ pub(crate) fn open(path: &Path) -> Result<&'static Library, String> {
     unsafe { allfold_base::library::open(&[&path.to_string_lossy()]) }
 }
 
-pub(crate) fn find(vendor: Vendor, names: &[impl AsRef<Path>]) -> Option<&'static Library> {
-    let in_folder = |folder: PathBuf| {
-        let library = names.iter().find_map(|name| open(&folder.join(name)).ok())?;
-        // The compilers load their built-ins by bare name, which finds them only if they are loaded.
-        for path in entries(&folder, vendor.pick("libnvrtc-builtins.so.", "libhiprtc-builtins.so.")) {
-            let _ = open(&path);
-        }
-        Some(library)
+fn already_loaded(name: &Path) -> Option<&'static Library> {
+    // SAFETY: with RTLD_NOLOAD, no initialiser runs.
+    let library = unsafe { unix::Library::open(Some(name), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
+    Some(Box::leak(Box::new(library.into())))
+}
+
+/// Loads the libraries with these `names`, one at each step, the most fitting first: those that the program
+/// has loaded, those beside its HIP runtime, those on the loader's path, and then those of toolkits.
+pub(crate) fn candidates(
+    vendor: Vendor,
+    names: &[impl AsRef<Path>],
+) -> impl Iterator<Item = &'static Library> {
+    let in_folder = move |folder: PathBuf| {
+        names.iter().filter_map(move |name| {
+            let library = open(&folder.join(name)).ok()?;
+            // The compilers load their built-ins by bare name, which finds them only if they are loaded.
+            for path in entries(&folder, vendor.pick("libnvrtc-builtins.so.", "libhiprtc-builtins.so.")) {
+                let _ = open(&path);
+            }
+            Some(library)
+        })
     };
-    // The bare names come first: they find the copy that the application has loaded.
-    let bare = names.iter().find_map(|name| open(name.as_ref()).ok());
-    bare.or_else(|| folders(vendor).into_iter().find_map(in_folder))
+    let runtime_folder = vendor.pick(None, hip_runtime_path()).and_then(|path| Some(path.parent()?.into()));
+    let loaded = names.iter().filter_map(|name| already_loaded(name.as_ref()));
+    let on_path = names.iter().filter_map(|name| open(name.as_ref()).ok());
+    let toolkits = std::iter::once_with(move || folders(vendor)).flatten();
+    loaded
+        .chain(runtime_folder.into_iter().flat_map(in_folder))
+        .chain(on_path)
+        .chain(toolkits.flat_map(in_folder))
 }
 
 fn folders(vendor: Vendor) -> Vec<PathBuf> {

@@ -24,12 +24,15 @@ impl Allocation {
     }
 
     /// Memory through which running kernels of different GPUs can talk. On AMD cards ordinary memory
-    /// is coherent only between kernels, so this is uncached there.
+    /// is coherent only between kernels, so this is uncached there, or else fine-grained.
     pub fn coherent(context: Context, bytes: usize) -> Result<Self> {
         if context.api.vendor == Vendor::Cuda {
             return Self::new(context, bytes);
         }
-        let (mut address, flags) = (0, context.api.flag(api::HIP_UNCACHED));
+        // RDNA 4 has no pool of uncached memory, and HIP may then give ordinary memory without a word.
+        let lacks_uncached = context.properties()?.target.architecture.starts_with("gfx120");
+        let kind = if lacks_uncached { api::HIP_FINE_GRAINED } else { api::HIP_UNCACHED };
+        let (mut address, flags) = (0, context.api.flag(kind));
         // SAFETY: the pointer is to a local.
         unsafe { call_relaxed!(context, hip_allocate_with(&mut address, bytes.max(1), flags)) }?;
         Ok(Self { context, address, bytes })

@@ -3,11 +3,12 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
 use allfold_base::{Element, Result, ensure, error};
 
 use crate::context::call_in;
-use crate::{Allocation, Context, RawStream, Vendor, api};
+use crate::{Allocation, Context, RawStream, Vendor, api, library};
 
 /// A GPU of this machine, NVIDIA's or AMD's.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +43,12 @@ impl Gpu {
 }
 
 fn vendor() -> Result<Vendor> {
+    // On a machine with both kinds of GPU, a program that has loaded only HIP has its buffers on AMD's.
+    static USES_HIP: LazyLock<bool> =
+        LazyLock::new(|| library::has_runtime(Vendor::Hip) && !library::has_runtime(Vendor::Cuda));
+    if *USES_HIP && Context::count(Vendor::Hip).is_ok() {
+        return Ok(Vendor::Hip);
+    }
     let Err(cuda) = Context::count(Vendor::Cuda) else { return Ok(Vendor::Cuda) };
     let Err(hip) = Context::count(Vendor::Hip) else { return Ok(Vendor::Hip) };
     Err(error!(Unavailable, "there is no GPU. For NVIDIA, {cuda}. For AMD, {hip}"))

@@ -98,7 +98,8 @@ impl RawStream<'_> {
         unsafe { call_in!(self.context, fill(address, value, bytes, self.handle())) }
     }
 
-    /// Enqueues a store of one word.
+    /// Enqueues a store of one word. This and [`wait_word`](Self::wait_word) are for CUDA alone, where
+    /// processes may take turns. HIP does not capture its forms of them.
     ///
     /// # Safety
     /// The word must be valid until that has run.
@@ -112,20 +113,21 @@ impl RawStream<'_> {
     /// # Safety
     /// The word must be valid until the wait has ended.
     pub unsafe fn wait_word(self, address: u64, value: u32) -> Result<()> {
-        let (context, stream, equal) = (self.context, self.handle(), self.context.api.flag(api::WAIT_EQUAL));
+        let equal = self.context.api.flag(api::WAIT_EQUAL);
         // SAFETY: the caller vouches for the word.
-        unsafe {
-            match context.api.vendor {
-                Vendor::Cuda => call_in!(context, cuda_wait_value(stream, address, value, equal)),
-                Vendor::Hip => call_in!(context, hip_wait_value(stream, address, value, equal, u32::MAX)),
-            }
-        }
+        unsafe { call_in!(self.context, wait_value(self.handle(), address, value, equal)) }
     }
 
     /// Holds later work until what `event` last recorded has run.
     pub fn wait(self, event: &Event) -> Result<()> {
+        let (api, _current) = (self.context.api, self.context.enter()?);
+        let function = api.functions.stream_wait_event;
         // SAFETY: the stream and the event are live.
-        unsafe { call_in!(self.context, stream_wait_event(self.handle(), event.handle(), 0)) }
+        let status = unsafe { function.address.expect("both have it")(self.handle(), event.handle(), 0) };
+        let outcome = api.check(function.name, status);
+        // HIP refuses if the stream that recorded the event has since begun a capture. Then the host waits.
+        let is_isolated = api.vendor == Vendor::Hip && status == api.constant(api::HIP_CAPTURE_ISOLATION);
+        if is_isolated && self.capture_id()?.is_none() { event.synchronize() } else { outcome }
     }
 
     /// Makes `event` stand for the work enqueued so far.

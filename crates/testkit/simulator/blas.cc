@@ -1,6 +1,5 @@
-// Poses as cuBLAS, with textbook loops that run on the streams of driver.cc.
+// Poses as cuBLAS, or with SIMULATED_HIP as rocBLAS, with textbook loops that run on the simulator's streams.
 
-#include <dlfcn.h>
 #include <stddef.h>
 
 #include <complex>
@@ -10,21 +9,10 @@ struct Blas {
     void* stream;
 };
 
-static int enqueue(Blas* blas, std::function<void()> work) {
-    struct Entry {
-        size_t argument_bytes;
-        void (*run)(const void*, unsigned, unsigned, unsigned);
-    };
-    static const Entry entry{sizeof(void*), [](const void* argument, unsigned, unsigned, unsigned) {
-        auto* work = *(std::function<void()>* const*)argument;
-        (*work)(), delete work;
-    }};
-    using Launch = int(const Entry*, int, int, int, int, int, int, int, void*, void**, void**);
-    static const auto launch = (Launch*)dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuLaunchKernel");
-    auto* kept = new std::function<void()>(work);
-    void* parameter = &kept;
-    return launch(&entry, 1, 1, 1, 1, 1, 1, 0, blas->stream, &parameter, nullptr);
-}
+// Of the runtime that this library is linked to.
+extern "C" int simulated_enqueue(void* stream, std::function<void()> work);
+
+static int enqueue(Blas* blas, std::function<void()> work) { return simulated_enqueue(blas->stream, work); }
 
 enum { INVALID_VALUE = 7 };
 
@@ -69,6 +57,38 @@ int trsm(Blas* blas, int right, int upper, int op, int unit, int m, int n, T alp
     });
 }
 
+#ifdef SIMULATED_HIP
+
+// rocBLAS numbers its options as CBLAS does.
+enum { NONE = 111, CONJUGATE = 113, UPPER = 121, LOWER, NON_UNIT = 131, UNIT, LEFT = 141, RIGHT };
+
+static bool is_within(int value, int least, int most) { return least <= value && value <= most; }
+
+#define ROUTINES(x, T)                                                                                              \
+    int rocblas_##x##gemm(Blas* blas, int op_a, int op_b, int m, int n, int k, const T* alpha, const T* a, int lda, \
+                          const T* b, int ldb, const T* beta, T* c, int ldc) {                                      \
+        if (!is_within(op_a, NONE, CONJUGATE) || !is_within(op_b, NONE, CONJUGATE)) return INVALID_VALUE;           \
+        return gemm(blas, op_a - NONE, op_b - NONE, m, n, k, *alpha, a, lda, b, ldb, *beta, c, ldc);                \
+    }                                                                                                               \
+    int rocblas_##x##trsm(Blas* blas, int side, int fill, int op, int diagonal, int m, int n, const T* alpha,       \
+                          const T* t, int ldt, T* unknowns, int ldx) {                                              \
+        if (!is_within(side, LEFT, RIGHT) || !is_within(fill, UPPER, LOWER)) return INVALID_VALUE;                  \
+        if (!is_within(op, NONE, CONJUGATE) || !is_within(diagonal, NON_UNIT, UNIT)) return INVALID_VALUE;          \
+        return trsm(blas, side == RIGHT, fill == UPPER, op - NONE, diagonal == UNIT, m, n, *alpha, t, ldt, unknowns, ldx); \
+    }
+
+extern "C" {
+int rocblas_create_handle(Blas** blas) { return *blas = new Blas{}, 0; }
+int rocblas_destroy_handle(Blas* blas) { return delete blas, 0; }
+int rocblas_set_stream(Blas* blas, void* stream) { return blas->stream = stream, 0; }
+ROUTINES(s, float)
+ROUTINES(d, double)
+ROUTINES(c, std::complex<float>)
+ROUTINES(z, std::complex<double>)
+}
+
+#else
+
 #define ROUTINES(X, T)                                                                                              \
     int cublas##X##gemm_v2(Blas* blas, int op_a, int op_b, int m, int n, int k, const T* alpha, const T* a, int lda, \
                            const T* b, int ldb, const T* beta, T* c, int ldc) {                                     \
@@ -88,3 +108,5 @@ ROUTINES(D, double)
 ROUTINES(C, std::complex<float>)
 ROUTINES(Z, std::complex<double>)
 }
+
+#endif

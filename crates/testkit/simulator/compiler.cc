@@ -1,4 +1,5 @@
 // Poses as NVRTC, and compiles kernels with the host's compiler into a library that driver.cc loads.
+// hip_compiler.cc builds on it.
 
 #include <dlfcn.h>
 #include <spawn.h>
@@ -11,6 +12,8 @@
 #include <iterator>
 #include <map>
 #include <string>
+
+enum { INVALID_OPTION = 5, COMPILATION_FAILED = 6 };
 
 struct Program {
     std::string source, log, code;
@@ -38,15 +41,7 @@ static std::string entries(const std::string& source) {
     return text;
 }
 
-extern "C" {
-
-int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** texts, const char** names) {
-    *program = new Program{source, {}, {}, {}};
-    for (int i = 0; i < count; i++) (*program)->headers[names[i]] = texts[i];
-    return 0;
-}
-
-int nvrtcCompileProgram(Program* program, int, const char**) {
+static int compile(Program* program, const std::string& preamble) {
     Dl_info self;
     dladdr((void*)&take, &self);
     const std::string folder(self.dli_fname, strrchr(self.dli_fname, '/') - self.dli_fname);
@@ -56,7 +51,6 @@ int nvrtcCompileProgram(Program* program, int, const char**) {
         std::filesystem::create_directories(path.parent_path());
         std::ofstream(path) << text;
     }
-    const char* const preamble = program->headers.empty() ? "#include \"threads.h\"\n" : "#include \"waves.h\"\n";
     std::ofstream(stem + ".cc") << preamble << program->source << entries(program->source);
     // A fortified _longjmp refuses to change stacks.
     const char* const script = "c++ -std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off -fno-strict-aliasing "
@@ -66,9 +60,27 @@ int nvrtcCompileProgram(Program* program, int, const char**) {
     if (posix_spawnp(&child, "sh", nullptr, nullptr, (char**)arguments, environ) == 0) waitpid(child, &status, 0);
     take(stem + ".cc"), std::filesystem::remove_all(stem);
     program->log = take(stem + ".log"), program->code = take(stem + ".so");
-    return status ? 6 : 0;
+    return status ? COMPILATION_FAILED : 0;
 }
 
+// As if it were older than the newest GPUs.
+static const int ARCHITECTURES[] = {70, 75, 80, 90};
+
+extern "C" {
+
+int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** texts, const char** names) {
+    *program = new Program{source, {}, {}, {}};
+    for (int i = 0; i < count; i++) (*program)->headers[names[i]] = texts[i];
+    return 0;
+}
+
+// rocSHMEM's headers have no section for the simulator, so they take the one for AMD, with short waves.
+int nvrtcCompileProgram(Program* program, int, const char**) {
+    return compile(program, program->headers.empty() ? "#include \"threads.h\"\n" : "#define SIMULATED_LANES 16\n#include \"waves.h\"\n");
+}
+
+int nvrtcGetNumSupportedArchs(int* count) { return *count = std::size(ARCHITECTURES), 0; }
+int nvrtcGetSupportedArchs(int* list) { return memcpy(list, ARCHITECTURES, sizeof ARCHITECTURES), 0; }
 int nvrtcGetProgramLogSize(Program* program, size_t* size) { return *size = program->log.size(), 0; }
 int nvrtcGetProgramLog(Program* program, char* to) { return program->log.copy(to, program->log.npos), 0; }
 int nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = program->code.size(), 0; }

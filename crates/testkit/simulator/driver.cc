@@ -1,15 +1,19 @@
 // Poses as the CUDA driver, so that the GPU code's logic is tested on machines without a GPU. Device
 // memory is shared memory and a stream is a thread. It says nothing about speed or memory ordering.
+// hip_runtime.cc builds on it, and has the same settings.
 //
 //   SIMULATED_GPUS=N     how many GPUs there are (1). With 0 the driver does not start
 //   SIMULATED_LINKS=ring only GPUs with neighbouring numbers can map each other's memory
 //   SIMULATED_LINKS=none no GPU can map another's
-//   SIMULATED_LINKS=pcie all can, but they have no NVLink
+//   SIMULATED_LINKS=pcie all can, but they have no NVLink, and an atomic update of another's memory aborts
 //   SIMULATED_MPS=0      claim that processes take turns
+//   SIMULATED_FULL=1     each kernel fills the GPU, and the process's other kernels and launches wait for its end
+//   SIMULATED_UNMAP_MS=N closing an IPC handle takes so long
 
 #include <dlfcn.h>
 #include <elf.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,6 +69,9 @@ struct Stream {
     int run(Work work) { return add([=] { return work; }); }
 
     void serve() {
+        // No signal stops a GPU.
+        sigset_t all;
+        sigfillset(&all), pthread_sigmask(SIG_BLOCK, &all, nullptr);
         for (std::unique_lock lock(mutex); !queue.empty(); queue.pop_front()) {
             const Work work = queue.front();
             lock.unlock(), work(), lock.lock();
@@ -86,7 +93,8 @@ struct Event {
 struct Memory {
     int process, descriptor, gpu;
     size_t bytes;
-    bool is_virtual;  // Whether cuMemMap mapped it.
+    bool is_virtual;     // Whether cuMemMap mapped it.
+    bool is_other_gpus;  // Whether it is imported from another GPU than the importer's.
 };
 
 struct Entry {
@@ -143,7 +151,7 @@ static int map(char** at, Memory memory, int descriptor) {
     *at = (char*)mmap(nullptr, memory.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (*at == MAP_FAILED) return OUT_OF_MEMORY;
     const std::lock_guard lock(tables);
-    allocations[*at] = {getpid(), descriptor, memory.gpu, memory.bytes};
+    allocations[*at] = {getpid(), descriptor, memory.gpu, memory.bytes, false, memory.is_other_gpus};
     return SUCCESS;
 }
 
@@ -152,6 +160,15 @@ static int unmap(char* at) {
     const auto node = allocations.extract(at);
     if (!node) return INVALID_VALUE;
     return munmap(at, node.mapped().bytes), close(node.mapped().descriptor), SUCCESS;
+}
+
+// Kernels call this before each atomic update, where GPUs are joined by PCIe alone.
+static void check_atomic(const void* at) {
+    const std::lock_guard lock(tables);
+    auto next = allocations.upper_bound((char*)at);
+    if (next-- == allocations.begin() || at >= next->first + next->second.bytes || !next->second.is_other_gpus) return;
+    fputs("the simulator: an atomic update crossed PCIe, and may have been lost\n", stderr);
+    abort();
 }
 
 // Whether a capture forbids this thread to wait or to allocate. Trying spoils the capture.
@@ -175,9 +192,10 @@ int cuDeviceGetName(char* name, int, int) { return strcpy(name, "simulated GPU")
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), SUCCESS; }
 int cuDeviceGetPCIBusId(char* id, int length, int gpu) { return snprintf(id, length, "ABCD:%02X:00.0", gpu), SUCCESS; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-    enum { MAX_THREADS = 1, PROCESSORS = 16, DESCRIPTORS = 103, WRITE_ORDER = 118, MPS = 133 };
+    enum { MAX_THREADS = 1, PROCESSORS = 16, MAJOR = 75, DESCRIPTORS = 103, WRITE_ORDER = 118, MPS = 133 };
     const std::map<int, int> known{
-        {MAX_THREADS, 64}, {PROCESSORS, 9}, {DESCRIPTORS, 1}, {WRITE_ORDER, 100}, {MPS, setting("SIMULATED_MPS", "1") == "1"}};
+        {MAX_THREADS, 64}, {PROCESSORS, 9}, {MAJOR, 9}, {DESCRIPTORS, 1}, {WRITE_ORDER, 100},
+        {MPS, setting("SIMULATED_MPS", "1") == "1"}};
     return *value = known.count(attribute) ? known.at(attribute) : 0, SUCCESS;
 }
 int cuDevicePrimaryCtxRetain(intptr_t* primary, int gpu) { return *primary = gpu + 1, SUCCESS; }
@@ -241,9 +259,12 @@ int cuIpcOpenMemHandle_v2(char** at, IpcHandle handle, unsigned) {
     if (!linked(context - 1, memory.gpu)) return NO_PEER_ACCESS;
     const std::string path = "/proc/" + std::to_string(memory.process) + "/fd/" + std::to_string(memory.descriptor);
     const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
-    return flock(descriptor, LOCK_SH), map(at, {0, 0, -1, memory.bytes}, descriptor);
+    return flock(descriptor, LOCK_SH), map(at, {0, 0, -1, memory.bytes, false, memory.gpu != context - 1}, descriptor);
 }
-int cuIpcCloseMemHandle(char* at) { return synchronize_context(), unmap(at); }
+int cuIpcCloseMemHandle(char* at) {
+    usleep(1000 * std::stoi(setting("SIMULATED_UNMAP_MS", "0")));
+    return synchronize_context(), unmap(at);
+}
 
 int cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
     return stream_of(stream).run([=] { memmove(to, from, bytes); });
@@ -323,7 +344,10 @@ int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
     const int descriptor = memfd_create("kernels", MFD_CLOEXEC);
     if (write(descriptor, image, image->e_shoff + image->e_shnum * image->e_shentsize) < 0) return OUT_OF_MEMORY;
     *module = dlopen(("/proc/self/fd/" + std::to_string(descriptor)).c_str(), RTLD_NOW);
-    return *module ? SUCCESS : INVALID_VALUE;
+    if (!*module) return INVALID_VALUE;
+    auto* const hook = (void (**)(const void*))dlsym(*module, "simulated_before_atomic");
+    if (hook && setting("SIMULATED_LINKS", "all") == "pcie") *hook = check_atomic;
+    return SUCCESS;
 }
 int cuModuleGetLoadingMode(int* mode) { return *mode = 1, SUCCESS; }
 int cuModuleUnload(void*) { return SUCCESS; }
@@ -338,14 +362,22 @@ int cuModuleGetGlobal_v2(void** at, size_t* bytes, void* module, const char* nam
 }
 int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                    unsigned, Stream* stream, const char** parameters, void**) {
+    static const bool is_full = setting("SIMULATED_FULL", "0") == "1";
+    static std::mutex whole_gpu;
     if (!context || !blocks) return INVALID_VALUE;
+    if (is_full) whole_gpu.lock(), whole_gpu.unlock();
     return stream_of(stream).run([=, arguments = std::string(*parameters, kernel->argument_bytes)] {
+        std::unique_lock occupied(whole_gpu, std::defer_lock);
+        if (is_full) occupied.lock();
         std::vector<std::thread> others;
         for (unsigned block = 1; block < blocks; block++) others.emplace_back(kernel->run, arguments.data(), block, blocks, threads);
         kernel->run(arguments.data(), 0, blocks, threads);
         for (auto& other : others) other.join();
     });
 }
+
+// For blas.cc.
+int simulated_enqueue(Stream* stream, Work work) { return context ? stream_of(stream).run(work) : NO_CONTEXT; }
 }
 
 #include "virtual_memory.h"

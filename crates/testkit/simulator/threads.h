@@ -8,12 +8,9 @@
 
 #include <memory>
 
-#define PORTABLE_SIMULATED
 #define __device__
 #define __global__
 #define __shared__ static thread_local
-#define PARAMETER const
-#define BOUNDS(threads, blocks)
 
 struct Index {
     unsigned x, y, z;
@@ -21,7 +18,7 @@ struct Index {
 static thread_local Index threadIdx, blockIdx, blockDim, gridDim;
 
 struct Fibers {
-    static constexpr unsigned MOST = 64, STACK = 64 << 10;
+    static constexpr unsigned MOST = 128, STACK = 64 << 10;
     ucontext_t start;
     jmp_buf scheduler, fibers[MOST];
     bool begun[MOST] = {}, ended[MOST] = {};
@@ -76,7 +73,12 @@ inline void __syncthreads() { __syncthreads_and(true); }
 inline unsigned atomicAdd(unsigned* at, unsigned value) { return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST); }
 inline unsigned atomicOr(unsigned* at, unsigned value) { return __atomic_fetch_or(at, value, __ATOMIC_SEQ_CST); }
 
-// The last section of portable.h.
+// The last section of portable.h. With waves.h, that file's own section for AMD runs instead.
+#ifndef __HIPCC_RTC__
+
+#define PORTABLE_SIMULATED
+#define PARAMETER const
+#define BOUNDS(threads, blocks)
 
 template <class T> T load_relaxed(const T* at) {
     if constexpr (sizeof(T) == 16) return {load_relaxed(&at->low), load_relaxed(&at->high)};
@@ -95,6 +97,8 @@ inline bool barrier_after_acquire(bool vote) { return __syncthreads_and(vote); }
 inline void relax() { running->spins = true, running->pass(); }
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+
+#endif
 
 // What the driver finds under a kernel's name, with `_entry` appended.
 struct Entry {

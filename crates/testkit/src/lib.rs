@@ -3,6 +3,7 @@
 pub mod gpu;
 pub mod jobs;
 pub mod layouts;
+mod simulator;
 
 use std::fs::OpenOptions;
 use std::io::Write;

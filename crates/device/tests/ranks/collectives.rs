@@ -201,6 +201,12 @@ pub(crate) fn premultiplied(on: &Rank<'_>) {
 
 /// Nothing but the communicator orders these calls, each of which needs the one before.
 pub(crate) fn on_several_streams_and_in_graphs(on: &Rank<'_>) {
+    // As with RCCL, a program on HIP orders its graphs among its other calls.
+    let order_by_hand = |stream: usize| {
+        if !on.gpu.context().has_external_events() {
+            on.streams[stream].synchronize().unwrap();
+        }
+    };
     for count in [100, on.large / 16] {
         let case =
             Case { in_place: true, ..Case::new(Kind::AllReduce, count, DataType::U32, ReduceOp::Sum, 0) };
@@ -212,8 +218,10 @@ pub(crate) fn on_several_streams_and_in_graphs(on: &Rank<'_>) {
         let graph = on.streams[1].raw().capture(twice).unwrap();
         for stream in [0, 1, 1, 0] {
             enqueue(on, &call, stream);
+            order_by_hand(stream);
             // SAFETY: the buffers and the communicator are still there.
             unsafe { graph.launch(on.streams[1 - stream].raw()) }.unwrap();
+            order_by_hand(1 - stream);
         }
         on.streams[1].synchronize().unwrap();
         let growth = (on.comm.size() as u32).wrapping_pow(11);

@@ -103,7 +103,8 @@ pub(crate) fn shortage_in_start_up(on: &Rank<'_>) {
 pub(crate) fn kill(on: &Rank<'_>) {
     const LIFE: Duration = Duration::from_millis(300);
     // Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
-    assert!(on.device().describe().contains("taking turns"), "this test must run without MPS");
+    let is_amd = on.gpu.context().vendor() == allfold_gpu::Vendor::Hip;
+    assert!(is_amd || on.device().describe().contains("taking turns"), "this test must run without MPS");
     let (gpu, stream) = (&on.on_gpu, &on.streams[0]);
     let mut buffer = DeviceBuffer::<f32>::zeroed(on.large / 4, stream).unwrap();
     on.comm.barrier().unwrap();

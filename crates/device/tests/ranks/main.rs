@@ -2,6 +2,7 @@
 
 mod collectives;
 mod failures;
+mod hip;
 mod messages;
 mod poison;
 mod rank;

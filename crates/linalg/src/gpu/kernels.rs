@@ -103,32 +103,21 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
-    use allfold_base::Complex;
-    use allfold_gpu::{Target, Vendor, compile};
-    use allfold_testkit::gpu::{rerun_with, toolchain};
-
-    use super::*;
-
-    fn compile_for(name: &str, target: Target) {
-        let Some(tools) = toolchain(name) else { return };
-        if !rerun_with("LD_LIBRARY_PATH", &tools.join("lib")) {
-            for source in [source::<f64>(), source::<Complex<f32>>()] {
-                assert!(
-                    compile(&source, &target)
-                        .unwrap_or_else(|cause| panic!("{cause}"))
-                        .starts_with(b"\x7fELF")
+    macro_rules! of_each_type {
+        ($($name:ident: $type:ty;)*) => {$(
+            mod $name {
+                allfold_testkit::compiles_for_each_gpu!(
+                    &crate::gpu::kernels::source::<$type>(),
+                    ["copy", "swap_columns", "factor_leaf", "permute"]
                 );
             }
-        }
+        )*};
     }
 
-    #[test]
-    fn kernels_compile_for_nvidia() {
-        compile_for("cuda", Target { vendor: Vendor::Cuda, architecture: "sm_90".into(), runtime: 13 });
-    }
-
-    #[test]
-    fn kernels_compile_for_amd() {
-        compile_for("hip", Target { vendor: Vendor::Hip, architecture: "gfx942".into(), runtime: 6 });
+    of_each_type! {
+        real_single: f32;
+        real_double: f64;
+        complex_single: allfold_base::Complex<f32>;
+        complex_double: allfold_base::Complex<f64>;
     }
 }

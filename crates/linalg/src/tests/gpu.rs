@@ -23,6 +23,7 @@ fn on(hardware: Hardware, test: fn(Hardware)) {
 macro_rules! cases {
     ($($case:ident)*) => {
         mod simulated { $(#[test] fn $case() { super::on(super::Hardware::Simulated, super::$case) })* }
+        mod simulated_hip { $(#[test] fn $case() { super::on(super::Hardware::SimulatedHip, super::$case) })* }
         mod real { $(#[test] fn $case() { super::on(super::Hardware::Real, super::$case) })* }
     };
 }
