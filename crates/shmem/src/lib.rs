@@ -6,6 +6,7 @@
 
 mod allocation;
 mod arena;
+pub mod ending;
 mod executable;
 mod fork;
 mod lock;

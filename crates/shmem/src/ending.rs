@@ -1,0 +1,176 @@
+//! How a job of OpenSHMEM's or rocSHMEM's ends early: by a failure, by a global exit, or by a PE's own `exit`.
+//!
+//! Most of their calls cannot return an error. So a failure prints its cause and ends every PE with
+//! status 1, whatever its program is doing.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::io::Write;
+use std::sync::{Arc, Once, OnceLock};
+use std::time::Duration;
+
+use allfold_base::{Error, ErrorKind, error};
+use allfold_engine::Health;
+
+/// How a PE that ends the job tells the others, which then end in silence. The status follows.
+const NOTICE: &str = " ended the job with status ";
+/// The others wait this long, so that a launcher names the PE that was the cause.
+pub const EXIT_DELAY: Duration = Duration::from_millis(100);
+/// Ending may need a lock that a blocked thread holds. After this many seconds a signal ends the process.
+const LAST_RESORT: u32 = 10;
+
+/// The status with which this process is ending.
+static STATUS: OnceLock<i32> = OnceLock::new();
+thread_local!(static IS_ENDING_THREAD: Cell<bool> = const { Cell::new(false) });
+
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(i32, *mut c_void), argument: *mut c_void) -> i32;
+}
+
+/// The one job of a process, as its C interface keeps it. Any thread may ask at any time.
+pub trait Job: 'static {
+    /// This PE's number and the job's health, once it has started.
+    fn pe() -> Option<(usize, Arc<Health>)>;
+
+    /// Whether the program is between its initialisation and its last barrier.
+    fn is_live() -> bool;
+
+    /// Runs when the program itself calls `exit`. If that ends the job, [`has_begun`] is true by then.
+    fn at_exit();
+
+    /// Whether the program's exit handlers may wait for kernels that never end, so that they must not run.
+    fn holds_kernels() -> bool {
+        false
+    }
+
+    /// The last thing that a process does which ends without the program's exit handlers.
+    fn before_abrupt_exit() {}
+
+    /// The call in which a thread waits that no failure wakes, or "".
+    fn blocked_call() -> &'static str {
+        ""
+    }
+}
+
+/// Whether this process is ending.
+pub fn has_begun() -> bool {
+    STATUS.get().is_some()
+}
+
+/// Returns only to the first thread that comes, and only the first time.
+fn begin<J: Job>(status: i32) {
+    if STATUS.set(status).is_ok() {
+        IS_ENDING_THREAD.set(true);
+        // SAFETY: it only sets a timer.
+        unsafe { libc::alarm(LAST_RESORT) };
+        return;
+    }
+    while !IS_ENDING_THREAD.get() {
+        std::thread::park();
+    }
+    // An exit handler of the program has called us again.
+    leave_abruptly::<J>(*STATUS.wait())
+}
+
+fn leave<J: Job>(status: i32) -> ! {
+    if J::holds_kernels() {
+        leave_abruptly::<J>(status);
+    }
+    // SAFETY: glibc allows this inside an exit handler too, which `std::process::exit` does not.
+    unsafe { libc::exit(status) }
+}
+
+/// Ends without the program's exit handlers, for when its threads or kernels are still running.
+fn leave_abruptly<J: Job>(status: i32) -> ! {
+    // SAFETY: any thread may flush the streams.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+    allfold_boot::run_exit_handlers();
+    J::before_abrupt_exit();
+    // SAFETY: any thread may end the process.
+    unsafe { libc::_exit(status) }
+}
+
+fn tell_the_others<J: Job>(status: i32) {
+    if let Some((pe, health)) = J::pe() {
+        health.fail(&error!(Aborted, "PE {pe}{NOTICE}{status}").with_rank(pe));
+    }
+}
+
+fn first_cause<J: Job>() -> Option<Error> {
+    J::pe()?.1.failure()
+}
+
+/// The status that another PE has asked for, if `cause` is its notice.
+fn asked_status(cause: &Error) -> Option<i32> {
+    cause.to_string().split_once(NOTICE).filter(|_| cause.kind() == ErrorKind::Aborted)?.1.parse().ok()
+}
+
+/// Prints why `call`, which may be "", has failed.
+pub fn report<J: Job>(call: &str, cause: &Error) {
+    let pe = J::pe()
+        .map_or(String::new(), |(pe, _)| format!("{}PE {pe}", if call.is_empty() { "" } else { " on " }));
+    let _ = std::io::stderr().write_all(format!("allfold: {call}{pe}: {cause}\n").as_bytes());
+}
+
+/// Ends every PE with `status`.
+pub fn end_job<J: Job>(status: i32) -> ! {
+    begin::<J>(status);
+    tell_the_others::<J>(status);
+    leave::<J>(status)
+}
+
+/// Ends every PE because `call` has failed.
+#[cold]
+pub fn fail<J: Job>(call: &str, cause: &Error) -> ! {
+    // A team's failure may only follow from the job's.
+    let first = first_cause::<J>();
+    let own =
+        matches!(cause.kind(), ErrorKind::InvalidArgument | ErrorKind::InvalidUsage | ErrorKind::Mismatch);
+    let cause = first.as_ref().filter(|_| !own).unwrap_or(cause);
+    let asked = asked_status(cause);
+    let status = asked.unwrap_or(1);
+    begin::<J>(status);
+    if asked.is_none() {
+        report::<J>(call, cause);
+        tell_the_others::<J>(status);
+    }
+    if !own {
+        std::thread::sleep(EXIT_DELAY);
+    }
+    leave::<J>(status)
+}
+
+/// Ends this PE when `health` fails, whatever it is doing, and the job when this PE exits with an error.
+pub fn watch<J: Job>(health: &Health) {
+    static EXIT_HANDLER: Once = Once::new();
+    health.on_failure(|_| {
+        let _ = std::thread::Builder::new().spawn(end_after_failure::<J>);
+    });
+    let owner = std::ptr::without_provenance_mut(std::process::id() as usize);
+    // SAFETY: this library is never unloaded.
+    EXIT_HANDLER.call_once(|| _ = unsafe { on_exit(exiting::<J>, owner) });
+}
+
+fn end_after_failure<J: Job>() {
+    // A thread that is in a call gets to speak first, since it can name the call.
+    std::thread::sleep(EXIT_DELAY);
+    let Some(cause) = first_cause::<J>().filter(|_| J::is_live()) else { return };
+    let asked = asked_status(&cause);
+    begin::<J>(asked.unwrap_or(1));
+    if asked.is_none() {
+        report::<J>(J::blocked_call(), &cause);
+    }
+    leave_abruptly::<J>(asked.unwrap_or(1));
+}
+
+/// `owner` is the process that registered it, and not a child of its.
+extern "C" fn exiting<J: Job>(status: i32, owner: *mut c_void) {
+    if owner.addr() != std::process::id() as usize || IS_ENDING_THREAD.get() {
+        return;
+    }
+    if has_begun() || (status != 0 && J::is_live()) {
+        begin::<J>(status);
+        tell_the_others::<J>(status);
+    }
+    J::at_exit();
+}
