@@ -1,58 +1,155 @@
-//! Errors. Most of rocSHMEM's calls cannot return one, so they print it and end the job.
+//! Errors. Most of rocSHMEM's calls cannot return one, so they end the job as OpenSHMEM's do.
+//!
+//! Kernels go on waiting after a failure, since one that ran on would hand wrong data to its program and
+//! to other PEs. They end with the process.
 
 use std::ffi::c_int;
-use std::io::Write;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use allfold_base::{Error, Result, error};
-use allfold_coll::raw::Health;
+use allfold_base::Result;
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, Health};
+use allfold_device_shmem::Release;
+use allfold_shmem::ending::{self, EXIT_DELAY};
 
-/// What the other PEs are told of a global exit, before the status.
-const EXIT: &str = "a PE called rocshmem_global_exit with status ";
-/// A failed job's kernels end within this time. Under MPS a process must not end before its kernels.
-const GRACE: Duration = Duration::from_millis(50);
+use crate::{call_name, job};
 
-/// The job's health, and what was printed last.
-static WATCHED: Mutex<(Weak<Health>, String)> = Mutex::new((Weak::new(), String::new()));
+/// Released kernels end within this time.
+const KERNEL_EXIT_TIME: Duration = Duration::from_millis(50);
 
-/// Prints the job's failure as soon as it is known, since kernels go on with wrong data from then on.
-pub(crate) fn watch(health: &Arc<Health>) {
-    WATCHED.lock().unwrap_or_else(PoisonError::into_inner).0 = Arc::downgrade(health);
-    health.on_failure(say);
+/// The kernels of a job whose heap is on a GPU.
+#[derive(Clone)]
+pub(crate) struct Kernels {
+    pub release: Release,
+    /// Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
+    pub must_end_first: bool,
 }
 
-fn say(cause: &Error) {
-    let (mut watched, text) = (WATCHED.lock().unwrap_or_else(PoisonError::into_inner), cause.to_string());
-    if watched.1 != text && !text.starts_with(EXIT) {
-        let _ = std::io::stderr().write_all(format!("allfold: rocSHMEM: {text}\n").as_bytes());
-        watched.1 = text;
+/// What ending needs to know. It has a lock of its own, since a thread may hold the job's for ever.
+struct Watched {
+    pe: usize,
+    health: Weak<Health>,
+    kernels: Option<Kernels>,
+    is_live: bool,
+    blocked_call: &'static str,
+}
+
+static WATCHED: Mutex<Watched> =
+    Mutex::new(Watched { pe: 0, health: Weak::new(), kernels: None, is_live: false, blocked_call: "" });
+
+fn watched() -> MutexGuard<'static, Watched> {
+    WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct RocShmem;
+
+impl ending::Job for RocShmem {
+    fn pe() -> Option<(usize, Arc<Health>)> {
+        let watched = watched();
+        Some((watched.pe, watched.health.upgrade()?))
     }
+
+    fn is_live() -> bool {
+        watched().is_live
+    }
+
+    fn at_exit() {
+        let kernels = watched().kernels.clone();
+        if !ending::has_begun() && Self::is_live() {
+            call_name::set_fixed(c"exit");
+            or_end(job::with(job::Job::check));
+        } else if let Some(kernels) = kernels {
+            // The runtime's own exit handlers wait for them.
+            release_after_the_others(&kernels);
+        }
+    }
+
+    fn holds_kernels() -> bool {
+        watched().kernels.is_some()
+    }
+
+    fn before_abrupt_exit() {
+        let kernels = watched().kernels.clone();
+        if let Some(kernels) = kernels.filter(|kernels| kernels.must_end_first) {
+            stop_other_threads();
+            release_after_the_others(&kernels);
+        }
+    }
+
+    fn blocked_call() -> &'static str {
+        watched().blocked_call
+    }
+}
+
+/// What released kernels write is wrong, so the other PEs' programs get the time to stop first.
+fn release_after_the_others(kernels: &Kernels) {
+    std::thread::sleep(3 * EXIT_DELAY);
+    kernels.release.now();
+    std::thread::sleep(KERNEL_EXIT_TIME);
+}
+
+/// Keeps the program from seeing its kernels end. The threads may hold any lock, so the caller must take none.
+fn stop_other_threads() {
+    extern "C" fn stop(_signal: c_int) {
+        loop {
+            // SAFETY: a signal handler may call it.
+            unsafe { libc::pause() };
+        }
+    }
+    let tasks = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let threads: Vec<libc::pid_t> =
+        tasks.filter_map(|task| task.file_name().to_str()?.parse().ok()).collect();
+    // SAFETY: the process is about to end, so the program has no more use for the signal or the threads.
+    unsafe {
+        let own = libc::syscall(libc::SYS_gettid) as libc::pid_t;
+        libc::signal(libc::SIGRTMAX(), stop as *const () as libc::sighandler_t);
+        for &thread in threads.iter().filter(|&&thread| thread != own) {
+            libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, libc::SIGRTMAX());
+        }
+    }
+    // Freeing would take the allocator's lock.
+    std::mem::forget(threads);
+}
+
+/// From now on the job's failure ends this process, whatever it is doing.
+pub(crate) fn watch(world: &Communicator, kernels: Option<Kernels>) {
+    let health = raw::health(world);
+    *watched() = Watched {
+        pe: world.rank(),
+        health: Arc::downgrade(health),
+        kernels,
+        is_live: true,
+        blocked_call: "",
+    };
+    ending::watch::<RocShmem>(health);
+}
+
+/// For a PE whose kernels have ended, and that is about to enter the last barrier.
+pub(crate) fn stop_watching() {
+    let mut watched = watched();
+    (watched.is_live, watched.kernels) = (false, None);
+}
+
+/// Runs `wait`, which waits for kernels and so does not return if the job fails. The message names this call.
+pub(crate) fn on_kernels<T>(wait: impl FnOnce() -> T) -> T {
+    watched().blocked_call = call_name::current();
+    let result = wait();
+    watched().blocked_call = "";
+    result
 }
 
 /// `ROCSHMEM_SUCCESS`, or `ROCSHMEM_ERROR` with the cause printed.
 pub(crate) fn status_of(outcome: Result<()>) -> c_int {
-    outcome.inspect_err(say).is_err().into()
+    outcome.inspect_err(|cause| ending::report::<RocShmem>(call_name::current(), cause)).is_err().into()
 }
 
 #[inline]
 pub(crate) fn or_end<T>(outcome: Result<T>) -> T {
-    outcome.unwrap_or_else(|cause| end(&cause))
+    outcome.unwrap_or_else(|cause| ending::fail::<RocShmem>(call_name::current(), &cause))
 }
 
 /// Ends every PE with `status`.
 pub(crate) fn end_job(status: c_int) -> ! {
-    end(&error!(Aborted, "{EXIT}{status}"))
-}
-
-#[cold]
-fn end(cause: &Error) -> ! {
-    let health = WATCHED.lock().unwrap_or_else(PoisonError::into_inner).0.upgrade();
-    let first = health.inspect(|health| health.fail(cause)).and_then(|health| health.failure());
-    let first = first.as_ref().unwrap_or(cause);
-    say(first);
-    std::thread::sleep(GRACE);
-    let status = first.to_string().strip_prefix(EXIT).and_then(|status| status.parse().ok());
-    // SAFETY: glibc allows this inside an exit handler too, which `std::process::exit` does not.
-    unsafe { libc::exit(status.unwrap_or(1)) }
+    ending::end_job::<RocShmem>(status)
 }

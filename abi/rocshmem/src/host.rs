@@ -5,9 +5,9 @@ use allfold_coll::raw::{self, Call};
 use allfold_device_shmem::{Kind, Operation};
 use allfold_shmem::{Atomic, Comparison, Condition, Space, Until, Update, Values};
 
+use crate::call_name;
 use crate::teams::Teams;
 
-const CALL: &str = "a rocSHMEM call";
 /// In the order of `rocshmem_cmps`.
 const COMPARISONS: [Comparison; 6] = {
     use Comparison::*;
@@ -20,7 +20,7 @@ pub(crate) unsafe fn run(space: &Space<'_>, teams: &Teams, operation: &Operation
     let Operation { kind, bytes, operand, expected, op, .. } = *operation;
     let (dest, source, signal) =
         (operation.dest as *mut u8, operation.source as *const u8, operation.signal as *mut u8);
-    let pe = operation.pe as usize;
+    let (pe, name) = (operation.pe as usize, call_name::current());
     // SAFETY: the caller's contract, and every access has finished with its memory when it returns.
     unsafe {
         let atomic = |update| {
@@ -28,9 +28,12 @@ pub(crate) unsafe fn run(space: &Space<'_>, teams: &Teams, operation: &Operation
                 Atomic { update, wide: bytes == 8, operand, expected },
                 (!signal.is_null()).then_some(signal),
             );
-            space.atomic(CALL, dest, atomic, old, pe, Until::Released)
+            space.atomic(name, dest, atomic, old, pe, Until::Released)
         };
-        let collective = |call| raw::run(teams.get(operation.team)?.communicator()?, call);
+        let collective = |call| {
+            let element_size = if kind == Kind::Broadcast { operand.max(1) as usize } else { 1 };
+            teams.collective(operation.team, element_size, |team| raw::run(team, call))
+        };
         let reduction = |call: fn(_, _, _, _, _) -> _| {
             let (data_type, op) = operation.reduction()?;
             collective(call(source, dest, bytes / data_type.size(), data_type, op))
@@ -43,12 +46,12 @@ pub(crate) unsafe fn run(space: &Space<'_>, teams: &Teams, operation: &Operation
             Kind::And => atomic(Update::And),
             Kind::Or => atomic(Update::Or),
             Kind::Xor => atomic(Update::Xor),
-            Kind::Put => space.put(CALL, dest, source, bytes, pe, Until::Released),
-            Kind::Get => space.get(CALL, dest, source, bytes, pe, Until::Released),
+            Kind::Put => space.put(name, dest, source, bytes, pe, Until::Released),
+            Kind::Get => space.get(name, dest, source, bytes, pe, Until::Released),
             Kind::PutSignal => {
-                space.put(CALL, dest, source, bytes, pe, Until::Released)?;
+                space.put(name, dest, source, bytes, pe, Until::Released)?;
                 let update = if op == 0 { Update::Swap } else { Update::Add };
-                space.atomic(CALL, signal, Atomic::of(update, operand, 0), None, pe, Until::Released)
+                space.atomic(name, signal, Atomic::of(update, operand, 0), None, pe, Until::Released)
             }
             Kind::Wait => {
                 let comparison = COMPARISONS
@@ -56,11 +59,11 @@ pub(crate) unsafe fn run(space: &Space<'_>, teams: &Teams, operation: &Operation
                     .ok_or_else(|| error!(InvalidArgument, "{op} is not a comparison"))?;
                 let condition =
                     Condition::new(space, signal.cast(), 1, None, *comparison, Values::One(operand))?;
-                space.wait(CALL, || condition.holds(0)).map(drop)
+                space.wait(name, || condition.holds(0)).map(drop)
             }
-            Kind::Quiet => space.quiet(CALL),
+            Kind::Quiet => space.quiet(name),
             Kind::Sync => collective(Call::barrier()),
-            Kind::Barrier => space.quiet(CALL).and_then(|()| collective(Call::barrier())),
+            Kind::Barrier => space.quiet(name).and_then(|()| collective(Call::barrier())),
             Kind::Broadcast => collective(Call::broadcast(source, dest, bytes, DataType::U8, pe)),
             Kind::AllToAll => collective(Call::all_to_all(source, dest, bytes, DataType::U8)),
             Kind::Collect => collective(Call::all_gather(source, dest, bytes, DataType::U8)),

@@ -1,26 +1,23 @@
 //! Starting and finishing. A process is in one job at a time.
 
-use std::ffi::{c_int, c_void};
 use std::sync::{LazyLock, PoisonError, RwLock};
-use std::time::Duration;
 
-use allfold_base::{Result, Settings, ensure, error, reword};
+use allfold_base::{DeviceChoice, Result, Settings, ensure, error, reword};
 use allfold_boot::{Group, agree};
-use allfold_coll::{Communicator, UniqueId, raw};
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, ApiCallScope};
 use allfold_device_shmem::{DeviceSpace, Kind, MOST_TEAMS, Operation, State, Wishes};
-use allfold_gpu::{Gpu, as_chosen};
-use allfold_shmem::{HeapSize, Members, Space, Team, insist};
+use allfold_gpu::{Gpu, Vendor, as_chosen_for_buffers};
+use allfold_shmem::{Awaited, HeapSize, Members, Space, Team, insist};
 
-use crate::teams::Teams;
-use crate::{ending, modules};
+use crate::rendezvous::{Rendezvous, TIMEOUT};
+use crate::teams::{Teams, WORLD};
+use crate::{call_name, ending, modules};
 
 /// rocSHMEM's defaults.
 const GPU_HEAP_BYTES: usize = 1 << 30;
 const TEAMS: u64 = 40;
 const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
-
-/// The header's all-gather over an MPI communicator. It gives 0 if it worked.
-pub(crate) type Gather = unsafe extern "C" fn(*const u8, *mut u8, c_int, *mut c_void) -> c_int;
 
 pub(crate) enum Memory {
     Host(Box<Space<'static>>),
@@ -49,6 +46,11 @@ pub(crate) fn with<T>(work: impl FnOnce(&Job) -> Result<T>) -> Result<T> {
     work(job)
 }
 
+/// Runs a collective of all PEs on the heap, under the name of the program's call.
+pub(crate) fn on_all_pes<T>(work: impl FnOnce(&Memory) -> Result<T>) -> Result<T> {
+    with(|job| job.teams.collective(WORLD, 1, |_| ending::on_kernels(|| work(&job.memory))))
+}
+
 /// Valid until the job ends. Outside a job it has the launcher's numbers, by which programs choose a GPU.
 pub(crate) fn state() -> *const State {
     static LAUNCHED: LazyLock<State> = LazyLock::new(|| {
@@ -61,58 +63,56 @@ pub(crate) fn state() -> *const State {
     JOB.read().unwrap_or_else(PoisonError::into_inner).as_ref().map_or(&*LAUNCHED, |job| &job.state)
 }
 
-/// By the unique id, or else by the all-gather, or else by the launcher.
-///
-/// # Safety
-/// `gather` can be called with `comm`.
-pub(crate) unsafe fn join(
-    rank: c_int,
-    size: c_int,
-    id: Option<&[u8; 128]>,
-    gather: Option<Gather>,
-    comm: *mut c_void,
-) -> Result<Communicator> {
-    const TIMEOUT: &str = "ROCSHMEM_BOOTSTRAP_TIMEOUT";
-    let is_placed = id.is_some() || gather.is_some();
-    ensure!(!is_placed || (0..size).contains(&rank), InvalidArgument, "there is no rank {rank} among {size}");
-    let (rank, size) = (rank as usize, size as usize);
-    match (id.map(UniqueId::from_bytes).transpose()?, gather, setting(TIMEOUT, 1..=u32::MAX.into())?) {
-        (Some(id), _, Some(seconds)) => raw::join_within(&id, rank, size, Duration::from_secs(seconds))
-            .map_err(|cause| reword(&cause, cause.to_string().replace("ALLFOLD_TIMEOUT", TIMEOUT))),
-        (Some(id), _, None) => Communicator::join(&id, rank, size),
-        (None, Some(gather), _) => Communicator::from_all_gather(rank, size, |mine, all| {
-            // SAFETY: the caller's contract, and `all` has room for every rank's bytes.
-            let code = unsafe { gather(mine.as_ptr(), all.as_mut_ptr(), mine.len() as c_int, comm) };
-            ensure!(code == 0, System, "MPI_Allgather failed with code {code}");
-            Ok(())
-        }),
-        (None, None, _) => Communicator::world(),
-    }
-}
-
-pub(crate) fn start(join: impl FnOnce() -> Result<Communicator>) -> Result<()> {
+/// `layout` is the version of the program's headers.
+pub(crate) fn start(layout: u32, rendezvous: &Rendezvous) -> Result<()> {
     ensure!(
         with(|_| Ok(())).is_err(),
         InvalidUsage,
         "rocSHMEM is running already: call rocshmem_finalize first"
     );
-    let world = Box::new(join()?);
+    let _call = ApiCallScope::uncounted(call_name::current());
+    // The GPU is chosen first, since the network may load a GPU's runtime too.
+    let prepare = || {
+        modules::check_layout(layout)?;
+        Ok((setting(TIMEOUT, 1..=u32::MAX.into())?, choose_gpu()?))
+    };
+    let (seconds, gpu) = prepare().inspect_err(|cause| rendezvous.refuse(cause))?;
+    let world = Box::new(rendezvous.join(seconds)?);
     // SAFETY: the box is dropped after all that borrows it, here and in `Job`.
     let lent: &'static Communicator = unsafe { &*std::ptr::from_ref(&*world) };
-    let (memory, teams) = furnish(lent).map_err(|cause| raw::group(lent).give_up(cause))?;
-    let state = match &memory {
-        Memory::Host(_) => State::new(lent.rank(), lent.size(), Team::shared(lent).members()),
-        Memory::Gpu(space) => *space.state(),
+    let (memory, teams) = furnish(lent, gpu).map_err(|cause| raw::group(lent).give_up(cause))?;
+    let (state, kernels) = match &memory {
+        Memory::Host(_) => (State::new(lent.rank(), lent.size(), Team::shared(lent).members()), None),
+        Memory::Gpu(space) => {
+            let must_end_first = gpu.is_some_and(may_be_under_mps);
+            (*space.state(), Some(ending::Kernels { release: space.release(), must_end_first }))
+        }
     };
-    ending::watch(raw::health(lent));
     modules::forget();
     *JOB.write().unwrap_or_else(PoisonError::into_inner) = Some(Job { teams, memory, state, world });
+    ending::watch(lent, kernels);
     // Filling the modules can wait for kernels, so no PE starts one that waits for us before that.
     with(|job| job.world.barrier())
 }
 
-fn furnish(world: &'static Communicator) -> Result<(Memory, Teams)> {
-    let gpu = as_chosen(Gpu::current)?;
+/// `None` for a heap in ordinary memory, which a program that may have device pointers gets only by asking.
+fn choose_gpu() -> Result<Option<Gpu>> {
+    // nvcc links CUDA's runtime statically, so only the program's kernels show that it has one.
+    if modules::any() && Settings::from_env()?.device == DeviceChoice::Auto {
+        return Gpu::current().map(Some).map_err(|cause| {
+            let advice = "For a heap in host memory, set ALLFOLD_DEVICE=cpu";
+            reword(&cause, format!("the program has kernels, but allfold can use no GPU ({cause}). {advice}"))
+        });
+    }
+    as_chosen_for_buffers(Gpu::current)
+}
+
+fn may_be_under_mps(gpu: Gpu) -> bool {
+    let context = gpu.context();
+    context.vendor() == Vendor::Cuda && !context.properties().is_ok_and(|properties| properties.time_sliced)
+}
+
+fn furnish(world: &'static Communicator, gpu: Option<Gpu>) -> Result<(Memory, Teams)> {
     let teams = setting("ROCSHMEM_MAX_NUM_TEAMS", 1..=MOST_TEAMS as u64 - 2)?.unwrap_or(TEAMS) as usize + 2;
     insist(
         world,
@@ -131,9 +131,9 @@ fn furnish(world: &'static Communicator) -> Result<(Memory, Teams)> {
     let space = DeviceSpace::new(
         world,
         gpu.context(),
-        Wishes { size, teams, contexts, on_host: Settings::from_env()?.heap_on_host },
+        Wishes { size, teams, contexts, on_host: Settings::from_env()?.heap_on_host, holds_kernels: true },
     )?;
-    if space.has_proxy() && gpu.context().loads_lazily() && world.rank() == 0 {
+    if raw::topology(world).node_count() > 1 && gpu.context().loads_lazily() && world.rank() == 0 {
         modules::warn_of_lazy_loading();
     }
     Ok((Memory::Gpu(Box::new(space)), Teams::new(world, teams)))
@@ -151,8 +151,12 @@ fn setting(name: &str, allowed: std::ops::RangeInclusive<u64>) -> Result<Option<
 pub(crate) fn finish() -> Result<()> {
     with(|job| {
         // A peer's kernel may still need this heap, and so may one of ours need theirs.
-        job.gpu().map_or(Ok(()), DeviceSpace::await_kernels)?;
+        job.gpu().map_or(Ok(()), |space| ending::on_kernels(|| space.await_kernels()))?;
         job.quiet()?;
+        // From here on, a PE that has passed the barrier may end as it likes.
+        ending::stop_watching();
+        let _call = raw::api_call(&job.world, call_name::current());
+        raw::engine(&job.world).begin_finalizing();
         job.world.barrier()
     })?;
     let job = JOB.write().unwrap_or_else(PoisonError::into_inner).take();
@@ -172,8 +176,24 @@ impl Job {
 
     pub(crate) fn quiet(&self) -> Result<()> {
         match &self.memory {
-            Memory::Host(space) => space.quiet("rocshmem_quiet"),
-            Memory::Gpu(space) => space.quiet(),
+            Memory::Host(space) => space.quiet(call_name::current()),
+            Memory::Gpu(space) => ending::on_kernels(|| space.quiet()),
+        }
+    }
+
+    /// Fails if the job has.
+    pub(crate) fn check(&self) -> Result<()> {
+        match &self.memory {
+            Memory::Host(_) => raw::health(&self.world).check(),
+            Memory::Gpu(space) => space.check(),
+        }
+    }
+
+    /// Who can change this PE's heap while a thread of its waits.
+    pub(crate) fn writers(&self) -> Awaited {
+        match &self.memory {
+            Memory::Host(_) => Awaited::AnyRank,
+            Memory::Gpu(_) => Awaited::Unknown,
         }
     }
 

@@ -1,22 +1,25 @@
 //! `librocshmem`: what the host's half of `<rocshmem/rocshmem.hpp>` calls. `host.hpp` declares it.
 //!
-//! The heap is on the calling thread's GPU, and in ordinary memory where there is none.
+//! The heap is on the calling thread's GPU, and in ordinary memory for a program that has no GPU runtime.
 
+mod call_name;
 mod ending;
 mod host;
 mod job;
 mod modules;
+mod rendezvous;
 mod teams;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use allfold_coll::{UniqueId, raw};
+use allfold_coll::{Communicator, UniqueId, raw};
 use allfold_device_shmem::{Kind, Operation, State};
 
 use ending::{or_end, status_of};
-use job::{Gather, Memory};
+use job::Memory;
 use modules::Install;
+use rendezvous::{Gather, Rendezvous};
 
 /// Defines C functions, whose bodies rely on the header for their pointers. A panic in one aborts.
 macro_rules! exports {
@@ -30,19 +33,35 @@ macro_rules! exports {
 }
 
 exports! {
-    fn unique_id(id: *mut [u8; 128]) -> c_int { status_of(UniqueId::new().map(|made| id.write(made.to_bytes()))) }
+    fn name_call(name: *const c_char) { call_name::set(name) }
 
-    fn start(layout: u32, rank: c_int, size: c_int, id: Option<&[u8; 128]>, gather: Option<Gather>, comm: *mut c_void) -> c_int {
-        status_of(modules::check_layout(layout).and_then(|()| job::start(|| job::join(rank, size, id, gather, comm))))
+    fn unique_id(id: *mut [u8; 128]) -> c_int {
+        call_name::set_fixed(c"rocshmem_get_uniqueid");
+        status_of(UniqueId::new().map(|made| id.write(made.to_bytes())))
     }
 
-    fn finalize() { or_end(job::finish()) }
+    fn start(layout: u32, rank: c_int, size: c_int, id: Option<&[u8; 128]>, gather: Option<Gather>, comm: *mut c_void) -> c_int {
+        call_name::set_fixed(if id.is_some() { c"rocshmem_init_attr" } else { c"rocshmem_init" });
+        status_of(Rendezvous::new(rank, size, id, gather, comm).and_then(|rendezvous| job::start(layout, &rendezvous)))
+    }
+
+    fn finalize() {
+        call_name::set_fixed(c"rocshmem_finalize");
+        or_end(job::finish())
+    }
+
     fn exit(status: c_int) -> ! { ending::end_job(status) }
     fn state() -> *const State { job::state() }
 
-    fn enlist(layout: u32, install: Install) { or_end(modules::check_layout(layout).map(|()| modules::enlist(install))) }
+    fn enlist(layout: u32, install: Install) {
+        call_name::set_fixed(c"rocSHMEM");
+        or_end(modules::check_layout(layout).map(|()| modules::enlist(install)))
+    }
+
     fn delist(install: Install) { modules::delist(install) }
+
     fn install(module: *mut c_void, stream: *mut c_void) -> c_int {
+        call_name::set_fixed(c"rocshmem_hipmodule_init");
         status_of(job::with(|job| job.gpu()?.install(module, stream)))
     }
 
@@ -50,8 +69,8 @@ exports! {
         if bytes == 0 || !alignment.is_power_of_two() {
             return null_mut();
         }
-        let block = job::with(|job| match &job.memory {
-            Memory::Host(space) => space.allocate("rocshmem_malloc", bytes, alignment, zeroed),
+        let block = job::on_all_pes(|memory| match memory {
+            Memory::Host(space) => space.allocate(call_name::current(), bytes, alignment, zeroed),
             Memory::Gpu(space) => Ok(space.allocate(bytes, alignment, zeroed)?.map(|address| address as *mut u8)),
         });
         or_end(block).unwrap_or(null_mut())
@@ -59,8 +78,8 @@ exports! {
 
     fn free(block: *mut u8) {
         if !block.is_null() {
-            or_end(job::with(|job| match &job.memory {
-                Memory::Host(space) => space.free("rocshmem_free", block),
+            or_end(job::on_all_pes(|memory| match memory {
+                Memory::Host(space) => space.free(call_name::current(), block),
                 Memory::Gpu(space) => space.free(block as u64),
             }));
         }
@@ -85,10 +104,10 @@ exports! {
     fn call(operation: &Operation) {
         or_end(job::with(|job| match (&job.memory, operation.kind) {
             // The host's barriers leave a team's seat to the kernels, which may be using it.
-            (_, Kind::Sync) => job.teams.get(operation.team)?.communicator()?.barrier(),
-            (_, Kind::Barrier) => job.quiet().and_then(|()| job.teams.get(operation.team)?.communicator()?.barrier()),
+            (_, Kind::Sync) => job.teams.collective(operation.team, 1, Communicator::barrier),
+            (_, Kind::Barrier) => job.quiet().and_then(|()| job.teams.collective(operation.team, 1, Communicator::barrier)),
             (Memory::Host(space), _) => host::run(space, &job.teams, operation),
-            (Memory::Gpu(space), _) => job.check_team(operation).and_then(|()| space.call(operation)),
+            (Memory::Gpu(space), _) => job.check_team(operation).and_then(|()| ending::on_kernels(|| space.call(operation))),
         }))
     }
 
@@ -101,8 +120,8 @@ exports! {
 
     fn wait(ready: unsafe extern "C" fn(*mut c_void) -> bool, argument: *mut c_void) {
         // `ready` calls us, so the job must not stay locked.
-        let engine = or_end(job::with(|job| Ok(raw::engine(&job.world).clone())));
-        or_end(engine.wait_until("rocshmem_wait_until", allfold_shmem::Awaited::Unknown, || ready(argument)))
+        let (engine, writers) = or_end(job::with(|job| Ok((raw::engine(&job.world).clone(), job.writers()))));
+        or_end(engine.wait_until(call_name::current(), writers, || ready(argument)))
     }
 
     fn give_way() { or_end(job::with(|job| raw::engine(&job.world).give_way())) }

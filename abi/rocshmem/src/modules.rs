@@ -42,11 +42,11 @@ fn may_span_nodes() -> bool {
         || text("ALLFOLD_TRANSPORT").is_some_and(|choice| choice.trim().eq_ignore_ascii_case("ucx"))
 }
 
-/// For a job with a proxy thread, where it was too late to load eagerly.
+/// For a job on several nodes, where it was too late to load eagerly.
 pub(crate) fn warn_of_lazy_loading() {
     allfold_base::warn!(
         target: "allfold",
-        "set {LOADING}=EAGER: while CUDA loads a kernel behind one that waits for another node, no request gets through"
+        "set {LOADING}=EAGER: while CUDA loads a kernel behind one that waits for another node, requests are slow or stuck"
     );
 }
 
@@ -62,6 +62,11 @@ pub(crate) fn enlist(install: Install) {
 
 pub(crate) fn delist(install: Install) {
     units().retain(|&(other, _)| !std::ptr::fn_addr_eq(other, install));
+}
+
+/// Whether the program has kernels that were compiled with the header.
+pub(crate) fn any() -> bool {
+    !units().is_empty()
 }
 
 /// A new job has begun.

@@ -5,10 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allfold_base::{ReduceOp, Result, error};
 use allfold_coll::Communicator;
+use allfold_coll::raw::{self, ApiCallScope};
 use allfold_device_shmem::{MOST_TEAMS, team_handle, team_parts};
 use allfold_shmem::{Members, Team};
 
-const WORLD: u64 = 1;
+use crate::call_name;
+
+pub(crate) const WORLD: u64 = 1;
 const SHARED: u64 = 2;
 
 pub(crate) struct Teams {
@@ -42,6 +45,19 @@ impl Teams {
             .ok_or_else(|| error!(InvalidArgument, "PE {rank} names a team that it is not in"))
     }
 
+    /// Runs `body` on a team's communicator, under the name of the program's call. If it moves bytes,
+    /// messages count them in elements of `element_size`.
+    pub(crate) fn collective<T>(
+        &self,
+        handle: u64,
+        element_size: usize,
+        body: impl FnOnce(&Communicator) -> Result<T>,
+    ) -> Result<T> {
+        let team = self.get(handle)?;
+        let _call = name_call_on(&team, element_size)?;
+        body(team.communicator()?)
+    }
+
     /// As [`Job::split`](crate::job::Job::split). `clear` readies the seat that the members agree on.
     pub(crate) fn split(
         &self,
@@ -53,6 +69,7 @@ impl Teams {
             Ok(parent) => parent,
             Err(cause) => return Ok(Err(cause)),
         };
+        let _call = name_call_on(&parent, 1)?;
         let [start, stride, size] = arguments;
         let members = parent.members().subset(start, stride, size).filter(|_| stride > 0 || size == 1);
         let team = parent.split(arguments, members)?;
@@ -87,9 +104,19 @@ impl Teams {
     pub(crate) fn destroy(&self, handle: u64) -> Result<()> {
         if handle > SHARED {
             // Nobody clears the seat while a member may still be using it.
-            self.get(handle)?.communicator()?.barrier()?;
+            self.collective(handle, 1, Communicator::barrier)?;
             self.all().remove(&handle);
         }
         Ok(())
     }
+}
+
+/// Makes the collectives that follow part of the program's current call on `team`.
+fn name_call_on(team: &Team<'_>, element_size: usize) -> Result<ApiCallScope> {
+    let communicator = {
+        // A team's first call makes its communicator.
+        let _call = ApiCallScope::uncounted(call_name::current());
+        team.communicator()?
+    };
+    Ok(ApiCallScope::counted(raw::engine(communicator), call_name::current(), element_size))
 }

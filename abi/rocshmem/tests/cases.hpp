@@ -4,6 +4,26 @@
 
 #include "arena.hpp"
 
+// A run-time compiler may have no headers for these, and the tests need only their bits.
+#if defined(__CUDACC__) && !defined(__CUDACC_RTC__) && !defined(__HIP__)
+#include <hip/hip_bf16.h>
+#include <hip/hip_fp16.h>
+#else
+#if defined(__CUDACC_RTC__)
+#define __hip_bfloat16 __nv_bfloat16
+#endif
+#if !defined(HIP_INCLUDE_HIP_AMD_DETAIL_HIP_FP16_H)
+struct __half {
+    unsigned short bits;
+};
+#endif
+#if !defined(_HIP_INCLUDE_HIP_AMD_DETAIL_HIP_BF16_H_)
+struct __hip_bfloat16 {
+    unsigned short bits;
+};
+#endif
+#endif
+
 using namespace rocshmem;
 
 #define EXPECT(condition, detail) \
@@ -14,7 +34,10 @@ using namespace rocshmem;
 #define FLOATS(X) X(float, float) X(double, double)
 #define SIGNED(X) X(short, short) X(int, int) X(long, long) X(longlong, long long)
 #define UNSIGNED(X) X(uint, unsigned) X(ulong, unsigned long) X(ulonglong, unsigned long long)
-#define RMA_TYPES(X) FLOATS(X) SIGNED(X) UNSIGNED(X) X(char, char) X(schar, signed char) X(uchar, unsigned char) X(ushort, unsigned short)
+#define WAIT_TYPES(X) FLOATS(X) SIGNED(X) UNSIGNED(X) X(char, char) X(schar, signed char) X(uchar, unsigned char) X(ushort, unsigned short)
+// Of the types that newer releases add, one of each kind.
+#define RMA_TYPES(X) WAIT_TYPES(X) X(ptrdiff, ptrdiff_t) HALVES(X)
+#define HALVES(X) X(half, __half) X(bfloat16, __hip_bfloat16)
 #define BITWISE_TYPES(X) UNSIGNED(X) X(int32, int32_t) X(int64, int64_t) X(uint32, uint32_t) X(uint64, uint64_t)
 #define AMO_TYPES(X) BITWISE_TYPES(X) X(int, int) X(long, long) X(longlong, long long) X(size, size_t) X(ptrdiff, ptrdiff_t)
 
@@ -54,7 +77,7 @@ MOVER(putmem, getmem, void)
 // Types are counted in the order of their table.
 #define SIZE_OF(name, T) if (type-- == 0) return sizeof(T);
 static __device__ size_t size_of(int type) { RMA_TYPES(SIZE_OF) return 1; }
-constexpr int TYPES = 13;
+constexpr int TYPES = 16;
 
 APART void move(int type, int form, rocshmem_ctx_t ctx, char* to, const char* from, size_t count, uint64_t* signal) {
 #define MOVE(name, T) if (type-- == 0) return move_##name##_put(form, ctx, to, from, count, signal, right());
@@ -106,6 +129,9 @@ extern "C" __global__ void large_moves(Arena a) {
         rocshmem_barrier_all_wg();
         EXPECT(holds(put, bytes, bytes + 64, left(), first), skew);
     }
+    // As a program makes a context of what rocshmem_get_device_ctx gives.
+    const rocshmem_ctx_t made{a.device_ctx, nullptr};
+    EXPECT(rocshmem_ctx_my_pe(made) == rocshmem_my_pe() && rocshmem_ctx_char_g(made, a.memory, right()) == pattern(right(), 0), 0);
     const char* const theirs = (char*)rocshmem_ptr(a.memory, right());
     EXPECT(theirs ? holds(theirs, 100, 100, right()) : a.is_remote, 0);
 }
@@ -135,7 +161,10 @@ extern "C" __global__ void large_moves(Arena a) {
             SILENTLY(name##_atomic_and, word, T(~9)), CALL(name##_atomic_fetch_or, word, 3) == T(~13) &&     \
             CALL(name##_atomic_fetch_xor, word, 5) == T(~12) && CALL(name##_atomic_fetch_and, word, 15) == T(~9) && \
             CALL(name##_atomic_fetch, word) == 6)
-RMA_TYPES(SINGLE) FLOATS(EXTENDED) AMO_TYPES(EXTENDED) AMO_TYPES(STANDARD) BITWISE_TYPES(BITWISE)
+#define SINGLE_HALF(name, Type)                                                                              \
+    ON_WORD(single, name, Type, SILENTLY(name##_p, word, detail::same_bits<T>(short(0x3c01))),               \
+            detail::same_bits<short>(CALL(name##_g, word)) == 0x3c01 && CALL(short_g, (short*)word) == 0x3c01)
+HALVES(SINGLE_HALF) WAIT_TYPES(SINGLE) FLOATS(EXTENDED) AMO_TYPES(EXTENDED) AMO_TYPES(STANDARD) BITWISE_TYPES(BITWISE)
 
 extern "C" __global__ void words(Arena a) {
     unsigned turn = 0;
@@ -145,7 +174,7 @@ extern "C" __global__ void words(Arena a) {
 #define TRY_EXTENDED(name, T) IN_TURN(extended_##name)
 #define TRY_STANDARD(name, T) IN_TURN(standard_##name)
 #define TRY_BITWISE(name, T) IN_TURN(bitwise_##name)
-    RMA_TYPES(TRY_SINGLE) FLOATS(TRY_EXTENDED) AMO_TYPES(TRY_EXTENDED) AMO_TYPES(TRY_STANDARD) BITWISE_TYPES(TRY_BITWISE)
+    HALVES(TRY_SINGLE) WAIT_TYPES(TRY_SINGLE) FLOATS(TRY_EXTENDED) AMO_TYPES(TRY_EXTENDED) AMO_TYPES(TRY_STANDARD) BITWISE_TYPES(TRY_BITWISE)
 }
 
 // Every thread of every PE updates the words of PE 0, whose own kernel does so too and then waits.
@@ -184,13 +213,13 @@ extern "C" __global__ void contention(Arena a) {
         EXPECT(rocshmem_##name##_wait_until_some(at, 4, found, third, ROCSHMEM_CMP_LE, 2) == 2 && found[1] == 1, 0);    \
         EXPECT(rocshmem_##name##_wait_until_some_vector(at, 4, found, third, ROCSHMEM_CMP_LT, others) == 2, 0);         \
     }
-RMA_TYPES(WAITS)
+WAIT_TYPES(WAITS)
 
 extern "C" __global__ void waits(Arena a) {
     char* memory = a.memory;
 #define TRY_WAITS(name, T) waits_##name(a, memory += 64);
     if (threadIdx.x == 0) {
-        RMA_TYPES(TRY_WAITS)
+        WAIT_TYPES(TRY_WAITS)
         rocshmem_ulong_p((uint64_t*)a.memory, 5, right());
         rocshmem_ulong_wait_until((uint64_t*)a.memory, ROCSHMEM_CMP_EQ, 5);
     }
@@ -216,7 +245,8 @@ extern "C" __global__ void stress(Arena a) {
             __syncthreads();
             if (threadIdx.x == 0) rocshmem_ulong_atomic_inc(signal, right());
         }
-        if (threadIdx.x == 0) rocshmem_ulong_wait_until(signal, ROCSHMEM_CMP_EQ, round);
+        if (threadIdx.x == 0 && round % 5) rocshmem_ulong_wait_until(signal, ROCSHMEM_CMP_EQ, round);
+        while (threadIdx.x == 0 && rocshmem_signal_fetch(signal) != round) detail::device::nap();
         __syncthreads();
         for (unsigned i = threadIdx.x; i < count; i += blockDim.x) EXPECT(inbox[i] == (round << 32 | left() << 16 | i), round);
         __syncthreads();
@@ -226,7 +256,7 @@ extern "C" __global__ void stress(Arena a) {
 
 #include "collective_cases.hpp"
 
-// These end only because the job fails.
+// These never end, since the job fails.
 
 extern "C" __global__ void waits_for_ever(Arena a) {
     size_t found;

@@ -1,11 +1,11 @@
 // The part of cases.hpp that runs on a team. A PE that is not in it is given ROCSHMEM_TEAM_INVALID.
 
-// Calls one of the three spellings, of which the second is for one wave.
-#define SPELLED(prefix, name, ...)                                                                                   \
-    (spelling == 0            ? (void)rocshmem_ctx_##prefix##_##name##_wg(ROCSHMEM_CTX_DEFAULT, team, __VA_ARGS__)   \
-     : spelling == 2          ? (void)rocshmem_ctx_##prefix##_wg_##name(ROCSHMEM_CTX_DEFAULT, team, __VA_ARGS__)     \
-     : threadIdx.x < warpSize ? (void)rocshmem_ctx_##prefix##_##name##_wave(ROCSHMEM_CTX_DEFAULT, team, __VA_ARGS__) \
-                              : void())
+// Calls one of the three spellings, of which the second is for one wave and always gives a status.
+#define IN_WAVE(call) (threadIdx.x < warpSize && (call) != ROCSHMEM_SUCCESS ? void(a.failure[0] = __LINE__) : void())
+#define SPELLED(prefix, name, ...)                                                                         \
+    (spelling == 0   ? (void)rocshmem_ctx_##prefix##_##name##_wg(ROCSHMEM_CTX_DEFAULT, a.team, __VA_ARGS__) \
+     : spelling == 2 ? (void)rocshmem_ctx_##prefix##_wg_##name(ROCSHMEM_CTX_DEFAULT, a.team, __VA_ARGS__)   \
+                     : IN_WAVE(rocshmem_ctx_##prefix##_##name##_wave(ROCSHMEM_CTX_DEFAULT, a.team, __VA_ARGS__)))
 
 static __device__ int in_world(const Arena& a, int index) { return rocshmem_team_translate_pe(a.team, index, ROCSHMEM_TEAM_WORLD); }
 
@@ -43,18 +43,26 @@ extern "C" __global__ void barriers(Arena a) {
 }
 
 #define SPREADER(name, T)                                                                                      \
-    APART void spread_##name(int form, rocshmem_team_t team, char* to, const char* from, int count, int root) { \
+    APART void spread_##name(const Arena& a, int form, char* to, const char* from, int count, int root) {      \
         const int spelling = form % 3;                                                                         \
         if (form / 3 == 0) SPELLED(name, broadcast, (T*)to, (const T*)from, count, root);                      \
         if (form / 3 == 1) SPELLED(name, fcollect, (T*)to, (const T*)from, count);                             \
         if (form / 3 == 2) SPELLED(name, alltoall, (T*)to, (const T*)from, count);                             \
-        if (form / 3 == 3) rocshmem_##name##_alltoall_wg(team, (T*)to, (const T*)from, count);                 \
+        if (form / 3 == 3) rocshmem_##name##_alltoall_wg(a.team, (T*)to, (const T*)from, count);               \
     }
 RMA_TYPES(SPREADER)
 
-APART void spread(int type, int form, rocshmem_team_t team, char* to, const char* from, int count, int root) {
-#define SPREAD(name, T) if (type-- == 0) return spread_##name(form, team, to, from, count, root);
+#define ON_BYTES(name, ...)                                                                        \
+    (form % 3 == 1 ? IN_WAVE(rocshmem_ctx_##name##mem_wave(ROCSHMEM_CTX_DEFAULT, a.team, __VA_ARGS__)) \
+                   : rocshmem_ctx_##name##mem_wg(ROCSHMEM_CTX_DEFAULT, a.team, __VA_ARGS__))
+
+// The type after the last is bytes.
+APART void spread(const Arena& a, int type, int form, char* to, const char* from, int count, int root) {
+#define SPREAD(name, T) if (type-- == 0) return spread_##name(a, form, to, from, count, root);
     RMA_TYPES(SPREAD)
+    if (form < 3) ON_BYTES(broadcast, to, from, count, root);
+    else if (form < 6) ON_BYTES(fcollect, to, from, count);
+    else ON_BYTES(alltoall, to, from, count);
 }
 
 APART void try_spreads(const Arena& a, char* memory, int type) {
@@ -62,7 +70,7 @@ APART void try_spreads(const Arena& a, char* memory, int type) {
     for (int form = 0; form < 10; form++, memory += 16 << 10) {
         const int count = 97 + form, root = form % size, blocks = form < 3 ? 1 : size;
         const size_t bytes = count * size_of(type);
-        spread(type, form, a.team, memory, a.memory, count, root);
+        spread(a, type, form, memory, a.memory, count, root);
         __syncthreads();
         for (int i = 0; i < blocks; i++)
             EXPECT(holds(memory + i * bytes, bytes, bytes + (i + 1 < blocks ? 0 : 64), in_world(a, form < 3 ? root : i), form < 6 ? 0 : me * bytes),
@@ -74,7 +82,7 @@ extern "C" __global__ void spreads(Arena a) {
     if (a.team == ROCSHMEM_TEAM_INVALID) return;
     char* memory = a.memory;
     fill(memory, 16 << 10);
-    for (int type = 0; type < TYPES; type++) try_spreads(a, memory += 160 << 10, type);
+    for (int type = 0; type <= TYPES; type++) try_spreads(a, memory += 160 << 10, type);
 
     // Member i has 10 i + j elements for member j.
     const int me = rocshmem_team_my_pe(a.team), size = rocshmem_team_n_pes(a.team);
@@ -106,7 +114,7 @@ template <class T> APART T expected(const Arena& a, int op, int index) {
 #define REDUCE_WITH(prefix, operator) \
     if (op == operator) form < 3 ? SPELLED(prefix, reduce, to, from, count) : SPELLED(prefix, reduce_scatter, to, from, count);
 #define REDUCER(name, T, ...)                                                                            \
-    APART void reduce(int op, int form, rocshmem_team_t team, T* to, const T* from, int count) {         \
+    APART void reduce(const Arena& a, int op, int form, T* to, const T* from, int count) {               \
         const int spelling = form % 3;                                                                   \
         REDUCE_WITH(name##_sum, ROCSHMEM_SUM) REDUCE_WITH(name##_max, ROCSHMEM_MAX)                      \
         REDUCE_WITH(name##_min, ROCSHMEM_MIN) REDUCE_WITH(name##_prod, ROCSHMEM_PROD) __VA_ARGS__        \
@@ -114,7 +122,8 @@ template <class T> APART T expected(const Arena& a, int op, int index) {
 #define FLOAT_REDUCER(name, T) REDUCER(name, T, )
 #define INTEGER_REDUCER(name, T) \
     REDUCER(name, T, REDUCE_WITH(name##_and, ROCSHMEM_AND) REDUCE_WITH(name##_or, ROCSHMEM_OR) REDUCE_WITH(name##_xor, ROCSHMEM_XOR))
-FLOATS(FLOAT_REDUCER) SIGNED(INTEGER_REDUCER)
+#define REDUCED_INTEGERS(X) SIGNED(X) X(int8, int8_t) X(uint8, uint8_t) X(uint, unsigned)
+FLOATS(FLOAT_REDUCER) HALVES(FLOAT_REDUCER) REDUCED_INTEGERS(INTEGER_REDUCER)
 
 template <class T> APART void try_reductions(const Arena& a, int op) {
     const int me = rocshmem_team_my_pe(a.team), size = rocshmem_team_n_pes(a.team);
@@ -125,10 +134,37 @@ template <class T> APART void try_reductions(const Arena& a, int op) {
         for (int i = threadIdx.x; i < count * (scatters ? size : 1); i += blockDim.x) from[i] = operand<T>(rocshmem_my_pe(), i);
         if (threadIdx.x == 0) to[count] = 99;
         __syncthreads();
-        reduce(op, form, a.team, to, from, count);
+        reduce(a, op, form, to, from, count);
         __syncthreads();
         for (int i = threadIdx.x; i <= count; i += blockDim.x)
             EXPECT(to[i] == (i < count ? expected<T>(a, op, scatters * me * count + i) : 99), 1000 * sizeof(T) + 10 * op + form);
+        __syncthreads();
+    }
+}
+
+// The bits of 2^exponent in a 16-bit float whose 1 is `one`, and whose fraction has `digits` bits.
+static __device__ unsigned short power_of_two(int exponent, unsigned short one, int digits) { return one + exponent * (1 << digits); }
+
+// Member 0 has 1 or -1, and each other member half a unit in its last place. A sum that was rounded at
+// every step would lose those.
+template <class T> APART void try_halves(const Arena& a, int op, unsigned short one, int digits) {
+    const int me = rocshmem_team_my_pe(a.team), size = rocshmem_team_n_pes(a.team), others = size - 1;
+    const unsigned short small = power_of_two(op == ROCSHMEM_PROD ? 1 : -1 - digits, one, digits);
+    for (int form = 0; form < 6; form++) {
+        const int count = 1 + 29 * form;
+        unsigned short *const from = (unsigned short*)a.memory + form % 2, *const to = from + 8192;
+        for (int i = threadIdx.x; i < count * (form >= 3 ? size : 1); i += blockDim.x) from[i] = (me ? small : one) | i % count % 2 << 15;
+        __syncthreads();
+        reduce(a, op, form, (T*)to, (const T*)from, count);
+        __syncthreads();
+        for (int i = threadIdx.x; i < count; i += blockDim.x) {
+            const bool is_negative = i % 2, takes_small = others && (op == ROCSHMEM_MIN) != is_negative;
+            unsigned short result = (takes_small ? small : one) | is_negative << 15;
+            // A tie goes to the even neighbour.
+            if (op == ROCSHMEM_SUM) result = (one + others / 2 + (others % 4 == 3)) | is_negative << 15;
+            if (op == ROCSHMEM_PROD) result = power_of_two(others, one, digits) | (is_negative && size % 2) << 15;
+            EXPECT(to[i] == result, 100 * digits + 10 * op + form);
+        }
         __syncthreads();
     }
 }
@@ -138,7 +174,8 @@ extern "C" __global__ void reductions(Arena a) {
 #define TRY_REDUCTIONS(name, T) try_reductions<T>(a, op);
 #pragma unroll 1
     for (int op = ROCSHMEM_SUM; op <= ROCSHMEM_XOR; op++) {
-        SIGNED(TRY_REDUCTIONS)
+        REDUCED_INTEGERS(TRY_REDUCTIONS)
         if (op < ROCSHMEM_AND) { FLOATS(TRY_REDUCTIONS) }
+        if (op < ROCSHMEM_AND) try_halves<__half>(a, op, 0x3c00, 10), try_halves<__hip_bfloat16>(a, op, 0x3f80, 7);
     }
 }

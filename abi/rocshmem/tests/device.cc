@@ -3,7 +3,7 @@
 //   device CASE [ROUNDS [IMAGE]]
 //
 // nvcc and clang compile the kernels in. Built by any other compiler, it loads them from IMAGE through
-// the CUDA driver. CASE is `all`, `death`, `lateness`, `misaligned`, or the name of a kernel that fails the job.
+// the CUDA driver or the HIP runtime. CASE is `all`, `contends`, or one of the ways in `main` to fail the job.
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -57,33 +57,43 @@ static void start(const char*) {
 
 using namespace rocshmem;
 
-constexpr unsigned THREADS = 40, BLOCKS = 2;
+constexpr unsigned BLOCKS = 2;
 #define LAUNCH(name, blocks, arena) launch(#name, blocks, arena)
 
-static void* module;
+static void *runtime, *module;
+static bool is_hip;
 
-template <class... A> static void drive(const char* name, A... arguments) {
-    static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-    REQUIRE(driver && ((int (*)(A...))dlsym(driver, name))(arguments...) == 0);
+// Calls the function that has one of the two names.
+template <class... A> static int try_to_drive(const char* in_cuda, const char* in_hip, A... arguments) {
+    return runtime ? ((int (*)(A...))dlsym(runtime, is_hip ? in_hip : in_cuda))(arguments...) : -1;
 }
+template <class... A> static void drive(A... arguments) { REQUIRE(try_to_drive(arguments...) == 0); }
 
+// On the simulator a block's last wave is short, whether waves have 16 lanes or 64.
 static void launch(const char* name, unsigned blocks, Arena arena) {
     void *kernel, *arguments[] = {&arena};
-    drive("cuModuleGetFunction", &kernel, module, name);
-    drive("cuLaunchKernel", kernel, blocks, 1, 1, THREADS, 1, 1, 0, (void*)0, arguments, (void*)0);
+    drive("cuModuleGetFunction", "hipModuleGetFunction", &kernel, module, name);
+    drive("cuLaunchKernel", "hipModuleLaunchKernel", kernel, blocks, 1, 1, is_hip ? 112 : 40, 1, 1, 0, (void*)0, arguments, (void*)0);
 }
 
-static void synchronize() { drive("cuCtxSynchronize"); }
+static void synchronize() { drive("cuCtxSynchronize", "hipDeviceSynchronize"); }
 
 static void start(const char* path) {
-    void* context;
     std::ifstream file(path);
     const std::string image(std::istreambuf_iterator<char>(file), {});
-    int gpus;
     setenv("CUDA_MODULE_LOADING", "EAGER", 1);
-    drive("cuInit", 0), drive("cuDeviceGetCount", &gpus);
-    drive("cuDevicePrimaryCtxRetain", &context, rocshmem_my_pe() % gpus), drive("cuCtxSetCurrent", context);
-    drive("cuModuleLoadData", &module, image.data());
+    runtime = dlopen("libcuda.so.1", RTLD_NOW);
+    is_hip = try_to_drive("cuInit", "", 0) != 0;
+    if (is_hip && !(runtime = dlopen("libamdhip64.so.7", RTLD_NOW))) runtime = dlopen("libamdhip64.so", RTLD_NOW);
+    int gpus;
+    drive("cuDeviceGetCount", "hipGetDeviceCount", &gpus);
+    if (is_hip) {
+        drive("", "hipSetDevice", rocshmem_my_pe() % gpus);
+    } else {
+        void* context;
+        drive("cuDevicePrimaryCtxRetain", "", &context, rocshmem_my_pe() % gpus), drive("cuCtxSetCurrent", "", context);
+    }
+    drive("cuModuleLoadData", "hipModuleLoadData", &module, image.data());
     rocshmem_init();
     REQUIRE(rocshmem_hipmodule_init(module) == ROCSHMEM_SUCCESS);
 }
@@ -95,7 +105,7 @@ static unsigned rounds;
 static Arena fresh(rocshmem_team_t team = ROCSHMEM_TEAM_WORLD) {
     char* const memory = (char*)rocshmem_calloc(1, ARENA_BYTES + 8);
     REQUIRE(memory);
-    return {memory, (unsigned*)(memory + ARENA_BYTES), team, rounds, rocshmem_query_backend_type() != BackendType::IPC_BACKEND};
+    return {memory, (unsigned*)(memory + ARENA_BYTES), team, rocshmem_get_device_ctx(), rounds, rocshmem_query_backend_type() != BackendType::IPC_BACKEND};
 }
 
 // The kernels are all queued at once, and requests must get through while the host waits for the whole GPU.
@@ -137,6 +147,8 @@ int main(int argc, char** argv) {
     const Arena arena = fresh();
     const bool is_absent = rocshmem_my_pe() == 1;
     if (name == "all") all();
+    if (name == "contends") LAUNCH(contention, BLOCKS, arena), synchronize(), rocshmem_barrier_all();
+    if (name == "contends") REQUIRE(rocshmem_uint_g(arena.failure, 0) == 0);
     if (name == "disagrees") LAUNCH(disagrees, 1, arena);
     if (name == "strays") LAUNCH(strays, 1, arena);
     if (name == "death" && !is_absent) LAUNCH(waits_for_ever, 1, arena);
@@ -145,7 +157,12 @@ int main(int argc, char** argv) {
     if (name == "misaligned" && !is_absent) usleep(200000), rocshmem_int_atomic_add((int*)(arena.memory + 1), 1, 1);
     if (name == "lateness" && !is_absent) LAUNCH(awaits_a_barrier, 1, arena);
     if (name == "lateness" && is_absent) sleep(atoi(getenv("ALLFOLD_TIMEOUT")) + 1);
+    if ((name == "global_exit" || name == "exit") && !is_absent) LAUNCH(waits_for_ever, 1, arena);
+    if (name == "global_exit" && is_absent) LAUNCH(waits_for_ever, 1, arena), rocshmem_global_exit(7);
+    if (name == "exit" && is_absent) LAUNCH(waits_for_ever, 1, arena), exit(7);
+    if (name == "death") printf("this line is still in stdout's buffer\n");
     synchronize();
-    if (rocshmem_my_pe() == 0) puts("the kernels have ended"), fflush(stdout);
+    // The PE whose kernel waits says so.
+    if (rocshmem_my_pe() == (name == "misaligned")) puts("the kernels have ended"), fflush(stdout);
     rocshmem_finalize();
 }

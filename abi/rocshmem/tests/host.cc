@@ -3,12 +3,15 @@
 //
 //   host CASE
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include <numeric>
 #include <rocshmem/rocshmem.hpp>
 #include <string>
+#include <thread>
 #include <vector>
 
 using namespace rocshmem;
@@ -107,6 +110,33 @@ static void teams() {
     rocshmem_free(from), rocshmem_free(to);
 }
 
+// PE 0 has the first value, and every other PE the second.
+template <class T, class Reduce> static bool reduces_to(T result, T first, T second, Reduce reduce) {
+    const std::vector<T> values(37, me ? second : first);
+    std::vector<T> results(37);
+    T* const at = (T*)rocshmem_malloc(37 * sizeof(T));
+    rocshmem_putmem(at, values.data(), 37 * sizeof(T), me);
+    reduce(at);
+    rocshmem_getmem(results.data(), at, 37 * sizeof(T), me);
+    rocshmem_free(at);
+    return results == std::vector<T>(37, result);
+}
+#define REDUCES_TO(name, Type, ...) \
+    reduces_to(__VA_ARGS__, [](void* at) { rocshmem_ctx_##name##_reduce(CTX, ROCSHMEM_TEAM_WORLD, (Type*)at, (Type*)at, 37); })
+
+// Each element type that the library tells apart. The 16-bit floats are incomplete here, so these are their bits.
+static void types() {
+    REQUIRE(REDUCES_TO(int8_min, int8_t, int8_t(-1), int8_t(1), int8_t(-1)) && REDUCES_TO(uint8_min, uint8_t, uint8_t(1), uint8_t(1), uint8_t(-1)));
+    REQUIRE(REDUCES_TO(short_max, short, short(1), short(1), short(-1)) && REDUCES_TO(uint16_max, uint16_t, uint16_t(-1), uint16_t(1), uint16_t(-1)));
+    REQUIRE(REDUCES_TO(int_min, int, -1, 1, -1) && REDUCES_TO(uint_min, unsigned, 1u, 1u, -1u));
+    REQUIRE(REDUCES_TO(ptrdiff_max, ptrdiff_t, 1l, 1l, -1l) && REDUCES_TO(size_max, size_t, -1ul, 1ul, -1ul));
+    REQUIRE(REDUCES_TO(float_max, float, -1.f, -1.f, -2.f) && REDUCES_TO(double_max, double, -1., -1., -2.));
+    // 1, and half a unit in its last place from each other PE.
+    const int units = (pes - 1) / 2 + ((pes - 1) % 4 == 3);
+    REQUIRE(REDUCES_TO(half_sum, __half, uint16_t(0x3c00 + units), uint16_t(0x3c00), uint16_t(0x1000)));
+    REQUIRE(REDUCES_TO(bfloat16_sum, __hip_bfloat16, uint16_t(0x3f80 + units), uint16_t(0x3f80), uint16_t(0x3b80)));
+}
+
 // A signal that follows on the stream tells the host that the work has run.
 static void streams() {
     for (size_t count : {5, 40000}) {
@@ -188,6 +218,34 @@ static void halves() {
 }
 #endif
 
+// PE 1 goes wrong, or only seems to, and the others do their part.
+static void goes_wrong(const std::string& how) {
+    long* const word = (long*)rocshmem_calloc(4, 8);
+    const bool is_odd = me == 1;
+    if (how == "malloc_or_barrier") is_odd ? (void)rocshmem_malloc(8) : rocshmem_barrier_all();
+    if (how == "count") rocshmem_ctx_long_broadcast(CTX, ROCSHMEM_TEAM_WORLD, word, word + 2, 1 + is_odd, 0);
+    if (how == "dies" && is_odd) usleep(200000), _exit(0);
+    if (how == "fails" && is_odd) exit(5);
+    if (how == "dies" || how == "fails") printf("this line is still in stdout's buffer\n"), sleep(600);
+    if (how == "slow_pe" && is_odd) sleep(1), rocshmem_long_p(word, 1, 0);
+    if (how == "own_thread" && me == 0) std::thread([=] { sleep(1), rocshmem_long_p(word, 1, 0); }).detach();
+    if ((how == "wait" || how == "slow_pe" || how == "own_thread") && me == 0) rocshmem_long_wait_until(word, ROCSHMEM_CMP_NE, 0);
+    if (how == "slow_unmap" && is_odd) setenv("SIMULATED_UNMAP_MS", "500", 1);
+}
+
+// The second start is by a unique id, and only then has PE 1 a bad setting.
+static int refuses_an_id() {
+    rocshmem_uniqueid_t id;
+    auto* const shared = (rocshmem_uniqueid_t*)rocshmem_malloc(sizeof id);
+    REQUIRE(me != 0 || rocshmem_get_uniqueid(&id) == 0);
+    for (int pe = 0; me == 0 && pe < pes; pe++) rocshmem_putmem(shared, &id, sizeof id, pe);
+    rocshmem_barrier_all();
+    rocshmem_getmem(&id, shared, sizeof id, me);
+    rocshmem_finalize();
+    if (me == 1) setenv("ROCSHMEM_BOOTSTRAP_TIMEOUT", "soon", 1);
+    return join(id, me, pes) == ROCSHMEM_ERROR ? 0 : 2;
+}
+
 int main(int, char** argv) {
     const std::string name = argv[1];
     setenv("ROCSHMEM_HEAP_SIZE", "16M", 0);
@@ -200,9 +258,19 @@ int main(int, char** argv) {
     }
     if (name == "early") rocshmem_barrier_all();
     learn_place();
+    if (name == "beside_a_runtime") REQUIRE(dlopen("libamdhip64.so.7", RTLD_NOW));
+    // What a file with kernels does when the program is loaded.
+    if (name == "with_kernels") allfold_rocshmem_enlist(detail::LAYOUT, [](const detail::State*) {});
+    if (name == "refuses") {
+        rocshmem_init_attr_t attr{};
+        if (me == 1) setenv("ROCSHMEM_BOOTSTRAP_TIMEOUT", "soon", 1);
+        return rocshmem_init_attr(ROCSHMEM_INIT_WITH_MPI_COMM, &attr) == ROCSHMEM_ERROR ? 0 : 2;
+    }
     rocshmem_init();
     REQUIRE(me == rocshmem_my_pe() && pes == rocshmem_n_pes());
-    if (name == "all") memory(), accesses(), teams(), streams(), again();
+    if (name == "all") memory(), accesses(), teams(), types(), streams(), again();
+    if (name == "refuses_an_id") return refuses_an_id();
+    if (name != "all") goes_wrong(name);
     if (name == "exit" && me == 1) rocshmem_global_exit(7);
     if (name == "stray") rocshmem_putmem(rocshmem_malloc(4), &me, 4, pes);
     if (name == "uneven") rocshmem_malloc(100 + me);

@@ -2,12 +2,12 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Command;
 use std::sync::OnceLock;
 
-use allfold_gpu::{Context, Vendor, image};
+use allfold_gpu::{Gpu, image};
 use allfold_testkit::gpu::{Hardware, toolchain};
-use allfold_testkit::jobs::this_test;
+use allfold_testkit::jobs::{Outputs, this_test};
 use allfold_testkit::layouts::{self, Layout};
 use allfold_testkit::{have, prefix, stdout_of};
 
@@ -20,6 +20,10 @@ const SOURCES: [(&str, &str); 6] = [
     ("second_unit.cc", include_str!("second_unit.cc")),
 ];
 const UCX: (&str, &str) = ("ALLFOLD_TRANSPORT", "ucx");
+const HOST_HEAP: (&str, &str) = ("ALLFOLD_HEAP", "host");
+/// What a program prints once its kernels have ended, which they must not in a failed job.
+const ENDED: &str = "the kernels have ended";
+const FLUSHED: &str = "still in stdout's buffer";
 
 /// A folder beside the prefix that holds the sources, and in which all is built.
 fn workshop() -> Option<&'static Path> {
@@ -46,8 +50,10 @@ fn compiler(compiler: impl Into<OsString>, flags: &str) -> Option<Command> {
 
 /// Builds `NAME.cc` with plain g++, once.
 fn plain(name: &'static str, built: &OnceLock<()>) -> Option<PathBuf> {
-    let mut build =
-        compiler("c++", &format!("-std=c++17 -Wall -Wextra -Werror {name}.cc -o {name} -lrocshmem -ldl"))?;
+    let mut build = compiler(
+        "c++",
+        &format!("-std=c++17 -Wall -Wextra -Werror {name}.cc -o {name} -lrocshmem -ldl -pthread"),
+    )?;
     build.arg("-L").arg(home().join("lib")).args(["-Xlinker", "-rpath", "-Xlinker"]).arg(home().join("lib"));
     built.get_or_init(|| _ = stdout_of(&mut build));
     Some(workshop()?.join(name))
@@ -84,7 +90,7 @@ fn device(case: &str, ranks: usize, hardware: Hardware, variables: &[(&str, &str
         let text = source(1).replace("#include \"arena.hpp\"", source(0));
         let program =
             allfold_device_shmem::program(text.replace("#include \"collective_cases.hpp\"", source(2)));
-        let target = Context::primary(Vendor::Cuda, 0).and_then(Context::properties).unwrap().target;
+        let target = Gpu::open(0).and_then(|gpu| gpu.context().properties()).unwrap().target;
         std::fs::write(path, image(&program, &target).unwrap_or_else(|error| panic!("{error}"))).unwrap();
         return None;
     }
@@ -100,12 +106,10 @@ fn passes(command: Option<Command>) {
 }
 
 fn fails(command: Option<Command>, status: i32, words: &[&str]) {
-    let Some(Output { status: got, stdout, stderr }) = command.map(|mut command| command.output().unwrap())
-    else {
-        return;
-    };
-    let said = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
-    assert!(got.code() == Some(status) && words.iter().all(|word| said.contains(word)), "{got}: {said}");
+    let Some(ended) = command.map(|mut command| Outputs::of(&mut command)) else { return };
+    let said = [&*ended.stdout, &ended.stderr].concat();
+    let says_all = words.iter().all(|word| said.contains(word));
+    assert!(ended.status == Some(status) && says_all && !said.contains(ENDED), "{ended:?}");
 }
 
 macro_rules! on_each {
@@ -119,29 +123,120 @@ macro_rules! on_each {
     };
 }
 
-on_each! { [host_cpu = None, host_simulated = Some(Hardware::Simulated), host_real = Some(Hardware::Real)] {
+on_each! { [host_cpu = None, host_simulated = Some(Hardware::Simulated), host_hip = Some(Hardware::SimulatedHip), host_real = Some(Hardware::Real)] {
     every_call: passes(host("all", 3, []));
     every_call_over_ucx: passes(host("all", 3, [UCX]));
-    every_call_on_a_host_heap: passes(host("all", 2, [("ALLFOLD_HEAP", "host")]));
+    every_call_on_a_host_heap: passes(host("all", 2, [HOST_HEAP, ("SIMULATED_HMM", "1")]));
     a_global_exit_keeps_its_status: fails(host("exit", 3, []), 7, &[]);
-    a_stray_put_is_refused: fails(host("stray", 2, []), 1, &["PE 2"]);
+    a_stray_put_is_refused: fails(host("stray", 2, []), 1, &["rocshmem_putmem on PE", "PE 2"]);
     uneven_sizes_are_refused: fails(host("uneven", 2, []), 1, &["size", "100", "101"]);
     a_bad_size_is_named: fails(host("all", 2, [("ROCSHMEM_HEAP_SIZE", "lots")]), 1, &["ROCSHMEM_HEAP_SIZE", "lots"]);
     a_huge_heap_is_refused: fails(host("all", 2, [("ROCSHMEM_HEAP_SIZE", "900T")]), 1, &["set ROCSHMEM_HEAP_SIZE to less"]);
+    a_death_ends_a_pe_that_makes_no_call: fails(host("dies", 2, []), 1, &["allfold: PE 0: rank 1", FLUSHED]);
+    an_exit_with_an_error_ends_the_job: fails(host("fails", 2, []), 5, &[FLUSHED]);
+    calls_are_named_and_counted: fails(host("malloc_or_barrier", 2, []), 1, &["call 2: ", "has rocshmem_barrier_all", "has rocshmem_malloc"]);
+    a_broadcast_is_named: fails(host("count", 2, []), 1, &["rocshmem_ctx_long_broadcast on PE"]);
+    a_slow_pe_can_end_a_wait: passes(host("slow_pe", 2, []));
 }}
 
-const ENDED: &str = "the kernels have ended";
-
-on_each! { [kernels_simulated = Hardware::Simulated, kernels_real = Hardware::Real] {
+on_each! { [kernels_simulated = Hardware::Simulated, kernels_hip = Hardware::SimulatedHip, kernels_real = Hardware::Real] {
     every_call: passes(device("all", 4, []));
     every_call_over_ucx: passes(device("all", 2, [UCX]));
-    a_death_ends_waits: fails(device("death", 2, []), 1, &[ENDED, "rank 1", "died"]);
-    a_death_ends_waits_over_ucx: fails(device("death", 2, [UCX]), 1, &[ENDED, "rank 1"]);
-    a_bad_request_ends_its_target_s_waits: fails(device("misaligned", 2, [UCX]), 1, &["rank 0 names a word that is not aligned"]);
-    a_late_rank_is_named: fails(device("lateness", 2, [("ALLFOLD_TIMEOUT", "4")]), 1, &[ENDED, "gave up on rank 1"]);
+    a_death_ends_the_job: fails(device("death", 2, []), 1, &["rank 1", "died", FLUSHED]);
+    a_death_ends_the_job_over_ucx: fails(device("death", 2, [UCX]), 1, &["rank 1", FLUSHED]);
+    a_global_exit_ends_the_job: fails(device("global_exit", 2, []), 7, &[]);
+    an_exit_with_an_error_ends_the_job: fails(device("exit", 2, []), 7, &[]);
+    a_bad_request_ends_the_job: fails(device("misaligned", 2, [UCX]), 1, &["rank 0 names a word that is not aligned"]);
+    a_late_rank_is_named: fails(device("lateness", 2, [("ALLFOLD_TIMEOUT", "4")]), 1, &["gave up on rank 1"]);
     a_disagreement_is_named: fails(device("disagrees", 2, []), 1, &["reduce of 10 i32 with sum", "reduce of 11 i32"]);
     a_stray_put_is_named: fails(device("strays", 2, []), 1, &["rank 1 names PE 7, but there are 2"]);
 }}
+
+/// The simulator aborts on an atomic update that crosses PCIe.
+#[test]
+fn atomics_between_pcie_peers_are_applied_by_the_target() {
+    for hardware in [Hardware::Simulated, Hardware::SimulatedHip] {
+        passes(device("all", 2, hardware, &[("SIMULATED_GPUS", "2"), ("SIMULATED_LINKS", "pcie")]));
+    }
+}
+
+#[test]
+fn atomics_are_delegated_only_where_no_direct_link_reaches_the_heap() {
+    for (variables, delegates) in [
+        ([("SIMULATED_GPUS", "2"), ("ALLFOLD_HEAP", "device")], false),
+        ([("SIMULATED_GPUS", "1"), HOST_HEAP], false),
+        ([("SIMULATED_GPUS", "2"), HOST_HEAP], true),
+    ] {
+        let Some(mut command) = device("contends", 2, Hardware::Simulated, &variables) else { return };
+        let ended = Outputs::of(command.env("ALLFOLD_LOG", "info"));
+        let found = (ended.status, ended.stderr.contains("its own GPU applies atomics"));
+        assert_eq!(found, (Some(0), delegates), "{variables:?}: {ended:?}");
+    }
+}
+
+/// Neither can the kernel that applies requests start, nor can it be launched.
+#[test]
+fn a_grid_that_fills_the_gpu_is_still_reached() {
+    passes(device("all", 2, Hardware::Simulated, &[UCX, ("SIMULATED_FULL", "1")]));
+}
+
+/// The simulator aborts a process that frees memory which another still maps.
+#[test]
+fn a_heap_outlasts_its_peers_mappings() {
+    for hardware in [Hardware::Simulated, Hardware::SimulatedHip] {
+        passes(host("slow_unmap", 2, Some(hardware), &[]));
+    }
+}
+
+#[test]
+fn a_host_heap_is_refused_where_kernels_have_other_addresses() {
+    fails(
+        host("all", 2, Some(Hardware::SimulatedHip), &[HOST_HEAP]),
+        1,
+        &["other addresses for host memory"],
+    );
+}
+
+#[test]
+fn a_program_for_gpus_gets_a_host_heap_only_by_asking() {
+    let without_gpu = |case, device| {
+        let mut command = host(case, 2, Some(Hardware::SimulatedHip), &[("SIMULATED_GPUS", "0")])?;
+        command.env("ALLFOLD_DEVICE", device);
+        Some(command)
+    };
+    fails(without_gpu("beside_a_runtime", ""), 1, &["has loaded", "libamdhip64", "ALLFOLD_DEVICE=cpu"]);
+    fails(without_gpu("with_kernels", ""), 1, &["the program has kernels", "ALLFOLD_DEVICE=cpu"]);
+    for (case, device) in [("beside_a_runtime", "cpu"), ("with_kernels", "cpu"), ("plain", "")] {
+        passes(without_gpu(case, device));
+    }
+}
+
+#[test]
+fn a_wait_on_a_host_heap_that_no_pe_can_end_is_an_error() {
+    let nobody = "rank 0 waits in rocshmem_long_wait_until, but every other rank has left or finalised";
+    fails(host("wait", 3, None, &[]), 1, &[nobody]);
+    passes(host("own_thread", 2, None, &[]));
+}
+
+#[test]
+fn a_broadcast_s_count_is_in_the_program_s_elements() {
+    fails(
+        host("count", 2, None, &[]),
+        1,
+        &["count of call 2 (rocshmem_ctx_long_broadcast)", "has 1", "has 2"],
+    );
+}
+
+/// Each PE gets an error back and exits with status 0, so that the launcher ends nobody.
+#[test]
+fn every_pe_is_told_of_one_pe_s_bad_setting() {
+    for case in ["refuses", "refuses_an_id"] {
+        let Some(mut command) = host(case, 3, None, &[("ALLFOLD_TIMEOUT", "30")]) else { return };
+        let ended = Outputs::of(&mut command);
+        let told = ended.stderr.matches(r#"ROCSHMEM_BOOTSTRAP_TIMEOUT is "soon""#).count();
+        assert_eq!((ended.status, told), (Some(0), 3), "{case}: {ended:?}");
+    }
+}
 
 /// Barriers take two rounds, reductions a stack, and some heaps are out of reach on the node.
 #[test]
@@ -161,7 +256,9 @@ fn in_layout(layout: Layout, command: Command) -> Command {
 fn every_call_with_several_pes_on_several_nodes() {
     for layout in ["2+2", "2+2 cyclic"].map(Layout::named).into_iter().filter(|_| layouts::available()) {
         passes(device("all", 4, Hardware::Simulated, &[]).map(|command| in_layout(layout, command)));
-        passes(host("all", 4, Some(Hardware::Simulated), &[]).map(|command| in_layout(layout, command)));
+        for hardware in [Hardware::Simulated, Hardware::SimulatedHip] {
+            passes(host("all", 4, Some(hardware), &[]).map(|command| in_layout(layout, command)));
+        }
     }
 }
 

@@ -11,24 +11,8 @@ struct Launch {
     u32 begins, works, ends;
 };
 
-struct Delivery {
-    const Request* requests;
-    const char* data;
-    char* answers;
-    u32* applied;
-    u32 count;
-};
-
-// Calls `act` with a zero of the unsigned type that has `bytes`.
-template <class Act> ALLFOLD_DEVICE void with_word(u32 bytes, Act act) {
-    if (bytes == 8) act(u64());
-    else if (bytes == 4) act(u32());
-    else if (bytes == 2) act(u16());
-    else act(u8());
-}
-
 template <class T> ALLFOLD_DEVICE void reduce_as(const Operation& o, Share share) {
-    reduce<Group>(Kind(o.kind), rocshmem::allfold_team(o.team), (T*)o.dest, (const T*)o.source, o.bytes / sizeof(T), o.op, share);
+    reduce<Group>(Kind(o.kind), rocshmem::allfold_team(o.team), (T*)o.dest, (const T*)o.source, o.bytes / sizeof(T), Type(o.type), o.op, share);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) operate(Launch launch) {
@@ -48,16 +32,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) operate(Launch launch) {
     case QUIET: return leads ? quiet() : void();
     case SYNC: return sync<Group>(team);
     case BARRIER: return barrier<Group>(team);
-    case BROADCAST: return broadcast<Group>(team, o.dest, o.source, o.bytes, o.pe, share);
+    case BROADCAST: return void(broadcast<Group>(team, o.dest, o.source, o.bytes, o.pe, share));
     case ALL_TO_ALL:
-    case COLLECT: return exchange<Group>(Kind(o.kind), team, o.dest, o.source, o.bytes, share);
+    case COLLECT: return void(exchange<Group>(Kind(o.kind), team, o.dest, o.source, o.bytes, share));
     case REDUCE:
     case REDUCE_SCATTER:
-        return o.type == I16   ? reduce_as<short>(o, share)
-               : o.type == I32 ? reduce_as<int>(o, share)
-               : o.type == I64 ? reduce_as<long long>(o, share)
-               : o.type == F32 ? reduce_as<float>(o, share)
-                               : reduce_as<double>(o, share);
+        switch (o.type) {
+        case I8: case U8: return reduce_as<signed char>(o, share);
+        case I16: case U16: return reduce_as<short>(o, share);
+        case I32: case U32: return reduce_as<int>(o, share);
+        case I64: case U64: return reduce_as<long long>(o, share);
+        case F16: return reduce_as<Half>(o, share);
+        case BF16: return reduce_as<Bfloat16>(o, share);
+        case F32: return reduce_as<float>(o, share);
+        default: return reduce_as<double>(o, share);
+        }
     }
     if (!leads) return;
     with_word(o.bytes, [&](auto word) {
@@ -69,6 +58,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) operate(Launch launch) {
 
 // One block, which waits for nothing. The requests of a run need no order among themselves.
 extern "C" __global__ void __launch_bounds__(THREADS) deliver(Delivery d) {
+    if (Group::lane() == 0) store(&state().status->started, d.number);
+    if (!Group::all(Group::lane() != 0 || claim(d.number))) return;
     const u32 waves = Group::lanes() / wave_width();
     for (u32 first = 0, end; first < d.count; first = end) {
         end = d.requests[first].run_end;

@@ -1,7 +1,7 @@
 //! Turns what kernels report through host memory into errors, and errors into the end of every wait.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Weak};
 
 use allfold_base::{Error, Result, error};
 use allfold_boot::Topology;
@@ -19,18 +19,38 @@ pub(crate) struct Board {
     topology: Arc<Topology>,
 }
 
+/// Ends the waits of a heap's kernels, from any thread.
+#[derive(Clone)]
+pub struct Release(Weak<Board>);
+
+impl Release {
+    pub(crate) fn of(board: &Arc<Board>) -> Self {
+        Self(Arc::downgrade(board))
+    }
+
+    /// The kernels then run on with wrong data. It takes no lock.
+    pub fn now(&self) {
+        if let Some(board) = self.0.upgrade() {
+            board.release();
+        }
+    }
+}
+
 impl Board {
-    pub(crate) fn new(world: &Communicator, context: Context) -> Result<Arc<Self>> {
+    /// Unless it `holds_kernels`, the job's failure releases them.
+    pub(crate) fn new(world: &Communicator, context: Context, holds_kernels: bool) -> Result<Arc<Self>> {
         let (health, topology) = (raw::health(world).clone(), raw::topology(world).clone());
         let board =
             Arc::new(Self { memory: HostMemory::new(context, size_of::<Status>())?, health, topology });
-        let weak = Arc::downgrade(&board);
-        board.health.on_failure(move |_| weak.upgrade().iter().for_each(|board| board.release()));
+        if !holds_kernels {
+            let release = Release::of(&board);
+            board.health.on_failure(move |_| release.now());
+        }
         Ok(board)
     }
 
     pub(crate) fn status(&self) -> &Status {
-        // SAFETY: the memory has room for a status, which is all atomics and starts as zeros.
+        // SAFETY: the memory has room for a status, in which zeros are valid and every field is a cell.
         unsafe { &*self.memory.at(0).cast() }
     }
 

@@ -17,8 +17,8 @@ macro_rules! headers {
 /// `text`, which may include `<rocshmem/rocshmem.hpp>`, for compiling at run time.
 pub fn program(text: String) -> Program {
     let headers = headers! {
-        "rocshmem.hpp" "allfold/types.hpp" "allfold/layout.hpp" "allfold/platform.hpp" "allfold/access.hpp"
-        "allfold/collectives.hpp" "allfold/families.hpp"
+        "rocshmem.hpp" "allfold/types.hpp" "allfold/layout.hpp" "allfold/platform.hpp" "allfold/apply.hpp"
+        "allfold/access.hpp" "allfold/collectives.hpp" "allfold/families.hpp"
     };
     Program { text, headers }
 }

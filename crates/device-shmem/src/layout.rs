@@ -10,7 +10,7 @@ use allfold_shmem::Members;
 use bytemuck::{Pod, Zeroable};
 
 /// The version of all that programs compile in.
-pub const LAYOUT: u32 = 1;
+pub const LAYOUT: u32 = 2;
 /// A handle has 10 bits for its seat, and the last value stands for none.
 pub const MOST_TEAMS: usize = 1022;
 /// A handle has 18 bits for each of its other numbers.
@@ -20,7 +20,7 @@ pub(crate) const SLOTS: usize = 512;
 pub(crate) const SLOT_BYTES: usize = 16 << 10;
 /// The sizes of `Seat` and of `Local`, whose fields only kernels use.
 pub(crate) const SEAT_BYTES: usize = 1024 + (64 << 10);
-pub(crate) const LOCAL_BYTES: usize = 32;
+pub(crate) const LOCAL_BYTES: usize = 40;
 
 macro_rules! kinds {
     ($($kind:ident = $name:literal,)*) => {
@@ -66,6 +66,10 @@ pub(crate) struct Status {
     pub fault: AtomicU32,
     pub details: [AtomicU64; 3],
     pub completed: AtomicU64,
+    pub started: AtomicU64,
+    pub offered: AtomicU64,
+    /// Only the proxy thread writes it.
+    pub overdue: UnsafeCell<Delivery>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -115,6 +119,7 @@ pub struct State {
     pub(crate) local: u64,
     pub(crate) slots: u64,
     pub(crate) heaps: u64,
+    pub(crate) lacks_atomics: u64,
     pub(crate) near: [Near; NEAR_ENTRIES],
 }
 
@@ -154,7 +159,7 @@ pub struct Operation {
     pub source: u64,
     /// In one block, or in the word.
     pub bytes: usize,
-    /// What an atomic operation, a signal or a wait works with.
+    /// What an atomic operation, a signal or a wait works with. In a broadcast, the size of an element.
     pub operand: u64,
     /// What a compare-and-swap must find.
     pub expected: u64,
@@ -191,7 +196,8 @@ impl Operation {
 
 pub(crate) fn reduction(data_type: u32, op: u32) -> Option<(DataType, ReduceOp)> {
     use {DataType::*, ReduceOp::*};
-    let (types, ops) = ([I16, I32, I64, F32, F64], [Sum, Max, Min, Product, And, Or, Xor]);
+    let types = [I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64];
+    let ops = [Sum, Max, Min, Product, And, Or, Xor];
     Some((*types.get(data_type as usize)?, *ops.get(op as usize)?))
 }
 
@@ -203,12 +209,14 @@ pub(crate) struct Launch {
     pub ends: u32,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Delivery {
     pub requests: u64,
     pub data: u64,
     pub answers: u64,
     pub applied: u64,
+    pub number: u64,
     pub count: u32,
 }
 
@@ -229,13 +237,13 @@ pub(crate) fn assertions() -> String {
         )*};
     }
     same! {
-        Status awaited fault details completed;
+        Status awaited fault details completed started offered overdue;
         Request pe offset answers run_end;
         Slot request payload;
-        State most_contexts heap shared_team local slots near;
+        State most_contexts heap shared_team local slots lacks_atomics near;
         Operation pe bytes signal team op;
         Launch begins ends;
-        Delivery answers count;
+        Delivery answers number count;
     }
     let offset = "#ifdef __CUDACC_RTC__\n#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)\n\
                   #else\n#define OFFSET __builtin_offsetof\n#endif\n";

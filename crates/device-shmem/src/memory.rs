@@ -5,7 +5,7 @@ use allfold_boot::agree;
 use allfold_coll::{Communicator, raw};
 use allfold_device::SharedMemory;
 use allfold_fabric::Window;
-use allfold_gpu::{Pinned, Stream};
+use allfold_gpu::{Location, Pinned, Stream};
 
 /// Each PE has its own heap at a multiple of this.
 pub(crate) const ALIGNMENT: usize = 2 << 20;
@@ -13,9 +13,11 @@ pub(crate) const ALIGNMENT: usize = 2 << 20;
 pub(crate) struct Heaps {
     /// By PE: where kernels find its heap, or 0.
     pub addresses: Vec<u64>,
+    /// By PE: whether kernels can address its heap, but their atomics there would not be atomic.
+    pub lacks_atomics: Vec<bool>,
     /// Whether the CPU or another GPU can touch this PE's heap.
     pub is_exposed: bool,
-    /// Whether some PE of the job cannot address some heap.
+    /// Whether some PE of the job cannot address some heap, or update it.
     pub needs_proxy: bool,
     _on_device: Option<SharedMemory>,
     /// The pins go first.
@@ -52,12 +54,25 @@ impl Heaps {
                 addresses[rank] = shared.address(rank).map_or(0, |start| start + paddings[rank]);
             }
         }
-        let own = context.properties().map(|properties| (properties.uuid, addresses.contains(&0)));
-        let all: Vec<([u8; 16], bool)> = agree(group, own)?;
+        let own = context.properties().and_then(|properties| Ok((properties.uuid, Location::of(context)?)));
+        let gpus: Vec<([u8; 16], Location)> = agree(group, own)?;
+        let (own_uuid, own_location) = &gpus[world.rank()];
+        let mut lacks_atomics = vec![false; world.size()];
+        for &rank in neighbours.iter().filter(|&&rank| addresses[rank] != 0 && gpus[rank].0 != *own_uuid) {
+            // Host memory is across PCIe from every GPU.
+            lacks_atomics[rank] = on_host || !own_location.has_native_atomics(&gpus[rank].1);
+        }
+        if let Some(rank) = lacks_atomics.iter().position(|&lacks| lacks) {
+            allfold_base::info!(
+                "no NVLink or xGMI reaches the heap of PE {rank}, so its own GPU applies atomics there"
+            );
+        }
+        let needs_proxy = agree(group, Ok(addresses.contains(&0) || lacks_atomics.contains(&true)))?;
         Ok(Self {
             addresses,
-            is_exposed: on_host || neighbours.iter().any(|&rank| all[rank].0 != all[world.rank()].0),
-            needs_proxy: all.iter().any(|&(_, lacks_some)| lacks_some),
+            lacks_atomics,
+            is_exposed: on_host || neighbours.iter().any(|&rank| gpus[rank].0 != *own_uuid),
+            needs_proxy: needs_proxy.contains(&true),
             _on_device: held,
             _on_host: pinned,
         })

@@ -39,8 +39,13 @@ impl<'c> DeviceHeap<'c> {
     /// Every rank of `world` calls this, each with its GPU and the same `bytes`. A buffer takes a
     /// multiple of 256 of them.
     pub fn new(world: &'c Communicator, gpu: &Gpu, bytes: usize) -> Result<Self> {
-        let wishes =
-            Wishes { size: HeapSize { bytes, variable: "its size" }, teams: 2, contexts: 0, on_host: false };
+        let wishes = Wishes {
+            size: HeapSize { bytes, variable: "its size" },
+            teams: 2,
+            contexts: 0,
+            on_host: false,
+            holds_kernels: false,
+        };
         Ok(Self { space: DeviceSpace::new(world, gpu.context(), wishes)? })
     }
 
@@ -128,7 +133,7 @@ impl<T: Element> DeviceSymmetric<'_, T> {
 
 impl DeviceKernel<'_> {
     /// Enqueues `blocks` blocks of `threads` threads. Blocks that wait for each other must all fit on
-    /// the GPU at once, and between nodes must leave one multiprocessor free.
+    /// the GPU at once. Between nodes, a grid that leaves no multiprocessor free is reached slowly.
     ///
     /// # Safety
     /// `A` is laid out as the kernel's argument, and the kernel stays within memory that is valid

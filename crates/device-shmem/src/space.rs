@@ -10,7 +10,7 @@ use allfold_device::Watchdog;
 use allfold_gpu::{Allocation, Context, Module, RawStream, module_variable};
 use allfold_shmem::{Arena, HeapSize, Team, insist};
 
-use crate::board::Board;
+use crate::board::{Board, Release};
 use crate::calls::Desk;
 use crate::kernels::Kernels;
 use crate::layout::{LOCAL_BYTES, MOST_PES, MOST_TEAMS, NEAR_ENTRIES, Near, SEAT_BYTES, State};
@@ -32,6 +32,8 @@ pub struct Wishes {
     pub contexts: u32,
     /// Whether the heap is host memory, which the CPU can address too.
     pub on_host: bool,
+    /// Whether kernels go on waiting after a failure, for a caller that then ends the process.
+    pub holds_kernels: bool,
 }
 
 /// One PE's symmetric memory on its GPU, by raw addresses. Any thread may use it.
@@ -61,7 +63,7 @@ impl<'c> DeviceSpace<'c> {
     }
 
     fn connect(world: &'c Communicator, context: Context, wishes: Wishes) -> Result<Self> {
-        let Wishes { size: HeapSize { bytes, variable }, teams, contexts, on_host } = wishes;
+        let Wishes { size: HeapSize { bytes, variable }, teams, contexts, on_host, holds_kernels } = wishes;
         let (rank, size) = (world.rank(), world.size());
         ensure!(size <= MOST_PES, Unsupported, "kernels can tell {MOST_PES} PEs apart, but there are {size}");
         assert!((2..=MOST_TEAMS).contains(&teams));
@@ -71,7 +73,7 @@ impl<'c> DeviceSpace<'c> {
         let whole = bytes.saturating_add(seats).min(1 << 60).next_multiple_of(ALIGNMENT);
 
         let (kernels, desk, board) =
-            (Kernels::load(context)?, Desk::new(context)?, Board::new(world, context)?);
+            (Kernels::load(context)?, Desk::new(context)?, Board::new(world, context, holds_kernels)?);
         let heaps = Heaps::new(world, &desk.stream, whole, on_host).map_err(|cause| match cause.kind() {
             ErrorKind::OutOfMemory => reword(
                 &cause,
@@ -81,7 +83,8 @@ impl<'c> DeviceSpace<'c> {
         })?;
         let company =
             raw::split(world, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
-        let (company, private) = (Arc::new(company), Allocation::new(context, HEAPS_AT + 8 * size)?);
+        let lacks_atomics_at = HEAPS_AT + 8 * size;
+        let (company, private) = (Arc::new(company), Allocation::new(context, lacks_atomics_at + size)?);
         let proxy =
             heaps.needs_proxy.then(|| Proxy::new(company.clone(), context, board.clone(), &kernels, whole));
         let proxy = proxy.transpose()?;
@@ -98,11 +101,19 @@ impl<'c> DeviceSpace<'c> {
             near: [Near { heap: 0, pe: -1, unused: 0 }; NEAR_ENTRIES],
             ..State::new(rank, size, Team::shared(world).members())
         };
+        if heaps.lacks_atomics.contains(&true) {
+            state.lacks_atomics = private.address() + lacks_atomics_at as u64;
+        }
         for &pe in raw::topology(world).local_ranks() {
             state.near[pe % NEAR_ENTRIES] = Near { heap: heaps.addresses[pe], pe: pe as i32, unused: 0 };
         }
-        let contents =
-            [&[0; STATE_AT], bytemuck::bytes_of(&state), bytemuck::cast_slice(&heaps.addresses)].concat();
+        let contents = [
+            &[0; STATE_AT],
+            bytemuck::bytes_of(&state),
+            bytemuck::cast_slice(&heaps.addresses),
+            bytemuck::cast_slice(&heaps.lacks_atomics),
+        ]
+        .concat();
         // SAFETY: the allocation has this size.
         unsafe {
             desk.stream.raw().copy_and_wait(private.address(), contents.as_ptr() as u64, contents.len())
@@ -132,6 +143,11 @@ impl<'c> DeviceSpace<'c> {
     /// Whether a thread carries some PEs' requests, and launches kernels to apply them.
     pub fn has_proxy(&self) -> bool {
         self.state.slots != 0
+    }
+
+    /// What ends the waits of this PE's kernels.
+    pub fn release(&self) -> Release {
+        Release::of(&self.board)
     }
 
     /// What each module needs a copy of.

@@ -1,4 +1,4 @@
-//! The thread that carries kernels' requests to the heaps that they cannot address.
+//! The thread that carries kernels' requests to the heaps that they cannot address, or cannot update atomically.
 //!
 //! Requests for one PE travel together as a *letter*, into that PE's mailbox in host memory. There a
 //! short kernel applies them, so that atomics are atomic against running kernels, and a *reply* goes
@@ -6,6 +6,7 @@
 //! in order, and whatever gathers meanwhile goes in the next.
 
 mod inbox;
+mod launcher;
 mod letter;
 mod outbox;
 
@@ -42,7 +43,8 @@ impl Proxy {
         kernels: &Kernels,
         heap_bytes: usize,
     ) -> Result<Self> {
-        let (mut outbox, mut inbox) = (Outbox::new(context)?, Inbox::new(context, kernels, heap_bytes)?);
+        let (mut outbox, mut inbox) =
+            (Outbox::new(context)?, Inbox::new(context, board.clone(), kernels, heap_bytes)?);
         let (slots, stops) = (outbox.address(), Arc::new(AtomicBool::new(false)));
         let stopped = stops.clone();
         let serve = move || {
@@ -90,6 +92,7 @@ fn turn(mail: &Mail<'_>, outbox: &mut Outbox, inbox: &mut Inbox, board: &Board) 
         Ok(())
     })?;
     moved |= inbox.reply(mail)? | inbox.deliver(mail)? | outbox.collect();
+    inbox.dispatch();
     outbox.send(mail)?;
     outbox.publish(board.status());
     Ok(moved)

@@ -7,6 +7,7 @@
 extern "C" {
 using allfold_gather_t = int (*)(const void* mine, void* all, int bytes, void* comm);
 using allfold_install_t = void (*)(const rocshmem::detail::State*);
+void allfold_rocshmem_name_call(const char* name);
 int allfold_rocshmem_unique_id(uint8_t* id);
 int allfold_rocshmem_start(unsigned layout, int rank, int size, const uint8_t* id, allfold_gather_t gather, void* comm);
 void allfold_rocshmem_finalize();
@@ -28,6 +29,13 @@ void allfold_rocshmem_give_way();
 
 namespace rocshmem::detail::host {
 
+// Functions for kernels alone name it too, in the pass that compiles them for the host only to discard them.
+ALLFOLD_BOTH void name_call([[maybe_unused]] const char* name) {
+#if !defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__)
+    allfold_rocshmem_name_call(name);
+#endif
+}
+
 inline const State& state() { return *allfold_rocshmem_state(); }
 inline void* pointer(const void* at, int pe) { return allfold_rocshmem_pointer(at, pe); }
 inline void call(const Operation& operation) { allfold_rocshmem_call(&operation); }
@@ -43,8 +51,12 @@ inline Operation on_team(Kind kind, rocshmem_team_t team, void* dest = nullptr, 
     return {kind, root, dest, source, bytes, 0, 0, nullptr, u64(team), 0, 0};
 }
 
+inline Operation broadcast(rocshmem_team_t team, void* dest, const void* source, size_t count, size_t size, int root) {
+    return {BROADCAST, root, dest, source, count * size, size, 0, nullptr, u64(team), 0, 0};
+}
+
 template <class T> Operation reduction(Kind kind, rocshmem_team_t team, T* dest, const T* source, size_t count, u32 op) {
-    return {kind, 0, dest, source, count * sizeof(T), 0, 0, nullptr, u64(team), op, TYPE<T>};
+    return {kind, 0, dest, source, count * sizeof(Stored<T>), 0, 0, nullptr, u64(team), op, TypeOf<T>::IS};
 }
 
 inline void put(void* dest, const void* source, size_t bytes, int pe) { call(access(PUT, dest, source, bytes, pe)); }
@@ -63,6 +75,7 @@ template <class T> T atomic(Kind kind, const T* at, T operand, T expected, int p
 }
 
 template <class T> T peek(const T* at) { return atomic<T>(LOAD, at, 0, 0, state().pe, true); }
+inline uint64_t fetch_signal(const uint64_t* at) { return peek(at); }
 
 // On the host a failure ends the process, so these two never report one.
 template <class Ready> bool wait_for(Ready ready) {

@@ -109,12 +109,12 @@ inline BackendType rocshmem_query_backend_type() {
 inline void rocshmem_dump_stats() {}
 inline void rocshmem_reset_stats() {}
 
-inline void* rocshmem_align(size_t alignment, size_t size) { return allfold_rocshmem_allocate(size, alignment, false); }
-inline void* rocshmem_malloc(size_t size) { return rocshmem_align(128, size); }
+inline void* rocshmem_align(size_t alignment, size_t size) { return ALLFOLD_NAME_CALL, allfold_rocshmem_allocate(size, alignment, false); }
+inline void* rocshmem_malloc(size_t size) { return ALLFOLD_NAME_CALL, allfold_rocshmem_allocate(size, 128, false); }
 inline void* rocshmem_calloc(size_t count, size_t size) {
-    return allfold_rocshmem_allocate(size && count > SIZE_MAX / size ? SIZE_MAX : count * size, 128, true);
+    return ALLFOLD_NAME_CALL, allfold_rocshmem_allocate(size && count > SIZE_MAX / size ? SIZE_MAX : count * size, 128, true);
 }
-inline void rocshmem_free(void* ptr) { allfold_rocshmem_free(ptr); }
+inline void rocshmem_free(void* ptr) { ALLFOLD_NAME_CALL, allfold_rocshmem_free(ptr); }
 // The local side of an access can be any memory.
 inline int rocshmem_buffer_register(void*, size_t) { return ROCSHMEM_SUCCESS; }
 inline int rocshmem_buffer_unregister(void*) { return ROCSHMEM_SUCCESS; }
@@ -124,16 +124,19 @@ inline void* rocshmem_buffer_register_symmetric(void*, size_t) { return nullptr;
 inline int rocshmem_buffer_unregister_symmetric(void*) { return ROCSHMEM_ERROR; }
 
 inline int rocshmem_ctx_create(int64_t, rocshmem_ctx_t* ctx) { return *ctx = allfold_context(3, 1), ROCSHMEM_SUCCESS; }
-inline void rocshmem_ctx_destroy(rocshmem_ctx_t) { detail::host::quiet(); }
+inline void rocshmem_ctx_destroy(rocshmem_ctx_t) { ALLFOLD_NAME_CALL, detail::host::quiet(); }
+// The `ctx_opaque` of the kernels' default context.
+inline void* rocshmem_get_device_ctx() { return ROCSHMEM_CTX_DEFAULT.ctx_opaque; }
 
 inline int rocshmem_team_split_strided(rocshmem_team_t parent_team, int start, int stride, int size, const rocshmem_team_config_t*,
                                        long, rocshmem_team_t* new_team) {
-    return allfold_rocshmem_split(uint64_t(parent_team), start, stride, size, new_team);
+    return ALLFOLD_NAME_CALL, allfold_rocshmem_split(uint64_t(parent_team), start, stride, size, new_team);
 }
-inline void rocshmem_team_destroy(rocshmem_team_t team) { allfold_rocshmem_destroy(uint64_t(team)); }
+inline void rocshmem_team_destroy(rocshmem_team_t team) { ALLFOLD_NAME_CALL, allfold_rocshmem_destroy(uint64_t(team)); }
 
 inline int rocshmem_team_split_2d(rocshmem_team_t parent_team, int xrange, const rocshmem_team_config_t*, long,
                                   rocshmem_team_t* xaxis_team, const rocshmem_team_config_t*, long, rocshmem_team_t* yaxis_team) {
+    ALLFOLD_NAME_CALL;
     const int size = detail::Team(parent_team, detail::host::state()).size, width = xrange < size ? xrange : size;
     const auto split = [&](int start, int stride, int count, rocshmem_team_t* own) {
         rocshmem_team_t team;
@@ -153,7 +156,7 @@ inline int rocshmem_team_split_2d(rocshmem_team_t parent_team, int xrange, const
 #define ALLFOLD_ON_STREAM(name, operation, ...)                             \
     inline void rocshmem_##name##_on_stream(__VA_ARGS__) {                  \
         using namespace detail;                                             \
-        host::enqueue(host::operation, stream);                             \
+        ALLFOLD_NAME_CALL, host::enqueue(host::operation, stream);          \
     }
 ALLFOLD_ON_STREAM(quiet, on_team(QUIET, nullptr), void* stream)
 ALLFOLD_ON_STREAM(barrier_all, on_team(BARRIER, ROCSHMEM_TEAM_WORLD), void* stream)

@@ -1,34 +1,47 @@
 // Put, get, atomics and ordering in kernels.
 //
 // A heap of this node is plain memory. For any other, a thread takes a ticket and leaves a request in
-// host memory. The library's proxy thread carries it over, and a short kernel there applies it.
+// host memory. The library's proxy thread carries it over, and a short kernel there applies it. If
+// the GPU has no room for that kernel, a thread that is waiting there anyway does.
 //
 // A kernel needs the registers of the deepest call that it might make, so what is ALLFOLD_RARE here
-// calls nothing else that is.
+// calls nothing else that is, except `apply_overdue`.
 #pragma once
 
-#include <rocshmem/allfold/platform.hpp>
+#include <rocshmem/allfold/apply.hpp>
 
 namespace rocshmem::detail::device {
 
 // Lets one of all the threads that ask during a tick go to host memory.
 ALLFOLD_DEVICE bool is_first_in_tick(u32* last, u32 now) { return load(last) != now && update(SWAP, last, now, 0u) != now; }
 
+// What every wait does now and then. It applies an overdue delivery, and says whether the host has ended the waits.
 ALLFOLD_DEVICE bool has_failed() {
     Local& local = *state().local;
     if (load(&local.failed)) return true;
-    if (!is_first_in_tick(&local.looked, tick()) || !load(&state().status->failed)) return false;
+    if (!is_first_in_tick(&local.looked, tick())) return false;
+    if (state().slots) {
+        // Acquires Inbox::offer.
+        const u64 offered = acquire(&state().status->offered, true);
+        if (offered == load(&local.claimed) + 1) apply_overdue(offered);
+    }
+    if (!load(&state().status->failed)) return false;
     return store(&local.failed, 1u), true;
 }
 
-// Fails the job. The host puts the first fault into words.
+// Fails the job. The host puts the first fault into words, and decides whether the kernel goes on.
 ALLFOLD_DEVICE void report(Fault fault, u64 first, u64 second = 0, u64 third = 0) {
     Status& status = *state().status;
+    // The report is inside the loop, since a lane of an AMD wave cannot wait for one that has yet to make it.
+    do {
+        if (!load(&state().local->faulted) && !update(SWAP, &state().local->faulted, 1u, 0u)) {
+            store(&status.details[0], first), store(&status.details[1], second), store(&status.details[2], third);
+            memory_fence(true);  // Acquired by Board::fault.
+            store(&status.fault, u32(fault));
+        }
+        nap();
+    } while (!load(&status.failed));
     store(&state().local->failed, 1u);
-    if (update(SWAP, &state().local->faulted, 1u, 0u)) return;
-    store(&status.details[0], first), store(&status.details[1], second), store(&status.details[2], third);
-    memory_fence(true);  // Acquired by Board::fault.
-    store(&status.fault, u32(fault));
 }
 
 // One for each wait, which it ends when the job has failed.
@@ -58,43 +71,6 @@ template <class Ready> ALLFOLD_DEVICE bool wait_for(Ready ready, int awaited = -
     for (Patience patience; !ready();)
         if (patience.gives_up(awaited)) return false;
     return true;
-}
-
-// Copying. FRESH says that the source may have changed under this GPU's caches.
-
-// Units `lane`, `lane + lanes` and so on, with DEPTH loads in flight.
-template <bool FRESH, u32 DEPTH, class Unit> ALLFOLD_DEVICE void copy_units(Unit* to, const Unit* from, u32 count, u32 lane, u32 lanes) {
-    u32 at = lane;
-#pragma unroll 1
-    for (; DEPTH > 1 && at + (DEPTH - 1) * lanes < count; at += DEPTH * lanes) {
-        Unit held[DEPTH];
-#pragma unroll
-        for (u32 i = 0; i < DEPTH; i++) held[i] = FRESH ? load(from + at + i * lanes) : from[at + i * lanes];
-#pragma unroll
-        for (u32 i = 0; i < DEPTH; i++) to[at + i * lanes] = held[i];
-    }
-#pragma unroll 1
-    for (; at < count; at += lanes) to[at] = FRESH ? load(from + at) : from[at];
-}
-
-// Vectors where it can, and otherwise the widest unit that divides everything, so that no element is torn.
-template <bool FRESH> ALLFOLD_RARE void copy(char* to, const char* from, size_t bytes, u32 lane, u32 lanes) {
-    // The caller's memory has other types than the units.
-    asm volatile("" ::: "memory");
-#pragma unroll 1
-    while (bytes) {
-        const u32 lead = -u32(u64(to)) % sizeof(Vector);
-        const bool is_alike = (u64(to) ^ u64(from)) % sizeof(Vector) == 0 && bytes >= lead + sizeof(Vector);
-        const u32 most = bytes < 1 << 30 ? bytes : 1 << 30, length = !is_alike ? most : lead ? lead : most / 16 * 16;
-        const u32 bits = u32(u64(to) | u64(from)) | length;
-        if (bits % 16 == 0) copy_units<FRESH, 4>((Vector*)to, (const Vector*)from, length / 16, lane, lanes);
-        else if (bits % 8 == 0) copy_units<FRESH, 4>((u64*)to, (const u64*)from, length / 8, lane, lanes);
-        else if (bits % 4 == 0) copy_units<FRESH, 4>((u32*)to, (const u32*)from, length / 4, lane, lanes);
-        else if (bits % 2 == 0) copy_units<FRESH, 2>((u16*)to, (const u16*)from, length / 2, lane, lanes);
-        else copy_units<FRESH, 2>((u8*)to, (const u8*)from, length, lane, lanes);
-        to += length, from += length, bytes -= length;
-    }
-    asm volatile("" ::: "memory");
 }
 
 // Addresses.
@@ -154,16 +130,6 @@ ALLFOLD_DEVICE Request request(u32 kind, int pe, const void* there, u32 bytes, b
     return {kind, bytes, pe, load(&state().local->fences), u64(there) - u64(state().heap), operand, expected, answers, 0, 0, 0};
 }
 
-// To or from a slot, with few registers.
-template <bool FRESH, class Scope> ALLFOLD_DEVICE void copy_lightly(char* to, const char* from, u32 bytes) {
-    const u32 bits = u32(u64(to) | u64(from)), vectors = bits % 16 ? 0 : bytes / 16, words = bits % 4 ? 0 : bytes / 4;
-    asm volatile("" ::: "memory");
-    copy_units<FRESH, 1>((Vector*)to, (const Vector*)from, vectors, Scope::lane(), Scope::lanes());
-    copy_units<FRESH, 1>((u32*)to, (const u32*)from, words, 4 * vectors + Scope::lane(), Scope::lanes());
-    copy_units<FRESH, 1>((u8*)to, (const u8*)from, bytes, 4 * words + Scope::lane(), Scope::lanes());
-    asm volatile("" ::: "memory");
-}
-
 // Has the proxy PUT the `bytes` that are `here` to `there`, or GET them.
 template <class Scope, Kind KIND> ALLFOLD_RARE void ask(const char* there, char* here, size_t bytes, int pe) {
     // A scope that awaits answers holds this many bytes of slots at most.
@@ -192,20 +158,18 @@ ALLFOLD_RARE u64 ask_for_word(u32 kind, const void* at, u32 bytes, u64 operand, 
 
 // The calls.
 
-// On a word that this GPU can address. Only loads and stores may be narrower than 4 bytes.
-template <class U> ALLFOLD_DEVICE U apply(u32 kind, U* at, U operand, U expected, bool answers) {
-    if (kind == LOAD) return acquire(at, state().system);
-    if (kind == STORE) return store(at, operand), 0;
-    if constexpr (sizeof(U) < 4) return 0;
-    else return kind == ADD && !answers ? (add(at, operand), U(0)) : update(kind, at, operand, expected);
+// Whether the GPU of `pe` must apply an update, although this one can address the word. PCIe carries too
+// few kinds of atomics. The thread then waits for the answer, which keeps the update in order with its stores.
+ALLFOLD_DEVICE bool must_delegate(u32 kind, int pe) {
+    return kind != LOAD && kind != STORE && state().lacks_atomics && state().lacks_atomics[pe];
 }
 
 // The result means something only if `answers`.
 template <class T> ALLFOLD_DEVICE T atomic(u32 kind, const T* at, T operand, T expected, int pe, bool answers) {
     using U = Unsigned<T>;
     U* const word = locate((U*)at, sizeof(T), pe);
-    return from_bits<T>(word ? apply<U>(kind, word, to_bits(operand), to_bits(expected), answers)
-                             : ask_for_word(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, answers));
+    if (word && !must_delegate(kind, pe)) return from_bits<T>(apply<U>(kind, word, to_bits(operand), to_bits(expected), answers));
+    return from_bits<T>(ask_for_word(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, answers || word));
 }
 
 template <class Scope, Kind KIND> ALLFOLD_DEVICE void transfer(const void* there, const void* here, size_t bytes, int pe) {
@@ -229,12 +193,18 @@ template <class Scope = Thread> ALLFOLD_DEVICE void get(void* dest, const void* 
 // A thread's single element stays in a register, where the caller's variable would otherwise need memory.
 // The last parameter keeps `void` out.
 template <class Scope = Thread, class T, class = Unsigned<T>> ALLFOLD_DEVICE void put(T* dest, const T* source, size_t bytes, int pe) {
-    if (Scope::IS_THREAD && bytes == sizeof(T)) atomic<T>(STORE, dest, *source, 0, pe, false);
+    if (Scope::IS_THREAD && bytes == sizeof(T)) atomic<T>(STORE, dest, *source, T(), pe, false);
     else put<Scope>((void*)dest, (const void*)source, bytes, pe);
 }
 
 // Reads a word of this PE's, and acquires what was written before it.
 template <class T> ALLFOLD_DEVICE T peek(const T* at) { return from_bits<T>(acquire((const Unsigned<T>*)at, state().system)); }
+
+// Programs poll a signal in loops of their own, which must let deliveries through as a wait does.
+ALLFOLD_DEVICE uint64_t fetch_signal(const uint64_t* at) {
+    if (state().slots) has_failed();
+    return peek(at);
+}
 
 // Acquired by `peek`, and by every atomic operation that fetches.
 ALLFOLD_DEVICE void fence() {
@@ -258,8 +228,9 @@ ALLFOLD_DEVICE void put_signal(T* dest, const T* source, size_t bytes, uint64_t*
     const Kind kind = op == ROCSHMEM_SIGNAL_ADD ? ADD : STORE;
     put<Scope>(dest, source, bytes, pe);
     if (Scope::lane() != 0) return;
-    if (u64* const word = locate((u64*)at, sizeof(u64), pe)) memory_fence(state().system), apply<u64>(kind, word, value, 0, false);
-    else fence(), ask_for_word(kind, at, sizeof(u64), value, 0, pe, false);
+    u64* const word = locate((u64*)at, sizeof(u64), pe);
+    if (word && !must_delegate(kind, pe)) memory_fence(state().system), apply<u64>(kind, word, value, 0, false);
+    else fence(), ask_for_word(kind, at, sizeof(u64), value, 0, pe, word != nullptr);
 }
 
 ALLFOLD_DEVICE void* pointer(const void* at, int pe) { return is_in_heap(at, 0) ? locate((void*)at, 0, pe) : nullptr; }

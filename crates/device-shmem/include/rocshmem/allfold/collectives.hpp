@@ -60,16 +60,17 @@ struct Share {
     ALLFOLD_DEVICE size_t length(size_t bytes) const { return part < parts ? start(bytes, part + 1) - start(bytes) : 0; }
 };
 
-template <class Scope, class Middle> ALLFOLD_DEVICE bool collective(const Team& team, u64 signature, Share share, Middle middle) {
-    if (share.begins ? !synchronize<Scope>(team, signature, false) : !Scope::all(!load(&state().local->failed))) return false;
+// Gives ROCSHMEM_SUCCESS, or ROCSHMEM_ERROR if the job has failed.
+template <class Scope, class Middle> ALLFOLD_DEVICE int collective(const Team& team, u64 signature, Share share, Middle middle) {
+    if (share.begins ? !synchronize<Scope>(team, signature, false) : !Scope::all(!load(&state().local->failed))) return ROCSHMEM_ERROR;
     middle(team.index(state().pe));
-    return !share.ends || synchronize<Scope>(team, signature, true);
+    return !share.ends || synchronize<Scope>(team, signature, true) ? ROCSHMEM_SUCCESS : ROCSHMEM_ERROR;
 }
 
 // Every PE, the root too, reads the root's source.
-template <class Scope> ALLFOLD_RARE void broadcast(rocshmem_team_t handle, void* dest, const void* source, size_t bytes, int root, Share share = {}) {
+template <class Scope> ALLFOLD_RARE int broadcast(rocshmem_team_t handle, void* dest, const void* source, size_t bytes, int root, Share share = {}) {
     const Team team(handle, state());
-    collective<Scope>(team, signature(BROADCAST, root, bytes), share, [&](int) {
+    return collective<Scope>(team, signature(BROADCAST, root, bytes), share, [&](int) {
         const size_t start = share.start(bytes);
         if (team.pe(root) < 0) report(NO_SUCH_PE, root);
         else get<Scope>((char*)dest + start, (const char*)source + start, share.length(bytes), team.pe(root));
@@ -77,9 +78,9 @@ template <class Scope> ALLFOLD_RARE void broadcast(rocshmem_team_t handle, void*
 }
 
 // Every PE writes a block to each: a different one for ALL_TO_ALL, and the same for COLLECT.
-template <class Scope> ALLFOLD_RARE void exchange(Kind kind, rocshmem_team_t handle, void* dest, const void* source, size_t bytes, Share share = {}) {
+template <class Scope> ALLFOLD_RARE int exchange(Kind kind, rocshmem_team_t handle, void* dest, const void* source, size_t bytes, Share share = {}) {
     const Team team(handle, state());
-    collective<Scope>(team, signature(kind, 0, bytes), share, [&](int me) {
+    return collective<Scope>(team, signature(kind, 0, bytes), share, [&](int me) {
         const size_t start = share.start(bytes);
         for (int distance = 1; distance <= team.size; distance++) {
             const int peer = (me + distance) % team.size;
@@ -109,32 +110,64 @@ ALLFOLD_RARE void all_to_all_v(rocshmem_team_t handle, void* dest, const size_t*
     }
 }
 
+// Unsigned integers are reduced as signed ones, with these in place of ROCSHMEM_MIN and ROCSHMEM_MAX.
+constexpr u32 UNSIGNED_MIN = ROCSHMEM_REPLACE + 1, UNSIGNED_MAX = UNSIGNED_MIN + 1;
+
 // As on the host: integers wrap, and min and max propagate NaN and put -0 below +0.
 template <class T> ALLFOLD_DEVICE T combine(u32 op, T a, T b) {
     const u64 x = to_bits(a), y = to_bits(b);
     if (op == ROCSHMEM_SUM) return IS_INTEGER<T> ? from_bits<T>(x + y) : T(a + b);
     if (op == ROCSHMEM_PROD) return IS_INTEGER<T> ? from_bits<T>(x * y) : T(a * b);
-    if (op >= ROCSHMEM_AND) return from_bits<T>(op == ROCSHMEM_AND ? x & y : op == ROCSHMEM_OR ? x | y : x ^ y);
+    if (IS_INTEGER<T> && op >= UNSIGNED_MIN) return (x < y) == (op == UNSIGNED_MIN) ? a : b;
+    if (IS_INTEGER<T> && op >= ROCSHMEM_AND) return from_bits<T>(op == ROCSHMEM_AND ? x & y : op == ROCSHMEM_OR ? x | y : x ^ y);
     if (a == b) return from_bits<T>(op == ROCSHMEM_MIN ? x | y : x & y);
     return a != a || (op == ROCSHMEM_MIN ? a < b : a > b) ? a : b;
 }
 
-// A vector's worth of elements, of which a thread may have only the first `count`.
-template <class T> union Pack {
-    static constexpr u32 COUNT = sizeof(Vector) / sizeof(T);
-    Vector whole;
-    T element[COUNT];
+// As on the host, 16-bit floats are reduced as floats and rounded once, to nearest even.
+template <class T> ALLFOLD_DEVICE T widen(T value) { return value; }
+ALLFOLD_DEVICE float widen(Half value) { return half_to_float(value.bits); }
+ALLFOLD_DEVICE float widen(Bfloat16 value) { return from_bits<float>(u32(value.bits) << 16); }
+template <class T> ALLFOLD_DEVICE void narrow(T& to, T value) { to = value; }
+ALLFOLD_DEVICE void narrow(Half& to, float value) { to.bits = float_to_half(value); }
+ALLFOLD_DEVICE void narrow(Bfloat16& to, float value) {
+    const u32 bits = to_bits(value);
+    to.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// What a thread loads at once. A vector of bytes would take a register for each.
+template <class T> struct UnitOf { using Is = Vector; };
+template <> struct UnitOf<signed char> { using Is = u32; };
+
+// A unit's worth of elements, of which a thread may have only the first `count`.
+template <class T> struct Pack {
+    using Unit = typename UnitOf<T>::Is;
+    static constexpr u32 COUNT = sizeof(Unit) / sizeof(T);
+    union InMemory {
+        Unit whole;
+        T element[COUNT];
+    };
+    alignas(Unit) decltype(widen(T())) element[COUNT];
 
     ALLFOLD_DEVICE void read(const T* at, u32 count) {
-        if (count == COUNT && u64(at) % sizeof(Vector) == 0) return void(whole = load((const Vector*)at));
+        InMemory loaded;
+        if (count == COUNT && u64(at) % sizeof(Unit) == 0) {
+            loaded.whole = load((const Unit*)at);
+        } else {
 #pragma unroll
-        for (u32 i = 0; i < COUNT; i++) element[i] = i < count ? from_bits<T>(load((const Unsigned<T>*)at + i)) : T();
+            for (u32 i = 0; i < COUNT; i++) loaded.element[i] = i < count ? from_bits<T>(load((const Unsigned<T>*)at + i)) : T();
+        }
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) element[i] = widen(loaded.element[i]);
     }
     ALLFOLD_DEVICE void write(T* at, u32 count) const {
-        if (count == COUNT && u64(at) % sizeof(Vector) == 0) return void(*(Vector*)at = whole);
+        InMemory rounded;
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) narrow(rounded.element[i], element[i]);
+        if (count == COUNT && u64(at) % sizeof(Unit) == 0) return void(*(Unit*)at = rounded.whole);
 #pragma unroll
         for (u32 i = 0; i < COUNT; i++)
-            if (i < count) at[i] = element[i];
+            if (i < count) at[i] = rounded.element[i];
     }
     ALLFOLD_DEVICE void absorb(u32 op, const Pack& right) {
 #pragma unroll
@@ -180,10 +213,15 @@ template <class Scope, class T> ALLFOLD_DEVICE Pack<T> fold(const Team& team, co
 
 // Every PE reduces one slice. For REDUCE it then writes that to all, which is safe in place because
 // nobody else touches the slice. For REDUCE_SCATTER, `count` is of one slice.
-template <class Scope, class T> ALLFOLD_RARE int reduce(Kind kind, rocshmem_team_t handle, T* dest, const T* source, size_t count, u32 op, Share share = {}) {
+template <class Scope, class T>
+ALLFOLD_RARE int reduce(Kind kind, rocshmem_team_t handle, T* dest, const T* source, size_t count, Type type, u32 op, Share share = {}) {
     constexpr u32 COUNT = Pack<T>::COUNT, MOST = SCRATCH_BYTES / FAN / sizeof(T);
     const Team team(handle, state());
-    const bool reduced = collective<Scope>(team, signature(kind, TYPE<T> << 4 | op, count * sizeof(T)), share, [&](int me) {
+    // The caller's memory may have another type than T.
+    asm volatile("" ::: "memory");
+    const u64 agreed = signature(kind, type << 4 | op, count * sizeof(T));
+    if (type >= U8 && type <= U64) op = op == ROCSHMEM_MIN ? UNSIGNED_MIN : op == ROCSHMEM_MAX ? UNSIGNED_MAX : op;
+    return collective<Scope>(team, agreed, share, [&](int me) {
         const size_t slice = kind == REDUCE ? ((count + team.size - 1) / team.size + COUNT - 1) / COUNT * COUNT : count;
         const size_t first = me * slice, end = kind == REDUCE && first + slice > count ? count : first + slice;
         const u32 step = Scope::lanes() * COUNT < MOST ? Scope::lanes() * COUNT : MOST, own = Scope::lane() * COUNT;
@@ -199,7 +237,6 @@ template <class Scope, class T> ALLFOLD_RARE int reduce(Kind kind, rocshmem_team
             }
         }
     });
-    return reduced ? ROCSHMEM_SUCCESS : ROCSHMEM_ERROR;
 }
 
 }  // namespace rocshmem::detail::device

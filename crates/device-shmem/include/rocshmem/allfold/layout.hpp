@@ -11,7 +11,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 // Changes with anything in this file. A program built with another is refused.
-constexpr u32 LAYOUT = 1;
+constexpr u32 LAYOUT = 2;
 constexpr u32 NEAR_ENTRIES = 32;
 constexpr u32 SLOTS = 512, SLOT_BYTES = 16 << 10;
 constexpr u32 SCRATCH_BYTES = 64 << 10;
@@ -24,8 +24,20 @@ enum Kind : u32 {
     // From here on, only for Operation.
     PUT_SIGNAL, WAIT, QUIET, SYNC, BARRIER, BROADCAST, ALL_TO_ALL, COLLECT, REDUCE, REDUCE_SCATTER,
 };
-enum Type : u32 { I16, I32, I64, F32, F64 };
+enum Type : u32 { I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
 enum Fault : u32 { NO_FAULT, NO_SUCH_PE, OUTSIDE_HEAP, NOT_A_MEMBER, DISAGREEMENT };
+
+struct Request;
+
+// Another PE's requests for this one's heap. The pointers are to host memory.
+struct Delivery {
+    const Request* requests;
+    const char* data;
+    char* answers;
+    u32* applied;  // Set once all of them are.
+    u64 number;    // Deliveries are claimed in this order, from 1.
+    u32 count;
+};
 
 // In host memory.
 struct Status {
@@ -35,11 +47,15 @@ struct Status {
     u32 fault;     // The first misuse that a kernel found, and what it involved.
     u64 details[3];
     u64 completed;  // Every request with a lower ticket has taken effect.
+    u64 started;    // The latest delivery whose kernel has begun to run.
+    u64 offered;    // The number of `overdue`, a delivery that any waiting thread may claim.
+    Delivery overdue;
 };
 
 // In device memory, for this PE alone.
 struct Local {
     u64 tickets;
+    u64 claimed;   // The latest delivery that a kernel has taken on.
     u32 fences;    // Requests that bear different counts take effect in order.
     u32 contexts;  // How many exist.
     u32 failed, faulted;
@@ -82,8 +98,10 @@ struct State {
     u64 shared_team;
     Status* status;
     Local* local;
-    Slot* slots;         // Null if kernels can address every heap.
-    char* const* heaps;  // By PE: null for those that they cannot.
+    Slot* slots;         // Null if the job needs no proxy thread.
+    char* const* heaps;  // By PE: null for those that kernels cannot address.
+    // By PE: whether its heap can be addressed, but only its own GPU can update it atomically. Null if none is so.
+    const u8* lacks_atomics;
     // Saves reading `heaps`, for a PE whose number is the index modulo NEAR_ENTRIES.
     struct {
         char* heap;
@@ -98,7 +116,7 @@ struct Operation {
     void* dest;
     const void* source;
     u64 bytes;
-    u64 operand, expected;
+    u64 operand, expected;  // In a broadcast, `operand` is the size of the caller's elements.
     void* signal;  // Or where the old value of a word goes.
     u64 team;
     u32 op;  // A ROCSHMEM_OP, a signal's operation, or a comparison.
@@ -126,8 +144,41 @@ struct Team {
     }
 };
 
+struct Half {
+    u16 bits;
+};
+struct Bfloat16 {
+    u16 bits;
+};
+
+// What is moved in place of a T. The vendors' 16-bit floats may be incomplete types here.
+template <class T> struct StoredAs { using Is = T; };
+template <> struct StoredAs<__half> { using Is = u16; };
+template <> struct StoredAs<ALLFOLD_BFLOAT16> { using Is = u16; };
+template <class T> using Stored = typename StoredAs<T>::Is;
+
 template <class T> constexpr bool IS_INTEGER = T(1) / T(2) == T(0);
-template <class T> constexpr Type TYPE = IS_INTEGER<T> ? (sizeof(T) == 2 ? I16 : sizeof(T) == 4 ? I32 : I64) : sizeof(T) == 4 ? F32 : F64;
+
+template <class T> struct TypeOf {
+    static constexpr u32 LOG_SIZE = sizeof(T) == 8 ? 3 : sizeof(T) / 2;
+    static constexpr Type IS = IS_INTEGER<T> ? Type((T(-1) > T(0) ? U8 : I8) + LOG_SIZE) : sizeof(T) == 4 ? F32 : F64;
+};
+template <> struct TypeOf<__half> { static constexpr Type IS = F16; };
+template <> struct TypeOf<ALLFOLD_BFLOAT16> { static constexpr Type IS = BF16; };
+
+// What is reduced in place of a type. Integers of one size share their code.
+template <Type> struct ReducedAs { using Is = long long; };
+template <> struct ReducedAs<I8> { using Is = signed char; };
+template <> struct ReducedAs<U8> { using Is = signed char; };
+template <> struct ReducedAs<I16> { using Is = short; };
+template <> struct ReducedAs<U16> { using Is = short; };
+template <> struct ReducedAs<I32> { using Is = int; };
+template <> struct ReducedAs<U32> { using Is = int; };
+template <> struct ReducedAs<F16> { using Is = Half; };
+template <> struct ReducedAs<BF16> { using Is = Bfloat16; };
+template <> struct ReducedAs<F32> { using Is = float; };
+template <> struct ReducedAs<F64> { using Is = double; };
+template <class T> using Reduced = typename ReducedAs<TypeOf<T>::IS>::Is;
 
 template <class T> union Word {
     u64 bits;

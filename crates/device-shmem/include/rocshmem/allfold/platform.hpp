@@ -87,6 +87,17 @@ ALLFOLD_DEVICE u32 tick() {
     return nanoseconds >> 19;
 }
 
+ALLFOLD_DEVICE float half_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+ALLFOLD_DEVICE u16 float_to_half(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
 ALLFOLD_DEVICE u32 wave_width() { return 32; }
 ALLFOLD_DEVICE void wave_barrier(u32 lanes) { __syncwarp(~0u >> (32 - lanes)); }
 ALLFOLD_DEVICE u32 first_lane(u32 value, u32 lanes) { return __shfl_sync(~0u >> (32 - lanes), value, 0); }
@@ -96,10 +107,16 @@ ALLFOLD_DEVICE bool all_lanes(bool vote, u32 lanes) { return __all_sync(~0u >> (
 
 template <class T> ALLFOLD_DEVICE T load(const T* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM); }
 template <class T> ALLFOLD_DEVICE void store(T* at, T value) { __hip_atomic_store(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM); }
-// The heap is uncached, so only the compiler must be kept from reusing an earlier load.
 ALLFOLD_DEVICE Vector load(const Vector* at) {
+#if defined(__gfx1200__) || defined(__gfx1201__)
+    // The heap is only fine-grained on these.
+    const u64 low = load((const u64*)at), high = load((const u64*)at + 1);
+    return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+#else
+    // The heap is uncached, so only the compiler must be kept from reusing an earlier load.
     asm volatile("" ::: "memory");
     return *at;
+#endif
 }
 template <class T> ALLFOLD_DEVICE T acquire(const T* at, bool) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM); }
 
@@ -124,6 +141,9 @@ ALLFOLD_DEVICE void drop_cached() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "")
 ALLFOLD_DEVICE void relax() { __builtin_amdgcn_s_sleep(1); }
 ALLFOLD_DEVICE void nap() { __builtin_amdgcn_s_sleep(4); }
 ALLFOLD_DEVICE u32 tick() { return wall_clock64() >> 15; }
+
+ALLFOLD_DEVICE float half_to_float(u16 bits) { return from_bits<_Float16>(bits); }
+ALLFOLD_DEVICE u16 float_to_half(float value) { return to_bits(_Float16(value)); }
 
 ALLFOLD_DEVICE u32 wave_width() { return __builtin_amdgcn_wavefrontsize(); }
 ALLFOLD_DEVICE void wave_barrier(u32) {

@@ -9,6 +9,10 @@ typedef unsigned int uint32_t;
 typedef long int64_t;
 typedef unsigned long uint64_t;
 #endif
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
 typedef long ptrdiff_t;
 #else
 #define ALLFOLD_HAS_HOST 1
@@ -18,8 +22,21 @@ typedef long ptrdiff_t;
 #include <array>
 #if defined(__HIP__) || (defined(__HIP_PLATFORM_AMD__) && __has_include(<hip/hip_runtime.h>))
 #include <hip/hip_runtime.h>
+#if defined(__HIP__) && __has_include(<hip/hip_bf16.h>)
+#include <hip/hip_bf16.h>
+#include <hip/hip_fp16.h>
 #endif
 #endif
+#endif
+
+// Only a program that passes 16-bit floats by value needs their definitions.
+struct __half;
+#if defined(__CUDACC__) && !defined(__HIP__)
+#define ALLFOLD_BFLOAT16 __nv_bfloat16
+#else
+#define ALLFOLD_BFLOAT16 __hip_bfloat16
+#endif
+struct ALLFOLD_BFLOAT16;
 
 // nvcc cannot overload a name for the host and the device, so a function for both picks its side's code.
 #if defined(__CUDACC__) || defined(__HIP__) || !ALLFOLD_HAS_HOST
@@ -40,8 +57,11 @@ typedef long ptrdiff_t;
 
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__) || !ALLFOLD_HAS_HOST
 #define ALLFOLD_SIDE ::rocshmem::detail::device
+#define ALLFOLD_NAME_CALL void()
 #else
 #define ALLFOLD_SIDE ::rocshmem::detail::host
+// Tells the library which of the program's calls this is, for its messages.
+#define ALLFOLD_NAME_CALL ::rocshmem::detail::host::name_call(__func__)
 #endif
 
 #define ROCSHMEM_MAJOR_VERSION 1
