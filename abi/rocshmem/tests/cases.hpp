@@ -254,6 +254,13 @@ extern "C" __global__ void stress(Arena a) {
     }
 }
 
+// Every block waits for the host of PE 1, which puts 1000 bytes of ones and then adds 1 to the signal.
+extern "C" __global__ void fills(Arena a) {
+    if (threadIdx.x == 0) rocshmem_ulong_wait_until((uint64_t*)a.memory, ROCSHMEM_CMP_EQ, 1);
+    __syncthreads();
+    for (int i = threadIdx.x; i < 1064; i += blockDim.x) EXPECT(a.memory[64 + i] == (i < 1000), i);
+}
+
 #include "collective_cases.hpp"
 
 // These never end, since the job fails.

@@ -3,7 +3,7 @@
 //   device CASE [ROUNDS [IMAGE]]
 //
 // nvcc and clang compile the kernels in. Built by any other compiler, it loads them from IMAGE through
-// the CUDA driver or the HIP runtime. CASE is `all`, `contends`, or one of the ways in `main` to fail the job.
+// the CUDA driver or the HIP runtime. CASE is `all`, `contends`, `fills`, or one of the ways in `main` to fail the job.
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -137,6 +137,21 @@ static void all() {
     rocshmem_team_destroy(odd);
 }
 
+// PE 0's grid has more blocks than a real GPU holds, and none ends before PE 1's requests have been applied.
+static void fill_the_gpu(const Arena& arena) {
+    if (rocshmem_my_pe() == 0) LAUNCH(fills, rounds > 1000 ? 20000 : BLOCKS, arena), synchronize();
+    if (rocshmem_my_pe() == 1) {
+        const std::vector<char> ones(1000, 1);
+        std::vector<char> read_back(1000);
+        usleep(300000);
+        rocshmem_putmem(arena.memory + 64, ones.data(), 1000, 0);
+        rocshmem_getmem(read_back.data(), arena.memory + 64, 1000, 0);
+        REQUIRE(read_back == ones && rocshmem_ulong_atomic_fetch_inc((uint64_t*)arena.memory, 0) == 0);
+    }
+    rocshmem_barrier_all();
+    REQUIRE(rocshmem_uint_g(arena.failure, 0) == 0);
+}
+
 int main(int argc, char** argv) {
     REQUIRE(argc > 1);
     const std::string name = argv[1];
@@ -147,6 +162,7 @@ int main(int argc, char** argv) {
     const Arena arena = fresh();
     const bool is_absent = rocshmem_my_pe() == 1;
     if (name == "all") all();
+    if (name == "fills") fill_the_gpu(arena);
     if (name == "contends") LAUNCH(contention, BLOCKS, arena), synchronize(), rocshmem_barrier_all();
     if (name == "contends") REQUIRE(rocshmem_uint_g(arena.failure, 0) == 0);
     if (name == "disagrees") LAUNCH(disagrees, 1, arena);

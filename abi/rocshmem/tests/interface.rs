@@ -177,7 +177,15 @@ fn atomics_are_delegated_only_where_no_direct_link_reaches_the_heap() {
 /// Neither can the kernel that applies requests start, nor can it be launched.
 #[test]
 fn a_grid_that_fills_the_gpu_is_still_reached() {
-    passes(device("all", 2, Hardware::Simulated, &[UCX, ("SIMULATED_FULL", "1")]));
+    for case in ["fills", "all"] {
+        passes(device(case, 2, Hardware::Simulated, &[UCX, ("SIMULATED_FULL", "1")]));
+    }
+}
+
+/// PEs that share the GPU must take turns, since under MPS the grid would keep the other PE out too.
+#[test]
+fn a_grid_that_fills_a_real_gpu_is_still_reached() {
+    passes(device("fills", 2, Hardware::Real, &[UCX, ("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent")]));
 }
 
 /// The simulator aborts a process that frees memory which another still maps.
