@@ -84,6 +84,8 @@ impl ending::Job for RocShmem {
 
 /// What released kernels write is wrong, so the other PEs' programs get the time to stop first.
 fn release_after_the_others(kernels: &Kernels) {
+    // SAFETY: the process is about to end anyway. A launcher must not cut that short in mid-kernel.
+    unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
     std::thread::sleep(3 * EXIT_DELAY);
     kernels.release.now();
     std::thread::sleep(KERNEL_EXIT_TIME);
