@@ -67,26 +67,26 @@ fn share(command: &Path, folder: &Path) -> Result<()> {
 
 fn lay_out(product: &Product, built: &Path, prefix: &Path) -> Result<()> {
     let (own, name) = (prefix.join("lib/allfold"), &product.target.name);
-    if let Some(soname) = &product.wishes.soname {
+    if let Some(soname) = &product.install.soname {
         let folder = own.join("lib");
         copy(&built.join(product.file()), &folder.join(soname))?;
         if product.target.is_staticlib() {
             copy(&built.join(format!("lib{name}.a")), &folder.join(format!("lib{name}.a")))?;
         }
-        for alias in &product.wishes.links {
+        for alias in &product.install.links {
             symlink(soname.clone(), &folder.join(alias))?;
         }
-        for other in &product.wishes.link_names {
+        for other in &product.install.link_names {
             redirect_linker(&folder, other, name)?;
         }
     } else {
         copy(&built.join(name), &prefix.join("bin").join(name))?;
         let alias = |alias: &String| symlink(format!("../../../bin/{name}"), &own.join("bin").join(alias));
-        product.wishes.aliases.iter().try_for_each(alias)?;
+        product.install.aliases.iter().try_for_each(alias)?;
     }
     copy_tree(&product.folder.join("include"), &own.join("include"))?;
     copy_tree(&product.folder.join("files"), &own)?;
-    let Some(package) = &product.wishes.pkg_config else { return Ok(()) };
+    let Some(package) = &product.install.pkg_config else { return Ok(()) };
     let text = format!(
         "prefix=${{pcfiledir}}/../allfold\nincludedir=${{prefix}}/include\nlibdir=${{prefix}}/lib\n\n\
          Name: {package}\nDescription: {}\nVersion: {VERSION}\nCflags: -I${{includedir}}\n\
@@ -115,8 +115,8 @@ fn redirect_linker(folder: &Path, other: &str, name: &str) -> Result<()> {
 fn describe_to_cmake(products: &[Product], folder: &Path) -> Result<()> {
     let mut text =
         "get_filename_component(_allfold \"${CMAKE_CURRENT_LIST_DIR}/../../allfold\" ABSOLUTE)\n".to_owned();
-    for wishes in products.iter().map(|product| &product.wishes) {
-        let (Some(package), Some(soname)) = (&wishes.pkg_config, &wishes.soname) else { continue };
+    for install in products.iter().map(|product| &product.install) {
+        let (Some(package), Some(soname)) = (&install.pkg_config, &install.soname) else { continue };
         let target = package.replacen('-', "::", 1);
         text += &format!(
             "\nif(NOT TARGET {target})\n  add_library({target} SHARED IMPORTED)\n  \

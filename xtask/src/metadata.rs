@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use cargo_metadata::{MetadataCommand, Target};
 use serde::Deserialize;
 
-/// The table itself.
+/// The `install` table.
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) struct Wishes {
+pub(crate) struct InstallTable {
     /// The shared library's file name. A crate without one is a command.
     pub soname: Option<String>,
     /// Other names for the library.
@@ -32,13 +32,13 @@ pub(crate) struct Product {
     /// Its `include` goes to `lib/allfold/include`, and the contents of its `files` to `lib/allfold`.
     pub folder: PathBuf,
     pub target: Target,
-    pub wishes: Wishes,
+    pub install: InstallTable,
 }
 
 impl Product {
     /// What cargo calls the program or the shared library.
     pub(crate) fn file(&self) -> String {
-        if self.wishes.soname.is_some() {
+        if self.install.soname.is_some() {
             format!("lib{}.so", self.target.name)
         } else {
             self.target.name.clone()
@@ -58,7 +58,8 @@ pub(crate) fn read() -> Result<Workspace> {
         let Some(table) = package.metadata.get("install") else { continue };
         let built = |target: &&Target| target.is_cdylib() || target.is_bin();
         products.push(Product {
-            wishes: Wishes::deserialize(table).with_context(|| format!("in {}", package.manifest_path))?,
+            install: InstallTable::deserialize(table)
+                .with_context(|| format!("in {}", package.manifest_path))?,
             target: package.targets.iter().find(built).context("an installed crate builds nothing")?.clone(),
             folder: package.manifest_path.parent().context("a manifest has no folder")?.into(),
             description: package.description.unwrap_or_default(),

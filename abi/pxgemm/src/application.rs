@@ -1,4 +1,5 @@
-//! Finding the application's own BLACS, BLAS, MPI and ScaLAPACK. None is ever loaded from here.
+//! Finds the application's own BLACS, BLAS, MPI and ScaLAPACK with `dlsym`. This library never loads any of
+//! them.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 
@@ -17,7 +18,7 @@ const LINKED: [&CStr; 9] = [
 ];
 
 unsafe extern "C" {
-    /// Their addresses, or 0: see `references.c`.
+    /// The addresses of the `LINKED` symbols, or 0 for those that are missing: see `references.c`.
     safe static allfold_references: [usize; LINKED.len()];
 }
 
@@ -34,8 +35,8 @@ fn objects() -> Vec<CString> {
     names
 }
 
-/// The start of the object that holds `address`.
-fn home(address: usize) -> usize {
+/// The base address of the loaded object that holds `address`.
+fn object_base(address: usize) -> usize {
     // SAFETY: the struct is plain data, which `dladdr` fills or leaves alone.
     unsafe {
         let mut object: libc::Dl_info = std::mem::zeroed();
@@ -44,11 +45,12 @@ fn home(address: usize) -> usize {
     }
 }
 
-/// The address of `name` in one of the loaded objects that `accept` takes. An interpreter keeps its
-/// modules' libraries out of the global scope, so each object is asked.
+/// The first address of `name`, among the loaded objects, for which `accept` is true. An interpreter keeps
+/// its modules' libraries out of the global scope, so each object is searched.
 fn search(name: &CStr, accept: impl Fn(usize) -> bool) -> Option<usize> {
     objects().iter().find_map(|path| {
-        // SAFETY: this loads nothing. The handle stays open if it is of use, and so does the object.
+        // SAFETY: `RTLD_NOLOAD` loads nothing. If the symbol is used, the handle stays open and keeps the
+        // object loaded.
         unsafe {
             let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
             let found = Some(libc::dlsym(handle, name.as_ptr()) as usize)
@@ -66,18 +68,20 @@ pub(crate) unsafe fn find<F>(name: &CStr) -> Option<F> {
     let linked =
         LINKED.iter().zip(allfold_references).find(|&(&known, address)| known == name && address != 0);
     let address = linked.map(|(_, address)| address).or_else(|| search(name, |_| true))?;
-    // SAFETY: the caller's promise.
+    // SAFETY: `F` is the pointer type of this symbol, so it has the size of an address.
     Some(unsafe { std::mem::transmute_copy(&address) })
 }
 
-/// ScaLAPACK's routine `name`, which ours hides. A static link leaves it out.
-pub(crate) fn hidden(name: &str) -> Option<usize> {
-    search(&CString::new(name).ok()?, |found| home(found) != home(home as *const () as usize))
+/// ScaLAPACK's own routine `name`, which ours interposes. There is none in a static link.
+pub(crate) fn interposed(name: &str) -> Option<usize> {
+    search(&CString::new(name).ok()?, |found| {
+        object_base(found) != object_base(object_base as *const () as usize)
+    })
 }
 
 /// The BLAS that the application calls.
 pub(crate) fn blas() -> Option<Vendor> {
-    // SAFETY: these are the four products.
+    // SAFETY: these symbols are the four `?gemm_` routines, which have the type `FortranGemm`.
     unsafe {
         let [s, d, c, z] = [c"sgemm_", c"dgemm_", c"cgemm_", c"zgemm_"].map(|name| find::<FortranGemm>(name));
         Some(Vendor::of_application([s?, d?, c?, z?], search(c"openblas_get_config", |_| true).is_some()))

@@ -1,12 +1,12 @@
-//! The application's BLACS. Its integers may have 32 or 64 bits: they are passed as 64, of which a
-//! narrower library uses the low half.
+//! The application's BLACS. Its integers may have 32 or 64 bits. They are passed as 64 bits, of which a
+//! 32-bit library reads the low half.
 
 use std::ffi::{CString, c_char, c_void};
 use std::sync::OnceLock;
 
 use crate::application::find;
+use crate::comm_cache::Members;
 use crate::messages::{say, stop};
-use crate::team::Members;
 
 /// Points to one or more of the application's integers.
 pub(crate) type Integers = *const c_void;
@@ -28,11 +28,12 @@ impl Blacs {
     pub(crate) fn get(routine: &str) -> &'static Self {
         static FOUND: OnceLock<Blacs> = OnceLock::new();
         FOUND.get_or_init(|| {
-            // SAFETY: these are their types.
+            // SAFETY: the fields have the C signatures of these BLACS routines.
             let Some((grid_info, sum)) = (unsafe { find(c"Cblacs_gridinfo").zip(find(c"Cdgsum2d")) }) else {
                 stop(routine, "this program has no BLACS: link it with ScaLAPACK")
             };
-            // Outside a grid every answer is -1, in as many bytes as an integer has.
+            // Detects the integer width. For an invalid context every answer is -1, in as many bytes as an
+            // integer has.
             let probe = Self { grid_info, sum, wide: true };
             Self { wide: probe.ask(-1)[0] == -1, ..probe }
         })
@@ -41,7 +42,7 @@ impl Blacs {
     /// # Safety
     /// `integers` must have one at `index`.
     pub(crate) unsafe fn read(&self, integers: Integers, index: usize) -> i64 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `integers` has an element at `index`, of the width that was detected.
         unsafe {
             if self.wide {
                 *integers.cast::<i64>().add(index)
@@ -58,7 +59,7 @@ impl Blacs {
 
     fn ask(&self, context: i64) -> [i64; 4] {
         let [mut p, mut q, mut row, mut col] = [0; 4];
-        // SAFETY: any number may be asked about, and each answer has room.
+        // SAFETY: `Cblacs_gridinfo` accepts any context, and each output has room for 64 bits.
         unsafe { (self.grid_info)(context, &mut p, &mut q, &mut row, &mut col) };
         [p, q, row, col].map(|answer| self.value(answer))
     }
@@ -70,10 +71,11 @@ impl Blacs {
     }
 }
 
-/// Reports a bad argument through PBLAS's two handlers, which a program may replace and return from.
-pub(crate) fn refuse(context: i64, routine: &str, position: i64, why: &str) {
+/// Reports a bad argument through PBLAS's two error handlers. A program may replace them, and return from
+/// them.
+pub(crate) fn report_bad_argument(context: i64, routine: &str, position: i64, why: &str) {
     let [name, text] = [routine, why].map(|text| CString::new(text).expect("the text is ours"));
-    // SAFETY: these are their types, and the strings outlive the calls.
+    // SAFETY: the handlers have these C signatures, and the strings outlive the calls.
     unsafe {
         if let Some((warn, abort)) = find::<PblasWarn>(c"PB_Cwarn").zip(find::<PblasAbort>(c"PB_Cabort")) {
             warn(context, -1, name.as_ptr(), c"%s".as_ptr(), text.as_ptr());
@@ -82,12 +84,14 @@ pub(crate) fn refuse(context: i64, routine: &str, position: i64, why: &str) {
         say(format_args!(
             "PBLAS ERROR 'Parameter number {position} had an illegal value' in routine '{routine}': {why}"
         ));
-        find::<Abort>(c"Cblacs_abort").inspect(|abort| abort(context, -position));
+        if let Some(abort) = find::<Abort>(c"Cblacs_abort") {
+            abort(context, -position);
+        }
     }
     std::process::exit(1)
 }
 
-/// A grid that this process is in. Its ranks are numbered along its rows.
+/// A BLACS grid that this process is in. Its ranks are numbered in row-major order.
 #[derive(Clone, Copy)]
 pub(crate) struct Grid {
     blacs: &'static Blacs,

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 
-use allfold_base::{Result, ensure, error};
-use allfold_linalg::{Layout, Op, Scalar, Spread, View, ViewMut};
+use allfold_core::{Result, ensure, error};
+use allfold_linalg::{DistMatrix, Layout, Op, Scalar, View, ViewMut};
 
+use crate::comm_cache::{self, CachedComm, Members};
 use crate::messages::stop;
 use crate::mpi;
-use crate::team::{self, Members, Team};
 
 /// `struct block`.
 #[repr(C)]
@@ -23,7 +23,7 @@ pub(crate) struct Block<T> {
 pub(crate) struct Blocks<T> {
     counts: [c_int; 2],
     cuts: [*const c_int; 2],
-    /// Along each row of blocks in turn.
+    /// The owner of each block, in row-major order.
     owners: *const c_int,
     local_count: c_int,
     local: *const Block<T>,
@@ -32,21 +32,21 @@ pub(crate) struct Blocks<T> {
 /// # Safety
 /// Unless `start` is null or `len` is not positive, there must be that many.
 unsafe fn list<'a, V>(start: *const V, len: i64) -> &'a [V] {
-    // SAFETY: the caller's promise.
+    // SAFETY: `start` is not null here, so it points to `len` elements.
     if start.is_null() || len <= 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, len as usize) } }
 }
 
 impl<T> Blocks<T> {
     /// # Safety
     /// The lists must be as long as the counts say.
-    unsafe fn spread<V>(
+    unsafe fn matrix<V>(
         &self,
         name: char,
         rank: usize,
         view: impl Fn(*mut T, usize, usize, usize) -> V,
-    ) -> Result<Spread<V>> {
+    ) -> Result<DistMatrix<V>> {
         let [down, across] = self.counts.map(i64::from);
-        // SAFETY: the caller's promise.
+        // SAFETY: each list is as long as its count says, which this function requires.
         let (cuts, owners, local) = unsafe {
             let cuts = [list(self.cuts[0], down + 1), list(self.cuts[1], across + 1)];
             (cuts, list(self.owners, down.max(0) * across), list(self.local, self.local_count.into()))
@@ -58,7 +58,7 @@ impl<T> Blocks<T> {
         let layout = Layout::blocks(&rows, &cols, |row, col| owners[row * across as usize + col] as usize)?;
         let (local, mut fault) =
             (local.iter().map(|block| (block.place, block)).collect::<BTreeMap<_, _>>(), None);
-        let spread = Spread::new(layout, rank, |place, [rows, cols]| {
+        let matrix = DistMatrix::new(layout, rank, |place, [rows, cols]| {
             let fits = |block: &&&Block<T>| !block.data.is_null() && i64::from(block.stride) >= rows as i64;
             match local.get(&place.map(|index| index as c_int)).filter(fits) {
                 Some(block) => view(block.data, rows, cols, block.stride as usize),
@@ -68,7 +68,7 @@ impl<T> Blocks<T> {
                 }
             }
         });
-        fault.map_or(Ok(spread), |[row, col]| {
+        fault.map_or(Ok(matrix), |[row, col]| {
             Err(error!(
                 InvalidArgument,
                 "block ({row}, {col}) of {name} belongs here, but has no data or too small an ld"
@@ -78,7 +78,7 @@ impl<T> Blocks<T> {
 }
 
 /// # Safety
-/// `comm` is an `MPI_Comm`, and the layouts are true of their data.
+/// `comm` must be a live `MPI_Comm`, and the layouts must describe their data correctly.
 pub(crate) unsafe fn multiply<T: Scalar>(
     routine: &'static str,
     comm: mpi::Handle,
@@ -90,17 +90,17 @@ pub(crate) unsafe fn multiply<T: Scalar>(
         Op::from_letter(letter)
             .ok_or_else(|| error!(InvalidArgument, "'{}' is not N, T or C", letter.escape_ascii()))
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the layouts describe their data correctly, so the lists and blocks have the stated sizes.
     let operands = |rank| unsafe {
         let input = |start: *mut T, rows, cols, stride| View::from_raw(start, rows, cols, stride);
         let output = |start, rows, cols, stride| ViewMut::from_raw(start, rows, cols, stride);
         let (a, b) =
-            ((a.spread('A', rank, input)?, op(letters[0])?), (b.spread('B', rank, input)?, op(letters[1])?));
-        Ok((a, b, c.spread('C', rank, output)?))
+            ((a.matrix('A', rank, input)?, op(letters[0])?), (b.matrix('B', rank, input)?, op(letters[1])?));
+        Ok((a, b, c.matrix('C', rank, output)?))
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `comm` is a live `MPI_Comm`, which this function requires.
     let outcome = unsafe { mpi::Communicator::new(comm) }.and_then(|members| {
-        team::with(&members, routine, |Team { session, cpu }| {
+        comm_cache::with(&members, routine, |CachedComm { session, cpu }| {
             let ((a, op_a), (b, op_b), c) = session.confirm(routine, operands(members.rank()))?;
             let ([m, n], [_, k]) = (c.shape(), op_a.orient(a.shape()));
             cpu.prepare(session.comm(), Some([m, n, k]))?;

@@ -1,27 +1,28 @@
 //! ScaLAPACK's array descriptors: checking them as PBLAS does, and turning them into layouts.
 
-use allfold_linalg::{Cyclic, Layout, Scalar, Spread, View, ViewMut};
+use allfold_linalg::{Cyclic, DistMatrix, Layout, Scalar, View, ViewMut};
 
 use crate::Address;
 use crate::blacs::{Blacs, Grid, Integers};
 
-/// The entries of a descriptor of type 2, by whose numbers PBLAS reports those of type 1 too.
+/// The entries of a descriptor of type 2. PBLAS reports errors in a descriptor of type 1 by these numbers
+/// too.
 const ENTRIES: [&str; 11] = ["DTYPE", "CTXT", "M", "N", "IMB", "INB", "MB", "NB", "RSRC", "CSRC", "LLD"];
 const TYPE: usize = 0;
 const CONTEXT: usize = 1;
-/// These are for the rows, and the next entry is for the columns.
+/// Indices of the entries for the rows. The entry after each is for the columns.
 const LEN: usize = 2;
 const FIRST: usize = 4;
 const BLOCK: usize = 6;
 const SOURCE: usize = 8;
 const STRIDE: usize = 10;
 
-/// The first bad argument of a call. Its position is a hundred times its number, plus that of the entry
-/// if it is a descriptor.
+/// The first bad argument of a call. As in PBLAS, its position is 100 times the argument's number, plus the
+/// entry's number for a descriptor.
 #[derive(Default)]
-pub(crate) struct Verdict(Option<(i64, String)>);
+pub(crate) struct ArgumentError(Option<(i64, String)>);
 
-impl Verdict {
+impl ArgumentError {
     pub(crate) fn require(&mut self, holds: bool, position: i64, why: impl FnOnce() -> String) {
         if !holds && self.0.as_ref().is_none_or(|first| position < first.0) {
             self.0 = Some((position, why()));
@@ -41,18 +42,19 @@ pub(crate) type Size = (i64, i64);
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<T> {
     pub data: *mut T,
-    pub described: Described,
+    pub described: Submatrix,
 }
 
-/// The row and column at which a submatrix starts, from 1, and the descriptor's entries.
+/// A submatrix: its first row and column, counted from 1, and the entries of its descriptor.
 #[derive(Clone, Copy)]
-pub(crate) struct Described {
+pub(crate) struct Submatrix {
     pub start: [i64; 2],
     pub entries: [i64; ENTRIES.len()],
 }
 
-impl Described {
-    /// `p?gemr2d` has never looked at the type, and takes a stride of 0 from a process that has no rows.
+impl Submatrix {
+    /// Relaxes the descriptor as `p?gemr2d` does: it ignores the type, and accepts a leading dimension of 0
+    /// from a process that has no rows.
     pub(crate) fn for_gemr2d(mut self) -> Self {
         self.entries[TYPE] = 2;
         self.entries[STRIDE] += i64::from(self.entries[STRIDE] == 0);
@@ -66,29 +68,31 @@ impl Described {
     /// Checks the submatrix `name` of `sizes`, whose descriptor is argument number `argument`.
     pub(crate) fn check(
         &self,
-        verdict: &mut Verdict,
+        first_error: &mut ArgumentError,
         grid: &Grid,
         name: char,
         sizes: [Size; 2],
         argument: i64,
     ) {
         let (entries, empty) = (self.entries, sizes.iter().any(|size| size.0 == 0));
-        let require = |verdict: &mut Verdict, entry: usize, holds: bool, must: &dyn std::fmt::Display| {
-            let why = || format!("DESC{name}[{}_] is {}, but must be {must}", ENTRIES[entry], entries[entry]);
-            verdict.require(holds, 100 * argument + 1 + entry as i64, why);
-        };
+        let require =
+            |first_error: &mut ArgumentError, entry: usize, holds: bool, must: &dyn std::fmt::Display| {
+                let why =
+                    || format!("DESC{name}[{}_] is {}, but must be {must}", ENTRIES[entry], entries[entry]);
+                first_error.require(holds, 100 * argument + 1 + entry as i64, why);
+            };
         let of_start =
             |side: usize| (100 * (argument - 2 + side as i64), ['I', 'J'][side], ["rows", "columns"][side]);
         for (side, (size, number)) in sizes.into_iter().enumerate() {
             let ((position, letter, what), start) = (of_start(side), self.start[side]);
-            verdict.require(size >= 0, 100 * number, || format!("sub({name}) cannot have {size} {what}"));
-            verdict.require(start >= 1, position, || {
+            first_error.require(size >= 0, 100 * number, || format!("sub({name}) cannot have {size} {what}"));
+            first_error.require(start >= 1, position, || {
                 format!("{letter}{name} is {start}, but must be at least 1")
             });
         }
         let (known, ours) = (matches!(entries[TYPE], 1 | 2), self.context() == grid.context);
-        require(verdict, TYPE, known, &"1 or 2");
-        require(verdict, CONTEXT, ours, &"that of the other operands");
+        require(first_error, TYPE, known, &"1 or 2");
+        require(first_error, CONTEXT, ours, &"that of the other operands");
         if !known || !ours {
             return;
         }
@@ -96,17 +100,17 @@ impl Described {
             let ((position, letter, what), start, len) =
                 (of_start(side), self.start[side], entries[LEN + side]);
             require(
-                verdict,
+                first_error,
                 LEN + side,
                 len >= i64::from(!empty),
                 &format_args!("at least {}", u8::from(!empty)),
             );
-            [FIRST, BLOCK]
-                .into_iter()
-                .for_each(|entry| require(verdict, entry + side, entries[entry + side] >= 1, &"at least 1"));
+            [FIRST, BLOCK].into_iter().for_each(|entry| {
+                require(first_error, entry + side, entries[entry + side] >= 1, &"at least 1")
+            });
             let last = grid.shape[side] as i64 - 1;
             require(
-                verdict,
+                first_error,
                 SOURCE + side,
                 (-1..=last).contains(&entries[SOURCE + side]),
                 &format_args!("from -1 to {last}"),
@@ -114,27 +118,27 @@ impl Described {
             let inside = empty
                 || entries[LEN].min(entries[LEN + 1]) < 1
                 || start.saturating_add(size) <= len.saturating_add(1);
-            verdict.require(inside, position, || {
+            first_error.require(inside, position, || {
                 format!("{size} {what} from {letter}{name} = {start} do not lie within {len}")
             });
         }
         let mut least = 1;
-        if !empty && verdict.0.is_none() {
+        if !empty && first_error.0.is_none() {
             let [rows, cols] = [0, 1].map(|side| {
                 let axis = self.axis(side, grid.shape);
-                axis.below(grid.here[side] % axis.classes, axis.len)
+                axis.count_below(grid.here[side] % axis.nprocs, axis.len)
             });
             least = if cols == 0 { 1 } else { rows.max(1) as i64 };
         }
-        require(verdict, STRIDE, entries[STRIDE] >= least, &format_args!("at least {least}"));
+        require(first_error, STRIDE, entries[STRIDE] >= least, &format_args!("at least {least}"));
     }
 
-    /// The whole matrix's rows or columns. A source of -1 gives every process all of them.
+    /// The distribution of the whole matrix's rows or columns. A source process of -1 replicates them.
     fn axis(&self, side: usize, grid: [usize; 2]) -> Cyclic {
         let [len, first, block] = [LEN, FIRST, BLOCK].map(|entry| self.entries[entry + side] as usize);
-        let (classes, source) =
+        let (nprocs, source) =
             usize::try_from(self.entries[SOURCE + side]).map_or((1, 0), |source| (grid[side], source));
-        Cyclic { len, first, block, classes, source }
+        Cyclic { len, first, block, nprocs, source }
     }
 }
 
@@ -142,68 +146,76 @@ impl<T> Matrix<T> {
     /// # Safety
     /// `descriptor` must have the entries of its type.
     pub(crate) unsafe fn read(blacs: &Blacs, data: Address, start: [i64; 2], descriptor: Integers) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `index` is below the number of entries that this type of descriptor has.
         let entry = |index| unsafe { blacs.read(descriptor, index) };
         let places = if entry(TYPE) == 2 {
             [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
         } else {
             [0, 1, 2, 3, 4, 5, 4, 5, 6, 7, 8]
         };
-        Self { data: data.cast(), described: Described { start, entries: places.map(entry) } }
+        Self { data: data.cast(), described: Submatrix { start, entries: places.map(entry) } }
     }
 }
 
 impl<T: Scalar> Matrix<T> {
-    /// The submatrix of `shape` as this process has it.
-    fn spread<V>(
+    /// This process's part of the submatrix of `shape`.
+    fn matrix<V>(
         &self,
         shape: [usize; 2],
-        grid: &impl Placing,
+        grid: &impl GridMapping,
         view: impl Fn(*mut T, usize, usize, usize) -> V,
-    ) -> Spread<V> {
+    ) -> DistMatrix<V> {
         let axes = [0, 1].map(|side| self.described.axis(side, grid.shape()));
         let (start, stride) =
             (self.described.start.map(|start| start as usize - 1), self.described.entries[STRIDE] as usize);
         let parts = [0, 1].map(|side| axes[side].part(start[side]..start[side] + shape[side]));
         let layout = Layout::cyclic(parts, grid.shape(), |place| grid.rank_at(place));
-        Spread::new(layout, grid.own_rank(), |block, [rows, cols]| {
-            let [row, col] = [0, 1].map(|side| axes[side].below(block[side], start[side]));
+        DistMatrix::new(layout, grid.own_rank(), |block, [rows, cols]| {
+            let [row, col] = [0, 1].map(|side| axes[side].count_below(block[side], start[side]));
             view(self.data.wrapping_add(row + col * stride), rows, cols, stride.max(rows))
         })
     }
 
     /// # Safety
-    /// The description has been checked, and is true of the data, which nothing writes meanwhile.
-    pub(crate) unsafe fn input<'a>(&self, shape: [usize; 2], placing: &impl Placing) -> Spread<View<'a, T>> {
-        // SAFETY: the caller's promise.
-        self.spread(shape, placing, |start, rows, cols, stride| unsafe {
+    /// The descriptor must have been checked, and must describe the data. Nothing may write the data during
+    /// `'a`.
+    pub(crate) unsafe fn input<'a>(
+        &self,
+        shape: [usize; 2],
+        mapping: &impl GridMapping,
+    ) -> DistMatrix<View<'a, T>> {
+        // SAFETY: the checked descriptor puts this view inside the local array, which nothing writes during
+        // `'a`.
+        self.matrix(shape, mapping, |start, rows, cols, stride| unsafe {
             View::from_raw(start, rows, cols, stride)
         })
     }
 
     /// # Safety
-    /// The description has been checked, and is true of the data, which nothing else uses meanwhile.
+    /// The descriptor must have been checked, and must describe the data. Nothing else may use the data
+    /// during `'a`.
     pub(crate) unsafe fn output<'a>(
         &self,
         shape: [usize; 2],
-        placing: &impl Placing,
-    ) -> Spread<ViewMut<'a, T>> {
-        // SAFETY: the caller's promise.
-        self.spread(shape, placing, |start, rows, cols, stride| unsafe {
+        mapping: &impl GridMapping,
+    ) -> DistMatrix<ViewMut<'a, T>> {
+        // SAFETY: the checked descriptor puts this view inside the local array, which nothing else uses
+        // during `'a`.
+        self.matrix(shape, mapping, |start, rows, cols, stride| unsafe {
             ViewMut::from_raw(start, rows, cols, stride)
         })
     }
 }
 
-/// Which ranks of a team make up a matrix's grid.
-pub(crate) trait Placing {
+/// The mapping from a matrix's process grid to the ranks of a communicator.
+pub(crate) trait GridMapping {
     fn shape(&self) -> [usize; 2];
-    /// This process, which need not be in the grid.
+    /// The rank of this process, which need not be in the grid.
     fn own_rank(&self) -> usize;
     fn rank_at(&self, place: [usize; 2]) -> usize;
 }
 
-impl Placing for Grid {
+impl GridMapping for Grid {
     fn shape(&self) -> [usize; 2] {
         self.shape
     }

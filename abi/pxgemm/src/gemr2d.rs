@@ -1,20 +1,21 @@
 //! `p?gemr2d`: a copy between two grids, of which a process may be in both, one or neither.
 
-use allfold_base::{Result, ensure, error};
-use allfold_linalg::{Op, Scalar, agree};
+use allfold_core::{Result, ensure, error};
+use allfold_linalg::{Op, Scalar, all_gather_result};
 
 use crate::Address;
-use crate::descriptor::{Described, Matrix, Placing, Verdict};
+use crate::comm_cache::{CachedComm, Members};
+use crate::descriptor::{ArgumentError, GridMapping, Matrix, Submatrix};
 use crate::messages::stop;
 use crate::pblas::Call;
-use crate::team::{Members, Team};
 
 impl Call<'_> {
-    /// Copies between two grids that both lie within that of `context`. A process outside one of them
-    /// knows nothing of its matrix. Each end is the data, the descriptor and the start of a submatrix.
+    /// Copies between two grids that both lie within the grid of `context`. A process outside one of them
+    /// knows nothing of that grid's matrix. Each end is the data, the descriptor and the start of a
+    /// submatrix.
     ///
     /// # Safety
-    /// The descriptors are true of the data.
+    /// The descriptors must describe the data correctly.
     pub(crate) unsafe fn redistribute<T: Scalar>(
         &self,
         [m, n]: [i64; 2],
@@ -24,7 +25,7 @@ impl Call<'_> {
         if m == 0 || n == 0 {
             return;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: each descriptor has the entries of its type.
         let matrices = ends.map(|([data, descriptor], start)| unsafe {
             Matrix::<T>::read(self.blacs, data, start, descriptor)
         });
@@ -34,12 +35,12 @@ impl Call<'_> {
                 format_args!("this process is in no grid of context {context}, the last argument"),
             )
         };
-        self.run(&all, |Team { session, cpu }| {
-            let (comm, mut verdict) = (session.comm(), Verdict::default());
+        self.run(&all, |CachedComm { session, cpu }| {
+            let (comm, mut first_error) = (session.comm(), ArgumentError::default());
             let mine = [0, 1].map(|end| {
                 let described = matrices[end].described.for_gemr2d();
                 let Some(grid) = self.blacs.grid(described.context()) else { return [0; RECORD] };
-                described.check(&mut verdict, &grid, ['A', 'B'][end], [(m, 1), (n, 2)], [6, 10][end]);
+                described.check(&mut first_error, &grid, ['A', 'B'][end], [(m, 1), (n, 2)], [6, 10][end]);
                 let place = [grid.shape, grid.here].map(|pair| pair.map(|number| number as i64));
                 [place.as_flattened(), &described.start, &described.entries]
                     .concat()
@@ -47,32 +48,33 @@ impl Call<'_> {
                     .expect("they fill a record")
             });
             let refusal = |(position, why)| error!(InvalidArgument, "argument {position} is bad: {why}");
-            agree(comm, verdict.fault().map(refusal).map_or(Ok(()), Err))?;
+            all_gather_result(comm, first_error.fault().map(refusal).map_or(Ok(()), Err))?;
             let mut records = vec![[[0; RECORD]; 2]; comm.size()];
             comm.all_gather(mine.as_flattened(), records.as_flattened_mut().as_flattened_mut())?;
-            let [from, to] = [0, 1].map(|end| Located::new(&records, end, matrices[end], all.rank()));
+            let [from, to] = [0, 1].map(|end| SubgridMatrix::new(&records, end, matrices[end], all.rank()));
             let (from, to, shape) = (from?, to?, [m as usize, n as usize]);
-            // SAFETY: the caller's promise, and the checks above.
+            // SAFETY: the descriptors were checked above and describe the data, which the caller does not
+            // touch during the call.
             let (a, b) = unsafe { (from.matrix.input(shape, &from), to.matrix.output(shape, &to)) };
             session.copy(cpu, [T::ONE, T::ZERO], (&a, Op::None), b)
         });
     }
 }
 
-/// What a process tells of one matrix: its grid's shape, its place there, the start and the descriptor.
-/// All zeros mean that it is not in the grid.
+/// The length of what each process publishes about one matrix: its grid's shape, its coordinates, the start
+/// and the descriptor. All zeros mean that it is not in the grid.
 const RECORD: usize = 17;
 
-/// A matrix whose grid is some of the ranks.
-struct Located<T> {
+/// A matrix whose grid is a subset of the ranks.
+struct SubgridMatrix<T> {
     matrix: Matrix<T>,
     shape: [usize; 2],
-    /// Along its rows.
+    /// The ranks of the grid, in row-major order.
     ranks: Vec<usize>,
     rank: usize,
 }
 
-impl<T> Located<T> {
+impl<T> SubgridMatrix<T> {
     fn new(records: &[[[i64; RECORD]; 2]], end: usize, own: Matrix<T>, rank: usize) -> Result<Self> {
         let mut members: Vec<usize> =
             (0..records.len()).filter(|&other| records[other][end][0] > 0).collect();
@@ -83,12 +85,12 @@ impl<T> Located<T> {
         let whole = !members.is_empty() && members.len() == shape[0] * shape[1];
         ensure!(whole, InvalidArgument, "the grid of {name} does not lie within that of the last argument");
         let described =
-            Described { start: [known[4], known[5]], entries: known[6..].try_into().expect("the rest") };
+            Submatrix { start: [known[4], known[5]], entries: known[6..].try_into().expect("the rest") };
         Ok(Self { matrix: Matrix { described, ..own }, shape, ranks: members, rank })
     }
 }
 
-impl<T> Placing for Located<T> {
+impl<T> GridMapping for SubgridMatrix<T> {
     fn shape(&self) -> [usize; 2] {
         self.shape
     }

@@ -4,6 +4,7 @@
 
 mod application;
 mod blacs;
+mod comm_cache;
 mod cosma;
 mod descriptor;
 mod gemr2d;
@@ -11,12 +12,11 @@ mod messages;
 mod mpi;
 mod pblas;
 mod settings;
-mod team;
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-use allfold_base::Complex;
+use allfold_core::Complex;
 use allfold_linalg::Op;
 
 use crate::blacs::Blacs;
@@ -30,7 +30,7 @@ type Address = *mut c_void;
 /// # Safety
 /// The four arguments must be a matrix, the row and column of a submatrix, and a descriptor.
 unsafe fn matrix<T>(blacs: &Blacs, [data, row, col, descriptor]: [Address; 4]) -> Matrix<T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `row` and `col` point to one integer each, and `descriptor` to a whole descriptor.
     unsafe { Matrix::read(blacs, data, [blacs.read(row, 0), blacs.read(col, 0)], descriptor) }
 }
 
@@ -43,29 +43,30 @@ macro_rules! export {
         const _: () = {
             #[unsafe(export_name = $name)]
             unsafe extern "C" fn exported($($argument: $type),*) {
-                // SAFETY: the caller keeps to the header.
+                // SAFETY: the arguments are valid as `pxgemm.h` requires, which is the contract of the
+                // function.
                 unsafe { $function($($argument),*) }
             }
         };
     };
 }
 
-/// Defines `routine`, which stands in for ScaLAPACK's `$symbol`. The body gets a [`Call`].
-macro_rules! stand_in {
+/// Defines `routine`, which interposes ScaLAPACK's `$symbol`. The body gets a [`Call`].
+macro_rules! interpose {
     ($symbol:expr, $upper:literal, ($($argument:ident: $type:ty),*), |$call:ident| $body:expr) => {
         #[allow(clippy::too_many_arguments)]
         unsafe fn routine($($argument: $type),*) {
             static HIDDEN: OnceLock<Option<usize>> = OnceLock::new();
             let original = || {
-                // SAFETY: it is the same routine.
+                // SAFETY: `address` is ScaLAPACK's routine of the same name, so it has this signature.
                 let call = |address| unsafe {
                     std::mem::transmute::<usize, unsafe extern "C" fn($($type),*)>(address)($($argument),*)
                 };
-                HIDDEN.get_or_init(|| application::hidden($symbol)).map(call).is_some()
+                HIDDEN.get_or_init(|| application::interposed($symbol)).map(call).is_some()
             };
             if Settings::get($upper).on || !original() {
                 let $call = Call { routine: $upper, blacs: Blacs::get($upper), original: &original };
-                // SAFETY: the caller keeps to the header.
+                // SAFETY: the pointers and descriptors are valid as `pxgemm.h` requires.
                 unsafe { $body }
             }
         }
@@ -76,7 +77,7 @@ macro_rules! stand_in {
 macro_rules! routine {
     ($lower:literal $upper:literal, $prefix:literal $capitals:literal, ($($argument:ident),*), $($body:tt)*) => {
         const _: () = {
-            stand_in!(concat!($lower, "_"), $upper, ($($argument: Address),*), $($body)*);
+            interpose!(concat!($lower, "_"), $upper, ($($argument: Address),*), $($body)*);
             export!(routine($($argument: Address),*) as
                 $lower, concat!($lower, "_"), $upper, concat!($upper, "_"),
                 concat!($prefix, $lower), concat!($prefix, $lower, "_"),
@@ -102,7 +103,7 @@ macro_rules! products {
         unsafe extern "C" fn multiply(
             comm: mpi::Handle, op_a: &u8, op_b: &u8, alpha: &$type, a: &Blocks, b: &Blocks, beta: &$type, c: &Blocks,
         ) {
-            // SAFETY: the caller keeps to the header.
+            // SAFETY: the communicator, scalars and layouts are valid as `pxgemm.h` requires.
             unsafe { cosma::multiply($cosma, comm, [*op_a, *op_b], [*alpha, *beta], [a, b, c]) }
         }
     };)*};
@@ -128,7 +129,7 @@ macro_rules! redistributions {
         unsafe fn copy(call: &Call<'_>, numbers: [i64; 7], [a, b]: [[Address; 2]; 2]) {
             let [m, n, ia, ja, ib, jb, context] = numbers;
             let ends = [(a, [ia, ja]), (b, [ib, jb])];
-            // SAFETY: the caller keeps to the header.
+            // SAFETY: the descriptors describe the data, as `pxgemm.h` requires.
             unsafe {
                 match call.blacs.wide {
                     true => call.redistribute::<$wide>([m, n], ends, context),
@@ -142,8 +143,9 @@ macro_rules! redistributions {
             copy(&call, numbers, [[a, of_a], [b, of_b]])
         });
 
-        // ScaLAPACK has its C form in one object with the Fortran routine, so a static link needs both of ours.
-        stand_in!(concat!("C", $lower), $upper,
+        // ScaLAPACK defines the C form in the same object file as the Fortran routine, so a static link needs
+        // both from us.
+        interpose!(concat!("C", $lower), $upper,
             (m: i64, n: i64, a: Address, ia: i64, ja: i64, of_a: Address, b: Address, ib: i64, jb: i64, of_b: Address, context: i64),
             |call| copy(&call, [m, n, ia, ja, ib, jb, context].map(|number| call.blacs.value(number)), [[a, of_a], [b, of_b]])
         );

@@ -7,7 +7,7 @@ pub(crate) fn say(text: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("allfold: {text}\n").as_bytes());
 }
 
-/// These routines cannot return an error.
+/// Reports `cause` and ends the process, since these routines cannot return an error.
 pub(crate) fn stop(routine: &str, cause: impl std::fmt::Display) -> ! {
     say(format_args!("{routine}: {cause}"));
     std::process::exit(1)

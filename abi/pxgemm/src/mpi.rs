@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use allfold_base::{Result, ensure, error};
+use allfold_core::{Result, ensure, error};
 
 use crate::application::find;
-use crate::team::Members;
+use crate::comm_cache::Members;
 
 /// A pointer in Open MPI, and an `int` in MPICH and its descendants.
 pub(crate) type Handle = usize;
@@ -37,7 +37,7 @@ impl Communicator {
     /// `handle` must be a live `MPI_Comm`.
     pub(crate) unsafe fn new(handle: Handle) -> Result<Self> {
         static FOUND: OnceLock<Option<Library>> = OnceLock::new();
-        // SAFETY: these are their types.
+        // SAFETY: the fields have the C signatures of these MPI routines and handles.
         let library = FOUND.get_or_init(|| unsafe {
             let open_mpi = find(c"ompi_mpi_double").zip(find(c"ompi_mpi_op_sum"));
             Some(Library {
@@ -56,7 +56,7 @@ impl Communicator {
             "the communicator is neither Open MPI's nor MPICH's"
         );
         let (handle, mut place) = (if is_mpich { handle as u32 as Handle } else { handle }, [0; 2]);
-        // SAFETY: the caller's promise.
+        // SAFETY: `handle` is a live communicator, and the outputs are local variables.
         let status = unsafe { (library.rank)(handle, &mut place[0]) | (library.size)(handle, &mut place[1]) };
         ensure!(status == 0, InvalidArgument, "MPI does not know the communicator");
         Ok(Self { library, handle, place })

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use allfold_base::{Result, read_variable};
+use allfold_core::{Result, env};
 use allfold_linalg::Blas;
 
 use crate::messages::stop;
@@ -24,7 +24,7 @@ fn switch(name: &str) -> Result<bool> {
         "off" | "false" | "0" => Some(false),
         _ => None,
     };
-    Ok(read_variable(name, "on or off", parse)?.unwrap_or(true))
+    Ok(env::parse(name, "on or off", parse)?.unwrap_or(true))
 }
 
 impl Settings {
@@ -37,14 +37,15 @@ impl Settings {
         let mebibytes = |text: &str| text.parse::<u64>().ok().map(|count| count.saturating_mul(1 << 20));
         let on = switch("ALLFOLD_PXGEMM")?;
         if on {
-            // This checks the common settings too. Found later, a bad one would pass for a missing network.
+            // This checks the common settings too. If a bad one were found later, it would look like a
+            // network failure.
             Blas::requested()?;
         }
         Ok(Self {
             on,
-            limit: read_variable("COSMA_CPU_MAX_MEMORY", "a whole number of MiB", mebibytes)?,
+            limit: env::parse("COSMA_CPU_MAX_MEMORY", "a whole number of MiB", mebibytes)?,
             adapts: switch("COSMA_ADAPT_STRATEGY")?,
-            threshold: read_variable("COSMA_DIM_THRESHOLD", "a whole number", |text| text.parse().ok())?
+            threshold: env::parse("COSMA_DIM_THRESHOLD", "a whole number", |text| text.parse().ok())?
                 .unwrap_or(0),
         })
     }

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 
-use allfold_base::{Result, ensure};
-use allfold_device::Kind;
+use allfold_core::{Result, ensure};
+use allfold_gpu_coll::Kind;
 
 use crate::interface::calls::{collective, transfer};
 use crate::interface::handle::Comm;
@@ -76,7 +76,7 @@ unsafe fn all_to_all_v(
     stream: Stream,
 ) -> Result<Progress> {
     group::start();
-    // SAFETY: the caller vouches for the lists and the buffers.
+    // SAFETY: both lists have an entry for each rank, and describe parts of the buffers.
     let queued = unsafe {
         pieces(true, send, send_lists, code, comm, stream)
             .and_then(|()| pieces(false, recv, recv_lists, code, comm, stream))
@@ -103,7 +103,8 @@ unsafe fn pieces(
         InvalidArgument,
         "a list of counts or displacements is null"
     );
-    // SAFETY: the caller's contract.
+    // SAFETY: `peer` is below the number of ranks, so it indexes both lists, and each part lies within
+    // `buffer`.
     unsafe {
         let handle = comm.get()?;
         let element = handle.data_type(code)?.size();

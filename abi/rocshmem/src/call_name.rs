@@ -1,4 +1,5 @@
-//! Which of the program's calls a thread is in. The header tells us at the start of each.
+//! The name of the program's call that a thread is in, for messages. The header sets it at the start of each
+//! call.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};

@@ -7,10 +7,10 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use allfold_base::Result;
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Health};
-use allfold_device_shmem::Release;
+use allfold_core::Result;
+use allfold_gpu_shmem::Release;
 use allfold_shmem::ending::{self, EXIT_DELAY};
 
 use crate::{call_name, job};
@@ -26,7 +26,8 @@ pub(crate) struct Kernels {
     pub must_end_first: bool,
 }
 
-/// What ending needs to know. It has a lock of its own, since a thread may hold the job's for ever.
+/// The state that ending the job needs. It has a lock of its own, since a thread may hold the job's lock for
+/// ever.
 struct Watched {
     pe: usize,
     health: Weak<Health>,
@@ -82,16 +83,15 @@ impl ending::Job for RocShmem {
     }
 }
 
-/// What released kernels write is wrong, so the other PEs' programs get the time to stop first.
+/// Released kernels write wrong data, so the other PEs' programs first get the time to stop.
 fn release_after_the_others(kernels: &Kernels) {
-    // SAFETY: the process is about to end anyway. A launcher must not cut that short in mid-kernel.
-    unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
     std::thread::sleep(3 * EXIT_DELAY);
     kernels.release.now();
     std::thread::sleep(KERNEL_EXIT_TIME);
 }
 
-/// Keeps the program from seeing its kernels end. The threads may hold any lock, so the caller must take none.
+/// Stops every other thread, so that the program never sees its kernels end. The threads may hold any lock,
+/// so the caller must take none afterwards.
 fn stop_other_threads() {
     extern "C" fn stop(_signal: c_int) {
         loop {

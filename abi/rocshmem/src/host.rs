@@ -1,9 +1,9 @@
-//! Operations on a heap in ordinary memory. Each is complete when it returns, and has no stream.
+//! Operations on a heap in ordinary host memory. Each is complete when it returns, and has no stream.
 
-use allfold_base::{DataType, Result, error};
 use allfold_coll::raw::{self, Call};
-use allfold_device_shmem::{Kind, Operation};
-use allfold_shmem::{Atomic, Comparison, Condition, Space, Until, Update, Values};
+use allfold_core::{DataType, Result, error};
+use allfold_gpu_shmem::{Kind, Operation};
+use allfold_shmem::{AmoOp, Atomic, Comparison, Completion, Condition, SymmetricMemory, Values};
 
 use crate::call_name;
 use crate::teams::Teams;
@@ -16,19 +16,20 @@ const COMPARISONS: [Comparison; 6] = {
 
 /// # Safety
 /// The addresses that need not be symmetric are valid.
-pub(crate) unsafe fn run(space: &Space<'_>, teams: &Teams, operation: &Operation) -> Result<()> {
+pub(crate) unsafe fn run(space: &SymmetricMemory<'_>, teams: &Teams, operation: &Operation) -> Result<()> {
     let Operation { kind, bytes, operand, expected, op, .. } = *operation;
     let (dest, source, signal) =
         (operation.dest as *mut u8, operation.source as *const u8, operation.signal as *mut u8);
     let (pe, name) = (operation.pe as usize, call_name::current());
-    // SAFETY: the caller's contract, and every access has finished with its memory when it returns.
+    // SAFETY: the local addresses are valid, the heap checks the symmetric ones, and every access has
+    // finished with its memory when it returns.
     unsafe {
         let atomic = |update| {
             let (atomic, old) = (
                 Atomic { update, wide: bytes == 8, operand, expected },
                 (!signal.is_null()).then_some(signal),
             );
-            space.atomic(name, dest, atomic, old, pe, Until::Released)
+            space.atomic(name, dest, atomic, old, pe, Completion::Local)
         };
         let collective = |call| {
             let element_size = if kind == Kind::Broadcast { operand.max(1) as usize } else { 1 };
@@ -39,19 +40,19 @@ pub(crate) unsafe fn run(space: &Space<'_>, teams: &Teams, operation: &Operation
             collective(call(source, dest, bytes / data_type.size(), data_type, op))
         };
         match kind {
-            Kind::Load => atomic(Update::Load),
-            Kind::Swap | Kind::Store => atomic(Update::Swap),
-            Kind::CompareSwap => atomic(Update::CompareSwap),
-            Kind::Add => atomic(Update::Add),
-            Kind::And => atomic(Update::And),
-            Kind::Or => atomic(Update::Or),
-            Kind::Xor => atomic(Update::Xor),
-            Kind::Put => space.put(name, dest, source, bytes, pe, Until::Released),
-            Kind::Get => space.get(name, dest, source, bytes, pe, Until::Released),
+            Kind::Load => atomic(AmoOp::Load),
+            Kind::Swap | Kind::Store => atomic(AmoOp::Swap),
+            Kind::CompareSwap => atomic(AmoOp::CompareSwap),
+            Kind::Add => atomic(AmoOp::Add),
+            Kind::And => atomic(AmoOp::And),
+            Kind::Or => atomic(AmoOp::Or),
+            Kind::Xor => atomic(AmoOp::Xor),
+            Kind::Put => space.put(name, dest, source, bytes, pe, Completion::Local),
+            Kind::Get => space.get(name, dest, source, bytes, pe, Completion::Local),
             Kind::PutSignal => {
-                space.put(name, dest, source, bytes, pe, Until::Released)?;
-                let update = if op == 0 { Update::Swap } else { Update::Add };
-                space.atomic(name, signal, Atomic::of(update, operand, 0), None, pe, Until::Released)
+                space.put(name, dest, source, bytes, pe, Completion::Local)?;
+                let update = if op == 0 { AmoOp::Swap } else { AmoOp::Add };
+                space.atomic(name, signal, Atomic::of(update, operand, 0), None, pe, Completion::Local)
             }
             Kind::Wait => {
                 let comparison = COMPARISONS

@@ -1,14 +1,14 @@
-//! Starting and finishing. A process is in one job at a time.
+//! Initialisation and finalisation. A process is in one job at a time.
 
 use std::sync::{LazyLock, PoisonError, RwLock};
 
-use allfold_base::{DeviceChoice, Result, Settings, ensure, error, reword};
-use allfold_boot::{Group, agree};
+use allfold_bootstrap::{OobCollective, all_gather_result};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
-use allfold_device_shmem::{DeviceSpace, Kind, MOST_TEAMS, Operation, State, Wishes};
+use allfold_core::{DeviceChoice, Result, Settings, ensure, error, reword};
 use allfold_gpu::{Gpu, Vendor, as_chosen_for_buffers};
-use allfold_shmem::{Awaited, HeapSize, Members, Space, Team, insist};
+use allfold_gpu_shmem::{Config, DeviceMemory, Kind, MOST_TEAMS, Operation, State};
+use allfold_shmem::{Awaited, HeapSize, Members, SymmetricMemory, Team, check_same};
 
 use crate::rendezvous::{Rendezvous, TIMEOUT};
 use crate::teams::{Teams, WORLD};
@@ -20,8 +20,8 @@ const TEAMS: u64 = 40;
 const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
 
 pub(crate) enum Memory {
-    Host(Box<Space<'static>>),
-    Gpu(Box<DeviceSpace<'static>>),
+    Host(Box<SymmetricMemory<'static>>),
+    Gpu(Box<DeviceMemory<'static>>),
 }
 
 /// The fields that borrow `world` come before it, and so are dropped first.
@@ -51,10 +51,12 @@ pub(crate) fn on_all_pes<T>(work: impl FnOnce(&Memory) -> Result<T>) -> Result<T
     with(|job| job.teams.collective(WORLD, 1, |_| ending::on_kernels(|| work(&job.memory))))
 }
 
-/// Valid until the job ends. Outside a job it has the launcher's numbers, by which programs choose a GPU.
+/// The job's state, valid until the job ends. Outside a job it has the launcher's rank and size, by which
+/// programs choose a GPU.
 pub(crate) fn state() -> *const State {
     static LAUNCHED: LazyLock<State> = LazyLock::new(|| {
-        let first = |names: [&str; 4]| names.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+        let first =
+            |names: [&str; 4]| names.iter().find_map(|name| allfold_core::env::text(name)?.parse().ok());
         let pe = first(["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"]).unwrap_or(0);
         let pes =
             first(["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"]).unwrap_or(1);
@@ -80,7 +82,7 @@ pub(crate) fn start(layout: u32, rendezvous: &Rendezvous) -> Result<()> {
     let world = Box::new(rendezvous.join(seconds)?);
     // SAFETY: the box is dropped after all that borrows it, here and in `Job`.
     let lent: &'static Communicator = unsafe { &*std::ptr::from_ref(&*world) };
-    let (memory, teams) = furnish(lent, gpu).map_err(|cause| raw::group(lent).give_up(cause))?;
+    let (memory, teams) = init_heap(lent, gpu).map_err(|cause| raw::oob(lent).give_up(cause))?;
     let (state, kernels) = match &memory {
         Memory::Host(_) => (State::new(lent.rank(), lent.size(), Team::shared(lent).members()), None),
         Memory::Gpu(space) => {
@@ -91,7 +93,8 @@ pub(crate) fn start(layout: u32, rendezvous: &Rendezvous) -> Result<()> {
     modules::forget();
     *JOB.write().unwrap_or_else(PoisonError::into_inner) = Some(Job { teams, memory, state, world });
     ending::watch(lent, kernels);
-    // Filling the modules can wait for kernels, so no PE starts one that waits for us before that.
+    // Copying the state into the modules can wait for kernels, so no PE may start a kernel that waits for us
+    // before that.
     with(|job| job.world.barrier())
 }
 
@@ -112,26 +115,29 @@ fn may_be_under_mps(gpu: Gpu) -> bool {
     context.vendor() == Vendor::Cuda && !context.properties().is_ok_and(|properties| properties.time_sliced)
 }
 
-fn furnish(world: &'static Communicator, gpu: Option<Gpu>) -> Result<(Memory, Teams)> {
+fn init_heap(world: &'static Communicator, gpu: Option<Gpu>) -> Result<(Memory, Teams)> {
     let teams = setting("ROCSHMEM_MAX_NUM_TEAMS", 1..=MOST_TEAMS as u64 - 2)?.unwrap_or(TEAMS) as usize + 2;
-    insist(
+    check_same(
         world,
         ["use of a GPU (1) or of none (0)", "number of teams"],
         [gpu.is_some().into(), teams as i64],
     )?;
-    let mut size = HeapSize::agree(world, &[HEAP_SIZE])?;
+    let mut size = HeapSize::negotiate(world, &[HEAP_SIZE])?;
     let Some(gpu) = gpu else {
-        return Ok((Memory::Host(Box::new(Space::new(world, size)?)), Teams::new(world, teams)));
+        return Ok((Memory::Host(Box::new(SymmetricMemory::new(world, size)?)), Teams::new(world, teams)));
     };
-    let text = |name| std::env::var(name).unwrap_or_default().trim().to_ascii_lowercase();
-    if agree(&raw::group(world), Ok(text(HEAP_SIZE).is_empty()))?.into_iter().all(|is_unset| is_unset) {
+    let text = |name| allfold_core::env::text(name).unwrap_or_default().trim().to_ascii_lowercase();
+    if all_gather_result(&raw::oob(world), Ok(text(HEAP_SIZE).is_empty()))?
+        .into_iter()
+        .all(|is_unset| is_unset)
+    {
         size.bytes = GPU_HEAP_BYTES;
     }
     let contexts = setting("ROCSHMEM_MAX_NUM_CONTEXTS", 1..=i32::MAX as u64)?.unwrap_or(0) as u32;
-    let space = DeviceSpace::new(
+    let space = DeviceMemory::new(
         world,
         gpu.context(),
-        Wishes { size, teams, contexts, on_host: Settings::from_env()?.heap_on_host, holds_kernels: true },
+        Config { size, teams, contexts, on_host: Settings::from_env()?.heap_on_host, holds_kernels: true },
     )?;
     if raw::topology(world).node_count() > 1 && gpu.context().loads_lazily() && world.rank() == 0 {
         modules::warn_of_lazy_loading();
@@ -141,7 +147,7 @@ fn furnish(world: &'static Communicator, gpu: Option<Gpu>) -> Result<(Memory, Te
 
 /// A whole number in the variable `name`, if that is set.
 fn setting(name: &str, allowed: std::ops::RangeInclusive<u64>) -> Result<Option<u64>> {
-    let Some(text) = std::env::var(name).ok().filter(|text| !text.trim().is_empty()) else { return Ok(None) };
+    let Some(text) = allfold_core::env::text(name) else { return Ok(None) };
     let (number, (least, most)) = (text.trim().parse().ok(), allowed.clone().into_inner());
     let fits = number.is_some_and(|number| allowed.contains(&number));
     ensure!(fits, InvalidArgument, "{name} is {text:?}, but must be a whole number from {least} to {most}");
@@ -165,7 +171,7 @@ pub(crate) fn finish() -> Result<()> {
 }
 
 impl Job {
-    pub(crate) fn gpu(&self) -> Result<&DeviceSpace<'static>> {
+    pub(crate) fn gpu(&self) -> Result<&DeviceMemory<'static>> {
         match &self.memory {
             Memory::Gpu(space) => Ok(space),
             Memory::Host(_) => {
@@ -202,8 +208,10 @@ impl Job {
         if operation.kind >= Kind::Sync { self.teams.get(operation.team).map(drop) } else { Ok(()) }
     }
 
-    /// The new team's handle, or 0 if this PE is not in it. The inner error leaves the job as it was.
+    /// Splits a team. An `Err` is a failure of the job.
     pub(crate) fn split(&self, parent: u64, arguments: [i64; 3]) -> Result<Result<u64>> {
-        self.teams.split(parent, arguments, |seat| self.gpu().map_or(Ok(()), |space| space.clear_seat(seat)))
+        self.teams.split(parent, arguments, |sync_area| {
+            self.gpu().map_or(Ok(()), |space| space.clear_sync_area(sync_area))
+        })
     }
 }

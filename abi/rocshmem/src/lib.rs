@@ -14,7 +14,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use allfold_coll::{Communicator, UniqueId, raw};
-use allfold_device_shmem::{Kind, Operation, State};
+use allfold_gpu_shmem::{Kind, Operation, State};
 
 use ending::{or_end, status_of};
 use job::Memory;
@@ -103,7 +103,7 @@ exports! {
 
     fn call(operation: &Operation) {
         or_end(job::with(|job| match (&job.memory, operation.kind) {
-            // The host's barriers leave a team's seat to the kernels, which may be using it.
+            // The host's barriers do not use a team's sync area, since kernels may be using it.
             (_, Kind::Sync) => job.teams.collective(operation.team, 1, Communicator::barrier),
             (_, Kind::Barrier) => job.quiet().and_then(|()| job.teams.collective(operation.team, 1, Communicator::barrier)),
             (Memory::Host(space), _) => host::run(space, &job.teams, operation),
@@ -124,5 +124,5 @@ exports! {
         or_end(engine.wait_until(call_name::current(), writers, || ready(argument)))
     }
 
-    fn give_way() { or_end(job::with(|job| raw::engine(&job.world).give_way())) }
+    fn progress_or_yield() { or_end(job::with(|job| raw::engine(&job.world).progress_or_yield())) }
 }

@@ -4,15 +4,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use allfold_base::{Result, ensure};
-use allfold_device_shmem::{LAYOUT, State};
+use allfold_core::{Result, ensure};
+use allfold_gpu_shmem::{LAYOUT, State};
 
-/// Fills one copy.
+/// A function of the unit that writes its copy.
 pub(crate) type Install = unsafe extern "C" fn(&State);
 
 const LOADING: &str = "CUDA_MODULE_LOADING";
 
-/// Each with whether its copy is that of the current job.
+/// Each unit, with whether its copy is that of the current job.
 static UNITS: Mutex<Vec<(Install, bool)>> = Mutex::new(Vec::new());
 static ANY_STALE: AtomicBool = AtomicBool::new(false);
 
@@ -29,9 +29,10 @@ pub(crate) fn check_layout(layout: u32) -> Result<()> {
     Ok(())
 }
 
-/// What the launcher's variables suggest. CUDA must know before the job has formed.
+/// Whether the launcher's variables suggest several nodes. CUDA's loading mode must be set before the job has
+/// formed.
 fn may_span_nodes() -> bool {
-    let text = |name: &str| std::env::var(name).ok();
+    let text = |name: &str| allfold_core::env::text(name);
     let pairs = [
         ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
         ("MPI_LOCALNRANKS", "PMI_SIZE"),
@@ -44,15 +45,16 @@ fn may_span_nodes() -> bool {
 
 /// For a job on several nodes, where it was too late to load eagerly.
 pub(crate) fn warn_of_lazy_loading() {
-    allfold_base::warn!(
+    allfold_core::warn!(
         target: "allfold",
         "set {LOADING}=EAGER: while CUDA loads a kernel behind one that waits for another node, requests are slow or stuck"
     );
 }
 
-/// A constructor calls this, perhaps before the GPU's runtime knows the unit. So it is filled later.
+/// Registers a unit. Its constructor calls this, perhaps before the GPU's runtime knows the unit, so its copy
+/// is written later.
 pub(crate) fn enlist(install: Install) {
-    if may_span_nodes() && std::env::var_os(LOADING).is_none() {
+    if may_span_nodes() && !allfold_core::env::is_set(LOADING) {
         // SAFETY: the program's constructors run before its threads.
         unsafe { std::env::set_var(LOADING, "EAGER") };
     }
@@ -69,20 +71,20 @@ pub(crate) fn any() -> bool {
     !units().is_empty()
 }
 
-/// A new job has begun.
+/// Marks every copy as stale, since a new job has begun.
 pub(crate) fn forget() {
     units().iter_mut().for_each(|unit| unit.1 = false);
     ANY_STALE.store(true, Relaxed);
 }
 
-/// Fills the copies that are not yet `state`.
+/// Writes `state` to the stale copies.
 #[inline]
 pub(crate) fn refresh(state: &State) {
     if ANY_STALE.load(Relaxed) {
         let mut units = units();
         ANY_STALE.store(false, Relaxed);
         for (install, is_current) in units.iter_mut().filter(|unit| !unit.1) {
-            // SAFETY: a unit is delisted before it is unloaded.
+            // SAFETY: a unit unregisters before it is unloaded, so its function is still mapped.
             unsafe { install(state) };
             *is_current = true;
         }

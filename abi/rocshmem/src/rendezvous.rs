@@ -1,11 +1,11 @@
-//! The three ways in which a program's PEs meet.
+//! The three ways in which a program's PEs find each other.
 
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
-use allfold_base::{Error, Result, ensure, reword};
-use allfold_boot::Group;
+use allfold_bootstrap::OobCollective;
 use allfold_coll::{Communicator, UniqueId, raw};
+use allfold_core::{Error, Result, ensure, reword};
 
 pub(crate) const TIMEOUT: &str = "ROCSHMEM_BOOTSTRAP_TIMEOUT";
 
@@ -45,7 +45,7 @@ impl Rendezvous {
         })
     }
 
-    /// Only the holders of a unique id heed `seconds`.
+    /// Joins the job. The timeout `seconds` applies only to a unique id.
     pub(crate) fn join(&self, seconds: Option<u64>) -> Result<Communicator> {
         match (self, seconds.map(Duration::from_secs)) {
             (Self::UniqueId { id, rank, size }, Some(limit)) => raw::join_within(id, *rank, *size, limit)
@@ -53,7 +53,8 @@ impl Rendezvous {
             (Self::UniqueId { id, rank, size }, None) => Communicator::join(id, *rank, *size),
             (&Self::AllGather { gather, comm, rank, size }, _) => {
                 Communicator::from_all_gather(rank, size, |mine, all| {
-                    // SAFETY: the caller of `new` vouches for the function, and `all` has room for every rank's bytes.
+                    // SAFETY: `new` requires that `gather` can be called with `comm`, and `all` has room for
+                    // every rank's bytes.
                     let code = unsafe { gather(mine.as_ptr(), all.as_mut_ptr(), mine.len() as c_int, comm) };
                     ensure!(code == 0, System, "MPI_Allgather failed with code {code}");
                     Ok(())
@@ -63,12 +64,12 @@ impl Rendezvous {
         }
     }
 
-    /// Meets the others only to tell them why this PE cannot take part.
+    /// Joins the others only to tell them why this PE cannot take part.
     pub(crate) fn refuse(&self, cause: &Error) {
         if let Self::UniqueId { id, rank, size } = self {
             raw::refuse_to_join(id, *rank, *size, cause);
         } else if let Ok(world) = self.join(None) {
-            raw::group(&world).give_up(cause.clone());
+            raw::oob(&world).give_up(cause.clone());
         }
     }
 }

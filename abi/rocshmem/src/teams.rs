@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use allfold_base::{ReduceOp, Result, error};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
-use allfold_device_shmem::{MOST_TEAMS, team_handle, team_parts};
+use allfold_core::{ReduceOp, Result, error};
+use allfold_gpu_shmem::{MOST_TEAMS, team_handle, team_parts};
 use allfold_shmem::{Members, Team};
 
 use crate::call_name;
@@ -16,14 +16,14 @@ const SHARED: u64 = 2;
 
 pub(crate) struct Teams {
     world: &'static Communicator,
-    seats: usize,
+    sync_areas: usize,
     all: Mutex<HashMap<u64, Arc<Team<'static>>>>,
 }
 
 impl Teams {
-    pub(crate) fn new(world: &'static Communicator, seats: usize) -> Self {
+    pub(crate) fn new(world: &'static Communicator, sync_areas: usize) -> Self {
         let all = [(WORLD, Team::world(world)), (SHARED, Team::shared(world))];
-        Self { world, seats, all: Mutex::new(all.map(|(handle, team)| (handle, Arc::new(team))).into()) }
+        Self { world, sync_areas, all: Mutex::new(all.map(|(handle, team)| (handle, Arc::new(team))).into()) }
     }
 
     fn all(&self) -> MutexGuard<'_, HashMap<u64, Arc<Team<'static>>>> {
@@ -31,9 +31,9 @@ impl Teams {
     }
 
     pub(crate) fn get(&self, handle: u64) -> Result<Arc<Team<'static>>> {
-        let (mut all, (seat, [start, stride, size])) = (self.all(), team_parts(handle));
-        // An active set has no seat, and is made when it is first named.
-        let set = (seat == MOST_TEAMS)
+        let (mut all, (sync_area, [start, stride, size])) = (self.all(), team_parts(handle));
+        // An active set has no sync area, and is created when it is first named.
+        let set = (sync_area == MOST_TEAMS)
             .then(|| Members::all(self.world.size()).subset(start, stride, size))
             .flatten();
         if let Some(members) = set.filter(|members| members.index(self.world.rank()).is_some()) {
@@ -58,7 +58,8 @@ impl Teams {
         body(team.communicator()?)
     }
 
-    /// As [`Job::split`](crate::job::Job::split). `clear` readies the seat that the members agree on.
+    /// Splits a team. `clear` zeroes the sync area that the members agree on. An `Err` is a failure of the
+    /// job.
     pub(crate) fn split(
         &self,
         parent: u64,
@@ -80,30 +81,30 @@ impl Teams {
                 "a team of {pes} has no {size} PEs from {start} upwards in steps of {stride}"
             )));
         };
-        let mut taken = vec![0u8; self.seats];
+        let mut taken = vec![0u8; self.sync_areas];
         if team.is_some() {
             self.all()
                 .keys()
                 .for_each(|&handle| taken.get_mut(team_parts(handle).0).into_iter().for_each(|it| *it = 1));
         }
         parent.communicator()?.all_reduce_in_place(&mut taken, ReduceOp::Or)?;
-        let Some(seat) = taken.iter().position(|&taken| taken == 0) else {
+        let Some(sync_area) = taken.iter().position(|&taken| taken == 0) else {
             return Ok(Err(error!(
                 OutOfMemory,
                 "there are {} teams already: raise ROCSHMEM_MAX_NUM_TEAMS",
-                self.seats - 2
+                self.sync_areas - 2
             )));
         };
         let Some(team) = team else { return Ok(Ok(0)) };
-        clear(seat)?;
+        clear(sync_area)?;
         team.communicator()?.barrier()?;
-        self.all().insert(team_handle(seat, members), Arc::new(team));
-        Ok(Ok(team_handle(seat, members)))
+        self.all().insert(team_handle(sync_area, members), Arc::new(team));
+        Ok(Ok(team_handle(sync_area, members)))
     }
 
     pub(crate) fn destroy(&self, handle: u64) -> Result<()> {
         if handle > SHARED {
-            // Nobody clears the seat while a member may still be using it.
+            // Nobody may clear the sync area while a member is still using it.
             self.collective(handle, 1, Communicator::barrier)?;
             self.all().remove(&handle);
         }

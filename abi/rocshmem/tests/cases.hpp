@@ -167,9 +167,9 @@ extern "C" __global__ void large_moves(Arena a) {
 HALVES(SINGLE_HALF) WAIT_TYPES(SINGLE) FLOATS(EXTENDED) AMO_TYPES(EXTENDED) AMO_TYPES(STANDARD) BITWISE_TYPES(BITWISE)
 
 extern "C" __global__ void words(Arena a) {
-    unsigned turn = 0;
+    unsigned sequence = 0;
 #define IN_TURN(function) \
-    if (turn++ % (blockDim.x / 2) == threadIdx.x / 2) function(a, a.memory + 64 * turn + 32 * (threadIdx.x % 2));
+    if (sequence++ % (blockDim.x / 2) == threadIdx.x / 2) function(a, a.memory + 64 * sequence + 32 * (threadIdx.x % 2));
 #define TRY_SINGLE(name, T) IN_TURN(single_##name)
 #define TRY_EXTENDED(name, T) IN_TURN(extended_##name)
 #define TRY_STANDARD(name, T) IN_TURN(standard_##name)
@@ -182,7 +182,7 @@ extern "C" __global__ void contention(Arena a) {
     constexpr int TURNS = 4;
     int *const tickets = (int*)a.memory, *const swapped = tickets + 1, *const finished = tickets + 2, *const seen = tickets + 3;
     const int blocks = rocshmem_n_pes() * gridDim.x, threads = blocks * blockDim.x;
-    for (int turn = 0; turn < TURNS; turn++) rocshmem_int_atomic_inc(seen + rocshmem_int_atomic_fetch_inc(tickets, 0) % (TURNS * threads), 0);
+    for (int sequence = 0; sequence < TURNS; sequence++) rocshmem_int_atomic_inc(seen + rocshmem_int_atomic_fetch_inc(tickets, 0) % (TURNS * threads), 0);
     for (int expected = -1, old = 0; threadIdx.x == 0 && old != expected && !rocshmem_int_test(swapped, ROCSHMEM_CMP_LT, 0);)
         expected = old, old = rocshmem_int_atomic_compare_swap(swapped, expected, expected + 1, 0);
     rocshmem_fence();

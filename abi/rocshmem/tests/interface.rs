@@ -89,7 +89,7 @@ fn device(case: &str, ranks: usize, hardware: Hardware, variables: &[(&str, &str
         let source = |index: usize| SOURCES[index].1;
         let text = source(1).replace("#include \"arena.hpp\"", source(0));
         let program =
-            allfold_device_shmem::program(text.replace("#include \"collective_cases.hpp\"", source(2)));
+            allfold_gpu_shmem::program(text.replace("#include \"collective_cases.hpp\"", source(2)));
         let target = Gpu::open(0).and_then(|gpu| gpu.context().properties()).unwrap().target;
         std::fs::write(path, image(&program, &target).unwrap_or_else(|error| panic!("{error}"))).unwrap();
         return None;

@@ -1,7 +1,7 @@
-//! Atomic operations.
+//! OpenSHMEM's atomic memory operations.
 
-use allfold_shmem::Update::{self, Add, And, CompareSwap, Load, Or, Swap, Xor};
-use allfold_shmem::{Atomic, Until};
+use allfold_shmem::AmoOp::{self, Add, And, CompareSwap, Load, Or, Swap, Xor};
+use allfold_shmem::{Atomic, Completion};
 use bytemuck::Pod;
 
 use crate::ending::OrEnd;
@@ -9,22 +9,23 @@ use crate::runtime::space;
 use crate::table::Name;
 
 /// # Safety
-/// The program allows the word to change.
+/// The program allows the word to change, as OpenSHMEM requires.
 #[inline(never)]
-pub(crate) unsafe fn apply<T: Pod>(word: *mut T, value: T, rank: usize, call: Name, update: Update) {
-    // SAFETY: the caller's contract.
+pub(crate) unsafe fn apply<T: Pod>(word: *mut T, value: T, rank: usize, call: Name, update: AmoOp) {
+    // SAFETY: the caller allows the word to change, and no old value is written.
     unsafe {
-        space(call).atomic(call, word.cast(), Atomic::of(update, value, value), None, rank, Until::Started)
+        space(call).atomic(call, word.cast(), Atomic::of(update, value, value), None, rank, Completion::None)
     }
     .or_end(call);
 }
 
 #[inline(never)]
-unsafe fn fetch<T: Pod>(word: *mut T, value: T, expected: T, rank: usize, call: Name, update: Update) -> T {
+unsafe fn fetch<T: Pod>(word: *mut T, value: T, expected: T, rank: usize, call: Name, update: AmoOp) -> T {
     let (atomic, mut old) = (Atomic::of(update, value, expected), T::zeroed());
-    // SAFETY: the caller's contract, and `old` has been written on return.
+    // SAFETY: the caller allows the word to change, and local completion means that `old` is written before
+    // this returns.
     unsafe {
-        space(call).atomic(call, word.cast(), atomic, Some((&raw mut old).cast()), rank, Until::Released)
+        space(call).atomic(call, word.cast(), atomic, Some((&raw mut old).cast()), rank, Completion::Local)
     }
     .or_end(call);
     old
@@ -37,15 +38,15 @@ unsafe fn start_fetch<T: Pod>(
     [value, expected]: [T; 2],
     rank: usize,
     call: Name,
-    update: Update,
+    update: AmoOp,
 ) {
     let atomic = Atomic::of(update, value, expected);
     // SAFETY: the program keeps `old` until its next quiet.
-    unsafe { space(call).atomic(call, word.cast(), atomic, Some(old.cast()), rank, Until::Started) }
+    unsafe { space(call).atomic(call, word.cast(), atomic, Some(old.cast()), rank, Completion::None) }
         .or_end(call);
 }
 
-/// An operation that returns the old value, and its non-blocking form.
+/// Defines an operation that returns the old value, and its non-blocking form.
 macro_rules! fetching {
     ($name:literal, $type:ty, $operation:literal ($($argument:ident),*) = $update:ident($value:expr, $expected:expr)) => {
         export_with_context! {
@@ -59,7 +60,7 @@ macro_rules! fetching {
     };
 }
 
-/// One that takes a value, with and without the old one.
+/// Defines an operation with an operand, in a fetching and a non-fetching form.
 macro_rules! updating {
     ($name:literal, $type:ty, $plain:literal, $fetching:literal, $update:ident) => {
         fetching!($name, $type, $fetching (value) = $update(value, value));
@@ -131,7 +132,7 @@ export! {
     ["shmem_swap"] (word: *mut i64, value: i64, pe: i32) -> i64 = |call| fetch(word, value, value, pe as usize, call, Swap);
     ["shmem_signal_fetch"] (word: *mut u64) -> u64 = |call| {
         let own = space(call).world().rank();
-        // Programs poll with this.
+        // Programs poll with this call, so it must make progress and notice failures.
         space(call).test(|| None::<()>).or_end(call);
         fetch(word, 0, 0, own, call, Load)
     };

@@ -1,7 +1,7 @@
 //! The collectives that move data, on teams and on active sets.
 
-use allfold_base::{DataType, Result};
 use allfold_coll::raw::{self, Call};
+use allfold_core::{DataType, Result};
 use allfold_shmem::Team;
 
 use crate::teams::{ActiveSet, TeamHandle};

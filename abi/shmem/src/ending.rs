@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use allfold_base::{Error, Result};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Health};
+use allfold_core::{Error, Result};
 use allfold_shmem::ending;
 pub(crate) use allfold_shmem::ending::has_begun;
 

@@ -1,6 +1,6 @@
 //! `long double`, which Rust can neither pass by value nor compute with. `long_double.c` does both.
 
-/// Its bytes.
+/// The bytes of a `long double`.
 #[repr(C)]
 pub(crate) struct LongDouble([u8; 16]);
 

@@ -1,9 +1,9 @@
 //! Reductions and scans, on teams and on active sets.
 
-use allfold_base::ReduceOp::{self, And, Max, Min, Or, Product, Sum, Xor};
-use allfold_base::reduce::{Operand, Reducer};
-use allfold_base::{DataType, Element, Result, ensure};
 use allfold_coll::raw::{self, Call};
+use allfold_core::ReduceOp::{self, And, Max, Min, Or, Product, Sum, Xor};
+use allfold_core::reduce::{Operand, Reducer};
+use allfold_core::{DataType, Element, Result, ensure};
 use allfold_shmem::Prefix::{self, Exclusive, Inclusive, Whole};
 use allfold_shmem::Team;
 

@@ -1,4 +1,4 @@
-//! Starting and finishing, and what a PE knows about itself.
+//! Initialisation, finalisation, and queries about the PE.
 
 use std::ffi::c_char;
 use std::ptr::null_mut;
@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use allfold_base::{Result, error};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
-use allfold_shmem::{HeapSize, Space};
+use allfold_core::{Result, error};
+use allfold_shmem::{HeapSize, SymmetricMemory};
 
 use crate::ending::{self, OrEnd};
 use crate::table::Name;
@@ -19,13 +19,13 @@ const THREAD_MULTIPLE: i32 = 3;
 const VERSION: [i32; 2] = [1, 6];
 
 pub(crate) struct Runtime {
-    pub space: Space<'static>,
+    pub space: SymmetricMemory<'static>,
     pub teams: Teams,
 }
 
 /// Made by the first initialisation, and kept for any that follow the last finalisation.
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
-/// The same, while calls are allowed.
+/// Points to `RUNTIME` between initialisation and finalisation, and is null otherwise.
 static LIVE: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
 /// Initialisations that have not been finalised.
 static DEPTH: Mutex<usize> = Mutex::new(0);
@@ -52,13 +52,13 @@ pub(crate) fn runtime(call: Name) -> &'static Runtime {
 }
 
 #[inline(always)]
-pub(crate) fn space(call: Name) -> &'static Space<'static> {
+pub(crate) fn space(call: Name) -> &'static SymmetricMemory<'static> {
     &runtime(call).space
 }
 
 /// Runs a collective of all PEs, under the name of the program's call. A failure ends the job.
 #[inline(always)]
-pub(crate) fn on_all_pes<T>(call: Name, body: impl FnOnce(&Space<'static>) -> Result<T>) -> T {
+pub(crate) fn on_all_pes<T>(call: Name, body: impl FnOnce(&SymmetricMemory<'static>) -> Result<T>) -> T {
     let space = space(call);
     let _call = raw::api_call(space.world(), call);
     body(space).or_end(call)
@@ -77,8 +77,8 @@ fn too_early_or_late(call: Name) -> ! {
 
 fn start() -> Result<Runtime> {
     let world: &Communicator = Box::leak(Box::new(Communicator::world()?));
-    let size = HeapSize::agree(world, &["SHMEM_SYMMETRIC_SIZE", "SMA_SYMMETRIC_SIZE"])?;
-    let mut space = Space::new(world, size)?;
+    let size = HeapSize::negotiate(world, &["SHMEM_SYMMETRIC_SIZE", "SMA_SYMMETRIC_SIZE"])?;
+    let mut space = SymmetricMemory::new(world, size)?;
     // SAFETY: the runtime is made once and kept.
     unsafe { space.share_statics() }?;
     announce(&space);
@@ -87,9 +87,9 @@ fn start() -> Result<Runtime> {
 }
 
 /// Prints what the standard variables ask for.
-fn announce(space: &Space<'_>) {
+fn announce(space: &SymmetricMemory<'_>) {
     let is_set =
-        |name| ["SHMEM", "SMA"].iter().any(|prefix| std::env::var_os(format!("{prefix}_{name}")).is_some());
+        |name| ["SHMEM", "SMA"].iter().any(|prefix| allfold_core::env::is_set(&format!("{prefix}_{name}")));
     let (world, heap, [major, minor]) = (space.world(), space.heap(), VERSION);
     if world.rank() == 0 && (is_set("VERSION") || is_set("INFO")) {
         eprintln!("allfold {}, OpenSHMEM {major}.{minor}", env!("CARGO_PKG_VERSION"));
@@ -133,7 +133,7 @@ pub(crate) fn finalise(call: Name, at_exit: bool) {
     *depth = if at_exit { 0 } else { depth.saturating_sub(1) };
     let is_last = *depth == 0;
     if is_last {
-        // From here on, a PE that has passed the barrier may end as it likes.
+        // Once any PE has passed the barrier, it may exit in any way, and that must not end this PE.
         LIVE.store(null_mut(), Release);
     }
     drop(depth);
@@ -160,7 +160,9 @@ export! {
     ["start_pes"] (_pes: i32) = |call| if live().is_none() { initialise(call) };
     ["shmem_init_thread"] (_requested: i32, provided: Option<&mut i32>) -> i32 = |call| {
         initialise(call);
-        provided.into_iter().for_each(|provided| *provided = THREAD_MULTIPLE);
+        if let Some(provided) = provided {
+            *provided = THREAD_MULTIPLE;
+        }
         0
     };
     ["shmem_query_thread"] (provided: *mut i32) = |_| provided.write(THREAD_MULTIPLE);

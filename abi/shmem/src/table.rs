@@ -22,7 +22,8 @@ macro_rules! export {
     };
 }
 
-/// As [`export`], for `shmem…` and `shmem_ctx…`, whose last argument is a PE. Their bodies get its rank in the world.
+/// As [`export`], for the pair `shmem…` and `shmem_ctx…`, whose last argument is a PE. The body gets that
+/// PE's world rank.
 macro_rules! export_with_context {
     ($([$($part:literal),*] ($($argument:ident: $type:ty),*) $(-> $result:ty)? = |$call:ident, $rank:ident| $body:expr;)*) => {$(
         export! {
@@ -61,7 +62,7 @@ macro_rules! for_types {
     (@float $family:ident) => { for_types!(@each $family: "_float" f32, "_double" f64); };
     (@long_double $family:ident) => { for_types!(@each $family: "_longdouble" $crate::long_double::LongDouble); };
     (@complex $family:ident) => {
-        for_types!(@each $family: "_complexf" allfold_base::Complex<f32>, "_complexd" allfold_base::Complex<f64>);
+        for_types!(@each $family: "_complexf" allfold_core::Complex<f32>, "_complexd" allfold_core::Complex<f64>);
     };
     // All of OpenSHMEM's standard types that Rust can pass by value.
     (@plain $family:ident) => {

@@ -1,14 +1,14 @@
 //! Teams, active sets and contexts.
 //!
-//! All contexts share one ordered stream to each PE, so a context is only its team's numbering.
+//! All contexts share one ordered stream to each PE, so a context only changes the numbering of PEs.
 
 use std::collections::HashMap;
 use std::ptr::{null, without_provenance};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use allfold_base::error;
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
+use allfold_core::error;
 use allfold_shmem::{Members, Team};
 
 use crate::ending::{OrEnd, fail};
@@ -29,12 +29,12 @@ struct Split {
     config: Config,
 }
 
-/// A `shmem_team_t`: null, one of two small numbers, or a [`Split`].
+/// A `shmem_team_t`. It is null, 1 for the world, 2 for the shared team, or a pointer to a [`Split`].
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct TeamHandle(*const Split);
 
-/// A `shmem_ctx_t`: null, a small number, or a box with the handle of its team.
+/// A `shmem_ctx_t`. It is null, 1 for the default context, or a box that holds the handle of its team.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub(crate) struct Context(*const TeamHandle);
@@ -82,7 +82,7 @@ fn on_team<'c, T>(
     team: &Team<'c>,
     call: Name,
     element_size: usize,
-    body: impl FnOnce(&Team<'c>) -> allfold_base::Result<T>,
+    body: impl FnOnce(&Team<'c>) -> allfold_core::Result<T>,
 ) -> T {
     let engine = raw::engine(team.communicator().or_end(call));
     let _call = ApiCallScope::counted(engine, call, element_size);
@@ -95,14 +95,14 @@ impl TeamHandle {
     const SHARED: Self = Self(without_provenance(2));
 
     /// # Safety
-    /// The team has not been destroyed, and is not while the result is in use.
+    /// The team has not been destroyed, and is not destroyed while the result is in use.
     #[inline]
     pub(crate) unsafe fn get(self, call: Name) -> Option<&'static Team<'static>> {
         let teams = &runtime(call).teams;
         match self.0.addr() {
             1 => Some(&teams.world),
             2 => Some(&teams.shared),
-            // SAFETY: the caller's contract.
+            // SAFETY: any other handle is null, or points to a `Split` that the caller has not destroyed.
             _ => unsafe { self.0.as_ref() }.map(|split| &split.team),
         }
     }
@@ -116,9 +116,9 @@ impl TeamHandle {
         self,
         call: Name,
         element_size: usize,
-        body: impl FnOnce(&Team<'_>) -> allfold_base::Result<()>,
+        body: impl FnOnce(&Team<'_>) -> allfold_core::Result<()>,
     ) -> i32 {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller does not destroy the team during the call.
         let Some(team) = (unsafe { self.get(call) }) else { return 1 };
         on_team(team, call, element_size, body);
         0
@@ -136,7 +136,7 @@ impl ActiveSet {
         self,
         call: Name,
         element_size: usize,
-        body: impl FnOnce(&Team<'_>) -> allfold_base::Result<()>,
+        body: impl FnOnce(&Team<'_>) -> allfold_core::Result<()>,
     ) {
         let world = &runtime(call).teams.world;
         let other =
@@ -183,7 +183,7 @@ impl Context {
     unsafe fn team(self) -> TeamHandle {
         match self.0 == Self::DEFAULT.0 {
             true => TeamHandle::WORLD,
-            // SAFETY: the caller's contract.
+            // SAFETY: any other context is null, or a box from `create` that the caller has not destroyed.
             false => unsafe { self.0.as_ref() }.copied().unwrap_or(TeamHandle::INVALID),
         }
     }
@@ -194,7 +194,7 @@ impl Context {
     /// Neither the context nor its team has been destroyed.
     #[inline(never)]
     pub(crate) unsafe fn rank(self, call: Name, pe: i32) -> usize {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller has destroyed neither the context nor its team.
         let Some(members) = unsafe { self.team().get(call) }.map(Team::members) else {
             fail(call, &error!(InvalidArgument, "the context is SHMEM_CTX_INVALID"));
         };
@@ -210,15 +210,21 @@ impl Context {
     }
 }
 
-/// One of the teams that a split makes: the parent's members that are in it, and how it is configured.
-type Wish<'a> = ([i64; 3], Option<&'a Config>, i64, &'a mut TeamHandle);
+/// One of the teams that a split makes.
+struct SplitRequest<'a> {
+    /// Its start, stride and size in the parent.
+    shape: [i64; 3],
+    config: Option<&'a Config>,
+    mask: i64,
+    new: &'a mut TeamHandle,
+}
 
 /// `arguments` are the caller's, on which all members must agree.
 fn split(
     call: Name,
     parent: Option<&Team<'static>>,
     arguments: [i32; 3],
-    (shape, config, mask, new): Wish<'_>,
+    SplitRequest { shape, config, mask, new }: SplitRequest<'_>,
 ) -> i32 {
     *new = TeamHandle::INVALID;
     let Some(parent) = parent else { return 1 };
@@ -255,14 +261,16 @@ export! {
     };
     ["shmem_team_split_strided"] (parent: TeamHandle, start: i32, stride: i32, size: i32, config: Option<&Config>, mask: i64, new: &mut TeamHandle) -> i32 = |call| {
         let arguments = [start, stride, size];
-        split(call, parent.get(call), arguments, (arguments.map(i64::from), config, mask, new))
+        split(call, parent.get(call), arguments, SplitRequest { shape: arguments.map(i64::from), config, mask, new })
     };
     ["shmem_team_split_2d"] (parent: TeamHandle, width: i32, row_config: Option<&Config>, row_mask: i64, row: &mut TeamHandle, column_config: Option<&Config>, column_mask: i64, column: &mut TeamHandle) -> i32 = |call| {
         let (parent, arguments) = (parent.get(call), [0, 1, width]);
         let [across, down] = axes(parent, width);
         // The two splits count as one call.
         let _call = parent.map(|parent| raw::api_call(parent.communicator().or_end(call), call));
-        split(call, parent, arguments, (across, row_config, row_mask, row)) | split(call, parent, arguments, (down, column_config, column_mask, column))
+        let row = SplitRequest { shape: across, config: row_config, mask: row_mask, new: row };
+        let column = SplitRequest { shape: down, config: column_config, mask: column_mask, new: column };
+        split(call, parent, arguments, row) | split(call, parent, arguments, column)
     };
     ["shmem_team_destroy"] (team: TeamHandle) = |call| if team != TeamHandle::INVALID {
         let split = locked(&runtime(call).teams.splits).remove(&team.0.addr());

@@ -4,9 +4,9 @@
 
 use std::mem::MaybeUninit;
 
-use allfold_base::error;
-use allfold_shmem::Until::{self, Released, Started};
-use allfold_shmem::{Strides, Update};
+use allfold_core::error;
+
+use allfold_shmem::{AmoOp, Completion, Strides};
 
 use crate::atomics;
 use crate::ending::{OrEnd, fail};
@@ -27,31 +27,34 @@ pub(crate) fn strides<T>([to, from]: [isize; 2], count: usize, blocks: usize) ->
 }
 
 #[inline(never)]
-unsafe fn put(to: *mut u8, from: *const u8, len: usize, rank: usize, call: Name, until: Until) {
-    // SAFETY: the caller's contract.
-    unsafe { space(call).put(call, to, from, len, rank, until) }.or_end(call);
+unsafe fn put(to: *mut u8, from: *const u8, len: usize, rank: usize, call: Name, completion: Completion) {
+    // SAFETY: OpenSHMEM requires the source to stay readable until the put completes. The target is checked.
+    unsafe { space(call).put(call, to, from, len, rank, completion) }.or_end(call);
 }
 
 #[inline(never)]
-unsafe fn get(to: *mut u8, from: *const u8, len: usize, rank: usize, call: Name, until: Until) {
-    // SAFETY: the caller's contract.
-    unsafe { space(call).get(call, to, from, len, rank, until) }.or_end(call);
+unsafe fn get(to: *mut u8, from: *const u8, len: usize, rank: usize, call: Name, completion: Completion) {
+    // SAFETY: OpenSHMEM requires the destination to stay writable until the get completes. The source is
+    // checked.
+    unsafe { space(call).get(call, to, from, len, rank, completion) }.or_end(call);
 }
 
 #[inline(never)]
 unsafe fn put_one<T>(to: *mut T, value: T, rank: usize, call: Name) {
-    // SAFETY: the caller's contract, and `value` has been read on return.
-    unsafe { space(call).put(call, to.cast(), (&raw const value).cast(), size_of::<T>(), rank, Released) }
-        .or_end(call);
+    // SAFETY: local completion means that `value` is read before this returns. The target is checked.
+    unsafe {
+        space(call).put(call, to.cast(), (&raw const value).cast(), size_of::<T>(), rank, Completion::Local)
+    }
+    .or_end(call);
 }
 
 #[inline(never)]
 unsafe fn get_one<T>(from: *const T, rank: usize, call: Name) -> T {
     let mut value = MaybeUninit::<T>::uninit();
-    // SAFETY: the caller's contract, and `value` has been written on return.
+    // SAFETY: local completion means that `value` is written before this returns. The source is checked.
     unsafe {
         space(call)
-            .get(call, value.as_mut_ptr().cast(), from.cast(), size_of::<T>(), rank, Released)
+            .get(call, value.as_mut_ptr().cast(), from.cast(), size_of::<T>(), rank, Completion::Local)
             .or_end(call);
         value.assume_init()
     }
@@ -59,42 +62,42 @@ unsafe fn get_one<T>(from: *const T, rank: usize, call: Name) -> T {
 
 #[inline(never)]
 unsafe fn put_strided(to: *mut u8, from: *const u8, strides: Strides, rank: usize, call: Name) {
-    // SAFETY: the caller's contract.
+    // SAFETY: OpenSHMEM requires every block of the source to be readable. The target is checked.
     unsafe { space(call).put_strided(call, to, from, strides, rank) }.or_end(call);
 }
 
 #[inline(never)]
 unsafe fn get_strided(to: *mut u8, from: *const u8, strides: Strides, rank: usize, call: Name) {
-    // SAFETY: the caller's contract.
+    // SAFETY: OpenSHMEM requires every block of the destination to be writable. The source is checked.
     unsafe { space(call).get_strided(call, to, from, strides, rank) }.or_end(call);
 }
 
-/// An atomic stays behind the puts that came before it.
+/// Updates a signal. An atomic is ordered after earlier puts to the same PE, so no fence is needed.
 #[inline(never)]
 unsafe fn signal(word: *mut u64, value: u64, operator: i32, rank: usize, call: Name) {
-    let Some(&update) = [Update::Swap, Update::Add].get(operator as usize) else {
+    let Some(&update) = [AmoOp::Swap, AmoOp::Add].get(operator as usize) else {
         fail(call, &error!(InvalidArgument, "{operator} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD"));
     };
-    // SAFETY: the caller's contract.
+    // SAFETY: OpenSHMEM allows a signal word to change at any time.
     unsafe { atomics::apply(word, value, rank, call, update) };
 }
 
 /// `$size` is empty for a type, and otherwise a number of bits or "mem".
 macro_rules! contiguous {
     ($name:literal, $size:literal, $type:ty) => {
-        contiguous!($name, $size, $type, "", Released);
-        contiguous!($name, $size, $type, "_nbi", Started);
+        contiguous!($name, $size, $type, "", Local);
+        contiguous!($name, $size, $type, "_nbi", None);
     };
-    ($name:literal, $size:literal, $type:ty, $nbi:literal, $until:ident) => {
+    ($name:literal, $size:literal, $type:ty, $nbi:literal, $completion:ident) => {
         export_with_context! {
             [$name, "_put", $size, $nbi] (to: *mut u8, from: *const u8, count: usize) = |call, rank| {
-                put(to, from, bytes::<$type>(count), rank, call, $until)
+                put(to, from, bytes::<$type>(count), rank, call, Completion::$completion)
             };
             [$name, "_get", $size, $nbi] (to: *mut u8, from: *const u8, count: usize) = |call, rank| {
-                get(to, from, bytes::<$type>(count), rank, call, $until)
+                get(to, from, bytes::<$type>(count), rank, call, Completion::$completion)
             };
             [$name, "_put", $size, "_signal", $nbi] (to: *mut u8, from: *const u8, count: usize, word: *mut u64, value: u64, operator: i32) = |call, rank| {
-                put(to, from, bytes::<$type>(count), rank, call, $until);
+                put(to, from, bytes::<$type>(count), rank, call, Completion::$completion);
                 signal(word, value, operator, rank, call)
             };
         }

@@ -2,7 +2,7 @@
 
 use std::slice::from_raw_parts;
 
-use allfold_base::error;
+use allfold_core::error;
 use allfold_shmem::{Comparison, Condition, Values};
 use bytemuck::Pod;
 
@@ -17,8 +17,8 @@ const COMPARISONS: [Comparison; 6] = {
 };
 const NOT_EQUAL: i32 = 1;
 
-/// A call's words, and whether it waits or only looks.
-struct Watch<'a, T> {
+/// The variables of one wait or test call, and which of the two it is.
+struct WaitSet<'a, T> {
     call: Name,
     waits: bool,
     condition: Condition<'a, T>,
@@ -27,11 +27,11 @@ struct Watch<'a, T> {
 /// # Safety
 /// `values` is readable for `count` of them, unless that is 0.
 unsafe fn each<'a, T>(values: *const T, count: usize) -> Values<'a, T> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller guarantees `count` values, and a null pointer is avoided when there are none.
     Values::Each(if count == 0 { &[] } else { unsafe { from_raw_parts(values, count) } })
 }
 
-impl<'a, T: Pod + PartialOrd> Watch<'a, T> {
+impl<'a, T: Pod + PartialOrd> WaitSet<'a, T> {
     /// # Safety
     /// `mask` is null, or readable for `count` entries.
     #[inline]
@@ -45,7 +45,7 @@ impl<'a, T: Pod + PartialOrd> Watch<'a, T> {
         let Some(&comparison) = COMPARISONS.get(comparison as usize) else {
             fail(call, &error!(InvalidArgument, "{comparison} is not one of the SHMEM_CMP constants"));
         };
-        // SAFETY: the caller's contract.
+        // SAFETY: the mask is not null here, so the caller guarantees `count` entries.
         let mask = (!mask.is_null()).then(|| unsafe { from_raw_parts(mask, count) });
         Self {
             call,
@@ -84,7 +84,8 @@ impl<'a, T: Pod + PartialOrd> Watch<'a, T> {
             self.condition
                 .met()
                 .enumerate()
-                // SAFETY: the caller's contract.
+                // SAFETY: at most as many words meet the condition as there are words, and the caller has
+                // room for those.
                 .map(|(at, index)| unsafe { indices.add(at).write(index) })
                 .count()
         };
@@ -98,23 +99,23 @@ impl<'a, T: Pod + PartialOrd> Watch<'a, T> {
 #[inline(never)]
 fn one<T: Pod + PartialOrd>(word: *const T, comparison: i32, value: T, call: Name, waits: bool) -> Option<T> {
     // SAFETY: there is no mask.
-    let watch =
-        unsafe { Watch::new(call, waits, (word, 1, std::ptr::null()), comparison, Values::One(value)) };
-    watch.find(|| watch.condition.holds(0))
+    let set =
+        unsafe { WaitSet::new(call, waits, (word, 1, std::ptr::null()), comparison, Values::One(value)) };
+    set.find(|| set.condition.holds(0))
 }
 
-/// The calls on several words. A wait's `all` returns nothing in C, which ignores our result.
+/// Defines the calls on several variables. In C, `wait_until_all` returns nothing, and our result is ignored.
 macro_rules! sets {
     ($name:literal, $type:ty, $verb:literal, $waits:literal, $vector:literal, |$value:ident: $value_type:ty, $count:ident| $values:expr) => {
         export! {
             ["shmem", $name, $verb, "_all", $vector] (words: *const $type, $count: usize, mask: *const i32, comparison: i32, $value: $value_type) -> i32 = |call| {
-                Watch::new(call, $waits, (words, $count, mask), comparison, $values).all()
+                WaitSet::new(call, $waits, (words, $count, mask), comparison, $values).all()
             };
             ["shmem", $name, $verb, "_any", $vector] (words: *const $type, $count: usize, mask: *const i32, comparison: i32, $value: $value_type) -> usize = |call| {
-                Watch::new(call, $waits, (words, $count, mask), comparison, $values).any()
+                WaitSet::new(call, $waits, (words, $count, mask), comparison, $values).any()
             };
             ["shmem", $name, $verb, "_some", $vector] (words: *const $type, $count: usize, indices: *mut usize, mask: *const i32, comparison: i32, $value: $value_type) -> usize = |call| {
-                Watch::new(call, $waits, (words, $count, mask), comparison, $values).some(indices)
+                WaitSet::new(call, $waits, (words, $count, mask), comparison, $values).some(indices)
             };
         }
     };

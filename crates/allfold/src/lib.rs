@@ -14,14 +14,14 @@
 //! A reduction has the same bits wherever its ranks are. A rank that dies, leaves or disagrees is
 //! an [`Error`] that names it, never a hang.
 
-pub use allfold_base::{
+pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
+pub use allfold_core::{
     Complex, DataType, Element, Error, ErrorKind, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp, Result,
     bf16, f16,
 };
-pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
-pub use allfold_device::DeviceCommunicator;
-pub use allfold_device_shmem::{DeviceHeap, DeviceKernel, DeviceSymmetric};
 pub use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+pub use allfold_gpu_coll::DeviceCommunicator;
+pub use allfold_gpu_shmem::{DeviceHeap, DeviceKernel, DeviceSymmetric};
 pub use allfold_shmem::{Comparison, Heap, Symmetric, Word};
 
 pub mod linalg;

@@ -2,9 +2,9 @@
 
 use std::process::{Command, ExitCode};
 
-use allfold_base::{Error, Result, Settings};
+use allfold_core::{Error, Result, Settings};
 use allfold_gpu::{Gpu, Source};
-use allfold_linalg::{Backend, Blas, Cpu, Equipment};
+use allfold_linalg::{Backend, BackendConfig, Blas, Cpu};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde_json::json;
@@ -35,15 +35,15 @@ impl Finding {
         Self { advice: self.advice.or((!fine).then(|| advice.to_owned())), ..self }
     }
 
-    /// Our errors say what to install.
+    /// The finding, or else the error, whose text says what to install.
     fn or_missing(name: &'static str, found: Result<Self>) -> Self {
         found.unwrap_or_else(|cause| Self::new(name, "none").unless(false, &cause.to_string()))
     }
 }
 
 fn processor() -> Finding {
-    let (cores, threads) = (allfold_host::cores().len(), allfold_host::allowed_cpus().len());
-    let (model, features) = allfold_host::processor();
+    let (cores, threads) = (allfold_sys::cores().len(), allfold_sys::allowed_cpus().len());
+    let (model, features) = allfold_sys::processor();
     let tuned = features.iter().any(|name| ["avx2", "asimd"].contains(name));
     Finding::new("CPU", format!("{model}: {cores} cores, {threads} threads; {}", features.join(" "))).unless(
         tuned,
@@ -55,7 +55,7 @@ fn limits() -> [Finding; 3] {
     let [files, locked, space] =
         [Resource::Nofile, Resource::Memlock, Resource::As].map(|which| getrlimit(which).current);
     let bytes = |limit: Option<u64>| limit.map_or("unlimited".into(), output::rounded_size);
-    let usable = allfold_host::UsableMemory::now(1);
+    let usable = allfold_sys::UsableMemory::now(1);
     let mut memory = format!("{} usable", output::rounded_size(usable.node));
     if usable.process() < usable.node {
         memory += &format!(
@@ -74,7 +74,7 @@ fn limits() -> [Finding; 3] {
             "over TCP a rank has sockets for each peer in use: use `ulimit -n 65536`",
         ),
         Finding::new("locked memory", bytes(locked)).unless(
-            locked.is_none() || allfold_fabric::rdma_ports().is_empty(),
+            locked.is_none() || allfold_transport::rdma_ports().is_empty(),
             "RDMA pins memory: use `ulimit -l unlimited`, and LimitMEMLOCK=infinity in slurmd's unit",
         ),
     ]
@@ -117,10 +117,10 @@ fn gpus() -> Result<Vec<Finding>> {
 }
 
 fn ucx() -> Result<Finding> {
-    let (version, transports) = allfold_fabric::ucx_offers()?;
+    let (version, transports) = allfold_transport::ucx_offers()?;
     let uses = |port: &String| transports.iter().any(|name| name.ends_with(port));
     Ok(Finding::new("UCX", format!("{version}: {}", transports.join(" "))).unless(
-        allfold_fabric::rdma_ports().iter().all(uses),
+        allfold_transport::rdma_ports().iter().all(uses),
         "an active RDMA port is not among the transports: install ucx-ib and rdma-core, and check UCX_TLS and UCX_NET_DEVICES",
     ))
 }
@@ -157,7 +157,7 @@ fn findings() -> Vec<Finding> {
     findings.extend(gpus().unwrap_or_else(no_gpu));
     let blas =
         Blas::from_env().and_then(|blas| Cpu::alone(blas, 1)).map(|cpu| Finding::new("BLAS", cpu.name()));
-    let pmix = allfold_boot::pmix_version().map(|version| Finding::new("PMIx", version));
+    let pmix = allfold_bootstrap::pmix_version().map(|version| Finding::new("PMIx", version));
     findings.extend(
         [("BLAS", blas), ("UCX", ucx()), ("PMIx", pmix)]
             .map(|(name, found)| Finding::or_missing(name, found)),
@@ -167,7 +167,7 @@ fn findings() -> Vec<Finding> {
 }
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
-    if let Err(cause) = Settings::from_env().and_then(|_| Equipment::foreseen_threads(1)) {
+    if let Err(cause) = Settings::from_env().and_then(|_| BackendConfig::predicted_threads(1)) {
         return Ok(output::failure(&cause, arguments.json));
     }
     let (findings, version) = (findings(), env!("CARGO_PKG_VERSION"));
@@ -175,7 +175,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
         output::document(&json!({ "version": version, "findings": findings }))?;
         return Ok(ExitCode::SUCCESS);
     }
-    output::say(format_args!("allfold {version} on {}\n", output::printable(&allfold_host::hostname())))?;
+    output::say(format_args!("allfold {version} on {}\n", output::printable(&allfold_sys::hostname())))?;
     for Finding { name, found, advice } in findings {
         output::say(format_args!(" {name:<14} {}", output::printable(&found)))?;
         if let Some(advice) = advice {

@@ -4,10 +4,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
 
-use allfold_base::{Complex, DataType, ReduceOp, Result};
 use allfold_coll::{Communicator, raw};
+use allfold_core::{Complex, DataType, ReduceOp, Result};
 use allfold_linalg::{
-    Backend, Equipment, Layout, Plan, Problem, Sample, Scalar, Session, agree, with_backend,
+    Backend, BackendConfig, Layout, Plan, Problem, Sample, Scalar, Session, all_gather_result, with_backend,
 };
 use serde_json::{Value, json};
 
@@ -56,9 +56,9 @@ impl Trial {
         world: &Communicator,
         product: &Product,
         repeat: usize,
-        equipment: &Equipment,
+        backend_config: &BackendConfig,
     ) -> Result<Self> {
-        with_backend!(equipment.processor(world), |backend| match product.data_type {
+        with_backend!(backend_config.start(world), |backend| match product.data_type {
             DataType::F32 => Self::typed::<f32, _>(world, product, repeat, backend),
             DataType::F64 => Self::typed::<f64, _>(world, product, repeat, backend),
             DataType::C32 => Self::typed::<Complex<f32>, _>(world, product, repeat, backend),
@@ -88,23 +88,23 @@ impl Trial {
             }
         }
         let sample = |matrix: usize| {
-            agree(world, Sample::<T>::new(backend, layouts[matrix].clone(), rank, matrix as u64))
+            all_gather_result(world, Sample::<T>::new(backend, layouts[matrix].clone(), rank, matrix as u64))
         };
         let (a, b, mut c) = (sample(0)?, sample(1)?, sample(2)?);
 
-        let (before, mut seconds, mut last) = (allfold_host::resident_memory().now, Vec::new(), None);
+        let (before, mut seconds, mut last) = (allfold_sys::resident_memory().now, Vec::new(), None);
         for _ in 0..repeat {
             world.barrier()?;
             let start = Instant::now();
-            let operands = [(&a.spread(), op_a), (&b.spread(), op_b)];
-            last = Some(session.gemm(backend, [T::ONE, T::ZERO], operands, c.spread_mut())?);
+            let operands = [(&a.matrix(), op_a), (&b.matrix(), op_b)];
+            last = Some(session.gemm(backend, [T::ONE, T::ZERO], operands, c.matrix_mut())?);
             seconds.push(start.elapsed().as_secs_f64());
         }
         let (report, grown) =
-            (last.expect("there is a product"), allfold_host::resident_memory().peak - before);
+            (last.expect("there is a product"), allfold_sys::resident_memory().peak - before);
         let plan = report.plan.expect("no dimension is empty");
         if let Some(limit) = plan.problem().limit.filter(|_| rank == 0 && *plan.problem() != problem) {
-            output::remark(format_args!(
+            output::note_on_stderr(format_args!(
                 "too little memory is free for {} of buffers, so the plan is that of --memory {limit}",
                 rounded_size(planned.buffer_bytes())
             ));
@@ -174,8 +174,8 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     // A GPU that is missing is an error of the ranks too, and they report it.
     let ranks = product.default_ranks(|| options.gpu_count().unwrap_or(0));
     ranks::run(options, ranks, |world| {
-        let equipment = Equipment::choose(world)?.with_host_matrices(product.host_matrices);
-        let trial = Trial::run(world, product, arguments.repeat, &equipment)?;
+        let backend_config = BackendConfig::choose(world)?.with_host_matrices(product.host_matrices);
+        let trial = Trial::run(world, product, arguments.repeat, &backend_config)?;
         if world.rank() == 0 && options.json {
             output::document(&trial.figures())?;
         } else if world.rank() == 0 {

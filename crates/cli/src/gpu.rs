@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use allfold_base::{ReduceOp, Result, ensure};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
-use allfold_device::{Call, DeviceCommunicator, Kind, Signature, Transfer};
+use allfold_core::{ReduceOp, Result, ensure};
 use allfold_gpu::{DeviceBuffer, Gpu, Stream, as_chosen};
+use allfold_gpu_coll::{Call, DeviceCommunicator, Kind, Signature, Transfer};
 
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::{self, Sample};
@@ -15,7 +15,7 @@ use crate::bench::timing::{self, Sample};
 /// a node take its GPUs in turn. Every rank calls this.
 pub(crate) fn choose(world: &Communicator) -> Result<Option<Gpu>> {
     let count = as_chosen(Gpu::count).map(|count| count.unwrap_or(0));
-    let counts: Vec<usize> = agree(&raw::group(world), count)?;
+    let counts: Vec<usize> = all_gather_result(&raw::oob(world), count)?;
     (!counts.contains(&0)).then(|| Gpu::open(world.local_rank() % counts[world.rank()])).transpose()
 }
 
@@ -38,7 +38,7 @@ impl<'a> OnGpu<'a> {
     }
 
     /// Refuses buffers of `bytes` that this GPU cannot hold.
-    pub(crate) fn check_room(&self, bytes: usize) -> Result<()> {
+    pub(crate) fn check_free_memory(&self, bytes: usize) -> Result<()> {
         let (needed, (free, _)) = (bytes.saturating_mul(2), self.gpu.context().memory()?);
         ensure!(needed <= free, InvalidArgument, "--max needs {needed} bytes of a GPU that has {free} free");
         Ok(())
@@ -83,7 +83,7 @@ impl<'a> OnGpu<'a> {
             Transfer { sends: false, peer: (rank + ranks - 1) % ranks, data: recv, count, data_type },
         ];
         let call = Kind::ALL.into_iter().find(|kind| kind.name() == collective.name()).map(|kind| {
-            let op = if kind.folds() { op } else { ReduceOp::Sum };
+            let op = if kind.reduces() { op } else { ReduceOp::Sum };
             Call { signature: Signature { kind, count, data_type, op, root: 0 }, send, recv, factor: None }
         });
         // SAFETY: the buffers have the case's lengths and are on the stream's GPU, and we wait for the work.

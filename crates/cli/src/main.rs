@@ -20,7 +20,7 @@ mod values;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use allfold_base::Result;
+use allfold_core::Result;
 use clap::Parser;
 
 /// Collectives, one-sided communication, matrix products and Linpack, on CPUs and GPUs
@@ -80,7 +80,7 @@ fn run() -> Result<ExitCode> {
         Err(usage) => return show_usage(&usage),
     };
     memory::share_one_malloc_arena();
-    if !matches!(command, Command::Run(_)) && std::env::var_os("UCX_LOG_FILE").is_none() {
+    if !matches!(command, Command::Run(_)) && !allfold_core::env::is_set("UCX_LOG_FILE") {
         // SAFETY: this is the only thread. UCX would write its warnings into the report.
         unsafe { std::env::set_var("UCX_LOG_FILE", "stderr") };
     }

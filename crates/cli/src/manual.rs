@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use allfold_base::{Context, Result};
+use allfold_core::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
 

@@ -1,10 +1,10 @@
 //! The memory that every rank of a job can count on.
 
-use allfold_base::{Result, error};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
-use allfold_host::UsableMemory;
-use allfold_linalg::Equipment;
+use allfold_core::{Result, error};
+use allfold_linalg::BackendConfig;
+use allfold_sys::UsableMemory;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,8 @@ const OVERHEAD: u64 = 16 << 20;
 /// The most communicators that a command makes beside the first.
 const COMMUNICATORS: u64 = 3;
 
-/// Keeps glibc from reserving 64 MiB for each thread under `ulimit -v`, at moments that nobody can foresee.
+/// Keeps glibc from reserving a 64 MiB arena for each thread under `ulimit -v`, which it does at
+/// unpredictable moments.
 pub(crate) fn share_one_malloc_arena() {
     if getrlimit(Resource::As).current.is_some() {
         // SAFETY: this only sets a parameter of the allocator, which takes its own lock.
@@ -42,12 +43,12 @@ impl RankMemory {
     }
 
     /// For a command that has yet to start its back end. Collective.
-    pub(crate) fn for_matrices(world: &Communicator, equipment: &Equipment) -> Result<Self> {
+    pub(crate) fn for_matrices(world: &Communicator, backend_config: &BackendConfig) -> Result<Self> {
         let topology = raw::topology(world);
         let (ranks, is_networked) = (topology.local_size(), topology.node_count() > 1);
         Self::least(
             world,
-            equipment.memory_after_start(UsableMemory::now(ranks), ranks, COMMUNICATORS, is_networked),
+            backend_config.memory_after_start(UsableMemory::now(ranks), ranks, COMMUNICATORS, is_networked),
         )
     }
 
@@ -58,12 +59,12 @@ impl RankMemory {
             node_bytes: (memory.per_rank() < memory.process()).then_some(memory.node),
             deficit: OVERHEAD.saturating_sub(memory.per_rank()),
         });
-        let all = agree(&raw::group(world), own)?;
+        let all = all_gather_result(&raw::oob(world), own)?;
         Ok(all.into_iter().min_by_key(|memory| memory.bytes).expect("a job has a rank"))
     }
 
     /// The error for `what`, which needs `bytes` on each rank. `cure` says what would fit.
-    pub(crate) fn refusal(&self, what: &str, bytes: u64, cure: &str) -> allfold_base::Error {
+    pub(crate) fn refusal(&self, what: &str, bytes: u64, cure: &str) -> allfold_core::Error {
         let ([needed, free], place) = ([bytes, self.bytes].map(rounded_size), &self.place);
         error!(
             InvalidArgument,

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 
-use allfold_base::{Context, Error, ErrorKind, Result};
+use allfold_core::{Context, Error, ErrorKind, Result};
 use comfy_table::{CellAlignment, Table, presets};
 use serde_json::{Value, json};
 
@@ -53,7 +53,7 @@ pub(crate) fn finish() -> Result<()> {
 }
 
 /// Tells the user something on stderr: in one write, so that the lines of several ranks stay apart.
-pub(crate) fn remark(text: impl Display) {
+pub(crate) fn note_on_stderr(text: impl Display) {
     let _ = std::io::stderr().write_all(format!("allfold: {text}\n").as_bytes());
 }
 
@@ -71,7 +71,9 @@ pub(crate) fn document(value: &Value) -> Result<()> {
 pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, words: usize) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().skip(words).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    for column in table.column_iter_mut().skip(words) {
+        column.set_cell_alignment(CellAlignment::Right);
+    }
     table.trim_fmt()
 }
 
@@ -99,7 +101,7 @@ pub(crate) fn status(cause: &Error) -> ExitCode {
 
 /// Reports `cause`, also as a document if one is expected.
 pub(crate) fn failure(cause: &Error, json: bool) -> ExitCode {
-    remark(cause);
+    note_on_stderr(cause);
     if json {
         // The cause is on stderr already, and the status says that the command has failed.
         let _ = document(&json!({ "passed": false, "error": cause.to_string() }));

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use allfold_base::{Error, Result, ensure, error};
+use allfold_core::{Error, Result, ensure, error};
 use tempfile::NamedTempFile;
 
 /// How much of an existing file is read, to tell what it is.

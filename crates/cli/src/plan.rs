@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use allfold_base::{DataType, DeviceChoice, Result, Settings, TransportChoice, ensure};
-use allfold_host::MAX_LOCAL_RANKS;
-use allfold_linalg::{Equipment, Grid, Layout, Op, Plan, Problem};
+use allfold_core::{DataType, DeviceChoice, Result, Settings, TransportChoice, ensure};
+use allfold_linalg::{BackendConfig, Grid, Layout, Op, Plan, Problem};
+use allfold_sys::MAX_LOCAL_RANKS;
 use serde_json::{Value, json};
 
 use crate::output::{self, rounded_size};
@@ -96,7 +96,7 @@ pub(crate) fn figures(plan: &Plan, layouts: &[Layout; 3]) -> Value {
         "grid": plan.grid(),
         "ranks_used": plan.ranks_used(),
         "steps": plan.steps(),
-        "stays": plan.follows(),
+        "stays": plan.stationary(),
         "bytes_per_rank": matrices.saturating_add(buffers),
         "matrix_bytes": matrices,
         "buffer_bytes": buffers,
@@ -115,7 +115,7 @@ pub(crate) fn explain(plan: &Plan, layouts: &[Layout; 3]) -> Vec<(&'static str, 
     let (used, ranks, matrices, buffers) =
         (plan.ranks_used(), problem.ranks, plan.bytes_in(layouts), plan.buffer_bytes());
     let idle = if used < ranks { ": the rest would cost more than they add" } else { "" };
-    let stays = plan.follows().map(|matrix| format!("; {matrix} stays where it is")).unwrap_or_default();
+    let stays = plan.stationary().map(|matrix| format!("; {matrix} stays where it is")).unwrap_or_default();
     let (moved, ([p, q], summa)) = (plan.words_moved(), problem.summa());
     let [total, matrices, buffers] = [matrices.saturating_add(buffers), matrices, buffers].map(rounded_size);
     let touched = plan.words_touched();
@@ -158,7 +158,7 @@ pub(crate) struct Arguments {
 
 /// What the planner is asked by the ranks of `allfold gemm`, on nodes that are like this machine. Also
 /// returns that job in words.
-fn foresee(arguments: &Arguments) -> Result<(Problem, String)> {
+fn predict(arguments: &Arguments) -> Result<(Problem, String)> {
     let product = &arguments.product;
     let options = ranks::Options { device: arguments.device.clone(), ..ranks::Options::default() };
     options.choose_device();
@@ -176,8 +176,8 @@ fn foresee(arguments: &Arguments) -> Result<(Problem, String)> {
     // The plan allows for the ranks with most threads, which are on the nodes with fewest ranks.
     let (local_ranks, is_node_per_rank) = (ranks / nodes, settings.transport == TransportChoice::Ucx);
     // A rank that is a node of its own takes every core that it may run on: all, if there are too few to bind.
-    let takes_all_cores = is_node_per_rank && local_ranks > allfold_host::cores().len();
-    let threads = Equipment::foreseen_threads(if takes_all_cores { 1 } else { local_ranks })?;
+    let takes_all_cores = is_node_per_rank && local_ranks > allfold_sys::cores().len();
+    let threads = BackendConfig::predicted_threads(if takes_all_cores { 1 } else { local_ranks })?;
     let nodes = if is_node_per_rank { ranks } else { nodes };
     let problem = Problem {
         ops: product.transpose,
@@ -194,7 +194,7 @@ fn foresee(arguments: &Arguments) -> Result<(Problem, String)> {
 }
 
 fn show(arguments: &Arguments) -> Result<()> {
-    let (problem, job) = foresee(arguments)?;
+    let (problem, job) = predict(arguments)?;
     let (plan, layouts) = arguments.product.plan(problem)?;
     if arguments.json {
         return output::document(&figures(&plan, &layouts));

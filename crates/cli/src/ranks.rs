@@ -4,10 +4,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allfold_base::{Error, ErrorKind, Result, Settings, ensure};
-use allfold_boot::Launcher;
+use allfold_bootstrap::Launcher;
 use allfold_coll::{Communicator, raw};
-use allfold_host::{Launch, Outcome};
+use allfold_core::{Error, ErrorKind, Result, Settings, ensure};
+use allfold_sys::{Launch, Outcome};
 
 use crate::output::{self, plural};
 
@@ -28,7 +28,7 @@ pub(crate) struct Options {
 impl Options {
     /// Makes `--device` the setting of this process and its ranks. The first call comes before any thread.
     pub(crate) fn choose_device(&self) {
-        let is_new = |device: &&String| std::env::var("ALLFOLD_DEVICE").as_ref() != Ok(device);
+        let is_new = |device: &&String| allfold_core::env::text("ALLFOLD_DEVICE").as_ref() != Some(device);
         if let Some(device) = self.device.as_ref().filter(is_new) {
             // SAFETY: this is the only thread.
             unsafe { std::env::set_var("ALLFOLD_DEVICE", device) };
@@ -39,13 +39,13 @@ impl Options {
     pub(crate) fn gpu_count(&self) -> Result<usize> {
         self.choose_device();
         // The driver's threads must leave signals to the launcher.
-        allfold_host::without_signals(allfold_linalg::Equipment::gpu_count)
+        allfold_sys::without_signals(allfold_linalg::BackendConfig::gpu_count)
     }
 }
 
 /// The ranks that fill this machine: one for each GPU, or else for each core.
 pub(crate) fn filling(gpus: usize) -> usize {
-    if gpus > 0 { gpus } else { allfold_host::cores().len() }
+    if gpus > 0 { gpus } else { allfold_sys::cores().len() }
 }
 
 /// Runs `body` on every rank; it says whether all went well. Without a launcher or `--ranks` there
@@ -62,24 +62,24 @@ pub(crate) fn run(
         Launcher::None => {
             Settings::from_env().and_then(|_| launch(options.ranks.unwrap_or(default), options.json))
         }
-        // A rank with a bad setting still meets the others, so that they learn of it.
+        // A rank with a bad setting still joins the bootstrap, so that the others learn of it.
         _ => {
             let status = take_part(&Communicator::world()?, options, body);
             // The communicator has ended, and so has written its last events.
             Ok(if allfold_engine::trace_has_failed() { ExitCode::FAILURE } else { status })
         }
     });
-    // Without a communicator, each rank speaks for itself, and only one may write the document.
+    // Without a communicator each rank reports its own error, and only the first may write the JSON document.
     let first = ["ALLFOLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"]
-        .iter()
-        .find_map(std::env::var_os)
+        .into_iter()
+        .find_map(allfold_core::env::raw)
         .is_none_or(|rank| rank == "0");
     Ok(outcome.unwrap_or_else(|cause| output::failure(&cause, options.json && first)))
 }
 
 /// One rank for each core, within limits.
-pub(crate) fn one_a_core(most: usize) -> usize {
-    allfold_host::cores().len().clamp(2, most)
+pub(crate) fn one_per_core(most: usize) -> usize {
+    allfold_sys::cores().len().clamp(2, most)
 }
 
 /// "4 ranks on 2 nodes, over shared memory and UCX (tcp)".
@@ -89,7 +89,7 @@ pub(crate) fn describe(world: &Communicator) -> String {
 }
 
 fn launch(ranks: usize, json: bool) -> Result<ExitCode> {
-    // By the name that it was called, which may be an alias with a meaning.
+    // The ranks are started under the name that this process was called by, since `xhpl` behaves differently.
     let (command, environment) = (std::env::args_os().collect(), crate::run::job_environment()?);
     let outcome = Launch {
         command,
@@ -127,7 +127,8 @@ fn take_part(
     };
     raw::health(world).fail(&cause);
     let cause = raw::health(world).failure().unwrap_or(cause);
-    // All ranks have the same cause, and one says it. The others do only if the job outlives that.
+    // All ranks have the same cause, and one prints it. The others do so only if the job is still running a
+    // moment later.
     let lost_first =
         cause.rank() == Some(0) && matches!(cause.kind(), ErrorKind::PeerLost | ErrorKind::Timeout);
     let speaks = world.rank() == usize::from(lost_first);

@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use allfold_base::Result;
-use allfold_boot::local_job_variable;
-use allfold_host::{Launch, Outcome};
+use allfold_bootstrap::local_job_variable;
+use allfold_core::Result;
+use allfold_sys::{Launch, Outcome};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -40,7 +40,7 @@ pub(crate) fn main(Arguments { ranks, no_bind, keep_going, command }: Arguments)
     };
     let outcome = launch.run()?;
     if !matches!(outcome, Outcome::Success) {
-        crate::output::remark(&outcome);
+        crate::output::note_on_stderr(&outcome);
     }
     Ok(ExitCode::from(outcome.code()))
 }

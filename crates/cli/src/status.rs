@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
-use allfold_base::Result;
-use allfold_engine::{RankStatus, Sighting, survey};
+use allfold_core::Result;
+use allfold_engine::{CommSnapshot, RankStatus, inspect};
 use serde_json::{Value, json};
 
 use crate::output;
@@ -19,12 +19,12 @@ pub(crate) struct Arguments {
 /// Communicators that have processes in common, the largest first.
 struct Job {
     processes: BTreeSet<u32>,
-    communicators: Vec<Sighting>,
+    communicators: Vec<CommSnapshot>,
 }
 
 fn jobs() -> Vec<Job> {
     let mut jobs: Vec<Job> = Vec::new();
-    for sighting in survey() {
+    for sighting in inspect() {
         let processes: BTreeSet<u32> = sighting.ranks.iter().map(|rank| rank.identity.process).collect();
         let related: Vec<Job> = jobs.extract_if(.., |job| !job.processes.is_disjoint(&processes)).collect();
         let mut job = Job { processes, communicators: vec![sighting] };
@@ -40,7 +40,7 @@ fn jobs() -> Vec<Job> {
     jobs
 }
 
-fn size(sighting: &Sighting) -> usize {
+fn size(sighting: &CommSnapshot) -> usize {
     sighting.ranks[0].identity.size
 }
 
@@ -71,7 +71,7 @@ fn as_json(job: &Job) -> Value {
             "finished": rank.finished, "current": rank.current, "awaited": rank.awaited, "waiting": rank.waiting,
         })
     };
-    let communicator = |sighting: &Sighting| {
+    let communicator = |sighting: &CommSnapshot| {
         let (failure, ranks) =
             (sighting.failure.as_ref().map(ToString::to_string), sighting.ranks.iter().map(rank));
         json!({ "size": size(sighting), "failure": failure, "ranks": ranks.collect::<Value>() })

@@ -50,7 +50,7 @@ fn run_numbers_and_binds_ranks_and_keeps_their_lines_whole() {
     lines.sort_unstable();
     assert_eq!(lines, ["0 0 0 3", "1 1 1 3", "2 2 2 3"]);
     let masks = stdout_of(&mut shell(2, "grep Cpus_allowed_list /proc/self/status"));
-    assert_eq!(masks.lines().next() != masks.lines().nth(1), allfold_host::cores().len() > 1, "{masks}");
+    assert_eq!(masks.lines().next() != masks.lines().nth(1), allfold_sys::cores().len() > 1, "{masks}");
 }
 
 #[test]

@@ -2,19 +2,20 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use allfold_base::{DataType, ReduceOp, Result, ensure};
-use allfold_engine::{Operation, Order, Signature};
+use allfold_core::{DataType, ReduceOp, Result, ensure};
+use allfold_engine::{CollArgs, Operation, Signature};
 
 use crate::plan::{Blocks, Problem};
 
-/// One operation on memory of any alignment. Counts are in elements, and as NCCL has them: of one
-/// rank's block where a buffer has a block for each.
+/// One operation on untyped memory of any alignment. Counts are in elements. As in NCCL, if a buffer has a
+/// block for each rank, the count is that of one block.
 ///
-/// Buffers do not overlap, except that the smaller may be this rank's block of the larger, and
-/// equal ones may be the same. One that only the root uses may be null elsewhere.
+/// The two buffers must not overlap, unless the call is in place. That means that the smaller buffer is this
+/// rank's block of the larger, or that equally large buffers are the same. A buffer that only the root uses
+/// may be null on other ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct Call<'a> {
-    pub(crate) order: Order,
+    pub(crate) args: CollArgs,
     /// For the calls with a count for each rank.
     blocks: Option<[Blocks<'a>; 2]>,
 }
@@ -32,9 +33,9 @@ macro_rules! constructors {
             $($root: usize,)?
         ) -> Self {
             let mut call = Self::new(Operation::$operation, send, recv, data_type);
-            call.order.signature.count = count;
-            $(call.order.signature.op = $op;)?
-            $(call.order.signature.root = $root;)?
+            call.args.signature.count = count;
+            $(call.args.signature.op = $op;)?
+            $(call.args.signature.root = $root;)?
             call
         }
     )*};
@@ -44,7 +45,7 @@ impl<'a> Call<'a> {
     #[inline]
     fn new(operation: Operation, input: *const u8, output: *mut u8, data_type: DataType) -> Self {
         let signature = Signature { operation, count: 0, data_type, op: ReduceOp::Sum, root: 0 };
-        Self { order: Order { signature, input, output }, blocks: None }
+        Self { args: CollArgs { signature, input, output }, blocks: None }
     }
 
     constructors! {
@@ -87,7 +88,7 @@ impl<'a> Call<'a> {
 
     #[inline]
     fn as_a(mut self, operation: Operation) -> Self {
-        self.order.signature.operation = operation;
+        self.args.signature.operation = operation;
         self
     }
 
@@ -107,14 +108,15 @@ impl<'a> Call<'a> {
             .with_blocks(Operation::AllToAllV, [sent, received])
     }
 
-    /// Turns an even call into `operation`, whose input and output have these blocks.
+    /// Turns the call into `operation`, which has per-rank counts, with these blocks in its input and its
+    /// output.
     pub(crate) fn with_blocks(mut self, operation: Operation, blocks: [Blocks<'a>; 2]) -> Self {
-        self.order.signature.count = 0;
+        self.args.signature.count = 0;
         for blocks in blocks {
             if let (Blocks::Listed { counts, .. }, true) = (blocks, operation.digests_counts()) {
                 let mut hasher = DefaultHasher::new();
                 counts.hash(&mut hasher);
-                self.order.signature.count = hasher.finish() as usize;
+                self.args.signature.count = hasher.finish() as usize;
             }
         }
         Self { blocks: Some(blocks), ..self.as_a(operation) }
@@ -123,7 +125,7 @@ impl<'a> Call<'a> {
     /// Fails unless the call makes sense on `rank` of `size`.
     #[inline]
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<()> {
-        let Signature { operation, count, data_type, op, root } = self.order.signature;
+        let Signature { operation, count, data_type, op, root } = self.args.signature;
         ensure!(
             root < size,
             InvalidArgument,
@@ -134,7 +136,7 @@ impl<'a> Call<'a> {
         match self.blocks {
             Some(blocks) => check_lists(operation, blocks, rank, size, root),
             None => {
-                // No address space is larger, and nothing that is planned overflows below this.
+                // No address space is larger than this, and below it no offset in a schedule overflows.
                 ensure!(
                     count < 1 << 48,
                     InvalidArgument,
@@ -147,7 +149,7 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn problem(&self) -> Problem<'a> {
-        let even = Problem::even(self.order.signature, self.order.is_in_place());
+        let even = Problem::even(self.args.signature, self.args.is_in_place());
         self.blocks.map_or(even, |blocks| Problem { blocks, ..even })
     }
 }

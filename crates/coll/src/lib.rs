@@ -1,4 +1,8 @@
-//! Communicators and collectives.
+//! Communicators, and the algorithms of their collectives.
+//!
+//! To add a collective, name it in the engine's `Operation`, write its schedule under [`plan`], list that in
+//! `plan::schedule` and `plan::candidates`, and add its constructor to `call.rs` and its safe form to
+//! `typed.rs`.
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
@@ -9,6 +13,6 @@ pub mod raw;
 mod scope;
 mod typed;
 
-pub use allfold_boot::UniqueId;
+pub use allfold_bootstrap::UniqueId;
 pub use communicator::{Communicator, with_threads};
 pub use scope::{Pending, Scope};

@@ -1,11 +1,11 @@
-//! Calls on raw pointers, and a communicator's inner parts, for the layers below this one.
+//! Calls on raw pointers, and access to a communicator's parts, for the crates that are built on this one.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use allfold_base::{Error, Result, Settings};
-use allfold_boot::{Group, Job, Patience, Topology, UniqueId};
+use allfold_bootstrap::{Bootstrap, Deadline, OobCollective, Topology, UniqueId};
+use allfold_core::{Error, Result, Settings};
 pub use allfold_engine::{ApiCallScope, Health, Request};
 use allfold_engine::{Engine, Schedule};
 
@@ -13,8 +13,8 @@ pub use crate::call::Call;
 use crate::{Communicator, plan};
 
 fn schedule(communicator: &Communicator, call: &Call<'_>) -> Schedule {
-    let (site, problem) = (&communicator.site, call.problem());
-    plan::schedule(site, communicator.rank(), &problem, plan::choose(site, &problem))
+    let (layout, problem) = (&communicator.layout, call.problem());
+    plan::schedule(layout, communicator.rank(), &problem, plan::choose(layout, &problem))
 }
 
 /// Carries out `call`.
@@ -24,8 +24,8 @@ fn schedule(communicator: &Communicator, call: &Call<'_>) -> Schedule {
 #[inline]
 pub unsafe fn run(communicator: &Communicator, call: Call<'_>) -> Result<()> {
     call.check(communicator.rank(), communicator.size())?;
-    // SAFETY: the caller's contract.
-    unsafe { communicator.engine.run(&call.order, || schedule(communicator, &call)) }
+    // SAFETY: the caller guarantees that the buffers match the call, from which the schedule is made.
+    unsafe { communicator.engine.run(&call.args, || schedule(communicator, &call)) }
 }
 
 /// Starts `call`.
@@ -34,8 +34,8 @@ pub unsafe fn run(communicator: &Communicator, call: Call<'_>) -> Result<()> {
 /// As for [`run`], until the request has said that it is over, or has been dropped.
 pub unsafe fn start(communicator: &Communicator, call: Call<'_>) -> Result<Request> {
     call.check(communicator.rank(), communicator.size())?;
-    // SAFETY: the caller's contract.
-    unsafe { communicator.engine.start(&call.order, || schedule(communicator, &call)) }
+    // SAFETY: the caller guarantees that the buffers match the call, until the request is complete.
+    unsafe { communicator.engine.start(&call.args, || schedule(communicator, &call)) }
 }
 
 /// Names the program's collective call on `communicator`, for messages, until the result is dropped.
@@ -56,7 +56,7 @@ pub fn topology(communicator: &Communicator) -> &Arc<Topology> {
     communicator.engine.topology()
 }
 
-/// What runs its operations.
+/// Its progress engine.
 #[inline]
 pub fn engine(communicator: &Communicator) -> &Arc<Engine> {
     &communicator.engine
@@ -71,7 +71,7 @@ pub fn join_cancellable(
 ) -> Result<Communicator> {
     let settings = Settings::for_startup();
     Communicator::new(
-        Job::from_id(id, rank, size, &settings, &Patience::new(&settings, Some(cancel)))?,
+        Bootstrap::from_id(id, rank, size, &settings, &Deadline::new(&settings, Some(cancel)))?,
         &settings,
     )
 }
@@ -79,14 +79,14 @@ pub fn join_cancellable(
 /// As [`Communicator::join`], but it gives up on a missing rank after `limit`.
 pub fn join_within(id: &UniqueId, rank: usize, size: usize, limit: Duration) -> Result<Communicator> {
     let settings = Settings::for_startup();
-    let patience = Patience::new(&Settings { timeout: Some(limit), ..settings.clone() }, None);
-    Communicator::new(Job::from_id(id, rank, size, &settings, &patience)?, &settings)
+    let deadline = Deadline::new(&Settings { timeout: Some(limit), ..settings.clone() }, None);
+    Communicator::new(Bootstrap::from_id(id, rank, size, &settings, &deadline)?, &settings)
 }
 
 /// Tells the other ranks that have `id` why this one will not join them.
 pub fn refuse_to_join(id: &UniqueId, rank: usize, size: usize, cause: &Error) {
     let settings = Settings { timeout: Some(Duration::from_secs(10)), ..Settings::refusing(cause.clone()) };
-    let _ = Job::from_id(id, rank, size, &settings, &Patience::new(&settings, None));
+    let _ = Bootstrap::from_id(id, rank, size, &settings, &Deadline::new(&settings, None));
 }
 
 /// As [`Communicator::shrink`], but another thread can end it by setting `cancel`.
@@ -95,37 +95,40 @@ pub fn shrink_cancellable(
     excluded: &[usize],
     cancel: &AtomicBool,
 ) -> Result<Communicator> {
-    communicator.without(excluded, cancel)
+    communicator.shrink_with_cancel(excluded, cancel)
 }
 
-/// A [`Communicator::split`] for allfold's own use, whose errors number the ranks as the caller does.
+/// A [`Communicator::split`] that makes an internal communicator. Its error messages use the user's rank
+/// numbers.
 pub fn split(communicator: &Communicator, colour: Option<u32>) -> Result<Option<Communicator>> {
-    communicator.divide(colour, 0, true)
+    communicator.split_with_numbering(colour, 0, true)
 }
 
-/// As [`split`], for `members`, in that order, and only they call it. Communicators of the same
-/// members need different tags.
-pub fn among(communicator: &Communicator, members: &[usize], tag: u64) -> Result<Communicator> {
+/// Makes an internal communicator of `members`, in that order, as `MPI_Comm_create_group` does. Only they
+/// call it. Communicators of the same members need different tags.
+pub fn create_group(communicator: &Communicator, members: &[usize], tag: u64) -> Result<Communicator> {
     let (settings, health) = (Settings::for_startup(), health(communicator));
     // If a member finalises instead of coming, the one before it notices.
     let next = members.iter().position(|&member| member == communicator.rank()).map_or(0, |own| own + 1);
     let is_coming = communicator.engine.finalize_check(members[next % members.len()]);
     let failure = || health.check();
     let absence = || health.check_present(members.iter().copied()).and_then(|()| is_coming());
-    let patience = Patience::in_mid_job(&settings).unless(&failure).unless_gone(&absence);
-    let alias = |rank| topology(communicator).alias(rank);
-    let job = communicator.regroup.among(members, alias, tag, &settings, &patience)?;
-    Ok(Communicator::new(job, &settings)?.serving(communicator))
+    let deadline =
+        Deadline::after_startup(&settings).abandon_if(&failure).abandon_before_connected_if(&absence);
+    let user_rank = |rank| topology(communicator).user_rank(rank);
+    let job = communicator.subgroups.create_group(members, user_rank, tag, &settings, &deadline)?;
+    Ok(Communicator::new(job, &settings)?.internal_to(communicator))
 }
 
-/// Its ranks, for agreeing on small things and for sharing descriptors. Using it is a collective call.
-pub fn group(communicator: &Communicator) -> impl Group {
+/// Out-of-band collectives on its ranks, for small exchanges and for passing descriptors. Each is a
+/// collective call.
+pub fn oob(communicator: &Communicator) -> impl OobCollective {
     Members(communicator)
 }
 
 struct Members<'a>(&'a Communicator);
 
-impl Group for Members<'_> {
+impl OobCollective for Members<'_> {
     fn topology(&self) -> &Topology {
         topology(self.0)
     }

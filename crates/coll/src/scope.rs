@@ -1,15 +1,19 @@
-//! Operations that run while the caller does something else.
+//! Non-blocking operations.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use allfold_base::Result;
+use allfold_core::Result;
 use allfold_engine::Request;
 
 use crate::Communicator;
 use crate::raw::{self, Call};
 
-/// Starts operations, which borrow their buffers until [`Communicator::scope`] returns.
+/// Starts non-blocking operations. They borrow their buffers until [`Communicator::scope`] returns, which has
+/// an example.
+///
+/// Each method fails as its blocking form does. A failure that comes later is returned by [`Pending`], or by
+/// the scope.
 pub struct Scope<'b> {
     pub(crate) communicator: &'b Communicator,
     /// Dropping these waits for them, also when the scope's closure fails or panics.
@@ -18,7 +22,8 @@ pub struct Scope<'b> {
     invariant: PhantomData<&'b mut &'b ()>,
 }
 
-/// An operation that a [`Scope`] has started. The scope waits for it, whatever becomes of this.
+/// A non-blocking operation, like an `MPI_Request`. Its [`Scope`] waits for it, even if this handle is
+/// dropped.
 pub struct Pending<'s, 'b, T> {
     scope: &'s Scope<'b>,
     index: usize,
@@ -26,10 +31,29 @@ pub struct Pending<'s, 'b, T> {
 }
 
 impl Communicator {
-    /// Runs `body`, which starts operations and may compute meanwhile, then waits for them all.
+    /// Runs `body`, which starts non-blocking operations and may compute meanwhile. Then it waits for all of
+    /// them.
     ///
-    /// Collectives run in the order in which they were started. Sends and receives move together,
-    /// in order for each peer. Operations make progress during allfold's calls only.
+    /// Collectives run in the order in which they were started. Sends and receives run concurrently, in order
+    /// for each peer. Operations make progress only during calls to allfold.
+    ///
+    /// ```
+    /// # use allfold_core::ReduceOp;
+    /// let world = allfold_coll::Communicator::world()?;
+    /// let mut total = [1.0f32; 1000];
+    /// world.scope(|scope| {
+    ///     let pending = scope.all_reduce_in_place(&mut total, ReduceOp::Sum)?;
+    ///     while !pending.test()? {
+    ///         // Compute something else.
+    ///     }
+    ///     assert_eq!(pending.wait()?[0], world.size() as f32);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Returns the error of `body`, or else that of the first operation that fails.
     pub fn scope<'b, R>(&'b self, body: impl FnOnce(&Scope<'b>) -> Result<R>) -> Result<R> {
         let scope = Scope { communicator: self, requests: RefCell::default(), invariant: PhantomData };
         let result = body(&scope)?;
@@ -50,12 +74,19 @@ impl<'b> Scope<'b> {
 }
 
 impl<'b, T: 'b> Pending<'_, 'b, T> {
-    /// Makes some progress, and says whether the operation is over.
+    /// Makes progress once, and returns whether the operation is complete.
+    ///
+    /// # Errors
+    /// Fails if the communicator has failed.
     pub fn test(&self) -> Result<bool> {
         self.scope.requests.borrow_mut()[self.index].test()
     }
 
-    /// Waits until the operation is over, and gives back the buffer that it wrote, if any.
+    /// Waits until the operation is complete, and returns the buffer that it wrote. For a send, that is
+    /// empty.
+    ///
+    /// # Errors
+    /// Fails if the communicator has failed.
     pub fn wait(self) -> Result<&'b mut [T]> {
         self.scope.requests.borrow_mut()[self.index].finish()?;
         // SAFETY: this was a `&'b mut`, and the operation has finished with it.

@@ -1,8 +1,9 @@
-//! The safe calls. One table gives each its blocking form, and its form in a [`Scope`].
+//! The typed, safe collectives. One table generates the blocking form of each, and its non-blocking form in a
+//! [`Scope`].
 
 use std::ptr::{dangling_mut, slice_from_raw_parts_mut};
 
-use allfold_base::{Element, ReduceOp, Result, ensure};
+use allfold_core::{Element, ReduceOp, Result, ensure};
 use allfold_engine::Operation;
 
 use crate::plan::Blocks;
@@ -13,8 +14,14 @@ use crate::{Communicator, Pending, Scope};
 /// body must have checked that the call stays within its arguments.
 macro_rules! calls {
     ($comm:ident, $go:ident; $($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {
+        /// Collectives, sends and receives. Each has a non-blocking form in [`Scope`].
+        ///
+        #[doc = include_str!("typed_example.md")]
         impl Communicator {$(
             $(#[$doc])*
+            ///
+            /// # Errors
+            /// Fails as [any call](Self#errors) does.
             pub fn $name<'b, T: Element>(&self, $($argument: $type),*) -> Result<()> {
                 let $comm = self;
                 // SAFETY: the body has checked the sizes, and the buffers are borrowed.
@@ -150,7 +157,7 @@ calls! {
         go(Call::all_gather(bytes(send), recv.cast(), send.len(), T::TYPE), recv)
     }
 
-    /// Of `data`, which has an equal block for each rank, gives each rank's own block to all.
+    /// An all-gather in place. `data` has an equal block for each rank, and each rank has filled in its own.
     fn all_gather_in_place(data: &'b mut [T]) {
         let (count, data): (usize, *mut [T]) = (block(comm, data.len())?, data);
         go(Call::all_gather(within(data, comm.rank() * count), data.cast(), count, T::TYPE), data)
@@ -191,7 +198,8 @@ calls! {
         go(Call::gather(bytes(send), recv.cast(), send.len(), T::TYPE, root), recv)
     }
 
-    /// A gather in which `data` is the whole on `root`, with its own block filled in, and one block elsewhere.
+    /// A gather in place. On `root`, `data` has a block for each rank, and the root has filled in its own. On
+    /// other ranks, it is the block to send.
     fn gather_in_place(data: &'b mut [T], root: usize) {
         let data: *mut [T] = data;
         let (count, own) = if comm.rank() == root { (block(comm, data.len())?, root) } else { (data.len(), 0) };
@@ -207,7 +215,8 @@ calls! {
         go(Call::scatter(bytes(send), recv.cast(), recv.len(), T::TYPE, root), recv)
     }
 
-    /// A scatter in which `data` is the whole on `root`, which keeps it, and one block elsewhere.
+    /// A scatter in place. On `root`, `data` has a block for each rank, and is left unchanged. On other
+    /// ranks, it receives one block.
     fn scatter_in_place(data: &'b mut [T], root: usize) {
         let data: *mut [T] = data;
         let (count, own) = if comm.rank() == root { (block(comm, data.len())?, root) } else { (data.len(), 0) };
@@ -287,10 +296,10 @@ calls! {
         go(call.with_blocks(Operation::AllToAllV, [packed.blocks(); 2]), data)
     }
 
-    /// Sends `data` to `peer`, whose next receive from this rank has the same length and type.
+    /// Sends `data` to `peer`, whose next receive from this rank must have the same length and type.
     ///
-    /// A long message is over only when it has been received, so two ranks that send to each other
-    /// start their sends and receives in one [`scope`](Communicator::scope).
+    /// A long send completes only when it has been received. Two ranks that send to each other should
+    /// therefore start their sends and receives in one [`scope`](Communicator::scope).
     fn send(data: &'b [T], peer: usize) {
         go(Call::send(bytes(data), data.len(), T::TYPE, peer), nothing())
     }
@@ -304,6 +313,9 @@ calls! {
 
 impl Communicator {
     /// Returns when every rank has called it.
+    ///
+    /// # Errors
+    /// Fails as [any collective](Self#errors) does.
     pub fn barrier(&self) -> Result<()> {
         // SAFETY: a barrier has no buffers.
         unsafe { raw::run(self, Call::barrier()) }

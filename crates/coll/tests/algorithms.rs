@@ -1,30 +1,35 @@
 //! Each algorithm, forced, on running ranks that pretend to be on several nodes.
 
-use allfold_base::reduce::plain;
-use allfold_base::{DataType, ReduceOp};
-use allfold_coll::plan::{self, Algorithm, Link, Problem, Site};
+use allfold_coll::plan::{self, Algorithm, LinkModel, Problem, RankLayout};
 use allfold_coll::{raw, with_threads};
-use allfold_engine::{Operation, Order, Signature};
+use allfold_core::reduce::reference;
+use allfold_core::{DataType, ReduceOp};
+use allfold_engine::{CollArgs, Operation, Signature};
 use allfold_testkit::{have_ucx, jobs, stdout_of};
 
 fn verify(nodes: &[u32], operation: Operation, data_type: DataType, count: usize) {
     // Rings keep no order, so they get the one type for which that does not matter.
-    let (size, site) =
-        (nodes.len(), Site::new(nodes.to_vec(), Link::MEMORY, Link::TCP, data_type.is_integer()));
+    let (size, layout) = (
+        nodes.len(),
+        RankLayout::new(nodes.to_vec(), LinkModel::MEMORY, LinkModel::TCP, data_type.is_integer()),
+    );
     let (signature, block) = (
         Signature { operation, count, data_type, op: ReduceOp::Average, root: size - 2 },
         count * data_type.size(),
     );
     let input = |rank: usize| {
         let mut input = vec![0; block * if operation == Operation::ReduceScatter { size } else { 1 }];
-        plain::fill(data_type, rank as u64 + 1, &mut input);
+        reference::fill(data_type, rank as u64 + 1, &mut input);
         input
     };
     let inputs: Vec<Vec<u8>> = (0..size).map(input).collect();
-    let reduced =
-        plain::reduce(data_type, signature.op, &inputs.iter().map(|input| &input[..]).collect::<Vec<_>>());
+    let reduced = reference::reduce(
+        data_type,
+        signature.op,
+        &inputs.iter().map(|input| &input[..]).collect::<Vec<_>>(),
+    );
     let problem = Problem::even(signature, false);
-    let algorithms = plan::candidates(&site, &problem);
+    let algorithms = plan::candidates(&layout, &problem);
     assert_eq!(
         algorithms.contains(&Algorithm::Ring),
         operation == Operation::Broadcast
@@ -33,9 +38,9 @@ fn verify(nodes: &[u32], operation: Operation, data_type: DataType, count: usize
     for algorithm in algorithms {
         with_threads(size, |comm| {
             let (rank, mut output) = (comm.rank(), vec![0; block]);
-            let order = Order { signature, input: inputs[rank].as_ptr(), output: output.as_mut_ptr() };
+            let args = CollArgs { signature, input: inputs[rank].as_ptr(), output: output.as_mut_ptr() };
             // SAFETY: the buffers have the lengths that the operation needs.
-            unsafe { raw::engine(&comm).run(&order, || plan::schedule(&site, rank, &problem, algorithm)) }
+            unsafe { raw::engine(&comm).run(&args, || plan::schedule(&layout, rank, &problem, algorithm)) }
                 .unwrap();
             let expected = match operation {
                 Operation::Reduce if rank != signature.root => return,
@@ -44,7 +49,7 @@ fn verify(nodes: &[u32], operation: Operation, data_type: DataType, count: usize
                 _ => &reduced,
             };
             assert_eq!(
-                plain::differences(data_type, &output, expected),
+                reference::differences(data_type, &output, expected),
                 0,
                 "{algorithm:?} for {signature} on {nodes:?}"
             );

@@ -1,26 +1,26 @@
 //! Every collective through the safe API, against a plain reference.
 
-use allfold_base::reduce::plain;
-use allfold_base::{Complex, Element, ErrorKind, F8E4M3, ReduceOp, bf16};
 use allfold_coll::{Communicator, UniqueId, with_threads};
+use allfold_core::reduce::reference;
+use allfold_core::{Complex, Element, ErrorKind, F8E4M3, ReduceOp, bf16};
 use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec, zeroed_vec};
 use proptest::prelude::*;
 
 fn input<T: Element>(rank: usize, len: usize) -> Vec<T> {
     let mut data = zeroed_vec(len);
-    plain::fill(T::TYPE, rank as u64 + 1, cast_slice_mut(&mut data));
+    reference::fill(T::TYPE, rank as u64 + 1, cast_slice_mut(&mut data));
     data
 }
 
 fn reduced<T: Element>(ranks: usize, len: usize, op: ReduceOp) -> Vec<T> {
     let inputs: Vec<Vec<T>> = (0..ranks).map(|rank| input(rank, len)).collect();
     let bytes: Vec<&[u8]> = inputs.iter().map(|input| cast_slice(input)).collect();
-    pod_collect_to_vec(&plain::reduce(T::TYPE, op, &bytes))
+    pod_collect_to_vec(&reference::reduce(T::TYPE, op, &bytes))
 }
 
 #[track_caller]
 fn same<T: Element>(got: &[T], expected: &[T]) {
-    assert_eq!(plain::differences(T::TYPE, cast_slice(got), cast_slice(expected)), 0);
+    assert_eq!(reference::differences(T::TYPE, cast_slice(got), cast_slice(expected)), 0);
 }
 
 fn even<T: Element>(comm: &Communicator, count: usize, op: ReduceOp, root: usize) {
@@ -34,7 +34,7 @@ fn even<T: Element>(comm: &Communicator, count: usize, op: ReduceOp, root: usize
     let dealt = &input::<T>(root, count * size)[own.clone()];
     let mut holed = zeroed_vec(count * size);
     holed[own.clone()].copy_from_slice(&short);
-    let after = |mut buffer: Vec<T>, call: &dyn Fn(&mut [T]) -> allfold_base::Result<()>| {
+    let after = |mut buffer: Vec<T>, call: &dyn Fn(&mut [T]) -> allfold_core::Result<()>| {
         call(&mut buffer).unwrap();
         buffer
     };
@@ -79,7 +79,7 @@ fn uneven<T: Element>(comm: &Communicator, scale: usize, op: ReduceOp, root: usi
     let dealt = &input::<T>(root, total)[own.clone()];
     let mut holed = zeroed_vec(total);
     holed[own.clone()].copy_from_slice(&short);
-    let after = |mut buffer: Vec<T>, call: &dyn Fn(&mut [T]) -> allfold_base::Result<()>| {
+    let after = |mut buffer: Vec<T>, call: &dyn Fn(&mut [T]) -> allfold_core::Result<()>| {
         call(&mut buffer).unwrap();
         buffer
     };

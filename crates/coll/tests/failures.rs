@@ -5,8 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::{Barrier, Mutex};
 
-use allfold_base::{Error, ErrorKind, ReduceOp, Result};
 use allfold_coll::{Communicator, UniqueId, raw, with_threads};
+use allfold_core::{Error, ErrorKind, ReduceOp, Result};
 use allfold_testkit::have_ucx;
 use allfold_testkit::jobs::{self, Outputs, on_each_transport};
 
@@ -160,7 +160,7 @@ fn a_rank_that_refuses_a_setting_is_named_with_it() {
 fn a_panic_on_the_helper_thread_fails_the_communicator_and_spares_later_ones() {
     on_each_transport(&[], |_| {
         let (reader, mut writer) = std::io::pipe().unwrap();
-        let _watch = allfold_boot::watch(&reader, || panic!("on purpose")).unwrap();
+        let _watch = allfold_bootstrap::watch(&reader, || panic!("on purpose")).unwrap();
         let trigger = Mutex::new(&mut writer);
         let failed = errors(2, |comm| {
             comm.barrier()?;

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 
-use allfold_fabric::{CallName, Presence};
+use allfold_transport::{CallName, RankState};
 
 use crate::{Engine, Signature};
 
@@ -64,12 +64,12 @@ pub(crate) fn numbered(number: u64, what: impl std::fmt::Display) -> String {
     if number == 0 { what.to_string() } else { format!("call {number} ({what})") }
 }
 
-/// Operation `number` of the rank with this `presence`, in the program's terms.
-pub(crate) fn describe_call(presence: &Presence, number: u64, signature: &Signature) -> String {
-    if signature.operation.is_pairwise() {
+/// Operation `number` of the rank with this `rank_state`, in the program's terms.
+pub(crate) fn describe_call(rank_state: &RankState, number: u64, signature: &Signature) -> String {
+    if signature.operation.is_p2p() {
         return current_api_call().map_or_else(|| format!("a {signature}"), str::to_owned);
     }
-    match presence.api_call(number) {
+    match rank_state.api_call(number) {
         Some(call) if call.name.is_empty() => numbered(call.number, signature),
         Some(call) => numbered(call.number, call.name),
         None => format!("a {signature}"),

@@ -1,14 +1,14 @@
-//! How a thread waits: it spins, then offers its CPU to others, then sleeps.
+//! The back-off of a waiting thread: it spins, then yields its CPU, and then sleeps.
 
 use std::time::{Duration, Instant};
 
-/// Looks at the channels before the first yield: some tens of microseconds.
+/// The number of polls before the first yield. They take some tens of microseconds.
 const SPINS: u32 = 1000;
-/// Waking a sleeper takes so long that it is not worth it for shorter waits.
+/// How long a thread yields before it sleeps. Waking a sleeper is too slow to be worth it for shorter waits.
 const YIELDING: Duration = Duration::from_millis(2);
 
 pub(crate) struct Backoff {
-    /// None when ranks outnumber CPUs: the awaited one may need this very CPU.
+    /// 0 if the node is oversubscribed, because the awaited rank may need this CPU.
     spins: u32,
     idle: u32,
     since: Option<Instant>,
@@ -16,17 +16,17 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     #[inline]
-    pub(crate) fn new(crowded: bool) -> Self {
-        Self { spins: if crowded { 0 } else { SPINS }, idle: 0, since: None }
+    pub(crate) fn new(oversubscribed: bool) -> Self {
+        Self { spins: if oversubscribed { 0 } else { SPINS }, idle: 0, since: None }
     }
 
-    /// Something has moved.
+    /// Starts again, after progress.
     #[inline]
     pub(crate) fn reset(&mut self) {
         (self.idle, self.since) = (0, None);
     }
 
-    /// Spins once, unless it has spun enough.
+    /// Spins once. Returns false if the spins are used up.
     #[inline]
     pub(crate) fn spin(&mut self) -> bool {
         let spinning = self.idle < self.spins;
@@ -37,7 +37,7 @@ impl Backoff {
         spinning
     }
 
-    /// Spins or yields once. When it is time to sleep instead, says how long nothing has moved.
+    /// Spins or yields once. If it is time to sleep instead, returns how long there has been no progress.
     pub(crate) fn pause(&mut self) -> Option<Duration> {
         if self.spin() {
             return None;

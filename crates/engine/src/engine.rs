@@ -1,37 +1,37 @@
-//! One rank's engine for one communicator: starting operations, and the loop that waits for them.
+//! One rank's progress engine for one communicator: it starts operations, and waits for them.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use allfold_base::{Error, Result, Settings};
-use allfold_boot::{Job, Regroup, Topology, agree, at_exit};
-use allfold_fabric::{Channels, Lending, Net, Node};
+use allfold_bootstrap::{Bootstrap, SubgroupFactory, Topology, all_gather_result, at_exit};
+use allfold_core::{Error, Result, Settings};
+use allfold_transport::{Channels, Net, ShmSegment, ZeroCopy};
 
 use crate::backoff::Backoff;
-use crate::family::Family;
-use crate::queue::{Attempt, Pending, Queue, Ticket};
-use crate::stall::{Awaited, Inquiry};
+use crate::queue::{Attempt, Pending, Queue, Sequence};
+use crate::related::RelatedComms;
+use crate::stall::{Awaited, StallDetector};
 use crate::task::Fault;
 use crate::trace::Trace;
-use crate::{Health, Order, Schedule, busy, mismatch};
+use crate::{CollArgs, Health, Schedule, active_engines, mismatch};
 
-/// The sleep of a thread that has other communicators to drive, whose doorbells it cannot hear.
-const NAP: Duration = Duration::from_micros(200);
-/// The longest sleep of a thread that waits for a plain store, which rings no doorbell.
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// The longest sleep while other communicators have pending requests. Their peers cannot wake this thread.
+const SHORT_SLEEP: Duration = Duration::from_micros(200);
+/// The longest sleep while waiting for a put from the same node. That is a plain store, which wakes nobody.
+const LONGEST_POLLING_SLEEP: Duration = Duration::from_millis(1);
 
 /// Runs a communicator's operations. Any thread may call it.
 pub struct Engine {
     queue: Mutex<Queue>,
     health: Arc<Health>,
     topology: Arc<Topology>,
-    pub(crate) node: Arc<Node>,
+    pub(crate) node: Arc<ShmSegment>,
     pub(crate) net: Option<Arc<Net>>,
     pub(crate) timeout: Option<Duration>,
-    family: OnceLock<Family>,
-    /// Whether it is on the [`busy`] list. Changes only while `queue` is locked.
-    listed: AtomicBool,
+    related: OnceLock<RelatedComms>,
+    /// Whether it is on the [`active_engines`] list. Changes only while `queue` is locked.
+    is_active: AtomicBool,
     /// The process that it belongs to. A forked child has a copy, but is not the rank.
     owner: u32,
 }
@@ -39,27 +39,41 @@ pub struct Engine {
 /// An operation that has been started. Dropping it waits for it.
 #[must_use = "dropping a request waits for it"]
 pub struct Request {
-    /// `None` once it is over.
-    pending: Option<(Arc<Engine>, Ticket)>,
-    /// Since when tests have seen nothing move.
-    stalled: Option<Box<(Instant, Inquiry)>>,
+    /// `None` once it is complete.
+    pending: Option<(Arc<Engine>, Sequence)>,
+    /// Since when calls of `test` have seen no progress.
+    stalled: Option<Box<(Instant, StallDetector)>>,
+}
+
+/// The outcome of one poll of a wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Poll {
+    Complete,
+    /// Not complete, but something has made progress.
+    Progressed,
+    Idle,
 }
 
 impl Engine {
-    /// Sets up the transports and the watch on the other ranks. Every rank of `job` calls this.
-    pub fn new(job: Job<'_>, settings: &Settings) -> Result<(Arc<Self>, Regroup)> {
-        let node = Arc::new(Node::join(&job)?);
-        // Others may have finished, and must not wait for this rank when they regroup.
+    /// Sets up the transports and failure detection. Every rank of `job` calls this.
+    pub fn new(job: Bootstrap<'_>, settings: &Settings) -> Result<(Arc<Self>, SubgroupFactory)> {
+        let node = Arc::new(ShmSegment::join(&job)?);
+        // Other ranks may have succeeded. If they shrink the communicator, they must see that this rank has
+        // left.
         Self::on_node(job, node.clone(), settings).inspect_err(|_| node.own().depart())
     }
 
-    fn on_node(job: Job<'_>, node: Arc<Node>, settings: &Settings) -> Result<(Arc<Self>, Regroup)> {
+    fn on_node(
+        job: Bootstrap<'_>,
+        node: Arc<ShmSegment>,
+        settings: &Settings,
+    ) -> Result<(Arc<Self>, SubgroupFactory)> {
         let topology = job.topology.clone();
         let health = Health::new(node.clone(), topology.clone());
         let trace = settings.trace.as_ref().map(|path| Trace::new(path, &topology)).transpose();
-        agree(&job, health.as_ref().and(trace.as_ref()).map(drop).map_err(Clone::clone))?;
+        all_gather_result(&job, health.as_ref().and(trace.as_ref()).map(drop).map_err(Clone::clone))?;
         let (health, channels) = (health?, Channels::connect(&job, topology.clone(), node.clone())?);
-        health.adopt(job.mesh, channels.net())?;
+        health.adopt(job.overlay, channels.net())?;
         let engine = Arc::new(Self {
             net: channels.net().cloned(),
             queue: Mutex::new(Queue::new(channels, node.clone(), topology.size(), trace?)),
@@ -67,21 +81,21 @@ impl Engine {
             topology,
             node,
             timeout: settings.timeout,
-            family: OnceLock::new(),
-            listed: AtomicBool::new(false),
+            related: OnceLock::new(),
+            is_active: AtomicBool::new(false),
             owner: std::process::id(),
         });
         depart_at_exit(&engine);
-        Ok((engine, job.regroup))
+        Ok((engine, job.subgroups))
     }
 
-    /// Says that this engine, which is new, carries out calls on that of `parent`, and shares its aliases.
-    pub fn join_family_of(&self, parent: &Self) {
-        self.family.get_or_init(|| parent.family().clone()).add(&self.node);
+    /// Marks this new engine as an internal communicator of `parent`. Both must use the same user ranks.
+    pub fn add_to_related(&self, parent: &Self) {
+        self.related.get_or_init(|| parent.related().clone()).add(&self.node);
     }
 
-    pub(crate) fn family(&self) -> &Family {
-        self.family.get_or_init(|| Family::new(&self.node))
+    pub(crate) fn related(&self) -> &RelatedComms {
+        self.related.get_or_init(|| RelatedComms::new(&self.node))
     }
 
     /// Where the ranks are.
@@ -96,7 +110,7 @@ impl Engine {
         &self.health
     }
 
-    /// What carries the data, in words.
+    /// The transports in use, in words.
     pub fn transports(&self) -> String {
         let far = self.net.as_ref().map(|net| format!("UCX ({})", net.transports().join(", ")));
         let shares = far.is_none() || self.topology.node_count() < self.topology.size();
@@ -113,7 +127,7 @@ impl Engine {
         self.net.as_ref().is_some_and(|net| net.is_rdma())
     }
 
-    /// Drives the network, if there is one, and says whether that may have helped.
+    /// Polls the network, if there is one, and returns whether that may have helped.
     #[inline]
     fn poll_network(&self) -> bool {
         self.net.as_ref().is_some_and(|net| net.poll())
@@ -124,47 +138,51 @@ impl Engine {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Carries out `order`. `plan` is asked for its schedule unless that is known.
+    /// Runs an operation to completion. `plan` is called only if its schedule is not cached.
     ///
     /// # Safety
-    /// The buffers are as large as the schedule takes them to be, and nothing else writes them, or
-    /// reads the output, until the operation is over.
+    /// The buffers are as large as the schedule assumes. Until the operation is complete, nothing else writes
+    /// them or reads the output.
     #[inline]
-    pub unsafe fn run(&self, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<()> {
+    pub unsafe fn run(&self, args: &CollArgs, plan: impl FnOnce() -> Schedule) -> Result<()> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut backoff = Backoff::new(self.topology.is_crowded());
-        // SAFETY: the caller's contract.
+        let mut backoff = Backoff::new(self.topology.is_oversubscribed());
+        // SAFETY: the caller guarantees the buffers until the operation is complete, and this returns only
+        // then.
         unsafe {
-            let pending = match queue.cut_short(order, || backoff.spin()) {
+            let pending = match queue.try_fast_path(args, || backoff.spin()) {
                 Attempt::Finished => return Ok(()),
                 Attempt::Begun(pending) => pending,
-                Attempt::NotBegun => queue.admit(order, plan, Lending::IfFaster),
+                Attempt::NotBegun => queue.submit(args, plan, ZeroCopy::Auto),
             };
-            self.see_through(queue, pending, backoff)
+            self.run_blocking(queue, pending, backoff)
         }
     }
 
+    /// Runs a submitted operation to completion.
+    ///
     /// # Safety
     /// As for [`run`](Self::run).
     #[inline(never)]
-    unsafe fn see_through(
+    unsafe fn run_blocking(
         &self,
         mut queue: MutexGuard<'_, Queue>,
         mut pending: Pending,
         mut backoff: Backoff,
     ) -> Result<()> {
         let mut turns = 0u32;
-        // With nothing else to drive, a short wait need not go through the queue.
+        // If no other request is pending, a short wait does not need the queue.
         while queue.pending.is_empty() {
-            // Waking peers takes a fence, which would keep us from their answer until our message is out.
+            // Waking peers takes a memory fence, which stalls until our stores are visible. So it is done
+            // only now and then.
             turns = turns.wrapping_add(1);
             if turns.is_multiple_of(16) {
                 queue.channels.notify();
             }
-            // SAFETY: the caller's contract.
+            // SAFETY: the caller guarantees the buffers until the operation is complete.
             match unsafe { queue.advance(&mut pending) } {
-                Err(fault) => return Err(self.give_up(&mut queue, fault)),
+                Err(fault) => return Err(self.fail_and_cancel(&mut queue, fault)),
                 Ok(_) if pending.task.is_finished() => {
                     queue.retire(pending);
                     queue.channels.notify();
@@ -176,112 +194,122 @@ impl Engine {
                 Ok(false) => break,
             }
         }
-        let ticket = pending.ticket;
+        let sequence = pending.sequence;
         queue.channels.notify();
         queue.pending.push(pending);
         drop(queue);
-        self.wait(ticket, backoff)
+        self.wait(sequence, backoff)
     }
 
-    /// Starts `order`, as [`run`](Self::run) does.
+    /// Starts an operation without waiting for it.
     ///
     /// # Safety
-    /// As for `run`. The operation is over when the request has said so, or has been dropped.
-    pub unsafe fn start(self: &Arc<Self>, order: &Order, plan: impl FnOnce() -> Schedule) -> Result<Request> {
+    /// As for [`run`](Self::run). The operation is complete when the request says so, or has been dropped.
+    pub unsafe fn start(
+        self: &Arc<Self>,
+        args: &CollArgs,
+        plan: impl FnOnce() -> Schedule,
+    ) -> Result<Request> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut pending = queue.admit(order, plan, Lending::Gladly);
-        let ticket = pending.ticket;
-        // SAFETY: the caller's contract.
-        unsafe { queue.advance(&mut pending) }.map_err(|fault| self.give_up(&mut queue, fault))?;
+        let mut pending = queue.submit(args, plan, ZeroCopy::Prefer);
+        let sequence = pending.sequence;
+        // SAFETY: the caller guarantees the buffers until the request is complete.
+        unsafe { queue.advance(&mut pending) }.map_err(|fault| self.fail_and_cancel(&mut queue, fault))?;
         queue.channels.notify();
-        if queue.is_due(ticket) && pending.task.is_finished() {
+        if queue.is_due(sequence) && pending.task.is_finished() {
             queue.retire(pending);
             return Ok(Request { pending: None, stalled: None });
         }
         queue.pending.push(pending);
-        if !self.listed.swap(true, Relaxed) {
-            busy::enlist(self);
+        if !self.is_active.swap(true, Relaxed) {
+            active_engines::register(self);
         }
-        Ok(Request { pending: Some((self.clone(), ticket)), stalled: None })
+        Ok(Request { pending: Some((self.clone(), sequence)), stalled: None })
     }
 
-    /// Fails the communicator, lets go of every buffer, and returns the first cause.
+    /// Fails the communicator, cancels all operations so that no buffer is in use, and returns the first
+    /// cause.
     #[cold]
-    pub(crate) fn give_up(&self, queue: &mut Queue, fault: Fault) -> Error {
+    pub(crate) fn fail_and_cancel(&self, queue: &mut Queue, fault: Fault) -> Error {
         let cause = match fault {
-            Fault::Failed(cause) => self.topology.own_up_to(cause),
-            Fault::Foreign(clash) => mismatch::explain(self, queue, &clash),
+            Fault::Failed(cause) => self.topology.local_error(cause),
+            Fault::TagMismatch(mismatch) => mismatch::explain(self, queue, &mismatch),
         };
         self.health.fail(&cause);
-        self.net.iter().for_each(|net| net.close());
+        if let Some(net) = &self.net {
+            net.close();
+        }
         queue.pending.clear();
         self.health.check().err().unwrap_or(cause)
     }
 
-    /// Gives every pending operation a turn, and says whether any moved.
-    fn pass(&self, queue: &mut Queue) -> Result<bool> {
+    /// Polls the network and every pending operation once, and returns whether any made progress.
+    fn progress_all(&self, queue: &mut Queue) -> Result<bool> {
         let arrived = self.poll_network();
-        // What has arrived is still good after a failure, and may be all that is needed.
-        let moved = queue.pass().and_then(|moved| Ok(moved || self.health.check().map(|()| false)?));
-        let moved = moved.map_err(|fault| self.give_up(queue, fault))?;
+        // Data that has arrived is still valid after a failure, and may be enough to complete the operation.
+        let moved = queue.progress_all().and_then(|moved| Ok(moved || self.health.check().map(|()| false)?));
+        let moved = moved.map_err(|fault| self.fail_and_cancel(queue, fault))?;
         if moved {
-            // The operation may be another thread's.
+            // The operation may belong to another thread, which may be asleep.
             self.node.own().wake();
         }
         Ok(moved || arrived)
     }
 
-    /// A turn from a thread that waits elsewhere. Says whether more will be needed.
-    pub(crate) fn lend_a_hand(&self, moved: &mut bool) -> bool {
+    /// Polls once, for a thread that is waiting on another engine. Returns whether requests are still
+    /// pending.
+    pub(crate) fn try_progress(&self, moved: &mut bool) -> bool {
         if self.owner != std::process::id() {
             return false;
         }
         let Ok(mut queue) = self.queue.try_lock() else { return true };
-        *moved |= self.pass(&mut queue).unwrap_or(true);
-        self.listed.store(!queue.pending.is_empty(), Relaxed);
+        *moved |= self.progress_all(&mut queue).unwrap_or(true);
+        self.is_active.store(!queue.pending.is_empty(), Relaxed);
         !queue.pending.is_empty()
     }
 
-    /// Gives everything a turn. Says whether `ticket` is finished, and whether anything of ours moved.
-    fn poll(&self, ticket: Ticket) -> Result<(bool, bool)> {
+    /// Polls this engine and the other active ones once, for the operation `sequence`.
+    fn poll(&self, sequence: Sequence) -> Result<Poll> {
         let mut queue = self.queue();
-        let moved = if queue.is_finished(ticket) { Ok(false) } else { self.pass(&mut queue) };
-        if queue.is_finished(ticket) {
-            return Ok((true, true));
+        let moved = if queue.is_finished(sequence) { Ok(false) } else { self.progress_all(&mut queue) };
+        if queue.is_finished(sequence) {
+            return Ok(Poll::Complete);
         }
         drop(queue);
-        Ok((false, moved? | (self.has_company() && busy::drive(Some(self)))))
+        let moved = moved? | (self.others_active() && active_engines::drive(Some(self)));
+        Ok(if moved { Poll::Progressed } else { Poll::Idle })
     }
 
-    fn has_company(&self) -> bool {
-        busy::has_others(self.listed.load(Relaxed))
+    fn others_active(&self) -> bool {
+        active_engines::has_others(self.is_active.load(Relaxed))
     }
 
-    /// Fails the communicator if the operation of `ticket`, stalled for `waited`, never will move.
-    fn inquire(&self, inquiry: &mut Inquiry, ticket: Ticket, waited: Duration) -> Result<()> {
-        if !inquiry.is_due(waited) {
+    /// Fails the communicator if the operation `sequence`, which has stalled for `waited`, can never
+    /// complete.
+    fn check_stall(&self, detector: &mut StallDetector, sequence: Sequence, waited: Duration) -> Result<()> {
+        if !detector.is_due(waited) {
             return Ok(());
         }
         let mut queue = self.queue();
-        let verdict = inquiry.about_operation(self, &mut queue, ticket, waited);
-        verdict.map_err(|cause| self.give_up(&mut queue, cause.into()))
+        let verdict = detector.check_operation(self, &mut queue, sequence, waited);
+        verdict.map_err(|cause| self.fail_and_cancel(&mut queue, cause.into()))
     }
 
-    fn wait(&self, ticket: Ticket, backoff: Backoff) -> Result<()> {
+    fn wait(&self, sequence: Sequence, backoff: Backoff) -> Result<()> {
         self.wait_loop(
             backoff,
             Duration::MAX,
-            || self.poll(ticket),
-            |inquiry, waited| self.inquire(inquiry, ticket, waited),
+            || self.poll(sequence),
+            |detector, waited| self.check_stall(detector, sequence, waited),
         )
     }
 
-    /// Waits until `is_ready`, which may be by a plain store of another rank, and drives all requests
-    /// meanwhile. Messages say that this happened in `call`, and that it is up to `awaited`.
+    /// Waits until `is_ready` returns true, and makes progress on all requests meanwhile. The condition may
+    /// be met by a plain store of another rank. `call` and `awaited` are for diagnosing a stall.
     #[inline]
     pub fn wait_until(&self, call: &str, awaited: Awaited, mut is_ready: impl FnMut() -> bool) -> Result<()> {
-        let mut backoff = Backoff::new(self.topology.is_crowded());
+        let mut backoff = Backoff::new(self.topology.is_oversubscribed());
         while !is_ready() {
             if !self.poll_network() && !backoff.spin() {
                 return self.wait_long(call, awaited, backoff, &mut is_ready);
@@ -290,10 +318,11 @@ impl Engine {
         Ok(())
     }
 
-    /// For a caller that polls: gives the network a turn, and the CPU to a rank that may need it.
+    /// For a program that polls in a loop: polls the network, and yields the CPU if the node is
+    /// oversubscribed.
     #[inline]
-    pub fn give_way(&self) -> Result<()> {
-        if !self.poll_network() && self.topology.is_crowded() {
+    pub fn progress_or_yield(&self) -> Result<()> {
+        if !self.poll_network() && self.topology.is_oversubscribed() {
             std::thread::yield_now();
         }
         self.health.check()
@@ -308,51 +337,52 @@ impl Engine {
         is_ready: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         let poll = || {
-            // Other traffic is no reason to think that this wait will end.
+            // Progress on other traffic does not bring this wait nearer its end, so it is not reported.
             self.poll_network();
-            if busy::has_others(false) {
-                busy::drive(None);
+            if active_engines::has_others(false) {
+                active_engines::drive(None);
             }
             let failure = self.health.check();
-            if is_ready() { Ok((true, true)) } else { failure.map(|()| (false, false)) }
+            if is_ready() { Ok(Poll::Complete) } else { failure.map(|()| Poll::Idle) }
         };
-        let inquire = |inquiry: &mut Inquiry, waited| match inquiry.is_due(waited) {
-            true => inquiry.about_wait(self, call, awaited, waited),
+        let check_stall = |detector: &mut StallDetector, waited| match detector.is_due(waited) {
+            true => detector.check_wait(self, call, awaited, waited),
             false => Ok(()),
         };
-        self.wait_loop(backoff, LONGEST_NAP, poll, inquire)
-            .map_err(|cause| self.give_up(&mut self.queue(), cause.into()))
+        self.wait_loop(backoff, LONGEST_POLLING_SLEEP, poll, check_stall)
+            .map_err(|cause| self.fail_and_cancel(&mut self.queue(), cause.into()))
     }
 
-    /// The one wait loop. `poll` says whether the wait is over and whether anything moved, and
-    /// `inquire` is told how long nothing has.
+    /// The wait loop of all blocking calls. `check_stall` is given the time since the last progress.
     fn wait_loop(
         &self,
         mut backoff: Backoff,
         longest_sleep: Duration,
-        mut poll: impl FnMut() -> Result<(bool, bool)>,
-        mut inquire: impl FnMut(&mut Inquiry, Duration) -> Result<()>,
+        mut poll: impl FnMut() -> Result<Poll>,
+        mut check_stall: impl FnMut(&mut StallDetector, Duration) -> Result<()>,
     ) -> Result<()> {
-        let mut inquiry = Inquiry::default();
-        // While set, the poll that follows is the last look before sleeping.
-        let mut drowsy = backoff.pause().map(|waited| (waited, self.node.own().listen()));
+        let mut detector = StallDetector::default();
+        // While this is set, the next poll is the last before sleeping.
+        let mut about_to_sleep = backoff.pause().map(|waited| (waited, self.node.own().prepare_to_sleep()));
         loop {
-            match (poll()?, drowsy) {
-                ((true, _), _) => return Ok(()),
-                ((_, true), _) => {
+            match (poll()?, about_to_sleep) {
+                (Poll::Complete, _) => return Ok(()),
+                (Poll::Progressed, _) => {
                     backoff.reset();
-                    (drowsy, inquiry) = (None, Inquiry::default());
+                    (about_to_sleep, detector) = (None, StallDetector::default());
                     continue;
                 }
-                (_, Some((waited, token))) => {
-                    inquire(&mut inquiry, waited)?;
-                    self.net.iter().for_each(|net| net.rest());
-                    let longest = if self.has_company() { NAP } else { longest_sleep };
-                    self.node.own().sleep(token, inquiry.time_left(waited).min(longest));
+                (Poll::Idle, Some((waited, token))) => {
+                    check_stall(&mut detector, waited)?;
+                    if let Some(net) = &self.net {
+                        net.before_sleep();
+                    }
+                    let longest = if self.others_active() { SHORT_SLEEP } else { longest_sleep };
+                    self.node.own().sleep(token, detector.time_left(waited).min(longest));
                 }
-                (_, None) => {}
+                (Poll::Idle, None) => {}
             }
-            drowsy = backoff.pause().map(|waited| (waited, self.node.own().listen()));
+            about_to_sleep = backoff.pause().map(|waited| (waited, self.node.own().prepare_to_sleep()));
         }
     }
 
@@ -362,11 +392,15 @@ impl Engine {
             // Closing a forked child's copy would disturb the parent's connections.
             return std::mem::forget(self.net.clone());
         }
-        self.net.iter().for_each(|net| net.leave());
+        if let Some(net) = &self.net {
+            net.leave();
+        }
         self.health.depart();
         if let Ok(mut queue) = self.queue.try_lock() {
             self.warn_of_disagreement(&queue);
-            queue.trace.iter_mut().for_each(Trace::flush);
+            if let Some(trace) = &mut queue.trace {
+                trace.flush();
+            }
         }
     }
 }
@@ -377,15 +411,17 @@ impl Drop for Engine {
     }
 }
 
-/// A rank that exits without destroying its communicators has left; it has not died.
+/// Makes `exit` count as leaving the communicator, and not as a death.
 fn depart_at_exit(engine: &Arc<Engine>) {
-    /// With the process whose exit handler knows of them.
+    /// The live engines, with the process for which the exit handler is registered.
     static LIVE: Mutex<(u32, Vec<Weak<Engine>>)> = Mutex::new((0, Vec::new()));
     let mut live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
     if std::mem::replace(&mut live.0, std::process::id()) != std::process::id() {
         at_exit(|| {
             let live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
-            live.1.iter().filter_map(Weak::upgrade).for_each(|engine| engine.depart());
+            for engine in live.1.iter().filter_map(Weak::upgrade) {
+                engine.depart();
+            }
         });
     }
     live.1.retain(|engine| engine.strong_count() > 0);
@@ -393,32 +429,33 @@ fn depart_at_exit(engine: &Arc<Engine>) {
 }
 
 impl Request {
-    /// Makes some progress, and says whether the operation is over.
+    /// Makes progress once, and returns whether the operation is complete.
     pub fn test(&mut self) -> Result<bool> {
-        let Some((engine, ticket)) = &self.pending else { return Ok(true) };
-        match engine.poll(*ticket)? {
-            (true, _) => (self.pending, self.stalled) = (None, None),
-            (_, true) => self.stalled = None,
-            _ => {
-                let (since, inquiry) =
-                    &mut **self.stalled.get_or_insert_with(|| Box::new((Instant::now(), Inquiry::default())));
-                engine.inquire(inquiry, *ticket, since.elapsed())?;
+        let Some((engine, sequence)) = &self.pending else { return Ok(true) };
+        match engine.poll(*sequence)? {
+            Poll::Complete => (self.pending, self.stalled) = (None, None),
+            Poll::Progressed => self.stalled = None,
+            Poll::Idle => {
+                let (since, detector) = &mut **self
+                    .stalled
+                    .get_or_insert_with(|| Box::new((Instant::now(), StallDetector::default())));
+                engine.check_stall(detector, *sequence, since.elapsed())?;
             }
         }
         Ok(self.pending.is_none())
     }
 
-    /// Waits until the operation is over.
+    /// Waits until the operation is complete.
     pub fn wait(mut self) -> Result<()> {
         self.finish()
     }
 
-    /// As [`wait`](Self::wait), for a request that stays where it is.
+    /// As [`wait`](Self::wait), without consuming the request.
     pub fn finish(&mut self) -> Result<()> {
-        if let Some((engine, ticket)) = &self.pending
-            && !engine.poll(*ticket)?.0
+        if let Some((engine, sequence)) = &self.pending
+            && engine.poll(*sequence)? != Poll::Complete
         {
-            engine.wait(*ticket, Backoff::new(engine.topology.is_crowded()))?;
+            engine.wait(*sequence, Backoff::new(engine.topology.is_oversubscribed()))?;
         }
         (self.pending, self.stalled) = (None, None);
         Ok(())

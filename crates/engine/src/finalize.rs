@@ -4,7 +4,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use allfold_base::{Error, ErrorKind, Result};
+use allfold_core::{Error, ErrorKind, Result};
 
 use crate::Engine;
 
@@ -14,25 +14,27 @@ const QUERY_INTERVAL: Duration = Duration::from_millis(250);
 impl Engine {
     /// Says that this rank's next collective is its final barrier, and that its accesses are complete.
     pub fn begin_finalizing(&self) {
-        self.family().set_final_call(self.node.own().calls() + 1);
+        self.related().set_final_call(self.node.own().calls() + 1);
     }
 
     /// If `rank` is known to be in a final barrier that this rank has not reached: how many collectives
     /// it has begun on this communicator. For a rank of another node, that takes an earlier query.
     pub(crate) fn calls_if_finalizing(&self, rank: usize) -> Option<u64> {
         let (final_call, calls) = match self.topology().local_index(rank) {
-            Some(local) => (self.node.presence(local).final_call(), self.node.presence(local).calls()),
-            None => {
-                self.net.as_ref()?.standing(rank).map(|standing| (standing.final_call, standing.calls))?
-            }
+            Some(local) => (self.node.rank_state(local).final_call(), self.node.rank_state(local).calls()),
+            None => self
+                .net
+                .as_ref()?
+                .status_report(rank)
+                .map(|status_report| (status_report.final_call, status_report.calls))?,
         };
         // An older number is from before the program was initialised again.
-        (final_call > self.family().calls_in_root()?).then_some(calls)
+        (final_call > self.related().calls_in_root()?).then_some(calls)
     }
 
     pub(crate) fn finalized_too_early(&self, rank: usize, call: &str) -> Error {
-        let own = self.topology().alias(self.topology().rank());
-        self.topology().accuse(
+        let own = self.topology().user_rank(self.topology().rank());
+        self.topology().peer_error(
             rank,
             ErrorKind::PeerLost,
             format_args!("finalised while rank {own} awaited it in {call}"),

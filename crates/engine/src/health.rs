@@ -1,133 +1,155 @@
-//! Whether a communicator has failed, and the first cause, which every rank comes to share.
+//! Failure detection and propagation. A communicator records one first cause, and every rank gets that.
 //!
-//! On a node the cause is in shared memory, and an alarm wakes each process's helper thread.
-//! Between nodes it floods the control mesh.
+//! On a node, the cause is in shared memory, and an eventfd wakes the helper thread of each process. Between
+//! nodes, it is flooded over the control overlay.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
-use allfold_base::{Error, ErrorKind, Result};
-use allfold_boot::{Mesh, PanicCallback, Process, Topology, Watch, on_helper_panic, watch};
-use allfold_fabric::{Net, Node, check_descriptors};
+use allfold_bootstrap::{
+    ControlOverlay, PanicCallback, ProcessWatch, Registration, Topology, on_helper_panic, watch,
+};
+use allfold_core::{Error, ErrorKind, Result};
+use allfold_transport::{Net, ShmSegment, check_descriptors};
 
-type Listener = Box<dyn Fn(&Error) + Send + Sync>;
+type FailureCallback = Box<dyn Fn(&Error) + Send + Sync>;
 
 /// One rank's knowledge of its communicator's failure.
 pub struct Health {
-    /// Before the descriptors that they watch, so that they are dropped first.
-    watches: Mutex<Vec<Watch>>,
-    node: Arc<Node>,
+    /// They come before the descriptors that they watch, so that they are dropped first.
+    watches: Mutex<Vec<Registration>>,
+    node: Arc<ShmSegment>,
     topology: Arc<Topology>,
-    mesh: OnceLock<Mesh>,
+    overlay: OnceLock<ControlOverlay>,
     net: OnceLock<Weak<Net>>,
-    /// `None` once they have been told.
-    listeners: Mutex<Option<Vec<Listener>>>,
-    obituary: OnceLock<Obituary>,
+    /// `None` once they have been called.
+    callbacks: Mutex<Option<Vec<FailureCallback>>>,
+    peer_watches: OnceLock<PeerWatches>,
     reported: AtomicBool,
 }
 
-/// Keeps the node's other processes watched.
-struct Obituary {
-    _mourner: Arc<dyn Fn(u32) + Send + Sync>,
+/// Keeps the watches on the node's other processes, and their callbacks, alive.
+struct PeerWatches {
+    _on_exit: Arc<dyn Fn(u32) + Send + Sync>,
     _on_panic: Arc<PanicCallback>,
     /// By process id. `None` if the kernel cannot watch it.
-    processes: BTreeMap<u32, Option<Arc<Process>>>,
+    processes: BTreeMap<u32, Option<Arc<ProcessWatch>>>,
 }
 
 impl Health {
     /// Starts to watch the other processes of the node.
-    pub(crate) fn new(node: Arc<Node>, topology: Arc<Topology>) -> Result<Arc<Self>> {
+    pub(crate) fn new(node: Arc<ShmSegment>, topology: Arc<Topology>) -> Result<Arc<Self>> {
         let health = Arc::new(Self {
             watches: Mutex::default(),
             node,
             topology,
-            mesh: OnceLock::new(),
+            overlay: OnceLock::new(),
             net: OnceLock::new(),
-            listeners: Mutex::new(Some(Vec::new())),
-            obituary: OnceLock::new(),
+            callbacks: Mutex::new(Some(Vec::new())),
+            peer_watches: OnceLock::new(),
             reported: AtomicBool::new(false),
         });
         let weak = Arc::downgrade(&health);
-        let mourner: Arc<dyn Fn(u32) + Send + Sync> =
-            Arc::new(move |process| weak.upgrade().iter().for_each(|health| health.mourn(process)));
+        let on_exit: Arc<dyn Fn(u32) + Send + Sync> = Arc::new(move |process| {
+            if let Some(health) = weak.upgrade() {
+                health.on_peer_exit(process);
+            }
+        });
         let peers = health.topology.local_processes().iter().zip(health.topology.local_pipes());
         let others = peers.filter(|(id, _)| **id != std::process::id());
         let processes = others
-            .map(|(&id, &pipe)| Ok((id, Process::watch(id, pipe, &mourner)?)))
+            .map(|(&id, &pipe)| Ok((id, ProcessWatch::watch(id, pipe, &on_exit)?)))
             .collect::<Result<_>>()?;
         let weak = Arc::downgrade(&health);
         let on_panic: Arc<PanicCallback> = Arc::new(move |cause| {
             if let Some(health) = weak.upgrade() {
-                health.fail(&health.topology.accuse(health.topology.rank(), ErrorKind::Internal, cause));
+                health.fail(&health.topology.peer_error(health.topology.rank(), ErrorKind::Internal, cause));
             }
         });
         on_helper_panic(&on_panic);
-        let _ = health.obituary.set(Obituary { _mourner: mourner, _on_panic: on_panic, processes });
+        let _ = health.peer_watches.set(PeerWatches { _on_exit: on_exit, _on_panic: on_panic, processes });
         let weak = Arc::downgrade(&health);
-        let alarm =
-            watch(health.node.alarm(), move || weak.upgrade().inspect(|health| health.spread()).is_none())?;
+        let alarm = watch(health.node.alarm(), move || {
+            if let Some(health) = weak.upgrade() {
+                health.propagate();
+            }
+            // The eventfd stays readable, and there is only one first cause.
+            false
+        })?;
         health.watches.lock().unwrap_or_else(PoisonError::into_inner).push(alarm);
         Ok(health)
     }
 
-    /// Takes over the control connections once start-up is over, or closes them if the kernel
-    /// reports every rank's death directly.
-    pub(crate) fn adopt(self: &Arc<Self>, mesh: Mesh, net: Option<&Arc<Net>>) -> Result<()> {
+    /// Takes over the control overlay at the end of start-up. It is closed if process watches cover all
+    /// ranks.
+    pub(crate) fn adopt(self: &Arc<Self>, overlay: ControlOverlay, net: Option<&Arc<Net>>) -> Result<()> {
         self.net.get_or_init(|| net.map_or(Weak::new(), Arc::downgrade));
-        let is_watched = |process: &Option<Arc<Process>>| process.as_deref().is_some_and(Process::sees_exec);
-        let watched = self.obituary.get().is_some_and(|of| of.processes.values().all(is_watched));
+        let is_watched =
+            |process: &Option<Arc<ProcessWatch>>| process.as_deref().is_some_and(ProcessWatch::sees_exec);
+        let watched = self.peer_watches.get().is_some_and(|of| of.processes.values().all(is_watched));
         if watched && self.topology.node_count() == 1 {
-            mesh.say_goodbye();
+            overlay.say_goodbye();
             return Ok(());
         }
-        let mesh = self.mesh.get_or_init(|| mesh);
-        let watches = mesh.sockets(|index, socket| {
+        let overlay = self.overlay.get_or_init(|| overlay);
+        let watches = overlay.sockets(|index, socket| {
             let weak: Weak<Self> = Arc::downgrade(self);
-            watch(socket, move || weak.upgrade().is_some_and(|health| health.hear(index)))
+            watch(socket, move || weak.upgrade().is_some_and(|health| health.on_control_message(index)))
         });
-        let watches =
-            watches.into_iter().collect::<Result<Vec<Watch>>>().inspect_err(|cause| self.fail(cause))?;
+        let watches = watches
+            .into_iter()
+            .collect::<Result<Vec<Registration>>>()
+            .inspect_err(|cause| self.fail(cause))?;
         self.watches.lock().unwrap_or_else(PoisonError::into_inner).extend(watches);
         Ok(())
     }
 
-    /// Reads a control connection, and says whether it is worth watching further.
-    fn hear(&self, index: usize) -> bool {
-        let Some(mesh) = self.mesh.get() else { return false };
-        let own_lack = |()| mesh.unreachable_for().map_or(Ok(()), |by| check_descriptors(&self.topology, by));
-        mesh.check().and_then(own_lack).inspect_err(|cause| self.fail(cause)).is_ok() && mesh.is_open(index)
+    /// Reads from a control connection, and returns whether to keep watching it.
+    fn on_control_message(&self, index: usize) -> bool {
+        let Some(overlay) = self.overlay.get() else { return false };
+        let own_lack =
+            |()| overlay.unreachable_for().map_or(Ok(()), |by| check_descriptors(&self.topology, by));
+        overlay.check().and_then(own_lack).inspect_err(|cause| self.fail(cause)).is_ok()
+            && overlay.is_open(index)
     }
 
-    /// Gives `rank`, which seems to have left, the chance to say that it only could not take a connection.
-    pub(crate) fn doubt_departure(&self, rank: usize) {
-        let mesh = self.mesh.get().filter(|_| self.topology.local_index(rank).is_none());
-        mesh.inspect(|mesh| mesh.report_unreachable(rank));
+    /// Tells `rank`, which seems to have left, that it is unreachable. If it has only run out of descriptors,
+    /// it then reports that.
+    pub(crate) fn report_unreachable(&self, rank: usize) {
+        let overlay = self.overlay.get().filter(|_| self.topology.local_index(rank).is_none());
+        if let Some(overlay) = overlay {
+            overlay.report_unreachable(rank);
+        }
     }
 
-    fn mourn(&self, process: u32) {
+    fn on_peer_exit(&self, process: u32) {
         let mut ranks = self.topology.local_processes().iter().zip(self.topology.local_ranks()).enumerate();
         let dead =
-            ranks.find(|(local, (id, _))| **id == process && !self.node.presence(*local).has_departed());
+            ranks.find(|(local, (id, _))| **id == process && !self.node.rank_state(*local).has_departed());
         if let Some((_, (_, &rank))) = dead {
-            let deed = self.process_of(rank).map_or("died".into(), |process| process.describe_end());
-            self.fail(&self.topology.accuse(rank, ErrorKind::PeerLost, deed));
+            let what_happened = self.process_of(rank).map_or("died".into(), |process| process.describe_end());
+            self.fail(&self.topology.peer_error(rank, ErrorKind::PeerLost, what_happened));
         }
     }
 
     /// The process of `rank`, if that is another one of this node, and is watched.
-    fn process_of(&self, rank: usize) -> Option<&Process> {
+    fn process_of(&self, rank: usize) -> Option<&ProcessWatch> {
         let id = self.topology.local_processes()[self.topology.local_index(rank)?];
-        self.obituary.get()?.processes.get(&id)?.as_deref()
+        self.peer_watches.get()?.processes.get(&id)?.as_deref()
     }
 
-    /// Passes the node's first cause on to the other nodes, and to this rank's threads and listeners.
-    fn spread(&self) {
+    /// Passes the node's first cause on to the other nodes, and to this rank's threads and callbacks.
+    fn propagate(&self) {
         let Some(cause) = self.node.failure() else { return };
-        self.mesh.get().inspect(|mesh| mesh.fail(&cause));
+        if let Some(overlay) = self.overlay.get() {
+            overlay.fail(&cause);
+        }
         self.node.own().wake();
-        let listeners = self.listeners.lock().unwrap_or_else(PoisonError::into_inner).take();
-        listeners.into_iter().flatten().for_each(|listener| listener(&cause));
+        let callbacks = self.callbacks.lock().unwrap_or_else(PoisonError::into_inner).take();
+        for callback in callbacks.into_iter().flatten() {
+            callback(&cause);
+        }
     }
 
     /// The first cause, if the communicator has failed.
@@ -142,7 +164,7 @@ impl Health {
         self.failure().map_or(Ok(()), Err).inspect_err(|_| self.mark_reported())
     }
 
-    /// Notes that the program needs no telling of a failure: a call has returned it, or the program
+    /// Records that the program knows of any failure, because a call has returned it, or because the program
     /// has aborted or shrunk the communicator. A GPU call that fails unreported ends the process.
     pub fn mark_reported(&self) {
         self.reported.store(true, Relaxed);
@@ -155,46 +177,54 @@ impl Health {
 
     /// Makes every rank's calls fail with `cause`, unless there was an earlier one.
     pub fn fail(&self, cause: &Error) {
-        let earlier = self.mesh.get().and_then(|mesh| mesh.check().err());
+        let earlier = self.overlay.get().and_then(|overlay| overlay.check().err());
         self.node.fail(earlier.as_ref().unwrap_or(cause));
-        self.spread();
+        self.propagate();
     }
 
-    /// Calls `listener` once, on any thread, when the communicator fails or if it has. It must not block.
-    pub fn on_failure(&self, listener: impl Fn(&Error) + Send + Sync + 'static) {
-        if let Some(listeners) = &mut *self.listeners.lock().unwrap_or_else(PoisonError::into_inner) {
-            return listeners.push(Box::new(listener));
+    /// Calls `callback` once, on any thread, when the communicator fails. If it has failed already, that is
+    /// at once. The callback must not block.
+    pub fn on_failure(&self, callback: impl Fn(&Error) + Send + Sync + 'static) {
+        if let Some(callbacks) = &mut *self.callbacks.lock().unwrap_or_else(PoisonError::into_inner) {
+            return callbacks.push(Box::new(callback));
         }
-        self.failure().inspect(listener);
+        if let Some(cause) = self.failure() {
+            callback(&cause);
+        }
     }
 
     /// Whether `rank` is known to have destroyed the communicator or exited.
     pub fn has_departed(&self, rank: usize) -> bool {
         match self.topology.local_index(rank) {
-            Some(local) => self.node.presence(local).has_departed(),
+            Some(local) => self.node.rank_state(local).has_departed(),
             None => self.net.get().and_then(Weak::upgrade).is_some_and(|net| net.has_departed(rank)),
         }
     }
 
     /// Fails if one of `ranks` is known to have died or left, whatever the first cause was.
     pub fn check_present(&self, mut ranks: impl Iterator<Item = usize>) -> Result<()> {
-        let has_died =
-            |rank| self.process_of(rank).filter(|process| process.has_ended()).map(Process::describe_end);
+        let has_died = |rank| {
+            self.process_of(rank).filter(|process| process.has_ended()).map(ProcessWatch::describe_end)
+        };
         ranks.try_for_each(|rank| {
             match self.has_departed(rank).then(|| "has left".into()).or_else(|| has_died(rank)) {
-                Some(deed) => Err(self.topology.accuse(rank, ErrorKind::PeerLost, deed)),
+                Some(what_happened) => {
+                    Err(self.topology.peer_error(rank, ErrorKind::PeerLost, what_happened))
+                }
                 None => Ok(()),
             }
         })
     }
 
-    /// Says that this rank's going is no failure.
+    /// Tells the other ranks that this one is leaving normally.
     pub(crate) fn depart(&self) {
         self.node.own().depart();
-        if let Some(mesh) = self.mesh.get() {
-            // The helper thread may not have passed it on yet.
-            self.failure().inspect(|cause| mesh.fail(cause));
-            mesh.say_goodbye();
+        if let Some(overlay) = self.overlay.get() {
+            // The helper thread may not have forwarded the failure yet.
+            if let Some(cause) = self.failure() {
+                overlay.fail(&cause);
+            }
+            overlay.say_goodbye();
         }
     }
 }

@@ -1,37 +1,39 @@
-//! Requests and their progress: running a schedule, the one wait loop, and the first cause of failure.
+//! The progress engine: it executes schedules, waits for them, and detects failures and stalls.
 //!
-//! The engine knows no algorithm. It is handed a [`Schedule`], and callers drive it: any thread
-//! that waits moves every pending request of the process.
+//! The engine knows no algorithm, and is given a [`Schedule`]. It has no thread of its own. Any thread that
+//! waits makes progress on every pending request of the process.
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod active_engines;
 mod api_call;
 mod backoff;
-mod busy;
 mod engine;
-mod family;
+mod fast_path;
 mod finalize;
 mod health;
+mod inspect;
 mod mismatch;
 mod queue;
+mod related;
+mod rma;
 mod schedule;
-mod shortcut;
 mod signature;
 mod stall;
-mod survey;
 mod task;
 mod threads;
 mod trace;
-mod window;
 
-pub use allfold_fabric::{Access, Atomic, Lane, Mapping, Target, Update, Window, anonymous_file, copy_whole};
+pub use allfold_transport::{
+    AmoOp, Atomic, Mapping, RecvBuffer, RmaOp, VirtualChannel, Window, anonymous_file, copy_untorn,
+};
 pub use api_call::{ApiCallScope, current_api_call};
 pub use engine::{Engine, Request};
 pub use health::Health;
-pub use queue::Order;
+pub use inspect::{CommSnapshot, RankStatus, inspect};
+pub use queue::CollArgs;
+pub use rma::Completion;
 pub use schedule::{Action, Buffer, Operand, Place, Progress, Schedule, Step};
 pub use signature::{Operation, Signature};
 pub use stall::Awaited;
-pub use survey::{RankStatus, Sighting, survey};
 pub use trace::trace_has_failed;
-pub use window::Until;

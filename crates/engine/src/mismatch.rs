@@ -1,21 +1,21 @@
-//! Finds and describes calls on which ranks disagree, from their histories and the labels of their messages.
+//! Finds and describes calls on which ranks disagree, from their histories and the tags of their messages.
 
 use std::time::{Duration, Instant};
 
-use allfold_base::{DataType, Error, ErrorKind, Result, error, warn};
-use allfold_fabric::{ApiCall, HISTORY, Label, Standing};
+use allfold_core::{DataType, Error, ErrorKind, Result, error, warn};
+use allfold_transport::{ApiCall, HISTORY, MatchTag, StatusReport};
 
 use crate::api_call::numbered;
 use crate::queue::Queue;
 use crate::signature::call_number;
-use crate::task::Clash;
+use crate::task::Mismatch;
 use crate::{Engine, Operation, Signature};
 
 /// How long a rank of another node has to answer a query about its history.
 const ANSWER_TIME: Duration = Duration::from_millis(200);
 /// How long [`Engine::confirm_last_call`] waits for late ranks, and how long it sleeps between looks.
 const CONFIRMATION_TIME: Duration = Duration::from_secs(2);
-const CONFIRMATION_NAP: Duration = Duration::from_millis(1);
+const CONFIRMATION_SLEEP: Duration = Duration::from_millis(1);
 
 /// One rank's view of a call.
 struct Side {
@@ -46,7 +46,7 @@ fn describe(engine: &Engine, ours: Side, mut theirs: Side) -> Option<Error> {
     if theirs.call.is_none() && theirs.signature.operation == ours.signature.operation {
         theirs.call = ours.call.clone();
     }
-    let [own, other] = [ours.rank, theirs.rank].map(|rank| engine.topology().alias(rank));
+    let [own, other] = [ours.rank, theirs.rank].map(|rank| engine.topology().user_rank(rank));
     let ((a, of_a), (b, of_b)) =
         if own < other { ((own, ours), (other, theirs)) } else { ((other, theirs), (own, ours)) };
     let number = [&of_a, &of_b].iter().find_map(|side| side.call.as_ref()).map_or(0, |call| call.number);
@@ -69,12 +69,12 @@ fn describe(engine: &Engine, ours: Side, mut theirs: Side) -> Option<Error> {
 }
 
 /// Asks `rank`, which is on another node, for its history. Its helper thread answers.
-fn fetch_standing(engine: &Engine, rank: usize) -> Option<Standing> {
+fn fetch_status_report(engine: &Engine, rank: usize) -> Option<StatusReport> {
     let (net, asked) = (engine.net.as_ref()?, Instant::now());
     if !net.has_departed(rank) {
         net.query(rank);
     }
-    while net.standing(rank).is_none()
+    while net.status_report(rank).is_none()
         && !net.has_departed(rank)
         && !engine.node.has_failed()
         && asked.elapsed() < ANSWER_TIME
@@ -82,18 +82,19 @@ fn fetch_standing(engine: &Engine, rank: usize) -> Option<Standing> {
         net.poll();
         std::thread::yield_now();
     }
-    net.standing(rank)
+    net.status_report(rank)
 }
 
 /// The view that `rank` has of collective `number`, which it has made with `signature`.
 fn side(engine: &Engine, rank: usize, number: u64, signature: Signature) -> Side {
     let call = match engine.topology().local_index(rank) {
-        Some(local) => engine.node.presence(local).api_call(number),
+        Some(local) => engine.node.rank_state(local).api_call(number),
         None => {
-            let in_history =
-                |standing: Standing| standing.api_history.into_iter().find(|(of, _)| *of == number);
-            let known = engine.net.as_ref().and_then(|net| net.standing(rank)).and_then(in_history);
-            known.or_else(|| in_history(fetch_standing(engine, rank)?)).map(|(_, call)| call)
+            let in_history = |status_report: StatusReport| {
+                status_report.api_history.into_iter().find(|(of, _)| *of == number)
+            };
+            let known = engine.net.as_ref().and_then(|net| net.status_report(rank)).and_then(in_history);
+            known.or_else(|| in_history(fetch_status_report(engine, rank)?)).map(|(_, call)| call)
         }
     };
     Side { rank, signature, call }
@@ -105,28 +106,32 @@ pub(crate) fn first_disagreement(engine: &Engine, queue: &Queue) -> Option<Error
     let calls = node.own().calls();
     let recent = calls.saturating_sub(HISTORY as u64)..=calls;
     let histories = topology.local_ranks().iter().enumerate().flat_map(|(local, &rank)| {
-        recent.clone().filter_map(move |number| Some((rank, node.presence(local).recall(number)?)))
+        recent.clone().filter_map(move |number| Some((rank, node.rank_state(local).tag_of_call(number)?)))
     });
-    let differing = |(rank, label): (usize, Label)| {
-        let number = call_number(&label, calls);
-        let (ours, mut theirs) = (Signature::of(&node.own().recall(number)?)?, Signature::of(&label)?);
+    let differing = |(rank, tag): (usize, MatchTag)| {
+        let number = call_number(&tag, calls);
+        let (ours, mut theirs) = (Signature::of(&node.own().tag_of_call(number)?)?, Signature::of(&tag)?);
         if theirs.operation.counts_each_message() {
             theirs.count = 0;
         }
         (ours != theirs).then_some((number, rank, ours, theirs))
     };
-    let known = histories.chain(queue.channels.overheard());
+    let known = histories.chain(queue.channels.observed_tags());
     let (number, rank, ours, theirs) = known.filter_map(differing).min_by_key(|(number, ..)| *number)?;
     describe(engine, side(engine, topology.rank(), number, ours), side(engine, rank, number, theirs))
 }
 
-/// Explains a message that came under the wrong label.
-pub(crate) fn explain(engine: &Engine, queue: &Queue, &Clash { rank, seen, expected }: &Clash) -> Error {
+/// Explains a message that came with the wrong tag.
+pub(crate) fn explain(
+    engine: &Engine,
+    queue: &Queue,
+    &Mismatch { rank, seen, expected }: &Mismatch,
+) -> Error {
     let (own, calls) = (engine.topology().rank(), engine.node.own().calls());
     let number = call_number(&expected, calls);
     // The two may have parted at an earlier call, which only the other rank's history shows.
     if engine.topology().local_index(rank).is_none() {
-        fetch_standing(engine, rank);
+        fetch_status_report(engine, rank);
     }
     let in_this_call = || {
         let (ours, theirs) = (Signature::of(&expected)?, Signature::of(&seen)?);
@@ -138,7 +143,7 @@ pub(crate) fn explain(engine: &Engine, queue: &Queue, &Clash { rank, seen, expec
             .then(|| describe(engine, view(own, ours), view(rank, theirs)))?
     };
     first_disagreement(engine, queue).or_else(in_this_call).unwrap_or_else(|| {
-        let [own, rank] = [own, rank].map(|rank| engine.topology().alias(rank));
+        let [own, rank] = [own, rank].map(|rank| engine.topology().user_rank(rank));
         let number = engine.node.own().api_call(number).map_or(number, |call| call.number);
         error!(
             Mismatch,
@@ -153,7 +158,7 @@ impl Engine {
     fn last_call_only_sent(&self) -> bool {
         let own = self.node.own();
         let Some(Signature { operation, root, .. }) =
-            own.recall(own.calls()).as_ref().and_then(Signature::of)
+            own.tag_of_call(own.calls()).as_ref().and_then(Signature::of)
         else {
             return false;
         };
@@ -179,7 +184,7 @@ impl Engine {
             awaited.retain(|&rank| self.has_yet_to_begin(rank, number));
             let mut queue = self.queue();
             if let Some(cause) = first_disagreement(self, &queue) {
-                return Err(self.give_up(&mut queue, cause.into()));
+                return Err(self.fail_and_cancel(&mut queue, cause.into()));
             }
             drop(queue);
             if let Some(cause) = self.health().failure() {
@@ -188,7 +193,7 @@ impl Engine {
             if awaited.is_empty() || started.elapsed() > CONFIRMATION_TIME {
                 return Ok(());
             }
-            std::thread::sleep(CONFIRMATION_NAP);
+            std::thread::sleep(CONFIRMATION_SLEEP);
         }
     }
 
@@ -198,8 +203,8 @@ impl Engine {
             return false;
         }
         match self.topology().local_index(rank) {
-            Some(local) => self.node.presence(local).calls() < number,
-            None => fetch_standing(self, rank).is_none_or(|standing| standing.calls < number),
+            Some(local) => self.node.rank_state(local).calls() < number,
+            None => fetch_status_report(self, rank).is_none_or(|status_report| status_report.calls < number),
         }
     }
 

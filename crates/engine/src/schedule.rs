@@ -1,6 +1,7 @@
-//! One rank's part in an operation, as data. Offsets and counts are in elements, of any type.
+//! A schedule: one rank's part in an operation, as plain data. Offsets and counts are in elements, whatever
+//! their type.
 
-use crate::Lane;
+use crate::VirtualChannel;
 
 /// The memory that a schedule works on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -9,13 +10,13 @@ pub enum Buffer {
     Input,
     /// What the caller receives.
     Output,
-    /// The engine's own, for elements.
+    /// Scratch memory for elements.
     Scratch,
-    /// The engine's own, for unfinished reductions, which may be wider than elements.
+    /// Scratch memory for partial results of a reduction. They may be wider than elements: f32 for bf16, say.
     Partials,
 }
 
-/// The start of a run of elements.
+/// A position in a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     /// Which memory.
@@ -43,7 +44,7 @@ impl Place {
 pub enum Operand {
     /// In this rank's memory.
     Local(Place),
-    /// Straight out of a channel on [`Lane::Up`].
+    /// A peer's message on [`VirtualChannel::Inputs`], which is reduced without being copied first.
     Peer {
         /// The sender.
         rank: usize,
@@ -57,26 +58,29 @@ pub enum Operand {
 #[allow(missing_docs, reason = "the fields are named for what they are")]
 pub enum Action {
     /// Sends the same elements to each of some ranks.
-    Send { from: Place, to: Vec<usize>, lane: Lane },
+    Send { from: Place, to: Vec<usize>, vchannel: VirtualChannel },
     /// Receives from one rank.
-    Receive { from: usize, to: Place, lane: Lane },
-    /// Copies within this rank. The two runs are the same or disjoint.
+    Receive { from: usize, to: Place, vchannel: VirtualChannel },
+    /// Copies within this rank. The two ranges are identical or disjoint.
     Copy { from: Place, to: Place },
-    /// Combines in the fixed order. Unless `to` is in [`Buffer::Partials`], the result is finished.
+    /// Reduces the operands in the fixed order. Unless `to` is in [`Buffer::Partials`], the result is also
+    /// finalised: divided for an average, and rounded to the element type.
     Reduce { operands: Vec<Operand>, to: Place },
 }
 
-/// An action on a run of elements, carried out piece by piece as data and room appear.
+/// An action on a range of elements. It is carried out piece by piece, as data and buffer space become
+/// available.
 ///
-/// Even with a count of 0, one message passes.
+/// A send or receive of 0 elements still passes one message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
     /// What it does.
     pub action: Action,
     /// To how many elements.
     pub count: usize,
-    /// An earlier step of the round, with the same count, that this one must not overtake.
-    pub behind: Option<usize>,
+    /// An earlier step of the same round, with the same count. This step handles each element only after that
+    /// one has.
+    pub depends_on: Option<usize>,
 }
 
 /// How far a step has got.
@@ -89,11 +93,11 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// How many more of its `count` elements a step may handle, given the progress of the step that
-    /// it stays [behind](Step::behind). `None` means that it must wait.
+    /// How many more of its `count` elements a step may handle, given the progress of the step that it
+    /// [depends on](Step::depends_on). `None` means that it must wait.
     ///
-    /// The executor and the schedule verifier both use this rule. A step of no elements waits until
-    /// the other is complete, which is what makes a barrier's release follow every arrival.
+    /// The executor and the schedule verifier both use this rule. A step of no elements waits until the other
+    /// is complete, which is what makes a barrier's release follow every arrival.
     #[inline]
     pub fn allowance(self, count: usize, ahead: Option<Self>) -> Option<usize> {
         match ahead {
@@ -103,7 +107,7 @@ impl Progress {
     }
 }
 
-/// Rounds of steps. A round's steps run together, and no two of them use one channel.
+/// Rounds of steps. The steps of a round run concurrently, and no two of them use the same channel.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Schedule {
     /// In order. A rank begins one when it has finished the last, whatever the others are doing.

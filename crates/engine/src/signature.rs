@@ -1,9 +1,10 @@
-//! What ranks must agree on about a call, and how that travels with every message.
+//! The signature of a call: the arguments that all ranks must agree on. It is packed into the tag of every
+//! message.
 
 use std::fmt;
 
-use allfold_base::{DataType, ReduceOp};
-use allfold_fabric::Label;
+use allfold_core::{DataType, ReduceOp};
+use allfold_transport::MatchTag;
 
 macro_rules! operations {
     ($($variant:ident $name:literal,)*) => {
@@ -47,7 +48,7 @@ operations! {
 impl Operation {
     /// Whether this is between two ranks, and so has no call number.
     #[inline]
-    pub(crate) fn is_pairwise(self) -> bool {
+    pub(crate) fn is_p2p(self) -> bool {
         matches!(self, Self::Send | Self::Receive)
     }
 
@@ -77,7 +78,7 @@ impl Operation {
     }
 }
 
-/// A call's arguments, apart from its buffers. Those that it lacks are zero, or the first of their kind.
+/// A call's arguments, apart from its buffers. A field that the operation does not use has its zero value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signature {
     /// The kind of call.
@@ -92,7 +93,7 @@ pub struct Signature {
     pub root: usize,
 }
 
-/// Call numbers wrap on the wire, and start where every job soon sees that.
+/// Call numbers wrap around in a tag. They start near the limit, so that every job tests that.
 const FIRST_CALL: u32 = 1024u32.wrapping_neg();
 
 impl Signature {
@@ -103,18 +104,22 @@ impl Signature {
         [self.count as u64, kinds | (self.root as u64) << 32]
     }
 
-    /// The label of collective call `number`, where `earlier` digests the signatures before it.
-    /// Any message thus vouches for all of its sender's calls, also those in which it only sent.
+    /// The tag of collective `number`. `earlier` is the digest of the signatures before it. Any message thus
+    /// confirms all of its sender's earlier calls, including those in which it only sent.
     #[inline]
-    pub(crate) fn label(&self, number: u64, earlier: u32) -> Label {
+    pub(crate) fn tag(&self, number: u64, earlier: u32) -> MatchTag {
         let [count, kinds] = self.words();
-        Label([count, kinds, u64::from((number as u32).wrapping_add(FIRST_CALL)) | u64::from(earlier) << 32])
+        MatchTag([
+            count,
+            kinds,
+            u64::from((number as u32).wrapping_add(FIRST_CALL)) | u64::from(earlier) << 32,
+        ])
     }
 
-    /// The label that a send and its receive share.
+    /// The tag that a send and its receive share.
     #[inline]
-    pub(crate) fn pair_label(&self) -> Label {
-        Self { operation: Operation::Send, root: 0, ..*self }.label(0, 0)
+    pub(crate) fn p2p_tag(&self) -> MatchTag {
+        Self { operation: Operation::Send, root: 0, ..*self }.tag(0, 0)
     }
 
     /// The digest `earlier`, with this signature added.
@@ -125,8 +130,8 @@ impl Signature {
         (mix(mix(count ^ u64::from(earlier) << 29) ^ kinds) >> 32) as u32
     }
 
-    pub(crate) fn of(label: &Label) -> Option<Self> {
-        let [count, kinds, _] = label.0;
+    pub(crate) fn of(tag: &MatchTag) -> Option<Self> {
+        let [count, kinds, _] = tag.0;
         let byte = |index: usize| usize::from(kinds.to_le_bytes()[index]);
         Some(Self {
             operation: *Operation::ALL.get(byte(0))?,
@@ -157,9 +162,9 @@ impl Signature {
     }
 }
 
-/// The number of the call with this label, which is within 2^31 of `near`.
-pub(crate) fn call_number(label: &Label, near: u64) -> u64 {
-    let ahead = (label.0[2] as u32).wrapping_sub(FIRST_CALL).wrapping_sub(near as u32);
+/// The full number of the call with this tag, given that it is within 2^31 of `near`.
+pub(crate) fn call_number(tag: &MatchTag, near: u64) -> u64 {
+    let ahead = (tag.0[2] as u32).wrapping_sub(FIRST_CALL).wrapping_sub(near as u32);
     near.wrapping_add_signed((ahead as i32).into())
 }
 
@@ -191,7 +196,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_label_gives_back_its_signature_and_number_across_the_wrap() {
+    fn a_tag_gives_back_its_signature_and_number_across_the_wrap() {
         let signature = Signature {
             operation: Operation::Reduce,
             count: 1 << 40,
@@ -201,9 +206,9 @@ mod tests {
         };
         assert_eq!(signature.to_string(), "reduce of 1099511627776 bf16, max, root 99999");
         for number in [1, 1023, 1024, (1 << 32) + 5] {
-            let label = signature.label(number, 77);
-            assert_eq!(Signature::of(&label), Some(signature));
-            assert_eq!([call_number(&label, number + 9), call_number(&label, number - 1)], [number; 2]);
+            let tag = signature.tag(number, 77);
+            assert_eq!(Signature::of(&tag), Some(signature));
+            assert_eq!([call_number(&tag, number + 9), call_number(&tag, number - 1)], [number; 2]);
         }
     }
 }

@@ -1,28 +1,32 @@
-//! A schedule that is bound to channels and to a type, and how far it has got.
+//! The executor. A task is a schedule that is bound to endpoints and to a data type, together with its
+//! progress.
 
-use allfold_base::reduce::{self, Reducer};
-use allfold_base::{Error, Result, error};
-use allfold_fabric::{Arrival, Audience, Channels, Label, Lending, Port, Target, copy_whole, past_cache};
+use allfold_core::reduce::{self, Reducer};
+use allfold_core::{Error, Result, error};
+use allfold_transport::{
+    Channels, Destinations, Endpoint, MatchTag, Received, RecvBuffer, ZeroCopy, copy_nontemporal, copy_untorn,
+};
 
-use crate::shortcut::{MOST_AWAITED, Origin, Shortcut};
-use crate::{Action, Buffer, Lane, Operand, Place, Progress, Schedule, Signature, Step};
+use crate::fast_path::{FastPath, MAX_INLINE_RECEIVES, Origin};
+use crate::{Action, Buffer, Operand, Place, Progress, Schedule, Signature, Step, VirtualChannel};
 
-/// Bytes that a step with no channel handles before the others get their turn.
-const TURN: usize = 256 << 10;
-/// An output of this many bytes will not stay in a rank's share of the cache, so it is written past it.
-const UNCACHED: usize = 8 << 20;
+/// The most bytes that a local copy or reduction handles before the other steps are polled.
+const PIECE_BYTES: usize = 256 << 10;
+/// An output of this size does not fit a rank's share of the cache, so it is written with non-temporal
+/// stores.
+const NONTEMPORAL_THRESHOLD: usize = 8 << 20;
 
 /// Why a task cannot go on.
 pub(crate) enum Fault {
-    /// `rank` has sent a message under the label `seen`.
-    Foreign(Box<Clash>),
+    /// A peer's message has an unexpected tag.
+    TagMismatch(Box<Mismatch>),
     Failed(Error),
 }
 
-pub(crate) struct Clash {
+pub(crate) struct Mismatch {
     pub rank: usize,
-    pub seen: Label,
-    pub expected: Label,
+    pub seen: MatchTag,
+    pub expected: MatchTag,
 }
 
 impl From<Error> for Fault {
@@ -32,13 +36,13 @@ impl From<Error> for Fault {
 }
 
 #[cold]
-fn clash(rank: usize, seen: Label, expected: &Label) -> Fault {
-    Fault::Foreign(Box::new(Clash { rank, seen, expected: *expected }))
+fn mismatch_with(rank: usize, seen: MatchTag, expected: &MatchTag) -> Fault {
+    Fault::TagMismatch(Box::new(Mismatch { rank, seen, expected: *expected }))
 }
 
 /// A [`Place`] in bytes.
 #[derive(Clone, Copy)]
-pub(crate) struct Spot {
+pub(crate) struct ByteOffset {
     buffer: Buffer,
     offset: usize,
     /// The base-2 logarithm of an element's size.
@@ -47,157 +51,180 @@ pub(crate) struct Spot {
 
 /// The start of each [`Buffer`].
 #[derive(Clone, Copy)]
-pub(crate) struct Bases([*mut u8; 4]);
+pub(crate) struct BufferPtrs([*mut u8; 4]);
 
-impl Bases {
+impl BufferPtrs {
     #[inline]
     pub(crate) fn new(input: *const u8, output: *mut u8) -> Self {
         Self([input.cast_mut(), output, std::ptr::null_mut(), std::ptr::null_mut()])
     }
 
     #[inline]
-    pub(crate) fn at(&self, spot: &Spot, element: usize) -> *mut u8 {
-        self.0[spot.buffer as usize].wrapping_add(spot.offset + (element << spot.shift))
+    pub(crate) fn at(&self, place: &ByteOffset, element: usize) -> *mut u8 {
+        self.0[place.buffer as usize].wrapping_add(place.offset + (element << place.shift))
     }
 }
 
 enum Source {
-    Local(Spot),
-    Peer { rank: usize, port: Port, shift: u32 },
+    Local(ByteOffset),
+    Peer { rank: usize, endpoint: Endpoint, shift: u32 },
 }
 
 struct Reduction {
     sources: Vec<Source>,
-    /// The next piece of the first sources, of which `ready` elements are there.
+    /// The operands of the next piece that have been found so far. Each has at least `ready` elements.
     operands: Vec<reduce::Operand>,
     ready: usize,
-    to: Spot,
+    to: ByteOffset,
     reducer: Reducer,
 }
 
 enum Work {
-    Send { from: Spot, ranks: Vec<usize>, lane: Lane, audience: Audience, may_lend: bool, sent: bool },
-    Receive { rank: usize, port: Port, to: Spot },
-    Copy { from: Spot, to: Spot },
+    Send {
+        from: ByteOffset,
+        ranks: Vec<usize>,
+        vchannel: VirtualChannel,
+        destinations: Destinations,
+        may_zero_copy: bool,
+        sent: bool,
+    },
+    Receive {
+        rank: usize,
+        endpoint: Endpoint,
+        to: ByteOffset,
+    },
+    Copy {
+        from: ByteOffset,
+        to: ByteOffset,
+    },
     Reduce(Reduction),
 }
 
-struct Cursor {
+struct StepState {
     work: Work,
     count: usize,
     progress: Progress,
-    behind: Option<usize>,
-    /// Whether it writes past the cache.
-    streams: bool,
+    depends_on: Option<usize>,
+    /// Whether it writes with non-temporal stores.
+    is_nontemporal: bool,
 }
 
 pub(crate) struct Task {
     pub signature: Signature,
-    label: Label,
-    lending: Lending,
-    pub shortcut: Option<Shortcut>,
-    steps: Vec<Cursor>,
+    tag: MatchTag,
+    zero_copy: ZeroCopy,
+    pub fast_path: Option<FastPath>,
+    steps: Vec<StepState>,
     /// Where each round ends in `steps`.
     ends: Vec<usize>,
     round: usize,
     /// The first step of the round that is not finished.
     first: usize,
-    bases: Bases,
-    /// Bytes of the engine's memory for elements, and for partial results.
+    buffers: BufferPtrs,
+    /// The bytes that it needs for [`Buffer::Scratch`], and for [`Buffer::Partials`].
     scratch: [usize; 2],
 }
 
-// SAFETY: whoever starts a task lends it the buffers, for use on any thread.
+// SAFETY: the raw pointers are to buffers that the task's starter allows any thread to use until completion.
 unsafe impl Send for Task {}
 
 impl Task {
     pub(crate) fn new(signature: Signature, schedule: Schedule, channels: &Channels, ranks: usize) -> Self {
         let data_type = signature.data_type;
         let shift = |partial| if partial { data_type.accumulator() } else { data_type }.size().ilog2();
-        let spot = |Place { buffer, offset }| {
+        let offset_of = |Place { buffer, offset }| {
             let shift = shift(buffer == Buffer::Partials);
-            Spot { buffer, offset: offset << shift, shift }
+            ByteOffset { buffer, offset: offset << shift, shift }
         };
         let source = |operand| match operand {
-            Operand::Local(place) => Source::Local(spot(place)),
-            Operand::Peer { rank, partial } => {
-                Source::Peer { rank, port: channels.port(rank, Lane::Up), shift: shift(partial) }
-            }
+            Operand::Local(place) => Source::Local(offset_of(place)),
+            Operand::Peer { rank, partial } => Source::Peer {
+                rank,
+                endpoint: channels.endpoint(rank, VirtualChannel::Inputs),
+                shift: shift(partial),
+            },
         };
         let work = |action| match action {
-            Action::Send { from, to, lane } => {
-                let audience = channels.audience(&to, lane);
-                Work::Send { from: spot(from), ranks: to, lane, audience, may_lend: true, sent: false }
+            Action::Send { from, to, vchannel } => {
+                let destinations = channels.destinations(&to, vchannel);
+                Work::Send {
+                    from: offset_of(from),
+                    ranks: to,
+                    vchannel,
+                    destinations,
+                    may_zero_copy: true,
+                    sent: false,
+                }
             }
-            Action::Receive { from, to, lane } => {
-                Work::Receive { rank: from, port: channels.port(from, lane), to: spot(to) }
+            Action::Receive { from, to, vchannel } => {
+                Work::Receive { rank: from, endpoint: channels.endpoint(from, vchannel), to: offset_of(to) }
             }
-            Action::Copy { from, to } => Work::Copy { from: spot(from), to: spot(to) },
+            Action::Copy { from, to } => Work::Copy { from: offset_of(from), to: offset_of(to) },
             Action::Reduce { operands, to } => Work::Reduce(Reduction {
                 sources: operands.into_iter().map(source).collect(),
                 operands: Vec::new(),
                 ready: 0,
-                to: spot(to),
+                to: offset_of(to),
                 reducer: Reducer::new(data_type, signature.op, ranks).expect("the operator has been checked"),
             }),
         };
-        let (mut steps, mut ends) = (Vec::<Cursor>::new(), Vec::new());
+        let (mut steps, mut ends) = (Vec::<StepState>::new(), Vec::new());
         for round in schedule.rounds.into_iter().filter(|round| !round.is_empty()) {
             let start = steps.len();
-            for Step { action, count, behind } in round {
-                let behind = behind.map(|step| start + step);
-                // What follows a send overwrites what it sent.
-                if let Some(Work::Send { may_lend, .. }) = behind.map(|step| &mut steps[step].work) {
-                    *may_lend = false;
+            for Step { action, count, depends_on } in round {
+                let depends_on = depends_on.map(|step| start + step);
+                // A step that depends on a send overwrites that send's buffer, so the send must copy.
+                if let Some(Work::Send { may_zero_copy, .. }) = depends_on.map(|step| &mut steps[step].work) {
+                    *may_zero_copy = false;
                 }
-                steps.push(Cursor {
+                steps.push(StepState {
                     work: work(action),
                     count,
                     progress: Progress::default(),
-                    behind,
-                    streams: false,
+                    depends_on,
+                    is_nontemporal: false,
                 });
             }
             ends.push(steps.len());
         }
-        choose_streaming(&mut steps);
+        choose_nontemporal(&mut steps);
         let scratch =
             [(schedule.scratch << shift(false)).next_multiple_of(64), schedule.partials << shift(true)];
-        let bases = Bases([std::ptr::null_mut(); 4]);
+        let buffers = BufferPtrs([std::ptr::null_mut(); 4]);
         let simple = ends.len() == 1 && scratch == [0; 2] && !signature.operation.counts_each_message();
-        let shortcut = simple.then(|| shortcut(&steps, channels)).flatten();
+        let fast_path = simple.then(|| fast_path(&steps, channels)).flatten();
         Self {
             signature,
-            shortcut,
-            label: Label::default(),
-            lending: Lending::Never,
+            fast_path,
+            tag: MatchTag::default(),
+            zero_copy: ZeroCopy::Never,
             steps,
             ends,
             round: 0,
             first: 0,
-            bases,
+            buffers,
             scratch,
         }
     }
 
     /// Makes a new or finished task ready to run.
     #[inline]
-    pub(crate) fn prepare(&mut self, label: Label, input: *const u8, output: *mut u8, lending: Lending) {
-        (self.label, self.lending, self.round, self.first) = (label, lending, 0, 0);
-        self.bases = Bases::new(input, output);
+    pub(crate) fn prepare(&mut self, tag: MatchTag, input: *const u8, output: *mut u8, zero_copy: ZeroCopy) {
+        (self.tag, self.zero_copy, self.round, self.first) = (tag, zero_copy, 0, 0);
+        self.buffers = BufferPtrs::new(input, output);
         for step in &mut self.steps {
             step.progress = Progress::default();
         }
     }
 
-    /// Records that the shortcut has done the sending.
+    /// Marks all sends as complete, after the fast path has made them.
     pub(crate) fn skip_sends(&mut self) {
         for step in self.steps.iter_mut().filter(|step| matches!(step.work, Work::Send { .. })) {
             step.progress = Progress { done: step.count, finished: true };
         }
     }
 
-    /// Gives the task `memory`, which nothing else may use until it has finished.
+    /// Gives the task its scratch `memory`, which nothing else may use until the task has finished.
     #[inline]
     pub(crate) fn provide(&mut self, memory: &mut Vec<u8>) -> Result<()> {
         let needed = self.scratch[0] + self.scratch[1];
@@ -206,8 +233,8 @@ impl Task {
                 .try_reserve_exact(needed + 64)
                 .map_err(|_| error!(OutOfMemory, "cannot allocate {needed} bytes for {}", self.signature))?;
             let start = memory.as_mut_ptr().wrapping_add(memory.as_ptr().align_offset(64));
-            self.bases.0[Buffer::Scratch as usize] = start;
-            self.bases.0[Buffer::Partials as usize] = start.wrapping_add(self.scratch[0]);
+            self.buffers.0[Buffer::Scratch as usize] = start;
+            self.buffers.0[Buffer::Partials as usize] = start.wrapping_add(self.scratch[0]);
         }
         Ok(())
     }
@@ -217,26 +244,26 @@ impl Task {
         self.round == self.ends.len()
     }
 
-    /// Gives each step of the current round one turn, and says whether any moved.
+    /// Polls each step of the current round once, and returns whether any made progress.
     ///
     /// # Safety
-    /// The buffers are as large as the schedule takes them to be.
+    /// The buffers are as large as the schedule assumes.
     #[inline]
     pub(crate) unsafe fn advance(&mut self, channels: &mut Channels) -> Result<bool, Fault> {
         let Some(&end) = self.ends.get(self.round) else { return Ok(false) };
-        let (mut moved, mut label) = (false, self.label);
+        let (mut moved, mut tag) = (false, self.tag);
         for index in self.first..end {
             let step = &self.steps[index];
-            let ahead = step.behind.map(|ahead| self.steps[ahead].progress);
+            let ahead = step.depends_on.map(|ahead| self.steps[ahead].progress);
             if !step.progress.finished
                 && let Some(allowed) = step.progress.allowance(step.count, ahead)
             {
                 if self.signature.operation.counts_each_message() {
-                    label.0[0] = step.count as u64;
+                    tag.0[0] = step.count as u64;
                 }
                 // SAFETY: the caller vouches for the buffers, and `allowed` stays within the step's count.
                 moved |= unsafe {
-                    self.steps[index].take_turn(allowed, &label, self.lending, &self.bases, channels)
+                    self.steps[index].advance_piece(allowed, &tag, self.zero_copy, &self.buffers, channels)
                 }?;
             }
             self.first += usize::from(index == self.first && self.steps[index].progress.finished);
@@ -245,19 +272,23 @@ impl Task {
         Ok(moved)
     }
 
-    /// The ranks from which data has yet to come, and those that have yet to take some.
+    /// The ranks that the task waits to receive from, and those that it waits to send to.
     pub(crate) fn awaited(&self, channels: &mut Channels) -> (Vec<usize>, Vec<usize>) {
         let (mut senders, mut receivers) = (Vec::new(), Vec::new());
         let end = self.ends.get(self.round).map_or(self.first, |&end| end);
         for step in self.steps[self.first..end].iter().filter(|step| !step.progress.finished) {
             match &step.work {
-                Work::Send { audience, sent: true, .. } => receivers.extend(channels.debtors(audience)),
+                Work::Send { destinations, sent: true, .. } => {
+                    receivers.extend(channels.pending_receivers(destinations))
+                }
                 Work::Send { ranks, .. } => receivers.extend(ranks),
-                Work::Receive { rank, port, .. } => senders.extend(channels.is_empty(*port).then_some(rank)),
+                Work::Receive { rank, endpoint, .. } => {
+                    senders.extend(channels.is_empty(*endpoint).then_some(rank))
+                }
                 Work::Copy { .. } => {}
                 Work::Reduce(reduction) => senders.extend(reduction.sources.iter().filter_map(|source| {
-                    let Source::Peer { rank, port, .. } = source else { return None };
-                    channels.is_empty(*port).then_some(rank)
+                    let Source::Peer { rank, endpoint, .. } = source else { return None };
+                    channels.is_empty(*endpoint).then_some(rank)
                 })),
             }
         }
@@ -265,123 +296,135 @@ impl Task {
     }
 }
 
-/// Marks the copies into a long output, unless another step is about to read what they write.
-fn choose_streaming(steps: &mut [Cursor]) {
-    let written = |step: &Cursor| match step.work {
+/// Chooses non-temporal stores for the writes to a long output, except where another step is about to read
+/// the result.
+fn choose_nontemporal(steps: &mut [StepState]) {
+    let written = |step: &StepState| match step.work {
         Work::Receive { to, .. } | Work::Copy { to, .. } if to.buffer == Buffer::Output => {
             step.count << to.shift
         }
         _ => 0,
     };
-    if steps.iter().map(written).sum::<usize>() >= UNCACHED {
+    if steps.iter().map(written).sum::<usize>() >= NONTEMPORAL_THRESHOLD {
         for index in 0..steps.len() {
-            steps[index].streams = written(&steps[index]) > 0;
-            steps[index].behind.into_iter().for_each(|ahead| steps[ahead].streams = false);
+            steps[index].is_nontemporal = written(&steps[index]) > 0;
+            if let Some(ahead) = steps[index].depends_on {
+                steps[ahead].is_nontemporal = false;
+            }
         }
     }
 }
 
-/// The shortcut through one round, if it only sends what it has, and then uses what it gets.
-fn shortcut(steps: &[Cursor], channels: &Channels) -> Option<Shortcut> {
-    let mut shortcut = Shortcut::default();
-    for &Cursor { ref work, count, behind, .. } in steps {
-        behind.is_none_or(|ahead| matches!(steps[ahead].work, Work::Send { .. })).then_some(())?;
-        let mut expect = |port, shift: u32| {
-            shortcut.awaited.push(channels.note(port, count << shift)?);
-            Some(Origin::Message(shortcut.awaited.len() - 1))
+/// The fast path for a schedule of one round, if that first sends its input and then receives, copies and
+/// reduces.
+fn fast_path(steps: &[StepState], channels: &Channels) -> Option<FastPath> {
+    let mut fast_path = FastPath::default();
+    for &StepState { ref work, count, depends_on, .. } in steps {
+        depends_on.is_none_or(|ahead| matches!(steps[ahead].work, Work::Send { .. })).then_some(())?;
+        let mut expect = |endpoint, shift: u32| {
+            fast_path.awaited.push(channels.inline(endpoint, count << shift)?);
+            Some(Origin::Message(fast_path.awaited.len() - 1))
         };
         match *work {
-            Work::Send { from, ref ranks, lane, .. } => {
+            Work::Send { from, ref ranks, vchannel, .. } => {
                 for &rank in ranks {
-                    shortcut
-                        .sends
-                        .push((from, channels.note(channels.port(rank, lane), count << from.shift)?));
+                    fast_path.sends.push((
+                        from,
+                        channels.inline(channels.endpoint(rank, vchannel), count << from.shift)?,
+                    ));
                 }
             }
-            Work::Receive { port, to, .. } => {
-                shortcut.copies.push((expect(port, to.shift)?, to, count << to.shift))
+            Work::Receive { endpoint, to, .. } => {
+                fast_path.copies.push((expect(endpoint, to.shift)?, to, count << to.shift))
             }
-            Work::Copy { from, to } if count << to.shift <= TURN => {
-                shortcut.copies.push((Origin::Local(from), to, count << to.shift))
+            Work::Copy { from, to } if count << to.shift <= PIECE_BYTES => {
+                fast_path.copies.push((Origin::Local(from), to, count << to.shift))
             }
-            Work::Reduce(Reduction { ref sources, to, reducer, .. }) if shortcut.reduction.is_none() => {
+            Work::Reduce(Reduction { ref sources, to, reducer, .. }) if fast_path.reduction.is_none() => {
                 let origins = sources.iter().map(|source| match *source {
-                    Source::Local(spot) => Some(Origin::Local(spot)),
-                    Source::Peer { port, shift, .. } => expect(port, shift).filter(|_| shift == to.shift),
+                    Source::Local(place) => Some(Origin::Local(place)),
+                    Source::Peer { endpoint, shift, .. } => {
+                        expect(endpoint, shift).filter(|_| shift == to.shift)
+                    }
                 });
-                shortcut.reduction = Some((origins.collect::<Option<_>>()?, to, count, reducer));
+                fast_path.reduction = Some((origins.collect::<Option<_>>()?, to, count, reducer));
             }
             _ => return None,
         }
     }
-    (shortcut.awaited.len() <= MOST_AWAITED).then_some(shortcut)
+    (fast_path.awaited.len() <= MAX_INLINE_RECEIVES).then_some(fast_path)
 }
 
-impl Cursor {
+impl StepState {
     /// Handles one piece of the next `allowed` elements, if it can.
     #[inline]
-    unsafe fn take_turn(
+    unsafe fn advance_piece(
         &mut self,
         allowed: usize,
-        label: &Label,
-        lending: Lending,
-        bases: &Bases,
+        tag: &MatchTag,
+        zero_copy: ZeroCopy,
+        buffers: &BufferPtrs,
         channels: &mut Channels,
     ) -> Result<bool, Fault> {
         let done = self.progress.done;
-        // SAFETY: these elements of every spot lie in their buffers, by the contract of
-        // `advance`, and a channel shows as many bytes as it says.
+        // SAFETY: the caller guarantees that the step's elements lie within their buffers, and a channel
+        // returns only bytes that it holds.
         let handled = unsafe {
-            let streams = self.streams;
+            let is_nontemporal = self.is_nontemporal;
             let copy = |from, to: *mut u8, len| {
-                if streams { past_cache(from, to, len) } else { copy_whole(from, to, len) }
+                if is_nontemporal { copy_nontemporal(from, to, len) } else { copy_untorn(from, to, len) }
             };
             match &mut self.work {
-                Work::Send { from, audience, may_lend, sent, .. } => {
+                Work::Send { from, destinations, may_zero_copy, sent, .. } => {
                     let mut moved = false;
                     if !*sent {
-                        let (data, len) = (bases.at(from, done), allowed << from.shift);
+                        let (data, len) = (buffers.at(from, done), allowed << from.shift);
                         let Some(len) = channels.send(
-                            audience,
-                            label,
+                            destinations,
+                            tag,
                             data,
                             len,
-                            if *may_lend { lending } else { Lending::Never },
+                            if *may_zero_copy { zero_copy } else { ZeroCopy::Never },
                         ) else {
                             return Ok(false);
                         };
                         self.progress.done += len >> from.shift;
                         (*sent, moved) = (self.progress.done == self.count, true);
                     }
-                    self.progress.finished = *sent && channels.is_repaid(audience);
+                    self.progress.finished = *sent && channels.send_complete(destinations);
                     *sent &= !self.progress.finished;
                     return Ok(moved || self.progress.finished);
                 }
-                Work::Receive { rank, port, to } => {
-                    let target = Target { data: bases.at(to, done), len: allowed << to.shift };
-                    // A transport may fill a target at any time, which a step that follows another cannot allow.
-                    match channels.receive(*port, label, self.behind.is_none().then_some(target))? {
-                        Arrival::Nothing => return Ok(false),
-                        Arrival::Foreign(seen) => return Err(clash(*rank, seen, label)),
-                        Arrival::Placed(len) => len >> to.shift,
-                        Arrival::Bytes(data, len) => {
+                Work::Receive { rank, endpoint, to } => {
+                    let target = RecvBuffer { data: buffers.at(to, done), len: allowed << to.shift };
+                    // A transport may write a posted buffer at any time, so a step with a dependency posts
+                    // none.
+                    match channels.receive(*endpoint, tag, self.depends_on.is_none().then_some(target))? {
+                        Received::Nothing => return Ok(false),
+                        Received::TagMismatch(seen) => return Err(mismatch_with(*rank, seen, tag)),
+                        Received::Placed(len) => len >> to.shift,
+                        Received::Bytes(data, len) => {
                             let len = len.min(target.len);
                             copy(data, target.data, len);
-                            channels.consume(*port, len);
+                            channels.consume(*endpoint, len);
                             len >> to.shift
                         }
                     }
                 }
-                Work::Copy { from, to } => match (bases.at(from, done), bases.at(to, done)) {
+                Work::Copy { from, to } => match (buffers.at(from, done), buffers.at(to, done)) {
                     (source, target) if source == target => allowed,
                     (source, target) => {
-                        let len = (allowed << to.shift).min(if streams { TURN / 4 } else { TURN });
+                        let len = (allowed << to.shift).min(if is_nontemporal {
+                            PIECE_BYTES / 4
+                        } else {
+                            PIECE_BYTES
+                        });
                         copy(source, target, len);
                         len >> to.shift
                     }
                 },
                 Work::Reduce(reduction) => {
-                    match reduction.take_turn(done, allowed, label, bases, channels)? {
+                    match reduction.advance_piece(done, allowed, tag, buffers, channels)? {
                         Some(count) => count,
                         None => return Ok(false),
                     }
@@ -395,44 +438,47 @@ impl Cursor {
 }
 
 impl Reduction {
-    /// Combines what every source has of the `allowed` elements after `done`, if each has a piece.
+    /// Reduces the next piece, if every source has one. It is at most `allowed` elements, and starts at
+    /// element `done`.
     #[inline]
-    unsafe fn take_turn(
+    unsafe fn advance_piece(
         &mut self,
         done: usize,
         allowed: usize,
-        label: &Label,
-        bases: &Bases,
+        tag: &MatchTag,
+        buffers: &BufferPtrs,
         channels: &mut Channels,
     ) -> Result<Option<usize>, Fault> {
         if self.operands.is_empty() {
-            self.ready = TURN >> self.to.shift;
+            self.ready = PIECE_BYTES >> self.to.shift;
         }
         while let Some(source) = self.sources.get(self.operands.len()) {
             self.operands.push(match source {
-                Source::Local(spot) => {
-                    reduce::Operand { data: bases.at(spot, done), partial: spot.buffer == Buffer::Partials }
-                }
-                &Source::Peer { rank, port, shift } => {
-                    // SAFETY: there is no target.
-                    match unsafe { channels.receive(port, label, None) }? {
-                        Arrival::Bytes(data, len) => {
+                Source::Local(place) => reduce::Operand {
+                    data: buffers.at(place, done),
+                    partial: place.buffer == Buffer::Partials,
+                },
+                &Source::Peer { rank, endpoint, shift } => {
+                    // SAFETY: no receive buffer is posted.
+                    match unsafe { channels.receive(endpoint, tag, None) }? {
+                        Received::Bytes(data, len) => {
                             self.ready = self.ready.min(len >> shift);
                             reduce::Operand { data, partial: 1 << shift == self.reducer.width(true) }
                         }
-                        Arrival::Foreign(seen) => return Err(clash(rank, seen, label)),
-                        Arrival::Nothing | Arrival::Placed(_) => return Ok(None),
+                        Received::TagMismatch(seen) => return Err(mismatch_with(rank, seen, tag)),
+                        Received::Nothing | Received::Placed(_) => return Ok(None),
                     }
                 }
             });
         }
         let (count, finish) = (self.ready.min(allowed), self.to.buffer != Buffer::Partials);
-        // SAFETY: every operand has `count` elements, and a schedule's runs overlap only exactly.
-        unsafe { self.reducer.combine(&self.operands, bases.at(&self.to, done), finish, count) };
+        // SAFETY: every operand has `count` elements, and an operand that overlaps the result is exactly the
+        // same range.
+        unsafe { self.reducer.combine(&self.operands, buffers.at(&self.to, done), finish, count) };
         self.operands.clear();
         for source in &self.sources {
-            if let Source::Peer { port, shift, .. } = source {
-                channels.consume(*port, count << shift);
+            if let Source::Peer { endpoint, shift, .. } = source {
+                channels.consume(*endpoint, count << shift);
             }
         }
         Ok(Some(count))

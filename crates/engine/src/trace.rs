@@ -1,8 +1,8 @@
-//! `ALLFOLD_TRACE`: one timeline for the whole job, in the JSON format that Perfetto reads.
+//! `ALLFOLD_TRACE`: one timeline for the whole job, in the Chrome trace format that Perfetto reads.
 //!
-//! Every process adds its events to the one file, which is a complete document after each addition.
-//! Two byte-range locks keep order: each process shares the first for as long as it lives, so one
-//! that finds it free knows that the contents are an earlier job's; a writer holds the second.
+//! Every process appends to the same file, which is a complete JSON document after each append. Two
+//! byte-range locks coordinate them. Each process holds the first in shared mode while it lives, so a process
+//! that finds it free knows that the contents are from an earlier job. The second is held while writing.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use allfold_base::{Context, Result};
-use allfold_boot::Topology;
+use allfold_bootstrap::Topology;
+use allfold_core::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::Signature;
@@ -138,7 +138,7 @@ impl Trace {
         };
         if let Err(cause) = end.and_then(write) {
             HAS_FAILED.store(true, Relaxed);
-            allfold_base::warn!(target: "allfold", "cannot write the trace: {cause}");
+            allfold_core::warn!(target: "allfold", "cannot write the trace: {cause}");
         }
         lock(&file, Lock::Writing, libc::F_UNLCK, libc::F_OFD_SETLK);
     }

@@ -39,7 +39,7 @@ struct alignas(16) Vector {
     u32 word[4];
 };
 
-// Two words that travel together. Each arrives whole, but one may arrive before the other.
+// Two words that are stored together. Each is atomic, but one may arrive before the other.
 struct alignas(16) Pair {
     u64 low, high;
 };

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
 use std::sync::OnceLock;
 
-use allfold_base::{Error, ErrorKind, Result, error};
+use allfold_core::{Error, ErrorKind, Result, error};
 use libloading::Library;
 
 use crate::library;
@@ -52,7 +52,7 @@ impl<F: Copy> Function<F> {
     /// # Safety
     /// `F` must be the function's type, and `library` must never be unloaded.
     pub(crate) unsafe fn resolve(library: &Library, name: &'static str) -> Result<Self> {
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: `F` is the function's type, which this function requires.
         let address = unsafe { library.get::<F>(name.as_bytes()) }.ok().map(|symbol| *symbol);
         if address.is_none() && !name.is_empty() {
             return Err(error!(Unsupported, "{name} is missing: allfold needs CUDA 12 or ROCm 6, or later"));

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use allfold_base::{DataType, Element, Result, ensure, error};
+use allfold_core::{DataType, Element, Result, ensure, error};
 use libloading::Library;
 
 use crate::api::{Function, Handle, functions};
@@ -61,7 +61,7 @@ pub struct BlasMatrix {
     pub address: u64,
     /// Elements from one column to the next.
     pub stride: usize,
-    /// How it is taken: 0 as it is, 1 transposed, 2 transposed and conjugated.
+    /// The operation: 0 for none, 1 for the transpose, 2 for the conjugate transpose.
     pub op: u8,
 }
 
@@ -164,7 +164,8 @@ impl Blas {
         let [m, n, k, lda, ldb, ldc] = integers([m, n, k, a.stride, b.stride, c.stride])?;
         let scalars = [Aligned(alpha), Aligned(beta)];
         let ([alpha, beta], handle) = (scalars.each_ref().map(Aligned::pointer), self.handle as Handle);
-        // SAFETY: the type is that of the vendors' headers, and the caller vouches for the matrices.
+        // SAFETY: the function has the type in the vendors' headers, and the matrices stay valid until it has
+        // run.
         unsafe {
             self.call(Function::<Gemm>::resolve(self.library, names(self.vendor(), T::TYPE)[0])?, |gemm| {
                 gemm(
@@ -204,7 +205,8 @@ impl Blas {
         let fill = choose(triangle.upper, [0, 1], [122, 121]);
         let diagonal = choose(triangle.unit, [0, 1], [131, 132]);
         let (alpha, handle) = (Aligned(alpha), self.handle as Handle);
-        // SAFETY: the type is that of the vendors' headers, and the caller vouches for the matrices.
+        // SAFETY: the function has the type in the vendors' headers, and the matrices stay valid until it has
+        // run.
         unsafe {
             self.call(Function::<Trsm>::resolve(self.library, names(self.vendor(), T::TYPE)[1])?, |trsm| {
                 trsm(

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 
-use allfold_base::{Context, Result};
+use allfold_core::{Context, Result};
 
 use crate::{Program, Target, compile};
 
@@ -16,7 +16,7 @@ const STACK: usize = 8 << 20;
 /// The machine code of `source`. A hit does not even load the compiler.
 pub fn image(source: &Program, target: &Target) -> Result<Vec<u8>> {
     let build = || {
-        allfold_base::info!("compiling kernels for {}", target.architecture);
+        allfold_core::info!("compiling kernels for {}", target.architecture);
         compile(source.clone(), target)
     };
     let name = format!("{:016x}", hash((source, target, target.options())));
@@ -37,7 +37,8 @@ pub fn images<const N: usize>(sources: &[Program; N], target: &Target) -> [Resul
 }
 
 fn folder() -> Option<PathBuf> {
-    let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let chosen =
+        allfold_core::env::raw("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     Some(chosen.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("allfold/kernels"))
 }
 
@@ -54,7 +55,7 @@ fn cached(folder: &Path, name: &str, build: impl FnOnce() -> Result<Vec<u8>>) ->
     }
     let image = build()?;
     if let Err(cause) = write(folder, &path, &image) {
-        allfold_base::info!("cannot keep compiled kernels in {}: {cause}", folder.display());
+        allfold_core::info!("cannot keep compiled kernels in {}: {cause}", folder.display());
     }
     Ok(image)
 }

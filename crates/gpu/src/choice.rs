@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
-use allfold_base::{DeviceChoice, ErrorKind, Result, Settings, error};
+use allfold_core::{DeviceChoice, ErrorKind, Result, Settings, error};
 
 use crate::library;
 
 /// The libraries through which a program gets device pointers. Wheels add a hash to these names.
 const RUNTIMES: [&str; 4] = ["libcuda.so", "libcudart", "libamdhip64", "libhsa-runtime64"];
 
-/// What `find` gives, or `None` if `ALLFOLD_DEVICE` forbids a GPU, or does not demand the one that is missing.
+/// The result of `find`. It is `None` if `ALLFOLD_DEVICE` forbids a GPU, or if there is none and
+/// `ALLFOLD_DEVICE` does not demand one.
 pub fn as_chosen<T>(find: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
     let choice = Settings::from_env()?.device;
     match (choice != DeviceChoice::Cpu).then(find) {

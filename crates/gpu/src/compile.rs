@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::null_mut;
 
-use allfold_base::{Result, ensure, error};
+use allfold_core::{Result, ensure, error};
 use libloading::Library;
 
 use crate::api::{Handle, functions};

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 
-use allfold_base::{Result, ensure};
+use allfold_core::{Result, ensure};
 
 use crate::api::{self, Api, Handle, call};
 use crate::{Target, Vendor};
@@ -30,10 +30,10 @@ pub struct Properties {
     pub processors: usize,
     /// The most threads in a block.
     pub max_threads: usize,
-    /// Whether kernels of different processes take turns, as they do on NVIDIA cards without MPS.
+    /// Whether kernels of different processes are time-sliced, as they are on NVIDIA GPUs without MPS.
     pub time_sliced: bool,
-    /// Whether a running kernel sees what a network adapter has written to device memory, as soon as
-    /// it sees the host's word that this is complete.
+    /// Whether a running kernel sees what a network adapter has written to device memory, as soon as it sees
+    /// the host's flag that the write is complete.
     pub orders_remote_writes: bool,
 }
 
@@ -161,9 +161,9 @@ impl Context {
             target: Target { vendor, architecture, runtime: version as u32 / vendor.pick(1000, 10_000_000) },
             processors: attribute(api::PROCESSORS)?,
             max_threads: attribute(api::MAX_THREADS)?,
-            // Drivers before CUDA 12.3 cannot say. Taking turns is right either way, only slower.
+            // Drivers before CUDA 12.3 cannot say. Assuming time slicing is correct either way, only slower.
             time_sliced: vendor == Vendor::Cuda && attribute(api::CUDA_MPS) != Ok(1),
-            // On NVIDIA's Arm machines, the host's word has a faster link to the GPU than the data.
+            // On NVIDIA's Arm machines, the host's flag has a faster link to the GPU than the data.
             orders_remote_writes: cfg!(target_arch = "x86_64")
                 && vendor == Vendor::Cuda
                 && attribute(api::CUDA_WRITE_ORDER)

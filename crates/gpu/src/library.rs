@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use allfold_base::{Context, Result, error};
+use allfold_core::{Context, Result, error};
 use libloading::Library;
 use libloading::os::unix;
 
@@ -64,7 +64,7 @@ pub(crate) fn mapped(prefixes: &[&str]) -> Result<Vec<PathBuf>> {
 /// Loads a library for good.
 pub(crate) fn open(path: &Path) -> Result<&'static Library, String> {
     // SAFETY: the vendors' libraries have no initialisers that make demands of the caller.
-    unsafe { allfold_base::library::open(&[&path.to_string_lossy()]) }
+    unsafe { allfold_core::library::open(&[&path.to_string_lossy()]) }
 }
 
 fn already_loaded(name: &Path) -> Option<&'static Library> {

@@ -1,6 +1,6 @@
 //! Device memory, its mapping into other processes, and host memory that kernels can address.
 
-use allfold_base::Result;
+use allfold_core::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{self, ByValue};
@@ -23,8 +23,8 @@ impl Allocation {
         Ok(Self { context, address, bytes })
     }
 
-    /// Memory through which running kernels of different GPUs can talk. On AMD cards ordinary memory
-    /// is coherent only between kernels, so this is uncached there, or else fine-grained.
+    /// Memory through which running kernels of different GPUs can communicate. On AMD GPUs ordinary memory is
+    /// coherent only between kernels, so this is uncached there, or else fine-grained.
     pub fn coherent(context: Context, bytes: usize) -> Result<Self> {
         if context.api.vendor == Vendor::Cuda {
             return Self::new(context, bytes);

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
-use allfold_base::Result;
+use allfold_core::Result;
 
 use crate::api::Handle;
 use crate::context::{call_in, call_relaxed};
@@ -57,7 +57,7 @@ impl Module {
 /// `module` is null, or a `CUmodule` or `hipModule_t` of `context`.
 pub unsafe fn module_variable(context: Context, module: *mut c_void, name: &CStr) -> Result<(u64, usize)> {
     let (mut address, mut bytes) = (0, 0);
-    // SAFETY: the caller vouches for the module, and the pointers are to locals and a C string.
+    // SAFETY: `module` is null or a module of `context`, and the pointers are to locals and a C string.
     unsafe { call_in!(context, module_variable(&mut address, &mut bytes, module, name.as_ptr())) }?;
     Ok((address, bytes))
 }
@@ -89,7 +89,8 @@ impl Kernel {
     ) -> Result<()> {
         let (kernel, mut list) = (self.0 as Handle, [std::ptr::from_ref(arguments) as Handle]);
         let list = list.as_mut_ptr();
-        // SAFETY: the caller vouches for the kernel. The runtime copies the arguments before it returns.
+        // SAFETY: the module is live, and `A` is the kernel's parameter. The runtime copies it before it
+        // returns.
         unsafe {
             call_in!(
                 stream.context,

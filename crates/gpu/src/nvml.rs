@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use crate::api::Handle;
 
-allfold_base::function_table! {
+allfold_core::function_table! {
     struct Nvml {
         fn nvmlInit_v2() -> c_int;
         fn nvmlDeviceGetHandleByPciBusId_v2(bus_id: *const c_char, device: *mut Handle) -> c_int;

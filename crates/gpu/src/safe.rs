@@ -5,12 +5,15 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
-use allfold_base::{Element, Result, ensure, error};
+use allfold_core::{Element, Result, ensure, error};
 
 use crate::context::call_in;
 use crate::{Allocation, Context, RawStream, Vendor, api, library};
 
 /// A GPU of this machine, NVIDIA's or AMD's.
+///
+/// Every method of this type, of [`Stream`] and of [`DeviceBuffer`] fails with `Unavailable` if there is no
+/// driver or GPU, and with `Gpu` if the driver reports an error. See [`DeviceBuffer`] for an example.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Gpu(Context);
 
@@ -122,6 +125,21 @@ impl Drop for Stream {
 }
 
 /// An array in a GPU's memory. Dropping it waits for all work on that GPU, so it outlives its uses.
+///
+/// Creating one fails with `OutOfMemory` if the GPU has no room. A method fails with `InvalidArgument` if a
+/// slice has another length.
+///
+/// ```no_run
+/// # use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+/// let gpu = Gpu::open(0)?;
+/// println!("{} is the first of {}", gpu.name()?, Gpu::count()?);
+/// let stream = Stream::new(&gpu)?;
+///
+/// let mut buffer = DeviceBuffer::<u32>::zeroed(3, &stream)?;
+/// buffer.write(&[1, 2, 3], &stream)?;
+/// assert_eq!(buffer.to_vec(&stream)?, [1, 2, 3]);
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
 pub struct DeviceBuffer<T> {
     memory: Allocation,
     len: usize,

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use allfold_base::Result;
+use allfold_core::Result;
 
 use crate::api::{self, Handle};
 use crate::context::{RelaxedCapture, call_in, call_relaxed};
@@ -55,7 +55,7 @@ impl RawStream<'_> {
     pub unsafe fn copy(self, to: u64, from: u64, bytes: usize) -> Result<()> {
         let (context, stream) = (self.context, self.handle());
         let kind = context.api.constant(api::HIP_COPY_DEFAULT);
-        // SAFETY: the caller vouches for the ranges.
+        // SAFETY: both ranges stay valid until the copy has run.
         unsafe {
             match context.api.vendor {
                 Vendor::Cuda => call_in!(context, cuda_copy(to, from, bytes, stream)),
@@ -74,7 +74,7 @@ impl RawStream<'_> {
         self.synchronize()?;
         if bytes > 0 {
             let (_current, _mode) = (self.context.enter()?, RelaxedCapture::enter(self.context.api)?);
-            // SAFETY: the caller vouches for the ranges until we return.
+            // SAFETY: both ranges stay valid during this call, which waits for the copy.
             unsafe { self.copy(to, from, bytes) }?;
         }
         self.synchronize()
@@ -85,7 +85,7 @@ impl RawStream<'_> {
     /// # Safety
     /// The range must be valid until that has run.
     pub unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the range stays valid until the fill has run.
         unsafe { self.fill(address, 0, bytes) }
     }
 
@@ -94,17 +94,17 @@ impl RawStream<'_> {
     /// # Safety
     /// The range must be valid until that has run.
     pub unsafe fn fill(self, address: u64, value: u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the range stays valid until the fill has run.
         unsafe { call_in!(self.context, fill(address, value, bytes, self.handle())) }
     }
 
     /// Enqueues a store of one word. This and [`wait_word`](Self::wait_word) are for CUDA alone, where
-    /// processes may take turns. HIP does not capture its forms of them.
+    /// processes may be time-sliced. HIP cannot capture its forms of them.
     ///
     /// # Safety
-    /// The word must be valid until that has run.
+    /// The word must be valid until the store has run.
     pub unsafe fn write_word(self, address: u64, value: u32) -> Result<()> {
-        // SAFETY: the caller vouches for the word.
+        // SAFETY: the word stays valid until the store has run.
         unsafe { call_in!(self.context, write_value(self.handle(), address, value, 0)) }
     }
 
@@ -114,7 +114,7 @@ impl RawStream<'_> {
     /// The word must be valid until the wait has ended.
     pub unsafe fn wait_word(self, address: u64, value: u32) -> Result<()> {
         let equal = self.context.api.flag(api::WAIT_EQUAL);
-        // SAFETY: the caller vouches for the word.
+        // SAFETY: the word stays valid until the wait has ended.
         unsafe { call_in!(self.context, wait_value(self.handle(), address, value, equal)) }
     }
 
@@ -130,7 +130,7 @@ impl RawStream<'_> {
         if is_isolated && self.capture_id()?.is_none() { event.synchronize() } else { outcome }
     }
 
-    /// Makes `event` stand for the work enqueued so far.
+    /// Records `event` after the work enqueued so far.
     pub fn record(self, event: &Event) -> Result<()> {
         // SAFETY: the stream and the event are live.
         unsafe { call_in!(self.context, event_record(event.handle(), self.handle())) }
@@ -190,7 +190,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// An event that stands for no work yet.
+    /// An event that has not been recorded yet.
     pub fn new(context: Context) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: the pointer is to a local.
@@ -234,7 +234,7 @@ impl Graph {
     /// # Safety
     /// All that the work refers to must still be valid.
     pub unsafe fn launch(&self, stream: RawStream<'_>) -> Result<()> {
-        // SAFETY: the caller vouches for the work.
+        // SAFETY: all that the graph refers to is still valid.
         unsafe { call_in!(self.context, graph_launch(self.handle as Handle, stream.handle())) }
     }
 }

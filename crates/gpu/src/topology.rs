@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use allfold_base::Result;
+use allfold_core::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::{Context, Vendor, nvml};

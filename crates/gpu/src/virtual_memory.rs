@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use allfold_base::{Result, ensure, error};
+use allfold_core::{Result, ensure, error};
 
 use crate::context::call_relaxed;
 use crate::{Context, Vendor, api};

@@ -2,8 +2,10 @@
 
 use std::time::{Instant, SystemTime};
 
-use allfold_base::{ReduceOp, Result};
-use allfold_linalg::{Backend, Broadcast, Grid, Recursion, Route, Shape, System, Times, Tuning, Variant};
+use allfold_core::{ReduceOp, Result};
+use allfold_linalg::{
+    Backend, BcastTopology, Broadcast, Grid, Recursion, Shape, System, Times, Tuning, Variant,
+};
 
 use crate::generator::Generator;
 use crate::residual::Norms;
@@ -74,10 +76,10 @@ impl Case {
     }
 
     pub(crate) fn tuning(&self) -> Tuning {
-        let route = [Route::Ring, Route::TwoRings, Route::Long][self.bcast / 2];
+        let topology = [BcastTopology::Ring, BcastTopology::TwoRings, BcastTopology::Long][self.bcast / 2];
         Tuning {
             depth: self.depth,
-            broadcast: Broadcast { route, spares_next: self.bcast % 2 == 1 },
+            broadcast: Broadcast { topology, spares_next: self.bcast % 2 == 1 },
             recursion: Recursion {
                 outer: self.rfact,
                 parts: self.ndiv,

@@ -1,30 +1,30 @@
-//! Choosing what the user left open.
+//! Chooses the parameters that the user did not give.
 
-use allfold_base::{Result, ensure};
+use allfold_core::{Result, ensure};
 use allfold_linalg::{Grid, default_block, with_backend};
 
 use crate::sweep::measure_gemm;
-use crate::{Input, Room};
+use crate::{Input, MemoryBudget};
 
 /// How long a run should take if its size is left open, and the share of memory that it may then use.
 const SECONDS: f64 = 60.0;
 const SHARE: f64 = 0.8;
-/// Stands in for a measurement where no rank runs.
+/// The assumed rate for a dry run, in which nothing is measured.
 const GFLOPS_PER_CORE: f64 = 50.0;
 const GFLOPS_PER_GPU: f64 = 30_000.0;
 
 /// How much of each node's memory to fill.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Budget {
+pub enum MemoryTarget {
     /// This share of what is usable, up to 1.
     Share(f64),
     /// This many bytes.
     Bytes(u64),
 }
 
-/// What the command line says. It overrides a file.
+/// The parameters given on the command line. They override a file's.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wishes {
+pub struct Overrides {
     /// The order.
     pub n: Option<usize>,
     /// The block size.
@@ -32,28 +32,30 @@ pub struct Wishes {
     /// P and Q.
     pub grid: Option<[usize; 2]>,
     /// Decides the order, if that is not given.
-    pub memory: Option<Budget>,
+    pub memory: Option<MemoryTarget>,
 }
 
-impl Wishes {
-    /// The ranks that these wishes and a file call for, if they say.
+impl Overrides {
+    /// The number of ranks that these parameters and a file need, if they give a grid.
     pub fn ranks(&self, file: Option<&Input>) -> Option<usize> {
         self.grid.map(|[p, q]| p * q).or(file.map(Input::ranks))
     }
 
-    /// The runs to do. In a job that has started, it is collective and may measure the ranks' speed.
-    pub fn settle(&self, file: Option<Input>, room: &Room<'_>) -> Result<Input> {
-        let (has_file, depth) = (file.is_some(), room.equipment.depth());
-        let mut input = file.unwrap_or_else(|| Input::new(0, depth, Grid::squarest(room.job_size())));
+    /// Completes the parameters into the list of runs. In a job that has started, it is collective and may
+    /// measure the ranks' speed.
+    pub fn resolve(&self, file: Option<Input>, memory_budget: &MemoryBudget<'_>) -> Result<Input> {
+        let (has_file, depth) = (file.is_some(), memory_budget.backend_config.kc());
+        let mut input =
+            file.unwrap_or_else(|| Input::new(0, depth, Grid::squarest(memory_budget.job_size())));
         input.grids = self.grid.map_or(input.grids, |grid| vec![grid]);
         input.nb = self.nb.map_or(input.nb, |nb| vec![nb]);
         let n = match (self.n, self.memory) {
             (Some(n), _) => n,
-            (None, Some(budget)) => filling(budget, &input, room)?,
+            (None, Some(budget)) => filling(budget, &input, memory_budget)?,
             (None, None) if has_file => return Ok(input),
             (None, None) => {
-                let largest = filling(Budget::Share(SHARE), &input, room)?;
-                largest.min(lasting(SECONDS, largest, &input, room)?)
+                let largest = filling(MemoryTarget::Share(SHARE), &input, memory_budget)?;
+                largest.min(order_for_duration(SECONDS, largest, &input, memory_budget)?)
             }
         };
         if !has_file && self.nb.is_none() {
@@ -65,8 +67,8 @@ impl Wishes {
 }
 
 /// The order that fills a budget.
-fn filling(budget: Budget, input: &Input, room: &Room<'_>) -> Result<usize> {
-    let n = room.within(budget).largest_order(input)?;
+fn filling(budget: MemoryTarget, input: &Input, memory_budget: &MemoryBudget<'_>) -> Result<usize> {
+    let n = memory_budget.within(budget).largest_order(input)?;
     ensure!(
         n > 0,
         InvalidArgument,
@@ -77,17 +79,22 @@ fn filling(budget: Budget, input: &Input, room: &Room<'_>) -> Result<usize> {
 }
 
 /// The order that takes about `seconds`. The measurement takes no more memory than a run of order `largest`.
-fn lasting(seconds: f64, largest: usize, input: &Input, room: &Room<'_>) -> Result<usize> {
-    let gflops = match room.comm {
-        Some(comm) => {
-            with_backend!(room.equipment.processor(comm), |backend| measure_gemm(comm, backend, largest))?
+fn order_for_duration(
+    seconds: f64,
+    largest: usize,
+    input: &Input,
+    memory_budget: &MemoryBudget<'_>,
+) -> Result<usize> {
+    let gflops = match memory_budget.comm {
+        Some(comm) => with_backend!(memory_budget.backend_config.start(comm), |backend| measure_gemm(
+            comm, backend, largest
+        ))?,
+        None if memory_budget.backend_config.has_gpu() => {
+            GFLOPS_PER_GPU * memory_budget.job_size().div_ceil(memory_budget.backend_config.sharers()) as f64
         }
-        None if room.equipment.has_gpu() => {
-            GFLOPS_PER_GPU * room.job_size().div_ceil(room.equipment.sharers()) as f64
-        }
-        None => GFLOPS_PER_CORE * allfold_host::cores().len() as f64,
+        None => GFLOPS_PER_CORE * allfold_sys::cores().len() as f64,
     };
-    let used = (input.ranks() as f64 / room.job_size() as f64).min(1.0);
+    let used = (input.ranks() as f64 / memory_budget.job_size() as f64).min(1.0);
     Ok((1.5 * seconds * 0.9 * used * gflops * 1e9).cbrt() as usize)
 }
 
@@ -97,17 +104,17 @@ mod tests {
 
     #[test]
     fn a_budget_decides_the_order_and_flags_override_a_file() {
-        let equipment = allfold_linalg::Equipment::default();
-        let room = Room::of_machine(6, &equipment).unwrap();
-        let chosen = Wishes { memory: Some(Budget::Bytes(80 << 30)), ..Wishes::default() }
-            .settle(None, &room)
+        let backend_config = allfold_linalg::BackendConfig::default();
+        let memory_budget = MemoryBudget::of_machine(6, &backend_config).unwrap();
+        let chosen = Overrides { memory: Some(MemoryTarget::Bytes(80 << 30)), ..Overrides::default() }
+            .resolve(None, &memory_budget)
             .unwrap();
         assert_eq!((&chosen.grids[..], &chosen.nb[..], chosen.n[0] % 384), (&[[2, 3]][..], &[384][..], 0));
         assert!((0.95..1.0).contains(&(8.0 * (chosen.n[0] as f64).powi(2) / (80u64 << 30) as f64)));
 
-        let wishes = Wishes { n: Some(1001), grid: Some([3, 1]), ..Wishes::default() };
+        let overrides = Overrides { n: Some(1001), grid: Some([3, 1]), ..Overrides::default() };
         assert_eq!(
-            wishes.settle(Some(Input::new(5, 7, [1, 2])), &room).unwrap(),
+            overrides.resolve(Some(Input::new(5, 7, [1, 2])), &memory_budget).unwrap(),
             Input::new(1001, 7, [3, 1])
         );
     }

@@ -1,17 +1,17 @@
 //! The reference's matrix: entry (i, j) of [A | b] is number 1 + i + j N of one linear congruential
 //! sequence, whatever the grid.
 
-/// The map x -> a x + c, modulo 2^64.
+/// A jump of the linear congruential generator: the map x -> a x + c, modulo 2^64.
 #[derive(Clone, Copy)]
-struct Leap {
+struct LcgJump {
     a: u64,
     c: u64,
 }
 
-const STEP: Leap = Leap { a: 6364136223846793005, c: 1 };
+const STEP: LcgJump = LcgJump { a: 6364136223846793005, c: 1 };
 const SEED: u64 = 100;
 
-impl Leap {
+impl LcgJump {
     #[inline(always)]
     fn apply(self, x: u64) -> u64 {
         self.a.wrapping_mul(x).wrapping_add(self.c)
@@ -36,20 +36,20 @@ impl Leap {
 
 /// Some columns of [A | b].
 pub(crate) struct Generator {
-    /// From column 0 to each of them.
-    leaps: Vec<Leap>,
+    /// The jump from column 0 to each of these columns.
+    jumps: Vec<LcgJump>,
 }
 
 impl Generator {
     pub(crate) fn new(n: usize, cols: impl Iterator<Item = usize>) -> Self {
         let next_column = STEP.repeat(n as u64);
-        Self { leaps: cols.map(|col| next_column.repeat(col as u64)).collect() }
+        Self { jumps: cols.map(|col| next_column.repeat(col as u64)).collect() }
     }
 
     /// Their entries in one row.
     pub(crate) fn row(&self, row: usize) -> impl Iterator<Item = f64> {
         let first = STEP.repeat(1 + row as u64).apply(SEED);
-        self.leaps.iter().map(move |leap| 0.5 - leap.apply(first) as f64 / 2f64.powi(64))
+        self.jumps.iter().map(move |jump| 0.5 - jump.apply(first) as f64 / 2f64.powi(64))
     }
 }
 
@@ -67,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn leaps_land_where_single_steps_do() {
+    fn jumps_land_where_single_steps_do() {
         let (n, mut state) = (37, SEED);
         for (col, row) in (0..=n).flat_map(|col| (0..n).map(move |row| (col, row))) {
             state = state.wrapping_mul(6364136223846793005).wrapping_add(1);

@@ -27,7 +27,7 @@ impl fmt::Display for Output {
     }
 }
 
-/// The lists of an HPL.dat. Every combination is one run.
+/// The lists of an HPL.dat. Every combination of their values is one run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Input {
     /// Lines 3 and 4.

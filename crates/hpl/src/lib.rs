@@ -7,13 +7,13 @@ mod choice;
 mod dat;
 mod generator;
 mod input;
+mod memory_budget;
 pub mod report;
 mod residual;
-mod room;
 mod sweep;
 
 pub use case::{Case, Outcome};
-pub use choice::{Budget, Wishes};
+pub use choice::{MemoryTarget, Overrides};
 pub use input::{Input, Output};
-pub use room::Room;
-pub use sweep::{Crew, Event, admit, sweep, wait_quietly};
+pub use memory_budget::MemoryBudget;
+pub use sweep::{Event, Runner, check_resources, idle_barrier, sweep};

@@ -1,4 +1,4 @@
-//! The text that scripts scrape, in the reference's columns.
+//! The report, in the format of the reference HPL, which scripts parse.
 
 use std::ffi::CStr;
 use std::time::{Duration, SystemTime};

@@ -1,6 +1,6 @@
-//! The reference's check, against a matrix that is generated again.
+//! The residual check of the reference HPL. The matrix is generated again for it.
 
-use allfold_base::{ReduceOp, Result};
+use allfold_core::{ReduceOp, Result};
 use allfold_linalg::{Cpu, Grid, Shape, ViewMut};
 
 use crate::generator::Generator;
@@ -38,7 +38,9 @@ impl Norms {
             sums.copy_from_slice(&terms.fold([0.0; 2], |[ax, norm], (a, x)| [ax + a * x, norm + a.abs()]));
         });
         let mut sums = vec![[0.0; 2]; shape.n];
-        rows.indices(row).zip(mine).for_each(|(index, partial)| sums[index] = partial);
+        for (index, partial) in rows.indices(row).zip(mine) {
+            sums[index] = partial;
+        }
         grid.comm().all_reduce_in_place(sums.as_flattened_mut(), ReduceOp::Sum)?;
         let rhs = Generator::new(shape.n, shape.n..=shape.n);
         let b: Vec<f64> = (0..shape.n).flat_map(|index| rhs.row(index)).collect();

@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use allfold_base::{ReduceOp, Result, ensure};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call};
-use allfold_linalg::{Backend, Equipment, Grid, agree, with_backend};
+use allfold_core::{ReduceOp, Result, ensure};
+use allfold_linalg::{Backend, BackendConfig, Grid, all_gather_result, with_backend};
 
-use crate::{Case, Input, Outcome, Room};
+use crate::{Case, Input, MemoryBudget, Outcome};
 
 /// Below this order a run is over before a rate means anything.
 const WORTH_COMPARING: usize = 1000;
 
-/// Who does the runs on a grid, as one of its ranks sees it.
+/// What runs the cases on a grid, as one of its ranks sees it.
 #[derive(Clone, Debug)]
-pub struct Crew {
-    /// What does the products.
+pub struct Runner {
+    /// The name of the BLAS.
     pub backend: String,
     /// Whether that is a GPU.
     pub on_gpu: bool,
@@ -23,23 +23,24 @@ pub struct Crew {
     pub threads: usize,
     /// The grid's ranks on this rank's node.
     pub node_ranks: usize,
-    /// The threads of them all.
+    /// The threads of all those ranks.
     pub node_threads: usize,
-    /// What all its ranks together reach in products, if any run is large enough to compare.
+    /// The GEMM rate of all the grid's ranks together, if any run is large enough to be compared with it.
     pub gemm_gflops: Option<f64>,
 }
 
 /// What happens during a sweep.
 pub enum Event<'a> {
     /// The runs on a grid are about to start.
-    Grid(Crew),
+    Grid(Runner),
     /// This fraction of a run's operations is done. It is 0 when the clock starts.
     Progress(&'a Case, f64),
     /// A run has ended.
     Finished(Outcome),
 }
 
-/// Is told of each event on the ranks of a grid. An error, except on progress, ends the sweep on all.
+/// A callback for each event, on the ranks of a grid. An error from it ends the sweep on all ranks, except
+/// for a progress event.
 type Observer<'a> = &'a mut dyn FnMut(Event<'_>) -> Result<()>;
 
 /// The GFLOP/s of all ranks, while each multiplies matrices of its own. Those take no more memory than
@@ -47,16 +48,18 @@ type Observer<'a> = &'a mut dyn FnMut(Event<'_>) -> Result<()>;
 pub(crate) fn measure_gemm<B: Backend>(comm: &Communicator, backend: &B, n: usize) -> Result<f64> {
     let order = (n as f64 / (2.0 * comm.size() as f64).sqrt()) as usize;
     comm.barrier()?;
-    let rates =
-        agree(comm, backend.gemm_rates(order.min(backend.full_rate_order()), Duration::from_millis(250)))?;
-    // Ranks that share a GPU take turns, so the best time of each would count it several times.
+    let rates = all_gather_result(
+        comm,
+        backend.gemm_rates(order.min(backend.full_rate_order()), Duration::from_millis(250)),
+    )?;
+    // Ranks that share a GPU are time-sliced, so adding their best rates would count the GPU several times.
     let mut rate = [if B::HOST { rates.best } else { rates.mean } / 1e9];
     comm.all_reduce_in_place(&mut rate, ReduceOp::Sum)?;
     Ok(rate[0])
 }
 
-/// A barrier for ranks with nothing to do. However long the others take, that is not lateness.
-pub fn wait_quietly(comm: &Communicator) -> Result<()> {
+/// A barrier for idle ranks. It sleeps, and `ALLFOLD_TIMEOUT` does not apply to it.
+pub fn idle_barrier(comm: &Communicator) -> Result<()> {
     // SAFETY: a barrier has no buffers.
     let mut barrier = unsafe { raw::start(comm, Call::barrier()) }?;
     while !barrier.test()? {
@@ -66,28 +69,28 @@ pub fn wait_quietly(comm: &Communicator) -> Result<()> {
 }
 
 /// Refuses an input for which there are too few ranks or too little memory.
-pub fn admit(input: &Input, room: &Room<'_>) -> Result<()> {
-    let (needed, size) = (input.ranks(), room.job_size());
+pub fn check_resources(input: &Input, memory_budget: &MemoryBudget<'_>) -> Result<()> {
+    let (needed, size) = (input.ranks(), memory_budget.job_size());
     ensure!(
         needed <= size,
         InvalidArgument,
         "Need at least {needed} processes for these tests, but the job has {size}"
     );
-    room.check(input)
+    memory_budget.check(input)
 }
 
 /// Does every run of `input`, and returns whether all passed. Ranks that a grid leaves out sleep.
 /// Collective.
 pub fn sweep(
     comm: &Communicator,
-    equipment: &Equipment,
+    backend_config: &BackendConfig,
     input: &Input,
     observe: Observer<'_>,
 ) -> Result<bool> {
     let mut passed = [1u8];
     for &shape in &input.grids {
         if let Some(grid) = Grid::new(comm, shape, input.column_major)? {
-            let verdict = with_backend!(equipment.processor(grid.comm()), |backend| on_grid(
+            let verdict = with_backend!(backend_config.start(grid.comm()), |backend| on_grid(
                 backend, &grid, input, observe
             ));
             // The other ranks learn the cause, and not just that this one has left.
@@ -97,7 +100,7 @@ pub fn sweep(
             });
             passed[0] &= u8::from(verdict?);
         }
-        wait_quietly(comm)?;
+        idle_barrier(comm)?;
     }
     comm.all_reduce_in_place(&mut passed, ReduceOp::Min)?;
     Ok(passed == [1])
@@ -108,7 +111,7 @@ fn on_grid<B: Backend>(backend: &B, grid: &Grid, input: &Input, observe: Observe
     let (neighbours, mut all_threads) = (raw::topology(comm).local_ranks(), vec![0; comm.size()]);
     comm.all_gather(&[threads as u32], &mut all_threads)?;
     let largest = input.n.iter().copied().max().unwrap_or(0);
-    observe(Event::Grid(Crew {
+    observe(Event::Grid(Runner {
         backend: backend.name(),
         on_gpu: !B::HOST,
         threads,

@@ -1,4 +1,4 @@
-// Copying, scaling, transposing and swapping. Each struct has a twin in src/gpu/kernels.rs.
+// Copying, scaling, transposing and swapping. Each struct mirrors one in src/gpu/kernels.rs.
 
 struct Places {
     u64 from, to;
@@ -52,7 +52,7 @@ constexpr u32 BATCH = 4;
 struct Swap {
     T* matrix;
     u64 stride, rows;
-    // Columns to exchange, in batches within which no column comes twice. Equal ones fill a batch up.
+    // Columns to exchange, in batches within which no column comes twice. Pairs of equal columns pad a batch.
     const Places* pairs;
     u32 batches, threads;
 };

@@ -1,15 +1,15 @@
-// LU factorisation with partial pivoting of a few tall columns. Each struct has a twin in
+// LU factorisation with partial pivoting (getrf) of a few tall columns. Each struct mirrors one in
 // src/gpu/kernels.rs.
 //
-// Every thread keeps its rows, and an elected row stays where it is until `permute` moves it. So blocks
-// share nothing but a board, on which each posts its nominee for a column with that row's elements. A
-// word of the board carries the column's tag beside 32 bits of news, which makes fences needless. Two
-// boards take turns: no block can get more than one column ahead of another.
+// Every thread keeps its rows, and a pivot row stays where it is until `permute` moves it. So blocks share
+// nothing but a table, in which each publishes its pivot candidate for a column with that row's elements. As
+// in the LL protocol, a word of the table carries the column's tag beside 32 bits of data, so no fence is
+// needed. Two tables alternate: no block can get more than one column ahead of another.
 
 constexpr u32 LEAF = 32, MOST_THREADS = 512, MOST_BLOCKS = 512, ROW_WORDS = LEAF * 4, ZERO_PIVOT = 1u << 31;
 
-struct Board {
-    u64 nominees[3][MOST_BLOCKS];
+struct CandidateTable {
+    u64 candidates[3][MOST_BLOCKS];
     u64 rows[MOST_BLOCKS][ROW_WORDS];
 };
 
@@ -21,31 +21,32 @@ struct Move {
 struct Leaf {
     T* matrix;
     u64 stride;
-    Board* boards;
-    // Results: the row swapped with each of the first `width`, and the 2 `width` moves that come of that.
+    CandidateTable* boards;
+    // Results: the row swapped with each of the first `width`, and the 2 `width` row moves that those swaps
+    // amount to.
     u32* pivots;
     Move* moves;
     u32 height, width, tag, threads;
 };
 
-struct Nominee {
-    // 0 for nobody, 1 for NaN, and above that in the order of the magnitudes.
+struct Candidate {
+    // 0 for no candidate, 1 for NaN, and above that in the order of the magnitudes.
     u64 merit;
     u32 row;
 };
 
 constexpr u64 MERIT_OF_ZERO = 2;
 
-INLINE Nominee nominate(T value, u32 row) {
+INLINE Candidate nominate(T value, u32 row) {
     const double size = magnitude(value);
     return {size > 0 ? bit_cast<u64>(size) + MERIT_OF_ZERO : size == 0 ? MERIT_OF_ZERO : 1, row};
 }
 
-INLINE Nominee better(Nominee a, Nominee b) { return b.merit > a.merit || (b.merit == a.merit && b.row < a.row) ? b : a; }
+INLINE Candidate better(Candidate a, Candidate b) { return b.merit > a.merit || (b.merit == a.merit && b.row < a.row) ? b : a; }
 
-// The best nominee of the first `count` threads, for all threads.
-INLINE Nominee best_of_block(Nominee best, u32 count, Nominee* shared) {
-    for (Nominee* level = shared;; level += count, count = (count + 7) / 8) {
+// The best candidate of the first `count` threads, returned in all threads.
+INLINE Candidate best_of_block(Candidate best, u32 count, Candidate* shared) {
+    for (Candidate* level = shared;; level += count, count = (count + 7) / 8) {
         if (threadIdx.x < count) level[threadIdx.x] = best;
         __syncthreads();
         const u32 groups = (count + 7) / 8, first = groups == 1 ? 0 : threadIdx.x;
@@ -66,9 +67,9 @@ INLINE u32 await(const u64* word, u32 tag, u64 seen) {
     return u32(seen);
 }
 
-// Finishes column `col` - 1 of this thread's rows, brings column `col` up to date, and nominates.
-INLINE Nominee advance(const Leaf& p, u32 col, u64 elected, const T (*upper)[LEAF]) {
-    Nominee best{0, 0};
+// Finishes column `col` - 1 of this thread's rows, updates column `col`, and returns its best candidate.
+INLINE Candidate advance(const Leaf& p, u32 col, u64 elected, const T (*upper)[LEAF]) {
+    Candidate best{0, 0};
     for (u32 row = blockIdx.x * p.threads + threadIdx.x; row < p.height; row += gridDim.x * p.threads, elected >>= 1) {
         if (elected & 1) continue;
         T* at = p.matrix + row;
@@ -97,7 +98,7 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
         T elements[LEAF];
         u32 words[LEAF * WORDS];
     } winning;
-    __shared__ Nominee scratch[2][MOST_THREADS * 5 / 4];
+    __shared__ Candidate scratch[2][MOST_THREADS * 5 / 4];
     // What swaps would have done so far: the row at each of the first places, and the place of each first row.
     __shared__ u32 row_at[LEAF], place_of[LEAF];
     const u32 me = threadIdx.x, step = gridDim.x * p.threads;
@@ -105,23 +106,23 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
     u64 elected = 0;
     for (u32 col = 0; col < p.width; col++) {
         const u32 tag = p.tag + col;
-        Board& board = p.boards[tag % 2];
-        const Nominee ours = best_of_block(advance(p, col, elected, upper), p.threads, scratch[0]);
-        if (me < 3) post(&board.nominees[me][blockIdx.x], tag, me == 2 ? ours.row : u32(ours.merit >> 32 * me));
+        CandidateTable& table = p.boards[tag % 2];
+        const Candidate ours = best_of_block(advance(p, col, elected, upper), p.threads, scratch[0]);
+        if (me < 3) post(&table.candidates[me][blockIdx.x], tag, me == 2 ? ours.row : u32(ours.merit >> 32 * me));
         for (u32 word = me; word < p.width * WORDS && ours.merit; word += p.threads)
-            post(&board.rows[blockIdx.x][word], tag, ((const u32*)(p.matrix + ours.row + word / WORDS * p.stride))[word % WORDS]);
+            post(&table.rows[blockIdx.x][word], tag, ((const u32*)(p.matrix + ours.row + word / WORDS * p.stride))[word % WORDS]);
 
-        Nominee theirs{0, 0};
+        Candidate theirs{0, 0};
         if (me < gridDim.x) {
             u64 news[3];
-            for (u32 i = 0; i < 3; i++) news[i] = load_relaxed(&board.nominees[i][me]);
-            for (u32 i = 0; i < 3; i++) news[i] = await(&board.nominees[i][me], tag, news[i]);
+            for (u32 i = 0; i < 3; i++) news[i] = load_relaxed(&table.candidates[i][me]);
+            for (u32 i = 0; i < 3; i++) news[i] = await(&table.candidates[i][me], tag, news[i]);
             theirs = {news[0] | news[1] << 32, u32(news[2])};
         }
-        const Nominee winner = best_of_block(theirs, gridDim.x, scratch[1]);
+        const Candidate winner = best_of_block(theirs, gridDim.x, scratch[1]);
         const u32 owner = winner.row % step, block = owner / p.threads;
         for (u32 word = me; word < p.width * WORDS; word += p.threads)
-            winning.words[word] = await(&board.rows[block][word], tag, load_relaxed(&board.rows[block][word]));
+            winning.words[word] = await(&table.rows[block][word], tag, load_relaxed(&table.rows[block][word]));
         if (owner == blockIdx.x * p.threads + me) elected |= u64(1) << winner.row / step;
         __syncthreads();
 

@@ -1,27 +1,31 @@
-//! The public interface: safe, and checked on every rank before anything moves.
+//! The public interface. It is safe, and every rank checks the arguments before any data moves.
 
-use allfold_base::{Result, ensure};
+use std::fmt;
+
 use allfold_coll::{Communicator, raw};
+use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, DeviceBuffer};
 
-use crate::agreement::agree;
+use crate::agreement::all_gather_result;
 use crate::backend::Backend;
 use crate::cpu::{Blas, Cpu};
 use crate::dense::Dense;
 use crate::gemm::Plan;
-use crate::layout::{Layout, Spread};
+use crate::layout::{DistMatrix, Layout};
 use crate::lu::Factors;
 use crate::view::{Op, View, ViewMut};
-use crate::{Device, Scalar, Session};
+use crate::{GpuBackend, Scalar, Session};
 
 /// The GPU that holds a matrix, or `None` for the host.
 type Place = Option<Context>;
 
-/// A distributed matrix that is read: its layout, and the elements that this rank stores.
+/// A distributed input matrix: its layout, and the elements that this rank stores.
+///
+/// The length of the elements is checked by the call that uses the matrix. See the module's example.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a, T> {
     layout: &'a Layout,
-    /// One column.
+    /// The local elements, viewed as a single column.
     elements: View<'a, T>,
     is_transposed: bool,
     is_conjugated: bool,
@@ -42,7 +46,7 @@ impl<'a, T: Scalar> Matrix<'a, T> {
 
     /// A matrix in a GPU's memory. Work that writes it must have finished.
     pub fn on_device(layout: &'a Layout, elements: &'a DeviceBuffer<T>) -> Self {
-        // SAFETY: the buffer is borrowed, and `place` keeps the host from looking at it.
+        // SAFETY: the buffer is borrowed for `'a`, and `place` sends every access to the GPU back end.
         let view = unsafe { View::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
         Self {
             layout,
@@ -61,20 +65,20 @@ impl<'a, T: Scalar> Matrix<'a, T> {
 
     /// The conjugate transpose of this matrix. Nothing is moved.
     ///
-    /// Together with [`Self::transposed`] it gives the conjugate. BLAS has no letter for that, so a call
-    /// makes a temporary copy of such a complex matrix, which no memory limit counts.
+    /// Together with [`Self::transposed`] it gives the conjugate. BLAS has no operation for that, so a call
+    /// makes a temporary copy of such a complex matrix. The memory limit does not count that copy.
     #[must_use]
     pub fn adjoint(self) -> Self {
         Self { is_transposed: !self.is_transposed, is_conjugated: !self.is_conjugated, ..self }
     }
 
-    /// Its rows and columns.
+    /// The numbers of rows and columns, after any transposition.
     fn shape(&self) -> [usize; 2] {
         let [rows, cols] = self.layout.shape();
         if self.is_transposed { [cols, rows] } else { [rows, cols] }
     }
 
-    /// How BLAS takes the stored matrix, or `None` for the conjugate of a complex one.
+    /// The BLAS operation on the stored matrix, or `None` for the conjugate of a complex one.
     fn op(&self) -> Option<Op> {
         match (self.is_transposed, self.is_conjugated && T::PARTS == 2) {
             (false, false) => Some(Op::None),
@@ -86,14 +90,14 @@ impl<'a, T: Scalar> Matrix<'a, T> {
 
     fn input(self, rank: usize) -> Result<Input<'a, T>> {
         check_len(self.layout, rank, self.elements.rows())?;
-        let stored = Spread::packed_view(self.layout.clone(), rank, self.elements);
+        let stored = DistMatrix::packed_view(self.layout.clone(), rank, self.elements);
         Ok(Input { stored, op: self.op(), adjoint: None })
     }
 }
 
 /// A [`Matrix`] whose length has been checked.
 struct Input<'a, T: 'static> {
-    stored: Spread<View<'a, T>>,
+    stored: DistMatrix<View<'a, T>>,
     /// As [`Matrix::op`].
     op: Option<Op>,
     /// The copy that a conjugate needs.
@@ -101,29 +105,33 @@ struct Input<'a, T: 'static> {
 }
 
 impl<T: Scalar> Input<'_, T> {
-    /// The matrix in BLAS's terms. A conjugate becomes the transpose of a copy of the adjoint, for which no
-    /// element changes its rank. Collective.
+    /// The matrix with a BLAS operation. A conjugate is expressed as the transpose of a local copy of the
+    /// adjoint. Collective.
     fn operand(
         &mut self,
         session: &mut Session,
         backend: &impl Backend,
-    ) -> Result<(Spread<View<'_, T>>, Op)> {
+    ) -> Result<(DistMatrix<View<'_, T>>, Op)> {
         if let Some(op) = self.op {
-            let Spread { layout, blocks } = &self.stored;
-            return Ok((Spread { layout: layout.clone(), blocks: blocks.clone() }, op));
+            let DistMatrix { layout, blocks } = &self.stored;
+            return Ok((DistMatrix { layout: layout.clone(), blocks: blocks.clone() }, op));
         }
         let (rank, layout) = (session.comm().rank(), self.stored.layout.transposed());
-        let copy = self.adjoint.insert(agree(session.comm(), backend.allocate(layout.local_len(rank), 1))?);
-        let target = Spread::packed(layout.clone(), rank, &mut copy.view_mut());
+        let copy = self
+            .adjoint
+            .insert(all_gather_result(session.comm(), backend.allocate(layout.local_len(rank), 1))?);
+        let target = DistMatrix::packed(layout.clone(), rank, &mut copy.view_mut());
         session.copy(backend, [T::ONE, T::ZERO], (&self.stored, Op::Adjoint), target)?;
-        Ok((Spread::packed_view(layout, rank, copy.view()), Op::Transpose))
+        Ok((DistMatrix::packed_view(layout, rank, copy.view()), Op::Transpose))
     }
 }
 
-/// A distributed matrix that is written.
+/// A distributed output matrix: its layout, and the elements that this rank stores.
+///
+/// See the module's example.
 pub struct MatrixMut<'a, T> {
     layout: &'a Layout,
-    /// One column.
+    /// The local elements, viewed as a single column.
     elements: ViewMut<'a, T>,
     place: Place,
 }
@@ -137,14 +145,15 @@ impl<'a, T: Scalar> MatrixMut<'a, T> {
 
     /// A matrix in a GPU's memory. Work that uses it must have finished.
     pub fn on_device(layout: &'a Layout, elements: &'a mut DeviceBuffer<T>) -> Self {
-        // SAFETY: the buffer is borrowed exclusively, and `place` keeps the host from looking at it.
+        // SAFETY: the buffer is borrowed exclusively for `'a`, and `place` sends every access to the GPU back
+        // end.
         let view = unsafe { ViewMut::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
         Self { layout, elements: view, place: Some(elements.context()) }
     }
 
-    fn spread(mut self, rank: usize) -> Result<Spread<ViewMut<'a, T>>> {
+    fn matrix(mut self, rank: usize) -> Result<DistMatrix<ViewMut<'a, T>>> {
         check_len(self.layout, rank, self.elements.rows())?;
-        Ok(Spread::packed(self.layout.clone(), rank, &mut self.elements))
+        Ok(DistMatrix::packed(self.layout.clone(), rank, &mut self.elements))
     }
 }
 
@@ -158,23 +167,40 @@ fn check_len(layout: &Layout, rank: usize, len: usize) -> Result<()> {
     Ok(())
 }
 
-/// The factors of a matrix, from [`Linalg::factor`]. They are where the matrix was.
-pub struct Lu<T: 'static>(Factors<T>, Place);
+/// The LU factors of a matrix, from [`Linalg::factor`]. They are in the same kind of memory as the matrix
+/// was.
+///
+/// See the module's example.
+pub struct Lu<T: 'static> {
+    factors: Factors<T>,
+    place: Place,
+}
 
 /// Distributed linear algebra on the ranks of a communicator.
 ///
-/// Every rank makes the same calls in the same order. A wrong argument on one is an error on all, and
-/// leaves this usable. Each rank computes with one thread for each core that it has to itself, or with
-/// `OMP_NUM_THREADS`. The matrices of a call are all in host memory, or all on the rank's GPU, and
-/// the call has finished when it returns.
+/// Every rank makes the same calls in the same order, and a call has finished when it returns. Each rank
+/// computes with one thread for each core that it has to itself, or with `OMP_NUM_THREADS` threads. The
+/// matrices of a call are either all in host memory or all on the rank's GPU.
+///
+/// # Errors
+/// A wrong argument on one rank is an error on all ranks, and the object stays usable:
+///
+/// - `InvalidArgument`: shapes that do not fit, elements whose length is not [`Layout::local_len`], or
+///   matrices in different memories.
+/// - `Mismatch`: the ranks differ in the call, sizes, layouts, element type or memory limit.
+/// - `OutOfMemory`: the buffers do not fit the limit or the free memory.
+///
+/// If a rank fails in the middle of a call, that call and all later ones fail as a communicator's do.
+///
+/// The module `allfold::linalg` starts with an example.
 pub struct Linalg {
     session: Session,
     cpu: Cpu,
-    /// The GPU of the first device matrix.
-    device: Option<Device>,
+    /// The GPU back end. The first call with device matrices creates it.
+    device: Option<GpuBackend>,
 }
 
-/// Evaluates an expression with the back end for a place that [`Linalg::begin`] has accepted.
+/// Evaluates an expression with the back end for `place`, which [`Linalg::begin`] must have accepted.
 macro_rules! at {
     ($linalg:ident, $place:expr, |$backend:ident| $body:expr) => {
         match ($place.and($linalg.device.as_ref()), &$linalg.cpu) {
@@ -185,28 +211,33 @@ macro_rules! at {
 }
 
 impl Linalg {
-    /// Collective. Its traffic is separate from that of `comm`.
+    /// Collective. It duplicates `comm`, so its messages cannot match the program's.
+    ///
+    /// Fails if `ALLFOLD_BLAS` names a library that cannot be loaded, or `OMP_NUM_THREADS` is invalid.
     pub fn new(comm: &Communicator) -> Result<Self> {
         let _call = raw::api_call(comm, "Linalg::new");
-        let cpu = Cpu::for_rank(comm, agree(comm, Blas::from_env())?)?;
+        let cpu = Cpu::for_rank(comm, all_gather_result(comm, Blas::from_env())?)?;
         let session = Session::new(raw::split(comm, Some(0))?.expect("this rank has a colour"), &cpu)?;
         Ok(Self { session, cpu, device: None })
     }
 
-    /// The BLAS that multiplied host matrices last, or else would for small ones.
+    /// The name of the BLAS that ran the last product of host matrices, or that would run a small one.
     pub fn backend(&self) -> String {
         self.cpu.name()
     }
 
-    /// Limits the bytes that a product takes on each rank besides its matrices. All ranks set the same.
+    /// Limits the bytes of buffers that a product takes on each rank, besides its matrices. All ranks must
+    /// set the same limit.
     ///
-    /// Without a limit, a node's ranks keep to half of its free memory.
+    /// Without a limit, the ranks of a node use at most half of its free memory.
     pub fn set_memory_limit(&mut self, bytes: Option<u64>) {
         self.session.set_limit(bytes);
     }
 
-    /// The layouts of A, B and C in which an m x k by k x n product moves least. For an operand that is
-    /// stored transposed, use [`Layout::transposed`].
+    /// The layouts of A, B and C in which an m x k by k x n product communicates least. For an operand that
+    /// is stored transposed, use [`Layout::transposed`].
+    ///
+    /// Fails if a size is 0, or if no plan fits the memory limit.
     pub fn product_layouts<T: Scalar>(&self, m: usize, n: usize, k: usize) -> Result<[Layout; 3]> {
         let problem = self.session.problem::<T, _>(&self.cpu, [m, n, k], [Op::None; 2]);
         Ok(Plan::new(problem, None)?.layouts())
@@ -216,8 +247,8 @@ impl Linalg {
         self.session.comm().rank()
     }
 
-    /// Confirms that all ranks make this call with good `operands`, and readies the back end for their
-    /// `places`. `ops` are those of the inputs. A product gives its m, n and k.
+    /// Checks that all ranks make this call with valid `operands`, and prepares the back end for their
+    /// `places`. `ops` are the operations on the inputs. For a product, `shape` is m, n and k.
     fn begin<V>(
         &mut self,
         call: &str,
@@ -227,7 +258,7 @@ impl Linalg {
         operands: Result<V>,
     ) -> Result<V> {
         let (place, comm) = (places[0], self.session.comm());
-        let known = self.device.as_ref().map(Device::context);
+        let known = self.device.as_ref().map(GpuBackend::context);
         let ready = operands.and_then(|operands| {
             let together = places.iter().all(|&other| other == place);
             ensure!(together, InvalidArgument, "the matrices of {call} are in different memories");
@@ -243,15 +274,16 @@ impl Linalg {
         let operands = self.session.confirm((call, ops, place.is_some(), shape.is_some()), ready)?;
         self.cpu.prepare(comm, shape)?;
         if let Some(context) = place.filter(|_| known.is_none()) {
-            self.device = Some(agree(comm, Device::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
+            self.device =
+                Some(all_gather_result(comm, GpuBackend::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
         }
         Ok(operands)
     }
 
     /// C = alpha A B + beta C, in any layouts. With beta = 0, C is not read.
     ///
-    /// A large product of host matrices passes through a GPU if every rank has one, unless
-    /// `ALLFOLD_DEVICE` is `cpu`.
+    /// A large product of host matrices is computed on GPUs if every rank has one, unless `ALLFOLD_DEVICE` is
+    /// `cpu`.
     pub fn gemm<T: Scalar>(
         &mut self,
         alpha: T,
@@ -263,7 +295,7 @@ impl Linalg {
         let _call = raw::api_call(self.session.comm(), "gemm");
         let (rank, ops, places) = (self.rank(), [a.op(), b.op()], [a.place, b.place, c.place]);
         let ([m, n], [_, k]) = (c.layout.shape(), a.shape());
-        let matrices = a.input(rank).and_then(|a| Ok((a, b.input(rank)?, c.spread(rank)?)));
+        let matrices = a.input(rank).and_then(|a| Ok((a, b.input(rank)?, c.matrix(rank)?)));
         let (mut a, mut b, c) = self.begin("gemm", &ops, &places, Some([m, n, k]), matrices)?;
         at!(self, places[0], |backend| {
             let (a, op_a) = a.operand(&mut self.session, backend)?;
@@ -276,7 +308,7 @@ impl Linalg {
     pub fn redistribute<T: Scalar>(&mut self, from: Matrix<'_, T>, to: MatrixMut<'_, T>) -> Result<()> {
         let _call = raw::api_call(self.session.comm(), "redistribute");
         let (rank, op, places) = (self.rank(), from.op(), [from.place, to.place]);
-        let matrices = from.input(rank).and_then(|from| Ok((from, to.spread(rank)?)));
+        let matrices = from.input(rank).and_then(|from| Ok((from, to.matrix(rank)?)));
         let (mut from, to) = self.begin("redistribute", &[op], &places, None, matrices)?;
         at!(self, places[0], |backend| {
             let (from, op) = from.operand(&mut self.session, backend)?;
@@ -293,13 +325,48 @@ impl Linalg {
             let (spread, op) = input.operand(&mut self.session, backend)?;
             Factors::new(&mut self.session, backend, (&spread, op))
         })?;
-        Ok(Lu(factors, a.place))
+        Ok(Lu { factors, place: a.place })
     }
 
-    /// Replaces B by the X for which A X = B, where `lu` is what [`Self::factor`] made of A.
+    /// Solves A X = B and overwrites B with X. `lu` is the result of [`Self::factor`] for A.
     pub fn solve<T: Scalar>(&mut self, lu: &Lu<T>, b: MatrixMut<'_, T>) -> Result<()> {
         let _call = raw::api_call(self.session.comm(), "solve");
-        let b = self.begin("solve", &[], &[lu.1, b.place], None, b.spread(self.rank()))?;
-        at!(self, lu.1, |backend| lu.0.solve(&mut self.session, backend, b))
+        let b = self.begin("solve", &[], &[lu.place, b.place], None, b.matrix(self.rank()))?;
+        at!(self, lu.place, |backend| lu.factors.solve(&mut self.session, backend, b))
+    }
+}
+
+impl<T> fmt::Debug for Matrix<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Matrix")
+            .field("stored_shape", &self.layout.shape())
+            .field("is_transposed", &self.is_transposed)
+            .field("is_conjugated", &self.is_conjugated)
+            .field("on_device", &self.place.is_some())
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for MatrixMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MatrixMut")
+            .field("shape", &self.layout.shape())
+            .field("on_device", &self.place.is_some())
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Lu<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lu").field("on_device", &self.place.is_some()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Linalg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Linalg")
+            .field("comm", self.session.comm())
+            .field("backend", &self.backend())
+            .finish_non_exhaustive()
     }
 }

@@ -1,9 +1,10 @@
-//! What the distributed algorithms ask of the processor that holds their matrices.
+//! The `Backend` trait: the local BLAS and LAPACK operations that the distributed algorithms need, on a CPU
+//! or a GPU.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use allfold_base::Result;
+use allfold_core::Result;
 
 use crate::dense::{Dense, padded};
 use crate::pivoting::Recursion;
@@ -11,63 +12,70 @@ use crate::ranges::pieces;
 use crate::view::{Op, Operand, View, ViewMut};
 use crate::{Cpu, Scalar};
 
-/// Local linear algebra on one kind of memory. Calls take effect in order, at the latest in `finish`.
+/// Local linear algebra on one kind of memory. Calls run in order, and have completed when `finish` returns.
 pub trait Backend {
     /// Whether matrices are in host memory, and each call has finished when it returns.
     const HOST: bool;
 
-    /// The least depth at which products run at their full rate.
-    fn depth(&self) -> usize;
+    /// The smallest inner dimension k at which products run at their full rate.
+    fn kc(&self) -> usize;
 
     /// The order of a square product that is large enough to show the full rate.
     fn full_rate_order(&self) -> usize;
 
-    /// The rank's cores. They factor the panels that ranks share, whichever processor holds the matrix.
+    /// The rank's CPU back end. It factors panels that span several ranks, even if the matrix is on a GPU.
     fn cpu(&self) -> &Cpu;
 
-    /// What does the products, for reports.
+    /// The name of the BLAS, for reports.
     fn name(&self) -> String;
 
-    /// The bytes that each of a node's `local_ranks` can still take.
+    /// The bytes that each of a node's `local_ranks` can still allocate.
     fn free_bytes(&self, local_ranks: usize) -> u64 {
-        allfold_host::UsableMemory::now(local_ranks).per_rank()
+        allfold_sys::UsableMemory::now(local_ranks).per_rank()
     }
 
     /// A matrix of zeros.
     fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>>;
 
-    /// A column of zeros that both the host and [`Self::copy`] can address. Messages go through these.
-    fn mailbox<T: Scalar>(&self, len: usize) -> Result<Dense<T>>;
+    /// A zeroed column that both the host and [`Self::copy`] can address. Messages are packed into it and
+    /// unpacked from it.
+    fn host_staging<T: Scalar>(&self, len: usize) -> Result<Dense<T>>;
 
-    /// Waits for every earlier call, and returns the first failure among them. Meanwhile it calls
-    /// `progress`, until the answer is that nothing is pending.
+    /// Waits for every earlier call, and returns the first failure among them. While it waits it calls
+    /// `progress`, until that returns false.
     fn wait(&self, progress: Progress<'_>) -> Result<()>;
 
-    /// As [`Self::wait`], with nothing else to do.
+    /// As [`Self::wait`], with no communication to progress.
     fn finish(&self) -> Result<()> {
         self.wait(&mut || false)
     }
 
-    /// Computes the product. If that occupies this thread, it calls `progress` every millisecond or so,
-    /// until the answer is that nothing is pending.
-    fn gemm<T: Scalar>(&self, product: Product<'_, T>, progress: Progress<'_>);
+    /// Computes the product. If that occupies this thread, it calls `progress` about once a millisecond,
+    /// until that returns false.
+    fn gemm<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>);
 
-    /// Copies the crossings of the spans of rows and of columns.
-    fn copy<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, spans: [&[Span]; 2], blend: Blend<T>);
+    /// Copies the elements that lie in both a span of rows and a span of columns.
+    fn copy<T: Scalar>(
+        &self,
+        from: Operand<'_, T>,
+        to: ViewMut<'_, T>,
+        spans: [&[Span]; 2],
+        coeffs: AlphaBeta<T>,
+    );
 
     /// C = beta C, without reading C if beta = 0.
     fn scale<T: Scalar>(&self, c: ViewMut<'_, T>, beta: T);
 
-    /// Swaps column `j` with column `partners[j]`, for each `j` in turn; then, given the unit lower
-    /// triangular L, replaces the first columns X by X L⁻ᵀ.
-    fn swap_and_solve<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>);
+    /// LAPACK's `laswp` and then `trsm`, on a transposed matrix. Swaps column `j` with column `partners[j]`,
+    /// for each `j` in turn. Then, given a unit lower triangular L, it replaces the first columns X by X L⁻ᵀ.
+    fn laswp_trsm<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>);
 
     /// Replaces X by T⁻¹ X.
-    fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>);
+    fn trsm<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>);
 
-    /// Factors a tall panel that no other rank has a part of, and waits for that. Gives the row that
-    /// was swapped with each of the first, and returns the first column whose pivot is zero.
-    fn factor<T: Scalar>(
+    /// LAPACK's `getrf` on a tall panel that is wholly on this rank. It waits for the result. `pivots`
+    /// receives the row that was swapped with each top row. Returns the first column whose pivot is zero.
+    fn getrf_panel<T: Scalar>(
         &self,
         panel: ViewMut<'_, T>,
         how: Recursion,
@@ -76,12 +84,12 @@ pub trait Backend {
     ) -> Result<Option<usize>>;
 
     /// Copies a whole matrix.
-    fn assign<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, blend: Blend<T>) {
+    fn assign<T: Scalar>(&self, from: Operand<'_, T>, to: ViewMut<'_, T>, coeffs: AlphaBeta<T>) {
         let [rows, cols] = from.shape().map(|len| [Span { from: 0, to: 0, len }]);
-        self.copy(from, to, [&rows, &cols], blend);
+        self.copy(from, to, [&rows, &cols], coeffs);
     }
 
-    /// Has the cores compute each column of `matrix`, given its index.
+    /// Computes each column of `matrix` from its index, on the CPU.
     fn fill<T: Scalar>(
         &self,
         mut matrix: ViewMut<'_, T>,
@@ -92,11 +100,11 @@ pub trait Backend {
             return Ok(());
         }
         let (rows, batch) = (matrix.rows(), matrix.cols().min((1 << 24) / matrix.rows().max(1)).max(1));
-        let mut mailbox = self.mailbox(rows * batch)?;
+        let mut staging = self.host_staging(rows * batch)?;
         for cols in pieces(0..matrix.cols(), batch, 1) {
-            let mut staged = mailbox.view_mut().take(rows, cols.len());
+            let mut staged = staging.view_mut().take(rows, cols.len());
             self.cpu().for_each_column(staged.reborrow(), |col, values| column(cols.start + col, values));
-            self.assign(staged.view().into(), matrix.part(0..rows, cols), Blend::REPLACE);
+            self.assign(staged.view().into(), matrix.part(0..rows, cols), AlphaBeta::REPLACE);
             self.finish()?;
         }
         Ok(())
@@ -104,17 +112,17 @@ pub trait Backend {
 
     /// The elements of `matrix`, column by column.
     fn read<T: Scalar>(&self, matrix: View<'_, T>) -> Result<Vec<T>> {
-        let mut mailbox = self.mailbox(matrix.len())?;
-        self.assign(matrix.into(), mailbox.view_mut().take(matrix.rows(), matrix.cols()), Blend::REPLACE);
+        let mut staging = self.host_staging(matrix.len())?;
+        self.assign(matrix.into(), staging.view_mut().take(matrix.rows(), matrix.cols()), AlphaBeta::REPLACE);
         self.finish()?;
-        Ok(mailbox.view().column(0).to_vec())
+        Ok(staging.view().column(0).to_vec())
     }
 
     /// Times square `f64` products of order `n` for about `duration`.
     fn gemm_rates(&self, n: usize, duration: Duration) -> Result<Rates> {
         let (mut a, mut c) =
             (self.allocate::<f64>(padded::<f64>(n), n)?, self.allocate(padded::<f64>(n), n)?);
-        // Processors draw less power, and so run faster, on regular numbers.
+        // Random data: processors draw less power, and so run faster, on regular numbers.
         self.fill(a.view_mut(), |col, values| {
             values
                 .iter_mut()
@@ -124,7 +132,7 @@ pub trait Backend {
         let a = a.view().part(0..n, 0..n);
         let mut round = || {
             let (start, c) = (Instant::now(), c.view_mut().into_part(0..n, 0..n));
-            self.gemm(Product::new(a, a.with(Op::Transpose), c, Blend::ADD), &mut || false);
+            self.gemm(GemmArgs::new(a, a.with(Op::Transpose), c, AlphaBeta::ADD), &mut || false);
             self.finish().map(|()| start.elapsed())
         };
         let (mut best, mut total, mut rounds) = (round()?, Duration::ZERO, 0);
@@ -137,37 +145,37 @@ pub trait Backend {
     }
 }
 
-/// Flops a second.
+/// Flop/s.
 #[derive(Clone, Copy, Debug)]
 pub struct Rates {
-    /// Of the fastest product.
+    /// The rate of the fastest product.
     pub best: f64,
-    /// Of all but the first.
+    /// The mean rate of all products but the first.
     pub mean: f64,
 }
 
-/// Drives communication, and tells whether any is still pending.
+/// A callback that progresses communication, and returns whether any is still pending.
 pub(crate) type Progress<'a> = &'a mut dyn FnMut() -> bool;
 
-/// C = alpha A B + beta C. With beta = 0, C is not read.
+/// The arguments of C = alpha A B + beta C. With beta = 0, C is not read.
 #[derive(Debug)]
-pub struct Product<'a, T> {
+pub struct GemmArgs<'a, T> {
     pub(crate) a: Operand<'a, T>,
     pub(crate) b: Operand<'a, T>,
     pub(crate) c: ViewMut<'a, T>,
-    pub(crate) blend: Blend<T>,
+    pub(crate) coeffs: AlphaBeta<T>,
 }
 
-impl<'a, T: Scalar> Product<'a, T> {
+impl<'a, T: Scalar> GemmArgs<'a, T> {
     pub(crate) fn new(
         a: impl Into<Operand<'a, T>>,
         b: impl Into<Operand<'a, T>>,
         c: ViewMut<'a, T>,
-        blend: Blend<T>,
+        coeffs: AlphaBeta<T>,
     ) -> Self {
         let (a, b) = (a.into(), b.into());
         assert!(a.shape()[0] == c.rows() && b.shape() == [a.shape()[1], c.cols()], "shapes do not fit");
-        Self { a, b, c, blend }
+        Self { a, b, c, coeffs }
     }
 
     /// m, n and k.
@@ -175,22 +183,22 @@ impl<'a, T: Scalar> Product<'a, T> {
         [self.c.rows(), self.c.cols(), self.a.shape()[1]]
     }
 
-    /// One box of the work. Only a box that starts at k = 0 applies beta.
-    pub(crate) fn part(&mut self, m: Range<usize>, n: Range<usize>, k: Range<usize>) -> Product<'_, T> {
-        let blend = if k.start == 0 { self.blend } else { Blend { beta: T::ONE, ..self.blend } };
+    /// A sub-product over ranges of m, n and k. Only a part that starts at k = 0 applies beta.
+    pub(crate) fn part(&mut self, m: Range<usize>, n: Range<usize>, k: Range<usize>) -> GemmArgs<'_, T> {
+        let coeffs = if k.start == 0 { self.coeffs } else { AlphaBeta { beta: T::ONE, ..self.coeffs } };
         let (a, b) = (self.a.part(m.clone(), k.clone()), self.b.part(k, n.clone()));
-        Product { a, b, c: self.c.part(m, n), blend }
+        GemmArgs { a, b, c: self.c.part(m, n), coeffs }
     }
 }
 
 /// The result is alpha times the new value plus beta times the old, which is not read if beta = 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Blend<T> {
+pub struct AlphaBeta<T> {
     pub(crate) alpha: T,
     pub(crate) beta: T,
 }
 
-impl<T: Scalar> Blend<T> {
+impl<T: Scalar> AlphaBeta<T> {
     pub(crate) const REPLACE: Self = Self { alpha: T::ONE, beta: T::ZERO };
     pub(crate) const ADD: Self = Self { alpha: T::ONE, beta: T::ONE };
 
@@ -199,7 +207,7 @@ impl<T: Scalar> Blend<T> {
     }
 }
 
-/// Consecutive rows or columns, and where a copy puts them.
+/// A run of consecutive rows or columns in a copy: its start in the source and in the target, and its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub(crate) from: usize,
@@ -219,11 +227,11 @@ impl Span {
     }
 }
 
-/// One of the two factors that an LU factorisation leaves in a square.
+/// One of the two triangular factors of an LU factorisation, stored in one square matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Triangle {
-    /// Below the diagonal, which counts as ones.
+    /// L: the part below the diagonal. Its diagonal is taken as ones.
     UnitLower,
-    /// The diagonal and above.
+    /// U: the diagonal and the part above.
     Upper,
 }

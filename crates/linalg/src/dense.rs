@@ -2,14 +2,14 @@
 
 use std::any::Any;
 
-use allfold_base::{Result, error};
+use allfold_core::{Result, error};
 
 use crate::Scalar;
 use crate::view::{View, ViewMut};
 
 /// A matrix that owns its memory.
 pub struct Dense<T: 'static> {
-    /// Points into `_memory`, and is only ever lent out.
+    /// Points into `_memory`. It is only ever reborrowed, so the `'static` does not escape.
     view: ViewMut<'static, T>,
     _memory: Box<dyn Any + Send + Sync>,
 }
@@ -21,7 +21,7 @@ impl<T: Scalar> Dense<T> {
         Self { view, _memory: Box::new(memory) }
     }
 
-    /// The bytes in a matrix, unless they cannot be counted.
+    /// The size of a matrix in bytes. Fails on overflow.
     pub(crate) fn bytes(rows: usize, cols: usize) -> Result<usize> {
         let bytes = rows.checked_mul(cols).and_then(|elements| elements.checked_mul(size_of::<T>()));
         bytes.ok_or_else(|| error!(OutOfMemory, "cannot allocate {rows} x {cols}"))
@@ -38,8 +38,8 @@ impl<T: Scalar> Dense<T> {
     }
 }
 
-/// The distance between columns of `rows` elements: an odd number of cache lines, so that a row does
-/// not crowd into a few cache sets.
+/// The leading dimension for `rows` elements: an odd number of cache lines, so that a row does not map to a
+/// few cache sets.
 pub(crate) fn padded<T>(rows: usize) -> usize {
     let line = 64 / size_of::<T>();
     (rows.div_ceil(line) | 1) * line

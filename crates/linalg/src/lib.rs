@@ -5,18 +5,18 @@
 mod agreement;
 mod api;
 mod backend;
+mod config;
 mod cpu;
 mod dense;
-mod equipment;
 mod gemm;
 mod gpu;
 mod layout;
 mod lu;
 mod pivoting;
-#[cfg(test)]
-mod plain;
-mod post;
 mod ranges;
+#[cfg(test)]
+mod reference;
+mod requests;
 mod sample;
 mod scalar;
 mod session;
@@ -25,15 +25,15 @@ mod tests;
 mod transfer;
 mod view;
 
-pub use agreement::agree;
+pub use agreement::all_gather_result;
 pub use api::{Linalg, Lu, Matrix, MatrixMut};
 pub use backend::Backend;
+pub use config::{AnyBackend, BackendConfig};
 pub use cpu::{Blas, Cpu, FortranGemm, Vendor};
-pub use equipment::{Equipment, Processor};
 pub use gemm::{Plan, Problem};
-pub use gpu::Device;
-pub use layout::{Cyclic, Layout, Spread};
-pub use lu::{Broadcast, Grid, Route, Shape, System, Times, Tuning, default_block};
+pub use gpu::GpuBackend;
+pub use layout::{Cyclic, DistMatrix, Layout};
+pub use lu::{BcastTopology, Broadcast, Grid, Shape, System, Times, Tuning, default_block};
 pub use pivoting::{Recursion, Variant};
 pub use sample::Sample;
 pub use scalar::Scalar;

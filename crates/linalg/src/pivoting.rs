@@ -1,4 +1,4 @@
-//! How a back end is told to factor a panel, and how it learns each pivot.
+//! The options of a panel factorisation, and the interface of its pivot search.
 
 use crate::Scalar;
 use crate::backend::Progress;
@@ -6,11 +6,11 @@ use crate::backend::Progress;
 /// The order in which a factorisation applies its updates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Variant {
-    /// As late as possible.
+    /// Left-looking: as late as possible.
     Left,
-    /// To a column and its row, just when they are factored.
+    /// Crout: to a column and its row, just when they are factored.
     Crout,
-    /// As early as possible.
+    /// Right-looking: as early as possible.
     Right,
 }
 
@@ -27,41 +27,43 @@ pub struct Recursion {
     pub narrowest: usize,
 }
 
-/// Chooses each pivot among the ranks that share a panel. Each has a copy of its top square.
-pub(crate) trait Election<T: Scalar> {
-    /// Whether this rank nominates rows of the top square too.
+/// Chooses each pivot among the ranks that share a panel. Each of them has a copy of the panel's top square.
+pub(crate) trait PivotSearch<T: Scalar> {
+    /// Whether this rank's candidates include the rows of the top square.
     fn owns_top(&self) -> bool;
 
-    /// Whether there are other ranks, which must be shown the nominee's row.
-    fn is_contested(&self) -> bool;
+    /// Whether other ranks take part. If so, `choose` needs the elements of the candidate's row.
+    fn is_distributed(&self) -> bool;
 
-    /// Takes this rank's nominee for a column, as its row in the panel and its magnitude, and in a
-    /// contest its elements in `row`. Returns the winner's row if it is in this rank's panel, and
-    /// otherwise leaves the winner's elements in `row`.
-    fn elect(&mut self, column: usize, nominee: Option<(usize, f64)>, row: &mut [T]) -> Option<usize>;
+    /// Chooses the pivot of `column`.
+    ///
+    /// `candidate` is this rank's best row of the panel, with its magnitude. In a distributed search, `row`
+    /// holds that row's elements. Returns the pivot row if it is in this rank's panel. Otherwise it leaves
+    /// the pivot row's elements in `row`.
+    fn choose(&mut self, column: usize, candidate: Option<(usize, f64)>, row: &mut [T]) -> Option<usize>;
 }
 
-/// The elections of a panel that one rank has to itself.
-pub(crate) struct Unopposed<'a> {
+/// The pivot search of a panel that is wholly on one rank.
+pub(crate) struct LocalPivot<'a> {
     pub(crate) pivots: &'a mut [u64],
     pub(crate) singular: Option<usize>,
     pub(crate) progress: Progress<'a>,
 }
 
-impl<T: Scalar> Election<T> for Unopposed<'_> {
+impl<T: Scalar> PivotSearch<T> for LocalPivot<'_> {
     fn owns_top(&self) -> bool {
         true
     }
 
-    fn is_contested(&self) -> bool {
+    fn is_distributed(&self) -> bool {
         false
     }
 
-    fn elect(&mut self, column: usize, nominee: Option<(usize, f64)>, _: &mut [T]) -> Option<usize> {
+    fn choose(&mut self, column: usize, candidate: Option<(usize, f64)>, _: &mut [T]) -> Option<usize> {
         if column.is_multiple_of(8) {
             (self.progress)();
         }
-        let (row, magnitude) = nominee?;
+        let (row, magnitude) = candidate?;
         self.pivots[column] = row as u64;
         self.singular = self.singular.or((magnitude == 0.0).then_some(column));
         Some(row)

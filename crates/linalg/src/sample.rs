@@ -1,11 +1,11 @@
-//! Matrices of random numbers, and a check of a product that is cheap beside computing it.
+//! Random test matrices, and Freivalds' check of a product, which is cheap beside computing it.
 
-use allfold_base::{Complex, ReduceOp, Result};
 use allfold_coll::Communicator;
+use allfold_core::{Complex, ReduceOp, Result};
 
-use crate::backend::{Backend, Blend};
+use crate::backend::{AlphaBeta, Backend};
 use crate::dense::Dense;
-use crate::layout::{Layout, Spread};
+use crate::layout::{DistMatrix, Layout};
 use crate::ranges::pieces;
 use crate::view::{Op, View, ViewMut};
 use crate::{Cpu, Scalar};
@@ -29,7 +29,9 @@ fn times_vector<T: Scalar>(cpu: &Cpu, a: View<'_, T>, op: Op, x: &[Complex<f64>]
         if op == Op::None {
             for (col, x) in x.iter().enumerate() {
                 let elements = &a.column(col)[index * strip..];
-                sums.iter_mut().zip(elements).for_each(|(sum, element)| *sum += element.to_f64() * x);
+                for (sum, element) in sums.iter_mut().zip(elements) {
+                    *sum += element.to_f64() * x;
+                }
             }
         } else {
             let taken = a.column(index).iter().map(|&it| if op == Op::Adjoint { it.conj() } else { it });
@@ -50,30 +52,32 @@ impl<T: Scalar> Sample<T> {
     /// Different seeds give different matrices.
     pub fn new(backend: &impl Backend, layout: Layout, rank: usize, seed: u64) -> Result<Self> {
         let mut sample = Self { elements: backend.allocate(layout.local_len(rank), 1)?, layout, rank };
-        let Spread { layout, blocks } = sample.spread_mut();
+        let DistMatrix { layout, blocks } = sample.matrix_mut();
         for (block, view) in blocks {
             let rows: Vec<u64> =
                 (0..view.rows()).map(|row| layout.axes[0].global(block[0], row) as u64).collect();
             backend.fill(view, |col, values| {
                 let first = (seed << 60) + (layout.axes[1].global(block[1], col) * layout.shape()[0]) as u64;
                 let element = |row: &u64| T::from_f64(noise(first + row), noise(!(first + row)));
-                values.iter_mut().zip(&rows).for_each(|(value, row)| *value = element(row));
+                for (value, row) in values.iter_mut().zip(&rows) {
+                    *value = element(row);
+                }
             })?;
         }
         Ok(sample)
     }
 
     /// Lends the matrix for reading.
-    pub fn spread(&self) -> Spread<View<'_, T>> {
-        Spread::packed_view(self.layout.clone(), self.rank, self.elements.view())
+    pub fn matrix(&self) -> DistMatrix<View<'_, T>> {
+        DistMatrix::packed_view(self.layout.clone(), self.rank, self.elements.view())
     }
 
     /// Lends the matrix for writing.
-    pub fn spread_mut(&mut self) -> Spread<ViewMut<'_, T>> {
-        Spread::packed(self.layout.clone(), self.rank, &mut self.elements.view_mut())
+    pub fn matrix_mut(&mut self) -> DistMatrix<ViewMut<'_, T>> {
+        DistMatrix::packed(self.layout.clone(), self.rank, &mut self.elements.view_mut())
     }
 
-    /// op(self) x, in double precision and by plain loops. Collective.
+    /// op(self) x, in double precision and with plain loops. Collective.
     fn times<B: Backend>(
         &self,
         comm: &Communicator,
@@ -82,15 +86,15 @@ impl<T: Scalar> Sample<T> {
         x: &[Complex<f64>],
     ) -> Result<Vec<Complex<f64>>> {
         let mut y = vec![Complex::ZERO; op.orient(self.layout.shape())[0]];
-        let mut mailbox = backend.mailbox::<T>(if B::HOST { 0 } else { BATCH })?;
-        for (block, view) in self.spread().blocks {
+        let mut staging = backend.host_staging::<T>(if B::HOST { 0 } else { BATCH })?;
+        for (block, view) in self.matrix().blocks {
             let height = view.rows().clamp(1, BATCH);
             for rows in pieces(0..view.rows(), height, 1) {
                 for cols in pieces(0..view.cols(), BATCH / height, 1) {
                     let mut part = view.part(rows.clone(), cols.clone());
                     if !B::HOST {
-                        let mut staged = mailbox.view_mut().take(rows.len(), cols.len());
-                        backend.assign(part.into(), staged.reborrow(), Blend::REPLACE);
+                        let mut staged = staging.view_mut().take(rows.len(), cols.len());
+                        backend.assign(part.into(), staged.reborrow(), AlphaBeta::REPLACE);
                         backend.finish()?;
                         part = staged.into_view();
                     }
@@ -120,7 +124,8 @@ impl<T: Scalar> Sample<T> {
         let (expected, got) = (a.0.times(comm, backend, a.1, &bx)?, self.times(comm, backend, Op::None, &x)?);
         let error =
             got.iter().zip(&expected).map(|(got, expected)| (got - expected).norm_sqr()).sum::<f64>().sqrt();
-        // An element of the product has about the size sqrt(k) / 12, and errors add up like random steps.
+        // An element of the product is about sqrt(k) / 12 in size, and rounding errors add up like a random
+        // walk.
         let [m, n, k] = [got.len(), x.len(), bx.len()].map(|len| len as f64);
         let epsilon = if size_of::<T::Real>() == 4 { f32::EPSILON.into() } else { f64::EPSILON };
         Ok(error / ((m * n * k).sqrt() * (epsilon * k.sqrt() + f64::EPSILON * n.sqrt())))
@@ -144,8 +149,8 @@ mod tests {
             session.gemm(
                 &cpu,
                 [1.0, 0.0],
-                [(&a.spread(), Op::Transpose), (&b.spread(), Op::None)],
-                c.spread_mut(),
+                [(&a.matrix(), Op::Transpose), (&b.matrix(), Op::None)],
+                c.matrix_mut(),
             )?;
             let damaged = |damage: f64| {
                 c.elements.view_mut().column(0)[777] += damage;

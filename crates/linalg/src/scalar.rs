@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use allfold_base::{Complex, Element};
+use allfold_core::{Complex, Element};
 
 /// A type that matrices can hold: `f32`, `f64`, `Complex<f32>` or `Complex<f64>`.
 pub trait Scalar:

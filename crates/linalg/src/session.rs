@@ -1,26 +1,27 @@
-//! What the products and copies of one group of ranks share: a communicator, buffers and recent plans.
+//! The state that the products and copies of one group of ranks share: a communicator, buffers and a plan
+//! cache.
 
 use std::hash::Hash;
 use std::sync::Arc;
 
-use allfold_base::{ReduceOp, Result, ensure, reword};
 use allfold_coll::{Communicator, raw};
+use allfold_core::{ReduceOp, Result, ensure, reword};
 
 use crate::Scalar;
-use crate::agreement::{agree, confirm};
-use crate::backend::{Backend, Blend};
+use crate::agreement::{all_gather_result, confirm};
+use crate::backend::{AlphaBeta, Backend};
 use crate::dense::Dense;
 use crate::gemm::{Plan, Problem};
-use crate::layout::{Layout, Spread};
-use crate::post::Post;
+use crate::layout::{DistMatrix, Layout};
+use crate::requests::RequestQueue;
 use crate::transfer::Redistribution;
 use crate::view::{Op, View, ViewMut};
 
-/// Buffers up to this size are kept for the next call, and this many plans.
+/// Buffers up to `KEPT_BYTES` are kept for the next call, and the last `KEPT_PLANS` plans are cached.
 const KEPT_BYTES: usize = 64 << 20;
 const KEPT_PLANS: usize = 8;
 
-/// A back end's memory and a mailbox, for elements of any type.
+/// Back end memory and host staging, for elements of any type.
 struct Workspace {
     memory: [Dense<f64>; 2],
     host: bool,
@@ -41,7 +42,7 @@ impl Workspace {
     }
 }
 
-/// How a product went on this rank.
+/// What a product did on this rank.
 pub struct Report {
     /// Its plan. A product with nothing to multiply has none.
     pub plan: Option<Arc<Plan>>,
@@ -49,17 +50,17 @@ pub struct Report {
     pub words_received: u64,
 }
 
-/// One rank's end of a group that computes together. Its methods are collective.
+/// One rank's state for a group that computes together. Its methods are collective.
 pub struct Session {
     comm: Communicator,
     limit: Option<u64>,
-    /// Whether a division may follow the caller's layout.
+    /// Whether a plan may keep a matrix stationary on the caller's process grid.
     pub adapts: bool,
     /// The most threads that any rank packs with.
     packing_threads: usize,
-    /// Buffers up to this size are taken without a look at the free memory.
+    /// Buffers up to this size are allocated without checking the free memory.
     unchecked_bytes: u64,
-    /// The latest first.
+    /// The plan cache, most recently used first.
     plans: Vec<([Layout; 3], Arc<Plan>)>,
     workspace: Option<Workspace>,
 }
@@ -93,15 +94,15 @@ impl Session {
         (self.limit, self.workspace) = (limit, None);
     }
 
-    /// What the planner is asked for a product here.
+    /// The planner's input for a product on these ranks.
     pub fn problem<T: Scalar, B: Backend>(&self, backend: &B, shape: [usize; 3], ops: [Op; 2]) -> Problem {
         Problem {
             ops,
             element: size_of::<T>(),
             limit: self.limit,
-            depth: backend.depth(),
+            kc: backend.kc(),
             packing_threads: if B::HOST { self.packing_threads } else { 0 },
-            staging: if backend.cpu().streams() { crate::gpu::Streamer::HOST_BYTES } else { 0 },
+            offload_bytes: if backend.cpu().streams() { crate::gpu::Streamer::HOST_BYTES } else { 0 },
             networked: raw::topology(&self.comm).node_count() > 1,
             adapts: self.adapts,
             ..Problem::new(shape, self.comm.size())
@@ -130,12 +131,13 @@ impl Session {
         if let Some(kept) = self.workspace.take().filter(suffices) {
             return Ok(kept);
         }
-        let [room, mailbox] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
-        Ok(Workspace { memory: [backend.allocate(room, 1)?, backend.mailbox(mailbox)?], host: B::HOST })
+        let [room, staging] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
+        Ok(Workspace { memory: [backend.allocate(room, 1)?, backend.host_staging(staging)?], host: B::HOST })
     }
 
-    /// Reserves the buffers of a large product. One that would take too much of some rank's free memory
-    /// is planned again: within half of that, or if the caller has set a limit, within seven eighths.
+    /// Allocates the buffers of a large product. If they would take more than half of some rank's free
+    /// memory, the product is planned again within that half. If the caller has set a limit, the share is
+    /// seven eighths.
     fn fit<T: Scalar, B: Backend>(
         &mut self,
         backend: &B,
@@ -156,10 +158,10 @@ impl Session {
             plan = Arc::new(smaller.map_err(explain)?);
         }
         let workspace = self.reserve::<T, _>(backend, plan.workspace());
-        Ok((agree(&self.comm, workspace)?, plan))
+        Ok((all_gather_result(&self.comm, workspace)?, plan))
     }
 
-    /// Fails on every rank unless all are `ready`, and for the same `call`.
+    /// Fails on every rank unless all ranks are `ready` and pass the same `call`.
     pub fn confirm<V>(&self, call: impl Hash, ready: Result<V>) -> Result<V> {
         confirm(&self.comm, call, ready)
     }
@@ -168,14 +170,14 @@ impl Session {
     fn exchange<T: Scalar>(
         &mut self,
         mut workspace: Workspace,
-        work: impl FnOnce(&mut Post<'_>, [ViewMut<'_, T>; 2]) -> Result<()>,
+        work: impl FnOnce(&mut RequestQueue<'_>, [ViewMut<'_, T>; 2]) -> Result<()>,
     ) -> Result<u64> {
-        let mut post = Post::new(&self.comm);
+        let mut requests = RequestQueue::new(&self.comm);
         // The other ranks learn the cause, and not just that this one has stopped.
-        work(&mut post, workspace.columns()).inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
+        work(&mut requests, workspace.columns()).inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
         self.workspace =
             Some(workspace).filter(|workspace| workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES);
-        Ok(post.words_received)
+        Ok(requests.words_received)
     }
 
     /// C = alpha op(A) op(B) + beta C. With beta = 0, C is not read; with alpha = 0, A and B are not.
@@ -183,8 +185,8 @@ impl Session {
         &mut self,
         backend: &impl Backend,
         [alpha, beta]: [T; 2],
-        [(a, op_a), (b, op_b)]: [(&Spread<View<'_, T>>, Op); 2],
-        c: Spread<ViewMut<'_, T>>,
+        [(a, op_a), (b, op_b)]: [(&DistMatrix<View<'_, T>>, Op); 2],
+        c: DistMatrix<ViewMut<'_, T>>,
     ) -> Result<Report> {
         let ([m, k], [inner, n]) = (op_a.orient(a.layout.shape()), op_b.orient(b.layout.shape()));
         let (problem, layouts) =
@@ -199,23 +201,25 @@ impl Session {
             );
             layouts.iter().try_for_each(|layout| layout.check_ranks(self.comm.size()))?;
             let plan = (!trivial).then(|| self.plan(problem, layouts)).transpose()?;
-            // A small product needs no other agreement than the one that follows.
+            // A small product allocates now, so that the single agreement below covers its allocation too.
             let small = plan.as_ref().filter(|plan| plan.buffer_bytes() <= self.unchecked_bytes);
             let workspace = small.map(|plan| self.reserve::<T, _>(backend, plan.workspace())).transpose()?;
             Ok(plan.map(|plan| (workspace, plan)))
         };
         let ready = prepare();
         let Some((workspace, plan)) = self.confirm((problem, layouts, T::TYPE, trivial), ready)? else {
-            c.blocks.into_iter().for_each(|(_, block)| backend.scale(block, beta));
+            for (_, block) in c.blocks {
+                backend.scale(block, beta);
+            }
             return backend.finish().map(|()| Report { plan: None, words_received: 0 });
         };
         let (workspace, plan) = match workspace {
             Some(workspace) => (workspace, plan),
             None => self.fit::<T, _>(backend, plan, layouts)?,
         };
-        let output = (c, Blend { alpha, beta });
+        let output = (c, AlphaBeta { alpha, beta });
         let words_received =
-            self.exchange(workspace, |post, room| plan.run(backend, post, [a, b], output, room))?;
+            self.exchange(workspace, |requests, room| plan.run(backend, requests, [a, b], output, room))?;
         Ok(Report { plan: Some(plan), words_received })
     }
 
@@ -224,8 +228,8 @@ impl Session {
         &mut self,
         backend: &impl Backend,
         [alpha, beta]: [T; 2],
-        (from, op): (&Spread<View<'_, T>>, Op),
-        mut to: Spread<ViewMut<'_, T>>,
+        (from, op): (&DistMatrix<View<'_, T>>, Op),
+        mut to: DistMatrix<ViewMut<'_, T>>,
     ) -> Result<()> {
         let source = if op == Op::None { from.layout.clone() } else { from.layout.transposed() };
         let ([m, n], [rows, cols], ranks) = (source.shape(), to.layout.shape(), self.comm.size());
@@ -233,17 +237,21 @@ impl Session {
             ensure!([m, n] == [rows, cols], InvalidArgument, "{m} x {n} cannot be copied to {rows} x {cols}");
             source.check_ranks(ranks).and(to.layout.check_ranks(ranks))?;
             let plan = Redistribution::new(source, to.layout.clone(), ranks);
-            Ok((self.reserve::<T, _>(backend, [0, plan.mailbox as usize])?, plan))
+            Ok((self.reserve::<T, _>(backend, [0, plan.staging as usize])?, plan))
         };
         let ready = prepare();
         let (workspace, plan) =
             self.confirm((&from.layout, op, &to.layout, T::TYPE, alpha == T::ZERO), ready)?;
         if alpha == T::ZERO {
-            to.blocks.into_iter().for_each(|(_, block)| backend.scale(block, beta));
+            for (_, block) in to.blocks {
+                backend.scale(block, beta);
+            }
             return backend.finish();
         }
-        let output = (to.reborrow(), Blend { alpha, beta });
-        self.exchange(workspace, |post, [_, mailbox]| plan.run(backend, post, (from, op), output, mailbox))
-            .map(drop)
+        let output = (to.reborrow(), AlphaBeta { alpha, beta });
+        self.exchange(workspace, |requests, [_, staging]| {
+            plan.run(backend, requests, (from, op), output, staging)
+        })
+        .map(drop)
     }
 }

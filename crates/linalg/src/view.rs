@@ -5,7 +5,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// How a product or a copy takes a matrix.
+/// The operation on an operand: BLAS's `trans` argument.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
@@ -43,7 +43,7 @@ pub struct View<'a, T> {
     start: *const T,
     rows: usize,
     cols: usize,
-    /// At least `rows`, and at least 1.
+    /// The leading dimension: at least `rows`, and at least 1.
     stride: usize,
     borrow: PhantomData<&'a T>,
 }
@@ -59,7 +59,7 @@ pub struct ViewMut<'a, T> {
 
 // SAFETY: a view is a shared borrow of its elements.
 unsafe impl<T: Sync> Send for View<'_, T> {}
-// SAFETY: as above.
+// SAFETY: a view is a shared borrow of its elements, and gives no mutable access.
 unsafe impl<T: Sync> Sync for View<'_, T> {}
 
 impl<'a, T: Copy> View<'a, T> {
@@ -115,7 +115,7 @@ impl<'a, T: Copy> View<'a, T> {
         Self { start: self.at(rows.start, cols.start), rows: rows.len(), cols: cols.len(), ..self }
     }
 
-    /// Cuts a packed matrix off the front of this single column.
+    /// Takes a packed matrix from the front of this single column, like a bump allocator.
     pub(crate) fn take(&mut self, rows: usize, cols: usize) -> Self {
         assert!(self.cols == 1 && rows * cols <= self.rows, "the workspace is too small");
         let taken = Self { rows, cols, stride: rows.max(1), ..*self };
@@ -142,7 +142,7 @@ impl<'a, T: Copy> ViewMut<'a, T> {
     /// # Safety
     /// The elements must be valid, and used by nobody else, for `'a`.
     pub unsafe fn from_raw(start: *mut T, rows: usize, cols: usize, stride: usize) -> Self {
-        // SAFETY: the caller promises more than a shared view needs.
+        // SAFETY: the elements are valid and exclusively borrowed for `'a`, so nobody else writes them.
         Self { view: unsafe { View::from_raw(start, rows, cols, stride) }, origin: 0, borrow: PhantomData }
     }
 
@@ -219,7 +219,7 @@ impl<'a, T: Copy> ViewMut<'a, T> {
         unsafe { (self.alias(0..at, 0..self.cols()), self.alias(at..self.rows(), 0..self.cols())) }
     }
 
-    /// Cuts a packed matrix off the front of this single column.
+    /// Takes a packed matrix from the front of this single column, like a bump allocator.
     pub(crate) fn take(&mut self, rows: usize, cols: usize) -> Self {
         Self { view: self.view.take(rows, cols), origin: 0, borrow: PhantomData }
     }

@@ -1,45 +1,46 @@
-//! Allocating from the symmetric heap. Every rank makes each call, with the same arguments, and it
-//! completes their earlier accesses.
+//! `shmem_malloc` and its relatives. Each is collective, needs the same arguments on every rank, and
+//! completes all earlier RMA.
 
 use std::ops::Range;
 use std::sync::{MutexGuard, PoisonError};
 
-use allfold_base::{ReduceOp, Result, ensure, error};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
+use allfold_core::{ReduceOp, Result, ensure, error};
 use allfold_engine::{Window, current_api_call};
 use rustix::mm::{Advice, madvise};
 
-use crate::Space;
+use crate::SymmetricMemory;
 use crate::arena::Arena;
 
-/// Blocks of this size give their pages back, when they are freed or to be zeroed.
+/// From this size on, a block's pages are returned to the kernel when it is freed, and instead of being
+/// zeroed.
 const LARGE: usize = 32 << 20;
 
-pub(crate) struct Books {
+pub(crate) struct AllocatorState {
     arena: Arena,
     /// No block has ever reached beyond this offset, so the heap is still zero from there on.
-    frontier: usize,
+    high_water_mark: usize,
 }
 
-impl Books {
+impl AllocatorState {
     pub(crate) fn new(len: usize) -> Self {
-        Self { arena: Arena::new(len), frontier: 0 }
+        Self { arena: Arena::new(len), high_water_mark: 0 }
     }
 }
 
 /// A barrier that fails on every rank unless all have the same `values`.
-pub fn insist<const N: usize>(ranks: &Communicator, names: [&str; N], values: [i64; N]) -> Result<()> {
+pub fn check_same<const N: usize>(ranks: &Communicator, names: [&str; N], values: [i64; N]) -> Result<()> {
     let mut extremes = values.map(|value| [value, !value]);
     ranks.all_reduce_in_place(extremes.as_flattened_mut(), ReduceOp::Max)?;
     let Some(field) = extremes.iter().position(|[most, not_least]| *most != !not_least) else {
         return Ok(());
     };
     let own = (current_api_call().unwrap_or_default().to_owned(), values[field]);
-    let all: Vec<(String, i64)> = agree(&raw::group(ranks), Ok(own))?;
+    let all: Vec<(String, i64)> = all_gather_result(&raw::oob(ranks), Ok(own))?;
     let other = all.iter().position(|(_, value)| *value != all[0].1).unwrap_or(0);
     let ((call_a, value_a), (call_b, value_b)) = (&all[0], &all[other]);
-    let [a, b] = [0, other].map(|rank| raw::topology(ranks).alias(rank));
+    let [a, b] = [0, other].map(|rank| raw::topology(ranks).user_rank(rank));
     let cause = if call_a == call_b {
         error!(Mismatch, "PEs disagree on the {}: PE {a} has {value_a}, PE {b} has {value_b}", names[field])
     } else {
@@ -48,20 +49,21 @@ pub fn insist<const N: usize>(ranks: &Communicator, names: [&str; N], values: [i
     Err(cause.with_rank(b))
 }
 
-impl Space<'_> {
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+impl SymmetricMemory<'_> {
+    fn allocator(&self) -> MutexGuard<'_, AllocatorState> {
+        self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `block` is an offset, or -1 for a new one.
-    fn meet(&self, call: &str, block: i64, len: usize, alignment: usize) -> Result<()> {
+    /// Completes all RMA, and checks that the ranks have the same arguments. `block` is an offset, or -1 for
+    /// a new block.
+    fn sync_and_check(&self, call: &str, block: i64, len: usize, alignment: usize) -> Result<()> {
         self.quiet(call)?;
-        insist(self.world, ["block's offset", "size", "alignment"], [block, len as i64, alignment as i64])
+        check_same(self.world, ["block's offset", "size", "alignment"], [block, len as i64, alignment as i64])
     }
 
-    fn block(&self, books: &Books, address: *mut u8) -> Result<Range<usize>> {
+    fn block(&self, allocator: &AllocatorState, address: *mut u8) -> Result<Range<usize>> {
         let start = address.addr().wrapping_sub(self.heap.start);
-        let len = books.arena.length(start);
+        let len = allocator.arena.length(start);
         len.map(|len| start..start + len)
             .ok_or_else(|| error!(InvalidArgument, "{address:p} is not a block of the symmetric heap"))
     }
@@ -78,10 +80,10 @@ impl Space<'_> {
         (block.len() >= LARGE && self.advise(pages.clone(), Advice::LinuxRemove)).then_some(pages)
     }
 
-    fn reach(&self, books: &mut Books, end: usize) {
-        if end > books.frontier {
-            books.frontier = end.next_multiple_of(2 << 20);
-            self.advise(0..books.frontier, Advice::LinuxDoDump);
+    fn raise_high_water_mark(&self, allocator: &mut AllocatorState, end: usize) {
+        if end > allocator.high_water_mark {
+            allocator.high_water_mark = end.next_multiple_of(2 << 20);
+            self.advise(0..allocator.high_water_mark, Advice::LinuxDoDump);
         }
     }
 
@@ -98,23 +100,27 @@ impl Space<'_> {
             InvalidArgument,
             "an alignment of {alignment} is not a power of two"
         );
-        let (mut books, own) = (self.books(), self.heap().own());
+        let (mut allocator, own) = (self.allocator(), self.heap().own());
         let possible = alignment <= Window::alignment(self.heap().size());
-        let start = possible.then(|| books.arena.take(len, alignment)).flatten();
+        let start = possible.then(|| allocator.arena.allocate(len, alignment)).flatten();
         if let Some(start) = start {
-            let used = start..books.frontier.clamp(start, start + len);
+            let used = start..allocator.high_water_mark.clamp(start, start + len);
             if zeroed {
                 let clean = self.release(&used).unwrap_or(used.end..used.end);
                 for dirty in [used.start..clean.start, clean.end..used.end] {
-                    // SAFETY: the block is in the heap, and no other rank has it before the meeting.
+                    // SAFETY: the block is in this rank's heap, and no other rank knows of it before the
+                    // barrier below.
                     unsafe { own.add(dirty.start).write_bytes(0, dirty.len()) };
                 }
             }
-            self.reach(&mut books, start + len);
+            self.raise_high_water_mark(&mut allocator, start + len);
         }
-        // After a disagreement the books must still be the same on every rank.
-        self.meet(call, -1, len, alignment)
-            .inspect_err(|_| start.into_iter().for_each(|start| books.arena.give(start)))?;
+        // After a disagreement, the allocator's state must still be the same on every rank.
+        self.sync_and_check(call, -1, len, alignment).inspect_err(|_| {
+            if let Some(start) = start {
+                allocator.arena.free(start);
+            }
+        })?;
         Ok(start.map(|start| own.wrapping_add(start)))
     }
 
@@ -123,35 +129,36 @@ impl Space<'_> {
     /// # Safety
     /// Nothing uses it afterwards.
     pub unsafe fn free(&self, call: &str, address: *mut u8) -> Result<()> {
-        let block = self.block(&self.books(), address)?;
-        self.meet(call, block.start as i64, 0, 0)?;
-        // SAFETY: the caller's contract.
+        let block = self.block(&self.allocator(), address)?;
+        self.sync_and_check(call, block.start as i64, 0, 0)?;
+        // SAFETY: the barrier has completed all RMA, and the caller does not use the block afterwards.
         unsafe { self.free_unused(address) };
         Ok(())
     }
 
-    /// Frees a block with no word to the other ranks, which must do the same.
+    /// Frees a block without communicating. The other ranks must do the same.
     ///
     /// # Safety
-    /// No rank's access to it is under way, and nothing uses it afterwards.
+    /// No rank is accessing it, and nothing uses it afterwards.
     pub(crate) unsafe fn free_unused(&self, address: *mut u8) {
-        let mut books = self.books();
-        if let Ok(block) = self.block(&books, address) {
-            books.arena.give(block.start);
+        let mut allocator = self.allocator();
+        if let Ok(block) = self.block(&allocator, address) {
+            allocator.arena.free(block.start);
             self.release(&block);
         }
     }
 
-    /// Changes a block's length and keeps its contents. With no room it stays, and the result is `None`.
+    /// Changes a block's length and keeps its contents. If the heap has no room, the block is unchanged and
+    /// the result is `None`.
     ///
     /// # Safety
     /// Unless the result is `None`, nothing uses the old address afterwards.
     pub unsafe fn reallocate(&self, call: &str, address: *mut u8, len: usize) -> Result<Option<*mut u8>> {
-        let (mut books, own) = (self.books(), self.heap().own());
-        let old = self.block(&books, address)?;
-        self.meet(call, old.start as i64, len, 0)?;
-        let Some(start) = books.arena.resize(old.start, len) else { return Ok(None) };
-        self.reach(&mut books, start + len);
+        let (mut allocator, own) = (self.allocator(), self.heap().own());
+        let old = self.block(&allocator, address)?;
+        self.sync_and_check(call, old.start as i64, len, 0)?;
+        let Some(start) = allocator.arena.resize(old.start, len) else { return Ok(None) };
+        self.raise_high_water_mark(&mut allocator, start + len);
         if start != old.start {
             // SAFETY: both blocks are in the heap, and no rank accesses either before the barrier.
             unsafe { own.add(start).copy_from(address, old.len()) };
@@ -160,14 +167,16 @@ impl Space<'_> {
         Ok(Some(own.wrapping_add(start)))
     }
 
-    /// Frees every block, with no word to the other ranks, which must do the same.
+    /// Frees every block without communicating. The other ranks must do the same.
     ///
     /// # Safety
-    /// No rank's access is under way, and nothing uses a block afterwards.
+    /// No rank is accessing the heap, and nothing uses a block afterwards.
     pub unsafe fn free_all(&self) {
-        let mut books = self.books();
-        let cleared = self.advise(0..books.frontier, Advice::LinuxRemove);
-        *books =
-            Books { frontier: if cleared { 0 } else { books.frontier }, ..Books::new(self.heap().size()) };
+        let mut allocator = self.allocator();
+        let cleared = self.advise(0..allocator.high_water_mark, Advice::LinuxRemove);
+        *allocator = AllocatorState {
+            high_water_mark: if cleared { 0 } else { allocator.high_water_mark },
+            ..AllocatorState::new(self.heap().size())
+        };
     }
 }

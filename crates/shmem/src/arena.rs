@@ -1,4 +1,5 @@
-//! Which offsets of the heap are in use. The same calls give the same answers on every rank.
+//! The allocator of the symmetric heap. It is deterministic, so the same calls give the same offsets on every
+//! rank.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -7,16 +8,16 @@ const GRAIN: usize = 64;
 
 /// A best-fit allocator. It keeps nothing in the heap, where a stray put could reach it.
 pub struct Arena {
-    /// By start, the ends of the gaps. No two touch.
+    /// The free ranges, from start to end. Adjacent ones are always merged.
     gaps: BTreeMap<usize, usize>,
-    /// The same gaps, as lengths and starts.
+    /// The same ranges, as pairs of length and start.
     by_length: BTreeSet<(usize, usize)>,
-    /// By start, the lengths of the blocks.
+    /// The allocated blocks, from start to length.
     blocks: HashMap<usize, usize>,
 }
 
 impl Arena {
-    /// One in which all `len` bytes are free.
+    /// An arena in which all `len` bytes are free.
     pub fn new(len: usize) -> Self {
         let mut arena = Self { gaps: BTreeMap::new(), by_length: BTreeSet::new(), blocks: HashMap::new() };
         arena.open(0, len / GRAIN * GRAIN);
@@ -28,8 +29,8 @@ impl Arena {
         self.blocks.get(&start).copied()
     }
 
-    /// The start of a new block. `alignment` is a power of two.
-    pub fn take(&mut self, len: usize, alignment: usize) -> Option<usize> {
+    /// Allocates a block, and returns its start. `alignment` is a power of two.
+    pub fn allocate(&mut self, len: usize, alignment: usize) -> Option<usize> {
         let len = len.max(1).checked_next_multiple_of(GRAIN)?;
         let (gap, start) = self.by_length.range((len, 0)..).find_map(|&(length, gap)| {
             let start = gap.checked_next_multiple_of(alignment)?;
@@ -40,19 +41,19 @@ impl Arena {
     }
 
     /// Frees the block at `start`.
-    pub fn give(&mut self, start: usize) {
+    pub fn free(&mut self, start: usize) {
         if let Some(len) = self.blocks.remove(&start) {
             self.open(start, start + len);
         }
     }
 
-    /// Makes the block at `start` one of `len` bytes, in place if it can, and returns its new start.
-    /// That may overlap the old block, which stays if there is no room.
+    /// Resizes the block at `start`, in place if possible, and returns its new start. The new block may
+    /// overlap the old. If there is no room, the old block is kept.
     pub(crate) fn resize(&mut self, start: usize, len: usize) -> Option<usize> {
         let (old, len) = (self.length(start)?, len.max(1).checked_next_multiple_of(GRAIN)?);
-        self.give(start);
+        self.free(start);
         let (&gap, &end) = self.gaps.range(..=start).next_back().expect("it has just been freed");
-        let moved = if len <= end - start { Some(start) } else { self.take(len, GRAIN) };
+        let moved = if len <= end - start { Some(start) } else { self.allocate(len, GRAIN) };
         match moved {
             Some(place) if place == start => self.carve(gap, start, len),
             Some(_) => {}
@@ -107,12 +108,12 @@ mod tests {
             for (call, len, number) in calls {
                 let which = number as usize % live.len().max(1);
                 match call {
-                    1 if !live.is_empty() => arena.give(live.swap_remove(which).0),
+                    1 if !live.is_empty() => arena.free(live.swap_remove(which).0),
                     2 if !live.is_empty() => {
                         live[which] = arena.resize(live[which].0, len).map_or(live[which], |start| (start, len));
                     }
                     _ => {
-                        let start = arena.take(len, 1 << number);
+                        let start = arena.allocate(len, 1 << number);
                         prop_assert!(start.is_none_or(|start| start % (1 << number) == 0));
                         live.extend(start.map(|start| (start, len)));
                     }
@@ -121,8 +122,8 @@ mod tests {
                 prop_assert!(live.windows(2).all(|pair| pair[0].0 + pair[0].1.max(1) <= pair[1].0));
                 prop_assert!(live.last().is_none_or(|(start, len)| start + len <= LEN));
             }
-            live.into_iter().for_each(|(start, _)| arena.give(start));
-            prop_assert_eq!([arena.take(usize::MAX, 1), arena.take(LEN + 1, 1), arena.take(LEN, 1)], [None, None, Some(0)]);
+            for (start, _) in live { arena.free(start); }
+            prop_assert_eq!([arena.allocate(usize::MAX, 1), arena.allocate(LEN + 1, 1), arena.allocate(LEN, 1)], [None, None, Some(0)]);
         }
     }
 }

@@ -1,7 +1,7 @@
-//! How a job of OpenSHMEM's or rocSHMEM's ends early: by a failure, by a global exit, or by a PE's own `exit`.
+//! How an OpenSHMEM or rocSHMEM job ends early: by a failure, by a global exit, or by a PE's own `exit`.
 //!
-//! Most of their calls cannot return an error. So a failure prints its cause and ends every PE with
-//! status 1, whatever its program is doing.
+//! Most of their calls cannot return an error. So a failure prints its cause and ends every PE with status 1,
+//! whatever its program is doing.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -9,7 +9,7 @@ use std::io::Write;
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
-use allfold_base::{Error, ErrorKind, error};
+use allfold_core::{Error, ErrorKind, error};
 use allfold_engine::Health;
 
 /// How a PE that ends the job tells the others, which then end in silence. The status follows.
@@ -57,7 +57,8 @@ pub fn has_begun() -> bool {
     STATUS.get().is_some()
 }
 
-/// Returns only to the first thread that comes, and only the first time.
+/// Claims the ending of this process. It returns only to the first thread that calls it, and only the first
+/// time.
 fn begin<J: Job>(status: i32) {
     if STATUS.set(status).is_ok() {
         IS_ENDING_THREAD.set(true);
@@ -84,7 +85,7 @@ fn leave<J: Job>(status: i32) -> ! {
 fn leave_abruptly<J: Job>(status: i32) -> ! {
     // SAFETY: any thread may flush the streams.
     unsafe { libc::fflush(std::ptr::null_mut()) };
-    allfold_boot::run_exit_handlers();
+    allfold_bootstrap::run_exit_handlers();
     J::before_abrupt_exit();
     // SAFETY: any thread may end the process.
     unsafe { libc::_exit(status) }
@@ -152,7 +153,7 @@ pub fn watch<J: Job>(health: &Health) {
 }
 
 fn end_after_failure<J: Job>() {
-    // A thread that is in a call gets to speak first, since it can name the call.
+    // A thread that is in a call reports first, since it can name the call.
     std::thread::sleep(EXIT_DELAY);
     let Some(cause) = first_cause::<J>().filter(|_| J::is_live()) else { return };
     let asked = asked_status(&cause);
@@ -163,7 +164,7 @@ fn end_after_failure<J: Job>() {
     leave_abruptly::<J>(asked.unwrap_or(1));
 }
 
-/// `owner` is the process that registered it, and not a child of its.
+/// The `on_exit` handler. `owner` is the process that registered it, so that a forked child does nothing.
 extern "C" fn exiting<J: Job>(status: i32, owner: *mut c_void) {
     if owner.addr() != std::process::id() as usize || IS_ENDING_THREAD.get() {
         return;

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use allfold_base::{Context, Result};
+use allfold_core::{Context, Result};
 use rustix::param::page_size;
 
 const NT_GNU_BUILD_ID: usize = 3;

@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use allfold_base::{Context, Result};
+use allfold_core::{Context, Result};
 use allfold_engine::Window;
 use rustix::fs::{SeekFrom, seek};
 use rustix::mm::{MapFlags, MremapFlags, mmap_anonymous, mremap_fixed, munmap};

@@ -1,33 +1,72 @@
 //! Typed symmetric buffers for safe Rust.
 //!
-//! Their memory is never lent as a slice, and is touched only by atomics and by copies that the
-//! compiler cannot see into. So ranks that race get some mix of old and new bytes, and nothing worse.
+//! Their memory is never borrowed as a slice. It is accessed only by atomics, and by copies that are opaque
+//! to the compiler. Ranks that race therefore get a mix of old and new bytes, but no undefined behaviour.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Mutex, PoisonError};
 
-use allfold_base::{Element, Result, ensure, error};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
-use allfold_engine::{Atomic, Until, Update};
+use allfold_core::{Element, Result, ensure, error};
+use allfold_engine::{AmoOp, Atomic, Completion};
 
-use crate::{Comparison, Condition, HeapSize, Space, Values};
+use crate::{Comparison, Condition, HeapSize, SymmetricMemory, Values};
 
-/// Memory in which every rank allocates the same buffers, and can reach those of the others.
+/// A symmetric heap, as in OpenSHMEM: every rank allocates the same buffers, and can access those of the
+/// others.
 ///
-/// It costs only what is touched. `SHMEM_SYMMETRIC_SIZE` sets its size, which is otherwise a rank's
-/// share of its node's memory. Between nodes, the memory is kept until the communicator is dropped.
+/// Its size is `SHMEM_SYMMETRIC_SIZE`, or else an equal share of the node's memory. Pages are allocated on
+/// first touch. On several nodes, the memory is kept until the communicator is dropped.
+///
+/// ```
+/// # use allfold_shmem::Heap;
+/// let world = allfold_coll::Communicator::world()?;
+/// let heap = Heap::new(&world)?;
+/// let ranks = heap.allocate::<u32>(world.size())?;
+/// for target in 0..world.size() {
+///     ranks.put(target, world.rank(), &[world.rank() as u32])?;
+/// }
+/// heap.fence();
+/// heap.quiet()?;
+/// heap.barrier()?;
+///
+/// let mut all = vec![0; ranks.len()];
+/// ranks.get(world.rank(), 0, &mut all)?;
+/// assert!(all.into_iter().eq(0..world.size() as u32));
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
 pub struct Heap<'c> {
-    space: Space<'c>,
+    memory: SymmetricMemory<'c>,
     /// The offsets of buffers that this rank has dropped. One is freed when all ranks have.
     dropped: Mutex<Vec<usize>>,
 }
 
-/// A buffer of which every rank has its own, and can read, write and update the others'.
+/// A symmetric buffer. Every rank has its own copy, and can read, write and atomically update the copies of
+/// the others.
 ///
-/// A write is visible to its target after [`Heap::barrier`], or once the target has seen a later
-/// signal. Reading elements while they are being written gives some mix of old and new bytes.
+/// A write is visible to its target after [`Heap::barrier`], or once the target has seen a later signal.
+/// Reading elements while they are being written gives a mix of old and new bytes.
+///
+/// ```
+/// # use allfold_shmem::{Comparison, Heap};
+/// let world = allfold_coll::Communicator::world()?;
+/// let heap = Heap::new(&world)?;
+/// let (inbox, signals) = (heap.allocate::<f64>(2)?, heap.allocate::<u64>(1)?);
+/// inbox.put_signal((world.rank() + 1) % world.size(), 0, &[1.5, 2.5], &signals, 0)?;
+/// signals.wait_until(0, Comparison::Equal, 1)?;
+///
+/// // SAFETY: the only put to this rank's buffer has arrived.
+/// assert_eq!(unsafe { inbox.as_ptr().read() }, 1.5);
+/// assert!(!inbox.is_empty());
+/// heap.barrier()?;
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
+///
+/// # Errors
+/// Every access fails with `InvalidArgument` if the rank or the elements do not exist. It also fails once the
+/// communicator has failed.
 pub struct Symmetric<'h, T> {
     heap: &'h Heap<'h>,
     offset: usize,
@@ -35,7 +74,7 @@ pub struct Symmetric<'h, T> {
     element: PhantomData<T>,
 }
 
-/// An element that has atomic operations: an integer of 32 or 64 bits.
+/// The element types on which [`Symmetric`] has atomic operations: integers of 32 or 64 bits.
 pub trait Word: Element + Ord {}
 
 impl Word for i32 {}
@@ -44,49 +83,65 @@ impl Word for i64 {}
 impl Word for u64 {}
 
 impl<'c> Heap<'c> {
-    /// Every rank of `world` calls this.
+    /// Creates the heap. Every rank of `world` calls this.
+    ///
+    /// # Errors
+    /// Fails as any collective does, and on all ranks if `SHMEM_SYMMETRIC_SIZE` is invalid or cannot be
+    /// mapped.
     pub fn new(world: &'c Communicator) -> Result<Self> {
         let _call = raw::api_call(world, "Heap::new");
-        let size = HeapSize::agree(world, &["SHMEM_SYMMETRIC_SIZE"])?;
-        Ok(Self { space: Space::new(world, size)?, dropped: Mutex::default() })
+        let size = HeapSize::negotiate(world, &["SHMEM_SYMMETRIC_SIZE"])?;
+        Ok(Self { memory: SymmetricMemory::new(world, size)?, dropped: Mutex::default() })
     }
 
-    /// A buffer of `len` zeros. Every rank calls this with the same `len`.
+    /// Allocates a buffer of `len` zeros. Every rank calls this with the same `len`.
+    ///
+    /// # Errors
+    /// Fails as any collective does, with `Mismatch` if the lengths differ, and with `OutOfMemory` if the
+    /// heap is full.
     pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<'_, T>> {
-        // Held throughout, so that threads allocate in the same order as they agree.
+        // The lock is held throughout, so that threads allocate in the order of their collectives.
         let mut dropped = self.dropped.lock().unwrap_or_else(PoisonError::into_inner);
-        let _call = raw::api_call(self.space.world, "Heap::allocate");
-        self.space.quiet("allocate")?;
-        let all = agree(&raw::group(self.space.world), Ok(dropped.clone()))?;
+        let _call = raw::api_call(self.memory.world, "Heap::allocate");
+        self.memory.quiet("allocate")?;
+        let all = all_gather_result(&raw::oob(self.memory.world), Ok(dropped.clone()))?;
         for offset in dropped.extract_if(.., |offset| all.iter().all(|theirs| theirs.contains(offset))) {
             // SAFETY: every rank has dropped the buffer, and has completed its accesses since.
-            unsafe { self.space.free_unused(self.space.heap().own().add(offset)) };
+            unsafe { self.memory.free_unused(self.memory.heap().own().add(offset)) };
         }
         let bytes = len.saturating_mul(size_of::<T>());
-        let start = self.space.allocate("allocate", bytes, align_of::<T>(), true)?.ok_or_else(|| {
-            let size = self.space.heap().size();
+        let start = self.memory.allocate("allocate", bytes, align_of::<T>(), true)?.ok_or_else(|| {
+            let size = self.memory.heap().size();
             error!(
                 OutOfMemory,
                 "a symmetric heap of {size} bytes has no room for {bytes} more: raise SHMEM_SYMMETRIC_SIZE"
             )
         })?;
-        Ok(Symmetric { heap: self, offset: start.addr() - self.space.heap.start, len, element: PhantomData })
+        Ok(Symmetric { heap: self, offset: start.addr() - self.memory.heap.start, len, element: PhantomData })
     }
 
-    /// Keeps this rank's later puts and atomics to any one rank behind its earlier ones.
+    /// Orders this rank's later puts and atomics after its earlier ones to the same rank, as `shmem_fence`
+    /// does.
     pub fn fence(&self) {
-        self.space.fence();
+        self.memory.fence();
     }
 
-    /// Waits until this rank's puts and atomics have reached their targets.
+    /// Waits until this rank's puts and atomics have reached their targets, as `shmem_quiet` does.
+    ///
+    /// # Errors
+    /// Fails if the communicator has failed.
     pub fn quiet(&self) -> Result<()> {
-        self.space.engine.health().check()?;
-        self.space.quiet("quiet")
+        self.memory.engine.health().check()?;
+        self.memory.quiet("quiet")
     }
 
-    /// Waits until every rank's have. Every rank calls this.
+    /// Waits until the puts and atomics of all ranks have reached their targets, as `shmem_barrier_all` does.
+    /// Every rank calls this.
+    ///
+    /// # Errors
+    /// Fails as any collective does.
     pub fn barrier(&self) -> Result<()> {
-        self.space.barrier("barrier")
+        self.memory.barrier("barrier")
     }
 }
 
@@ -96,7 +151,7 @@ impl<T: Element> Symmetric<'_, T> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Whether the buffer has no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -104,14 +159,14 @@ impl<T: Element> Symmetric<'_, T> {
     /// The start of this rank's buffer. It may be read or written, also through a slice, while no
     /// other access to the same elements is under way on any rank.
     pub fn as_ptr(&self) -> *mut T {
-        self.heap.space.heap().own().wrapping_add(self.offset).cast()
+        self.heap.memory.heap().own().wrapping_add(self.offset).cast()
     }
 
-    /// Where an access begins.
+    /// The local address of `count` elements from `start` on, after checking them.
     #[inline]
     fn at(&self, start: usize, count: usize) -> Result<*mut u8> {
         // A dead rank's memory can still be read on its node, and a caller may be polling it.
-        self.heap.space.engine.health().check()?;
+        self.heap.memory.engine.health().check()?;
         let len = self.len;
         ensure!(
             start <= len && count <= len - start,
@@ -125,9 +180,10 @@ impl<T: Element> Symmetric<'_, T> {
     #[inline]
     pub fn put(&self, rank: usize, start: usize, data: &[T]) -> Result<()> {
         let to = self.at(start, data.len())?;
-        // SAFETY: `data` has been read when this returns, and the buffer is never lent.
+        // SAFETY: local completion means that `data` is read before this returns, and no reference to a
+        // symmetric buffer exists.
         unsafe {
-            self.heap.space.put("put", to, data.as_ptr().cast(), size_of_val(data), rank, Until::Released)
+            self.heap.memory.put("put", to, data.as_ptr().cast(), size_of_val(data), rank, Completion::Local)
         }
     }
 
@@ -135,12 +191,14 @@ impl<T: Element> Symmetric<'_, T> {
     #[inline]
     pub fn get(&self, rank: usize, start: usize, data: &mut [T]) -> Result<()> {
         let (from, len) = (self.at(start, data.len())?, size_of_val(data));
-        // SAFETY: `data` has been written when this returns, any bytes are a `T`, and the buffer is never lent.
-        unsafe { self.heap.space.get("get", data.as_mut_ptr().cast(), from, len, rank, Until::Released) }
+        // SAFETY: local completion means that `data` is written before this returns. Any bytes are a valid
+        // `T`, and no reference to a symmetric buffer exists.
+        unsafe { self.heap.memory.get("get", data.as_mut_ptr().cast(), from, len, rank, Completion::Local) }
     }
 
-    /// A [`put`](Self::put) that then adds 1 to element `index` of `signals` on `rank`, which can
-    /// [`wait_until`](Self::wait_until) it sees that.
+    /// A [`put`](Self::put) that then adds 1 to element `index` of `signals` on `rank`. Once that rank has
+    /// seen the signal with [`wait_until`](Self::wait_until), the data has arrived. Both buffers must be in
+    /// the same heap.
     pub fn put_signal(
         &self,
         rank: usize,
@@ -161,67 +219,87 @@ macro_rules! fetching {
         $(#[$doc])*
         #[inline]
         pub fn $name(&self, rank: usize, index: usize, value: T) -> Result<T> {
-            self.update(stringify!($name), rank, index, Atomic::of(Update::$update, value, value), true)
+            self.update(stringify!($name), rank, index, Atomic::of(AmoOp::$update, value, value), true)
         }
     )*};
 }
 
-/// Atomic operations on element `index` of the buffer of `rank`. They are atomic among all ranks,
-/// whichever node those are on.
+/// Atomic operations on element `index` of the buffer of `rank`. They are atomic among all ranks, on any
+/// node.
+///
+/// ```
+/// # use allfold_shmem::Heap;
+/// let world = allfold_coll::Communicator::world()?;
+/// let (heap, me) = (Heap::new(&world)?, world.rank());
+/// let word = heap.allocate::<u32>(1)?;
+/// word.store(me, 0, 4)?;
+/// word.add(me, 0, 1)?;
+/// assert_eq!(word.fetch_add(me, 0, 1)?, 5);
+/// assert_eq!(word.fetch_or(me, 0, 1)?, 6);
+/// assert_eq!(word.fetch_and(me, 0, 3)?, 7);
+/// assert_eq!(word.fetch_xor(me, 0, 1)?, 3);
+/// assert_eq!(word.compare_swap(me, 0, 2, 9)?, 2);
+/// assert_eq!(word.swap(me, 0, 1)?, 9);
+/// assert_eq!(word.load(me, 0)?, 1);
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
 impl<T: Word> Symmetric<'_, T> {
     #[inline(always)]
     fn update(&self, call: &str, rank: usize, index: usize, atomic: Atomic, fetch: bool) -> Result<T> {
         let (word, mut old) = (self.at(index, 1)?, T::zeroed());
         let answer = fetch.then_some((&raw mut old).cast());
-        // SAFETY: the answer has come when this returns, and the buffer is never lent.
-        unsafe { self.heap.space.atomic(call, word, atomic, answer, rank, Until::Released) }.map(|()| old)
+        // SAFETY: local completion means that `old` is written before this returns, and no reference to a
+        // symmetric buffer exists.
+        unsafe { self.heap.memory.atomic(call, word, atomic, answer, rank, Completion::Local) }.map(|()| old)
     }
 
-    /// Reads it.
+    /// Reads the element.
     #[inline]
     pub fn load(&self, rank: usize, index: usize) -> Result<T> {
-        self.update("load", rank, index, Atomic::of(Update::Load, T::zeroed(), T::zeroed()), true)
+        self.update("load", rank, index, Atomic::of(AmoOp::Load, T::zeroed(), T::zeroed()), true)
     }
 
-    /// Replaces it, without waiting for that to happen.
+    /// Replaces the element, without waiting for completion.
     #[inline]
     pub fn store(&self, rank: usize, index: usize, value: T) -> Result<()> {
-        self.update("store", rank, index, Atomic::of(Update::Swap, value, value), false).map(drop)
+        self.update("store", rank, index, Atomic::of(AmoOp::Swap, value, value), false).map(drop)
     }
 
-    /// Adds to it, without waiting for that to happen.
+    /// Adds to the element, without waiting for completion.
     #[inline]
     pub fn add(&self, rank: usize, index: usize, value: T) -> Result<()> {
-        self.update("add", rank, index, Atomic::of(Update::Add, value, value), false).map(drop)
+        self.update("add", rank, index, Atomic::of(AmoOp::Add, value, value), false).map(drop)
     }
 
-    /// Replaces it if it is `expected`, and returns what it was.
+    /// Replaces the element if it is `expected`, and returns its old value.
     #[inline]
     pub fn compare_swap(&self, rank: usize, index: usize, expected: T, value: T) -> Result<T> {
-        self.update("compare_swap", rank, index, Atomic::of(Update::CompareSwap, value, expected), true)
+        self.update("compare_swap", rank, index, Atomic::of(AmoOp::CompareSwap, value, expected), true)
     }
 
     fetching! {
-        /// Replaces it, and returns what it was.
+        /// Replaces the element, and returns its old value.
         swap => Swap;
-        /// Adds to it, wrapping, and returns what it was.
+        /// Adds to the element, wrapping on overflow, and returns its old value.
         fetch_add => Add;
-        /// Keeps only the bits of `value`, and returns what it was.
+        /// Applies a bitwise AND, and returns the old value.
         fetch_and => And;
-        /// Sets the bits of `value`, and returns what it was.
+        /// Applies a bitwise OR, and returns the old value.
         fetch_or => Or;
-        /// Flips the bits of `value`, and returns what it was.
+        /// Applies a bitwise XOR, and returns the old value.
         fetch_xor => Xor;
     }
 
-    /// Waits until this rank's own element compares so with `value`, and returns it.
+    /// Waits until this rank's own element `index` meets the comparison with `value`, and returns the
+    /// element.
     ///
-    /// Fails if every other rank has left, and no other thread of this process can run.
+    /// # Errors
+    /// Also fails if every other rank has left, and no other thread of this process can run.
     #[inline]
     pub fn wait_until(&self, index: usize, comparison: Comparison, value: T) -> Result<T> {
-        let (space, word) = (&self.heap.space, self.at(index, 1)?.cast());
-        let condition = Condition::new(space, word, 1, None, comparison, Values::One(value))?;
-        space.wait("wait_until", || condition.holds(0))
+        let (memory, word) = (&self.heap.memory, self.at(index, 1)?.cast());
+        let condition = Condition::new(memory, word, 1, None, comparison, Values::One(value))?;
+        memory.wait("wait_until", || condition.holds(0))
     }
 }
 
@@ -233,7 +311,7 @@ impl<T> Drop for Symmetric<'_, T> {
 
 impl fmt::Debug for Heap<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Heap").field("bytes", &self.space.heap().size()).finish_non_exhaustive()
+        f.debug_struct("Heap").field("bytes", &self.memory.heap().size()).finish_non_exhaustive()
     }
 }
 

@@ -1,8 +1,8 @@
-//! How large a heap is.
+//! The size of a symmetric heap.
 
-use allfold_base::{Result, error};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
+use allfold_core::{Result, error};
 use rustix::process::{Resource, getrlimit};
 
 /// Bytes in each rank's heap, and the variable that sets them.
@@ -15,12 +15,10 @@ pub struct HeapSize {
 }
 
 impl HeapSize {
-    /// What the first of `variables` that is set says. With none it is a rank's share of its node's
-    /// memory, since only what is touched costs any. Every rank calls this.
-    pub fn agree(world: &Communicator, variables: &[&'static str]) -> Result<Self> {
-        let set = |&name: &&'static str| {
-            Some((name, std::env::var(name).ok().filter(|text| !text.trim().is_empty())?))
-        };
+    /// The size in the first of `variables` that is set. By default it is a rank's share of its node's
+    /// memory, since untouched pages cost nothing. Every rank calls this, and all get the same result.
+    pub fn negotiate(world: &Communicator, variables: &[&'static str]) -> Result<Self> {
+        let set = |&name: &&'static str| Some((name, allfold_core::env::text(name)?));
         let (variable, text) = variables.iter().find_map(set).unzip();
         let variable = variable.unwrap_or(variables[0]);
         let asked = text.map(|text| {
@@ -31,11 +29,11 @@ impl HeapSize {
         let [address_space, file] =
             [Resource::As, Resource::Fsize].map(|resource| getrlimit(resource).current.unwrap_or(u64::MAX));
         // Aligning the parts can double them.
-        let room = allfold_host::UsableMemory::now(1).node.min(address_space / 4).min(file / 2);
+        let room = allfold_sys::UsableMemory::now(1).node.min(address_space / 4).min(file / 2);
         let share = room as usize / raw::topology(world).local_size();
-        let wishes = agree(&raw::group(world), asked.transpose().map(|asked| (asked, share)))?;
-        let largest_asked = wishes.iter().filter_map(|wish| wish.0).max();
-        let least_share = || wishes.iter().map(|wish| wish.1).min().unwrap_or(0) >> 20 << 20;
+        let requests = all_gather_result(&raw::oob(world), asked.transpose().map(|asked| (asked, share)))?;
+        let largest_asked = requests.iter().filter_map(|request| request.0).max();
+        let least_share = || requests.iter().map(|request| request.1).min().unwrap_or(0) >> 20 << 20;
         Ok(Self { bytes: largest_asked.unwrap_or_else(least_share), variable })
     }
 }

@@ -10,16 +10,16 @@ use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 
-use allfold_base::{Context, Result};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
+use allfold_core::{Context, Result};
 use allfold_engine::{Mapping, Window, anonymous_file};
 use rustix::fs::fstat;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::param::page_size;
 
 use crate::executable::image;
-use crate::space::Segment;
+use crate::symmetric_memory::Segment;
 use crate::{fork, write_barrier};
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -73,7 +73,9 @@ pub(crate) unsafe fn copy_variables(copy: *mut u8) {
             if words.iter().fold(0, |any, word| any | word) != 0 {
                 // Not `memcpy`: a sanitiser's would object to the padding between variables.
                 let copy = copy.add(page - start).cast::<u64>();
-                words.iter().enumerate().for_each(|(at, &word)| copy.add(at).write_volatile(word));
+                for (at, &word) in words.iter().enumerate() {
+                    copy.add(at).write_volatile(word);
+                }
             }
         }
     }
@@ -109,12 +111,12 @@ pub fn prepare_statics() {
 
 /// Opens the variables to the other ranks. Every rank calls this, after [`prepare_statics`].
 pub(crate) fn share(world: &Communicator, heap: &Window) -> Result<Segment> {
-    let (group, span) = (raw::group(world), image().span());
+    let (group, span) = (raw::oob(world), image().span());
     let own = file().map_or_else(move_to_file, Ok).and_then(|file| {
         fork::protect_heap(heap)?;
         file.try_clone_to_owned().context("keep a descriptor")
     });
-    agree(&group, own.as_ref().map(drop).map_err(Clone::clone))?;
+    all_gather_result(&group, own.as_ref().map(drop).map_err(Clone::clone))?;
     let window = Window::of_files(&group, raw::engine(world).net(), own?, span.len())?;
     Ok(Segment { start: span.start, window })
 }

@@ -1,15 +1,16 @@
-//! Teams: evenly spaced ranks with a communicator of their own, and the collectives that only teams have.
+//! OpenSHMEM teams: evenly spaced ranks with a communicator of their own. Also the collectives that only
+//! OpenSHMEM has.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use allfold_base::{DataType, Result, ensure};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call};
+use allfold_core::{DataType, Result, ensure};
 
 use crate::Strides;
-use crate::allocation::insist;
+use crate::allocation::check_same;
 
 /// Evenly spaced ranks, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,25 +58,25 @@ impl Members {
     }
 }
 
-/// Which members' values a member gets the reduction of.
+/// Whose values a member's result is the reduction of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Prefix {
-    /// Those before it. The first gets zeros.
+    /// Those of the members before it. The first member gets zeros.
     Exclusive,
-    /// Its own too.
+    /// Those of the members before it, and its own.
     Inclusive,
-    /// All.
+    /// Those of all members.
     Whole,
 }
 
-/// Combines the elements of its second argument into those of its first, as their left operands.
+/// `combine(right, left)` replaces each element of `right` by `left op right`.
 pub type Combine<'a> = &'a dyn Fn(&mut [u8], &[u8]);
 
 /// A team, as one of its members has it.
 pub struct Team<'c> {
     world: &'c Communicator,
     members: Members,
-    /// Tells it from other teams of the same members. The world's is 0.
+    /// Distinguishes it from other teams of the same members. The world's is 0.
     tag: u64,
     splits: AtomicU64,
     own: OnceLock<Result<Communicator>>,
@@ -87,12 +88,12 @@ impl<'c> Team<'c> {
         Self::tagged(world, Members::all(world.size()), 0)
     }
 
-    /// A team that `members` can name without asking the other ranks. It forms at its first collective.
+    /// The team of an active set. Its communicator is formed at its first collective, by its members alone.
     pub fn of(world: &'c Communicator, members: Members) -> Self {
         Self::tagged(world, members, 1)
     }
 
-    /// The ranks of this node, or each alone if they are not evenly spaced.
+    /// `SHMEM_TEAM_SHARED`: the ranks of this node if they are evenly spaced, and otherwise this rank alone.
     pub fn shared(world: &'c Communicator) -> Self {
         let (ranks, all) = (raw::topology(world).local_ranks(), Members::all(world.size()));
         let stride = ranks.get(1).map_or(1, |second| second - ranks[0]);
@@ -128,15 +129,15 @@ impl<'c> Team<'c> {
         let form = || {
             let ranks: Vec<usize> =
                 (0..self.members.size).filter_map(|index| self.members.rank(index)).collect();
-            raw::among(self.world, &ranks, self.tag)
+            raw::create_group(self.world, &ranks, self.tag)
         };
         self.own.get_or_init(form).as_ref().map_err(Clone::clone)
     }
 
-    /// Forms teams of its members. All call this with the same `arguments`, and each with the
-    /// `members` that those put it among, if any.
+    /// Splits the team. All its members call this with the same `arguments`. Each passes the `members` of the
+    /// new team that those arguments describe for it.
     pub fn split(&self, arguments: [i64; 3], members: Option<Members>) -> Result<Option<Self>> {
-        insist(
+        check_same(
             self.communicator()?,
             ["new team's start", "new team's stride", "new team's size"],
             arguments,
@@ -149,10 +150,10 @@ impl<'c> Team<'c> {
         Ok(team)
     }
 
-    /// Gives every member all members' bytes, in order. Their lengths may differ.
+    /// `shmem_collect`: an all-gather in which the lengths may differ, and are not known beforehand.
     ///
     /// # Safety
-    /// `from` is readable for `len` bytes, and `to` writable for all.
+    /// `from` is readable for `len` bytes, and `to` is writable for the sum of all lengths.
     pub unsafe fn collect(&self, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
         let (ranks, mut lengths) = (self.communicator()?, vec![0u64; self.members.size]);
         ranks.all_gather(&[len as u64], &mut lengths)?;
@@ -161,7 +162,7 @@ impl<'c> Team<'c> {
         if total == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller guarantees `len` bytes at `from`, and `total` bytes at `to`.
         let all = unsafe {
             to.add(lengths[..ranks.rank()].iter().sum()).copy_from(from, len);
             std::slice::from_raw_parts_mut(to, total)
@@ -169,13 +170,14 @@ impl<'c> Team<'c> {
         ranks.all_gather_v_in_place(all, &lengths)
     }
 
-    /// An all-to-all in which each member has `strides.blocks` strided elements for each.
+    /// `shmem_alltoalls`: each member sends `strides.blocks` strided elements to each member.
     ///
     /// # Safety
-    /// `from` is readable, and `to` writable, for all of them.
+    /// `from` is readable, and `to` is writable, for all of those elements.
     pub unsafe fn all_to_all(&self, to: *mut u8, from: *const u8, strides: Strides) -> Result<()> {
         let (ranks, len) = (self.communicator()?, strides.len);
-        // SAFETY: the caller's contract.
+        // SAFETY: every offset is that of an element which the caller guarantees, and `packed` has room for
+        // all of them.
         unsafe {
             if [strides.to, strides.from] == [len as isize; 2] {
                 return raw::run(
@@ -196,17 +198,19 @@ impl<'c> Team<'c> {
         Ok(())
     }
 
-    /// Replaces `data`, of elements of `width` bytes, by the reduction of a prefix of the members'
-    /// data. It has the bits of an all-reduce among just those.
+    /// A scan of `data`, whose elements have `width` bytes. Each result has the same bits as an all-reduce
+    /// among just the members of its prefix.
     ///
-    /// Each member works out every prefix for one slice of the elements, between two all-to-alls.
+    /// The vector is transposed by an all-to-all. Each member computes all prefixes for one slice, and a
+    /// second all-to-all returns them.
     pub fn scan(&self, data: &mut Vec<u8>, width: usize, prefix: Prefix, combine: Combine<'_>) -> Result<()> {
         let (ranks, len) = (self.communicator()?, data.len());
-        insist(ranks, ["bytes to reduce"], [len as i64])?;
+        check_same(ranks, ["bytes to reduce"], [len as i64])?;
         let slice = (len / width).div_ceil(ranks.size()).max(1) * width;
         data.resize(slice * ranks.size(), 0);
         ranks.all_to_all_in_place(data)?;
-        // The finished subtrees of the fixed order: one for each 1 in the number of members so far.
+        // The complete subtrees of the fixed order so far. There is one for each set bit in the number of
+        // members so far.
         let mut subtrees: Vec<Vec<u8>> = Vec::new();
         let mut total = vec![0; slice];
         for (index, block) in data.chunks_exact_mut(slice).enumerate() {
@@ -216,7 +220,9 @@ impl<'c> Team<'c> {
                 .filter_map(|_| subtrees.pop())
                 .for_each(|left| combine(&mut joined, &left));
             total.copy_from_slice(&joined);
-            subtrees.iter().rev().for_each(|left| combine(&mut total, left));
+            for left in subtrees.iter().rev() {
+                combine(&mut total, left);
+            }
             subtrees.push(joined);
             if prefix == Prefix::Inclusive {
                 block.copy_from_slice(&total);
@@ -243,8 +249,8 @@ fn check_total(bytes: usize) -> Result<usize> {
 
 #[cfg(test)]
 mod tests {
-    use allfold_base::ReduceOp;
-    use allfold_base::reduce::plain;
+    use allfold_core::ReduceOp;
+    use allfold_core::reduce::reference;
 
     use super::*;
 
@@ -263,10 +269,10 @@ mod tests {
     fn each_prefix_has_the_bits_of_the_fixed_order() {
         let input = |rank: usize| {
             let mut bytes = vec![0; 4 * 23];
-            plain::fill(DataType::F32, rank as u64 + 1, &mut bytes);
+            reference::fill(DataType::F32, rank as u64 + 1, &mut bytes);
             bytes
         };
-        let sum = |operands: &[&[u8]]| plain::reduce(DataType::F32, ReduceOp::Sum, operands);
+        let sum = |operands: &[&[u8]]| reference::reduce(DataType::F32, ReduceOp::Sum, operands);
         allfold_coll::with_threads(7, |world| {
             for (prefix, count) in
                 [(Prefix::Exclusive, world.rank()), (Prefix::Inclusive, world.rank() + 1), (Prefix::Whole, 7)]
@@ -279,7 +285,7 @@ mod tests {
                 } else {
                     sum(&inputs.iter().map(|input| &input[..]).collect::<Vec<_>>())
                 };
-                assert_eq!(plain::differences(DataType::F32, &data, &expected), 0);
+                assert_eq!(reference::differences(DataType::F32, &data, &expected), 0);
             }
         })
         .unwrap();

@@ -1,15 +1,16 @@
-//! Waiting for other ranks to change this rank's words.
+//! `shmem_wait_until` and `shmem_test`: conditions on this rank's own symmetric variables.
 
 use std::cell::Cell;
 use std::sync::atomic::{Ordering::Acquire, fence};
 
-use allfold_base::Result;
-use allfold_engine::{Awaited, copy_whole};
+use allfold_core::Result;
+use allfold_engine::{Awaited, copy_untorn};
 use bytemuck::Pod;
 
-use crate::Space;
+use crate::SymmetricMemory;
 
-/// How a word must relate to a value.
+/// The comparison that [`Symmetric::wait_until`](crate::Symmetric::wait_until) waits for. The element is on
+/// its left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Comparison {
@@ -47,10 +48,10 @@ pub struct Condition<'a, T> {
 }
 
 impl<'a, T: Pod + PartialOrd> Condition<'a, T> {
-    /// On `count` symmetric words, less those for which `mask` is not zero.
+    /// A condition on `count` symmetric words. Those whose entry in `mask` is not zero are ignored.
     #[inline]
     pub fn new(
-        space: &'a Space<'_>,
+        memory: &'a SymmetricMemory<'_>,
         words: *const T,
         count: usize,
         mask: Option<&'a [i32]>,
@@ -58,7 +59,7 @@ impl<'a, T: Pod + PartialOrd> Condition<'a, T> {
         values: Values<'a, T>,
     ) -> Result<Self> {
         if count > 0 {
-            space.check(words.cast(), count.saturating_mul(size_of::<T>()))?;
+            memory.check(words.cast(), count.saturating_mul(size_of::<T>()))?;
         }
         Ok(Self { words, count, mask, comparison, values })
     }
@@ -79,8 +80,8 @@ impl<'a, T: Pod + PartialOrd> Condition<'a, T> {
         assert!(index < self.count);
         let mut word = T::zeroed();
         // SAFETY: `new` has checked that the word is in symmetric memory, which outlives `'a`.
-        unsafe { copy_whole(self.words.add(index).cast(), (&raw mut word).cast(), size_of::<T>()) };
-        // Pairs with the Release in `Space::fence` and in `Atomic::apply`.
+        unsafe { copy_untorn(self.words.add(index).cast(), (&raw mut word).cast(), size_of::<T>()) };
+        // Pairs with the Release in `SymmetricMemory::fence` and in `Atomic::apply`.
         fence(Acquire);
         let value = match self.values {
             Values::One(value) => value,
@@ -107,7 +108,7 @@ impl<'a, T: Pod + PartialOrd> Condition<'a, T> {
         (0..self.count).filter(|&index| self.counts(index) && self.holds(index).is_some())
     }
 
-    /// One that meets it. The search starts anywhere, so that none is passed over for ever.
+    /// Any word that meets the condition. The search starts at a random index, so that no word is starved.
     pub fn any_met(&self) -> Option<usize> {
         thread_local!(static STATE: Cell<u64> = const { Cell::new(0) });
         STATE.set(STATE.get().wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(0x1405_7b7e_f767_814f));
@@ -116,21 +117,21 @@ impl<'a, T: Pod + PartialOrd> Condition<'a, T> {
     }
 }
 
-impl Space<'_> {
-    /// Waits until `look` finds something, or the job fails.
+impl SymmetricMemory<'_> {
+    /// Waits until `probe` finds something, or the job fails.
     #[inline(always)]
-    pub fn wait<T>(&self, call: &str, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+    pub fn wait<T>(&self, call: &str, mut probe: impl FnMut() -> Option<T>) -> Result<T> {
         let mut found = None;
         self.engine.wait_until(call, Awaited::AnyRank, || {
-            found = look();
+            found = probe();
             found.is_some()
         })?;
         Ok(found.expect("the wait is over"))
     }
 
-    /// Looks once, for a caller that may well look again.
+    /// Probes once. If nothing is found, it makes progress, because the caller is probably in a polling loop.
     #[inline]
-    pub fn test<T>(&self, look: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
-        look().map_or_else(|| self.engine.give_way().map(|()| None), |found| Ok(Some(found)))
+    pub fn test<T>(&self, probe: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
+        probe().map_or_else(|| self.engine.progress_or_yield().map(|()| None), |found| Ok(Some(found)))
     }
 }

@@ -25,7 +25,7 @@ pub(crate) fn around(body: impl FnOnce() -> rustix::io::Result<()>) -> rustix::i
     // A folder has two links, and one for each folder in it.
     let is_alone = std::fs::metadata("/proc/self/task").is_ok_and(|threads| threads.nlink() == 3);
     // A signal handler on this thread could write a variable too.
-    allfold_host::without_signals(|| {
+    allfold_sys::without_signals(|| {
         if is_alone {
             return body();
         }

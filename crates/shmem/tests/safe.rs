@@ -1,7 +1,7 @@
 //! The safe interface, with ranks as threads.
 
-use allfold_base::ErrorKind;
 use allfold_coll::with_threads;
+use allfold_core::ErrorKind;
 use allfold_shmem::{Comparison, Heap};
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
-use allfold_base::{ReduceOp, Result};
 use allfold_coll::raw;
-use allfold_device::{Call, Kind, Signature, Transfer};
+use allfold_core::{ReduceOp, Result};
+use allfold_gpu_coll::{Call, Kind, Signature, Transfer};
 
 use super::handle::Comm;
 use super::types::{Hints, OPERATORS, Stream, natural};
@@ -14,7 +14,7 @@ type Input = *const c_void;
 type Output = *mut c_void;
 
 /// # Safety
-/// The arguments are as `nccl.h` asks.
+/// The communicator, the buffers and the stream must be valid as `nccl.h` requires.
 #[inline(always)]
 #[expect(clippy::too_many_arguments, reason = "they are NCCL's")]
 pub(crate) unsafe fn collective(
@@ -29,12 +29,12 @@ pub(crate) unsafe fn collective(
     stream: Stream,
 ) -> Result<()> {
     let checked = || {
-        // SAFETY: the caller's contract.
+        // SAFETY: `comm` is null or a handle that this library returned.
         let handle = unsafe { comm.get() }?;
         let data_type = handle.data_type(code)?;
         let (op, factor) = match OPERATORS.get(op as usize) {
             Some(&op) => (op, None),
-            None => (ReduceOp::Sum, Some(handle.factors.get(op, data_type)?)),
+            None => (ReduceOp::Sum, Some(handle.premul_ops.get(op, data_type)?)),
         };
         let signature = Signature { kind, count, data_type, op, root: natural("the root", root)? };
         let call = Call { signature, send: send as u64, recv: recv as u64, factor };
@@ -49,7 +49,7 @@ pub(crate) unsafe fn collective(
         return Ok(());
     }
     let live = handle.live()?;
-    // SAFETY: the caller's contract.
+    // SAFETY: the buffers hold `count` elements, and they and the stream stay valid until the call has run.
     unsafe {
         live.device
             .as_ref()
@@ -58,7 +58,7 @@ pub(crate) unsafe fn collective(
 }
 
 /// # Safety
-/// The arguments are as `nccl.h` asks.
+/// The communicator, the buffer and the stream must be valid as `nccl.h` requires.
 #[inline]
 pub(crate) unsafe fn transfer(
     sends: bool,
@@ -70,7 +70,7 @@ pub(crate) unsafe fn transfer(
     stream: Stream,
 ) -> Result<()> {
     let checked = || {
-        // SAFETY: the caller's contract.
+        // SAFETY: `comm` is null or a handle that this library returned.
         let handle = unsafe { comm.get() }?;
         let transfer = Transfer {
             sends,
@@ -88,7 +88,7 @@ pub(crate) unsafe fn transfer(
     }
     Transfer::check_own(&[transfer], handle.rank)?;
     let live = handle.live()?;
-    // SAFETY: the caller's contract.
+    // SAFETY: the buffer holds `count` elements, and it and the stream stay valid until the transfer has run.
     unsafe {
         match &live.device {
             Some(device) => device.exchange(&[transfer], stream),
@@ -97,7 +97,7 @@ pub(crate) unsafe fn transfer(
     }
 }
 
-/// Each line gives two functions. The second takes tuning hints too, none of which applies here.
+/// Each line defines two functions. The second also takes tuning hints, which are ignored.
 macro_rules! collectives {
     ($($plain:ident $tuned:ident: $kind:ident ($($extra:ident),*) = ($op:tt, $root:tt);)*) => {
         exports! {$(

@@ -1,12 +1,12 @@
-//! Groups: nothing starts before the outermost end.
+//! `ncclGroupStart` and `ncclGroupEnd`. Nothing starts before the outermost end.
 
 use std::cell::RefCell;
 use std::mem::{ManuallyDrop, take};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use allfold_base::{Error, Result, ensure};
-use allfold_device::{Batch, Call, Transfer, enqueue_group};
+use allfold_core::{Error, Result, ensure};
+use allfold_gpu_coll::{Batch, Call, Transfer, enqueue_group};
 use smallvec::SmallVec;
 
 use super::handle::{Handle, InUse};
@@ -25,17 +25,18 @@ pub(crate) struct Entry {
 #[derive(Default)]
 pub(crate) struct Group {
     depth: usize,
-    /// Of the first call that was refused. Then nothing in the group runs.
+    /// The error of the first call that was refused. If there is one, nothing in the group runs.
     refusal: Option<Error>,
     entries: SmallVec<[Entry; 2]>,
     tasks: Vec<Task>,
-    /// Freeing device memory waits for every kernel, so all aborts of a group come first.
+    /// The communicators to close. Freeing device memory waits for every kernel, so all aborts of a group
+    /// come first.
     closed: Vec<&'static Handle>,
 }
 
 // It is never dropped, so that exit handlers can make groups. Between groups it owns no memory.
 thread_local!(static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default());
-/// Threads that are in a group. A call outside any thus saves the look-up of its thread's own.
+/// How many threads are in a group. While it is 0, a call need not look at thread-local storage.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
@@ -43,7 +44,7 @@ pub(crate) fn is_open() -> bool {
     OPEN.load(Relaxed) != 0 && GROUP.with_borrow(|group| group.depth > 0)
 }
 
-/// Passes on the outcome of a call, and spoils the open group if it is a refusal.
+/// Returns `outcome` unchanged. If it is an error inside a group, the whole group fails.
 #[inline]
 pub(crate) fn note<T>(outcome: Result<T>) -> Result<T> {
     if let (Err(cause), true) = (&outcome, outcome.is_err() && is_open()) {
@@ -52,7 +53,7 @@ pub(crate) fn note<T>(outcome: Result<T>) -> Result<T> {
     outcome
 }
 
-/// Has `add` put something on `stream` into the open group's entry for `handle`.
+/// Adds `stream` to the open group's entry for `handle`, and lets `add` add a call to that entry.
 pub(crate) fn queue(handle: &'static Handle, stream: Stream, add: impl FnOnce(&mut Entry)) {
     GROUP.with_borrow_mut(|group| {
         let entries = &mut group.entries;
@@ -103,7 +104,7 @@ pub(crate) fn start() {
 /// # Safety
 /// The buffers and streams of the group's calls are still valid.
 pub(crate) unsafe fn end() -> Result<Progress> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the buffers and streams of the queued calls are still valid, which this function requires.
     end_with(|entries| unsafe { run(entries) })
 }
 
@@ -133,7 +134,7 @@ unsafe fn run(entries: &[Entry]) -> Result<()> {
             Some(Batch { device: live.device.as_ref()?, calls, transfers, streams })
         })
         .collect();
-    // SAFETY: the caller's contract.
+    // SAFETY: the buffers and streams of the queued calls are still valid, and each entry has a stream.
     unsafe {
         if !batches.is_empty() {
             enqueue_group(&batches)?;

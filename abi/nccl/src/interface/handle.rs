@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
-use allfold_base::{DataType, Result, ensure, error};
 use allfold_coll::{Communicator, raw};
-use allfold_device::{Device, mark_failures_reported};
+use allfold_core::{DataType, Result, ensure, error};
 use allfold_gpu::Context;
+use allfold_gpu_coll::{GpuComm, mark_failures_reported};
 
-use super::factors::Factors;
+use super::premul_ops::PreMulOps;
 use super::report::{IN_PROGRESS, record};
-use super::task::Backlog;
+use super::task::AsyncJobs;
 use super::types::{Config, data_type, output};
 use super::windows::{self, Descriptors};
 
@@ -31,7 +31,7 @@ impl Comm {
     #[inline]
     pub(crate) unsafe fn get(self) -> Result<&'static Handle> {
         ensure!(!self.0.is_null(), InvalidArgument, "the communicator is null");
-        // SAFETY: the caller's contract. Only a handle begins with this word, and none is ever freed.
+        // SAFETY: the first word can be read. Only a handle begins with `MAGIC`, and no handle is ever freed.
         unsafe {
             ensure!(
                 *self.0.cast::<u64>() == MAGIC,
@@ -43,8 +43,8 @@ impl Comm {
     }
 }
 
-/// It is never freed: a watchdog thread may abort it while others call it, and a stale handle gives
-/// an error. All that is large is in `live`.
+/// A communicator handle. It is never freed, because a watchdog thread may abort it while others call it, and
+/// a stale handle must give an error. Everything large is in `live`, which is freed.
 #[repr(C)]
 pub(crate) struct Handle {
     magic: u64,
@@ -57,12 +57,12 @@ pub(crate) struct Handle {
     pub gpu: Option<Context>,
     /// Whether `ncclFloat8e4m3` and `ncclFloat8e5m2` are FNUZ formats on that GPU.
     has_fnuz_fp8: bool,
-    /// Ends a start-up.
+    /// Set by destroy and abort. It also cancels a start-up.
     pub closing: AtomicBool,
-    /// Known before `live` is, so that the GPU's part of start-up can be aborted.
+    /// Set before `live` is, so that the GPU's part of start-up can be aborted.
     health: Mutex<Option<Arc<raw::Health>>>,
-    pub backlog: Backlog,
-    pub factors: Factors,
+    pub jobs: AsyncJobs,
+    pub premul_ops: PreMulOps,
     descriptors: Mutex<Descriptors>,
     /// Between `ncclCommSuspend` and `ncclCommResume`.
     pub suspended: AtomicBool,
@@ -70,12 +70,12 @@ pub(crate) struct Handle {
 
 /// A communicator that has started.
 pub(crate) struct Live {
-    /// First, so that it is dropped first.
-    pub device: Option<Device>,
+    /// Declared first, so that it is dropped first.
+    pub device: Option<GpuComm>,
     pub comm: Communicator,
 }
 
-/// Keeps a communicator from being closed.
+/// A guard that keeps a communicator from being closed.
 pub(crate) struct InUse(RwLockReadGuard<'static, Option<Live>>);
 
 impl std::ops::Deref for InUse {
@@ -104,8 +104,8 @@ impl Handle {
             has_fnuz_fp8: gpu.is_some_and(|gpu| gpu.properties().is_ok_and(|found| found.has_fnuz_fp8())),
             closing: AtomicBool::new(false),
             health: Mutex::new(None),
-            backlog: Backlog::default(),
-            factors: Factors::default(),
+            jobs: AsyncJobs::default(),
+            premul_ops: PreMulOps::default(),
             descriptors: Mutex::default(),
             suspended: AtomicBool::new(false),
         }))
@@ -123,14 +123,14 @@ impl Handle {
         if live.is_some() { Ok(InUse(live)) } else { Err(self.why_not_live()) }
     }
 
-    /// What the handles of its windows point to.
+    /// The device memory that the handles of its windows point to.
     pub(crate) fn descriptors(&self) -> MutexGuard<'_, Descriptors> {
         lock(&self.descriptors)
     }
 
     #[cold]
-    fn why_not_live(&self) -> allfold_base::Error {
-        match self.backlog.failure() {
+    fn why_not_live(&self) -> allfold_core::Error {
+        match self.jobs.failure() {
             _ if self.closing.load(Relaxed) => error!(InvalidArgument, "the communicator has been destroyed"),
             Some(cause) => cause,
             None => {
@@ -147,7 +147,8 @@ impl Handle {
         if self.closing.load(Relaxed) {
             comm.abort();
         }
-        let on_gpu: Vec<bool> = allfold_boot::agree(&raw::group(&comm), Ok(self.gpu.is_some()))?;
+        let on_gpu: Vec<bool> =
+            allfold_bootstrap::all_gather_result(&raw::oob(&comm), Ok(self.gpu.is_some()))?;
         if let Some(other) = on_gpu.iter().position(|&theirs| theirs != on_gpu[0]) {
             let [with, without] = if on_gpu[0] { [0, other] } else { [other, 0] };
             return Err(error!(
@@ -155,24 +156,23 @@ impl Handle {
                 "rank {with} uses a GPU, but rank {without} has none or has ALLFOLD_DEVICE=cpu"
             ));
         }
-        let device = self.gpu.map(|gpu| Device::new(&comm, gpu, self.config.max_blocks)).transpose()?;
+        let device = self.gpu.map(|gpu| GpuComm::new(&comm, gpu, self.config.max_blocks)).transpose()?;
         super::startup::announce(self, device.as_ref());
         *self.live.write().unwrap_or_else(PoisonError::into_inner) = Some(Live { device, comm });
         Ok(())
     }
 
-    /// Ends every call and kernel of this rank's. If there are any, the other ranks fail too. If not,
-    /// this is only a departure: programs abort as they exit, while slower ranks are still finishing.
+    /// Ends every call and kernel of this rank. If there are any, the other ranks fail too. If there are
+    /// none, the rank merely leaves: programs abort as they exit, while slower ranks are still finishing.
     pub(crate) fn interrupt(&self) {
         self.closing.store(true, Relaxed);
         self.mark_reported();
-        let is_idle = |live: &Live| live.device.as_ref().is_none_or(Device::is_idle);
-        if !self.live.try_write().is_ok_and(|live| live.as_ref().is_some_and(is_idle))
-            || self.backlog.is_busy()
+        let is_idle = |live: &Live| live.device.as_ref().is_none_or(GpuComm::is_idle);
+        if !self.live.try_write().is_ok_and(|live| live.as_ref().is_some_and(is_idle)) || self.jobs.is_busy()
         {
             self.fail();
         } else if let Ok(live) = self.live.try_read() {
-            live.iter().filter_map(|live| live.device.as_ref()).for_each(Device::release_kernels);
+            live.iter().filter_map(|live| live.device.as_ref()).for_each(GpuComm::release_kernels);
         }
     }
 
@@ -187,33 +187,33 @@ impl Handle {
         lock(&self.health).iter().for_each(|health| health.fail(&cause));
     }
 
-    /// Fails if the ranks disagreed on a last call in which this one only sent.
+    /// Fails if the ranks disagreed on the last call, in which this rank only sent and so could not notice.
     pub(crate) fn confirm_last_call(&'static self) -> Result<()> {
         self.live().map_or(Ok(()), |live| raw::engine(&live.comm).confirm_last_call())
     }
 
     /// Waits for this rank's work, and frees all that it can.
     pub(crate) fn close(&'static self) {
-        self.backlog.wait();
+        self.jobs.wait();
         // The write lock would keep a watchdog's abort out, so wait for the kernels before taking it.
         self.live().iter().filter_map(|live| live.device.as_ref()).for_each(|device| drop(device.drain()));
         self.closing.store(true, Relaxed);
         let live = self.live.write().unwrap_or_else(PoisonError::into_inner).take();
         drop(live);
         lock(&self.health).take();
-        self.factors.clear();
+        self.premul_ops.clear();
         windows::forget_all(self);
         *self.descriptors() = Descriptors::default();
     }
 
-    /// The code for `ncclCommGetAsyncError`. It calls nothing that a capture forbids.
+    /// The result of `ncclCommGetAsyncError`. It makes no CUDA call that a graph capture forbids.
     fn status(&'static self) -> Result<c_int> {
-        if self.backlog.is_busy() {
+        if self.jobs.is_busy() {
             return Ok(IN_PROGRESS);
         }
-        let health = self.backlog.failure().map_or(Ok(()), Err).and_then(|()| {
+        let health = self.jobs.failure().map_or(Ok(()), Err).and_then(|()| {
             let live = self.live()?;
-            live.device.as_ref().map_or_else(|| raw::health(&live.comm).check(), Device::check)
+            live.device.as_ref().map_or_else(|| raw::health(&live.comm).check(), GpuComm::check)
         });
         match health {
             Err(cause) if self.closing.load(Relaxed) => Err(cause),
@@ -230,7 +230,7 @@ impl Handle {
 /// # Safety
 /// As for [`output`].
 unsafe fn answer(out: *mut c_int, value: Result<c_int>) -> Result<()> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `out` is null or points to an `int`.
     unsafe { output(out) }?.write(value?);
     Ok(())
 }

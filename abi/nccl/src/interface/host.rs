@@ -1,9 +1,9 @@
 //! Calls on host memory, which are complete when they return.
 
-use allfold_base::Result;
-use allfold_base::reduce::{Operand, Reducer};
 use allfold_coll::{Communicator, raw};
-use allfold_device::{Call, Factor};
+use allfold_core::Result;
+use allfold_core::reduce::{Operand, Reducer};
+use allfold_gpu_coll::{Call, PreMulScalar};
 use smallvec::SmallVec;
 
 use super::group::Entry;
@@ -12,7 +12,7 @@ use super::group::Entry;
 /// The buffers are as large as the call says.
 #[inline]
 pub(crate) unsafe fn run(comm: &Communicator, call: &Call) -> Result<()> {
-    // SAFETY: the caller's contract, and the scaled copy outlives the call.
+    // SAFETY: the buffers are as large as the call says, and the scaled copy outlives the call.
     unsafe {
         let scaled = call.factor.map(|factor| scale(comm, call, factor));
         raw::run(comm, translate(call, scaled.as_deref()))
@@ -29,7 +29,8 @@ pub(crate) unsafe fn run_together<'a>(
     let mut copies = Vec::new();
     let mut requests: SmallVec<[raw::Request; 8]> = SmallVec::new();
     for (entry, comm) in entries {
-        // SAFETY: the caller's contract. The requests are dropped, and so waited for, before the copies.
+        // SAFETY: the buffers are as large as the calls say. The requests are dropped, and so waited for,
+        // before the copies.
         unsafe {
             for call in &entry.calls {
                 copies.extend(call.factor.map(|factor| scale(comm, call, factor)));
@@ -51,22 +52,22 @@ fn translate(call: &Call, scaled: Option<&[u8]>) -> raw::Call<'static> {
 
 /// The input times `factor`, rounded to the element type as on a GPU.
 #[cold]
-unsafe fn scale(comm: &Communicator, call: &Call, factor: Factor) -> Vec<u8> {
+unsafe fn scale(comm: &Communicator, call: &Call, factor: PreMulScalar) -> Vec<u8> {
     const BLOCK: usize = 1024;
     let (signature, element) = (call.signature, call.signature.data_type.size());
     let factor = match &factor {
-        Factor::Value(value) => &value[..element],
-        // SAFETY: the operator's maker gave the address of an element.
-        Factor::At(address) => unsafe { std::slice::from_raw_parts(*address as *const u8, element) },
+        PreMulScalar::Value(value) => &value[..element],
+        // SAFETY: `ncclRedOpCreatePreMulSum` was given the address of an element, which must stay valid.
+        PreMulScalar::At(address) => unsafe { std::slice::from_raw_parts(*address as *const u8, element) },
     };
-    let factors = factor.repeat(BLOCK);
+    let premul_ops = factor.repeat(BLOCK);
     let product =
-        Reducer::new(signature.data_type, allfold_base::ReduceOp::Product, 2).expect("every type multiplies");
+        Reducer::new(signature.data_type, allfold_core::ReduceOp::Product, 2).expect("every type multiplies");
     let mut scaled = vec![0; signature.piece() * signature.pieces(comm.rank(), comm.size())[0]];
-    for (index, block) in scaled.chunks_mut(factors.len()).enumerate() {
-        let input = (call.send as *const u8).wrapping_add(index * factors.len());
-        let operands = [input, factors.as_ptr()].map(|data| Operand { data, partial: false });
-        // SAFETY: the input is as long as `scaled`, and `factors` as long as a block.
+    for (index, block) in scaled.chunks_mut(premul_ops.len()).enumerate() {
+        let input = (call.send as *const u8).wrapping_add(index * premul_ops.len());
+        let operands = [input, premul_ops.as_ptr()].map(|data| Operand { data, partial: false });
+        // SAFETY: the input is as long as `scaled`, and `premul_ops` as long as a block.
         unsafe { product.combine(&operands, block.as_mut_ptr(), true, block.len() / element) };
     }
     scaled

@@ -1,10 +1,10 @@
-//! Allocation, and the registration that is only a hint.
+//! `ncclMemAlloc`, and buffer registration, which is only a hint.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
-use allfold_base::{ErrorKind, Result, ensure, error};
+use allfold_core::{ErrorKind, Result, ensure, error};
 use allfold_gpu::{AddressRange, Allocation, Context};
 
 use super::handle::Comm;
@@ -14,8 +14,8 @@ use super::types::output;
 /// By address: what `ncclMemAlloc` has given out. Dropping a block frees it.
 static BLOCKS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
 
-/// Like NCCL's, it is virtual memory where the GPU has that. Peers can then map it at equal strides, and
-/// it lasts until the last of them has unmapped it.
+/// Allocates with CUDA's virtual memory API where the GPU has it, as NCCL does. Peers can then map the memory
+/// at equal strides, and it lasts until the last of them has unmapped it.
 fn allocate_on_gpu(context: Context, bytes: usize) -> Result<(usize, Box<dyn Send>)> {
     match AddressRange::allocate(context, bytes) {
         Ok(range) => Ok((range.start() as usize, Box::new(range))),

@@ -2,15 +2,15 @@
 //!
 //! `librccl.so.1` is built from these files too, with another `crate::VENDOR`.
 
-/// Exports each function under its name, and with a `p` in front for profilers. A body gives a
-/// `Result`, which becomes an `ncclResult_t`, and is unsafe code: C callers must keep to `nccl.h`.
+/// Exports each function under its name, and with a `p` in front for profilers. A body returns a `Result`,
+/// which becomes an `ncclResult_t`. It is unsafe code, and relies on `nccl.h` for its pointers.
 macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         const _: () = {
             #[inline(always)]
             #[allow(unused_unsafe, clippy::too_many_arguments)]
             fn body($($argument: $type),*) -> std::ffi::c_int {
-                // SAFETY: the caller keeps to what `nccl.h` says of the pointers.
+                // SAFETY: the pointers are valid as `nccl.h` requires, which is all that the body assumes.
                 $crate::interface::report::guard(stringify!($name), || unsafe { $body })
             }
             #[unsafe(export_name = stringify!($name))]
@@ -25,7 +25,7 @@ macro_rules! exports {
     )*};
 }
 
-/// The same for functions that give something else, and cannot fail.
+/// The same for functions that do not return an `ncclResult_t`, and cannot fail.
 macro_rules! infallible_exports {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         const _: () = {
@@ -38,11 +38,11 @@ macro_rules! infallible_exports {
 }
 
 pub(crate) mod calls;
-mod factors;
 pub(crate) mod group;
 pub(crate) mod handle;
 mod host;
 mod memory;
+mod premul_ops;
 mod properties;
 pub(crate) mod report;
 pub(crate) mod startup;

@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
-use allfold_base::{Result, ensure, error};
-use allfold_device::Device;
+use allfold_core::{Result, ensure, error};
 use allfold_gpu::{Context, Vendor, nvml_index};
+use allfold_gpu_coll::GpuComm;
 
 use super::handle::{Comm, Handle};
 use super::types::{Header, output};
@@ -42,7 +42,7 @@ unsafe fn query(handle: &'static Handle, out: *mut Properties) -> Result<()> {
         InvalidUsage,
         "the ncclCommProperties_t was not made with NCCL_COMM_PROPERTIES_INITIALIZER"
     );
-    let is_one_team = handle.live()?.device.as_ref().is_some_and(Device::is_fully_connected);
+    let is_one_team = handle.live()?.device.as_ref().is_some_and(GpuComm::is_fully_connected);
     let device = handle.gpu.map_or(0, Context::index);
     let bus_id = handle.gpu.filter(|gpu| gpu.vendor() == Vendor::Cuda).map(Context::bus_id).transpose()?;
     // SAFETY: each field that is written lies within the size that the header gives.
@@ -66,7 +66,7 @@ fn memory_statistic(handle: &'static Handle, statistic: c_int) -> Result<u64> {
     const IS_SUSPENDED: c_int = 1;
     const PERSISTENT: c_int = 2;
     const TOTAL: c_int = 3;
-    let held = handle.live()?.device.as_ref().map_or(0, Device::memory_bytes);
+    let held = handle.live()?.device.as_ref().map_or(0, GpuComm::memory_bytes);
     match statistic {
         SUSPENDABLE => Ok(0),
         IS_SUSPENDED => Ok(handle.suspended.load(Relaxed).into()),
@@ -83,7 +83,7 @@ exports! {
         Ok(())
     }
 
-    // A communicator holds little, and none of it is given up, so only its state changes.
+    // A communicator holds little memory and frees none of it here, so only its state changes.
     fn ncclCommSuspend(comm: Comm, flags: c_int) {
         let handle = comm.get()?;
         handle.live()?;

@@ -6,14 +6,14 @@ use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
-use allfold_base::{Error, ErrorKind, Result, error};
+use allfold_core::{Error, ErrorKind, Result, error};
 
 pub(crate) const IN_PROGRESS: c_int = 7;
 
 /// How far a call that has not failed got.
 pub(crate) enum Progress {
     Done,
-    /// A thread of ours goes on with it.
+    /// A background thread continues it: `ncclInProgress`.
     Started,
 }
 
@@ -24,7 +24,7 @@ impl From<()> for Progress {
     }
 }
 
-/// Of the whole process, because PyTorch asks on another thread and names no communicator.
+/// The last error of the whole process, because PyTorch asks on another thread and names no communicator.
 static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 
 /// Runs the body of the C function `name`. No panic gets past it.
@@ -45,7 +45,7 @@ pub(crate) fn panicked() -> Error {
 /// Keeps `cause` for `ncclGetLastError`, and gives its code. Some callers ignore codes, so it is printed too.
 #[cold]
 pub(crate) fn record(name: &str, cause: &Error) -> c_int {
-    allfold_device::mark_failures_reported();
+    allfold_gpu_coll::mark_failures_reported();
     let text = format!("allfold: {name}: {cause}");
     let mut last = LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner);
     if *last != text {

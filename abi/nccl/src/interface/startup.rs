@@ -1,12 +1,12 @@
-//! Making and ending communicators.
+//! Creating and destroying communicators.
 
 use std::ffi::c_int;
 use std::io::Write;
 
-use allfold_base::{Result, ensure};
 use allfold_coll::{Communicator, UniqueId, raw};
-use allfold_device::Device;
+use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, as_chosen_for_buffers};
+use allfold_gpu_coll::GpuComm;
 
 use super::group;
 use super::handle::{Comm, Handle};
@@ -19,12 +19,12 @@ pub(crate) fn uses_gpu() -> Result<bool> {
     Ok(as_chosen_for_buffers(|| Context::count(VENDOR))?.is_some())
 }
 
-/// Says who we are, as `NCCL_DEBUG` asks.
-pub(crate) fn announce(handle: &Handle, device: Option<&Device>) {
-    let level = std::env::var("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
+/// Prints the version line that `NCCL_DEBUG` asks for.
+pub(crate) fn announce(handle: &Handle, device: Option<&GpuComm>) {
+    let level = allfold_core::env::text("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
     if matches!((level.as_str(), handle.rank), ("INFO" | "TRACE", _) | ("VERSION" | "WARN", 0)) {
         let (Handle { rank, size, .. }, version) = (handle, env!("CARGO_PKG_VERSION"));
-        let place = device.map_or("host memory".into(), Device::describe);
+        let place = device.map_or("host memory".into(), GpuComm::describe);
         let line = format!(
             "NCCL INFO This is allfold {version}, serving NCCL's interface: rank {rank} of {size} on {place}\n"
         );
@@ -42,7 +42,8 @@ fn join(
     let handle = Handle::new(rank, size, config, gpu);
     let started = group::submit(handle, move || {
         handle.start(raw::join_cancellable(&ids[0], rank, size, &handle.closing)?)?;
-        // One id serves any number of ranks. The makers of the others listen until those are used.
+        // The first id serves any number of ranks. The bootstrap roots of the other ids listen until those
+        // are used, so use each once.
         let spare = ids.get(rank).filter(|_| rank > 0);
         spare.iter().for_each(|id| drop(raw::join_cancellable(id, 0, 1, &handle.closing)));
         Ok(())
@@ -51,7 +52,7 @@ fn join(
 }
 
 /// # Safety
-/// The pointers are as `nccl.h` asks.
+/// `out` must be null or writable, and `config` null or a valid `ncclConfig_t`.
 pub(crate) unsafe fn init_rank(
     out: *mut Comm,
     size: c_int,
@@ -60,7 +61,7 @@ pub(crate) unsafe fn init_rank(
     config: *const RawConfig,
 ) -> Result<Progress> {
     let checked = || {
-        // SAFETY: the caller's contract.
+        // SAFETY: `out` is null or writable, and `config` is null or as large as its header says.
         let (out, config) = unsafe { (output(out)?.write(Comm::NULL), Config::DEFAULT.or_read(config)?) };
         ensure!((0..size).contains(&rank), InvalidArgument, "there is no rank {rank} among {size}");
         ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
@@ -82,14 +83,14 @@ unsafe fn init_all(out: *mut Comm, size: usize, devices: *const c_int) -> Result
     ensure!(size > 0 && !out.is_null(), InvalidArgument, "there is no room for a communicator");
     let (on_gpu, id) = (uses_gpu()?, UniqueId::new()?);
     let gpu = |rank: usize| {
-        // SAFETY: the caller's contract.
+        // SAFETY: `devices` is not null here, so it has `size` numbers.
         let given = (!devices.is_null()).then(|| unsafe { *devices.add(rank) });
         let index = given.map_or(Ok(rank), |index| natural("a device", index))?;
         on_gpu.then(|| Context::primary(VENDOR, index)).transpose()
     };
     let gpus = (0..size).map(gpu).collect::<Result<Vec<_>>>()?;
     group::start();
-    // SAFETY: the caller's contract.
+    // SAFETY: `out` has room for `size` communicators. This function queues no call with buffers.
     unsafe {
         for (rank, gpu) in gpus.into_iter().enumerate() {
             out.add(rank).write(join(vec![id.clone()], rank, size, Config::DEFAULT, gpu).0);
@@ -98,24 +99,24 @@ unsafe fn init_all(out: *mut Comm, size: usize, devices: *const c_int) -> Result
     }
 }
 
-/// Starts what `derive` makes of `parent`, and then puts it in `out`.
+/// Creates a communicator from `parent` with `derive`, starts it, and writes it to `out`.
 ///
 /// # Safety
-/// The pointers are as `nccl.h` asks, and `out` stays valid until the work is done.
+/// `config` must be null or a valid `ncclConfig_t`, and `out` must stay valid until the work is done.
 unsafe fn derive(
     parent: &'static Handle,
     out: *mut Comm,
     config: *const RawConfig,
     derive: impl FnOnce(&Communicator) -> Result<Option<Communicator>> + Send + 'static,
 ) -> Result<Progress> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `out` is null or writable, and `config` is null or as large as its header says.
     let config = unsafe { output(out).map(|out| out.write(Comm::NULL)).and(parent.config.or_read(config)) }?;
     let out = out as usize;
     group::submit(parent, move || {
         let Some(comm) = derive(&parent.live()?.comm)? else { return Ok(()) };
         let child = Handle::new(comm.rank(), comm.size(), config, parent.gpu);
         child.start(comm)?;
-        // SAFETY: the caller's contract.
+        // SAFETY: `out` is not null, and stays valid until this work is done.
         unsafe { (out as *mut Comm).write_volatile(Comm(child)) };
         Ok(())
     })
@@ -129,7 +130,7 @@ unsafe fn list<'a, T>(name: &str, pointer: *const T, count: c_int) -> Result<&'a
         InvalidArgument,
         "{name} is null, or its length is negative"
     );
-    // SAFETY: the caller's contract.
+    // SAFETY: `pointer` is not null here, so it points to `count` items.
     Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(pointer, count as usize) } })
 }
 
@@ -172,7 +173,7 @@ exports! {
     }
 
     fn ncclCommSplit(comm: Comm, color: c_int, key: c_int, out: *mut Comm, config: *const RawConfig) {
-        // Only -1 means no colour.
+        // Only -1 is `NCCL_SPLIT_NOCOLOR`.
         let color = (color != -1).then_some(color as u32);
         derive(comm.get()?, out, config, move |parent| {
             let _call = raw::api_call(parent, "ncclCommSplit");
@@ -194,7 +195,7 @@ exports! {
     fn ncclCommFinalize(comm: Comm) {
         let handle = comm.get()?;
         group::submit(handle, move || {
-            handle.live()?.device.as_ref().map_or(Ok(()), Device::drain)?;
+            handle.live()?.device.as_ref().map_or(Ok(()), GpuComm::drain)?;
             handle.confirm_last_call()
         })
     }

@@ -1,28 +1,28 @@
-//! Work that waits for other ranks on the host: start-up, splits, windows.
+//! Host work that waits for other ranks: start-up, splits and window registration.
 //!
-//! One thread may ask for it on behalf of several ranks, in a group, so each communicator's tasks get
-//! a thread of their own. For a non-blocking communicator nobody waits for that thread.
+//! In a group, one thread may ask for such work on behalf of several ranks, so each communicator's tasks run
+//! on a thread of their own. For a non-blocking communicator, nobody waits for that thread.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use allfold_base::{Context, Error, Result, ensure};
+use allfold_core::{Context, Error, Result, ensure};
 
 use super::handle::Handle;
 use super::report::{Progress, panicked};
 
 type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
-/// What is asked of one communicator.
+/// One piece of work for one communicator.
 pub(crate) struct Task {
     pub handle: &'static Handle,
     pub work: Work,
 }
 
-/// A communicator's unfinished tasks.
+/// A communicator's queue of unfinished work, and the thread that runs it.
 #[derive(Default)]
-pub(crate) struct Backlog {
+pub(crate) struct AsyncJobs {
     state: Mutex<State>,
     emptied: Condvar,
 }
@@ -30,13 +30,13 @@ pub(crate) struct Backlog {
 #[derive(Default)]
 struct State {
     waiting: VecDeque<Work>,
-    /// Whether a thread is serving them.
+    /// Whether a thread is running them.
     busy: bool,
-    /// Of the first that failed.
+    /// The error of the first that failed.
     failure: Option<Error>,
 }
 
-impl Backlog {
+impl AsyncJobs {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -85,12 +85,13 @@ pub(crate) fn run(tasks: Vec<Task>) -> Result<Progress> {
     let blocking = handles.iter().all(|handle| handle.config.blocking);
     let alike = handles.iter().all(|handle| handle.config.blocking == blocking);
     ensure!(alike, InvalidUsage, "blocking and non-blocking communicators cannot share a group");
-    // An earlier failure must not pass for theirs. If it was fatal, the health goes on saying so.
-    handles.iter().for_each(|handle| handle.backlog.state().failure = None);
-    tasks.into_iter().try_for_each(|task| task.handle.backlog.add(task.work))?;
+    // An earlier failure must not be reported as theirs. If it was fatal, the communicator's health still
+    // reports it.
+    handles.iter().for_each(|handle| handle.jobs.state().failure = None);
+    tasks.into_iter().try_for_each(|task| task.handle.jobs.add(task.work))?;
     if !blocking {
         return Ok(Progress::Started);
     }
-    handles.iter().for_each(|handle| handle.backlog.wait());
-    handles.iter().find_map(|handle| handle.backlog.failure()).map_or(Ok(Progress::Done), Err)
+    handles.iter().for_each(|handle| handle.jobs.wait());
+    handles.iter().find_map(|handle| handle.jobs.failure()).map_or(Ok(Progress::Done), Err)
 }

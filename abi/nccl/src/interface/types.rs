@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use allfold_base::{DataType, ReduceOp, Result, ensure, error};
+use allfold_core::{DataType, ReduceOp, Result, ensure, error};
 use allfold_gpu::Vendor;
 
 /// A `cudaStream_t` or a `hipStream_t`.
@@ -48,7 +48,7 @@ pub(crate) fn natural(name: &str, value: c_int) -> Result<usize> {
 /// # Safety
 /// `pointer` is null, or valid for as long as the result is used.
 pub(crate) unsafe fn output<'a, T>(pointer: *mut T) -> Result<&'a mut std::mem::MaybeUninit<T>> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `pointer` is null or valid for `'a`, and `MaybeUninit` assumes nothing of its contents.
     let place = unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() };
     place.ok_or_else(|| error!(InvalidArgument, "the pointer for the result is null"))
 }
@@ -109,12 +109,13 @@ impl Config {
     /// `raw` is null, or points to as many bytes as its header says.
     pub(crate) unsafe fn or_read(self, raw: *const RawConfig) -> Result<Self> {
         let mut config = self;
-        // SAFETY: the caller's contract. A field is read only from a release that has it.
+        // SAFETY: `raw` is null or begins with a header.
         if let Some(header) = unsafe { raw.cast::<Header>().as_ref() } {
             let made = header.holds(24);
             ensure!(made, InvalidArgument, "the ncclConfig_t was not made with NCCL_CONFIG_INITIALIZER");
             let has_blocks = header.version >= 21700 && header.size >= size_of::<RawConfig>();
-            // SAFETY: as above.
+            // SAFETY: the header says that the struct has `blocking`, and `max_blocks` is read only if it has
+            // that too.
             let (blocking, most) =
                 unsafe { ((*raw).blocking, if has_blocks { (*raw).max_blocks } else { UNSET }) };
             ensure!(
@@ -125,7 +126,7 @@ impl Config {
             ensure!(most > 0 || most == UNSET, InvalidArgument, "maxCTAs is {most}, but must be above 0");
             config = Self { blocking: blocking != 0, max_blocks: usize::try_from(most).ok() };
         }
-        match std::env::var("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
+        match allfold_core::env::text("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
             "" => Ok(config),
             text @ ("0" | "1") => Ok(Self { blocking: text == "1", ..config }),
             text => Err(error!(InvalidArgument, "NCCL_COMM_BLOCKING is {text:?}, but must be 0 or 1")),
@@ -148,7 +149,8 @@ impl Hints {
     /// # Safety
     /// `hints` is null, or points to as many bytes as its header says.
     pub(crate) unsafe fn check(hints: *const Self) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `hints` is null or begins with a header, and the event is read only if the header's size
+        // covers it.
         unsafe {
             let Some(header) = hints.cast::<Header>().as_ref() else { return Ok(()) };
             let made = header.holds(0);

@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use allfold_base::{Result, error};
+use allfold_core::{Result, error};
 
 pub(crate) fn refuse(what: &str) -> Result<()> {
     Err(error!(Unsupported, "allfold does not support {what}"))
@@ -29,7 +29,7 @@ refusals! {
         ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64;
 }
 
-/// `ncclTeam_t`: its size, this rank's place and its stride.
+/// `ncclTeam_t`: its size, this rank's index and its stride.
 #[repr(C)]
 struct Team([c_int; 3]);
 

@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use allfold_base::{Result, ensure, error};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
-use allfold_device::{Device, WindowView};
+use allfold_core::{Result, ensure, error};
 use allfold_gpu::{Allocation, Context, Stream};
+use allfold_gpu_coll::{GpuComm, WindowView};
 
 use super::group;
 use super::handle::{Comm, Handle};
@@ -31,8 +31,8 @@ struct Descriptor {
 
 const DESCRIPTORS_PER_PAGE: usize = 512;
 
-/// The device memory for a communicator's descriptors. Freeing it would wait for kernels, and a handle
-/// that is never given out twice is known when it is stale, so it all lasts as long as the communicator.
+/// The device memory for a communicator's descriptors. It lasts as long as the communicator, for two reasons:
+/// freeing would wait for kernels, and a stale handle is recognised only if no handle is given out twice.
 #[derive(Default)]
 pub(crate) struct Descriptors {
     pages: Vec<Allocation>,
@@ -63,7 +63,7 @@ impl Descriptors {
 
 struct Window {
     owner: &'static Handle,
-    /// The number that the owner's [`Device`] gave it.
+    /// The number that the owner's [`GpuComm`] gave it.
     id: u64,
     bytes: usize,
     view: Option<WindowView>,
@@ -80,14 +80,14 @@ pub(crate) fn forget_all(owner: &Handle) {
     windows().retain(|_, window| !std::ptr::eq(window.owner, owner));
 }
 
-/// Every rank calls this, and gets the window's handle.
+/// Registers a window, and returns its handle. Collective.
 ///
 /// # Safety
-/// As for [`Device::register`].
+/// As for [`GpuComm::register`].
 unsafe fn register(
     owner: &'static Handle,
     comm: &Communicator,
-    device: &Device,
+    device: &GpuComm,
     address: u64,
     bytes: usize,
 ) -> Result<u64> {
@@ -100,7 +100,7 @@ unsafe fn register(
         Descriptor { host_object: 0, first_buffer, node_rank: rank, rank, stride_4gib, rest: [0; 100] };
     let added = owner.descriptors().add(device.context(), &descriptor);
     // No rank launches a kernel that waits while another still allocates or copies.
-    match agree(&raw::group(comm), added.clone()).and(added) {
+    match all_gather_result(&raw::oob(comm), added.clone()).and(added) {
         Ok(handle) => {
             windows().insert(handle, Window { owner, id, bytes, view });
             Ok(handle)
@@ -109,7 +109,7 @@ unsafe fn register(
     }
 }
 
-fn deregister(owner: &Handle, device: &Device, handle: u64) -> Result<()> {
+fn deregister(owner: &Handle, device: &GpuComm, handle: u64) -> Result<()> {
     let mut windows = windows();
     let id = windows.get(&handle).filter(|window| std::ptr::eq(window.owner, owner)).map(|window| window.id);
     let id =

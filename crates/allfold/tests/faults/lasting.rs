@@ -58,8 +58,8 @@ fn random_calls_on_overlapping_communicators_stay_right() {
             while goes_on == [1] {
                 for _ in 0..1000 {
                     let (which, mut call) =
-                        (random.below(parts.len()), Random(random.below(usize::MAX) as u64));
-                    let act = if call.below(5) == 0 { messages } else { collective };
+                        (random.count_below(parts.len()), Random(random.count_below(usize::MAX) as u64));
+                    let act = if call.count_below(5) == 0 { messages } else { collective };
                     parts[which].iter().for_each(|part| act(part, &mut call).unwrap());
                 }
                 calls += 1000;

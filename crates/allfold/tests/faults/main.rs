@@ -24,12 +24,12 @@ fn strike(trials: usize, place: impl Fn(usize) -> (Command, String)) {
     };
     for seed in 0..trials {
         let (mut random, workload) = (Random(seed as u64), WORKLOADS[seed % WORKLOADS.len()]);
-        let size = 2 + random.below(3);
+        let size = 2 + random.count_below(3);
         let (victim, job) = (
-            random.below(size),
+            random.count_below(size),
             Job::start((0..size).map(launcher).collect(), workload, seed / WORKLOADS.len()),
         );
-        let mut pause = |most| std::thread::sleep(Duration::from_micros(random.below(most) as u64));
+        let mut pause = |most| std::thread::sleep(Duration::from_micros(random.count_below(most) as u64));
         pause(30_000);
         if seed % 5 < 2 {
             job.signal(victim, libc::SIGSTOP);

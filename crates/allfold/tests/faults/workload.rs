@@ -10,7 +10,7 @@ pub(crate) const WORKLOADS: [&str; 7] =
 pub(crate) struct Random(pub u64);
 
 impl Random {
-    pub(crate) fn below(&mut self, limit: usize) -> usize {
+    pub(crate) fn count_below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mix = |word: u64, shift: u32| word ^ word >> shift;
         let word =
@@ -19,20 +19,20 @@ impl Random {
     }
 
     fn length(&mut self) -> usize {
-        let most = 1 << self.below(18);
-        self.below(most)
+        let most = 1 << self.count_below(18);
+        self.count_below(most)
     }
 }
 
 /// One random call. All ranks have the same `random`.
 pub(crate) fn collective(comm: &Communicator, random: &mut Random) -> Result<()> {
-    let (rank, size, salt) = (comm.rank(), comm.size(), random.below(1000));
-    let (len, root) = (random.length(), random.below(size));
+    let (rank, size, salt) = (comm.rank(), comm.size(), random.count_below(1000));
+    let (len, root) = (random.length(), random.count_below(size));
     let values =
         |from: usize, len: usize| -> Vec<u32> { (0..len).map(|at| (from * salt + at) as u32).collect() };
     let sum = |at: usize| (size * (size - 1) / 2 * salt + size * at) as u32;
     let (mut got, expected): (Vec<u32>, Vec<u32>);
-    match random.below(7) {
+    match random.count_below(7) {
         0 => return comm.barrier(),
         1 => {
             (got, expected) = (values(rank, len), values(root, len));
@@ -69,7 +69,7 @@ pub(crate) fn collective(comm: &Communicator, random: &mut Random) -> Result<()>
 
 pub(crate) fn messages(comm: &Communicator, random: &mut Random) -> Result<()> {
     let (rank, size) = (comm.rank(), comm.size());
-    let (len, distance) = (random.length(), random.below(size));
+    let (len, distance) = (random.length(), random.count_below(size));
     let (from, sent, mut got) = ((rank + size - distance) % size, vec![rank as u32 + 1; len], vec![0; len]);
     comm.scope(|scope| {
         scope.send(&sent, (rank + distance) % size).and(scope.recv(&mut got, from)).map(drop)

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use allfold_base::reduce::plain;
-use allfold_base::{DataType, ReduceOp, Result};
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call};
+use allfold_core::reduce::reference;
+use allfold_core::{DataType, ReduceOp, Result};
 use clap::ValueEnum;
 
 use super::timing::{self, Sample};
@@ -54,7 +54,7 @@ pub(crate) struct Case {
     pub collective: Collective,
     pub data_type: DataType,
     pub op: ReduceOp,
-    /// As the call counts.
+    /// The `count` argument of the call.
     pub count: usize,
     rank: usize,
     ranks: usize,
@@ -93,7 +93,7 @@ impl Case {
     /// One period of the input of `rank`.
     fn pattern(&self, rank: usize) -> Vec<u8> {
         let mut pattern = vec![0; self.lengths()[0].min(PERIOD * self.data_type.size())];
-        plain::fill(self.data_type, rank as u64 + 1, &mut pattern);
+        reference::fill(self.data_type, rank as u64 + 1, &mut pattern);
         pattern
     }
 
@@ -105,7 +105,7 @@ impl Case {
         input
     }
 
-    /// How many elements of this rank's `output` lack the bits of the plain reference.
+    /// How many elements of this rank's `output` differ in their bits from the reference reduction.
     pub(crate) fn errors(&self, output: &[u8]) -> usize {
         use Collective::*;
         let block = self.count * self.data_type.size();
@@ -115,7 +115,7 @@ impl Case {
         let source = |index: usize| match self.collective {
             AllReduce | Reduce | ReduceScatter => {
                 let patterns: Vec<Vec<u8>> = (0..self.ranks).map(|rank| self.pattern(rank)).collect();
-                plain::reduce(
+                reference::reduce(
                     self.data_type,
                     self.op,
                     &patterns.iter().map(Vec::as_slice).collect::<Vec<_>>(),
@@ -131,7 +131,7 @@ impl Case {
             let period = expected.len();
             expected.rotate_left(start % period);
             got.chunks(period)
-                .map(|got| plain::differences(self.data_type, got, &expected[..got.len()]))
+                .map(|got| reference::differences(self.data_type, got, &expected[..got.len()]))
                 .sum::<usize>()
         };
         output.chunks(block).enumerate().map(wrong).sum()

@@ -1,14 +1,14 @@
 //! `allfold bench`: a sweep of sizes, in the terms of nccl-tests.
 
-pub(crate) mod access;
 pub(crate) mod collective;
+pub(crate) mod rma;
 pub(crate) mod timing;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allfold_base::{DataType, ReduceOp, Result, ensure};
 use allfold_coll::Communicator;
+use allfold_core::{DataType, ReduceOp, Result, ensure};
 use allfold_shmem::{Heap, HeapSize};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
@@ -19,8 +19,8 @@ use crate::memory::RankMemory;
 use crate::report::{Report, Results, Table};
 use crate::values::{bytes, name_of, named};
 use crate::{output, ranks};
-use access::Access;
 use collective::{Case, Collective};
+use rma::RmaOp;
 use timing::Sample;
 
 #[derive(clap::Args)]
@@ -52,19 +52,19 @@ pub(crate) struct Arguments {
 #[derive(Clone, Copy)]
 enum Operation {
     Collective(Collective),
-    Access(Access),
+    RmaOp(RmaOp),
 }
 
 impl ValueEnum for Operation {
     fn value_variants<'a>() -> &'a [Self] {
         let collectives = Collective::value_variants().iter().copied().map(Self::Collective);
-        Vec::leak(collectives.chain(Access::value_variants().iter().copied().map(Self::Access)).collect())
+        Vec::leak(collectives.chain(RmaOp::value_variants().iter().copied().map(Self::RmaOp)).collect())
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
         match self {
             Self::Collective(collective) => collective.to_possible_value(),
-            Self::Access(access) => access.to_possible_value(),
+            Self::RmaOp(access) => access.to_possible_value(),
         }
     }
 }
@@ -80,7 +80,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     let Arguments { min, max, .. } = *arguments;
     ensure!(min <= max, InvalidArgument, "--min is {min}, which is above --max, {max}");
     arguments.op.check(arguments.data_type)?;
-    let (on_host, name) = (matches!(arguments.operation, Operation::Access(_)), name_of(arguments.operation));
+    let (on_host, name) = (matches!(arguments.operation, Operation::RmaOp(_)), name_of(arguments.operation));
     let on_gpu = arguments.options.device.as_deref() == Some("gpu");
     ensure!(
         !(on_host && on_gpu),
@@ -100,12 +100,12 @@ fn bench(world: &Communicator, arguments: &Arguments) -> Result<Results> {
         std::iter::successors(Some(min), next).take_while(|&size| size <= max).collect();
     let mut place = ranks::describe(world);
     match arguments.operation {
-        Operation::Access(access) => {
-            sizes.truncate(if access == Access::Atomic { 1 } else { usize::MAX });
+        Operation::RmaOp(access) => {
+            sizes.truncate(if access == RmaOp::Atomic { 1 } else { usize::MAX });
             let (heap, data_type) =
-                (Heap::new(world)?, if access == Access::Atomic { DataType::U64 } else { DataType::U8 });
-            if access != Access::Atomic {
-                let heap_size = HeapSize::agree(world, &["SHMEM_SYMMETRIC_SIZE"])?;
+                (Heap::new(world)?, if access == RmaOp::Atomic { DataType::U64 } else { DataType::U8 });
+            if access != RmaOp::Atomic {
+                let heap_size = HeapSize::negotiate(world, &["SHMEM_SYMMETRIC_SIZE"])?;
                 check_memory(world, &sizes, Some(heap_size))?;
             }
             let samples = sizes.into_iter().map(|size| access.measure(world, &heap, size, BUDGET));
@@ -117,7 +117,7 @@ fn bench(world: &Communicator, arguments: &Arguments) -> Result<Results> {
             }
             let on_gpu = gpu::choose(world)?.map(|gpu| OnGpu::new(world, gpu)).transpose()?;
             if let Some(on_gpu) = &on_gpu {
-                on_gpu.check_room(max)?;
+                on_gpu.check_free_memory(max)?;
                 place += &format!("; {}", on_gpu.describe()?);
             }
             // Sizes that are too small to divide among the ranks all come to nothing.

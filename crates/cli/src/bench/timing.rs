@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use allfold_base::{ReduceOp, Result};
 use allfold_coll::Communicator;
+use allfold_core::{ReduceOp, Result};
 use serde::Serialize;
 
 /// One row of a sweep.
@@ -11,10 +11,10 @@ use serde::Serialize;
 pub(crate) struct Sample {
     /// In the largest buffer.
     pub bytes: usize,
-    /// Elements, as the call counts them.
+    /// The `count` argument of the call.
     pub count: usize,
     pub seconds: f64,
-    /// GB/s: the bytes over the time, and that scaled to what the busiest link must carry.
+    /// The algorithm and bus bandwidths of nccl-tests, in GB/s.
     pub algbw: f64,
     pub busbw: f64,
     /// Wrong elements, on all ranks together.

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use allfold_base::{DataType, ReduceOp, Result};
 use allfold_coll::Communicator;
+use allfold_core::{DataType, ReduceOp, Result};
 use clap::ValueEnum;
 use serde_json::json;
 
@@ -15,7 +15,7 @@ pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
     let row = |&collective| {
         let mut row = timed(world, collective, |case, budget| case.measure_on_host(world, budget))?;
         if collective == Collective::Barrier {
-            row.passed &= super::access::barrier_waits_for_late_ranks(world)?;
+            row.passed &= super::rma::barrier_waits_for_late_ranks(world)?;
         }
         Ok(row)
     };

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use allfold_base::Result;
 use allfold_coll::Communicator;
-use allfold_device_shmem::compile_ahead;
+use allfold_core::Result;
+use allfold_gpu_shmem::compile_ahead;
 use clap::ValueEnum;
 use serde_json::json;
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use allfold_base::Result;
 use allfold_coll::{Communicator, raw};
-use allfold_device_shmem::{DeviceHeap, DeviceKernel};
+use allfold_core::Result;
 use allfold_gpu::{Gpu, Stream};
+use allfold_gpu_shmem::{DeviceHeap, DeviceKernel};
 use serde_json::json;
 
 use super::Row;
@@ -13,11 +13,11 @@ use crate::bench::timing::seconds;
 
 pub(super) const SOURCE: &str = include_str!("../../kernels/check.cu");
 const BUDGET: Duration = Duration::from_millis(100);
-/// For each multiprocessor, so that the buffers are several times the cache.
+/// The words that each multiprocessor puts, so that the buffers are several times the size of the cache.
 const FLOOD_WORDS: usize = 1 << 18;
 
 #[repr(C)]
-struct Rally {
+struct PingPong {
     words: [*mut u64; 3],
     first: u64,
     count: u64,
@@ -32,22 +32,24 @@ struct Bench<'a> {
     heap: &'a DeviceHeap<'a>,
     stream: Stream,
     /// Whether the two ends are on one node.
-    is_near: bool,
+    is_intra_node: bool,
 }
 
 pub(super) fn rows(world: &Communicator, gpu: &Gpu) -> Result<Vec<Row>> {
     let (properties, topology) = (gpu.context().properties()?, raw::topology(world));
     let mut processors = [properties.processors as u64];
-    world.all_reduce_in_place(&mut processors, allfold_base::ReduceOp::Min)?;
-    let (processors, is_near) =
+    world.all_reduce_in_place(&mut processors, allfold_core::ReduceOp::Min)?;
+    let (processors, is_intra_node) =
         (processors[0] as usize, topology.node_of(0) == topology.node_of(world.size() - 1));
-    let words = FLOOD_WORDS * if is_near { processors } else { processors.min(16) };
+    let words = FLOOD_WORDS * if is_intra_node { processors } else { processors.min(16) };
     let heap = &DeviceHeap::new(world, gpu, 16 * words + 4096)?;
     let [with_signal, bare_flag, flood] = heap.compile(SOURCE, ["with_signal", "bare_flag", "flood"])?;
-    let bench = Bench { world, heap, stream: Stream::new(gpu)?, is_near };
-    // Between nodes, the kernel that applies requests needs room.
-    let grid =
-        [if is_near { 8 * processors } else { processors.div_ceil(8) }, properties.max_threads.min(256)];
+    let bench = Bench { world, heap, stream: Stream::new(gpu)?, is_intra_node };
+    // Between nodes, the kernel that applies remote requests needs a multiprocessor too.
+    let grid = [
+        if is_intra_node { 8 * processors } else { processors.div_ceil(8) },
+        properties.max_threads.min(256),
+    ];
     Ok(vec![
         bench.latency(&with_signal, &bare_flag)?,
         bench.bandwidth(&flood, words, grid.map(|it| it as u32))?,
@@ -57,26 +59,26 @@ pub(super) fn rows(world: &Communicator, gpu: &Gpu) -> Result<Vec<Row>> {
 impl Bench<'_> {
     fn latency(&self, with_signal: &DeviceKernel<'_>, bare_flag: &DeviceKernel<'_>) -> Result<Row> {
         let (Self { world, heap, stream, .. }, words) = (self, self.heap.allocate::<u64>(96)?);
-        let mut rally = Rally {
+        let mut ping_pong = PingPong {
             words: [0, 32, 64].map(|index| words.as_ptr().wrapping_add(index)),
             first: 1,
             count: 0,
             is_fenced: false,
         };
         let mut one_way = |kernel: &DeviceKernel<'_>, is_fenced| {
-            rally.is_fenced = is_fenced;
+            ping_pong.is_fenced = is_fenced;
             let play = |count| {
-                (rally.first, rally.count) = (rally.first + rally.count, count as u64);
+                (ping_pong.first, ping_pong.count) = (ping_pong.first + ping_pong.count, count as u64);
                 if world.rank() == 0 || world.rank() == world.size() - 1 {
                     // SAFETY: the kernels stay within the three words, and we wait for them.
-                    unsafe { kernel.launch(1, 1, &rally, stream) }?;
+                    unsafe { kernel.launch(1, 1, &ping_pong, stream) }?;
                 }
                 heap.synchronize(stream)
             };
             seconds(world, BUDGET, play).map(|round_trip| round_trip / 2.0)
         };
         let signal = one_way(with_signal, false)?;
-        let mut bare = |is_fenced| self.is_near.then(|| one_way(bare_flag, is_fenced)).transpose();
+        let mut bare = |is_fenced| self.is_intra_node.then(|| one_way(bare_flag, is_fenced)).transpose();
         let (fenced, unfenced) = (bare(true)?, bare(false)?);
         let beside = fenced.zip(unfenced).map_or(String::new(), |(fenced, unfenced)| {
             format!(", a bare flag {:.2} µs, or {:.2} with no fence", fenced * 1e6, unfenced * 1e6)
@@ -109,7 +111,7 @@ impl Bench<'_> {
         })?;
         heap.barrier()?;
         let passed = world.rank() != world.size() - 1 || to.to_vec(stream)?.into_iter().eq(pattern());
-        // SAFETY: likewise.
+        // SAFETY: both buffers have these bytes, and we wait for the copy.
         let copy = rate(&|| unsafe { stream.raw().copy(to.as_ptr() as u64, from.as_ptr() as u64, bytes) })?;
         Ok(Row {
             name: "kernel put".into(),

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use allfold_base::{DataType, Result};
 use allfold_coll::{Communicator, raw};
+use allfold_core::{DataType, Result};
 use allfold_hpl::{Event, Input, sweep};
-use allfold_linalg::{Backend, Equipment, Grid, Op, agree, default_block, with_backend};
+use allfold_linalg::{Backend, BackendConfig, Grid, Op, all_gather_result, default_block, with_backend};
 use serde_json::{Value, json};
 
 use super::Row;
@@ -17,32 +17,32 @@ use crate::plan::Product;
 const SLOW: f64 = 0.75;
 
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
-    let equipment = Equipment::choose(world)?;
-    let (nodes, gflops) = each_node(world, &equipment)?;
-    let memory = RankMemory::for_matrices(world, &equipment)?;
-    let fitting = largest_order(&memory, &equipment, 3.0 / world.size() as f64);
-    // Orders that take about this long, and are worth the start-up of every rank.
+    let backend_config = BackendConfig::choose(world)?;
+    let (nodes, gflops) = each_node(world, &backend_config)?;
+    let memory = RankMemory::for_matrices(world, &backend_config)?;
+    let fitting = largest_order(&memory, &backend_config, 3.0 / world.size() as f64);
+    // An order that takes about `seconds`, and is large enough for the number of ranks.
     let order = |seconds: f64, flops: f64| {
-        let most = if equipment.has_gpu() { 8192.0 } else { 4000.0 } * (world.size() as f64).sqrt();
+        let most = if backend_config.has_gpu() { 8192.0 } else { 4000.0 } * (world.size() as f64).sqrt();
         ((seconds * gflops * 1e9 / flops).cbrt().min(most) as usize).next_multiple_of(64).min(fitting)
     };
     Ok(vec![
         nodes,
-        product(world, &equipment, order(0.15, 2.0))?,
-        linpack(world, &equipment, order(0.6, 2.0 / 3.0))?,
+        product(world, &backend_config, order(0.15, 2.0))?,
+        linpack(world, &backend_config, order(0.6, 2.0 / 3.0))?,
     ])
 }
 
 /// The largest order at which so many `matrices` take half of a rank's memory. The rest is for buffers.
-fn largest_order(memory: &RankMemory, equipment: &Equipment, matrices: f64) -> usize {
-    if equipment.has_gpu() {
+fn largest_order(memory: &RankMemory, backend_config: &BackendConfig, matrices: f64) -> usize {
+    if backend_config.has_gpu() {
         return usize::MAX;
     }
     let elements = memory.bytes as f64 / 2.0 / size_of::<f64>() as f64;
     ((elements / matrices).sqrt() as usize / 64).max(1) * 64
 }
 
-/// The median of `rates`, the higher of two, and the places of those that are far below it.
+/// The upper median of `rates`, and the indices of the rates that are far below it.
 fn outliers(rates: &[f64]) -> (f64, Vec<usize>) {
     let mut sorted = rates.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -51,15 +51,15 @@ fn outliers(rates: &[f64]) -> (f64, Vec<usize>) {
 }
 
 /// All ranks multiply matrices of their own at once. Also returns the GFLOP/s of the whole job.
-pub(crate) fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(Row, f64)> {
-    let fitting = largest_order(&RankMemory::for_matrices(world, equipment)?, equipment, 2.0);
-    let (own, backend) = with_backend!(equipment.processor(world), |backend| {
+pub(crate) fn each_node(world: &Communicator, backend_config: &BackendConfig) -> Result<(Row, f64)> {
+    let fitting = largest_order(&RankMemory::for_matrices(world, backend_config)?, backend_config, 2.0);
+    let (own, backend) = with_backend!(backend_config.start(world), |backend| {
         world.barrier()?;
         let order = fitting.min(backend.full_rate_order() / 2);
-        let rates = agree(world, backend.gemm_rates(order, Duration::from_millis(400)))?;
+        let rates = all_gather_result(world, backend.gemm_rates(order, Duration::from_millis(400)))?;
         // Nodes may have different numbers of ranks and threads, so they are compared by the core.
-        let workers = if equipment.has_gpu() {
-            1.0 / equipment.sharers() as f64
+        let workers = if backend_config.has_gpu() {
+            1.0 / backend_config.sharers() as f64
         } else {
             backend.cpu().threads() as f64
         };
@@ -73,7 +73,7 @@ pub(crate) fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(
         *node = (topology.host_of(rank), node.1 + gflops, node.2 + workers);
     }
     let rates: Vec<f64> = nodes.iter().map(|(_, gflops, workers)| gflops / workers).collect();
-    let ((median, slow), unit) = (outliers(&rates), if equipment.has_gpu() { "GPU" } else { "core" });
+    let ((median, slow), unit) = (outliers(&rates), if backend_config.has_gpu() { "GPU" } else { "core" });
     let named = slow.iter().map(|&node| format!("; {} is slow: {:.1}", nodes[node].0, rates[node]));
     let summary = format!("{median:7.1} GFLOP/s a {unit}, {backend}{}", named.collect::<String>());
     let figures = json!({
@@ -88,7 +88,7 @@ pub(crate) fn each_node(world: &Communicator, equipment: &Equipment) -> Result<(
     ))
 }
 
-fn product(world: &Communicator, equipment: &Equipment, n: usize) -> Result<Row> {
+fn product(world: &Communicator, backend_config: &BackendConfig, n: usize) -> Result<Row> {
     let (data_type, transpose) = (DataType::F64, [Op::Transpose, Op::None]);
     let product = Product {
         m: n,
@@ -101,15 +101,15 @@ fn product(world: &Communicator, equipment: &Equipment, n: usize) -> Result<Row>
         grid: None,
         host_matrices: false,
     };
-    let trial = Trial::run(world, &product, 2, equipment)?;
+    let trial = Trial::run(world, &product, 2, backend_config)?;
     let summary = format!("{:7.1} GFLOP/s at n = {n}, block-cyclic", trial.gflops);
     Ok(Row { name: "gemm".into(), summary, passed: trial.passed, figures: trial.figures() })
 }
 
-fn linpack(world: &Communicator, equipment: &Equipment, n: usize) -> Result<Row> {
+fn linpack(world: &Communicator, backend_config: &BackendConfig, n: usize) -> Result<Row> {
     let (grid @ [p, q], mut figures) = (Grid::squarest(world.size()), (0.0, 0.0));
-    let nb = default_block(n, grid, equipment.depth());
-    let passed = sweep(world, equipment, &Input::new(n, nb, grid), &mut |event| {
+    let nb = default_block(n, grid, backend_config.kc());
+    let passed = sweep(world, backend_config, &Input::new(n, nb, grid), &mut |event| {
         if let Event::Finished(outcome) = event {
             figures = (outcome.gflops(), outcome.residual().unwrap_or(f64::NAN));
         }

@@ -1,9 +1,9 @@
-//! The row of `allfold check` for the network: each node's link to the next, in a circle.
+//! The row of `allfold check` for the network: a ping-pong from each node to the next, in a ring.
 
 use std::time::{Duration, Instant};
 
-use allfold_base::Result;
 use allfold_coll::{Communicator, raw};
+use allfold_core::Result;
 use serde::Serialize;
 use serde_json::json;
 
@@ -25,22 +25,22 @@ pub(crate) struct Link {
     pub bandwidth: f64,
 }
 
-/// The best one-way time of each probe. A busy CPU spoils some round trips, but a bad link all.
-fn bounce(world: &Communicator, peer: usize, serves: bool) -> Result<[f64; 2]> {
+/// The best one-way time of each probe. A busy CPU slows some round trips, but a bad link slows them all.
+fn ping_pong(world: &Communicator, peer: usize, serves: bool) -> Result<[f64; 2]> {
     let mut best = [f64::INFINITY; 2];
     for (best, (bytes, trips)) in best.iter_mut().zip(PROBES) {
         // The first byte says whether this trip is the last.
-        let (mut ball, begun) = (vec![0u8; bytes], Instant::now());
+        let (mut message, begun) = (vec![0u8; bytes], Instant::now());
         for trip in 1.. {
             let start = Instant::now();
             if serves {
-                ball[0] = u8::from(trip == trips || (trip > 1 && begun.elapsed() > BUDGET));
-                world.send(&ball, peer).and_then(|()| world.recv(&mut ball, peer))?;
+                message[0] = u8::from(trip == trips || (trip > 1 && begun.elapsed() > BUDGET));
+                world.send(&message, peer).and_then(|()| world.recv(&mut message, peer))?;
             } else {
-                world.recv(&mut ball, peer).and_then(|()| world.send(&ball, peer))?;
+                world.recv(&mut message, peer).and_then(|()| world.send(&message, peer))?;
             }
             *best = best.min(start.elapsed().as_secs_f64() / 2.0);
-            if ball[0] == 1 {
+            if message[0] == 1 {
                 break;
             }
         }
@@ -58,15 +58,15 @@ pub(crate) fn measure(world: &Communicator) -> Result<Vec<Link>> {
     let ends: Vec<[usize; 2]> = (0..if nodes > 2 { nodes } else { nodes - 1 })
         .map(|node| [firsts[node], firsts[(node + 1) % nodes]])
         .collect();
-    // No node is on two links of one turn.
-    let turn_of = |link: usize| if link + 1 == nodes && nodes % 2 == 1 { 2 } else { link % 2 };
+    // Links are timed in rounds, such that no node is on two links of one round.
+    let round_of = |link: usize| if link + 1 == nodes && nodes % 2 == 1 { 2 } else { link % 2 };
     let mut own = [0.0; 2];
-    for turn in 0..ends.len().min(3) {
+    for round in 0..ends.len().min(3) {
         world.barrier()?;
-        for (_, &[from, to]) in ends.iter().enumerate().filter(|(link, _)| turn_of(*link) == turn) {
+        for (_, &[from, to]) in ends.iter().enumerate().filter(|(link, _)| round_of(*link) == round) {
             match world.rank() {
-                rank if rank == from => own = bounce(world, to, true)?,
-                rank if rank == to => _ = bounce(world, from, false)?,
+                rank if rank == from => own = ping_pong(world, to, true)?,
+                rank if rank == to => _ = ping_pong(world, from, false)?,
                 _ => {}
             }
         }

@@ -1,18 +1,18 @@
 //! `allfold check`: every layer, verified and timed.
 
-mod access;
 mod collectives;
 mod gpu;
 mod kernels;
 pub(crate) mod linalg;
 pub(crate) mod links;
+mod rma;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use allfold_base::Result;
 use allfold_coll::{Communicator, raw};
-use allfold_linalg::Equipment;
+use allfold_core::Result;
+use allfold_linalg::BackendConfig;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ const BUDGET: Duration = Duration::from_millis(40);
 /// The bytes that a rank needs for the longest messages. Matrices are chosen to fit.
 const LEAST_MEMORY: u64 = 32 << 20;
 
-/// One line of the table. Rank 0's words are shown, and the row passes if it does on every rank.
+/// One line of the table. Rank 0's text is shown, and the row passes if it passes on every rank.
 #[derive(Serialize)]
 pub(crate) struct Row {
     pub name: String,
@@ -66,16 +66,16 @@ impl Row {
 
 /// Every rank runs each of these in turn, and gets as many rows as the others.
 type Section = fn(&Communicator) -> Result<Vec<Row>>;
-const SECTIONS: &[Section] = &[collectives::rows, access::rows, links::rows, gpu::rows, linalg::rows];
+const SECTIONS: &[Section] = &[collectives::rows, rma::rows, links::rows, gpu::rows, linalg::rows];
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
-    ranks::run(&arguments.options, ranks::one_a_core(8), |world| {
+    ranks::run(&arguments.options, ranks::one_per_core(8), |world| {
         arguments.report.around(world, "check", || check(world, arguments))
     })
 }
 
 fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
-    RankMemory::for_matrices(world, &Equipment::choose(world)?)?.require("check", LEAST_MEMORY)?;
+    RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("check", LEAST_MEMORY)?;
     let (start, job, mut rows) = (Instant::now(), ranks::describe(world), Vec::new());
     for section in SECTIONS {
         for row in section(world)? {

@@ -1,40 +1,42 @@
-//! What the user should know before the first run: unused cores, and lines of HPL.dat without effect.
+//! Advice before the first run: unused cores, and lines of HPL.dat that have no effect.
 
-use allfold_boot::Launcher;
-use allfold_hpl::{Crew, Input};
+use allfold_bootstrap::Launcher;
+use allfold_hpl::{Input, Runner};
 
-use crate::output::remark;
+use crate::output::note_on_stderr;
 
 /// `file` is the input, if it came from one.
-pub(super) fn advise(crew: &Crew, file: Option<&Input>) {
-    on_cores(crew);
-    file.inspect(|input| on_lines(crew, &input.grids));
+pub(super) fn advise(runner: &Runner, file: Option<&Input>) {
+    on_cores(runner);
+    if let Some(input) = file {
+        on_lines(runner, &input.grids);
+    }
 }
 
-/// Names the lines that these grids, on this processor, have no use for.
-fn on_lines(crew: &Crew, grids: &[[usize; 2]]) {
-    if crew.on_gpu && grids.iter().any(|&[p, _]| p == 1) {
-        remark("with P = 1 a GPU factors panels itself: PFACT, RFACT, NBMIN and NDIV have no effect");
+/// Names the lines that have no effect on these grids with this back end.
+fn on_lines(runner: &Runner, grids: &[[usize; 2]]) {
+    if runner.on_gpu && grids.iter().any(|&[p, _]| p == 1) {
+        note_on_stderr("with P = 1 a GPU factors panels itself: PFACT, RFACT, NBMIN and NDIV have no effect");
     }
     if grids.iter().all(|&[_, q]| q == 1) {
-        let looks_ahead = crew.on_gpu && grids.iter().any(|&[p, _]| p > 1);
+        let looks_ahead = runner.on_gpu && grids.iter().any(|&[p, _]| p > 1);
         let lines = if looks_ahead { "BCAST has" } else { "BCAST and DEPTH have" };
-        remark(format_args!("with Q = 1 no panel travels: {lines} no effect"));
+        note_on_stderr(format_args!("with Q = 1 no panel travels: {lines} no effect"));
     }
 }
 
-/// Names the flag that gives the ranks a node's cores, if they have half or fewer.
-fn on_cores(crew: &Crew) {
-    let (cores, &Crew { node_threads, node_ranks, .. }) = (allfold_host::machine_cores(), crew);
-    let (each, is_set) = (cores / node_ranks, |name| std::env::var_os(name).is_some());
+/// If the ranks use half of a node's cores or fewer, names the launcher flag that gives them all.
+fn on_cores(runner: &Runner) {
+    let (cores, &Runner { node_threads, node_ranks, .. }) = (allfold_sys::machine_cores(), runner);
+    let (each, is_set) = (cores / node_ranks, |name| allfold_core::env::is_set(name));
     let cure = match Launcher::detect() {
-        _ if crew.on_gpu || 2 * node_threads > cores => return,
+        _ if runner.on_gpu || 2 * node_threads > cores => return,
         _ if is_set("OMP_NUM_THREADS") => format!("unset OMP_NUM_THREADS, or set it to {each}"),
         Ok(Launcher::None | Launcher::Local) => return,
         _ if is_set("OMPI_COMM_WORLD_SIZE") => "give mpirun `--bind-to none`".into(),
         _ if is_set("HYDI_CONTROL_FD") || !is_set("SLURM_STEP_ID") => "give mpiexec `-bind-to none`".into(),
         _ => format!("give srun `--cpus-per-task={each}`"),
     };
-    let host = allfold_host::hostname();
-    remark(format_args!("only {node_threads} of the {cores} cores of {host} are in use: {cure}"));
+    let host = allfold_sys::hostname();
+    note_on_stderr(format_args!("only {node_threads} of the {cores} cores of {host} are in use: {cure}"));
 }

@@ -1,26 +1,26 @@
 //! `allfold hpl`, which is also `xhpl`.
 
 mod advice;
-mod journal;
-mod meter;
 mod nodes;
+mod progress_meter;
+mod reporter;
 mod source;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use allfold_base::Result;
-use allfold_boot::Launcher;
+use allfold_bootstrap::Launcher;
 use allfold_coll::Communicator;
-use allfold_hpl::{Budget, Input, Room, Wishes, admit, sweep};
-use allfold_linalg::{Equipment, agree};
+use allfold_core::Result;
+use allfold_hpl::{Input, MemoryBudget, MemoryTarget, Overrides, check_resources, sweep};
+use allfold_linalg::{BackendConfig, all_gather_result};
 use clap::Parser;
 use serde_json::{Value, json};
 
 use crate::output_file::FileKind;
 use crate::report::{Report, Results, Table};
 use crate::{output, ranks, values};
-use journal::Journal;
+use reporter::Reporter;
 
 const DAT: FileKind = FileKind { name: "an HPL.dat", matches: |start| Input::parse(start).is_ok() };
 
@@ -41,7 +41,7 @@ pub(crate) struct Arguments {
     grid: Option<[usize; 2]>,
     /// Chooses N to fill this much of each node's or GPU's memory: a share such as 80%, or a size such as 64G
     #[arg(long, value_name = "SHARE", conflicts_with = "n", value_parser = budget)]
-    memory: Option<Budget>,
+    memory: Option<MemoryTarget>,
     /// Saves what was chosen as an HPL.dat
     #[arg(long, value_name = "FILE")]
     write_dat: Option<PathBuf>,
@@ -60,12 +60,12 @@ pub(crate) struct Arguments {
     options: ranks::Options,
 }
 
-fn budget(text: &str) -> Result<Budget, String> {
+fn budget(text: &str) -> Result<MemoryTarget, String> {
     let share = |percent: &str| percent.trim().parse().ok().filter(|&p: &f64| p > 0.0 && p <= 100.0);
     let budget = match text.strip_suffix('%') {
-        Some(percent) => share(percent).map(|percent| Budget::Share(percent / 100.0)),
+        Some(percent) => share(percent).map(|percent| MemoryTarget::Share(percent / 100.0)),
         None if text.ends_with(char::is_alphabetic) => {
-            values::bytes(text).ok().map(|b| Budget::Bytes(b as u64))
+            values::bytes(text).ok().map(|b| MemoryTarget::Bytes(b as u64))
         }
         None => None,
     };
@@ -86,8 +86,8 @@ impl Arguments {
         )
     }
 
-    fn wishes(&self) -> Wishes {
-        Wishes { n: self.n, nb: self.nb, grid: self.grid, memory: self.memory }
+    fn overrides(&self) -> Overrides {
+        Overrides { n: self.n, nb: self.nb, grid: self.grid, memory: self.memory }
     }
 
     fn save(&self, input: &Input) -> Result<()> {
@@ -114,22 +114,22 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
 
 /// What happens before any rank exists. Returns how many to start, or `None` after a dry run.
 fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
-    let (file, wishes) = (arguments.file.as_deref().map(source::read).transpose()?, arguments.wishes());
+    let (file, overrides) = (arguments.file.as_deref().map(source::read).transpose()?, arguments.overrides());
     if let Some(file) = &file {
-        source::hand_down(file);
+        source::pass_to_ranks(file);
     }
     let gpus = arguments.options.gpu_count()?;
     let ranks =
-        arguments.options.ranks.or(wishes.ranks(file.as_ref())).unwrap_or(ranks::filling(gpus)).max(1);
+        arguments.options.ranks.or(overrides.ranks(file.as_ref())).unwrap_or(ranks::filling(gpus)).max(1);
     // Asking a GPU for its free memory would take some of that for as long as this process lives.
     if gpus > 0 && !arguments.dry_run {
         return Ok(Some(ranks));
     }
-    let equipment = Equipment::foresee(ranks)?;
-    let room = Room::of_machine(ranks, &equipment)?;
-    let input = wishes.settle(file, &room)?;
+    let backend_config = BackendConfig::predict(ranks)?;
+    let memory_budget = MemoryBudget::of_machine(ranks, &backend_config)?;
+    let input = overrides.resolve(file, &memory_budget)?;
     if !arguments.dry_run {
-        return admit(&input, &room).map(|()| Some(ranks));
+        return check_resources(&input, &memory_budget).map(|()| Some(ranks));
     }
     arguments.save(&input)?;
     match arguments.options.json {
@@ -153,17 +153,17 @@ fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
 }
 
 fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<Results> {
-    let equipment = Equipment::choose(world)?;
-    let room = Room::of_node(world, &equipment)?;
-    let input = arguments.wishes().settle(file, &room)?;
-    admit(&input, &room)?;
-    let open = || arguments.save(&input).and_then(|()| Journal::open(world, &input, arguments));
-    let mut journal = agree(world, (world.rank() == 0).then(open).transpose())?;
-    let right = sweep(world, &equipment, &input, &mut |event| {
-        journal.as_mut().map_or(Ok(()), |journal| journal.note(event))
+    let backend_config = BackendConfig::choose(world)?;
+    let memory_budget = MemoryBudget::of_node(world, &backend_config)?;
+    let input = arguments.overrides().resolve(file, &memory_budget)?;
+    check_resources(&input, &memory_budget)?;
+    let open = || arguments.save(&input).and_then(|()| Reporter::open(world, &input, arguments));
+    let mut reporter = all_gather_result(world, (world.rank() == 0).then(open).transpose())?;
+    let right = sweep(world, &backend_config, &input, &mut |event| {
+        reporter.as_mut().map_or(Ok(()), |reporter| reporter.note(event))
     })?;
-    let Some(journal) = journal else { return Ok(results(right, &[])) };
-    let runs = journal.close()?;
+    let Some(reporter) = reporter else { return Ok(results(right, &[])) };
+    let runs = reporter.close()?;
     let passed = right && is_fast_enough(arguments, "the job", &runs);
     if arguments.options.json {
         output::document(&json!({ "passed": passed, "runs": runs }))?;
@@ -201,7 +201,9 @@ fn best(runs: &[Value]) -> f64 {
 fn is_fast_enough(arguments: &Arguments, who: &str, runs: &[Value]) -> bool {
     let (least, best) = (arguments.min_gflops.unwrap_or(0.0), best(runs));
     if best < least {
-        output::remark(format_args!("{who} reached {best:.1} GFLOP/s, which is below --min-gflops {least}"));
+        output::note_on_stderr(format_args!(
+            "{who} reached {best:.1} GFLOP/s, which is below --min-gflops {least}"
+        ));
     }
     best >= least
 }

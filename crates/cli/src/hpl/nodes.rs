@@ -1,49 +1,49 @@
 //! `--each-node`: the same problem on every node at once, and the nodes in order of speed.
 
-use allfold_base::{ReduceOp, Result};
-use allfold_boot::Group;
+use allfold_bootstrap::OobCollective;
 use allfold_coll::{Communicator, raw};
-use allfold_hpl::{Event, Input, Room, admit, sweep, wait_quietly};
-use allfold_linalg::{Equipment, agree};
+use allfold_core::{ReduceOp, Result};
+use allfold_hpl::{Event, Input, MemoryBudget, check_resources, idle_barrier, sweep};
+use allfold_linalg::{BackendConfig, all_gather_result};
 use serde_json::{Value, json};
 
 use super::advice::advise;
-use super::journal::record;
+use super::reporter::record;
 use super::{Arguments, best, is_fast_enough, results};
 use crate::output;
 use crate::report::Results;
 
 pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<Results> {
-    let (topology, equipment) = (raw::topology(world), Equipment::choose(world)?);
+    let (topology, backend_config) = (raw::topology(world), BackendConfig::choose(world)?);
     let node =
         raw::split(world, Some(topology.node_of(world.rank()) as u32))?.expect("every rank has a colour");
-    let room = agree(world, Room::of_node(&node, &equipment))?;
-    let mut input = agree(world, arguments.wishes().settle(file, &room))?;
+    let memory_budget = all_gather_result(world, MemoryBudget::of_node(&node, &backend_config))?;
+    let mut input = all_gather_result(world, arguments.overrides().resolve(file, &memory_budget))?;
     // Scores compare only at one size. Where nodes have chosen their own, the smallest fits all.
     for list in [&mut input.n, &mut input.nb] {
         let mut least: Vec<u64> = list.iter().map(|&value| value as u64).collect();
         world.all_reduce_in_place(&mut least, ReduceOp::Min)?;
         *list = least.into_iter().map(|value| value as usize).collect();
     }
-    agree(world, admit(&input, &room))?;
-    agree(world, if world.rank() == 0 { arguments.save(&input) } else { Ok(()) })?;
+    all_gather_result(world, check_resources(&input, &memory_budget))?;
+    all_gather_result(world, if world.rank() == 0 { arguments.save(&input) } else { Ok(()) })?;
 
-    let (mut crew, mut runs) = (None, Vec::new());
-    sweep(&node, &equipment, &input, &mut |event| {
+    let (mut runner, mut runs) = (None, Vec::new());
+    sweep(&node, &backend_config, &input, &mut |event| {
         match event {
-            Event::Grid(new) if world.rank() == 0 && crew.is_none() => {
-                advise(crew.insert(new), arguments.file.as_ref().map(|_| &input))
+            Event::Grid(new) if world.rank() == 0 && runner.is_none() => {
+                advise(runner.insert(new), arguments.file.as_ref().map(|_| &input))
             }
-            Event::Grid(new) => crew = Some(new),
+            Event::Grid(new) => runner = Some(new),
             Event::Finished(outcome) if node.rank() == 0 => {
-                runs.extend(crew.iter().map(|crew| record(&outcome, crew)))
+                runs.extend(runner.iter().map(|runner| record(&outcome, runner)))
             }
             _ => {}
         }
         Ok(())
     })?;
-    wait_quietly(world)?;
-    let all = raw::group(world).all_gather(Value::from(runs).to_string().into())?;
+    idle_barrier(world)?;
+    let all = raw::oob(world).all_gather(Value::from(runs).to_string().into())?;
     if world.rank() != 0 {
         return Ok(results(true, &[]));
     }

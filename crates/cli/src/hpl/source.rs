@@ -4,18 +4,18 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use allfold_base::{Result, ensure, error};
-use allfold_boot::Group;
+use allfold_bootstrap::OobCollective;
 use allfold_coll::{Communicator, raw};
+use allfold_core::{Result, ensure, error};
 use allfold_hpl::Input;
-use allfold_linalg::agree;
+use allfold_linalg::all_gather_result;
 
 use crate::output;
 
 /// What `xhpl` reads.
 pub(super) const USUAL: &str = "HPL.dat";
-/// Carries the file from the command to the ranks that it starts.
-const HANDED_DOWN: &str = "ALLFOLD_JOB_INPUT";
+/// The variable that passes the file from the command to the ranks that it starts.
+const INPUT_VARIABLE: &str = "ALLFOLD_JOB_INPUT";
 const MOST_MIB: u64 = 16;
 
 /// Reads a file, and prints what its author should be told.
@@ -27,20 +27,25 @@ pub(super) fn read(path: &Path) -> Result<Input> {
     ensure!(length as u64 <= MOST_MIB << 20, InvalidArgument, "{name} is longer than {MOST_MIB} MiB");
     let refusal = |cause| error!(InvalidArgument, "Illegal input in file {name}: {cause}");
     let (input, notes) = Input::parse(&bytes).map_err(refusal)?;
-    notes.iter().for_each(|note| output::remark(format_args!("{name}: {note}")));
+    for note in notes.iter() {
+        output::note_on_stderr(format_args!("{name}: {note}"));
+    }
     Ok(input)
 }
 
-/// Leaves `input` for the ranks that this process starts. Call it before starting any thread.
-pub(super) fn hand_down(input: &Input) {
+/// Passes `input` to the ranks that this process starts. Call it before starting any thread.
+pub(super) fn pass_to_ranks(input: &Input) {
     // SAFETY: this is the only thread.
-    unsafe { std::env::set_var(HANDED_DOWN, input.to_dat()) };
+    unsafe { std::env::set_var(INPUT_VARIABLE, input.to_dat()) };
 }
 
 /// Gives every rank the file at rank 0's `path`. Collective.
 pub(super) fn share(world: &Communicator, path: Option<&Path>) -> Result<Option<Input>> {
-    let text = |path| std::env::var(HANDED_DOWN).or_else(|_| read(path).map(|input| input.to_dat()));
-    let text = agree(world, path.filter(|_| world.rank() == 0).map(text).transpose())?;
-    let bytes = raw::group(world).all_gather(text.unwrap_or_default().into())?.swap_remove(0);
+    let text = |path| match allfold_core::env::raw(INPUT_VARIABLE) {
+        Some(text) => Ok(text.to_string_lossy().into_owned()),
+        None => read(path).map(|input| input.to_dat()),
+    };
+    let text = all_gather_result(world, path.filter(|_| world.rank() == 0).map(text).transpose())?;
+    let bytes = raw::oob(world).all_gather(text.unwrap_or_default().into())?.swap_remove(0);
     (!bytes.is_empty()).then(|| Ok(Input::parse(&bytes)?.0)).transpose()
 }

@@ -6,11 +6,11 @@ mod plot;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allfold_base::{DataType, ReduceOp, Result, error};
-use allfold_boot::agree;
+use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
-use allfold_host::UsableMemory;
-use allfold_linalg::Equipment;
+use allfold_core::{DataType, ReduceOp, Result, error};
+use allfold_linalg::BackendConfig;
+use allfold_sys::UsableMemory;
 
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
@@ -74,13 +74,13 @@ impl Report {
     ) -> Result<bool> {
         let Some(path) = &self.report else { return body().map(|results| results.passed) };
         let on_first = |act: &dyn Fn() -> Result<()>| {
-            agree(&raw::group(world), if world.rank() == 0 { act() } else { Ok(()) }).map(drop)
+            all_gather_result(&raw::oob(world), if world.rank() == 0 { act() } else { Ok(()) }).map(drop)
         };
         on_first(&|| REPORT.check(path))?;
-        RankMemory::for_matrices(world, &Equipment::choose(world)?)?.require("--report", LEAST_MEMORY)?;
+        RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("--report", LEAST_MEMORY)?;
         let Results { passed, table, mut curves } = body()?;
         if curves.is_empty() {
-            curves = survey(world)?;
+            curves = inspect(world)?;
         }
         let (job, nodes) = (ranks::describe(world), nodes(world)?);
         let page = Page { title, job, passed, results: table, curves, nodes, environment: environment() };
@@ -90,7 +90,7 @@ impl Report {
     }
 }
 
-fn survey(world: &Communicator) -> Result<Vec<Curve>> {
+fn inspect(world: &Communicator) -> Result<Vec<Curve>> {
     let curve = |collective| {
         let sizes =
             (0..8).map(|power| Case::new(world, collective, DataType::F64, ReduceOp::Sum, 8 << (3 * power)));
@@ -107,12 +107,14 @@ fn survey(world: &Communicator) -> Result<Vec<Curve>> {
 
 fn nodes(world: &Communicator) -> Result<Table> {
     let (rates, links) =
-        (check::linalg::each_node(world, &Equipment::choose(world)?)?.0, check::links::measure(world)?);
+        (check::linalg::each_node(world, &BackendConfig::choose(world)?)?.0, check::links::measure(world)?);
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-    let own = (allfold_host::processor().0, kernel, allfold_host::machine_cores(), UsableMemory::now(1).node);
-    let (topology, all) = (raw::topology(world), agree(&raw::group(world), Ok(own))?);
+    let own = (allfold_sys::processor().0, kernel, allfold_sys::machine_cores(), UsableMemory::now(1).node);
+    let (topology, all) = (raw::topology(world), all_gather_result(&raw::oob(world), Ok(own))?);
     let mut ranks = vec![Vec::new(); topology.node_count()];
-    (0..world.size()).for_each(|rank| ranks[topology.node_of(rank)].push(rank));
+    for rank in 0..world.size() {
+        ranks[topology.node_of(rank)].push(rank);
+    }
     let row = |(node, ranks): (usize, &Vec<usize>)| {
         let ((model, kernel, cores, memory), link) = (all[ranks[0]].clone(), links.get(node));
         let gflops = rates.figures["nodes"][node]["gflops"].as_f64().unwrap_or(0.0);

@@ -49,7 +49,7 @@ fn the_flag_that_fills_the_cores_is_named() {
     let Some(ran) = batch(&Folder::new(), "-N 1", commands) else { return };
     assert_eq!(
         ran.stderr.contains("give srun `--cpus-per-task="),
-        allfold_host::machine_cores() > 1,
+        allfold_sys::machine_cores() > 1,
         "{ran:?}"
     );
 }

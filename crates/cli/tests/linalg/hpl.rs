@@ -103,7 +103,7 @@ fn one_rank_fills_the_cores_with_threads() {
         let script = format!("{variable} ./allfold hpl --n 1200 --grid 1x1 --json");
         Folder::new().run(&script).ending(0).json()["runs"][0]["threads"].clone()
     };
-    assert_eq!(threads(""), allfold_host::cores().len());
+    assert_eq!(threads(""), allfold_sys::cores().len());
     assert_eq!(threads("OMP_NUM_THREADS=3"), 3);
 }
 

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-/// One run of elements for each rank.
+/// One range of elements for each rank.
 #[derive(Clone, Copy, Debug)]
 pub enum Blocks<'a> {
     /// This many elements each, in rank order.
     Even(usize),
-    /// As listed. Only an all-to-all's may be out of order or have gaps.
+    /// With a count and an offset for each rank. Only in an all-to-all may the blocks be out of order, or
+    /// have gaps.
     Listed {
         /// By rank: elements in its block.
         counts: &'a [usize],
@@ -30,7 +31,7 @@ impl Blocks<'_> {
         }
     }
 
-    /// The blocks of some neighbouring ranks, together.
+    /// The range that covers the blocks of consecutive `ranks`.
     pub(super) fn spanning(&self, ranks: Range<usize>) -> Range<usize> {
         self.of(ranks.start).start..self.of(ranks.end - 1).end
     }
@@ -49,7 +50,7 @@ impl Blocks<'_> {
     }
 }
 
-/// The elements that are in both runs.
+/// The intersection of two ranges.
 pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
     let start = a.start.max(b.start);
     start..a.end.min(b.end).max(start)

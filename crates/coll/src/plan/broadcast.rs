@@ -1,44 +1,50 @@
-//! Broadcast: one stream, down a tree of nodes and then a tree within each. A radix of 1 is a ring.
+//! Pipelined broadcast, down a k-ary tree of nodes and then a k-ary tree within each node. A radix of 1 gives
+//! a chain.
 
 use std::ops::Range;
 
 use allfold_engine::Buffer::{Input, Output};
-use allfold_engine::Lane;
+use allfold_engine::VirtualChannel;
 
-use super::{Draft, Radix};
+use super::{Radix, ScheduleBuilder};
 
-/// The parent and the children of `index` in a tree of `count` whose levels are filled in order.
-fn family(index: usize, count: usize, radix: usize) -> (Option<usize>, Range<usize>) {
+/// The parent and the children of `index` in a complete k-ary tree of `count` members.
+fn parent_and_children(index: usize, count: usize, radix: usize) -> (Option<usize>, Range<usize>) {
     (index.checked_sub(1).map(|before| before / radix), index * radix + 1..count.min((index + 1) * radix + 1))
 }
 
-pub(super) fn broadcast(plan: &mut Draft<'_>, count: usize, root: usize, radix: Radix) {
-    let (site, rank) = (plan.site, plan.rank);
-    // Nodes are counted from the root's, and a node's ranks from the one through which data enters.
-    let (nodes, origin) = (site.node_count(), site.node_of(root));
-    let gate = |index: usize| if index == 0 { root } else { site.ranks_on((origin + index) % nodes)[0] };
-    let node = (site.node_of(rank) + nodes - origin) % nodes;
-    let locals = site.ranks_on(site.node_of(rank));
+pub(super) fn broadcast(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize, radix: Radix) {
+    let (layout, rank) = (plan.layout, plan.rank);
+    // Nodes are numbered from the root's node. A node's ranks are numbered from the one that receives from
+    // the network.
+    let (nodes, origin) = (layout.node_count(), layout.node_of(root));
+    let entry_rank =
+        |index: usize| if index == 0 { root } else { layout.ranks_on((origin + index) % nodes)[0] };
+    let node = (layout.node_of(rank) + nodes - origin) % nodes;
+    let locals = layout.ranks_on(layout.node_of(rank));
     let place = |of: usize| locals.partition_point(|&other| other < of);
-    let local = |index: usize| locals[(place(gate(node)) + index) % locals.len()];
+    let local = |index: usize| locals[(place(entry_rank(node)) + index) % locals.len()];
 
-    let (near_parent, near) =
-        family((place(rank) + locals.len() - place(gate(node))) % locals.len(), locals.len(), radix.near);
-    let (parent, far) = match near_parent {
+    let (intra_parent, intra) = parent_and_children(
+        (place(rank) + locals.len() - place(entry_rank(node))) % locals.len(),
+        locals.len(),
+        radix.intra,
+    );
+    let (parent, inter) = match intra_parent {
         Some(parent) => (Some(local(parent)), 0..0),
         None => {
-            let (parent, far) = family(node, nodes, radix.far);
-            (parent.map(gate), far)
+            let (parent, inter) = parent_and_children(node, nodes, radix.inter);
+            (parent.map(entry_rank), inter)
         }
     };
-    let children = far.map(gate).chain(near.map(local));
+    let children = inter.map(entry_rank).chain(intra.map(local));
     match parent {
         Some(parent) => {
-            let lead = plan.receive(parent, Output.at(0), count, Lane::Up, None);
-            plan.multicast(Output.at(0), count, children, Lane::Up, lead);
+            let dependency = plan.receive(parent, Output.at(0), count, VirtualChannel::Inputs, None);
+            plan.multicast(Output.at(0), count, children, VirtualChannel::Inputs, dependency);
         }
         None => {
-            plan.multicast(Input.at(0), count, children, Lane::Up, None);
+            plan.multicast(Input.at(0), count, children, VirtualChannel::Inputs, None);
             if !plan.in_place {
                 plan.copy(Input.at(0), Output.at(0), count, None);
             }

@@ -1,15 +1,15 @@
-//! Bruck's all-to-all: a block reaches its rank in hops of 1, 2, 4, … ranks, by the bits of the distance.
+//! Bruck's all-to-all. A block travels in hops of 1, 2, 4, … ranks, according to the bits of its distance.
 
 use allfold_engine::Buffer::{Input, Output, Scratch};
-use allfold_engine::Lane;
+use allfold_engine::VirtualChannel;
 
-use super::Draft;
+use super::ScheduleBuilder;
 
-pub(super) fn all_to_all(plan: &mut Draft<'_>, count: usize) {
+pub(super) fn all_to_all(plan: &mut ScheduleBuilder<'_>, count: usize) {
     let (rank, size) = (plan.rank, plan.size);
-    // Slot `i` has a block whose whole way is `i` ranks long.
-    let slots = plan.lease(Scratch, size * count);
-    let [outgoing, incoming] = [0; 2].map(|_| plan.lease(Scratch, size / 2 * count));
+    // Slot `i` holds a block that travels `i` ranks in all.
+    let slots = plan.reserve(Scratch, size * count);
+    let [outgoing, incoming] = [0; 2].map(|_| plan.reserve(Scratch, size / 2 * count));
     plan.copy(Input.at(rank * count), slots, (size - rank) * count, None);
     plan.copy(Input.at(0), slots.plus((size - rank) * count), rank * count, None);
     let mut round = 1;
@@ -21,8 +21,8 @@ pub(super) fn all_to_all(plan: &mut Draft<'_>, count: usize) {
             plan.at(round + 2).copy(incoming.plus(packed), run, length, None);
             packed += length;
         }
-        plan.at(round + 1).send(outgoing, packed, (rank + hop) % size, Lane::Up, None);
-        plan.receive((rank + size - hop) % size, incoming, packed, Lane::Up, None);
+        plan.at(round + 1).send(outgoing, packed, (rank + hop) % size, VirtualChannel::Inputs, None);
+        plan.receive((rank + size - hop) % size, incoming, packed, VirtualChannel::Inputs, None);
         round += 3;
     }
     for slot in 0..size {

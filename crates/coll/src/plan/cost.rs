@@ -1,50 +1,50 @@
-//! A model of each algorithm's time, from which all ranks make the same choice.
+//! The cost model, from which all ranks choose the same algorithm.
 //!
-//! A step costs its link's latency, an overhead for each message and a time for each byte. The
-//! ranks of a node share its network link. The model takes no credit for pipelining.
+//! It is a LogGP-style model: a step costs its link's latency, an overhead for each message, and a time for
+//! each byte. The ranks of a node share its network link. The model ignores the gain from pipelining.
 
 use allfold_engine::Operation;
 
-use super::draft::slice_length;
-use super::halving::Crew;
-use super::{Algorithm, Problem, Radix, Site, ring};
+use super::builder::slice_length;
+use super::recursive_halving::BinaryBlock;
+use super::{Algorithm, Problem, Radix, RankLayout, ring};
 
-/// What moving data between two ranks takes, in seconds.
+/// The costs of moving data between two ranks, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Link {
+pub struct LinkModel {
     latency: f64,
     per_message: f64,
     per_byte: f64,
 }
 
-impl Link {
+impl LinkModel {
     /// Shared memory, with a CPU for each rank.
     pub const MEMORY: Self = Self { latency: 0.15e-6, per_message: 0.04e-6, per_byte: 1.0 / 12e9 };
-    /// Shared memory, where a rank's answer must wait until it is scheduled.
-    pub(crate) const CROWDED: Self = Self { latency: 1.5e-6, ..Self::MEMORY };
+    /// Shared memory on an oversubscribed node, where a rank can reply only once it is scheduled.
+    pub(crate) const OVERSUBSCRIBED: Self = Self { latency: 1.5e-6, ..Self::MEMORY };
     /// A network of 200 Gbit/s with RDMA.
     pub const RDMA: Self = Self { latency: 1.5e-6, per_message: 0.25e-6, per_byte: 1.0 / 24e9 };
     /// TCP, where the CPU does the work.
     pub const TCP: Self = Self { latency: 8e-6, per_message: 4e-6, per_byte: 1.0 / 2.5e9 };
 }
 
-/// Seconds for each byte of an operand that is reduced, and for a copy's step.
+/// Seconds for each byte of a reduction's operand, and for the overhead of a copy step.
 const REDUCING: f64 = 1.0 / 100e9;
 const COPY_STEP: f64 = 0.01e-6;
 
 /// The link that a level is limited by, and how many ranks of a node use it at once.
 struct Level {
-    link: Link,
+    link: LinkModel,
     sharers: f64,
 }
 
 impl Level {
-    /// The level that joins `joined` ranks, of which every `stride`-th takes part.
-    fn new(site: &Site, joined: usize, stride: usize) -> Self {
-        match joined <= site.aligned {
-            true => Self { link: site.near, sharers: 1.0 },
-            // Of a node's ranks, only those in subtrees that leave it use the network.
-            false => Self { link: site.far, sharers: site.fullest.min(joined).div_ceil(stride) as f64 },
+    /// The level whose groups have `joined` ranks, of which every `stride`-th communicates.
+    fn new(layout: &RankLayout, joined: usize, stride: usize) -> Self {
+        match joined <= layout.aligned {
+            true => Self { link: layout.intra, sharers: 1.0 },
+            // Only the ranks whose groups span several nodes use the network.
+            false => Self { link: layout.inter, sharers: layout.max_ppn.min(joined).div_ceil(stride) as f64 },
         }
     }
 
@@ -57,119 +57,125 @@ impl Level {
 }
 
 /// Sums `cost(level, span, branches)` over the levels of a tree; the last is the top.
-fn over_tree(site: &Site, radix: Radix, cost: impl Fn(&Level, usize, usize, bool) -> f64) -> f64 {
+fn over_tree(layout: &RankLayout, radix: Radix, cost: impl Fn(&Level, usize, usize, bool) -> f64) -> f64 {
     let (mut span, mut total) = (1, 0.0);
-    for radix in site.tree_levels(radix) {
+    for radix in layout.tree_levels(radix) {
         // Only one leader in each subtree of the next level receives.
-        total += cost(&Level::new(site, span * radix, span * radix), span, radix - 1, false);
+        total += cost(&Level::new(layout, span * radix, span * radix), span, radix - 1, false);
         span *= radix;
     }
-    total + cost(&Level::new(site, site.size(), span), span, site.size().div_ceil(span) - 1, true)
+    total + cost(&Level::new(layout, layout.size(), span), span, layout.size().div_ceil(span) - 1, true)
 }
 
-/// One way through the levels of a halving, up or down, where `bytes` are `grown` after the first.
-fn halving(site: &Site, radix: Radix, bytes: f64, grown: f64, slices: f64) -> f64 {
-    let (crews, mut later) = (Crew::all(site, radix), 0.0);
-    for (index, crew) in crews.iter().enumerate().rev() {
+/// The time of one phase of recursive halving or doubling. The vector has `bytes` at the first level, and
+/// `grown` bytes after it, since partial results may be wider.
+fn halving(layout: &RankLayout, radix: Radix, bytes: f64, grown: f64, slices: f64) -> f64 {
+    let (binary_blocks, mut later) = (BinaryBlock::all(layout, radix), 0.0);
+    for (index, block) in binary_blocks.iter().enumerate().rev() {
         let (mut span, mut lower, mut top) = (1, 0.0, 0.0);
-        for &radix in &crew.radices {
+        for &radix in &block.radices {
             let moved = if span == 1 { bytes } else { grown } / (span * radix) as f64 * (radix - 1) as f64;
             lower += top;
-            top = slices * Level::new(site, span * radix, 1).step(radix - 1, moved / slices);
+            top = slices * Level::new(layout, span * radix, 1).step(radix - 1, moved / slices);
             span *= radix;
         }
         later = f64::max(lower, later) + top;
-        if let Some(earlier) = index.checked_sub(1).map(|earlier| &crews[earlier]) {
-            let level =
-                Level { sharers: crew.size().min(site.fullest) as f64, ..Level::new(site, site.size(), 1) };
-            let level = if site.node_count() == 1 { Level { sharers: 1.0, ..level } } else { level };
+        if let Some(earlier) = index.checked_sub(1).map(|earlier| &binary_blocks[earlier]) {
+            let level = Level {
+                sharers: block.size().min(layout.max_ppn) as f64,
+                ..Level::new(layout, layout.size(), 1)
+            };
+            let level = if layout.node_count() == 1 { Level { sharers: 1.0, ..level } } else { level };
             later += slices
-                * level.step(earlier.size().div_ceil(crew.size()), grown / crew.size() as f64 / slices);
+                * level.step(earlier.size().div_ceil(block.size()), grown / block.size() as f64 / slices);
         }
     }
     later
 }
 
-fn broadcast(site: &Site, radix: Radix, bytes: f64) -> f64 {
-    let hops = |count: usize, radix: usize, link: Link| {
+fn broadcast(layout: &RankLayout, radix: Radix, bytes: f64) -> f64 {
+    let hops = |count: usize, radix: usize, link: LinkModel| {
         let (mut reached, mut width, mut hops) = (1, 1, 0.0);
         while reached < count {
             (width, hops) = (width * radix, hops + 1.0);
             reached += width;
         }
-        // Each hop holds the stream up by one piece.
+        // Each hop delays the pipeline by one piece.
         hops * (link.latency
             + radix.min(count - 1) as f64 * link.per_message
             + bytes.min(65536.0) * link.per_byte)
     };
-    let copies = radix.far.min(site.node_count() - 1) as f64;
-    hops(site.node_count(), radix.far, site.far)
-        + hops(site.fullest, radix.near, site.near)
-        + bytes * f64::max(copies * site.far.per_byte, site.near.per_byte)
+    let copies = radix.inter.min(layout.node_count() - 1) as f64;
+    hops(layout.node_count(), radix.inter, layout.inter)
+        + hops(layout.max_ppn, radix.intra, layout.intra)
+        + bytes * f64::max(copies * layout.inter.per_byte, layout.intra.per_byte)
 }
 
 /// Elements in the longest vector that `problem` has on any rank.
-fn length(site: &Site, problem: &Problem<'_>) -> usize {
+fn length(layout: &RankLayout, problem: &Problem<'_>) -> usize {
     match problem.signature.operation {
         Operation::AllReduce | Operation::Reduce | Operation::Broadcast | Operation::Barrier => {
             problem.signature.count
         }
-        Operation::AllGather | Operation::AllGatherV => problem.blocks[1].spanning(0..site.size()).len(),
-        Operation::ReduceScatterV => problem.blocks[0].spanning(0..site.size()).len(),
-        _ => problem.signature.count * site.size(),
+        Operation::AllGather | Operation::AllGatherV => problem.blocks[1].spanning(0..layout.size()).len(),
+        Operation::ReduceScatterV => problem.blocks[0].spanning(0..layout.size()).len(),
+        _ => problem.signature.count * layout.size(),
     }
 }
 
 /// The modelled time of solving `problem` by one of its [`candidates`].
-pub fn seconds(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) -> f64 {
+pub fn seconds(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) -> f64 {
     use Algorithm::{Bruck, Direct, Halving, Ring, Tree};
     use Operation as Op;
     let (operation, data_type) = (problem.signature.operation, problem.signature.data_type);
-    let (size, count, ranks) = (site.size(), length(site, problem), site.size() as f64);
+    let (size, count, ranks) = (layout.size(), length(layout, problem), layout.size() as f64);
     let wide = if operation.reduces() { data_type.accumulator() } else { data_type }.size();
     let (bytes, grown) = ((count * data_type.size()) as f64, (count * wide) as f64);
     let slices = count.div_ceil(slice_length(size, wide)).max(1) as f64;
-    let (everyone, one_each) = (Level::new(site, size, 1), Level::new(site, size, size));
+    let (everyone, one_each) = (Level::new(layout, size, 1), Level::new(layout, size, size));
     let up = |level: &Level, span, branches: usize| {
         let moved = branches as f64 * if span == 1 { bytes } else { grown };
         level.step(branches, moved) + moved * REDUCING
     };
     let down = |level: &Level, branches| {
-        level.step(branches, if level.link == site.near { 1.0 } else { branches as f64 } * bytes)
+        level.step(branches, if level.link == layout.intra { 1.0 } else { branches as f64 } * bytes)
     };
     let collect = |level: &Level, span, branches| {
         level.step(branches, bytes.min(bytes / ranks * (span * branches) as f64))
     };
-    let ascent = |radix| halving(site, radix, bytes, grown, slices) + bytes * (1.0 - 1.0 / ranks) * REDUCING;
-    let descent = |radix| halving(site, radix, bytes, bytes, slices);
+    let halving_phase =
+        |radix| halving(layout, radix, bytes, grown, slices) + bytes * (1.0 - 1.0 / ranks) * REDUCING;
+    let doubling_phase = |radix| halving(layout, radix, bytes, bytes, slices);
     match (operation, algorithm) {
-        (Op::Broadcast, Tree(radix)) => broadcast(site, radix, bytes),
-        (Op::Broadcast, _) => broadcast(site, Radix { near: size, far: 1 }, bytes),
+        (Op::Broadcast, Tree(radix)) => broadcast(layout, radix, bytes),
+        (Op::Broadcast, _) => broadcast(layout, Radix { intra: size, inter: 1 }, bytes),
         (Op::Reduce, Tree(radix)) => {
-            over_tree(site, radix, |level, span, branches, _| up(level, span, branches))
+            over_tree(layout, radix, |level, span, branches, _| up(level, span, branches))
         }
         (Op::Gather | Op::Scatter, Tree(radix)) => {
-            over_tree(site, radix, |level, span, branches, _| collect(level, span, branches))
-                + bytes * site.near.per_byte
+            over_tree(layout, radix, |level, span, branches, _| collect(level, span, branches))
+                + bytes * layout.intra.per_byte
         }
         (Op::AllGather | Op::AllGatherV, Tree(radix)) => {
-            over_tree(site, radix, |level, span, branches, top| {
+            over_tree(layout, radix, |level, span, branches, top| {
                 collect(level, span, branches) + if top { COPY_STEP } else { down(level, branches) }
             })
         }
-        (_, Tree(radix)) => over_tree(site, radix, |level, span, branches, top| {
+        (_, Tree(radix)) => over_tree(layout, radix, |level, span, branches, top| {
             up(level, span, branches) + if top { COPY_STEP } else { down(level, branches) }
         }),
         (Op::AllReduce, Halving(radix)) => {
-            let whole = Crew::all(site, radix)[0].radices.len() == 1;
+            let whole = BinaryBlock::all(layout, radix)[0].radices.len() == 1;
             let slices = if whole { 1.0 } else { slices };
-            halving(site, radix, bytes, grown, slices)
-                + halving(site, radix, bytes, bytes, slices)
+            halving(layout, radix, bytes, grown, slices)
+                + halving(layout, radix, bytes, bytes, slices)
                 + bytes * (1.0 - 1.0 / ranks) * REDUCING
         }
-        (Op::Reduce, Halving(radix)) => ascent(radix) + descent(radix),
-        (Op::AllGather | Op::AllGatherV, Halving(radix)) => everyone.step(2, bytes / ranks) + descent(radix),
-        (_, Halving(radix)) => ascent(radix) + everyone.step(2, bytes / ranks),
+        (Op::Reduce, Halving(radix)) => halving_phase(radix) + doubling_phase(radix),
+        (Op::AllGather | Op::AllGatherV, Halving(radix)) => {
+            everyone.step(2, bytes / ranks) + doubling_phase(radix)
+        }
+        (_, Halving(radix)) => halving_phase(radix) + everyone.step(2, bytes / ranks),
         (Op::AllReduce, Ring) => {
             let rounds = (2 * (size - 1) * count.div_ceil(ring::PIECE * size).max(1)) as f64;
             rounds * one_each.step(1, 0.0)
@@ -180,7 +186,7 @@ pub fn seconds(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) -> f64 
         }
         (_, Bruck) => {
             let hops = f64::from(size.next_power_of_two().ilog2());
-            hops * (everyone.step(1, bytes / 2.0) + bytes * site.near.per_byte) + 3.0 * ranks * COPY_STEP
+            hops * (everyone.step(1, bytes / 2.0) + bytes * layout.intra.per_byte) + 3.0 * ranks * COPY_STEP
         }
         (Op::Gather | Op::Scatter, Direct) => one_each.step(size - 1, bytes),
         (_, Direct) => everyone.step(size - 1, bytes * (1.0 - 1.0 / ranks)),
@@ -188,22 +194,27 @@ pub fn seconds(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) -> f64 
 }
 
 /// The algorithms that can solve `problem`.
-pub fn candidates(site: &Site, problem: &Problem<'_>) -> Vec<Algorithm> {
+pub fn candidates(layout: &RankLayout, problem: &Problem<'_>) -> Vec<Algorithm> {
     use Algorithm::{Bruck, Direct, Halving, Ring, Tree};
     use Operation as Op;
-    // Radices beyond the first that joins everything would plan the same.
+    // Once a radix covers all ranks in one level, any larger one gives the same schedule.
     let up_to = |limit: usize, radices: &'static [usize]| {
         &radices[..radices.len().min(1 + radices.partition_point(|&radix| radix < limit))]
     };
-    let nears = up_to(site.aligned.min(site.size()), &[4, 8, 16, 4096]);
-    let fars = up_to(if site.node_count() > 1 { site.size() } else { 0 }, &[2, 4, 8, 16]);
-    let radices = || nears.iter().flat_map(|&near| fars.iter().map(move |&far| Radix { near, far }));
-    // With nothing to divide, only a tree still shows every rank that the others are in the same call.
-    let halvings = || radices().filter(|_| length(site, problem) > 0).map(Halving);
+    let intra_radices = up_to(layout.aligned.min(layout.size()), &[4, 8, 16, 4096]);
+    let inter_radices = up_to(if layout.node_count() > 1 { layout.size() } else { 0 }, &[2, 4, 8, 16]);
+    let radices = || {
+        intra_radices.iter().flat_map(|&intra| inter_radices.iter().map(move |&inter| Radix { intra, inter }))
+    };
+    // With no elements, recursive halving sends nothing. A tree still synchronises the ranks and compares
+    // their calls.
+    let halvings = || radices().filter(|_| length(layout, problem) > 0).map(Halving);
     let trees = radices().map(Tree);
     match problem.signature.operation {
         Op::Barrier => trees.collect(),
-        Op::AllReduce | Op::Reduce => trees.chain(halvings()).chain(site.any_order.then_some(Ring)).collect(),
+        Op::AllReduce | Op::Reduce => {
+            trees.chain(halvings()).chain(layout.any_order.then_some(Ring)).collect()
+        }
         Op::Broadcast => trees.chain([Ring]).collect(),
         Op::AllGather | Op::AllGatherV | Op::ReduceScatter | Op::ReduceScatterV => {
             [Direct].into_iter().chain(trees).chain(halvings()).collect()
@@ -215,11 +226,11 @@ pub fn candidates(site: &Site, problem: &Problem<'_>) -> Vec<Algorithm> {
 }
 
 /// The candidate that the model says is fastest.
-pub fn choose(site: &Site, problem: &Problem<'_>) -> Algorithm {
-    match &candidates(site, problem)[..] {
+pub fn choose(layout: &RankLayout, problem: &Problem<'_>) -> Algorithm {
+    match &candidates(layout, problem)[..] {
         [only] => *only,
         several => {
-            let costed = several.iter().map(|&algorithm| (seconds(site, problem, algorithm), algorithm));
+            let costed = several.iter().map(|&algorithm| (seconds(layout, problem, algorithm), algorithm));
             costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("every operation has a candidate").1
         }
     }

@@ -1,20 +1,20 @@
-//! One round, in which every block goes straight to the rank that needs it.
+//! Linear algorithms: one round, in which every block is sent straight to the rank that needs it.
 
 use allfold_engine::Buffer::{Input, Output};
-use allfold_engine::{Lane, Operand, Operation};
+use allfold_engine::{Operand, Operation, VirtualChannel};
 
-use super::{Blocks, Draft, Problem};
+use super::{Blocks, Problem, ScheduleBuilder};
 
-pub(super) fn send(plan: &mut Draft<'_>, count: usize, peer: usize) {
-    plan.send(Input.at(0), count, peer, Lane::Pair, None);
+pub(super) fn send(plan: &mut ScheduleBuilder<'_>, count: usize, peer: usize) {
+    plan.send(Input.at(0), count, peer, VirtualChannel::P2p, None);
 }
 
-pub(super) fn receive(plan: &mut Draft<'_>, count: usize, peer: usize) {
-    plan.receive(peer, Output.at(0), count, Lane::Pair, None);
+pub(super) fn receive(plan: &mut ScheduleBuilder<'_>, count: usize, peer: usize) {
+    plan.receive(peer, Output.at(0), count, VirtualChannel::P2p, None);
 }
 
-/// Any collective of one rank.
-pub(super) fn alone(plan: &mut Draft<'_>, problem: &Problem<'_>) {
+/// Any collective on a communicator of one rank.
+pub(super) fn alone(plan: &mut ScheduleBuilder<'_>, problem: &Problem<'_>) {
     let [sent, received] = problem.blocks.map(|blocks| blocks.of(0));
     if problem.signature.operation != Operation::Barrier {
         plan.copy(Input.at(sent.start), Output.at(received.start), sent.len(), None);
@@ -22,28 +22,34 @@ pub(super) fn alone(plan: &mut Draft<'_>, problem: &Problem<'_>) {
 }
 
 /// Receives every other rank's block, in the order in which they send.
-fn collect(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+fn gather_linear(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
     for peer in plan.later_ranks().rev() {
-        plan.receive(peer, Output.at(blocks.of(peer).start), blocks.count(peer), Lane::Up, None);
+        plan.receive(
+            peer,
+            Output.at(blocks.of(peer).start),
+            blocks.count(peer),
+            VirtualChannel::Inputs,
+            None,
+        );
     }
 }
 
 /// Sends every other rank its block.
-fn deal(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+fn scatter_linear(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
     for peer in plan.later_ranks() {
-        plan.send(Input.at(blocks.of(peer).start), blocks.count(peer), peer, Lane::Up, None);
+        plan.send(Input.at(blocks.of(peer).start), blocks.count(peer), peer, VirtualChannel::Inputs, None);
     }
 }
 
-pub(super) fn all_gather(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
+pub(super) fn all_gather(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
     let own = blocks.of(plan.rank);
-    plan.multicast(Input.at(0), own.len(), plan.later_ranks(), Lane::Up, None);
+    plan.multicast(Input.at(0), own.len(), plan.later_ranks(), VirtualChannel::Inputs, None);
     plan.copy(Input.at(0), Output.at(own.start), own.len(), None);
-    collect(plan, blocks);
+    gather_linear(plan, blocks);
 }
 
-pub(super) fn reduce_scatter(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
-    deal(plan, blocks);
+pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
+    scatter_linear(plan, blocks);
     let own = blocks.of(plan.rank);
     let operand = |rank| match rank == plan.rank {
         true => Operand::Local(Input.at(own.start)),
@@ -52,34 +58,41 @@ pub(super) fn reduce_scatter(plan: &mut Draft<'_>, blocks: Blocks<'_>) {
     plan.reduce((0..plan.size).map(operand).collect(), Output.at(0), own.len(), None);
 }
 
-pub(super) fn all_to_all(plan: &mut Draft<'_>, sent: Blocks<'_>, received: Blocks<'_>) {
+pub(super) fn all_to_all(plan: &mut ScheduleBuilder<'_>, sent: Blocks<'_>, received: Blocks<'_>) {
     let peers = plan.later_ranks();
-    let send =
-        |peer| (peer, plan.send(Input.at(sent.of(peer).start), sent.count(peer), peer, Lane::Up, None));
+    let send = |peer| {
+        (peer, plan.send(Input.at(sent.of(peer).start), sent.count(peer), peer, VirtualChannel::Inputs, None))
+    };
     let sends: Vec<_> = peers.map(send).collect();
     let own = plan.rank;
     plan.copy(Input.at(sent.of(own).start), Output.at(received.of(own).start), sent.count(own), None);
     for (peer, send) in sends.into_iter().rev() {
         let overwrites = plan.in_place && sent.of(peer) == received.of(peer);
-        let behind = send.filter(|_| overwrites);
-        plan.receive(peer, Output.at(received.of(peer).start), received.count(peer), Lane::Up, behind);
+        let depends_on = send.filter(|_| overwrites);
+        plan.receive(
+            peer,
+            Output.at(received.of(peer).start),
+            received.count(peer),
+            VirtualChannel::Inputs,
+            depends_on,
+        );
     }
 }
 
-pub(super) fn gather(plan: &mut Draft<'_>, count: usize, blocks: Blocks<'_>, root: usize) {
+pub(super) fn gather(plan: &mut ScheduleBuilder<'_>, count: usize, blocks: Blocks<'_>, root: usize) {
     if plan.rank == root {
         plan.copy(Input.at(0), Output.at(blocks.of(root).start), count, None);
-        collect(plan, blocks);
+        gather_linear(plan, blocks);
     } else {
-        plan.send(Input.at(0), count, root, Lane::Up, None);
+        plan.send(Input.at(0), count, root, VirtualChannel::Inputs, None);
     }
 }
 
-pub(super) fn scatter(plan: &mut Draft<'_>, blocks: Blocks<'_>, count: usize, root: usize) {
+pub(super) fn scatter(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>, count: usize, root: usize) {
     if plan.rank == root {
-        deal(plan, blocks);
+        scatter_linear(plan, blocks);
         plan.copy(Input.at(blocks.of(root).start), Output.at(0), count, None);
     } else {
-        plan.receive(root, Output.at(0), count, Lane::Up, None);
+        plan.receive(root, Output.at(0), count, VirtualChannel::Inputs, None);
     }
 }

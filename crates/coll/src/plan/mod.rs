@@ -1,37 +1,38 @@
-//! Schedules, as pure functions of a call and of where the ranks are. Nothing here communicates.
+//! The planner. Schedules are pure functions of a call and of the placement of the ranks, and nothing here
+//! communicates.
 //!
 //! `docs/algorithms.md` gives each algorithm's steps and bytes.
 
 mod blocks;
 mod broadcast;
 mod bruck;
+mod builder;
 mod cost;
 mod direct;
-mod draft;
-mod halving;
+mod rank_layout;
+mod recursive_halving;
 mod ring;
-mod site;
 mod tree;
 
 use allfold_engine::{Operation, Schedule, Signature};
 
 pub use blocks::Blocks;
-pub use cost::{Link, candidates, choose, seconds};
-use draft::Draft;
-pub use site::{Radix, Site};
+use builder::ScheduleBuilder;
+pub use cost::{LinkModel, candidates, choose, seconds};
+pub use rank_layout::{Radix, RankLayout};
 
 /// A way to carry out an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
-    /// Every rank sends straight to those that need its data.
+    /// Linear: every rank sends straight to those that need its data.
     Direct,
-    /// Whole vectors go up a tree and come back down: few steps.
+    /// A k-nomial tree. It takes the fewest steps.
     Tree(Radix),
-    /// The vector is divided further at each level of the tree: few bytes.
+    /// Recursive halving and doubling (Rabenseifner's algorithm). It moves the fewest bytes.
     Halving(Radix),
-    /// Data streams from neighbour to neighbour.
+    /// A ring or a chain.
     Ring,
-    /// An all-to-all in log P exchanges.
+    /// Bruck's all-to-all, in log P steps.
     Bruck,
 }
 
@@ -53,34 +54,38 @@ impl Problem<'_> {
     }
 }
 
-/// The part of `rank` in solving `problem` by one of its [`candidates`].
-pub fn schedule(site: &Site, rank: usize, problem: &Problem<'_>, algorithm: Algorithm) -> Schedule {
+/// The schedule of `rank` for `problem`. `algorithm` must be one of its [`candidates`].
+pub fn schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, algorithm: Algorithm) -> Schedule {
     use Algorithm::{Bruck, Direct, Halving, Ring, Tree};
     use Operation as Op;
     let Problem { signature: Signature { operation, count, root, .. }, blocks: [sent, received], .. } =
         *problem;
-    let mut draft = Draft::new(site, rank, problem);
-    let plan = &mut draft;
+    let mut builder = ScheduleBuilder::new(layout, rank, problem);
+    let plan = &mut builder;
     match (operation, algorithm) {
         (Op::Send, _) => direct::send(plan, count, root),
         (Op::Receive, _) => direct::receive(plan, count, root),
-        (_, _) if site.size() == 1 => direct::alone(plan, problem),
+        (_, _) if layout.size() == 1 => direct::alone(plan, problem),
         (Op::Barrier, Tree(radix)) => tree::all_reduce(plan, 0, radix),
         (Op::AllReduce, Tree(radix)) => tree::all_reduce(plan, count, radix),
-        (Op::AllReduce, Halving(radix)) => halving::all_reduce(plan, count, radix),
+        (Op::AllReduce, Halving(radix)) => recursive_halving::all_reduce(plan, count, radix),
         (Op::AllReduce, Ring) => ring::all_reduce(plan, count),
         (Op::Reduce, Tree(radix)) => tree::reduce(plan, count, root, radix),
-        (Op::Reduce, Halving(radix)) => halving::reduce(plan, count, root, radix),
+        (Op::Reduce, Halving(radix)) => recursive_halving::reduce(plan, count, root, radix),
         (Op::Reduce, Ring) => ring::reduce(plan, count, root),
         (Op::Broadcast, Tree(radix)) => broadcast::broadcast(plan, count, root, radix),
-        (Op::Broadcast, Ring) => broadcast::broadcast(plan, count, root, Radix { near: site.size(), far: 1 }),
+        (Op::Broadcast, Ring) => {
+            broadcast::broadcast(plan, count, root, Radix { intra: layout.size(), inter: 1 })
+        }
         (Op::AllGather | Op::AllGatherV, Direct) => direct::all_gather(plan, received),
         (Op::AllGather | Op::AllGatherV, Tree(radix)) => tree::all_gather(plan, received, radix),
-        (Op::AllGather | Op::AllGatherV, Halving(radix)) => halving::all_gather(plan, received, radix),
+        (Op::AllGather | Op::AllGatherV, Halving(radix)) => {
+            recursive_halving::all_gather(plan, received, radix)
+        }
         (Op::ReduceScatter | Op::ReduceScatterV, Direct) => direct::reduce_scatter(plan, sent),
         (Op::ReduceScatter | Op::ReduceScatterV, Tree(radix)) => tree::reduce_scatter(plan, sent, radix),
         (Op::ReduceScatter | Op::ReduceScatterV, Halving(radix)) => {
-            halving::reduce_scatter(plan, sent, radix)
+            recursive_halving::reduce_scatter(plan, sent, radix)
         }
         (Op::AllToAll | Op::AllToAllV, Direct) => direct::all_to_all(plan, sent, received),
         (Op::AllToAll, Bruck) => bruck::all_to_all(plan, count),
@@ -90,5 +95,5 @@ pub fn schedule(site: &Site, rank: usize, problem: &Problem<'_>, algorithm: Algo
         (Op::Scatter, Tree(radix)) => tree::scatter(plan, count, root, radix),
         _ => unreachable!("{algorithm:?} is no candidate for {}", operation.name()),
     }
-    draft.finish()
+    builder.finish()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use allfold_engine::{Action, Buffer, Lane, Operand, Place, Progress, Schedule, Step};
+use allfold_engine::{Action, Buffer, Operand, Place, Progress, Schedule, Step, VirtualChannel};
 
 use crate::memory::{Memory, Run, reduce};
 use crate::races;
@@ -19,15 +19,15 @@ pub(crate) struct Machine {
     memories: Vec<Memory>,
     /// By rank: the ranks that have entered the call before it begins its next round.
     entered: Vec<RankSet>,
-    /// By sender, receiver and lane.
-    messages: HashMap<(usize, usize, Lane), Message>,
+    /// By sender, receiver and virtual channel.
+    messages: HashMap<(usize, usize, VirtualChannel), Message>,
     in_place: bool,
 }
 
 /// The step that `step` cannot start before, by the executor's own rule.
 fn must_follow(step: &Step) -> Option<usize> {
     let unstarted = Progress::default();
-    step.behind.filter(|_| unstarted.allowance(step.count, Some(unstarted)).is_none())
+    step.depends_on.filter(|_| unstarted.allowance(step.count, Some(unstarted)).is_none())
 }
 
 impl Machine {
@@ -67,38 +67,40 @@ impl Machine {
     fn step(&mut self, rank: usize, schedule: &Schedule, step: &Step, entered: &mut RankSet) -> bool {
         let count = step.count;
         let read = |machine: &Self, place| machine.memories[rank].read(machine.resolve(place), count);
-        let take = |machine: &mut Self, from, lane, is_partial, entered: &mut RankSet| {
-            let message = machine.messages.remove(&(from, rank, lane)).unwrap();
+        let take = |machine: &mut Self, from, vchannel, is_partial, entered: &mut RankSet| {
+            let message = machine.messages.remove(&(from, rank, vchannel)).unwrap();
             let len: usize = message.runs.iter().map(|run| run.len).sum();
             assert_eq!((len, message.is_partial), (count, is_partial));
             entered.add(&message.entered);
             message.runs
         };
-        let has_come = |from: usize, lane| self.messages.contains_key(&(from, rank, lane));
+        let has_come = |from: usize, vchannel| self.messages.contains_key(&(from, rank, vchannel));
         let (to, runs) = match step.action {
-            Action::Send { from, ref to, lane } => {
+            Action::Send { from, ref to, vchannel } => {
                 for &to in to {
                     let is_partial = from.buffer == Buffer::Partials;
                     let message = Message { runs: read(self, from), is_partial, entered: entered.clone() };
-                    let earlier = self.messages.insert((rank, to, lane), message);
+                    let earlier = self.messages.insert((rank, to, vchannel), message);
                     assert!(earlier.is_none(), "a channel is used twice");
                 }
                 return true;
             }
             Action::Copy { from, to } => (to, read(self, from)),
-            Action::Receive { from, lane, .. } if !has_come(from, lane) => return false,
-            Action::Receive { from, to, lane } => {
-                (to, take(self, from, lane, to.buffer == Buffer::Partials, entered))
+            Action::Receive { from, vchannel, .. } if !has_come(from, vchannel) => return false,
+            Action::Receive { from, to, vchannel } => {
+                (to, take(self, from, vchannel, to.buffer == Buffer::Partials, entered))
             }
             Action::Reduce { ref operands, to } => {
-                let is_missing = |operand: &Operand| matches!(*operand, Operand::Peer { rank, .. } if !has_come(rank, Lane::Up));
+                let is_missing = |operand: &Operand| matches!(*operand, Operand::Peer { rank, .. } if !has_come(rank, VirtualChannel::Inputs));
                 if operands.iter().any(is_missing) {
                     return false;
                 }
                 let size = self.memories.len();
                 let fetch = |&operand| match operand {
                     Operand::Local(place) => read(self, place),
-                    Operand::Peer { rank, partial } => take(self, rank, Lane::Up, partial, entered),
+                    Operand::Peer { rank, partial } => {
+                        take(self, rank, VirtualChannel::Inputs, partial, entered)
+                    }
                 };
                 let runs = reduce(&operands.iter().map(fetch).collect::<Vec<_>>(), size);
                 let is_complete = runs.iter().all(|run| run.ranks == [0, size]);

@@ -12,8 +12,8 @@ mod memory;
 mod races;
 mod rank_set;
 
-use allfold_base::{DataType, ReduceOp};
-use allfold_coll::plan::{self, Algorithm, Blocks, Link, Problem, Radix, Site};
+use allfold_coll::plan::{self, Algorithm, Blocks, LinkModel, Problem, Radix, RankLayout};
+use allfold_core::{DataType, ReduceOp};
 use allfold_engine::{Operation, Schedule, Signature};
 use allfold_testkit::layouts::LAYOUTS;
 use machine::Machine;
@@ -30,12 +30,12 @@ fn problem(operation: Operation, count: usize, root: usize, in_place: bool) -> P
     Problem::even(Signature { operation, count, data_type: DataType::F32, op: ReduceOp::Sum, root }, in_place)
 }
 
-fn schedules(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) -> Vec<Schedule> {
-    (0..site.size()).map(|rank| plan::schedule(site, rank, problem, algorithm)).collect()
+fn schedules(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) -> Vec<Schedule> {
+    (0..layout.size()).map(|rank| plan::schedule(layout, rank, problem, algorithm)).collect()
 }
 
-fn verify(site: &Site, problem: &Problem<'_>, algorithm: Algorithm) {
-    verify_schedules(problem, &schedules(site, problem, algorithm), algorithm);
+fn verify(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) {
+    verify_schedules(problem, &schedules(layout, problem, algorithm), algorithm);
 }
 
 fn verify_schedules(problem: &Problem<'_>, schedules: &[Schedule], algorithm: Algorithm) {
@@ -86,8 +86,13 @@ fn verify_schedules(problem: &Problem<'_>, schedules: &[Schedule], algorithm: Al
     }
 }
 
-fn cluster(ranks: usize, each: usize) -> Site {
-    Site::new((0..ranks).map(|rank| (rank / each) as u32).collect(), Link::MEMORY, Link::RDMA, false)
+fn cluster(ranks: usize, each: usize) -> RankLayout {
+    RankLayout::new(
+        (0..ranks).map(|rank| (rank / each) as u32).collect(),
+        LinkModel::MEMORY,
+        LinkModel::RDMA,
+        false,
+    )
 }
 
 proptest! {
@@ -103,16 +108,17 @@ proptest! {
         let mut number = |name| numbers.iter().position(|&other| other == name).unwrap_or_else(|| (numbers.push(name), numbers.len() - 1).1);
         let nodes: Vec<u32> = runs.into_iter().flat_map(|(name, ranks)| vec![number(name) as u32; ranks]).collect();
         let in_place = in_place && matches!(operation, Operation::AllReduce | Operation::Reduce | Operation::Broadcast | Operation::AllToAll);
-        let (problem, site) = (problem(operation, count, root % nodes.len(), in_place), Site::new(nodes, Link::MEMORY, Link::TCP, false));
-        plan::candidates(&site, &problem).into_iter().for_each(|algorithm| verify(&site, &problem, algorithm));
+        let (problem, layout) = (problem(operation, count, root % nodes.len(), in_place), RankLayout::new(nodes, LinkModel::MEMORY, LinkModel::TCP, false));
+        plan::candidates(&layout, &problem).into_iter().for_each(|algorithm| verify(&layout, &problem, algorithm));
     }
 }
 
 #[test]
 fn every_algorithm_is_right_in_every_layout_with_no_data_and_with_uneven_counts() {
-    for layout in LAYOUTS {
-        let nodes = layout.nodes.iter().map(|&node| node as u32).collect();
-        let (site, size) = (Site::new(nodes, Link::MEMORY, Link::TCP, false), layout.size());
+    for placement in LAYOUTS {
+        let nodes = placement.nodes.iter().map(|&node| node as u32).collect();
+        let (layout, size) =
+            (RankLayout::new(nodes, LinkModel::MEMORY, LinkModel::TCP, false), placement.size());
         let counts: Vec<usize> = (0..size).map(|rank| rank % 3 * 40).collect();
         let offsets: Vec<usize> = (0..size).map(|rank| counts[..rank].iter().sum()).collect();
         let listed = [Blocks::Listed { counts: &counts, offsets: &offsets }; 2];
@@ -120,8 +126,8 @@ fn every_algorithm_is_right_in_every_layout_with_no_data_and_with_uneven_counts(
             .map(|operation| Problem { blocks: listed, ..problem(operation, 0, 0, false) });
         let empty = OPERATIONS.map(|operation| problem(operation, 0, size - 1, false));
         for problem in empty.iter().chain(&uneven) {
-            for algorithm in plan::candidates(&site, problem) {
-                verify(&site, problem, algorithm);
+            for algorithm in plan::candidates(&layout, problem) {
+                verify(&layout, problem, algorithm);
             }
         }
     }
@@ -129,10 +135,10 @@ fn every_algorithm_is_right_in_every_layout_with_no_data_and_with_uneven_counts(
 
 /// Verifies an all-reduce on two nodes of two ranks, with every dependency within a round removed.
 fn verify_without_dependencies(problem: &Problem<'_>) {
-    let (site, algorithm) = (cluster(4, 2), Algorithm::Tree(Radix { near: 4, far: 2 }));
-    let mut schedules = schedules(&site, problem, algorithm);
+    let (layout, algorithm) = (cluster(4, 2), Algorithm::Tree(Radix { intra: 4, inter: 2 }));
+    let mut schedules = schedules(&layout, problem, algorithm);
     for step in schedules.iter_mut().flat_map(|schedule| schedule.rounds.iter_mut().flatten()) {
-        step.behind = None;
+        step.depends_on = None;
     }
     verify_schedules(problem, &schedules, algorithm);
 }
@@ -150,50 +156,50 @@ fn steps_that_race_are_rejected() {
 }
 
 /// The calls of the table in `docs/algorithms.md`, with the bytes in their largest buffer.
-fn at_scale(site: &Site) -> impl Iterator<Item = (Problem<'static>, Algorithm)> {
+fn at_scale(layout: &RankLayout) -> impl Iterator<Item = (Problem<'static>, Algorithm)> {
     let calls = OPERATIONS[..8].iter().flat_map(|&operation| [(operation, 2), (operation, 16 << 20)]);
     calls.filter(|&call| call != (Operation::Barrier, 16 << 20)).map(|(operation, elements): (_, usize)| {
         let has_blocks = OPERATIONS[4..].contains(&operation);
         let problem = problem(
             operation,
-            if has_blocks { elements.div_ceil(site.size()) } else { elements },
+            if has_blocks { elements.div_ceil(layout.size()) } else { elements },
             1001,
             false,
         );
-        (problem, plan::choose(site, &problem))
+        (problem, plan::choose(layout, &problem))
     })
 }
 
 #[test]
 fn the_chosen_schedules_are_right_for_4096_ranks() {
-    for site in [cluster(4096, 128), cluster(4096, 6)] {
-        at_scale(&site).for_each(|(problem, algorithm)| verify(&site, &problem, algorithm));
+    for layout in [cluster(4096, 128), cluster(4096, 6)] {
+        at_scale(&layout).for_each(|(problem, algorithm)| verify(&layout, &problem, algorithm));
     }
 }
 
 #[test]
 fn the_chosen_schedules_are_right_for_100_000_ranks() {
-    let site = cluster(100_000, 8);
-    at_scale(&site).for_each(|(problem, algorithm)| verify(&site, &problem, algorithm));
+    let layout = cluster(100_000, 8);
+    at_scale(&layout).for_each(|(problem, algorithm)| verify(&layout, &problem, algorithm));
 }
 
 #[test]
 fn the_manual_gives_the_model_s_figures() {
     let manual = std::fs::read_to_string(allfold_testkit::workspace().join("docs/algorithms.md")).unwrap();
-    let sites = [cluster(4096, 128), cluster(100_000, 8)];
-    let cell = |site, (problem, algorithm)| {
+    let layouts = [cluster(4096, 128), cluster(100_000, 8)];
+    let cell = |layout, (problem, algorithm)| {
         let name = format!("{algorithm:?}").split('(').next().unwrap().to_lowercase();
-        format!("{name} | {:.0}", plan::seconds(site, &problem, algorithm) * 1e6)
+        format!("{name} | {:.0}", plan::seconds(layout, &problem, algorithm) * 1e6)
     };
     let row = |(small, large): ((Problem<'static>, _), _)| {
         let size = if small.0.signature.count <= 2 { "small" } else { "64 MiB" };
         format!(
             "| {} | {size} | {} | {} |\n",
             small.0.signature.operation.name(),
-            cell(&sites[0], small),
-            cell(&sites[1], large)
+            cell(&layouts[0], small),
+            cell(&layouts[1], large)
         )
     };
-    let table: String = at_scale(&sites[0]).zip(at_scale(&sites[1])).map(row).collect();
+    let table: String = at_scale(&layouts[0]).zip(at_scale(&layouts[1])).map(row).collect();
     assert!(manual.contains(&table), "docs/algorithms.md should say:\n{table}");
 }

@@ -30,15 +30,15 @@ fn accesses(index: usize, step: &Step) -> Vec<Access> {
 
 /// Whether step `later` handles each element only after step `earlier` has.
 fn follows(steps: &[Step], later: usize, earlier: usize) -> bool {
-    std::iter::successors(Some(later), |&step| steps[step].behind).any(|step| step == earlier)
+    std::iter::successors(Some(later), |&step| steps[step].depends_on).any(|step| step == earlier)
 }
 
 /// Whether `reply` receives from the only rank that `request` sends to. That rank must then have
 /// computed the reply from the request, or else the symbolic result would lack this rank's input.
 fn answers(reply: &Step, request: &Step) -> bool {
     match (&reply.action, &request.action) {
-        (Action::Receive { from, lane, .. }, Action::Send { to, lane: request_lane, .. }) => {
-            to[..] == [*from] && lane != request_lane
+        (Action::Receive { from, vchannel, .. }, Action::Send { to, vchannel: request_vchannel, .. }) => {
+            to[..] == [*from] && vchannel != request_vchannel
         }
         _ => false,
     }
@@ -49,7 +49,7 @@ fn answers(reply: &Step, request: &Step) -> bool {
 pub(crate) fn check(steps: &[Step], resolve: impl Fn(Place) -> Place) {
     for (index, step) in steps.iter().enumerate() {
         let is_valid = |ahead: usize| ahead < index && steps[ahead].count == step.count;
-        assert!(step.behind.is_none_or(is_valid), "{step:?} stays behind a step that it cannot follow");
+        assert!(step.depends_on.is_none_or(is_valid), "{step:?} stays behind a step that it cannot follow");
     }
     let mut all: Vec<Access> =
         steps.iter().enumerate().flat_map(|(index, step)| accesses(index, step)).collect();

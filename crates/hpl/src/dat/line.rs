@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 
 use super::Result;
 
-/// Why a file cannot be read.
-pub(super) struct Refusal {
+/// A parse error: the line, and what is wrong with it.
+pub(super) struct ParseError {
     pub line: usize,
     pub why: String,
 }
@@ -16,8 +16,9 @@ pub(super) struct Line<'a> {
     pub text: &'a str,
 }
 
-/// A byte that is not UTF-8 counts as a blank: among values it is another encoding's no-break space. So
-/// does the Ctrl-Z with which DOS ends a file. A thin space does not: it stands between thousands.
+/// Whether `c` separates values. A byte that is not UTF-8 does: among values it is another encoding's
+/// no-break space. So does the Ctrl-Z with which DOS ends a file. A thin space does not, since it separates
+/// thousands.
 fn is_blank(c: char) -> bool {
     let is_thin = matches!(c, '\u{2009}' | '\u{202f}');
     (c.is_whitespace() && !is_thin) || matches!(c, char::REPLACEMENT_CHARACTER | '\u{1a}')
@@ -57,7 +58,7 @@ impl<'a> Line<'a> {
     }
 
     pub(super) fn refuse<V>(self, why: impl Into<String>) -> Result<V> {
-        Err(Refusal { line: self.number, why: why.into() })
+        Err(ParseError { line: self.number, why: why.into() })
     }
 
     /// The first `count` values. As in the reference, further ones are ignored.

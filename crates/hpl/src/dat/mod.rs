@@ -7,11 +7,11 @@ mod line;
 
 use std::collections::VecDeque;
 
-use allfold_base::error;
+use allfold_core::error;
 use allfold_linalg::Variant;
 
 use crate::{Input, Output};
-use line::{Line, Refusal};
+use line::{Line, ParseError};
 
 /// The most values in a list.
 const MOST: usize = 20;
@@ -21,7 +21,7 @@ const LARGEST: usize = i32::MAX as usize;
 const WITHOUT_EFFECT: [&str; 6] =
     ["SWAP", "swapping threshold", "L1 form", "U form", "equilibration", "alignment"];
 
-type Result<V> = std::result::Result<V, Refusal>;
+type Result<V> = std::result::Result<V, ParseError>;
 
 struct Reader<'a> {
     lines: VecDeque<Line<'a>>,
@@ -91,7 +91,7 @@ fn variant(code: usize) -> Variant {
 
 impl Input {
     /// Reads an HPL.dat. Also returns what its author should be told.
-    pub fn parse(bytes: &[u8]) -> allfold_base::Result<(Self, Vec<String>)> {
+    pub fn parse(bytes: &[u8]) -> allfold_core::Result<(Self, Vec<String>)> {
         let text = encoding_rs::UTF_8.decode(bytes).0;
         let texts = text.split('\n').flat_map(|text| text.trim_end_matches('\r').split('\r'));
         let lines = texts.zip(1..).map(|(text, number)| Line { number, text });
@@ -104,7 +104,7 @@ impl Input {
             Self::read(by_content.collect())
                 .map_err(|second| if second.line > first.line { second } else { first })
         });
-        read.map_err(|Refusal { line, why }| error!(InvalidArgument, "line {line}: {why}"))
+        read.map_err(|ParseError { line, why }| error!(InvalidArgument, "line {line}: {why}"))
     }
 
     /// Reads the lines that follow the titles.
@@ -133,7 +133,9 @@ impl Input {
         file.tuning("BCAST", 0, &mut input.bcast, usize::from)?;
         if let Some(code) = input.bcast.iter().find(|&&code| code > 5) {
             notes.push(format!("line {}: BCAST {code} is another vendor's; 1 (1ringM) is used", file.taken));
-            input.bcast.iter_mut().filter(|code| **code > 5).for_each(|code| *code = 1);
+            for code in input.bcast.iter_mut().filter(|code| **code > 5) {
+                *code = 1;
+            }
         }
         file.tuning("DEPTH", 0, &mut input.depth, usize::from)?;
 

@@ -1,8 +1,8 @@
-//! The embedded matrix product, after Goto and van de Geijn.
+//! The embedded GEMM, after Goto and van de Geijn.
 //!
-//! Blocks of A and B are packed into the order in which one register-sized kernel reads them. Complex
-//! products use the same real kernel (Van Zee's "1m" method): packing turns each element of A into a
-//! real 2 x 2 block, and each element of B into a real 2 x 1 block.
+//! Blocks of A and B are packed into the order in which a register-sized micro-kernel reads them. Complex
+//! products use the same real kernel (Van Zee's "1m" method): packing turns each element of A into a real 2 x
+//! 2 block, and each element of B into a real 2 x 1 block.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::{float32x4_t, float64x2_t};
@@ -10,39 +10,39 @@ use std::arch::aarch64::{float32x4_t, float64x2_t};
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
 use std::cell::Cell;
 
-use allfold_base::{Complex, DataType};
+use allfold_core::{Complex, DataType};
 
 use super::copy::scale;
 use super::memory::Pages;
 use super::simd::{Isa, Vector, prefetch};
 use crate::Scalar;
-use crate::backend::{Product, Progress};
+use crate::backend::{GemmArgs, Progress};
 use crate::ranges::pieces;
 use crate::view::{Op, Operand};
 
-/// Real numbers along k in a packed block.
-pub(crate) const DEPTH: usize = 384;
+/// The cache block along k, in real numbers.
+pub(crate) const KC: usize = 384;
 /// The most bytes in a packed block of A, which stays in the second-level cache.
 const BLOCK_A: usize = 600 << 10;
 /// The most bytes in a packed block of B, which passes through the third-level cache.
 pub(super) const BLOCK_B: usize = 4 << 20;
-/// A is read where it lies if B has at most this many columns.
+/// A is not packed if B has at most this many columns.
 const NARROW: usize = 32;
 
 thread_local! {
-    /// Gone by the time that exit handlers run.
+    /// This thread's packing buffer. It has been destroyed by the time exit handlers run, hence `try_with`.
     static PACKED: Cell<Option<Pages>> = const { Cell::new(None) };
 }
 
 /// A bound on the bytes that one thread packs for a product of elements of `size` bytes.
 pub(crate) fn scratch_bytes([m, n, k]: [usize; 3], size: usize) -> usize {
-    let depth = k.min(DEPTH) * size;
-    ((m + 48) * 2 * depth).min(BLOCK_A) + ((n + 8) * depth).min(BLOCK_B) + 64
+    let kc = k.min(KC) * size;
+    ((m + 48) * 2 * kc).min(BLOCK_A) + ((n + 8) * kc).min(BLOCK_B) + 64
 }
 
 /// Computes `product` on this thread.
-pub(super) fn gemm<T: Scalar>(isa: Isa, product: Product<'_, T>, progress: Progress<'_>) {
-    // Plain functions, so that the kernels are compiled once, and not again by each crate that calls.
+pub(super) fn gemm<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, progress: Progress<'_>) {
+    // Non-generic entry points, so that the kernels are compiled once and not in each calling crate.
     let entry: Entry = match T::TYPE {
         DataType::F32 => sgemm,
         DataType::F64 => dgemm,
@@ -50,7 +50,7 @@ pub(super) fn gemm<T: Scalar>(isa: Isa, product: Product<'_, T>, progress: Progr
         _ => zgemm,
     };
     let mut product = product;
-    // SAFETY: the entry is that of `T`.
+    // SAFETY: `entry` was chosen by `T::TYPE`, so it casts the pointer back to this type.
     unsafe { entry(isa, (&raw mut product).cast(), progress) }
 }
 
@@ -61,9 +61,10 @@ macro_rules! entries {
         /// `product` must point to a product of this type.
         #[inline(never)]
         unsafe fn $name(isa: Isa, product: *mut (), progress: Progress<'_>) {
-            // SAFETY: the caller vouches for the type, and `isa` for the instructions.
+            // SAFETY: `product` points to arguments of this type, and an `Isa` value exists only if the CPU
+            // has its instructions.
             unsafe {
-                let product = &mut *product.cast::<Product<'_, $type>>();
+                let product = &mut *product.cast::<GemmArgs<'_, $type>>();
                 match isa {
                     #[cfg(target_arch = "x86_64")]
                     Isa::Avx512 => blocked::<$type, $avx512, 3, 8>(product, BLOCK_A, progress),
@@ -85,16 +86,17 @@ entries! {
     zgemm: Complex<f64>, f64, __m512d, __m256d, float64x2_t;
 }
 
-/// The loops around a kernel of `MV` vectors by `NR` columns. Needs the instruction set of `V`.
+/// The five loops around a micro-kernel of `MV` vectors by `NR` columns. The CPU must have the instruction
+/// set of `V`.
 unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const NR: usize>(
-    product: &mut Product<'_, T>,
+    product: &mut GemmArgs<'_, T>,
     block_a: usize,
     progress: Progress<'_>,
 ) {
     let [m, n, k] = product.shape();
-    let [mut beta, imaginary] = product.blend.beta.parts();
+    let [mut beta, imaginary] = product.coeffs.beta.parts();
     if k == 0 || imaginary != T::Real::ZERO {
-        scale(product.c.reborrow(), product.blend.beta);
+        scale(product.c.reborrow(), product.coeffs.beta);
         beta = T::Real::ONE;
     }
     if m == 0 || n == 0 || k == 0 {
@@ -102,48 +104,48 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
     }
     let (mr, real) = (MV * V::LANES, size_of::<T::Real>());
     let strip = mr / T::PARTS;
-    let deepest = k.div_ceil(k.div_ceil(DEPTH / T::PARTS)) * T::PARTS;
-    let mc = (block_a / (deepest * real * mr)).min(m.div_ceil(strip)) * strip;
-    let nc = (BLOCK_B / (deepest * real * NR)).min(n.div_ceil(NR)) * NR;
+    let max_kc = k.div_ceil(k.div_ceil(KC / T::PARTS)) * T::PARTS;
+    let mc = (block_a / (max_kc * real * mr)).min(m.div_ceil(strip)) * strip;
+    let nc = (BLOCK_B / (max_kc * real * NR)).min(n.div_ceil(NR)) * NR;
     let in_place = T::PARTS == 1 && product.a.op == Op::None && n <= NARROW;
-    let Product { a, b, ref c, blend } = *product;
+    let GemmArgs { a, b, ref c, coeffs } = *product;
     let mut pending = true;
 
-    let a_bytes = (mc * T::PARTS * deepest * real).next_multiple_of(64);
-    let scratch = Pages::at_least(PACKED.try_with(Cell::take).unwrap_or(None), a_bytes + nc * deepest * real);
+    let a_bytes = (mc * T::PARTS * max_kc * real).next_multiple_of(64);
+    let scratch = Pages::at_least(PACKED.try_with(Cell::take).unwrap_or(None), a_bytes + nc * max_kc * real);
     let packed_a = scratch.start().cast::<T::Real>();
     let packed_b = scratch.start().wrapping_add(a_bytes).cast::<T::Real>();
     for cols in pieces(0..n, nc, NR) {
-        for inner in pieces(0..k, DEPTH / T::PARTS, 1) {
-            let depth = inner.len() * T::PARTS;
+        for inner in pieces(0..k, KC / T::PARTS, 1) {
+            let kc = inner.len() * T::PARTS;
             let beta = if inner.start == 0 { beta } else { T::Real::ONE };
             let b = b.part(inner.clone(), cols.clone());
-            // SAFETY: the scratch has room for `nc` columns, `deepest` deep.
+            // SAFETY: the scratch has room for `nc` columns, `max_kc` deep.
             unsafe {
                 V::outlined(
                     #[inline(always)]
-                    || pack_b::<T, NR>(b, blend.alpha, packed_b),
+                    || pack_b::<T, NR>(b, coeffs.alpha, packed_b),
                 )
             };
             for rows in pieces(0..m, mc, strip) {
                 let a = a.part(rows.clone(), inner.clone());
                 let unpacked = if in_place { rows.len() / strip * strip } else { 0 };
                 let rest = a.part(unpacked..rows.len(), 0..inner.len());
-                // SAFETY: the scratch has room for `mc` rows, `deepest` deep.
+                // SAFETY: the scratch has room for `mc` rows, `max_kc` deep.
                 unsafe {
                     V::outlined(
                         #[inline(always)]
                         || pack_a::<T, V, MV>(rest, packed_a),
                     )
                 };
-                // Each kernel fetches its share of the next sliver of B from the third-level cache.
-                let ahead = (NR * depth * real).div_ceil(64 * rows.len().div_ceil(strip));
+                // Each micro-kernel call prefetches its share of the next micro-panel of B from the L3 cache.
+                let ahead = (NR * kc * real).div_ceil(64 * rows.len().div_ceil(strip));
                 for (sliver, col) in cols.clone().step_by(NR).enumerate() {
-                    let b = packed_b.wrapping_add(sliver * NR * depth);
-                    let mut next_b = b.wrapping_add(NR * depth).cast::<[u8; 64]>();
+                    let b = packed_b.wrapping_add(sliver * NR * kc);
+                    let mut next_b = b.wrapping_add(NR * kc).cast::<[u8; 64]>();
                     for row in (0..rows.len()).step_by(strip) {
                         let (a, a_step) = match row.checked_sub(unpacked) {
-                            Some(row) => (packed_a.wrapping_add(row * T::PARTS * depth).cast_const(), mr),
+                            Some(row) => (packed_a.wrapping_add(row * T::PARTS * kc).cast_const(), mr),
                             None => (a.view.at(row, 0).cast(), a.view.stride()),
                         };
                         let tile = Tile {
@@ -154,11 +156,14 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                             beta,
                         };
                         if n > NARROW {
-                            (0..ahead).for_each(|line| prefetch::<false>(next_b.wrapping_add(line)));
+                            for line in 0..ahead {
+                                prefetch::<false>(next_b.wrapping_add(line));
+                            }
                             next_b = next_b.wrapping_add(ahead);
                         }
-                        // SAFETY: the strip and the sliver are whole, and the tile lies within C.
-                        unsafe { any_kernel::<V, MV, NR>(depth, a, a_step, b, &tile) };
+                        // SAFETY: the micro-panels of A and B are padded to full size, and the tile lies
+                        // within C.
+                        unsafe { any_kernel::<V, MV, NR>(kc, a, a_step, b, &tile) };
                     }
                     if pending && sliver % 64 == 63 {
                         pending = progress();
@@ -171,7 +176,7 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
     let _ = PACKED.try_with(|packed| packed.set(Some(scratch)));
 }
 
-/// The part of C that one kernel updates, in real numbers.
+/// The part of C that one micro-kernel call updates, counted in real numbers.
 struct Tile<R> {
     start: *mut R,
     stride: usize,
@@ -180,46 +185,50 @@ struct Tile<R> {
     beta: R,
 }
 
-/// Runs the smallest kernel that covers `tile`.
+/// Runs the smallest micro-kernel that covers `tile`. The requirements are those of [`kernel`].
 #[inline(always)]
 unsafe fn any_kernel<V: Vector, const MV: usize, const NR: usize>(
-    depth: usize,
+    kc: usize,
     a: *const V::Real,
     a_step: usize,
     b: *const V::Real,
     tile: &Tile<V::Real>,
 ) {
-    // SAFETY: the caller's promise; a smaller kernel reads less.
+    // SAFETY: the operands are valid for `MV` vectors, and a smaller kernel reads a subset of them.
     unsafe {
         match tile.rows.div_ceil(V::LANES) {
             1 => V::outlined(
                 #[inline(always)]
-                move || kernel::<V, 1, NR>(depth, a, a_step, b, tile),
+                move || kernel::<V, 1, NR>(kc, a, a_step, b, tile),
             ),
             2 => V::outlined(
                 #[inline(always)]
-                move || kernel::<V, 2, NR>(depth, a, a_step, b, tile),
+                move || kernel::<V, 2, NR>(kc, a, a_step, b, tile),
             ),
             _ => V::outlined(
                 #[inline(always)]
-                move || kernel::<V, MV, NR>(depth, a, a_step, b, tile),
+                move || kernel::<V, MV, NR>(kc, a, a_step, b, tile),
             ),
         }
     }
 }
 
-/// tile = A B + beta tile, for `depth` columns of `MV` vectors at `a`, and rows of `NR` numbers at `b`.
+/// The micro-kernel: tile = A B + beta tile.
+///
+/// `a` must hold `kc` columns of `MV` vectors, `a_step` apart, and `b` must hold `kc` rows of `NR` numbers.
+/// The CPU must have the instruction set of `V`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // Constant indices keep the sums in registers.
 unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
-    depth: usize,
+    kc: usize,
     mut a: *const V::Real,
     a_step: usize,
     mut b: *const V::Real,
     tile: &Tile<V::Real>,
 ) {
     let line = 64 / size_of::<V::Real>();
-    // SAFETY: the caller vouches for the instruction set and for the three matrices.
+    // SAFETY: the loops read `kc` columns of `a` and rows of `b`, and write only `tile.rows` x `tile.cols` of
+    // C.
     unsafe {
         let mut sums = [[V::splat(V::Real::ZERO); MV]; NR];
         macro_rules! step {
@@ -240,8 +249,8 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
                 (a, b) = (a.wrapping_add(a_step), b.add(NR));
             };
         }
-        // C comes from memory. Asking for one column at a time leaves the fill buffers free for A.
-        for round in 0..depth / 4 {
+        // C comes from memory. Prefetching one column at a time leaves the line fill buffers free for A.
+        for round in 0..kc / 4 {
             if round % 4 == 0 && round / 4 < NR {
                 let column = tile.start.wrapping_add(round / 4 * tile.stride);
                 for i in 0..(MV * V::LANES).div_ceil(line) {
@@ -254,7 +263,7 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
             step!();
             step!();
         }
-        for _ in 0..depth % 4 {
+        for _ in 0..kc % 4 {
             step!();
         }
 
@@ -287,8 +296,11 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
     }
 }
 
-/// Visits a matrix in strips of `width` rows, in an order that suits how it is stored. `put` gets an
-/// element with its strip, its row in the strip and its column. The last strip is filled with zeros.
+/// Visits a matrix in micro-panels of `width` rows, in an order that suits its storage. `put` receives an
+/// element, its micro-panel, its row in the micro-panel and its column. The last micro-panel is padded with
+/// zeros.
+///
+/// `start` must be valid for the given shape and steps.
 #[inline(always)]
 unsafe fn for_strips<T: Scalar>(
     start: *const T,
@@ -298,10 +310,10 @@ unsafe fn for_strips<T: Scalar>(
     put: impl Fn(T, usize, usize, usize),
 ) {
     let whole = rows / width;
-    // SAFETY: the caller vouches for the matrix, and every index is within its shape.
+    // SAFETY: every index that is read lies within `rows` x `cols`, for which `start` is valid.
     unsafe {
         if row_step == 1 {
-            // A few columns at a time: each is a stream that the processor can fetch ahead.
+            // Eight columns at a time: each is a sequential stream that the hardware prefetches.
             for first in (0..cols).step_by(8) {
                 for strip in 0..whole {
                     for col in first..cols.min(first + 8) {
@@ -310,8 +322,12 @@ unsafe fn for_strips<T: Scalar>(
                             prefetch::<false>(from.wrapping_add(8 * col_step + row));
                         });
                         let mut values = [T::ZERO; 48];
-                        (0..width).for_each(|row| values[row] = *from.add(row));
-                        (0..width).for_each(|row| put(values[row], strip, row, col));
+                        for row in 0..width {
+                            values[row] = *from.add(row);
+                        }
+                        for row in 0..width {
+                            put(values[row], strip, row, col);
+                        }
                     }
                 }
             }
@@ -339,13 +355,13 @@ unsafe fn for_strips<T: Scalar>(
     }
 }
 
-/// Packs A into strips of `MV` vectors. `to` must have room for whole strips.
+/// Packs A into micro-panels of `MV` vectors. `to` must have room for whole micro-panels.
 #[inline(always)]
 unsafe fn pack_a<T: Scalar, V: Vector, const MV: usize>(a: Operand<'_, T>, to: *mut T::Real) {
     let (mr, shape) = (MV * V::LANES, a.shape());
     let put = |value: T, strip: usize, row: usize, col: usize| {
         let [re, im] = if a.op == Op::Adjoint { value.conj() } else { value }.parts();
-        // SAFETY: the caller's promise.
+        // SAFETY: `strip`, `row` and `col` address the padded micro-panels, for which `to` has room.
         unsafe {
             let to = to.add(((strip * shape[1] + col) * mr + row) * T::PARTS);
             *to = re;
@@ -358,15 +374,15 @@ unsafe fn pack_a<T: Scalar, V: Vector, const MV: usize>(a: Operand<'_, T>, to: *
     unsafe { for_strips(a.view.at(0, 0), shape, a.op.orient([1, a.view.stride()]), mr / T::PARTS, put) }
 }
 
-/// Packs alpha B into slivers of `NR` columns. `to` must have room for whole slivers.
+/// Packs alpha B into micro-panels of `NR` columns. `to` must have room for whole micro-panels.
 #[inline(always)]
 unsafe fn pack_b<T: Scalar, const NR: usize>(b: Operand<'_, T>, alpha: T, to: *mut T::Real) {
-    let [depth, cols] = b.shape();
+    let [kc, cols] = b.shape();
     let put = |value: T, sliver: usize, col: usize, row: usize| {
         let [re, im] = (alpha * if b.op == Op::Adjoint { value.conj() } else { value }).parts();
-        // SAFETY: the caller's promise.
+        // SAFETY: `sliver`, `row` and `col` address the padded micro-panels, for which `to` has room.
         unsafe {
-            let to = to.add((sliver * depth + row) * NR * T::PARTS + col);
+            let to = to.add((sliver * kc + row) * NR * T::PARTS + col);
             *to = re;
             if T::PARTS == 2 {
                 *to.add(NR) = im;
@@ -374,5 +390,5 @@ unsafe fn pack_b<T: Scalar, const NR: usize>(b: Operand<'_, T>, alpha: T, to: *m
         }
     };
     // SAFETY: the shape and the steps are those of the transpose of `b`.
-    unsafe { for_strips(b.view.at(0, 0), [cols, depth], b.op.orient([b.view.stride(), 1]), NR, put) }
+    unsafe { for_strips(b.view.at(0, 0), [cols, kc], b.op.orient([b.view.stride(), 1]), NR, put) }
 }

@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 
-use super::simd::{Isa, prefetch, zero_past_cache};
+use super::simd::{Isa, prefetch, zero_nontemporal};
 use crate::Scalar;
-use crate::backend::{Blend, Span};
+use crate::backend::{AlphaBeta, Span};
 use crate::view::{Op, Operand, View, ViewMut};
 
-/// How many columns are copied at once, so that their misses in the TLB overlap.
-const ABREAST: usize = 4;
-/// A run of this many elements is a stream that the processor fetches ahead by itself.
+/// How many columns are copied at once, so that their TLB misses overlap.
+const COLUMNS_AT_ONCE: usize = 4;
+/// A run of this many elements is long enough for the hardware prefetcher.
 const LONG: usize = 4096;
 
-/// C = 0, for a matrix that is too large for the cache. Its lines are not fetched first.
+/// C = 0 with non-temporal stores, for a matrix that is too large for the cache.
 pub(super) fn clear<T: Scalar>(mut c: ViewMut<'_, T>) {
     for col in 0..c.cols() {
-        zero_past_cache(bytemuck::cast_slice_mut(c.column(col)));
+        zero_nontemporal(bytemuck::cast_slice_mut(c.column(col)));
     }
 }
 
@@ -45,12 +45,12 @@ pub(super) fn copy<T: Scalar>(
     from: Operand<'_, T>,
     to: ViewMut<'_, T>,
     spans: [&[Span]; 2],
-    blend: Blend<T>,
+    coeffs: AlphaBeta<T>,
 ) {
-    let Blend { alpha, beta } = blend;
+    let AlphaBeta { alpha, beta } = coeffs;
     let conjugates = from.op == Op::Adjoint && T::PARTS == 2;
     let scaled = move |new: T| alpha * if conjugates { new.conj() } else { new };
-    if blend == Blend::REPLACE && !conjugates {
+    if coeffs == AlphaBeta::REPLACE && !conjugates {
         combine(isa, from, to, spans, |new, old| *old = new);
     } else if beta == T::ZERO {
         combine(isa, from, to, spans, |new, old| *old = scaled(new));
@@ -87,17 +87,19 @@ fn combine<T: Scalar>(
                     for col in 0..col.len {
                         let (new, old) =
                             (&from.column(col)[whole(row.from, row)], &mut to.column(col)[row.to..]);
-                        new.iter().zip(old).for_each(|(&new, old)| put(new, old));
+                        for (&new, old) in new.iter().zip(old) {
+                            put(new, old);
+                        }
                     }
                     continue;
                 }
-                let abreast = col.len / ABREAST * ABREAST;
-                // SAFETY: the rows have been checked, and the columns are those of both parts.
+                let grouped = col.len / COLUMNS_AT_ONCE * COLUMNS_AT_ONCE;
+                // SAFETY: the assertion above checked the rows, and both parts have `col.len` columns.
                 unsafe {
-                    for first in (0..abreast).step_by(ABREAST) {
-                        combine_columns::<T, ABREAST>(from, &to, first, rows, &put);
+                    for first in (0..grouped).step_by(COLUMNS_AT_ONCE) {
+                        combine_columns::<T, COLUMNS_AT_ONCE>(from, &to, first, rows, &put);
                     }
-                    for first in abreast..col.len {
+                    for first in grouped..col.len {
                         combine_columns::<T, 1>(from, &to, first, rows, &put);
                     }
                 }
@@ -106,11 +108,11 @@ fn combine<T: Scalar>(
     );
 }
 
-/// Copies `COUNT` columns side by side. Each is often a short run in a page of its own, which the
-/// processor would not fetch ahead: so the next ones are asked for, and the pages of those after them.
+/// Copies `COUNT` columns side by side. Each is often a short run in a page of its own, which the hardware
+/// does not prefetch. So this prefetches the next columns, and touches the TLB entries of those after them.
 ///
 /// # Safety
-/// Both matrices must have those columns from `first` on, and `rows`. They must not overlap.
+/// Both matrices must have `COUNT` columns from `first` on, and all of `rows`. They must not overlap.
 #[inline(always)]
 unsafe fn combine_columns<T: Scalar, const COUNT: usize>(
     from: View<'_, T>,
@@ -135,15 +137,17 @@ unsafe fn combine_columns<T: Scalar, const COUNT: usize>(
             for col in 0..COUNT {
                 let (new, old) = ends(at, col);
                 prefetch::<false>(new.wrapping_add(COUNT * stride));
-                // SAFETY: the caller's promise.
+                // SAFETY: these eight elements lie within `row`, which both matrices have.
                 let (new, old) = unsafe { (*new.cast::<[T; 8]>(), &mut *old.cast::<[T; 8]>()) };
-                (0..8).for_each(|at| put(new[at], &mut old[at]));
+                for at in 0..8 {
+                    put(new[at], &mut old[at]);
+                }
             }
         }
         for at in chunked..row.len {
             for col in 0..COUNT {
                 let (new, old) = ends(at, col);
-                // SAFETY: the caller's promise.
+                // SAFETY: this element lies within `row`, which both matrices have.
                 unsafe { put(*new, &mut *old) };
             }
         }
@@ -187,7 +191,9 @@ pub(super) fn swap_columns<T: Scalar>(isa: Isa, mut x: ViewMut<'_, T>, partners:
                 let (near, near_rest) = left.column(col).as_chunks_mut::<8>();
                 let (far, far_rest) = right.column(0).as_chunks_mut::<8>();
                 for (index, (near, far)) in near.iter_mut().zip(far).enumerate() {
-                    next.iter().for_each(|column| prefetch::<false>(column.wrapping_add(8 * index)));
+                    for column in next.iter() {
+                        prefetch::<false>(column.wrapping_add(8 * index));
+                    }
                     (*near, *far) = (*far, *near);
                 }
                 near_rest.swap_with_slice(far_rest);

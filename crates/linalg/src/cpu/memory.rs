@@ -2,12 +2,12 @@
 
 use std::ptr;
 
-use allfold_base::{Context, Result};
+use allfold_core::{Context, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// A private mapping.
+/// An anonymous private mapping.
 pub(crate) struct Pages {
     mapping: *mut u8,
     mapped: usize,
@@ -17,7 +17,7 @@ pub(crate) struct Pages {
 
 // SAFETY: the mapping has one owner, and this type never touches its contents.
 unsafe impl Send for Pages {}
-// SAFETY: as above.
+// SAFETY: `&Pages` gives access only to the address.
 unsafe impl Sync for Pages {}
 
 impl Pages {
@@ -38,7 +38,8 @@ impl Pages {
         Ok(Self { mapping, mapped, start, bytes })
     }
 
-    /// `old` if it is large enough, otherwise new pages. For a few megabytes, so failure is fatal.
+    /// Returns `old` if it is large enough, and otherwise new pages. It is meant for a few megabytes, so a
+    /// failure panics.
     pub(crate) fn at_least(old: Option<Self>, bytes: usize) -> Self {
         let kept = old.filter(|pages| pages.bytes >= bytes);
         kept.unwrap_or_else(|| Self::new(bytes).unwrap_or_else(|error| panic!("{error}")))
@@ -51,7 +52,7 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `new` made, and its users have gone.
+        // SAFETY: this is the mapping that `new` made, and its owner is being dropped.
         let _ = unsafe { mm::munmap(self.mapping.cast(), self.mapped) };
     }
 }

@@ -1,16 +1,16 @@
-//! The back end for host memory: a team of threads over one BLAS.
+//! The back end for host memory: a thread pool over one BLAS.
 //!
-//! The BLAS does the large products. Triangular solves and the narrow products inside a panel always
-//! use the embedded kernels, because libraries run those at a fraction of their usual rate.
+//! The BLAS does the large products. Triangular solves and the narrow products inside a panel always use the
+//! embedded kernels, because libraries run those at a fraction of their usual rate.
 
+mod bindings;
 mod builtin;
 mod copy;
 mod memory;
 mod offload;
 mod panel;
-mod seats;
+mod pool;
 mod simd;
-mod team;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -19,35 +19,35 @@ mod vendor;
 
 use std::ops::Range;
 
-use allfold_base::{BlasChoice, Result, Settings};
 use allfold_coll::Communicator;
+use allfold_core::{BlasChoice, Result, Settings};
 
-pub(crate) use self::builtin::{DEPTH, scratch_bytes};
+pub(crate) use self::bindings::requested_threads;
+pub(crate) use self::builtin::{KC, scratch_bytes};
 pub(crate) use self::memory::Pages;
 use self::offload::Offload;
-pub(crate) use self::seats::requested_threads;
+use self::pool::{CoreBinding, ThreadPool};
 use self::simd::Isa;
-use self::team::{Seat, Team};
 use self::tiles::{STRIPE, Tiles};
 pub use self::vendor::{FortranGemm, Vendor};
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Product, Progress, Span, Triangle};
+use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
 use crate::dense::Dense;
-use crate::pivoting::{Election, Recursion, Unopposed};
+use crate::pivoting::{LocalPivot, PivotSearch, Recursion};
 use crate::ranges::{pieces, share};
 use crate::view::{Operand, View, ViewMut};
 
-/// Elements to copy, and multiplications to do, that repay waking a thread.
+/// The least work for which another thread is woken: elements of a copy, and multiplications of a product.
 const COPY_GRAIN: usize = 1 << 15;
 const PRODUCT_GRAIN: usize = 1 << 20;
 
-/// What does the large local products.
+/// The BLAS that computes large local products.
 #[derive(Clone, Debug, Default)]
 pub enum Blas {
     /// The embedded kernels.
     #[default]
     Builtin,
-    /// A library.
+    /// A library that is loaded at run time.
     Vendor(Vendor),
 }
 
@@ -69,51 +69,52 @@ impl Blas {
     }
 }
 
-/// One rank's cores and BLAS.
+/// The CPU back end: one rank's threads and BLAS.
 pub struct Cpu {
     isa: Isa,
     blas: Blas,
-    team: Team,
-    /// Where the calling thread belongs.
-    seat: Seat,
+    pool: ThreadPool,
+    /// The core of the calling thread.
+    binding: CoreBinding,
     offload: Offload,
 }
 
 impl Cpu {
-    /// Fills this rank's share of its CPU mask with threads, or starts as many as `OMP_NUM_THREADS`
-    /// says. Collective.
+    /// Starts one thread for each core of this rank's share of its CPU mask, or `OMP_NUM_THREADS` threads.
+    /// Collective.
     pub fn for_rank(comm: &Communicator, blas: Blas) -> Result<Self> {
-        crate::agree(comm, Self::seated(blas, seats::of_rank(comm)?))
+        crate::all_gather_result(comm, Self::with_bindings(blas, bindings::of_rank(comm)?))
     }
 
-    /// So many threads, for a rank that has its CPU mask to itself.
+    /// Starts `threads` threads, for a rank that has its CPU mask to itself.
     pub fn alone(blas: Blas, threads: usize) -> Result<Self> {
-        Self::seated(blas, seats::deal(&allfold_host::cores(), 0, 1, Some(threads)))
+        Self::with_bindings(blas, bindings::assign(&allfold_sys::cores(), 0, 1, Some(threads)))
     }
 
-    fn seated(blas: Blas, mut seats: Vec<Seat>) -> Result<Self> {
-        let (team, offload) = (Team::new(&seats)?, Offload::new(Settings::from_env()?.device));
-        Ok(Self { isa: Isa::best(), blas, team, seat: seats.swap_remove(0), offload })
+    fn with_bindings(blas: Blas, mut bindings: Vec<CoreBinding>) -> Result<Self> {
+        let (pool, offload) = (ThreadPool::new(&bindings)?, Offload::new(Settings::from_env()?.device));
+        Ok(Self { isa: Isa::best(), blas, pool, binding: bindings.swap_remove(0), offload })
     }
 
     /// How many threads share the work.
     pub fn threads(&self) -> usize {
-        self.team.len()
+        self.pool.len()
     }
 
-    /// How many threads pack operands into buffers that allfold, and not the application, answers for.
+    /// How many threads have packing buffers that count against allfold's memory limit. The application's own
+    /// BLAS has none.
     pub(crate) fn packing_threads(&self) -> usize {
         if matches!(&self.blas, Blas::Vendor(vendor) if vendor.threads_itself) { 0 } else { self.threads() }
     }
 
-    /// Factors a tall panel in place, with the pivots that `election` chooses.
+    /// Factors a tall panel in place, with the pivots that `search` chooses.
     pub(crate) fn factor_with<T: Scalar>(
         &self,
         panel: ViewMut<'_, T>,
         how: Recursion,
-        election: &mut dyn Election<T>,
+        search: &mut dyn PivotSearch<T>,
     ) {
-        panel::factor(self.isa, &self.team, panel, how, election);
+        panel::factor(self.isa, &self.pool, panel, how, search);
     }
 
     /// Runs `work` with the calling thread bound to its own core, as the other threads are.
@@ -121,8 +122,8 @@ impl Cpu {
         if self.packing_threads() == 0 {
             return work();
         }
-        let before = allfold_host::allowed_cpus();
-        bind(&self.seat.cpus);
+        let before = allfold_sys::allowed_cpus();
+        bind(&self.binding.cpus);
         let result = work();
         bind(&before);
         result
@@ -133,24 +134,26 @@ impl Cpu {
         self.in_parts(matrix.cols(), matrix.cols() / 16, &|cols| {
             // SAFETY: each thread has its own columns.
             let mut mine = unsafe { matrix.alias(0..matrix.rows(), cols.clone()) };
-            cols.enumerate().for_each(|(index, col)| fill(col, mine.column(index)));
+            for (index, col) in cols.enumerate() {
+                fill(col, mine.column(index));
+            }
         });
     }
 
     /// Divides `0..len` among at most `useful` threads.
     fn in_parts(&self, len: usize, useful: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
-        let threads = useful.min(len).clamp(1, self.team.len());
+        let threads = useful.min(len).clamp(1, self.pool.len());
         let part = |index| work(share(len, threads, index));
-        self.team.run(threads, || part(0), &part);
+        self.pool.run(threads, || part(0), &part);
     }
 
     fn domain_count(&self) -> usize {
-        self.team.domains().iter().max().map_or(1, |last| last + 1)
+        self.pool.domains().iter().max().map_or(1, |last| last + 1)
     }
 
-    /// Faults the pages in, each stripe of columns by the threads of its NUMA node.
+    /// First touch: the threads of each NUMA node fault in its stripes of columns.
     fn place<T: Scalar>(&self, matrix: &ViewMut<'_, T>) {
-        let (domains, count) = (self.team.domains(), self.domain_count());
+        let (domains, count) = (self.pool.domains(), self.domain_count());
         let touch = |thread: usize| {
             let peers = |of: &[usize]| of.iter().filter(|&&domain| domain == domains[thread]).count();
             for first in (domains[thread] * STRIPE..matrix.cols()).step_by(count * STRIPE) {
@@ -160,15 +163,17 @@ impl Cpu {
                 let mut mine =
                     unsafe { matrix.alias(0..matrix.rows(), first + cols.start..first + cols.end) };
                 for col in 0..mine.cols() {
-                    mine.column(col).iter_mut().step_by(4096 / size_of::<T>()).for_each(|at| *at = T::ZERO);
+                    for at in mine.column(col).iter_mut().step_by(4096 / size_of::<T>()) {
+                        *at = T::ZERO;
+                    }
                 }
             }
         };
-        self.team.run(self.team.len(), || touch(0), &touch);
+        self.pool.run(self.pool.len(), || touch(0), &touch);
     }
 }
 
-fn gemm_alone<T: Scalar>(isa: Isa, blas: &Blas, product: Product<'_, T>, progress: Progress<'_>) {
+fn gemm_alone<T: Scalar>(isa: Isa, blas: &Blas, product: GemmArgs<'_, T>, progress: Progress<'_>) {
     match blas {
         Blas::Vendor(vendor) if Vendor::accepts(&product) => vendor.gemm(product, progress),
         _ => builtin::gemm(isa, product, progress),
@@ -176,16 +181,16 @@ fn gemm_alone<T: Scalar>(isa: Isa, blas: &Blas, product: Product<'_, T>, progres
 }
 
 fn bind(cpus: &[usize]) {
-    if let Some(Err(error)) = (!cpus.is_empty()).then(|| allfold_host::bind_thread(cpus)) {
-        allfold_base::warn!("{error}");
+    if let Some(Err(error)) = (!cpus.is_empty()).then(|| allfold_sys::bind_thread(cpus)) {
+        allfold_core::warn!("{error}");
     }
 }
 
 impl Backend for Cpu {
     const HOST: bool = true;
 
-    fn depth(&self) -> usize {
-        if self.streams() { crate::gpu::Streamer::DEPTH } else { DEPTH }
+    fn kc(&self) -> usize {
+        if self.streams() { crate::gpu::Streamer::KC } else { KC }
     }
 
     fn full_rate_order(&self) -> usize {
@@ -210,11 +215,11 @@ impl Backend for Cpu {
         if self.domain_count() > 1 && cols > STRIPE {
             self.place(&view);
         }
-        // SAFETY: as above.
+        // SAFETY: `view` points into `pages`, which the matrix now owns.
         Ok(unsafe { Dense::new(view, pages) })
     }
 
-    fn mailbox<T: Scalar>(&self, len: usize) -> Result<Dense<T>> {
+    fn host_staging<T: Scalar>(&self, len: usize) -> Result<Dense<T>> {
         self.allocate(len, 1)
     }
 
@@ -222,7 +227,7 @@ impl Backend for Cpu {
         self.offload.outcome()
     }
 
-    fn gemm<T: Scalar>(&self, mut product: Product<'_, T>, progress: Progress<'_>) {
+    fn gemm<T: Scalar>(&self, mut product: GemmArgs<'_, T>, progress: Progress<'_>) {
         let ([m, n, k], isa, blas) = (product.shape(), self.isa, &self.blas);
         if self.streams() && m * n * k.min(1) > 0 {
             return self.stream(product, progress);
@@ -230,23 +235,23 @@ impl Backend for Cpu {
         if matches!(blas, Blas::Vendor(vendor) if vendor.wants_cleared(&product)) {
             // SAFETY: each thread has its own columns.
             self.in_parts(n, m * n / COPY_GRAIN, &|cols| copy::clear(unsafe { product.c.alias(0..m, cols) }));
-            product.blend.beta = T::ONE;
+            product.coeffs.beta = T::ONE;
         }
         let threads = ((m * n).saturating_mul(k) / PRODUCT_GRAIN).min(self.packing_threads()).max(1);
         if threads == 1 {
             return gemm_alone(isa, blas, product, progress);
         }
         let tiles = Tiles::new([m, n], product.c.origin(), threads, self.domain_count());
-        let domains = self.team.domains();
+        let domains = self.pool.domains();
         let work = |thread: usize, progress: Progress<'_>| {
             while let Some([rows, cols]) = tiles.next(domains[thread]) {
                 let (a, b) = (product.a.part(rows.clone(), 0..k), product.b.part(0..k, cols.clone()));
                 // SAFETY: tiles are disjoint, and each is handed out once.
                 let c = unsafe { product.c.alias(rows, cols) };
-                gemm_alone(isa, blas, Product::new(a, b, c, product.blend), progress);
+                gemm_alone(isa, blas, GemmArgs::new(a, b, c, product.coeffs), progress);
             }
         };
-        self.team.run(threads, || work(0, progress), &|thread| work(thread, &mut || false));
+        self.pool.run(threads, || work(0, progress), &|thread| work(thread, &mut || false));
     }
 
     fn copy<T: Scalar>(
@@ -254,12 +259,12 @@ impl Backend for Cpu {
         from: Operand<'_, T>,
         to: ViewMut<'_, T>,
         spans: [&[Span]; 2],
-        blend: Blend<T>,
+        coeffs: AlphaBeta<T>,
     ) {
         let ([rows, cols], isa) = (spans, self.isa);
         let [height, width] = spans.map(|spans| spans.iter().map(|span| span.len).sum::<usize>());
-        if self.team.len() == 1 || height * width < 2 * COPY_GRAIN {
-            return copy::copy(isa, from, to, spans, blend);
+        if self.pool.len() == 1 || height * width < 2 * COPY_GRAIN {
+            return copy::copy(isa, from, to, spans, coeffs);
         }
         let first = cols.iter().map(|span| span.to).min().unwrap_or(0);
         let end = cols.iter().map(|span| span.to + span.len).max().unwrap_or(0);
@@ -267,7 +272,7 @@ impl Backend for Cpu {
             let window = first + part.start..first + part.end;
             // SAFETY: each thread has its own columns.
             let mine = unsafe { to.alias(0..to.rows(), window.clone()) };
-            copy::copy(isa, from, mine, [rows, &copy::clip(cols, window)], blend);
+            copy::copy(isa, from, mine, [rows, &copy::clip(cols, window)], coeffs);
         });
     }
 
@@ -275,7 +280,7 @@ impl Backend for Cpu {
         copy::scale(c, beta);
     }
 
-    fn swap_and_solve<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>) {
+    fn laswp_trsm<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>) {
         const UNIT: usize = 48;
         let (isa, width) = (self.isa, lower.map_or(partners.len(), |lower| lower.cols()));
         self.in_parts(x.rows().div_ceil(UNIT), x.rows() * width / COPY_GRAIN, &|units| {
@@ -291,19 +296,19 @@ impl Backend for Cpu {
         });
     }
 
-    fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
+    fn trsm<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
         triangle::solve_left(self.isa, triangle, t, x);
     }
 
-    fn factor<T: Scalar>(
+    fn getrf_panel<T: Scalar>(
         &self,
         panel: ViewMut<'_, T>,
         how: Recursion,
         pivots: &mut [u64],
         progress: Progress<'_>,
     ) -> Result<Option<usize>> {
-        let mut election = Unopposed { pivots, singular: None, progress };
-        self.factor_with(panel, how, &mut election);
-        Ok(election.singular)
+        let mut search = LocalPivot { pivots, singular: None, progress };
+        self.factor_with(panel, how, &mut search);
+        Ok(search.singular)
     }
 }

@@ -1,17 +1,18 @@
-//! When the products of host matrices go to a GPU.
+//! The choice of when a product of host matrices is offloaded to a GPU.
 
 use std::cell::{Cell, RefCell};
 
-use allfold_base::{DeviceChoice, Error, Result};
 use allfold_coll::Communicator;
+use allfold_core::{DeviceChoice, Error, Result};
 
 use super::Cpu;
-use crate::backend::{Product, Progress};
-use crate::equipment::Card;
+use crate::backend::{GemmArgs, Progress};
+use crate::config::GpuChoice;
 use crate::gpu::Streamer;
-use crate::{Scalar, agree};
+use crate::{Scalar, all_gather_result};
 
-/// A GPU pays if each rank has this many multiplications, and this many for each element of the matrices.
+/// A GPU is used when each rank has at least `LEAST_WORK` multiply-adds to do, and there are at least
+/// `LEAST_REUSE` for each matrix element.
 const LEAST_WORK: f64 = 1e9;
 const LEAST_REUSE: f64 = 128.0;
 
@@ -32,7 +33,7 @@ impl Offload {
         self.streamer.as_ref().filter(|_| self.active).map(|streamer| streamer.borrow().name.clone())
     }
 
-    /// The first failure since the last time that this was asked.
+    /// Takes the first failure since the last call.
     pub(super) fn outcome(&self) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -57,15 +58,15 @@ impl Cpu {
         self.offload.choice == DeviceChoice::Gpu || (large && self.offload.choice == DeviceChoice::Auto)
     }
 
-    /// Chooses where a product of this m, n and k runs, or with `None` stays on the cores. A GPU is
-    /// opened for the first that wants one. Collective.
+    /// Chooses where a product of this m, n and k runs. `None` selects the CPU. The first product that is
+    /// offloaded opens the GPU. Collective.
     pub fn prepare(&mut self, comm: &Communicator, shape: Option<[usize; 3]>) -> Result<()> {
         let wanted = shape.is_some_and(|shape| self.wants_gpu(shape, comm.size()));
         if wanted && self.offload.streamer.is_none() {
-            match Card::choose(comm)? {
-                Some(card) => {
+            match GpuChoice::choose(comm)? {
+                Some(gpu) => {
                     self.offload.streamer =
-                        Some(agree(comm, Streamer::new(card.context, card.sharers))?.into())
+                        Some(all_gather_result(comm, Streamer::new(gpu.context, gpu.sharers))?.into())
                 }
                 None => self.offload.choice = DeviceChoice::Cpu,
             }
@@ -74,7 +75,7 @@ impl Cpu {
         Ok(())
     }
 
-    pub(super) fn stream<T: Scalar>(&self, product: Product<'_, T>, progress: Progress<'_>) {
+    pub(super) fn stream<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {
         let mut streamer = self.offload.streamer.as_ref().expect("it is active").borrow_mut();
         let outcome = self.offload.outcome().and_then(|()| streamer.gemm(self, product, progress));
         self.offload.failure.set(outcome.err());

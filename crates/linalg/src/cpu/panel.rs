@@ -1,78 +1,80 @@
-//! Recursive LU factorisation of a tall panel, by a team of threads.
+//! Recursive LU factorisation of a tall panel (LAPACK's `getrf`), on a thread pool.
 //!
-//! Each thread keeps the same rows throughout, so they stay in its cache. All walk the same recursion.
-//! The leader also holds the top square: it alone solves there, elects pivots and swaps rows, while the
-//! others wait at a barrier. Two barriers a column are all the synchronisation that the leaves need.
+//! Each thread keeps the same rows throughout, so they stay in its cache. All threads follow the same
+//! recursion. The leader, thread 0, also holds the top square: it alone solves there, chooses pivots and
+//! swaps rows, while the others wait at a barrier. The leaves need two barriers for each column.
 
 use std::ops::Range;
 use std::sync::Mutex;
 
+use super::pool::{Barrier, ThreadPool};
 use super::simd::Isa;
-use super::team::{Barrier, Team};
 use super::triangle::{solve_left, subtract, subtract_multiple};
 use crate::Scalar;
 use crate::backend::Triangle;
-use crate::pivoting::{Election, Recursion, Variant};
+use crate::pivoting::{PivotSearch, Recursion, Variant};
 use crate::ranges::{pieces, share};
 use crate::view::{View, ViewMut};
 
-/// Fewer rows than this do not repay another thread at the barriers.
+/// With fewer rows than this, another thread costs more at the barriers than it saves.
 const ROWS_PER_THREAD: usize = 256;
 
-/// A row of the panel, and the magnitude of its element in the current column.
-type Nominee = Option<(usize, f64)>;
+/// A pivot candidate: a row of the panel, and the magnitude of its element in the current column.
+type Candidate = Option<(usize, f64)>;
 
 #[repr(align(128))]
 #[derive(Default)]
-struct Ballot(Mutex<Nominee>);
+struct CandidateSlot(Mutex<Candidate>);
 
 /// See [`super::Cpu::factor_with`].
 pub(super) fn factor<T: Scalar>(
     isa: Isa,
-    team: &Team,
+    pool: &ThreadPool,
     panel: ViewMut<'_, T>,
     recursion: Recursion,
-    election: &mut dyn Election<T>,
+    search: &mut dyn PivotSearch<T>,
 ) {
     let (height, width) = (panel.rows(), panel.cols());
-    let threads = ((height - width) / ROWS_PER_THREAD).clamp(1, team.len());
+    let threads = ((height - width) / ROWS_PER_THREAD).clamp(1, pool.len());
     let barrier = Barrier::new(threads);
-    let ballots: Vec<Ballot> = (0..threads).map(|_| Ballot::default()).collect();
-    let member = |index: usize| {
+    let slots: Vec<CandidateSlot> = (0..threads).map(|_| CandidateSlot::default()).collect();
+    let thread = |index: usize| {
         let rows = share(height - width, threads, index);
         let rows = if index == 0 { 0 } else { width + rows.start }..width + rows.end;
-        Member { isa, panel: &panel, recursion, barrier: &barrier, ballots: &ballots, index, rows }
+        PanelThread { isa, panel: &panel, recursion, barrier: &barrier, slots: &slots, index, rows }
     };
-    let mut leader = Leader { election, row: vec![T::ZERO; width] };
-    let lead = || member(0).factor(0..width, &mut Some(&mut leader));
-    team.run(threads, lead, &|index| member(index).factor(0..width, &mut None));
+    let mut leader = Leader { search, row: vec![T::ZERO; width] };
+    let lead = || thread(0).factor(0..width, &mut Some(&mut leader));
+    pool.run(threads, lead, &|index| thread(index).factor(0..width, &mut None));
 }
 
 struct Leader<'a, T> {
-    election: &'a mut dyn Election<T>,
+    search: &'a mut dyn PivotSearch<T>,
     row: Vec<T>,
 }
 
 /// One thread's view of the work.
-struct Member<'a, T> {
+struct PanelThread<'a, T> {
     isa: Isa,
     panel: &'a ViewMut<'a, T>,
     recursion: Recursion,
     barrier: &'a Barrier,
-    ballots: &'a [Ballot],
+    slots: &'a [CandidateSlot],
     index: usize,
     rows: Range<usize>,
 }
 
-impl<'a, T: Scalar> Member<'a, T> {
-    /// This thread's own rows, or for the leader any row while the others wait.
+impl<'a, T: Scalar> PanelThread<'a, T> {
+    /// A mutable part of the panel. It must be this thread's own rows, or for the leader any rows while the
+    /// others wait at the barrier.
     #[inline(always)]
     fn write(&self, rows: Range<usize>, cols: Range<usize>) -> ViewMut<'a, T> {
-        // SAFETY: by the rule above no other thread uses them, and each caller's parts are disjoint.
+        // SAFETY: by that rule no other thread uses these rows, and a thread's live parts are disjoint.
         unsafe { self.panel.alias(rows, cols) }
     }
 
-    /// This thread's own rows, or rows of the top square that were finished before the last barrier.
+    /// A part of the panel for reading: this thread's own rows, or rows of the top square that were finished
+    /// before the last barrier.
     #[inline(always)]
     fn read(&self, rows: Range<usize>, cols: Range<usize>) -> View<'a, T> {
         self.panel.view().part(rows, cols)
@@ -99,7 +101,8 @@ impl<'a, T: Scalar> Member<'a, T> {
         subtract(self.isa, l, u, self.write(rows, cols));
     }
 
-    /// Has the leader turn rows `done` of `cols` into U, after subtracting what `earlier` contributes.
+    /// The leader turns rows `done` of `cols` into U, after subtracting what the columns `earlier`
+    /// contribute.
     fn finish_rows(&self, earlier: Range<usize>, done: Range<usize>, cols: Range<usize>) {
         if done.is_empty() || cols.is_empty() {
             return;
@@ -155,11 +158,11 @@ impl<'a, T: Scalar> Member<'a, T> {
                     self.update_column(&self.rows_from(col), done, col);
                 }
             }
-            let owns_top = leader.as_ref().is_some_and(|leader| leader.election.owns_top());
+            let owns_top = leader.as_ref().is_some_and(|leader| leader.search.owns_top());
             let rows = self.rows_from(if owns_top { col } else { self.panel.cols() });
-            let nominee = largest(self.read(rows.clone(), col..col + 1).column(0));
-            *self.ballots[self.index].0.lock().expect("no panic") =
-                nominee.map(|(row, magnitude)| (rows.start + row, magnitude));
+            let candidate = largest(self.read(rows.clone(), col..col + 1).column(0));
+            *self.slots[self.index].0.lock().expect("no panic") =
+                candidate.map(|(row, magnitude)| (rows.start + row, magnitude));
             self.barrier.wait();
             if let Some(leader) = leader {
                 self.pivot(leader, col);
@@ -177,14 +180,16 @@ impl<'a, T: Scalar> Member<'a, T> {
         }
     }
 
-    /// Elects the pivot of `col`, and brings its row to the diagonal.
+    /// Chooses the pivot of `col`, and swaps its row onto the diagonal.
     fn pivot(&self, leader: &mut Leader<'_, T>, col: usize) {
-        let nominees = self.ballots.iter().filter_map(|ballot| *ballot.0.lock().expect("no panic"));
-        let nominee = nominees.reduce(|best, next| if next.1 > best.1 { next } else { best });
-        if let Some((row, _)) = nominee.filter(|_| leader.election.is_contested()) {
-            leader.row.iter_mut().enumerate().for_each(|(at, value)| *value = self.get(row, at));
+        let candidates = self.slots.iter().filter_map(|slot| *slot.0.lock().expect("no panic"));
+        let candidate = candidates.reduce(|best, next| if next.1 > best.1 { next } else { best });
+        if let Some((row, _)) = candidate.filter(|_| leader.search.is_distributed()) {
+            for (at, value) in leader.row.iter_mut().enumerate() {
+                *value = self.get(row, at);
+            }
         }
-        let winner = leader.election.elect(col, nominee, &mut leader.row);
+        let winner = leader.search.choose(col, candidate, &mut leader.row);
         for (at, &remote) in leader.row.iter().enumerate() {
             let displaced = self.get(col, at);
             self.set(col, at, winner.map_or(remote, |row| self.get(row, at)));
@@ -208,16 +213,18 @@ impl<'a, T: Scalar> Member<'a, T> {
     }
 }
 
-/// The first element of the greatest magnitude. A NaN wins only where there is nothing else.
+/// BLAS's `iamax`: the first element of the greatest magnitude. A NaN is chosen only if all are NaN.
 #[inline(always)]
-fn largest<T: Scalar>(column: &[T]) -> Nominee {
+fn largest<T: Scalar>(column: &[T]) -> Candidate {
     let greater = |best: T::Real, next: T::Real| if next > best { next } else { best };
     let mut best = (0, -T::Real::ONE);
     for (index, chunk) in column.chunks(256).enumerate() {
         let (vectors, rest) = chunk.as_chunks::<16>();
         let mut lanes = [best.1; 16];
         for vector in vectors {
-            (0..16).for_each(|lane| lanes[lane] = greater(lanes[lane], vector[lane].magnitude()));
+            for lane in 0..16 {
+                lanes[lane] = greater(lanes[lane], vector[lane].magnitude());
+            }
         }
         let top = lanes.into_iter().chain(rest.iter().map(|value| value.magnitude())).fold(best.1, greater);
         if top > best.1 {
@@ -236,8 +243,12 @@ fn divide<T: Scalar>(column: &mut [T], pivot: T) {
     let shrink = T::from_f64(1.0 / size.to_f64().re, 0.0);
     if shrink.to_f64().is_finite() {
         let reciprocal = if T::PARTS == 1 { T::ONE / pivot } else { shrink / (pivot * shrink) };
-        column.iter_mut().for_each(|value| *value = *value * reciprocal);
+        for value in column.iter_mut() {
+            *value = *value * reciprocal;
+        }
     } else if pivot != T::ZERO {
-        column.iter_mut().for_each(|value| *value = *value / pivot);
+        for value in column.iter_mut() {
+            *value = *value / pivot;
+        }
     }
 }

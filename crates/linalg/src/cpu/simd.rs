@@ -42,10 +42,10 @@ impl Isa {
     #[inline(always)]
     pub(super) fn run<R>(self, code: impl FnOnce() -> R) -> R {
         match self {
-            // SAFETY: the value shows that the processor has these instructions.
+            // SAFETY: `Isa::Avx512` is constructed only after the CPU has reported AVX-512F.
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => unsafe { with_avx512(code) },
-            // SAFETY: as above.
+            // SAFETY: `Isa::Avx2` is constructed only after the CPU has reported AVX2 and FMA.
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => unsafe { with_avx2(code) },
             _ => code(),
@@ -76,7 +76,7 @@ pub(super) trait Vector: Copy {
 
     unsafe fn splat(value: Self::Real) -> Self;
 
-    /// self + a b
+    /// Fused multiply-add: self + a b.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
 
     /// Runs `code` as a function of its own, compiled for the register's instruction set.
@@ -84,13 +84,13 @@ pub(super) trait Vector: Copy {
 
     #[inline(always)]
     unsafe fn load(from: *const Self::Real) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait requires `from` to be valid for `LANES` elements, and the read may be unaligned.
         unsafe { from.cast::<Self>().read_unaligned() }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut Self::Real) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait requires `to` to be valid for `LANES` elements, and the write may be unaligned.
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
 }
@@ -108,18 +108,18 @@ macro_rules! vectors {
 
             #[inline(always)]
             unsafe fn splat(value: $real) -> Self {
-                // SAFETY: the caller vouches for the instruction set.
+                // SAFETY: the trait requires the CPU to have this register's instruction set.
                 unsafe { $splat(value) }
             }
             #[inline(always)]
             unsafe fn add_product(self, $a: Self, $b: Self) -> Self {
                 let $sum = self;
-                // SAFETY: as above.
+                // SAFETY: the trait requires the CPU to have this register's instruction set.
                 unsafe { $fma }
             }
             #[inline(always)]
             unsafe fn outlined(code: impl FnOnce()) {
-                // SAFETY: as above.
+                // SAFETY: the trait requires the CPU to have this register's instruction set.
                 unsafe { $with(code) }
             }
         }
@@ -145,7 +145,7 @@ vectors! {
     f64: f64, with_baseline, f64::from, |sum, a, b| sum + a * b;
 }
 
-/// Asks for a cache line, at any address: into the first-level cache if `NEAR`, else the second.
+/// Prefetches a cache line into the L1 cache if `NEAR`, and otherwise into the L2. Any address is allowed.
 #[inline(always)]
 pub(super) fn prefetch<const NEAR: bool>(address: *const impl Sized) {
     #[cfg(target_arch = "x86_64")]
@@ -161,8 +161,8 @@ pub(super) fn prefetch<const NEAR: bool>(address: *const impl Sized) {
     let _ = address;
 }
 
-/// Writes zeros without fetching their cache lines, where the processor can.
-pub(super) fn zero_past_cache(bytes: &mut [u8]) {
+/// Writes zeros with non-temporal stores, where the processor has them.
+pub(super) fn zero_nontemporal(bytes: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]
     {
         let (head, vectors, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(bytes);
@@ -170,7 +170,9 @@ pub(super) fn zero_past_cache(bytes: &mut [u8]) {
         tail.fill(0);
         // SAFETY: every x86-64 has SSE2, and the vectors are aligned. The fence orders the stores.
         unsafe {
-            vectors.iter_mut().for_each(|vector| _mm_stream_si128(vector, _mm_setzero_si128()));
+            for vector in vectors.iter_mut() {
+                _mm_stream_si128(vector, _mm_setzero_si128());
+            }
             _mm_sfence();
         }
     }

@@ -1,39 +1,41 @@
-//! Each fast routine against its plain twin, on every instruction set that this processor has.
+//! Compares each fast routine with the reference loops, on every instruction set that this processor has.
 
-use allfold_base::Complex;
+use allfold_core::Complex;
 use proptest::prelude::*;
 
 use super::*;
 use crate::pivoting::Variant;
-use crate::plain::Plain;
+use crate::reference::RefMatrix;
 use crate::view::Op;
 
 const OPS: [Op; 3] = [Op::None, Op::Transpose, Op::Adjoint];
 
 fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
     // Two NUMA nodes in name only, so that striping runs on any machine.
-    let seats: Vec<_> = (0..threads).map(|thread| Seat { cpus: Vec::new(), numa_node: thread % 2 }).collect();
-    Isa::available().map(move |isa| Cpu { isa, ..Cpu::seated(Blas::Builtin, seats.clone()).unwrap() })
+    let bindings: Vec<_> =
+        (0..threads).map(|thread| CoreBinding { cpus: Vec::new(), numa_node: thread % 2 }).collect();
+    Isa::available()
+        .map(move |isa| Cpu { isa, ..Cpu::with_bindings(Blas::Builtin, bindings.clone()).unwrap() })
 }
 
 fn check_product<T: Scalar>(cpu: &Cpu, [m, n, k]: [usize; 3], [op_a, op_b]: [Op; 2], beta: [f64; 2]) {
-    let blend = Blend { alpha: T::from_f64(0.5, -1.25), beta: T::from_f64(beta[0], beta[1]) };
-    let (a, b) = (Plain::<T>::random(op_a.orient([m, k]), 1), Plain::random(op_b.orient([k, n]), 2));
+    let coeffs = AlphaBeta { alpha: T::from_f64(0.5, -1.25), beta: T::from_f64(beta[0], beta[1]) };
+    let (a, b) = (RefMatrix::<T>::random(op_a.orient([m, k]), 1), RefMatrix::random(op_b.orient([k, n]), 2));
     // The last row and column are a margin that must not change.
-    let mut c = Plain::random([m + 1, n + 1], 3);
+    let mut c = RefMatrix::random([m + 1, n + 1], 3);
     let (before, product) = (c.clone(), a.op(op_a).times(&b.op(op_b)));
-    let new = product.blend(blend.alpha, blend.beta, &before);
-    let pick = |inside: &Plain<T>| {
-        Plain::from_fn(
+    let new = product.axpby(coeffs.alpha, coeffs.beta, &before);
+    let pick = |inside: &RefMatrix<T>| {
+        RefMatrix::from_fn(
             [m + 1, n + 1],
             |i, j| if i < m && j < n { inside.get(i, j) } else { before.get(i, j) },
         )
     };
-    if blend.beta == T::ZERO {
-        c = pick(&Plain::nan([m, n]));
+    if coeffs.beta == T::ZERO {
+        c = pick(&RefMatrix::nan([m, n]));
     }
     let target = c.view_mut().into_part(0..m, 0..n);
-    cpu.gemm(Product::new(a.view().with(op_a), b.view().with(op_b), target, blend), &mut || true);
+    cpu.gemm(GemmArgs::new(a.view().with(op_a), b.view().with(op_b), target, coeffs), &mut || true);
     c.assert_near(&pick(&new), k);
 }
 
@@ -54,30 +56,30 @@ proptest! {
 
     #[test]
     fn copies_match(shape in [1..300usize, 1..300], op in 0..3usize, run in 1..40usize, scaled: bool) {
-        let (op, from) = (OPS[op], Plain::<Complex<f32>>::random(OPS[op].orient(shape), 1));
-        let blend = if scaled { Blend { alpha: Complex::new(2.0, 1.0), beta: Complex::I } } else { Blend::REPLACE };
+        let (op, from) = (OPS[op], RefMatrix::<Complex<f32>>::random(OPS[op].orient(shape), 1));
+        let coeffs = if scaled { AlphaBeta { alpha: Complex::new(2.0, 1.0), beta: Complex::I } } else { AlphaBeta::REPLACE };
         // Runs of `run`, with a gap of one after each in the target.
         let spans = shape.map(|len| {
             let span = |from: usize| Span { from, to: from + from / run, len: run.min(len - from) };
             (0..len).step_by(run).map(span).collect::<Vec<_>>()
         });
-        let mut to = Plain::random(shape.map(|len| len + (len - 1) / run), 2);
+        let mut to = RefMatrix::random(shape.map(|len| len + (len - 1) / run), 2);
         let source = from.op(op);
-        let expected = Plain::from_fn([to.rows, to.cols], |i, j| match [i, j].map(|at| at % (run + 1) < run) {
+        let expected = RefMatrix::from_fn([to.rows, to.cols], |i, j| match [i, j].map(|at| at % (run + 1) < run) {
             [true, true] => {
-                blend.alpha * source.get(i - i / (run + 1), j - j / (run + 1)) + blend.beta * to.get(i, j)
+                coeffs.alpha * source.get(i - i / (run + 1), j - j / (run + 1)) + coeffs.beta * to.get(i, j)
             }
             _ => to.get(i, j),
         });
-        cpus(2).next().unwrap().copy(from.view().with(op), to.view_mut(), [&spans[0], &spans[1]], blend);
+        cpus(2).next().unwrap().copy(from.view().with(op), to.view_mut(), [&spans[0], &spans[1]], coeffs);
         to.assert_near(&expected, 2);
     }
 }
 
 #[test]
 fn long_columns_are_copied() {
-    let (from, mut to) = (Plain::<f64>::random([5000, 3], 1), Plain::nan([5000, 3]));
-    cpus(1).next().unwrap().assign(from.view().into(), to.view_mut(), Blend::REPLACE);
+    let (from, mut to) = (RefMatrix::<f64>::random([5000, 3], 1), RefMatrix::nan([5000, 3]));
+    cpus(1).next().unwrap().assign(from.view().into(), to.view_mut(), AlphaBeta::REPLACE);
     assert_eq!(from.data, to.data);
 }
 
@@ -108,37 +110,42 @@ fn a_missing_library_is_an_error_with_advice() {
 }
 
 /// The unit lower and the upper triangle of `square`.
-fn triangles<T: Scalar>(square: &Plain<T>) -> [Plain<T>; 2] {
+fn triangles<T: Scalar>(square: &RefMatrix<T>) -> [RefMatrix<T>; 2] {
     let lower = |i: usize, j| if i > j { square.get(i, j) } else { T::from_f64((i == j).into(), 0.0) };
     let upper = |i, j| if i <= j { square.get(i, j) } else { T::ZERO };
-    [Plain::from_fn([square.rows, square.cols], lower), Plain::from_fn([square.cols; 2], upper)]
+    [RefMatrix::from_fn([square.rows, square.cols], lower), RefMatrix::from_fn([square.cols; 2], upper)]
 }
 
 #[test]
 fn solves_undo_products() {
     let n = 70;
-    let mut square = Plain::<f64>::random([n, n], 1).blend(0.1, 0.0, &Plain::nan([n, n]));
-    (0..n).for_each(|i| square.data[i + i * n] = 2.0);
-    let ([lower, upper], x) = (triangles(&square), Plain::random([n, 1000], 2));
+    let mut square = RefMatrix::<f64>::random([n, n], 1).axpby(0.1, 0.0, &RefMatrix::nan([n, n]));
+    for i in 0..n {
+        square.data[i + i * n] = 2.0;
+    }
+    let ([lower, upper], x) = (triangles(&square), RefMatrix::random([n, 1000], 2));
     let partners: Vec<usize> = (0..n).map(|j| j + j * 7 % (n - j)).collect();
     for cpu in cpus(3) {
         for (triangle, t) in [(Triangle::UnitLower, &lower), (Triangle::Upper, &upper)] {
             let mut b = t.times(&x);
-            cpu.solve(triangle, square.op(Op::Transpose).view().with(Op::Transpose), b.view_mut());
+            cpu.trsm(triangle, square.op(Op::Transpose).view().with(Op::Transpose), b.view_mut());
             b.assert_near(&x, n);
         }
         let mut b = lower.times(&x).op(Op::Transpose);
         for (j, &partner) in partners.iter().enumerate().rev() {
-            (0..1000).for_each(|row| b.data.swap(row + j * 1000, row + partner * 1000));
+            for row in 0..1000 {
+                b.data.swap(row + j * 1000, row + partner * 1000);
+            }
         }
-        cpu.swap_and_solve(b.view_mut(), &partners, Some(square.view()));
+        cpu.laswp_trsm(b.view_mut(), &partners, Some(square.view()));
         b.assert_near(&x.op(Op::Transpose), n);
     }
 }
 
 #[test]
 fn every_recursion_factors_with_partial_pivoting() {
-    let (a, variants) = (Plain::<f64>::random([900, 37], 5), [Variant::Left, Variant::Crout, Variant::Right]);
+    let (a, variants) =
+        (RefMatrix::<f64>::random([900, 37], 5), [Variant::Left, Variant::Crout, Variant::Right]);
     for cpu in cpus(1).chain(cpus(3).take(1)) {
         for (index, (parts, narrowest)) in
             [(2, 1), (2, 4), (3, 5), (7, 64)].into_iter().cycle().take(36).enumerate()
@@ -146,9 +153,11 @@ fn every_recursion_factors_with_partial_pivoting() {
             let recursion =
                 Recursion { outer: variants[index / 12], inner: variants[index / 4 % 3], parts, narrowest };
             let (mut factors, mut permuted, mut pivots) = (a.clone(), a.clone(), vec![0; a.cols]);
-            assert_eq!(cpu.factor(factors.view_mut(), recursion, &mut pivots, &mut || false), Ok(None));
+            assert_eq!(cpu.getrf_panel(factors.view_mut(), recursion, &mut pivots, &mut || false), Ok(None));
             for (row, pivot) in pivots.into_iter().map(|pivot| pivot as usize).enumerate() {
-                (0..a.cols).for_each(|col| permuted.data.swap(row + col * a.rows, pivot + col * a.rows));
+                for col in 0..a.cols {
+                    permuted.data.swap(row + col * a.rows, pivot + col * a.rows);
+                }
             }
             let [lower, upper] = triangles(&factors);
             assert!(lower.data.iter().all(|value| value.abs() <= 1.0), "{recursion:?}");

@@ -1,11 +1,11 @@
-//! How threads share a product: tiles of C, queued by the NUMA node that holds them.
+//! How threads share a product: tiles of C, in one work queue for each NUMA node, with work stealing.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::ranges::pieces;
 
-/// The columns of an allocation go round the NUMA nodes in stripes of this many.
+/// The columns of an allocation are interleaved over the NUMA nodes in stripes of this many.
 pub(super) const STRIPE: usize = 1024;
 
 /// Rows and columns of C.
@@ -19,7 +19,7 @@ pub(super) struct Tiles {
 impl Tiles {
     /// Tiles an m x n matrix that starts at column `origin` of its allocation.
     pub(super) fn new([m, n]: [usize; 2], origin: usize, threads: usize, domains: usize) -> Self {
-        // Spare tiles even out the threads, but each tile packs its own operands, so they must be large.
+        // Extra tiles balance the load, but each tile packs its own operands, so tiles must be large.
         let count = threads * (m * n / (threads << 21)).clamp(1, 4);
         let mut queues: Vec<_> = (0..domains).map(|_| (Vec::new(), AtomicUsize::new(0))).collect();
         let cut =
@@ -41,7 +41,7 @@ impl Tiles {
         Self { queues }
     }
 
-    /// A tile that nobody has had: of `domain` while there are any, then of the other nodes.
+    /// Takes the next tile from the queue of NUMA node `domain`, or else steals one from another node's.
     pub(super) fn next(&self, domain: usize) -> Option<Tile> {
         let mut queues = self.queues[domain..].iter().chain(&self.queues[..domain]);
         queues.find_map(|(tiles, taken)| tiles.get(taken.fetch_add(1, Ordering::Relaxed)).cloned())
@@ -62,7 +62,9 @@ mod tests {
             assert_eq!((origin + all[0][1].start) / STRIPE % domains, domains - 1);
             let mut covered = vec![0; m * n];
             for [rows, cols] in all {
-                cols.for_each(|col| rows.clone().for_each(|row| covered[row + col * m] += 1));
+                for col in cols {
+                    rows.clone().for_each(|row| covered[row + col * m] += 1);
+                }
             }
             assert!(covered.iter().all(|&times| times == 1));
         }

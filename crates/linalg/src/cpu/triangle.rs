@@ -1,9 +1,9 @@
-//! Triangular solves on one thread. Recursion turns nearly all of the work into products.
+//! Triangular solves (`trsm`) on one thread. Recursion turns nearly all of the work into products.
 
 use super::builtin;
 use super::simd::Isa;
 use crate::Scalar;
-use crate::backend::{Blend, Product, Triangle};
+use crate::backend::{AlphaBeta, GemmArgs, Triangle};
 use crate::view::{Op, Operand, View, ViewMut};
 
 /// The largest triangle that plain loops solve.
@@ -16,13 +16,15 @@ pub(super) fn subtract<'a, T: Scalar>(
     b: impl Into<Operand<'a, T>>,
     c: ViewMut<'a, T>,
 ) {
-    builtin::gemm(isa, Product::new(a, b, c, Blend::subtract()), &mut || false);
+    builtin::gemm(isa, GemmArgs::new(a, b, c, AlphaBeta::subtract()), &mut || false);
 }
 
 /// y = y - factor x
 #[inline(always)]
 pub(super) fn subtract_multiple<T: Scalar>(y: &mut [T], factor: T, x: &[T]) {
-    y.iter_mut().zip(x).for_each(|(y, &x)| *y = *y - factor * x);
+    for (y, &x) in y.iter_mut().zip(x) {
+        *y = *y - factor * x;
+    }
 }
 
 /// X = T⁻¹ X
@@ -37,7 +39,9 @@ pub(super) fn solve_left<T: Scalar>(isa: Isa, triangle: Triangle, t: Operand<'_,
         for col in 0..x.cols() {
             let x = x.column(col);
             if triangle == Triangle::UnitLower {
-                (0..n).for_each(|i| x[i] = (0..i).fold(x[i], |sum, j| sum - rows[i][j] * x[j]));
+                for i in 0..n {
+                    x[i] = (0..i).fold(x[i], |sum, j| sum - rows[i][j] * x[j]);
+                }
             } else {
                 for i in (0..n).rev() {
                     x[i] = (i + 1..n).fold(x[i], |sum, j| sum - rows[i][j] * x[j]) / rows[i][i];

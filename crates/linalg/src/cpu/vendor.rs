@@ -4,12 +4,12 @@ use std::ffi::{CStr, c_char, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use allfold_base::{DataType, Result, error};
+use allfold_core::{DataType, Result, error};
 use libloading::os::unix::Library;
 
-use super::builtin::{BLOCK_B, DEPTH};
+use super::builtin::{BLOCK_B, KC};
 use crate::Scalar;
-use crate::backend::{Product, Progress};
+use crate::backend::{GemmArgs, Progress};
 use crate::ranges::pieces;
 
 /// Fortran's `?gemm`. Integers are passed as 64 bits, whose low half a 32-bit library reads.
@@ -21,8 +21,7 @@ pub type FortranGemm = unsafe extern "C" fn(
 
 const _: () = assert!(cfg!(target_endian = "little"), "integers are passed to BLAS as little-endian");
 
-/// Libraries that know their maker's processors best, as the variable that names their root, the folder
-/// in it, and the file.
+/// The processor makers' libraries: the variable that names the installation, the folder in it, and the file.
 const MAKERS: [(&str, &str, &str); 7] = [
     ("AOCL_ROOT", "lib", "libblis.so"),
     ("AOCL_ROOT", "lib", "libblis-mt.so"),
@@ -39,7 +38,7 @@ const GENERAL: [&str; 4] = ["libopenblas.so.0", "libblis.so.5", "libblis.so.4", 
 /// Bytes that a last-level cache can be expected to keep.
 const CACHED: usize = 24 << 20;
 
-/// A library's four products.
+/// The four `?gemm_` functions of a library.
 #[derive(Clone, Debug)]
 pub struct Vendor {
     pub(super) name: String,
@@ -64,14 +63,15 @@ impl Vendor {
     pub(super) fn find(general: bool) -> Option<Self> {
         let makers = MAKERS.iter().filter(|(root, ..)| *root != "MKLROOT" || is_intel());
         let makers = makers.flat_map(|&(root, folder, file)| {
-            let inside = std::env::var_os(root).map(|root| Path::new(&root).join(folder).join(file));
+            let inside = allfold_core::env::raw(root).map(|root| Path::new(&root).join(folder).join(file));
             inside.into_iter().chain([PathBuf::from(file)])
         });
         let others = GENERAL.iter().filter(|_| general).map(PathBuf::from);
         makers.chain(others).find_map(|path| Self::load(&path).ok())
     }
 
-    /// Loads a library for good, and limits it to the calling thread unless the application has it.
+    /// Loads a library and never unloads it. Unless the application had loaded it already, it is set to one
+    /// thread.
     pub(super) fn load(path: &Path) -> Result<Self> {
         static LOADED: Mutex<Vec<(PathBuf, Vendor)>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock().expect("no panic");
@@ -82,7 +82,8 @@ impl Vendor {
             let advice = "name a BLAS library in ALLFOLD_BLAS, or set it to builtin";
             error!(Unavailable, "cannot use {} as BLAS: {cause}; {advice}", path.display())
         };
-        // SAFETY: the user asked for this library to run, and each symbol has its documented type.
+        // SAFETY: loading runs the initialisers of a BLAS that the user installed or named, and each symbol
+        // has its documented type.
         let vendor = unsafe {
             let threads_itself = Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD).is_ok();
             let library =
@@ -111,26 +112,28 @@ impl Vendor {
     }
 
     /// Whether 32-bit integers can describe the product's storage.
-    pub(super) fn accepts<T: Scalar>(product: &Product<'_, T>) -> bool {
+    pub(super) fn accepts<T: Scalar>(product: &GemmArgs<'_, T>) -> bool {
         let strides = [product.a.view.stride(), product.b.view.stride(), product.c.stride()];
         strides.iter().chain(&product.shape()).all(|&size| i32::try_from(size).is_ok())
     }
 
-    /// Whether the product is faster if C has been set to zero past the cache, and is then added to.
-    pub(super) fn wants_cleared<T: Scalar>(&self, product: &Product<'_, T>) -> bool {
+    /// Whether it is faster to zero C with non-temporal stores and then to add to it, than to pass beta = 0.
+    pub(super) fn wants_cleared<T: Scalar>(&self, product: &GemmArgs<'_, T>) -> bool {
         self.is_openblas
-            && product.blend.beta == T::ZERO
+            && product.coeffs.beta == T::ZERO
             && product.c.view().len() * size_of::<T>() > CACHED / 2
     }
 
-    /// A library cannot be interrupted, so it gets small boxes for as long as communication is pending.
-    pub(super) fn gemm<T: Scalar>(&self, mut product: Product<'_, T>, progress: Progress<'_>) {
+    /// Computes the product. A library call cannot be interrupted, so while communication is pending the
+    /// product is cut into small calls.
+    pub(super) fn gemm<T: Scalar>(&self, mut product: GemmArgs<'_, T>, progress: Progress<'_>) {
         let [m, n, k] = product.shape();
-        // Libraries pack B slowest, so a box is tall. They pack all its columns, so even a large box is
-        // limited, to bound their memory: to ours, if A can be packed again from the cache.
+        // Libraries pack B slowest, so each call is tall. They pack all columns of a call at once, so even a
+        // large call is limited in width, to bound their memory. If A can be packed again from the cache, the
+        // bound is that of the embedded kernels.
         let ([height, width], widest) = match m * k * size_of::<T>() {
             _ if self.threads_itself => ([4608, 2048], 4096),
-            ..=CACHED => ([3072, 512], (BLOCK_B / size_of::<T>() / k.clamp(256, DEPTH)).next_multiple_of(8)),
+            ..=CACHED => ([3072, 512], (BLOCK_B / size_of::<T>() / k.clamp(256, KC)).next_multiple_of(8)),
             _ => ([3072, 512], 2048),
         };
         let (mut pending, mut done) = (true, 0);
@@ -146,11 +149,11 @@ impl Vendor {
         }
     }
 
-    fn call<T: Scalar>(&self, product: Product<'_, T>) {
+    fn call<T: Scalar>(&self, product: GemmArgs<'_, T>) {
         let [m, n, k] = product.shape().map(|size| size as i64);
-        let Product { a, b, c, blend } = product;
+        let GemmArgs { a, b, c, coeffs } = product;
         let [lda, ldb, ldc] = [a.view.stride(), b.view.stride(), c.stride()].map(|stride| stride as i64);
-        let (alpha, beta) = ((&raw const blend.alpha).cast(), (&raw const blend.beta).cast());
+        let (alpha, beta) = ((&raw const coeffs.alpha).cast(), (&raw const coeffs.beta).cast());
         let (op_a, op_b) = (a.op.letter(), b.op.letter());
         let (a, b, c) = (a.view.at(0, 0).cast(), b.view.at(0, 0).cast(), c.at(0, 0).cast());
         let gemm = self.gemm[T::TYPE as usize - DataType::F32 as usize];

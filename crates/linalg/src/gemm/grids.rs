@@ -1,13 +1,13 @@
-//! Grids of ranks for a product, and the bounds that they are measured against.
+//! Process grids for a product, and the communication lower bounds that they are compared with.
 
 use super::Problem;
 use super::strategy::MESSAGE;
 
-/// A grid that leaves more than this share of the ranks idle has to be faster, not just quieter.
-const FEW: f64 = 0.05;
+/// A grid that leaves more than this share of the ranks idle must be faster, not just communicate less.
+const MAX_IDLE_SHARE: f64 = 0.05;
 
-/// The elements of A, B and C that a box of m, n and k touches.
-pub(super) fn faces([m, n, k]: [f64; 3]) -> [f64; 3] {
+/// The sizes of the blocks of A, B and C that an m x n x k sub-product touches.
+pub(super) fn operand_blocks([m, n, k]: [f64; 3]) -> [f64; 3] {
     [m * k, k * n, m * n]
 }
 
@@ -16,11 +16,12 @@ impl Problem {
         [0, 1, 2].map(|dimension| self.shape[dimension].div_ceil(grid[dimension]) as f64)
     }
 
-    /// Roughly what a rank touches, counting repeats, if it may buffer `room` elements.
+    /// An estimate of the elements that a rank touches, counting repeats, if it may buffer `room` elements.
     fn touched_within(&self, grid: [usize; 3], room: f64) -> f64 {
         let sides = self.sides(grid);
-        let [a, b, c] = faces(sides);
-        // One face stays while the others stream past. It needs no buffer if nobody shares it.
+        let [a, b, c] = operand_blocks(sides);
+        // One operand's block is stationary while the others stream past. It needs no buffer if no other rank
+        // shares it.
         if grid.contains(&1) || 3.0 * a.min(b).min(c) <= room {
             return a + b + c;
         }
@@ -32,25 +33,29 @@ impl Problem {
     pub(super) fn promising_grids(&self) -> Vec<[usize; 3]> {
         let ([m, n, k], ranks) = (self.shape, self.ranks);
         let room = self.limit.map_or(f64::INFINITY, |bytes| (bytes / self.element as u64) as f64);
-        // The quietest without the limit, the quietest within it, and the fastest of the small ones.
+        // Three candidates: the least communication without the limit, the least within it, and the fastest
+        // grid that leaves ranks idle.
         let mut best = [(f64::INFINITY, None); 3];
         for (pm, pn) in (1..=ranks.min(m)).flat_map(|pm| (1..=(ranks / pm).min(n)).map(move |pn| (pm, pn))) {
             for grid in [[pm, pn, (ranks / (pm * pn)).min(k)], [pm, pn, 1]] {
                 let used = (pm * pn * grid[2]) as f64;
-                let mut offer = |rank: usize, cost: f64| {
+                let mut consider = |rank: usize, cost: f64| {
                     if cost < best[rank].0 {
                         best[rank] = (cost, Some(grid));
                     }
                 };
-                if used >= (1.0 - FEW) * ranks as f64 {
-                    offer(0, self.touched_within(grid, f64::INFINITY) / used);
-                    offer(1, self.touched_within(grid, room) / used);
+                if used >= (1.0 - MAX_IDLE_SHARE) * ranks as f64 {
+                    consider(0, self.touched_within(grid, f64::INFINITY) / used);
+                    consider(1, self.touched_within(grid, room) / used);
                 } else {
                     let (sides, peers) = (self.sides(grid), (pm + pn + grid[2]) as f64);
                     let shared = [pn, pm, grid[2]].map(|sharers| 1.0 - 1.0 / sharers as f64);
-                    let moved: f64 =
-                        faces(sides).iter().zip(shared).map(|(face, shared)| face * shared).sum();
-                    offer(
+                    let moved: f64 = operand_blocks(sides)
+                        .iter()
+                        .zip(shared)
+                        .map(|(operand_block, shared)| operand_block * shared)
+                        .sum();
+                    consider(
                         2,
                         2.0 * sides.iter().product::<f64>() + self.word_cost() * moved + MESSAGE * peers,
                     );
@@ -78,23 +83,23 @@ impl Problem {
 
     /// A rank's even share of the three matrices, in elements.
     pub fn share(&self) -> f64 {
-        faces(self.shape.map(|size| size as f64)).iter().sum::<f64>() / self.ranks as f64
+        operand_blocks(self.shape.map(|size| size as f64)).iter().sum::<f64>() / self.ranks as f64
     }
 
-    /// The fewest elements that the busiest rank can move: it has its share already. In a memory of S
-    /// elements it also has to move 2 m n k / (p √S) - 2 S.
+    /// A lower bound on the elements that the busiest rank moves, given that it holds its share already. With
+    /// a memory of S elements it must also move 2 m n k / (p √S) - 2 S.
     pub fn least_moved(&self) -> f64 {
         let work = self.shape.iter().map(|&size| size as f64).product::<f64>() / self.ranks as f64;
         let memory = self.limit.map(|bytes| self.share() + (bytes / self.element as u64) as f64);
-        let cramped = memory.map_or(0.0, |memory| 2.0 * work / memory.sqrt() - 2.0 * memory);
-        (self.least_touched() - self.share()).max(cramped).max(0.0)
+        let memory_bound = memory.map_or(0.0, |memory| 2.0 * work / memory.sqrt() - 2.0 * memory);
+        (self.least_touched() - self.share()).max(memory_bound).max(0.0)
     }
 
     /// The best 2-D grid of all ranks for SUMMA, and the elements that a rank receives there.
     pub fn summa(&self) -> ([usize; 2], f64) {
         let received = |p: usize| {
             let q = self.ranks / p;
-            let [a, b, _] = faces(self.sides([p, q, 1]));
+            let [a, b, _] = operand_blocks(self.sides([p, q, 1]));
             ([p, q], a * (1.0 - 1.0 / q as f64) + b * (1.0 - 1.0 / p as f64))
         };
         let grids = (1..=self.ranks).filter(|&p| self.ranks.is_multiple_of(p)).map(received);

@@ -1,4 +1,4 @@
-//! Distributed matrix products: planning them, and carrying plans out.
+//! Distributed matrix products, after COSMA: planning them, and running the plans.
 
 mod grids;
 mod plan;
@@ -14,7 +14,7 @@ use crate::view::Op;
 pub struct Problem {
     /// m, n and k.
     pub shape: [usize; 3],
-    /// How A and B are taken.
+    /// The operations on A and B.
     pub ops: [Op; 2],
     /// How many ranks there are.
     pub ranks: usize,
@@ -22,54 +22,54 @@ pub struct Problem {
     pub element: usize,
     /// The most bytes that a rank may take besides its matrices.
     pub limit: Option<u64>,
-    /// The least depth at which the back end runs at its full rate.
-    pub depth: usize,
+    /// The smallest inner dimension k at which the back end runs at its full rate.
+    pub kc: usize,
     /// Threads that pack operands for the embedded kernels.
     pub packing_threads: usize,
-    /// Bytes through which operands pass to a GPU.
-    pub staging: usize,
+    /// Bytes of pinned host memory through which host matrices are copied to a GPU.
+    pub offload_bytes: usize,
     /// Whether the ranks are on several nodes.
     pub networked: bool,
-    /// Whether a division may follow the caller's layout.
+    /// Whether a plan may keep a matrix stationary on the caller's process grid.
     pub adapts: bool,
 }
 
 impl Problem {
     /// A plain product of `f64`, on a cluster with one thread a rank.
     pub fn new(shape: [usize; 3], ranks: usize) -> Self {
-        let (ops, depth) = ([Op::None; 2], crate::cpu::DEPTH);
+        let (ops, kc) = ([Op::None; 2], crate::cpu::KC);
         Self {
             shape,
             ops,
             ranks,
             element: 8,
             limit: None,
-            depth,
+            kc,
             packing_threads: 1,
-            staging: 0,
+            offload_bytes: 0,
             networked: true,
             adapts: true,
         }
     }
 
-    /// The same product on GPUs. With `host_matrices`, the operands stream through them.
+    /// The same product on GPUs. With `host_matrices`, the operands are in host memory.
     #[must_use]
     pub fn on_gpus(self, host_matrices: bool) -> Self {
         if host_matrices {
-            Self { depth: Streamer::DEPTH, staging: Streamer::HOST_BYTES, ..self }
+            Self { kc: Streamer::KC, offload_bytes: Streamer::HOST_BYTES, ..self }
         } else {
-            Self { depth: crate::gpu::DEPTH, packing_threads: 0, ..self }
+            Self { kc: crate::gpu::KC, packing_threads: 0, ..self }
         }
     }
 
-    /// The dimensions of the stored rows and columns of A, B or C.
+    /// Which of m, n and k (0, 1, 2) are the stored rows and the stored columns of A, B or C.
     fn stored(&self, matrix: usize) -> [usize; 2] {
         [self.ops[0].orient([0, 2]), self.ops[1].orient([2, 1]), [0, 1]][matrix]
     }
 
-    /// A GPU needs deeper products for its full rate.
+    /// Whether the back end is a CPU, which reaches its full rate at a smaller k than a GPU.
     fn is_on_cpu(&self) -> bool {
-        self.depth <= crate::cpu::DEPTH
+        self.kc <= crate::cpu::KC
     }
 
     /// The flops that take as long as moving one element.

@@ -1,10 +1,12 @@
-//! Choosing a strategy and its steps. A plan is a pure function of sizes and layouts.
+//! The planner: chooses a strategy and its sequential steps. A plan is a pure function of sizes and layouts.
+//!
+//! A *window* is the part of a rank's m, n or k that one step covers.
 
-use allfold_base::{Result, ensure, error};
+use allfold_core::{Result, ensure, error};
 
 use super::Problem;
-use super::grids::faces;
-use super::strategy::{COPY, Division, Strategy};
+use super::grids::operand_blocks;
+use super::strategy::{COPY, Partition, Strategy};
 use crate::layout::{Axis, Layout};
 
 /// A memory limit may shrink a window to this, and no further.
@@ -16,22 +18,22 @@ const STEP: usize = 1 << 17;
 pub struct Plan {
     pub(super) strategy: Strategy,
     pub(super) steps: [usize; 3],
-    /// The matrix that stays in the caller's layout, if the division follows one.
-    follows: Option<usize>,
+    /// The matrix that is stationary in the caller's layout, if there is one.
+    stationary: Option<usize>,
 }
 
 impl Strategy {
-    /// The cheapest steps within the limit, or else the fewest bytes that would do.
+    /// The cheapest numbers of steps within the memory limit. The error is the smallest limit that would do.
     fn best_steps(&self) -> Result<[usize; 3], f64> {
         let (sides, limit) = (self.sides(), self.problem.limit.map_or(f64::INFINITY, |bytes| bytes as f64));
-        // One dimension streams past the face that lacks it. That face is packed again for each step of
-        // m or n, but not of k, so their windows are wider.
+        // One dimension is stepped through while the operand that lacks it is stationary. That operand is
+        // packed again for each step of m or n, but not of k, so windows of m and n are wider.
         let on_cpu = self.problem.is_on_cpu();
         let windows =
             [(2, 1), (1, 3), (0, 3)].into_iter().chain([(1, 6), (0, 6)].into_iter().filter(|_| on_cpu));
-        let streams = windows.map(|(dimension, depths)| {
+        let streams = windows.map(|(dimension, multiple)| {
             let (mut steps, others) = ([1; 3], sides.iter().sum::<usize>() - sides[dimension]);
-            let window = (self.problem.depth * depths).max(STEP / others.max(1));
+            let window = (self.problem.kc * multiple).max(STEP / others.max(1));
             steps[dimension] = sides[dimension].div_ceil(window).max(1);
             steps
         });
@@ -48,10 +50,10 @@ impl Strategy {
         best.map(|(_, steps)| steps).ok_or(least)
     }
 
-    /// The further division that saves memory at the least cost for each byte.
+    /// The increase in steps that saves memory at the least cost for each byte saved.
     fn tighter(&self, steps: [usize; 3]) -> Option<[usize; 3]> {
         let (bytes, cost) = (self.bytes(steps), self.cost(steps));
-        // Two steps need two buffers of half the size, so it can take four to save anything.
+        // Two steps need two buffers of half the size, so it can take four steps to save anything.
         let options = (0..3).flat_map(|dimension| {
             [steps[dimension] + steps[dimension].div_ceil(2), 4 * steps[dimension]].map(|count| {
                 let mut next = steps;
@@ -76,27 +78,27 @@ struct Search {
 }
 
 impl Search {
-    fn offer(&mut self, strategy: Strategy, follows: Option<usize>) {
+    fn consider(&mut self, strategy: Strategy, stationary: Option<usize>) {
         match strategy.best_steps().map(|steps| (strategy.cost(steps), steps)) {
             Ok((cost, steps)) if self.best.as_ref().is_none_or(|best| cost < best.0) => {
-                self.best = Some((cost, Plan { strategy, steps, follows }));
+                self.best = Some((cost, Plan { strategy, steps, stationary }));
             }
             Ok(_) => {}
             Err(bytes) => self.least = self.least.min(bytes),
         }
     }
 
-    fn try_division(
+    fn try_partition(
         &mut self,
         problem: Problem,
-        division: &Division,
+        partition: &Partition,
         layouts: [&Layout; 3],
-        follows: Option<usize>,
+        stationary: Option<usize>,
     ) {
-        self.offer(Strategy::new(problem, division, layouts, [false; 3]), follows);
-        let detours = [0, 1, 2].map(|matrix| division.is_lopsided(&problem, matrix, layouts[matrix]));
-        if detours.contains(&true) {
-            self.offer(Strategy::new(problem, division, layouts, detours), follows);
+        self.consider(Strategy::new(problem, partition, layouts, [false; 3]), stationary);
+        let rebalances = [0, 1, 2].map(|matrix| partition.is_unbalanced(&problem, matrix, layouts[matrix]));
+        if rebalances.contains(&true) {
+            self.consider(Strategy::new(problem, partition, layouts, rebalances), stationary);
         }
     }
 }
@@ -106,14 +108,14 @@ impl Plan {
     pub fn new(problem: Problem, layouts: Option<[&Layout; 3]>) -> Result<Self> {
         let [m, n, k] = problem.shape;
         let countable = |words: f64| words * (problem.element as f64) < 2f64.powi(63);
-        let valid =
-            m.min(n).min(k) > 0 && faces(problem.shape.map(|size| size as f64)).into_iter().all(countable);
+        let valid = m.min(n).min(k) > 0
+            && operand_blocks(problem.shape.map(|size| size as f64)).into_iter().all(countable);
         ensure!(
             valid,
             InvalidArgument,
             "cannot plan {m} x {n} x {k}: each matrix must have from 1 element to 2^63 bytes"
         );
-        // Matrices that are laid out as the planner advised get the plan that it had in mind.
+        // Matrices in the layouts that the planner advised get the plan that it advised them for.
         if let Some(layouts) = layouts.filter(|layouts| matches!(layouts[0].axes[0], Axis::Cuts(_)))
             && let Ok(own) = Self::new(problem, None)
             && own.layouts().each_ref() == layouts
@@ -123,23 +125,23 @@ impl Plan {
         let mut search = Search { best: None, least: f64::INFINITY };
         if let Some(layouts) = layouts.filter(|_| problem.adapts) {
             for matrix in [2, 0, 1] {
-                if let Some(division) = Division::following(&problem, matrix, layouts[matrix]) {
-                    search.try_division(problem, &division, layouts, Some(matrix));
+                if let Some(partition) = Partition::with_stationary(&problem, matrix, layouts[matrix]) {
+                    search.try_partition(problem, &partition, layouts, Some(matrix));
                 }
             }
         }
-        // Any other division moves about all that a rank touches. Thin products stop here.
+        // Any other partition moves nearly all that a rank touches. Thin products stop here.
         let work =
             2.0 * problem.shape.iter().map(|&size| size as f64).product::<f64>() / problem.ranks as f64;
         let elsewhere = work + COPY * problem.least_touched() + problem.word_cost() * problem.least_moved();
         if search.best.as_ref().is_none_or(|best| best.0 > elsewhere) {
             for grid in problem.promising_grids() {
-                let division = Division::even(&problem, grid);
+                let partition = Partition::even(&problem, grid);
                 if let Some(layouts) = layouts {
-                    search.try_division(problem, &division, layouts, None);
+                    search.try_partition(problem, &partition, layouts, None);
                 } else {
-                    let own = [0, 1, 2].map(|matrix| division.balanced(&problem, matrix));
-                    search.offer(Strategy::new(problem, &division, own.each_ref(), [false; 3]), None);
+                    let own = [0, 1, 2].map(|matrix| partition.balanced(&problem, matrix));
+                    search.consider(Strategy::new(problem, &partition, own.each_ref(), [false; 3]), None);
                 }
             }
         }
@@ -175,14 +177,14 @@ impl Plan {
         self.strategy.sides()
     }
 
-    /// The letter of the matrix that stays in the caller's layout, if the division follows one.
-    pub fn follows(&self) -> Option<char> {
-        self.follows.map(|matrix| ['A', 'B', 'C'][matrix])
+    /// The letter of the matrix that is stationary in the caller's layout, if there is one.
+    pub fn stationary(&self) -> Option<char> {
+        self.stationary.map(|matrix| ['A', 'B', 'C'][matrix])
     }
 
     /// The layouts in which the workers find A, B and C.
     pub fn layouts(&self) -> [Layout; 3] {
-        self.strategy.legs.each_ref().map(|leg| leg.holders.clone())
+        self.strategy.operand_plans.each_ref().map(|operand| operand.holders.clone())
     }
 
     /// A bound on the bytes that a rank takes besides its matrices and its communicator.
@@ -194,7 +196,9 @@ impl Plan {
     pub fn bytes_in(&self, layouts: &[Layout; 3]) -> u64 {
         let mut held = vec![0.0; self.problem().ranks];
         for layout in layouts {
-            layout.holdings().for_each(|(rank, block)| held[rank] += layout.block_len(block) as f64);
+            for (rank, block) in layout.holdings() {
+                held[rank] += layout.block_len(block) as f64;
+            }
         }
         (held.into_iter().fold(0.0, f64::max) * self.problem().element as f64) as u64
     }
@@ -211,7 +215,7 @@ impl Plan {
 
     /// The elements of A, B and C that the busiest rank uses.
     pub fn words_touched(&self) -> f64 {
-        faces(self.sides().map(|side| side as f64)).iter().sum()
+        operand_blocks(self.sides().map(|side| side as f64)).iter().sum()
     }
 }
 
@@ -236,14 +240,14 @@ mod tests {
 
     #[test]
     fn the_callers_layout_is_kept_where_leaving_costs_more() {
-        let follows = |shape @ [m, n, k]: [usize; 3], grid| {
+        let stationary = |shape @ [m, n, k]: [usize; 3], grid| {
             let layouts =
                 [[m, k], [k, n], [m, n]].map(|shape| Layout::block_cyclic(shape, [64, 64], grid).unwrap());
-            Plan::new(Problem::new(shape, 64), Some(layouts.each_ref())).unwrap().follows()
+            Plan::new(Problem::new(shape, 64), Some(layouts.each_ref())).unwrap().stationary()
         };
-        assert_eq!(follows([30_000, 30_000, 64], [8, 8]), Some('C'));
-        assert_eq!(follows([30_000, 64, 30_000], [8, 8]), Some('A'));
-        assert_eq!(follows([30_000; 3], [1, 64]), None);
+        assert_eq!(stationary([30_000, 30_000, 64], [8, 8]), Some('C'));
+        assert_eq!(stationary([30_000, 64, 30_000], [8, 8]), Some('A'));
+        assert_eq!(stationary([30_000; 3], [1, 64]), None);
     }
 
     #[test]

@@ -1,89 +1,97 @@
-//! Carrying out a plan. While one step is multiplied, the next one's operands arrive and the last one's
-//! result leaves.
+//! Runs a plan, with double buffering. While one step is multiplied, the next step's operands arrive and the
+//! previous step's result leaves.
 
-use allfold_base::Result;
+use allfold_core::Result;
 
 use super::Plan;
-use super::strategy::{Buffers, C, Leg, edges};
+use super::strategy::{Buffers, C, OperandPlan, edges};
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Product};
-use crate::layout::{Block, Spread};
-use crate::post::Post;
-use crate::transfer::{Dimension, Ends, Exchange, Frame, Group, Route, operands, tables};
+use crate::backend::{AlphaBeta, Backend, GemmArgs};
+use crate::layout::{Block, DistMatrix};
+use crate::requests::RequestQueue;
+use crate::transfer::{Dimension, Exchange, ExchangeBuffers, Frame, Group, Mapping, operands, tables};
 use crate::view::{Op, Operand, View, ViewMut};
 
-/// A step of a matrix's rows, and one of its columns.
+/// A step of a matrix's rows, and a step of its columns.
 type Window = [usize; 2];
 
-/// What one rank needs to know of one matrix's journey.
-struct Itinerary<'a> {
-    leg: &'a Leg,
+/// What this rank sends and receives of one matrix, in each step.
+struct CommTable<'a> {
+    operand: &'a OperandPlan,
     outward: bool,
     dimensions: [&'a Dimension; 2],
     steps: [usize; 2],
     tables: [Vec<Vec<Group>>; 2],
     buffers: Buffers,
-    /// This rank's face, if it is a worker.
-    face: Option<Block>,
+    /// This rank's operand block, if it is a worker.
+    operand_block: Option<Block>,
 }
 
-impl<'a> Itinerary<'a> {
+impl<'a> CommTable<'a> {
     fn new(plan: &'a Plan, matrix: usize, rank: usize) -> Self {
         let (strategy, outward) = (&plan.strategy, matrix == C);
-        let (leg, edges) = (&strategy.legs[matrix], edges(&strategy.problem, &strategy.dimensions, matrix));
+        let (operand, edges) =
+            (&strategy.operand_plans[matrix], edges(&strategy.problem, &strategy.dimensions, matrix));
         let (dimensions, steps) =
             (edges.map(|edge| edge.0), strategy.problem.stored(matrix).map(|d| plan.steps[d]));
         let order = if outward { Op::Transpose } else { Op::None };
         let frames = edges.map(|(_, side)| order.orient([Frame::Side(side), Frame::Window]));
         let stepping =
             strategy.problem.stored(matrix).map(|d| (plan.steps[d], strategy.keeps_order(d, plan.steps)));
-        let tables = tables(dimensions, stepping, frames, order.orient([&leg.holders, &leg.faces]), rank);
-        let (buffers, face) = (strategy.buffers(matrix, plan.steps), leg.faces.blocks_of(rank).next());
-        Self { leg, outward, dimensions, steps, tables, buffers, face }
+        let tables = tables(
+            dimensions,
+            stepping,
+            frames,
+            order.orient([&operand.holders, &operand.operand_blocks]),
+            rank,
+        );
+        let (buffers, operand_block) =
+            (strategy.buffers(matrix, plan.steps), operand.operand_blocks.blocks_of(rank).next());
+        Self { operand, outward, dimensions, steps, tables, buffers, operand_block }
     }
 
-    fn route(&self, window: Window) -> Route<'_> {
-        let (Leg { holders, faces, .. }, groups) =
-            (self.leg, [0, 1].map(|side| &self.tables[side][window[side]][..]));
+    fn mapping(&self, window: Window) -> Mapping<'_> {
+        let (OperandPlan { holders, operand_blocks, .. }, groups) =
+            (self.operand, [0, 1].map(|side| &self.tables[side][window[side]][..]));
         match self.outward {
-            true => Route { from: faces, to: holders, sums: true, groups },
-            false => Route { from: holders, to: faces, sums: false, groups },
+            true => Mapping { from: operand_blocks, to: holders, sums: true, groups },
+            false => Mapping { from: holders, to: operand_blocks, sums: false, groups },
         }
     }
 
     /// The rows and columns of this rank's window.
     fn shape(&self, window: Window) -> [usize; 2] {
-        let len = |face: Block, side: usize| {
-            self.dimensions[side].window(face[side], self.steps[side], window[side])
+        let len = |operand_block: Block, side: usize| {
+            self.dimensions[side].window(operand_block[side], self.steps[side], window[side])
         };
-        self.face.map_or([0; 2], |face| [len(face, 0), len(face, 1)])
+        self.operand_block.map_or([0; 2], |operand_block| [len(operand_block, 0), len(operand_block, 1)])
     }
 }
 
-/// The buffers of one matrix, and its round that is under way.
-struct Stream<'a, T> {
-    itinerary: &'a Itinerary<'a>,
-    /// Two columns that take turns, or the same one twice where there is only one window.
+/// The buffers of one matrix, and its exchange that is in flight.
+struct DoubleBuffer<'a, T> {
+    table: &'a CommTable<'a>,
+    /// Two buffers that alternate, or the same buffer twice if there is only one window.
     slots: [ViewMut<'a, T>; 2],
-    mailbox: ViewMut<'a, T>,
-    moving: Option<(Window, Exchange<'a, T>)>,
+    staging: ViewMut<'a, T>,
+    in_flight: Option<(Window, Exchange<'a, T>)>,
 }
 
-impl<'a, T: Scalar> Stream<'a, T> {
-    fn new(itinerary: &'a Itinerary<'a>, room: &mut ViewMut<'a, T>, mailboxes: &mut ViewMut<'a, T>) -> Self {
-        let Buffers { window, slots, mailbox, .. } = itinerary.buffers;
+impl<'a, T: Scalar> DoubleBuffer<'a, T> {
+    fn new(table: &'a CommTable<'a>, room: &mut ViewMut<'a, T>, stagings: &mut ViewMut<'a, T>) -> Self {
+        let Buffers { window, slots, staging, .. } = table.buffers;
         let first = room.take(window as usize, 1);
         let second = match slots {
             2 => room.take(window as usize, 1),
-            // SAFETY: a stream of one window uses its slot for one thing at a time.
+            // SAFETY: with a single window, the buffer is never communicated and multiplied at the same time.
             _ => unsafe { first.alias(0..first.rows(), 0..1) },
         };
-        Self { itinerary, slots: [first, second], mailbox: mailboxes.take(mailbox as usize, 1), moving: None }
+        Self { table, slots: [first, second], staging: stagings.take(staging as usize, 1), in_flight: None }
     }
 
-    /// A window in the slot that is worked on, 0, or in the one that travels.
+    /// A window in slot 0, which is being multiplied, or in slot 1, which is being communicated.
     fn window(&self, slot: usize, window: Window) -> ViewMut<'a, T> {
-        let ([rows, cols], slot) = (self.itinerary.shape(window), &self.slots[slot]);
+        let ([rows, cols], slot) = (self.table.shape(window), &self.slots[slot]);
         // SAFETY: the slots change roles only in `swap`, after which their old views are not used.
         unsafe { slot.alias(0..slot.rows(), 0..1) }.take(rows, cols)
     }
@@ -91,49 +99,59 @@ impl<'a, T: Scalar> Stream<'a, T> {
 
 /// A or B.
 struct Input<'a, T> {
-    stream: Stream<'a, T>,
+    buffer: DoubleBuffer<'a, T>,
     sources: Vec<(Block, Operand<'a, T>)>,
-    /// The window that is worked on.
+    /// The window that is being multiplied.
     current: Option<(Window, View<'a, T>)>,
 }
 
 impl<'a, T: Scalar> Input<'a, T> {
     fn in_place(&self, window: Window) -> Option<View<'a, T>> {
-        let itinerary = self.stream.itinerary;
-        match itinerary.shape(window) {
+        let table = self.buffer.table;
+        match table.shape(window) {
             [rows, cols] if rows * cols == 0 => Some(View::new(&[], rows, cols, rows)),
-            _ => Some(itinerary.route(window).in_place(&self.sources, itinerary.face?)?.view),
+            _ => Some(table.mapping(window).in_place(&self.sources, table.operand_block?)?.view),
         }
     }
 
     fn targets(&self, window: Window) -> Vec<(Block, ViewMut<'a, T>)> {
-        let face = self.stream.itinerary.face.filter(|_| self.in_place(window).is_none());
-        face.map(|face| (face, self.stream.window(1, window))).into_iter().collect()
+        let operand_block = self.buffer.table.operand_block.filter(|_| self.in_place(window).is_none());
+        operand_block
+            .map(|operand_block| (operand_block, self.buffer.window(1, window)))
+            .into_iter()
+            .collect()
     }
 
     /// Starts to fetch a window, unless it is the current one.
-    fn request(&mut self, backend: &impl Backend, post: &mut Post<'_>, window: Window) -> Result<()> {
+    fn request(
+        &mut self,
+        backend: &impl Backend,
+        requests: &mut RequestQueue<'_>,
+        window: Window,
+    ) -> Result<()> {
         if self.current.is_none_or(|current| current.0 != window) {
-            let (route, targets) = (self.stream.itinerary.route(window), &mut self.targets(window));
-            let ends = Ends { sources: &self.sources, targets, mailbox: self.stream.mailbox.reborrow() };
-            // SAFETY: nothing but `receive` touches the travelling slot and the mailbox.
-            self.stream.moving =
-                Some((window, unsafe { Exchange::start(backend, post, route, Blend::REPLACE, ends) }?));
+            let (mapping, targets) = (self.buffer.table.mapping(window), &mut self.targets(window));
+            let ends =
+                ExchangeBuffers { sources: &self.sources, targets, staging: self.buffer.staging.reborrow() };
+            // SAFETY: until `receive` finishes the exchange, nothing touches slot 1 or the staging buffer.
+            self.buffer.in_flight = Some((window, unsafe {
+                Exchange::start(backend, requests, mapping, AlphaBeta::REPLACE, ends)
+            }?));
         }
         Ok(())
     }
 
-    /// The window that was last requested.
-    fn receive(&mut self, backend: &impl Backend, post: &mut Post<'_>) -> Result<View<'a, T>> {
-        if let Some((window, exchange)) = self.stream.moving.take() {
+    /// Waits for the window that was last requested, and returns it.
+    fn receive(&mut self, backend: &impl Backend, requests: &mut RequestQueue<'_>) -> Result<View<'a, T>> {
+        if let Some((window, exchange)) = self.buffer.in_flight.take() {
             let targets = &mut self.targets(window);
             exchange.finish(
                 backend,
-                post,
-                Ends { sources: &self.sources, targets, mailbox: self.stream.mailbox.reborrow() },
+                requests,
+                ExchangeBuffers { sources: &self.sources, targets, staging: self.buffer.staging.reborrow() },
             )?;
-            self.stream.slots.swap(0, 1);
-            let view = self.in_place(window).unwrap_or_else(|| self.stream.window(0, window).into_view());
+            self.buffer.slots.swap(0, 1);
+            let view = self.in_place(window).unwrap_or_else(|| self.buffer.window(0, window).into_view());
             self.current = Some((window, view));
         }
         Ok(self.current.expect("a window was requested").1)
@@ -142,136 +160,159 @@ impl<'a, T: Scalar> Input<'a, T> {
 
 /// C.
 struct Output<'a, T> {
-    stream: Stream<'a, T>,
+    buffer: DoubleBuffer<'a, T>,
     targets: Vec<(Block, ViewMut<'a, T>)>,
-    blend: Blend<T>,
+    coeffs: AlphaBeta<T>,
 }
 
 impl<'a, T: Scalar> Output<'a, T> {
-    /// Where the product of a window goes, and how its first step of k is put there.
-    fn target(&mut self, window: Window) -> (ViewMut<'_, T>, Blend<T>) {
-        let itinerary = self.stream.itinerary;
-        if !itinerary.buffers.in_place || itinerary.shape(window).contains(&0) {
-            return (self.stream.window(0, window), Blend::REPLACE);
+    /// Where the product of a window is written, and the alpha and beta of its first step of k.
+    fn target(&mut self, window: Window) -> (ViewMut<'_, T>, AlphaBeta<T>) {
+        let table = self.buffer.table;
+        if !table.buffers.in_place || table.shape(window).contains(&0) {
+            return (self.buffer.window(0, window), AlphaBeta::REPLACE);
         }
         let [rows, cols] = [0, 1].map(|side| {
-            let mut groups = itinerary.tables[side][window[side]].iter();
+            let mut groups = table.tables[side][window[side]].iter();
             groups
-                .find(|group| itinerary.face.is_some_and(|face| face[side] == group.ends[0]))
+                .find(|group| {
+                    table.operand_block.is_some_and(|operand_block| operand_block[side] == group.ends[0])
+                })
                 .expect("it is not empty")
         });
         let target = self.targets.iter_mut().find(|target| target.0 == [rows.ends[1], cols.ends[1]]);
         let [rows, cols] = [rows, cols].map(|group| group.spans[0].to..group.spans[0].to + group.len);
-        (target.expect("it is in place").1.part(rows, cols), self.blend)
+        (target.expect("it is in place").1.part(rows, cols), self.coeffs)
     }
 
     fn sources(&self, window: Window) -> Vec<(Block, Operand<'a, T>)> {
-        let source = |face| (face, self.stream.window(1, window).into_view().into());
-        self.stream.itinerary.face.map(source).into_iter().collect()
+        let source = |operand_block| (operand_block, self.buffer.window(1, window).into_view().into());
+        self.buffer.table.operand_block.map(source).into_iter().collect()
     }
 
-    /// Starts a finished window on its way to the holders.
-    fn send(&mut self, backend: &impl Backend, post: &mut Post<'_>, window: Window) -> Result<()> {
-        if !self.stream.itinerary.buffers.in_place {
-            self.settle(backend, post)?;
-            self.stream.slots.swap(0, 1);
-            let (route, sources) = (self.stream.itinerary.route(window), &self.sources(window));
-            let ends = Ends { sources, targets: &mut self.targets, mailbox: self.stream.mailbox.reborrow() };
-            // SAFETY: nothing but `settle` touches the travelling slot, C and the mailbox.
-            self.stream.moving =
-                Some((window, unsafe { Exchange::start(backend, post, route, self.blend, ends) }?));
+    /// Starts to send a finished window to the ranks that hold it in C.
+    fn send(
+        &mut self,
+        backend: &impl Backend,
+        requests: &mut RequestQueue<'_>,
+        window: Window,
+    ) -> Result<()> {
+        if !self.buffer.table.buffers.in_place {
+            self.complete_send(backend, requests)?;
+            self.buffer.slots.swap(0, 1);
+            let (mapping, sources) = (self.buffer.table.mapping(window), &self.sources(window));
+            let ends = ExchangeBuffers {
+                sources,
+                targets: &mut self.targets,
+                staging: self.buffer.staging.reborrow(),
+            };
+            // SAFETY: until `complete_send` finishes the exchange, nothing touches slot 1, C or the staging
+            // buffer.
+            self.buffer.in_flight =
+                Some((window, unsafe { Exchange::start(backend, requests, mapping, self.coeffs, ends) }?));
         }
         Ok(())
     }
 
-    /// Adds up the window that is under way.
-    fn settle(&mut self, backend: &impl Backend, post: &mut Post<'_>) -> Result<()> {
-        let Some((window, exchange)) = self.stream.moving.take() else { return Ok(()) };
+    /// Waits for the window that is in flight, and adds its partial sums into C.
+    fn complete_send(&mut self, backend: &impl Backend, requests: &mut RequestQueue<'_>) -> Result<()> {
+        let Some((window, exchange)) = self.buffer.in_flight.take() else { return Ok(()) };
         let (sources, targets) = (&self.sources(window), &mut self.targets);
-        exchange.finish(backend, post, Ends { sources, targets, mailbox: self.stream.mailbox.reborrow() })
+        exchange.finish(
+            backend,
+            requests,
+            ExchangeBuffers { sources, targets, staging: self.buffer.staging.reborrow() },
+        )
     }
 }
 
 impl Plan {
-    /// Elements of the back end's memory, and of mailboxes, that [`Self::run`] needs.
+    /// The elements of back end memory, and of host staging, that [`Self::run`] needs.
     pub(crate) fn workspace(&self) -> [usize; 2] {
         self.strategy.workspace(self.steps).map(|words| words as usize)
     }
 
-    /// Blends op(A) op(B) into C. After an error, `post` must be dropped before any memory. Collective.
+    /// C = alpha op(A) op(B) + beta C. After an error, `requests` must be dropped before any buffer.
+    /// Collective.
     pub(crate) fn run<T: Scalar>(
         &self,
         backend: &impl Backend,
-        post: &mut Post<'_>,
-        inputs: [&Spread<View<'_, T>>; 2],
-        (mut c, blend): (Spread<ViewMut<'_, T>>, Blend<T>),
-        [mut room, mut mailbox]: [ViewMut<'_, T>; 2],
+        requests: &mut RequestQueue<'_>,
+        inputs: [&DistMatrix<View<'_, T>>; 2],
+        (mut c, coeffs): (DistMatrix<ViewMut<'_, T>>, AlphaBeta<T>),
+        [mut room, mut staging]: [ViewMut<'_, T>; 2],
     ) -> Result<()> {
-        let (legs, rank) = (&self.strategy.legs, post.rank());
-        let [mut a, mut b, mut balanced_c] = legs.each_ref().map(|leg| {
-            leg.detour
-                .as_ref()
-                .map(|detour| (&detour.plan, Spread::packed(leg.holders.clone(), rank, &mut room)))
+        let (operand_plans, rank) = (&self.strategy.operand_plans, requests.rank());
+        let [mut a, mut b, mut balanced_c] = operand_plans.each_ref().map(|operand| {
+            operand.rebalance.as_ref().map(|rebalance| {
+                (&rebalance.plan, DistMatrix::packed(operand.holders.clone(), rank, &mut room))
+            })
         });
-        for (detour, input) in [&mut a, &mut b].into_iter().zip(inputs) {
-            if let Some((plan, balanced)) = detour {
+        for (rebalance, input) in [&mut a, &mut b].into_iter().zip(inputs) {
+            if let Some((plan, balanced)) = rebalance {
                 plan.run(
                     backend,
-                    post,
+                    requests,
                     (input, Op::None),
-                    (balanced.reborrow(), Blend::REPLACE),
-                    mailbox.reborrow(),
+                    (balanced.reborrow(), AlphaBeta::REPLACE),
+                    staging.reborrow(),
                 )?;
             }
         }
-        let sources = [(&a, inputs[0]), (&b, inputs[1])].map(|(detour, input)| match detour {
+        let sources = [(&a, inputs[0]), (&b, inputs[1])].map(|(rebalance, input)| match rebalance {
             Some((_, balanced)) => operands(&balanced.view(), Op::None),
             None => operands(input, Op::None),
         });
-        let workspace = [room.reborrow(), mailbox.reborrow()];
+        let workspace = [room.reborrow(), staging.reborrow()];
         let Some((plan, balanced)) = &mut balanced_c else {
-            return self.multiply(backend, post, sources, (c.reborrow().blocks, blend), workspace);
+            return self.multiply(backend, requests, sources, (c.reborrow().blocks, coeffs), workspace);
         };
-        self.multiply(backend, post, sources, (balanced.reborrow().blocks, Blend::REPLACE), workspace)?;
-        plan.run(backend, post, (&balanced.view(), Op::None), (c.reborrow(), blend), mailbox.reborrow())
+        self.multiply(
+            backend,
+            requests,
+            sources,
+            (balanced.reborrow().blocks, AlphaBeta::REPLACE),
+            workspace,
+        )?;
+        plan.run(backend, requests, (&balanced.view(), Op::None), (c.reborrow(), coeffs), staging.reborrow())
     }
 
     fn multiply<T: Scalar>(
         &self,
         backend: &impl Backend,
-        post: &mut Post<'_>,
+        requests: &mut RequestQueue<'_>,
         [a, b]: [Vec<(Block, Operand<'_, T>)>; 2],
-        (targets, blend): (Vec<(Block, ViewMut<'_, T>)>, Blend<T>),
-        [mut room, mut mailboxes]: [ViewMut<'_, T>; 2],
+        (targets, coeffs): (Vec<(Block, ViewMut<'_, T>)>, AlphaBeta<T>),
+        [mut room, mut stagings]: [ViewMut<'_, T>; 2],
     ) -> Result<()> {
         let (problem, [sm, sn, sk]) = (self.problem(), self.steps);
-        let itineraries = [0, 1, 2].map(|matrix| Itinerary::new(self, matrix, post.rank()));
-        let (mut room, mut mailboxes) = (room.reborrow(), mailboxes.reborrow());
+        let tables = [0, 1, 2].map(|matrix| CommTable::new(self, matrix, requests.rank()));
+        let (mut room, mut stagings) = (room.reborrow(), stagings.reborrow());
         let [of_a, of_b, of_c] =
-            itineraries.each_ref().map(|way| Stream::new(way, &mut room, &mut mailboxes));
+            tables.each_ref().map(|table| DoubleBuffer::new(table, &mut room, &mut stagings));
         let mut inputs =
-            [(of_a, a), (of_b, b)].map(|(stream, sources)| Input { stream, sources, current: None });
-        let mut output = Output { stream: of_c, targets, blend };
+            [(of_a, a), (of_b, b)].map(|(buffer, sources)| Input { buffer, sources, current: None });
+        let mut output = Output { buffer: of_c, targets, coeffs };
         let step_at = |number: usize| [number / (sn * sk), number / sk % sn, number % sk];
         let window = |matrix: usize, number: usize| problem.stored(matrix).map(|d| step_at(number)[d]);
 
-        (0..2).try_for_each(|matrix| inputs[matrix].request(backend, post, window(matrix, 0)))?;
+        (0..2).try_for_each(|matrix| inputs[matrix].request(backend, requests, window(matrix, 0)))?;
         for number in 0..sm * sn * sk {
-            let (a, b) = (inputs[0].receive(backend, post)?, inputs[1].receive(backend, post)?);
+            let (a, b) = (inputs[0].receive(backend, requests)?, inputs[1].receive(backend, requests)?);
             if number + 1 < sm * sn * sk {
                 (0..2).try_for_each(|matrix| {
-                    inputs[matrix].request(backend, post, window(matrix, number + 1))
+                    inputs[matrix].request(backend, requests, window(matrix, number + 1))
                 })?;
             }
             let (c, first) = output.target(window(C, number));
-            let blend = if number % sk == 0 { first } else { Blend { beta: T::ONE, ..first } };
-            let product = Product::new(a.with(problem.ops[0]), b.with(problem.ops[1]), c, blend);
-            backend.gemm(product, &mut || post.poll());
+            let coeffs = if number % sk == 0 { first } else { AlphaBeta { beta: T::ONE, ..first } };
+            let product = GemmArgs::new(a.with(problem.ops[0]), b.with(problem.ops[1]), c, coeffs);
+            backend.gemm(product, &mut || requests.poll());
             if number % sk == sk - 1 {
-                output.send(backend, post, window(C, number))?;
+                output.send(backend, requests, window(C, number))?;
             }
         }
-        output.settle(backend, post)?;
+        output.complete_send(backend, requests)?;
         backend.finish()
     }
 }

@@ -1,6 +1,6 @@
-//! The kernels of one element type, and their parameters. Each struct has a twin in `kernels/`.
+//! The kernels of one element type, and their parameters. Each struct mirrors one in `kernels/`.
 
-use allfold_base::Result;
+use allfold_core::Result;
 use allfold_gpu::{Context, Kernel, Module, Source};
 
 use crate::Scalar;
@@ -17,7 +17,7 @@ pub(super) const LEAF: usize = 32;
 pub(super) const MOST_THREADS: usize = 512;
 pub(super) const ROWS_PER_THREAD: usize = 64;
 pub(super) const ZERO_PIVOT: u32 = 1 << 31;
-/// Both boards.
+/// The size of both boards, through which the blocks of the panel kernel exchange pivot candidates.
 pub(super) const BOARD_BYTES: usize = 2 * 8 * (3 + 4 * LEAF) * MOST_THREADS;
 
 #[repr(C)]
@@ -117,7 +117,7 @@ mod tests {
     of_each_type! {
         real_single: f32;
         real_double: f64;
-        complex_single: allfold_base::Complex<f32>;
-        complex_double: allfold_base::Complex<f64>;
+        complex_single: allfold_core::Complex<f32>;
+        complex_double: allfold_core::Complex<f64>;
     }
 }

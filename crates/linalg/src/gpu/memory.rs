@@ -1,22 +1,22 @@
-//! Host memory that a GPU can address, and the lists of indices that pass through it to kernels.
+//! Pinned host memory, and the ring through which lists of indices reach kernels.
 
 use std::cell::Cell;
 use std::sync::Arc;
 
-use allfold_base::Result;
+use allfold_core::Result;
 use allfold_gpu::{Allocation, Pinned, Stream};
 
 use crate::cpu::Pages;
 
 /// Zeroed, pinned pages. Dropping them waits for the stream that uses them.
-pub(super) struct Shared {
+pub(super) struct PinnedBuffer {
     stream: Arc<Stream>,
     pinned: Pinned,
     pages: Pages,
     bytes: usize,
 }
 
-impl Shared {
+impl PinnedBuffer {
     pub(super) fn new(stream: &Arc<Stream>, bytes: usize) -> Result<Self> {
         let pages = Pages::new(bytes.max(1))?;
         // SAFETY: `pinned` is dropped before `pages`.
@@ -28,38 +28,38 @@ impl Shared {
         self.pages.start()
     }
 
-    /// How kernels address `host`, if it lies here.
+    /// The device address of the host address `host`, if it lies in this buffer.
     pub(super) fn translate(&self, host: usize) -> Option<u64> {
         let offset = host.checked_sub(self.start() as usize).filter(|&offset| offset < self.bytes)?;
         Some(self.pinned.address() + offset as u64)
     }
 }
 
-impl Drop for Shared {
+impl Drop for PinnedBuffer {
     fn drop(&mut self) {
-        // A failure stays with the GPU, whose next call reports it.
+        // An error is sticky on the GPU, so its next call reports it.
         let _ = self.stream.synchronize();
     }
 }
 
-/// Pairs of indices on their way to kernels: a ring on the host, and its copy on the GPU.
-pub(super) struct Tables {
-    host: Shared,
+/// A ring of index pairs for kernels: pinned host memory, and its copy on the GPU.
+pub(super) struct IndexRing {
+    host: PinnedBuffer,
     device: Allocation,
     used: Cell<usize>,
 }
 
-impl Tables {
+impl IndexRing {
     /// The most pairs in a table. The last two tables are always valid.
     pub(super) const LONGEST: usize = 1 << 15;
     const BYTES: usize = 4 * Self::LONGEST * size_of::<[usize; 2]>();
 
     pub(super) fn new(stream: &Arc<Stream>) -> Result<Self> {
         let device = Allocation::new(stream.context(), Self::BYTES)?;
-        Ok(Self { host: Shared::new(stream, Self::BYTES)?, device, used: Cell::new(0) })
+        Ok(Self { host: PinnedBuffer::new(stream, Self::BYTES)?, device, used: Cell::new(0) })
     }
 
-    /// The address at which later work on the stream finds `pairs`.
+    /// Enqueues a copy of `pairs` to the GPU, and returns their device address.
     pub(super) fn send(&self, pairs: &[[usize; 2]]) -> Result<u64> {
         assert!(pairs.len() <= Self::LONGEST);
         let (bytes, stream) = (size_of_val(pairs), &self.host.stream);

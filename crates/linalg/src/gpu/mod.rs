@@ -1,4 +1,4 @@
-//! The back end for device memory: the vendor's BLAS and a few kernels of our own, on one stream.
+//! The back end for device memory: cuBLAS or hipBLAS and a few kernels of our own, on one stream.
 
 mod kernels;
 mod memory;
@@ -9,39 +9,39 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use allfold_base::{DataType, Error, Result};
+use allfold_core::{DataType, Error, Result};
 use allfold_gpu::{Allocation, Blas, BlasMatrix, BlasTriangle, Context, Event, Properties, Stream};
 
 use self::kernels::Kernels;
-use self::memory::{Shared, Tables};
+use self::memory::{IndexRing, PinnedBuffer};
 pub(crate) use self::streamer::Streamer;
-use crate::backend::{Backend, Blend, Product, Progress, Span, Triangle};
+use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
 use crate::dense::Dense;
 use crate::pivoting::Recursion;
 use crate::view::{Op, Operand, View, ViewMut};
 use crate::{Cpu, Scalar};
 
-/// The depth at which products reach their full rate.
-pub(crate) const DEPTH: usize = 1024;
-/// More rows or columns than this repay a call for the odd ones.
+/// The inner dimension k at which products reach their full rate.
+pub(crate) const KC: usize = 1024;
+/// Above this many rows or columns, the unaligned remainder is peeled off into a call of its own.
 const PEELED: usize = if cfg!(test) { 16 } else { 1024 };
 
-/// One rank's GPU.
-pub struct Device {
+/// The GPU back end of one rank.
+pub struct GpuBackend {
     cpu: Cpu,
     blas: Blas,
-    /// By element type, once it is used.
+    /// The kernels of each element type, compiled on first use.
     kernels: [OnceCell<Result<Kernels>>; 4],
-    tables: Tables,
-    /// Where the blocks of a panel's kernel meet, and the tag of their next column.
+    tables: IndexRing,
+    /// Scratch memory of the panel kernel, and the tag that identifies its next column.
     scratch: Allocation,
     tag: Cell<u32>,
-    mailboxes: RefCell<Vec<Weak<Shared>>>,
+    stagings: RefCell<Vec<Weak<PinnedBuffer>>>,
     /// The first call that failed since the last wait.
     failure: RefCell<Option<Error>>,
     idle: Event,
     properties: Properties,
-    /// It outlives `blas`.
+    /// Declared last, so that it outlives `blas`.
     stream: Arc<Stream>,
 }
 
@@ -51,20 +51,20 @@ fn for_blas<T: Scalar>(Operand { view, op }: Operand<'_, T>) -> BlasMatrix {
 
 /// Enqueues a product of device matrices.
 ///
-/// cuBLAS loses a fifth of its rate unless m and n are whole vectors of 16 bytes, so the last rows and
-/// columns of a large product go separately.
+/// cuBLAS loses a fifth of its rate unless m and n are multiples of 16 bytes, so the last rows and columns of
+/// a large product get calls of their own.
 ///
 /// # Safety
-/// They must be valid until it has run.
-unsafe fn multiply<T: Scalar>(blas: &Blas, mut product: Product<'_, T>) -> Result<()> {
+/// The matrices must stay valid until the product has run.
+unsafe fn multiply<T: Scalar>(blas: &Blas, mut product: GemmArgs<'_, T>) -> Result<()> {
     let [m, n, k] = product.shape();
     let [rows, cols] = [m, n].map(|len| if len > PEELED { len - len % (16 / size_of::<T>()) } else { len });
     let parts = [[0..rows, 0..cols], [rows..m, 0..cols], [0..m, cols..n]];
     parts.into_iter().filter(|part| !part.iter().any(Range::is_empty)).try_for_each(|[rows, cols]| {
         let part = product.part(rows, cols, 0..k);
-        let (shape, Product { a, b, c, blend }) = (part.shape(), part);
-        // SAFETY: the caller's promise.
-        unsafe { blas.gemm(shape, [blend.alpha, blend.beta], [a, b, c.view().into()].map(for_blas)) }
+        let (shape, GemmArgs { a, b, c, coeffs }) = (part.shape(), part);
+        // SAFETY: the parts lie within the matrices, which stay valid until the product has run.
+        unsafe { blas.gemm(shape, [coeffs.alpha, coeffs.beta], [a, b, c.view().into()].map(for_blas)) }
     })
 }
 
@@ -72,7 +72,7 @@ fn describe(blas: &Blas, properties: &Properties) -> String {
     format!("{} on {}", blas.name(), properties.name)
 }
 
-impl Device {
+impl GpuBackend {
     /// `cpu` prepares matrices, and factors the panels that several ranks share.
     pub(crate) fn new(context: Context, cpu: Cpu) -> Result<Self> {
         let stream = Arc::new(Stream::in_context(context)?);
@@ -85,10 +85,10 @@ impl Device {
             cpu,
             blas,
             kernels: Default::default(),
-            tables: Tables::new(&stream)?,
+            tables: IndexRing::new(&stream)?,
             scratch,
             tag: Cell::new(1),
-            mailboxes: RefCell::default(),
+            stagings: RefCell::default(),
             failure: RefCell::default(),
             idle: Event::new(context)?,
             properties: context.properties()?,
@@ -112,12 +112,12 @@ impl Device {
         }
     }
 
-    /// How kernels address an element of a device matrix or of a mailbox.
+    /// The device address of an element of a device matrix or of a host staging buffer.
     fn address<T>(&self, element: *const T) -> u64 {
-        let mailboxes = self.mailboxes.borrow();
-        mailboxes
+        let stagings = self.stagings.borrow();
+        stagings
             .iter()
-            .find_map(|mailbox| mailbox.upgrade()?.translate(element as usize))
+            .find_map(|staging| staging.upgrade()?.translate(element as usize))
             .unwrap_or(element as u64)
     }
 
@@ -125,13 +125,13 @@ impl Device {
         wanted.min(self.properties.max_threads)
     }
 
-    /// Blends `from`, or else zeros, into `to`.
+    /// `to` = alpha `from` + beta `to`, over the spans. Without `from`, it only scales `to`.
     fn combine<T: Scalar>(
         &self,
         from: Option<Operand<'_, T>>,
         to: ViewMut<'_, T>,
         spans: [&[Span]; 2],
-        blend: Blend<T>,
+        coeffs: AlphaBeta<T>,
     ) -> Result<()> {
         use kernels::{CONJUGATES, READS_NEW, READS_OLD, SCALES_NEW, TILE, TRANSPOSES};
         let source = from.unwrap_or(to.view().into());
@@ -143,15 +143,15 @@ impl Device {
             (source.op != Op::None, TRANSPOSES),
             (source.op == Op::Adjoint, CONJUGATES),
             (from.is_some(), READS_NEW),
-            (blend.alpha != T::ONE, SCALES_NEW),
-            (blend.beta != T::ZERO, READS_OLD),
+            (coeffs.alpha != T::ONE, SCALES_NEW),
+            (coeffs.beta != T::ZERO, READS_OLD),
         ];
         let flags = flags.into_iter().filter_map(|(set, flag)| set.then_some(flag)).sum();
-        let ([rows, cols], threads) = (spans.map(Stretch::of), self.threads(256) as u32);
-        for stretches in cols.iter().flat_map(|cols| rows.iter().map(move |rows| [rows, cols])) {
-            let [first_from, first_to] = [0, 1].map(|end| stretches.map(|stretch| stretch.first[end]));
+        let ([rows, cols], threads) = (spans.map(IndexList::of), self.threads(256) as u32);
+        for lists in cols.iter().flat_map(|cols| rows.iter().map(move |rows| [rows, cols])) {
+            let [first_from, first_to] = [0, 1].map(|end| lists.map(|list| list.first[end]));
             let [row, col] = source.op.orient(first_from);
-            let [of_rows, of_cols] = stretches.map(|stretch| match &stretch.places[..] {
+            let [of_rows, of_cols] = lists.map(|list| match &list.places[..] {
                 [] => Ok(0),
                 places => self.tables.send(places),
             });
@@ -159,15 +159,15 @@ impl Device {
                 from: self.address(source.view.at(row, col)),
                 to: self.address(to.at(first_to[0], first_to[1])),
                 strides: [source.view.stride(), to.stride()],
-                count: stretches.map(|stretch| stretch.len),
+                count: lists.map(|list| list.len),
                 places: [of_rows?, of_cols?],
                 flags,
                 threads,
-                scalars: [blend.alpha, blend.beta],
+                scalars: [coeffs.alpha, coeffs.beta],
             };
             let tiles: usize = copy.count.iter().map(|len| len.div_ceil(TILE)).product();
             let blocks = tiles.min(self.properties.processors * threads as usize / 32) as u32;
-            // SAFETY: every span lies within both matrices, whose memory waits for the stream when it goes.
+            // SAFETY: every span lies within both matrices, and freeing their memory waits for the stream.
             unsafe { self.kernels::<T>()?.copy.launch(self.stream.raw(), blocks, threads, &copy) }?;
         }
         Ok(())
@@ -186,37 +186,43 @@ impl Device {
         pairs.resize(pairs.len().next_multiple_of(kernels::BATCH), [0; 2]);
         let (matrix, stride, rows, threads) =
             (x.at(0, 0) as u64, x.stride(), x.rows(), self.threads(128) as u32);
-        pairs.chunks(Tables::LONGEST).try_for_each(|pairs| {
+        pairs.chunks(IndexRing::LONGEST).try_for_each(|pairs| {
             let (batches, pairs) = ((pairs.len() / kernels::BATCH) as u32, self.tables.send(pairs)?);
             let (swap, blocks) = (
                 kernels::Swap { matrix, stride, rows, pairs, batches, threads },
                 rows.div_ceil(threads as usize),
             );
-            // SAFETY: every column lies within the matrix, whose memory waits for the stream when it goes.
+            // SAFETY: every column lies within the matrix, and freeing its memory waits for the stream.
             unsafe {
                 self.kernels::<T>()?.swap_columns.launch(self.stream.raw(), blocks as u32, threads, &swap)
             }
         })
     }
 
-    fn trsm<T: Scalar>(&self, triangle: BlasTriangle, t: Operand<'_, T>, x: ViewMut<'_, T>) -> Result<()> {
+    fn blas_trsm<T: Scalar>(
+        &self,
+        triangle: BlasTriangle,
+        t: Operand<'_, T>,
+        x: ViewMut<'_, T>,
+    ) -> Result<()> {
         if x.view().len() == 0 {
             return Ok(());
         }
         assert!(t.shape() == [if triangle.right { x.cols() } else { x.rows() }; 2], "shapes do not fit");
-        // SAFETY: the shapes fit, and device memory waits for the stream when it goes.
+        // SAFETY: the shapes fit, and freeing device memory waits for the stream.
         unsafe { self.blas.trsm([x.rows(), x.cols()], T::ONE, triangle, [t, x.view().into()].map(for_blas)) }
     }
 }
 
-/// Rows or columns that one launch copies: consecutive ones from `first`, or else those of `places`.
-struct Stretch {
+/// The rows or columns that one launch copies: `len` consecutive ones from `first`, or else the source and
+/// target indices in `places`.
+struct IndexList {
     first: [usize; 2],
     len: usize,
     places: Vec<[usize; 2]>,
 }
 
-impl Stretch {
+impl IndexList {
     fn of(spans: &[Span]) -> Vec<Self> {
         if let &[Span { from, to, len: len @ 1.. }] = spans {
             return vec![Self { first: [from, to], len, places: Vec::new() }];
@@ -224,17 +230,17 @@ impl Stretch {
         let places: Vec<_> =
             spans.iter().flat_map(|span| (0..span.len).map(|at| [span.from + at, span.to + at])).collect();
         places
-            .chunks(Tables::LONGEST)
+            .chunks(IndexRing::LONGEST)
             .map(|places| Self { first: [0; 2], len: places.len(), places: places.into() })
             .collect()
     }
 }
 
-impl Backend for Device {
+impl Backend for GpuBackend {
     const HOST: bool = false;
 
-    fn depth(&self) -> usize {
-        DEPTH
+    fn kc(&self) -> usize {
+        KC
     }
 
     fn cpu(&self) -> &Cpu {
@@ -267,14 +273,14 @@ impl Backend for Device {
         }
     }
 
-    fn mailbox<T: Scalar>(&self, len: usize) -> Result<Dense<T>> {
+    fn host_staging<T: Scalar>(&self, len: usize) -> Result<Dense<T>> {
         if len == 0 {
-            return self.cpu.mailbox(0);
+            return self.cpu.host_staging(0);
         }
-        let memory = Arc::new(Shared::new(&self.stream, Dense::<T>::bytes(len, 1)?)?);
-        let mut mailboxes = self.mailboxes.borrow_mut();
-        mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
-        mailboxes.push(Arc::downgrade(&memory));
+        let memory = Arc::new(PinnedBuffer::new(&self.stream, Dense::<T>::bytes(len, 1)?)?);
+        let mut stagings = self.stagings.borrow_mut();
+        stagings.retain(|staging| staging.strong_count() > 0);
+        stagings.push(Arc::downgrade(&memory));
         // SAFETY: the pages hold that many zeros, and move into the matrix.
         Ok(unsafe { Dense::new(ViewMut::from_raw(memory.start().cast(), len, 1, len), memory) })
     }
@@ -288,11 +294,11 @@ impl Backend for Device {
         self.failure.take().map_or(waited, Err)
     }
 
-    fn gemm<T: Scalar>(&self, product: Product<'_, T>, _: Progress<'_>) {
+    fn gemm<T: Scalar>(&self, product: GemmArgs<'_, T>, _: Progress<'_>) {
         if product.shape().contains(&0) {
-            return self.scale(product.c, product.blend.beta);
+            return self.scale(product.c, product.coeffs.beta);
         }
-        // SAFETY: device memory waits for the stream when it goes.
+        // SAFETY: freeing device memory waits for the stream, so the matrices outlive the product.
         self.enqueue(|| unsafe { multiply(&self.blas, product) });
     }
 
@@ -301,19 +307,19 @@ impl Backend for Device {
         from: Operand<'_, T>,
         to: ViewMut<'_, T>,
         spans: [&[Span]; 2],
-        blend: Blend<T>,
+        coeffs: AlphaBeta<T>,
     ) {
-        self.enqueue(|| self.combine(Some(from), to, spans, blend));
+        self.enqueue(|| self.combine(Some(from), to, spans, coeffs));
     }
 
     fn scale<T: Scalar>(&self, c: ViewMut<'_, T>, beta: T) {
         let [rows, cols] = [c.rows(), c.cols()].map(|len| [Span { from: 0, to: 0, len }]);
         if beta != T::ONE {
-            self.enqueue(|| self.combine(None, c, [&rows, &cols], Blend { alpha: T::ONE, beta }));
+            self.enqueue(|| self.combine(None, c, [&rows, &cols], AlphaBeta { alpha: T::ONE, beta }));
         }
     }
 
-    fn swap_and_solve<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>) {
+    fn laswp_trsm<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>) {
         let rows = x.rows();
         if rows > 0 {
             self.enqueue(|| self.swap_columns(&x, partners));
@@ -321,19 +327,19 @@ impl Backend for Device {
         if let Some(lower) = lower {
             let triangle = BlasTriangle { right: true, upper: false, unit: true };
             self.enqueue(|| {
-                self.trsm(triangle, lower.with(Op::Transpose), x.into_part(0..rows, 0..lower.cols()))
+                self.blas_trsm(triangle, lower.with(Op::Transpose), x.into_part(0..rows, 0..lower.cols()))
             });
         }
     }
 
-    fn solve<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
+    fn trsm<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
         let unit = triangle == Triangle::UnitLower;
         self.enqueue(|| {
-            self.trsm(BlasTriangle { right: false, upper: unit == (t.op != Op::None), unit }, t, x)
+            self.blas_trsm(BlasTriangle { right: false, upper: unit == (t.op != Op::None), unit }, t, x)
         });
     }
 
-    fn factor<T: Scalar>(
+    fn getrf_panel<T: Scalar>(
         &self,
         panel: ViewMut<'_, T>,
         _: Recursion,

@@ -1,24 +1,25 @@
-//! Recursive LU factorisation of a panel that one GPU has to itself.
+//! Recursive LU factorisation (`getrf`) of a panel that is wholly on one GPU.
 
 use std::ops::Range;
 
-use allfold_base::{Result, ensure};
+use allfold_core::{Result, ensure};
 
-use super::Device;
+use super::GpuBackend;
 use super::kernels::{BOARD_BYTES, LEAF, Leaf, MOST_THREADS, Permute, ROWS_PER_THREAD, ZERO_PIVOT};
 
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Product, Progress, Triangle};
+use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Triangle};
 use crate::view::ViewMut;
 
 /// The most columns in a panel.
 const WIDEST: usize = 1 << 16;
-/// After the boards, the scratch space has the moves of the latest leaf, and then the pivots.
+/// Offsets in the scratch memory: after the boards come the row moves of the latest leaf, and then the
+/// pivots.
 const MOVES: usize = BOARD_BYTES;
 const PIVOTS: usize = MOVES + 2 * LEAF * size_of::<[u32; 2]>();
 pub(super) const SCRATCH_BYTES: usize = PIVOTS + WIDEST * size_of::<u32>();
 
-impl Device {
+impl GpuBackend {
     /// The blocks and threads of a leaf. With one block for each multiprocessor, all are resident.
     fn leaf_grid(&self, height: usize) -> [usize; 2] {
         let threads = self.threads(MOST_THREADS);
@@ -29,7 +30,7 @@ impl Device {
         self.scratch.address() + offset as u64
     }
 
-    /// See [`Backend::factor`].
+    /// See [`Backend::getrf_panel`].
     pub(super) fn factor_panel<T: Scalar>(
         &self,
         mut panel: ViewMut<'_, T>,
@@ -67,8 +68,8 @@ impl Device {
         self.recurse(panel, cols.start..cols.start + half);
         let (left, right) = panel.part(cols.start..height, cols.clone()).split_cols(half);
         let ((square, lower), (mut upper, rest)) = (left.split_rows(half), right.split_rows(half));
-        self.solve(Triangle::UnitLower, square.view().into(), upper.reborrow());
-        self.gemm(Product::new(lower.view(), upper.view(), rest, Blend::subtract()), &mut || false);
+        self.trsm(Triangle::UnitLower, square.view().into(), upper.reborrow());
+        self.gemm(GemmArgs::new(lower.view(), upper.view(), rest, AlphaBeta::subtract()), &mut || false);
         self.recurse(panel, cols.start + half..cols.end);
     }
 

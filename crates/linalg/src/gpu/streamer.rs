@@ -1,19 +1,19 @@
-//! Products of host matrices on a GPU, which need not have room for them.
+//! Out-of-core GEMM: products of host matrices on a GPU, which need not have room for them.
 //!
-//! As much of B as fits stays on the GPU while rows of tiles of A pass by, so each element goes up once
-//! if all of B fits. While one tile of C is computed, the next one's operands go up and the last one
-//! comes down. The cores copy between the matrices and a few pinned slots, and apply alpha and beta, so
-//! C never goes up.
+//! As much of B as fits stays on the GPU while rows of tiles of A stream past, so each element is uploaded
+//! once if all of B fits. While one tile of C is computed, the next tile's operands are uploaded and the
+//! previous tile is downloaded. The CPU copies between the matrices and a few pinned slots, and applies alpha
+//! and beta, so C is never uploaded.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use allfold_base::{Result, ensure};
+use allfold_core::{Result, ensure};
 use allfold_gpu::{Allocation, Blas, Context, Event, Stream};
 
-use super::memory::Shared;
+use super::memory::PinnedBuffer;
 use super::{describe, multiply};
-use crate::backend::{Backend, Blend, Product, Progress};
+use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress};
 use crate::ranges::pieces;
 use crate::view::{Operand, ViewMut};
 use crate::{Cpu, Scalar};
@@ -23,27 +23,27 @@ const SLOT_BYTES: usize = 16 << 20;
 /// Device memory up to this size is kept for the next product.
 const KEPT_BYTES: usize = 1 << 30;
 
-/// A GPU that serves host matrices.
+/// A GPU that multiplies host matrices.
 pub(crate) struct Streamer {
     blas: Blas,
     pub(crate) name: String,
     /// The most rows and columns in a tile of C, and the most elements of the GPU's memory to use.
     pub(crate) limits: [usize; 2],
-    /// The ranks that share the GPU's memory.
+    /// How many ranks share the GPU's memory.
     sharers: usize,
     kept: Option<(Allocation, usize)>,
-    staging: Shared,
-    /// The last copy to or from each slot, and the slot whose turn it is.
+    staging: PinnedBuffer,
+    /// For each slot, the event of its last copy. `turn` is the slot to use next.
     copied: [Event; SLOTS],
     turn: usize,
-    /// The last product for each of the two tiles of C.
+    /// For each of the two tiles of C, the event of its last product.
     computed: [Event; 2],
     copies: Arc<Stream>,
-    /// It outlives `blas`.
+    /// Declared last, so that it outlives `blas`.
     products: Stream,
 }
 
-/// A tile of C that has yet to come down.
+/// A tile of C that has not been downloaded yet.
 struct Pending<'a, T> {
     buffer: usize,
     on_device: ViewMut<'a, T>,
@@ -51,8 +51,8 @@ struct Pending<'a, T> {
 }
 
 impl Streamer {
-    /// The depth that repays bringing C down.
-    pub(crate) const DEPTH: usize = 8192;
+    /// The inner dimension k at which the download of C is hidden.
+    pub(crate) const KC: usize = 8192;
     /// The host memory that it takes.
     pub(crate) const HOST_BYTES: usize = SLOTS * SLOT_BYTES;
 
@@ -67,7 +67,7 @@ impl Streamer {
             limits: [8192, usize::MAX],
             sharers,
             kept: None,
-            staging: Shared::new(&copies, Self::HOST_BYTES)?,
+            staging: PinnedBuffer::new(&copies, Self::HOST_BYTES)?,
             copied: [event()?, event()?, event()?, event()?],
             turn: 0,
             computed: [event()?, event()?],
@@ -76,15 +76,16 @@ impl Streamer {
         })
     }
 
-    /// The side of a tile, the columns and the depth of what stays of B, and the elements that it all takes.
+    /// Chooses the tiling for `room` elements of GPU memory. Returns the side of a tile, the columns and rows
+    /// of the resident part of B, and the elements that all this takes.
     fn divide(&self, [m, n, k]: [usize; 3], room: usize) -> Result<([usize; 3], usize)> {
         let mut tile = self.limits[0];
         loop {
-            let (height, side, depth) = (tile.min(m), tile.min(n), k.min(4 * tile));
-            let passing = 2 * height * (depth + side);
-            let width = (room.saturating_sub(passing) / depth / side * side).min(n);
+            let (height, side, kc) = (tile.min(m), tile.min(n), k.min(4 * tile));
+            let passing = 2 * height * (kc + side);
+            let width = (room.saturating_sub(passing) / kc / side * side).min(n);
             if width > 0 {
-                return Ok(([tile, width, depth], passing + width * depth));
+                return Ok(([tile, width, kc], passing + width * kc));
             }
             ensure!(tile > 1, OutOfMemory, "the GPU has no memory left for a product");
             tile /= 2;
@@ -94,23 +95,23 @@ impl Streamer {
     pub(crate) fn gemm<T: Scalar>(
         &mut self,
         cpu: &Cpu,
-        mut product: Product<'_, T>,
+        mut product: GemmArgs<'_, T>,
         progress: Progress<'_>,
     ) -> Result<()> {
         let (shape @ [m, n, k], context) = (product.shape(), self.products.context());
         let kept = self.kept.take();
         // Half of what is free is left to the application.
         let room = context.memory()?.0 / 2 / self.sharers + kept.as_ref().map_or(0, |kept| kept.1);
-        let ([tile, width, depth], len) = self.divide(shape, (room / size_of::<T>()).min(self.limits[1]))?;
+        let ([tile, width, kc], len) = self.divide(shape, (room / size_of::<T>()).min(self.limits[1]))?;
         let bytes = len * size_of::<T>();
         let memory = match kept.filter(|kept| kept.1 >= bytes) {
             Some(kept) => kept,
             None => (Allocation::new(context, bytes)?, bytes),
         };
         for (cols, inner) in pieces(0..n, width, 1)
-            .flat_map(|cols| pieces(0..k, depth, 1).map(move |inner| (cols.clone(), inner)))
+            .flat_map(|cols| pieces(0..k, kc, 1).map(move |inner| (cols.clone(), inner)))
         {
-            // SAFETY: the allocation holds `len` elements, and waits for the GPU when it goes.
+            // SAFETY: the allocation holds `len` elements, and freeing it waits for the GPU.
             let room = unsafe { ViewMut::from_raw(memory.0.address() as *mut T, len, 1, len) };
             self.pass(cpu, product.part(0..m, cols, inner), [tile.min(m), tile.min(n)], room, progress)?;
         }
@@ -122,15 +123,15 @@ impl Streamer {
     fn pass<T: Scalar>(
         &mut self,
         cpu: &Cpu,
-        mut product: Product<'_, T>,
+        mut product: GemmArgs<'_, T>,
         [height, width]: [usize; 2],
         mut room: ViewMut<'_, T>,
         progress: Progress<'_>,
     ) -> Result<()> {
-        let ([m, n, k], Product { a, b, .. }) = (product.shape(), &product);
+        let ([m, n, k], GemmArgs { a, b, .. }) = (product.shape(), &product);
         let (a, b) = (*a, *b);
         let [of_a, of_c] = [k, width].map(|cols| [(); 2].map(|()| room.take(height * cols, 1)));
-        // SAFETY: a buffer is used again two tiles later, when the first of them has come down.
+        // SAFETY: a buffer is used again two tiles later, when its previous tile has been downloaded.
         let reuse =
             |buffer: &ViewMut<'_, T>| unsafe { ViewMut::from_raw(buffer.at(0, 0), buffer.rows(), 1, 0) };
         let chunks: Vec<_> = aligned(k, height.max(width).div_ceil(2).max(self.limits[0] / 4)).collect();
@@ -156,12 +157,12 @@ impl Streamer {
                             progress,
                         )?);
                     }
-                    let blend = if l == 0 { Blend::REPLACE } else { Blend::ADD };
+                    let coeffs = if l == 0 { AlphaBeta::REPLACE } else { AlphaBeta::ADD };
                     // SAFETY: all three lie in `room`.
                     unsafe {
                         multiply(
                             &self.blas,
-                            Product::new(on_a[l], on_b[j * chunks.len() + l], c.reborrow(), blend),
+                            GemmArgs::new(on_a[l], on_b[j * chunks.len() + l], c.reborrow(), coeffs),
                         )
                     }?;
                 }
@@ -200,7 +201,7 @@ impl Streamer {
         self.copies.raw().record(&self.copied[slot])
     }
 
-    /// Copies a matrix to the front of `room`, where later products find it.
+    /// Uploads a matrix to the front of `room`, and orders later products after the copy.
     fn upload<'a, T: Scalar>(
         &mut self,
         cpu: &Cpu,
@@ -214,19 +215,19 @@ impl Streamer {
             last = self.turn;
             self.turn = (last + 1) % SLOTS;
             let mut staged = self.slot(last, [rows, cols.len()], progress)?;
-            cpu.assign(from.view.part(0..rows, cols.clone()).into(), staged.reborrow(), Blend::REPLACE);
+            cpu.assign(from.view.part(0..rows, cols.clone()).into(), staged.reborrow(), AlphaBeta::REPLACE);
             self.transfer(last, &to.part(0..rows, cols), &staged)?;
         }
         self.products.raw().wait(&self.copied[last])?;
         Ok(to.into_view().with(from.op))
     }
 
-    /// Blends a tile into C.
+    /// Downloads a tile, and applies it to C with alpha and beta.
     fn download<T: Scalar>(
         &self,
         cpu: &Cpu,
         tile: Pending<'_, T>,
-        product: &mut Product<'_, T>,
+        product: &mut GemmArgs<'_, T>,
         progress: Progress<'_>,
     ) -> Result<()> {
         let Pending { buffer, on_device: mut from, ranges: [rows, cols] } = tile;
@@ -237,7 +238,7 @@ impl Streamer {
             let slot = step % SLOTS;
             if let Some(cols) = step.checked_sub(SLOTS).map(|earlier| parts[earlier].clone()) {
                 let staged = self.slot(slot, [height, cols.len()], progress)?;
-                cpu.assign(staged.view().into(), to.part(0..height, cols), product.blend);
+                cpu.assign(staged.view().into(), to.part(0..height, cols), product.coeffs);
             }
             if let Some(cols) = parts.get(step) {
                 self.transfer(
@@ -251,7 +252,8 @@ impl Streamer {
     }
 }
 
-/// `0..len` in pieces of at most `limit`: if that allows, of whole vectors, which the GPU multiplies faster.
+/// Cuts `0..len` into pieces of at most `limit`. If possible they are multiples of four, which the GPU
+/// multiplies faster.
 fn aligned(len: usize, limit: usize) -> impl Iterator<Item = Range<usize>> {
     pieces(0..len, limit, if limit.is_multiple_of(4) { 4 } else { 1 })
 }

@@ -1,11 +1,14 @@
-//! How the indices of one dimension fall into classes: process rows, block rows, or shares of work.
+//! The distribution of one dimension of a matrix.
+//!
+//! Each index belongs to a *coordinate*: a process row or column of a block-cyclic layout, a block row or
+//! column of a general one, or a part of a product's partition.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::ranges::share;
 
-/// Blocks dealt in turn.
+/// A block-cyclic distribution of one dimension, as in ScaLAPACK.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cyclic {
     /// How many indices there are.
@@ -14,26 +17,26 @@ pub struct Cyclic {
     pub first: usize,
     /// The length of the others, at least 1.
     pub block: usize,
-    /// How many classes take turns.
-    pub classes: usize,
-    /// The class of the first block.
+    /// How many processes the blocks are distributed over.
+    pub nprocs: usize,
+    /// The coordinate of the first block: ScaLAPACK's `RSRC` or `CSRC`.
     pub source: usize,
 }
 
-/// Indices that follow one another both in the dimension and in their class.
+/// Indices that are consecutive both globally and locally.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
-    pub(crate) class: usize,
-    /// The place of the first within the class.
+    pub(crate) coord: usize,
+    /// The local index of the first.
     pub(crate) local: usize,
     pub(crate) len: usize,
 }
 
 impl Cyclic {
-    /// Equal blocks, the first in class 0.
-    pub fn new(len: usize, block: usize, classes: usize) -> Self {
+    /// Equal blocks, the first at coordinate 0.
+    pub fn new(len: usize, block: usize, nprocs: usize) -> Self {
         let block = block.min(len).max(1);
-        Self { len, first: block, block, classes, source: 0 }
+        Self { len, first: block, block, nprocs, source: 0 }
     }
 
     /// The number of the block that holds `index`, and the index at which that block ends.
@@ -42,70 +45,70 @@ impl Cyclic {
         (number, self.first + number * self.block)
     }
 
-    /// The class that holds `index`.
-    pub(crate) fn class_of(&self, index: usize) -> usize {
-        (self.block_of(index).0 + self.source) % self.classes
+    /// The coordinate that holds `index`: ScaLAPACK's `indxg2p`.
+    pub(crate) fn coord_of(&self, index: usize) -> usize {
+        (self.block_of(index).0 + self.source) % self.nprocs
     }
 
-    /// How many indices of `class` are below `index`.
-    pub fn below(&self, class: usize, index: usize) -> usize {
-        let (turn, (number, end)) = (self.turn(class), self.block_of(index));
+    /// How many indices below `index` belong to `coord`: ScaLAPACK's `numroc`.
+    pub fn count_below(&self, coord: usize, index: usize) -> usize {
+        let (turn, (number, end)) = (self.turn(coord), self.block_of(index));
         if number == 0 {
             return if turn == 0 { index } else { 0 };
         }
-        let whole = (number + self.classes - 1 - turn) / self.classes * self.block;
-        let partial = if number % self.classes == turn { index + self.block - end } else { 0 };
+        let whole = (number + self.nprocs - 1 - turn) / self.nprocs * self.block;
+        let partial = if number % self.nprocs == turn { index + self.block - end } else { 0 };
         if turn == 0 { whole - self.block + self.first + partial } else { whole + partial }
     }
 
-    /// The index that has place `local` in `class`.
-    pub fn global(&self, class: usize, local: usize) -> usize {
-        // Places are counted as if the first block were not there.
-        let (round, past) = match self.turn(class) {
+    /// The global index of local index `local` at `coord`: ScaLAPACK's `indxl2g`.
+    pub fn global(&self, coord: usize, local: usize) -> usize {
+        // Count as if the first block, whose length differs, were not there.
+        let (round, past) = match self.turn(coord) {
             0 if local < self.first => return local,
-            0 => (self.classes - 1, local - self.first),
+            0 => (self.nprocs - 1, local - self.first),
             turn => (turn - 1, local),
         };
-        self.first + (past / self.block * self.classes + round) * self.block + past % self.block
+        self.first + (past / self.block * self.nprocs + round) * self.block + past % self.block
     }
 
-    /// The indices of `class`, in order.
-    pub fn indices(&self, class: usize) -> impl ExactSizeIterator<Item = usize> + Clone + use<> {
+    /// The global indices of `coord`, in order.
+    pub fn indices(&self, coord: usize) -> impl ExactSizeIterator<Item = usize> + Clone + use<> {
         let this = *self;
-        (0..self.below(class, self.len)).map(move |local| this.global(class, local))
+        (0..self.count_below(coord, self.len)).map(move |local| this.global(coord, local))
     }
 
-    /// The places in `class` of those of `range` that it holds.
-    pub(crate) fn places(&self, class: usize, range: Range<usize>) -> Range<usize> {
-        self.below(class, range.start)..self.below(class, range.end)
+    /// The local indices at `coord` of the global `range`.
+    pub(crate) fn local_range(&self, coord: usize, range: Range<usize>) -> Range<usize> {
+        self.count_below(coord, range.start)..self.count_below(coord, range.end)
     }
 
-    /// `range` alone, numbered from 0.
+    /// The distribution of `range` alone, renumbered from 0.
     #[must_use]
     pub fn part(&self, range: Range<usize>) -> Self {
         let first = self.block_of(range.start).1 - range.start;
-        Self { len: range.len(), first, source: self.class_of(range.start), ..*self }
+        Self { len: range.len(), first, source: self.coord_of(range.start), ..*self }
     }
 
-    fn turn(&self, class: usize) -> usize {
-        (class + self.classes - self.source) % self.classes
+    fn turn(&self, coord: usize) -> usize {
+        (coord + self.nprocs - self.source) % self.nprocs
     }
 }
 
-/// A division of `0..len` into classes. Each class keeps its indices in order.
+/// A distribution of `0..len` over coordinates. Each coordinate keeps its indices in order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Axis {
     Cyclic(Cyclic),
-    /// Class `i` is `cuts[i]..cuts[i + 1]`. They start at 0 and never fall.
+    /// Coordinate `i` has `cuts[i]..cuts[i + 1]`. The cuts start at 0 and never decrease.
     Cuts(Arc<[usize]>),
 }
 
 impl Axis {
     /// `outer` nearly equal ranges, each cut again into `inner`.
     pub(crate) fn even(len: usize, outer: usize, inner: usize) -> Self {
-        let cuts = (0..outer * inner).map(|class| {
-            let range = share(len, outer, class / inner);
-            range.start + share(range.len(), inner, class % inner).start
+        let cuts = (0..outer * inner).map(|coord| {
+            let range = share(len, outer, coord / inner);
+            range.start + share(range.len(), inner, coord % inner).start
         });
         Self::Cuts(cuts.chain([len]).collect())
     }
@@ -117,53 +120,53 @@ impl Axis {
         }
     }
 
-    pub(crate) fn classes(&self) -> usize {
+    pub(crate) fn nprocs(&self) -> usize {
         match self {
-            Self::Cyclic(cyclic) => cyclic.classes,
+            Self::Cyclic(cyclic) => cyclic.nprocs,
             Self::Cuts(cuts) => cuts.len() - 1,
         }
     }
 
-    pub(crate) fn class_len(&self, class: usize) -> usize {
-        self.places(class, 0..self.len()).end
+    pub(crate) fn local_len(&self, coord: usize) -> usize {
+        self.local_range(coord, 0..self.len()).end
     }
 
-    /// See [`Cyclic::places`].
-    pub(crate) fn places(&self, class: usize, range: Range<usize>) -> Range<usize> {
+    /// See [`Cyclic::local_range`].
+    pub(crate) fn local_range(&self, coord: usize, range: Range<usize>) -> Range<usize> {
         match self {
-            Self::Cyclic(cyclic) => cyclic.places(class, range),
+            Self::Cyclic(cyclic) => cyclic.local_range(coord, range),
             Self::Cuts(cuts) => {
-                let place = |index: usize| index.clamp(cuts[class], cuts[class + 1]) - cuts[class];
+                let place = |index: usize| index.clamp(cuts[coord], cuts[coord + 1]) - cuts[coord];
                 place(range.start)..place(range.end)
             }
         }
     }
 
-    pub(crate) fn global(&self, class: usize, local: usize) -> usize {
+    pub(crate) fn global(&self, coord: usize, local: usize) -> usize {
         match self {
-            Self::Cyclic(cyclic) => cyclic.global(class, local),
-            Self::Cuts(cuts) => cuts[class] + local,
+            Self::Cyclic(cyclic) => cyclic.global(coord, local),
+            Self::Cuts(cuts) => cuts[coord] + local,
         }
     }
 
     /// The longest run that starts at `index`.
     pub(crate) fn run(&self, index: usize) -> Run {
         match self {
-            Self::Cyclic(cyclic) if cyclic.classes == 1 => {
-                Run { class: 0, local: index, len: cyclic.len - index }
+            Self::Cyclic(cyclic) if cyclic.nprocs == 1 => {
+                Run { coord: 0, local: index, len: cyclic.len - index }
             }
             Self::Cyclic(cyclic) => {
-                let (class, end) = (cyclic.class_of(index), cyclic.block_of(index).1);
-                Run { class, local: cyclic.below(class, index), len: end.min(cyclic.len) - index }
+                let (coord, end) = (cyclic.coord_of(index), cyclic.block_of(index).1);
+                Run { coord, local: cyclic.count_below(coord, index), len: end.min(cyclic.len) - index }
             }
             Self::Cuts(cuts) => {
-                let class = cuts.partition_point(|&cut| cut <= index) - 1;
-                Run { class, local: index - cuts[class], len: cuts[class + 1] - index }
+                let coord = cuts.partition_point(|&cut| cut <= index) - 1;
+                Run { coord, local: index - cuts[coord], len: cuts[coord + 1] - index }
             }
         }
     }
 
-    /// `range` alone, numbered from 0. Classes keep their numbers.
+    /// The distribution of `range` alone, renumbered from 0. Coordinates keep their numbers.
     pub(crate) fn part(&self, range: Range<usize>) -> Self {
         match self {
             Self::Cyclic(cyclic) => Self::Cyclic(cyclic.part(range)),
@@ -183,22 +186,22 @@ mod tests {
     proptest! {
         #[test]
         fn arithmetic_matches_dealing_by_hand(
-            len in 0..60usize, first in 1..9usize, block in 1..9usize, classes in 1..5usize, source in 0..5usize,
+            len in 0..60usize, first in 1..9usize, block in 1..9usize, nprocs in 1..5usize, source in 0..5usize,
             skip in 0..60usize,
         ) {
-            let (source, skip) = (source % classes, skip.min(len));
+            let (source, skip) = (source % nprocs, skip.min(len));
             let turns = (1..).flat_map(|number| vec![number; block]);
             let dealt: Vec<usize> =
-                vec![0; first].into_iter().chain(turns).map(|turn| (turn + source) % classes).take(len).collect();
-            let axis = Axis::Cyclic(Cyclic { len, first, block, classes, source }).part(skip..len);
-            let mut counts = vec![0; classes];
-            for (index, &class) in dealt[skip..].iter().enumerate() {
+                vec![0; first].into_iter().chain(turns).map(|turn| (turn + source) % nprocs).take(len).collect();
+            let axis = Axis::Cyclic(Cyclic { len, first, block, nprocs, source }).part(skip..len);
+            let mut counts = vec![0; nprocs];
+            for (index, &coord) in dealt[skip..].iter().enumerate() {
                 let run = axis.run(index);
-                prop_assert_eq!((run.class, run.local), (class, counts[class]));
-                prop_assert_eq!(axis.global(class, run.local + run.len - 1), index + run.len - 1);
-                counts[class] += 1;
+                prop_assert_eq!((run.coord, run.local), (coord, counts[coord]));
+                prop_assert_eq!(axis.global(coord, run.local + run.len - 1), index + run.len - 1);
+                counts[coord] += 1;
             }
-            prop_assert_eq!((0..classes).map(|class| axis.class_len(class)).collect::<Vec<_>>(), counts);
+            prop_assert_eq!((0..nprocs).map(|coord| axis.local_len(coord)).collect::<Vec<_>>(), counts);
         }
     }
 }

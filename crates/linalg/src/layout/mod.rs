@@ -5,24 +5,36 @@ mod axis;
 use std::ops::Range;
 use std::sync::Arc;
 
-use allfold_base::{Result, ensure};
+use allfold_core::{Result, ensure};
 
 pub(crate) use self::axis::Axis;
 pub use self::axis::Cyclic;
 use crate::view::{View, ViewMut};
 
-/// A class of rows and a class of columns. Their crossing is stored as one column-major matrix.
+/// A row coordinate and a column coordinate. Their elements are stored as one column-major matrix.
 pub(crate) type Block = [usize; 2];
 
 /// The most blocks in a layout, and the most rows or columns.
 const MOST_BLOCKS: usize = 1 << 28;
 const LONGEST: usize = 1 << 48;
 
-/// How a matrix is spread over ranks. Every rank describes the whole matrix, and in the same way.
+/// How a matrix is distributed over ranks. Every rank describes the whole matrix, and in the same way.
 ///
-/// A rank stores its blocks one after another, down each column of blocks in turn, and each block
-/// column by column. In a block-cyclic layout all that a rank holds counts as one block, so it is
-/// ScaLAPACK's local array with the least leading dimension. [`Layout::indices`] spells this out.
+/// A rank stores its blocks one after another, in column-major order of the blocks, and each block is
+/// column-major. In a block-cyclic layout all that a rank holds counts as one block, so it is ScaLAPACK's
+/// local array with the least leading dimension. [`Layout::indices`] lists the order.
+///
+/// # Example
+/// ```
+/// # use allfold_linalg::Layout;
+/// let cyclic = Layout::block_cyclic([2, 4], [1, 1], [1, 2])?;
+/// assert_eq!(cyclic.indices(1).collect::<Vec<_>>(), [(0, 1), (1, 1), (0, 3), (1, 3)]);
+///
+/// let by_rows = Layout::blocks(&[0, 1, 4], &[0, 2], |block_row, _| block_row)?;
+/// assert_eq!((by_rows.shape(), by_rows.local_len(1)), ([4, 2], 6));
+/// assert_eq!(by_rows.transposed().shape(), [2, 4]);
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub(crate) axes: [Axis; 2],
@@ -33,7 +45,10 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Blocks of `block` rows and columns, dealt over a `grid` whose ranks are numbered along its rows.
+    /// A 2-D block-cyclic layout with blocks of `block` rows and columns, on a `grid` of ranks in row-major
+    /// order.
+    ///
+    /// Fails with `InvalidArgument` if a block or the grid is empty, or the matrix is too large to index.
     pub fn block_cyclic(shape: [usize; 2], block: [usize; 2], grid: [usize; 2]) -> Result<Self> {
         ensure!(!block.contains(&0), InvalidArgument, "blocks of {} x {} are empty", block[0], block[1]);
         check_size(shape, grid)?;
@@ -41,8 +56,10 @@ impl Layout {
         Ok(Self::cyclic(axes, grid, |[row, col]| row * grid[1] + col))
     }
 
-    /// Any grid of blocks. Block (i, j) has the rows `row_cuts[i]..row_cuts[i + 1]`, likewise its
-    /// columns, and is held by the rank `owner(i, j)`.
+    /// Any grid of blocks. Block (i, j) has the rows `row_cuts[i]..row_cuts[i + 1]` and the columns
+    /// `col_cuts[j]..col_cuts[j + 1]`, and is held by the rank `owner(i, j)`.
+    ///
+    /// Fails with `InvalidArgument` unless each list has at least two cuts, starts at 0 and never decreases.
     pub fn blocks(
         row_cuts: &[usize],
         col_cuts: &[usize],
@@ -55,18 +72,19 @@ impl Layout {
         Ok(Self::new(cuts.map(|cuts| Axis::Cuts(cuts.into())), 1, |[row, col], _| owner(row, col)))
     }
 
-    /// A block-cyclic layout on any ranks. An axis of one class is replicated along the grid.
+    /// A block-cyclic layout on any ranks. An axis with `nprocs` = 1 is replicated along that side of the
+    /// grid.
     #[doc(hidden)]
     pub fn cyclic(axes: [Cyclic; 2], grid: [usize; 2], rank_at: impl Fn([usize; 2]) -> usize) -> Self {
-        let [down, across] = [0, 1].map(|side| grid[side] / axes[side].classes);
+        let [down, across] = [0, 1].map(|side| grid[side] / axes[side].nprocs);
         Self::new(axes.map(Axis::Cyclic), down * across, |[row, col], copy| {
             rank_at([row + copy % down, col + copy / down])
         })
     }
 
     pub(crate) fn new(axes: [Axis; 2], copies: usize, holder: impl Fn(Block, usize) -> usize) -> Self {
-        let down = axes[0].classes();
-        let holders = (0..down * axes[1].classes() * copies).map(|at| {
+        let down = axes[0].nprocs();
+        let holders = (0..down * axes[1].nprocs() * copies).map(|at| {
             let rank = holder([at / copies % down, at / copies / down], at % copies);
             rank.try_into().unwrap_or(u32::MAX)
         });
@@ -102,7 +120,7 @@ impl Layout {
     }
 
     pub(crate) fn block_shape(&self, block: Block) -> [usize; 2] {
-        [0, 1].map(|side| self.axes[side].class_len(block[side]))
+        [0, 1].map(|side| self.axes[side].local_len(block[side]))
     }
 
     pub(crate) fn block_len(&self, block: Block) -> usize {
@@ -111,7 +129,7 @@ impl Layout {
     }
 
     pub(crate) fn holders(&self, [row, col]: Block) -> &[u32] {
-        &self.holders[(row + col * self.axes[0].classes()) * self.copies..][..self.copies]
+        &self.holders[(row + col * self.axes[0].nprocs()) * self.copies..][..self.copies]
     }
 
     /// The holder from which `reader` gets a block.
@@ -120,9 +138,9 @@ impl Layout {
         if holders.contains(&(reader as u32)) { reader } else { holders[reader % holders.len()] as usize }
     }
 
-    /// Every rank with each block that it holds.
+    /// Every pair of a rank and a block that it holds.
     pub(crate) fn holdings(&self) -> impl Iterator<Item = (usize, Block)> {
-        let (down, copies) = (self.axes[0].classes(), self.copies);
+        let (down, copies) = (self.axes[0].nprocs(), self.copies);
         self.holders
             .iter()
             .enumerate()
@@ -149,15 +167,15 @@ fn check_size([rows, cols]: [usize; 2], [down, across]: [usize; 2]) -> Result<()
     Ok(())
 }
 
-/// A layout, and views of the blocks that this rank holds.
+/// A distributed matrix: a layout, and views of the blocks that this rank holds.
 #[derive(Clone, Debug)]
-pub struct Spread<V> {
+pub struct DistMatrix<V> {
     pub(crate) layout: Layout,
     pub(crate) blocks: Vec<(Block, V)>,
 }
 
-impl<V> Spread<V> {
-    /// `view` gets each block of `rank` with its shape, in the order of storage.
+impl<V> DistMatrix<V> {
+    /// Calls `view` for each block of `rank` with its shape, in the order of storage.
     pub fn new(layout: Layout, rank: usize, mut view: impl FnMut(Block, [usize; 2]) -> V) -> Self {
         let blocks = layout.blocks_of(rank).map(|block| (block, view(block, layout.block_shape(block))));
         Self { blocks: blocks.collect(), layout }
@@ -169,15 +187,15 @@ impl<V> Spread<V> {
     }
 }
 
-impl<'a, T: Copy> Spread<View<'a, T>> {
+impl<'a, T: Copy> DistMatrix<View<'a, T>> {
     /// The blocks of `rank`, which follow one another in the column `elements`.
     pub(crate) fn packed_view(layout: Layout, rank: usize, mut elements: View<'a, T>) -> Self {
         Self::new(layout, rank, |_, [rows, cols]| elements.take(rows, cols))
     }
 }
 
-impl<'a, T: Copy> Spread<ViewMut<'a, T>> {
-    /// The blocks of `rank`, cut off the front of `room`.
+impl<'a, T: Copy> DistMatrix<ViewMut<'a, T>> {
+    /// The blocks of `rank`, taken from the front of the column `room`.
     pub(crate) fn packed(layout: Layout, rank: usize, room: &mut ViewMut<'a, T>) -> Self {
         Self::new(layout, rank, |_, [rows, cols]| room.take(rows, cols))
     }
@@ -186,24 +204,24 @@ impl<'a, T: Copy> Spread<ViewMut<'a, T>> {
     #[must_use]
     pub(crate) fn into_part(self, ranges: [Range<usize>; 2]) -> Self {
         let axes = &self.layout.axes;
-        let places = |block: Block, side: usize| axes[side].places(block[side], ranges[side].clone());
+        let places = |block: Block, side: usize| axes[side].local_range(block[side], ranges[side].clone());
         let blocks = self
             .blocks
             .into_iter()
             .map(|(block, view)| (block, view.into_part(places(block, 0), places(block, 1))));
         let axes = [0, 1].map(|side| axes[side].part(ranges[side].clone()));
-        Spread { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
+        DistMatrix { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
     }
 
     /// Lends the matrix for reading.
-    pub(crate) fn view(&self) -> Spread<View<'_, T>> {
+    pub(crate) fn view(&self) -> DistMatrix<View<'_, T>> {
         let blocks = self.blocks.iter().map(|(block, view)| (*block, view.view()));
-        Spread { layout: self.layout.clone(), blocks: blocks.collect() }
+        DistMatrix { layout: self.layout.clone(), blocks: blocks.collect() }
     }
 
     /// Lends the matrix for writing.
-    pub(crate) fn reborrow(&mut self) -> Spread<ViewMut<'_, T>> {
+    pub(crate) fn reborrow(&mut self) -> DistMatrix<ViewMut<'_, T>> {
         let blocks = self.blocks.iter_mut().map(|(block, view)| (*block, view.reborrow()));
-        Spread { layout: self.layout.clone(), blocks: blocks.collect() }
+        DistMatrix { layout: self.layout.clone(), blocks: blocks.collect() }
     }
 }

@@ -1,20 +1,20 @@
-//! The routes by which a panel reaches the ranks of a grid row.
+//! The panel broadcast along a process row, with HPL's topologies.
 //!
-//! A panel travels in segments, which each rank passes on as they arrive. Ranks are numbered from the
+//! A panel is pipelined in segments, which each rank forwards as they arrive. Ranks are numbered from the
 //! panel's owner, so rank 1 is the one that factors the next panel.
 
-/// HPL's BCAST. Each rank receives the panel once; they differ in who sends it.
+/// HPL's BCAST. Each rank receives the panel once, and the variants differ in who sends it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Broadcast {
-    /// The shape of the route.
-    pub route: Route,
-    /// Whether rank 1 is served first and passes nothing on: the variants that HPL calls modified.
+    /// The topology.
+    pub topology: BcastTopology,
+    /// Whether rank 1 receives first and forwards nothing: the variants that HPL calls "modified".
     pub spares_next: bool,
 }
 
-/// The shape of a broadcast.
+/// The topology of a broadcast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum BcastTopology {
     /// Along one chain.
     Ring,
     /// Along two chains of half the length.
@@ -35,26 +35,26 @@ impl Broadcast {
     /// How many segments a panel of `bytes` makes among `ranks`.
     pub(super) fn segments(self, bytes: usize, ranks: usize) -> usize {
         let wanted = if ranks <= 2 { 1 } else { bytes.div_ceil(1 << 20).clamp(1, 64) };
-        if self.route == Route::Long {
+        if self.topology == BcastTopology::Long {
             wanted.next_multiple_of(self.ring(ranks).len().max(1))
         } else {
             wanted
         }
     }
 
-    /// The ranks that pass segments on.
+    /// The ranks that forward segments.
     fn ring(self, ranks: usize) -> std::ops::Range<usize> {
         1 + usize::from(self.spares_next)..ranks
     }
 
-    /// Who gives `segment` to `rank`, and how many ranks but the owner have had it on the way.
+    /// The rank that sends `segment` to `rank`, and how many ranks have forwarded it since the owner.
     fn source(self, rank: usize, ranks: usize, segment: usize) -> (usize, usize) {
         let ring = self.ring(ranks);
         let Some(place) = rank.checked_sub(ring.start) else { return (0, 0) };
-        let distance = match self.route {
-            Route::Ring => place,
-            Route::TwoRings => place % ring.len().div_ceil(2),
-            Route::Long => (place + ring.len() - segment % ring.len()) % ring.len(),
+        let distance = match self.topology {
+            BcastTopology::Ring => place,
+            BcastTopology::TwoRings => place % ring.len().div_ceil(2),
+            BcastTopology::Long => (place + ring.len() - segment % ring.len()) % ring.len(),
         };
         (if distance == 0 { 0 } else { ring.start + (place + ring.len() - 1) % ring.len() }, distance)
     }
@@ -77,8 +77,8 @@ mod tests {
     use super::*;
 
     fn all() -> impl Iterator<Item = Broadcast> {
-        let routes = [Route::Ring, Route::TwoRings, Route::Long].into_iter();
-        routes.flat_map(|route| [false, true].map(|spares_next| Broadcast { route, spares_next }))
+        let routes = [BcastTopology::Ring, BcastTopology::TwoRings, BcastTopology::Long].into_iter();
+        routes.flat_map(|topology| [false, true].map(|spares_next| Broadcast { topology, spares_next }))
     }
 
     #[test]

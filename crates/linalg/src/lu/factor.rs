@@ -1,34 +1,34 @@
-//! The right-looking factorisation, with look-ahead.
+//! Right-looking LU factorisation, with look-ahead.
 //!
-//! With a depth of d, round j brings panel j up to date, factors it and starts it on its way, and then
-//! applies panel j - d to the columns beyond. So d + 1 panels exist at a time.
+//! With a depth of d, round j updates panel j, factors it and starts its broadcast. It then applies panel j -
+//! d to the trailing matrix. So d + 1 panels exist at a time.
 //!
-//! Each has a slot, unless the oldest is *parked*: it then lies in the first columns of the rank's own
-//! matrix, whose part of L is no longer needed.
+//! Each has a buffer, called a slot, unless the oldest is *parked*. A parked panel is stored in the first
+//! columns of the rank's own matrix, whose part of L is no longer needed.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use allfold_base::Result;
+use allfold_core::Result;
 
-use super::election::Ballot;
+use super::pivot_search::DistributedPivot;
 use super::swap::Swapper;
-use super::{Geometry, Times, Tuning};
+use super::{Distribution, Times, Tuning};
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Product};
+use crate::backend::{AlphaBeta, Backend, GemmArgs};
 use crate::dense::{Dense, padded};
-use crate::post::{Mark, Post};
 use crate::ranges::share;
+use crate::requests::{Fence, RequestQueue};
 use crate::view::{Op, View, ViewMut};
 
-/// Room for one panel: its pivots, its top square, and this grid row's part of what lies below.
+/// The buffer of one panel: its pivots, its top square, and this process row's part of what lies below.
 struct Slot<T: 'static> {
-    mailbox: Dense<T>,
-    /// A copy for a back end that is not the host, and the panel that it holds.
+    staging: Dense<T>,
+    /// The copy in device memory, for a GPU back end, and the number of the panel that it holds.
     resident: Dense<T>,
     uploaded: Option<usize>,
-    /// Covers the messages that use the mailbox.
-    mark: Mark,
+    /// Covers the messages that use the staging buffer.
+    fence: Fence,
 }
 
 /// Elements that hold the pivots of `width` columns, in whole cache lines.
@@ -55,11 +55,11 @@ fn matrix_in<T: Scalar>(message: &mut Dense<T>, [height, width]: [usize; 2]) -> 
 
 /// A factorisation under way.
 pub(super) struct Factoring<'a, T: 'static, B> {
-    /// Carries panels along the grid row.
-    post: Post<'a>,
+    /// The panel broadcasts along the process row.
+    requests: RequestQueue<'a>,
     swapper: Swapper<'a, T, B>,
     backend: &'a B,
-    geometry: Geometry<'a>,
+    dist: Distribution<'a>,
     tuning: Tuning,
     /// This rank's part of the matrix, transposed.
     store: ViewMut<'a, T>,
@@ -76,32 +76,32 @@ pub(super) struct Factoring<'a, T: 'static, B> {
 impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
     pub(super) fn new(
         backend: &'a B,
-        geometry: Geometry<'a>,
+        dist: Distribution<'a>,
         tuning: Tuning,
         store: ViewMut<'a, T>,
     ) -> Result<Self> {
         let slot = |_| {
-            let shape @ [_, width] = geometry.panel_shape(0);
+            let shape @ [_, width] = dist.panel_shape(0);
             let resident = backend.allocate(if B::HOST { 0 } else { message_len::<T>(shape) }, 1)?;
             // A GPU that works alone needs nothing on the host but the pivots.
-            let stays = !B::HOST && geometry.grid.shape() == [1, 1];
-            let mailbox =
-                backend.mailbox(if stays { header::<T>(width) } else { message_len::<T>(shape) })?;
-            Ok(Slot { mailbox, resident, uploaded: None, mark: Mark::default() })
+            let stays = !B::HOST && dist.grid.shape() == [1, 1];
+            let staging =
+                backend.host_staging(if stays { header::<T>(width) } else { message_len::<T>(shape) })?;
+            Ok(Slot { staging, resident, uploaded: None, fence: Fence::default() })
         };
-        let (depth, slots) = tuning.depth_and_slots(geometry.panels(), geometry.grid.shape(), B::HOST);
-        let parked_width = if slots == depth { geometry.rows.block } else { 0 };
+        let (depth, slots) = tuning.depth_and_slots(dist.panels(), dist.grid.shape(), B::HOST);
+        let parked_width = if slots == depth { dist.rows.block } else { 0 };
         Ok(Self {
-            post: Post::new(geometry.grid.comm()),
-            swapper: Swapper::new(backend, geometry, store.rows())?,
+            requests: RequestQueue::new(dist.grid.comm()),
+            swapper: Swapper::new(backend, dist, store.rows())?,
             slots: (0..slots).map(slot).collect::<Result<_>>()?,
             parked: None,
             parked_top: backend.allocate(padded::<T>(parked_width), parked_width)?,
-            pivots: vec![0; geometry.rows.len],
+            pivots: vec![0; dist.rows.len],
             singular: None,
             times: Times::default(),
             backend,
-            geometry,
+            dist,
             tuning: Tuning { depth, ..tuning },
             store,
         })
@@ -109,19 +109,19 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
 
     /// Factors the matrix, telling `progress` how many columns are done.
     pub(super) fn run(&mut self, progress: &mut dyn FnMut(usize)) -> Result<()> {
-        let (geometry, depth) = (self.geometry, self.tuning.depth);
-        for round in 0..geometry.panels() + depth {
-            let cols = geometry.cols.places(geometry.col, geometry.span(round));
+        let (dist, depth) = (self.dist, self.tuning.depth);
+        for round in 0..dist.panels() + depth {
+            let cols = dist.cols.local_range(dist.col, dist.span(round));
             let beyond = cols.end..self.store.rows();
             let mut due = round.checked_sub(depth);
             for earlier in (round.saturating_sub(depth)..round).filter(|_| !cols.is_empty()) {
                 self.update(earlier, cols.clone())?;
             }
-            if round < geometry.panels() {
+            if round < dist.panels() {
                 self.claim(round)?;
                 if let Some(panel) = due.filter(|&panel| self.slot(panel) == self.slot(round) && depth > 0) {
                     // Before its own first panel, a rank has nowhere to park one.
-                    if panel < geometry.col {
+                    if panel < dist.col {
                         self.update(panel, beyond.clone())?;
                         due = None;
                     } else {
@@ -131,24 +131,24 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             }
             if !cols.is_empty() {
                 self.timed(|times| &mut times.panels, |this| this.copy_out(round, cols.clone()))?;
-                // A device works through its queue while the cores factor.
+                // A GPU runs the update while the CPU factors the panel.
                 if let Some(panel) = due.take_if(|_| !B::HOST && depth > 0 && !self.factors_on_device()) {
                     self.update(panel, beyond.clone())?;
                 }
                 self.timed(|times| &mut times.panels, |this| this.factor(round, cols))?;
-            } else if round < geometry.panels() {
+            } else if round < dist.panels() {
                 self.broadcast(round)?;
             }
             if let Some(panel) = due {
                 self.update(panel, beyond)?;
             }
-            progress(geometry.span(round.saturating_sub(depth)).end);
+            progress(dist.span(round.saturating_sub(depth)).end);
         }
-        self.post.drain()?;
+        self.requests.drain()?;
         if self.tuning.keeps_lower {
-            for panel in 1..geometry.panels() {
-                let (span, height) = (geometry.span(panel), self.store.cols());
-                let left = self.store.part(0..geometry.cols.below(geometry.col, span.start), 0..height);
+            for panel in 1..dist.panels() {
+                let (span, height) = (dist.span(panel), self.store.cols());
+                let left = self.store.part(0..dist.cols.count_below(dist.col, span.start), 0..height);
                 self.swapper.apply(left, (panel, &self.pivots[span]), None, &mut |_, _, _| Ok(()))?;
             }
         }
@@ -170,156 +170,174 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         panel % self.slots.len()
     }
 
-    /// Whether panels are factored in a device's memory. One that ranks share is not: every column
+    /// Whether panels are factored on the GPU. A panel that spans several ranks is not, since every column
     /// needs messages.
     fn factors_on_device(&self) -> bool {
-        !B::HOST && self.geometry.rows.classes == 1
+        !B::HOST && self.dist.rows.nprocs == 1
     }
 
-    /// Waits until the panel that last had this panel's slot has come and gone, and no device is using it.
+    /// Waits until this panel's slot is free: its previous panel has been received and forwarded, and the GPU
+    /// has finished with it.
     fn claim(&mut self, panel: usize) -> Result<()> {
-        let mark = self.slots[self.slot(panel)].mark;
-        self.timed(|times| &mut times.products, |this| this.backend.wait(&mut || this.post.poll()))?;
-        self.timed(|times| &mut times.waiting, |this| this.post.wait(mark))
+        let fence = self.slots[self.slot(panel)].fence;
+        self.timed(|times| &mut times.products, |this| this.backend.wait(&mut || this.requests.poll()))?;
+        self.timed(|times| &mut times.waiting, |this| this.requests.wait(fence))
     }
 
     /// Notes the pivots of a panel that has arrived.
     fn note_pivots(&mut self, panel: usize) {
-        let (slot, span) = (self.slot(panel), self.geometry.span(panel));
-        let mut message = self.slots[slot].mailbox.view_mut();
+        let (slot, span) = (self.slot(panel), self.dist.span(panel));
+        let mut message = self.slots[slot].staging.view_mut();
         let rows = pivots_in(&mut message, span.len());
-        self.pivots[span].iter_mut().zip(rows).for_each(|(pivot, &mut row)| *pivot = row as usize);
+        for (pivot, &mut row) in self.pivots[span].iter_mut().zip(rows) {
+            *pivot = row as usize;
+        }
     }
 
     /// Moves a panel that has arrived out of its slot.
     fn park(&mut self, panel: usize) -> Result<()> {
         self.note_pivots(panel);
-        let (shape @ [height, width], slot) = (self.geometry.panel_shape(panel), self.slot(panel));
-        let (top, lower) = matrix_in(&mut self.slots[slot].mailbox, shape).split_rows(width);
+        let (shape @ [height, width], slot) = (self.dist.panel_shape(panel), self.slot(panel));
+        let (top, lower) = matrix_in(&mut self.slots[slot].staging, shape).split_rows(width);
         let below = self.store.cols() - (height - width)..self.store.cols();
         self.backend.assign(
             top.view().into(),
             self.parked_top.view_mut().into_part(0..width, 0..width),
-            Blend::REPLACE,
+            AlphaBeta::REPLACE,
         );
         self.backend.assign(
             lower.view().with(Op::Transpose),
             self.store.part(0..width, below),
-            Blend::REPLACE,
+            AlphaBeta::REPLACE,
         );
         self.parked = Some(panel);
         self.backend.finish()
     }
 
-    /// The panel's rows that this rank has: their places in its matrix, and in the panel.
+    /// The panel's rows that this rank holds: their local indices in the matrix, and their indices in the
+    /// panel.
     fn own_rows(&self, panel: usize) -> [Range<usize>; 2] {
-        let first = self.geometry.rows.below(self.geometry.row, self.geometry.span(panel).start);
-        let (height, count) = (self.geometry.panel_shape(panel)[0], self.store.cols() - first);
+        let first = self.dist.rows.count_below(self.dist.row, self.dist.span(panel).start);
+        let (height, count) = (self.dist.panel_shape(panel)[0], self.store.cols() - first);
         [first..first + count, height - count..height]
     }
 
-    /// Copies the panel out of the matrix, turning it upright.
+    /// Copies the panel out of the transposed matrix into its slot, which transposes it back.
     fn copy_out(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
         let ([stored, rows], slot) = (self.own_rows(panel), self.slot(panel));
-        let (on_device, Slot { mailbox, resident, .. }) = (self.factors_on_device(), &mut self.slots[slot]);
-        let matrix = matrix_in(if on_device { resident } else { mailbox }, self.geometry.panel_shape(panel));
+        let (on_device, Slot { staging, resident, .. }) = (self.factors_on_device(), &mut self.slots[slot]);
+        let matrix = matrix_in(if on_device { resident } else { staging }, self.dist.panel_shape(panel));
         let target = matrix.into_part(rows, 0..cols.len());
-        self.backend.assign(self.store.view().part(cols, stored).with(Op::Transpose), target, Blend::REPLACE);
+        self.backend.assign(
+            self.store.view().part(cols, stored).with(Op::Transpose),
+            target,
+            AlphaBeta::REPLACE,
+        );
         self.backend.finish()
     }
 
-    /// Factors the panel with the rest of the grid column, sends it, and stores what is kept of it.
+    /// Factors the panel with the rest of the process column, broadcasts it, and stores the part that is
+    /// kept.
     fn factor(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
-        let (geometry, slot, width) = (self.geometry, self.slot(panel), cols.len());
-        let (shape, top_owner) = (geometry.panel_shape(panel), geometry.owner(panel)[0]);
+        let (dist, slot, width) = (self.dist, self.slot(panel), cols.len());
+        let (shape, top_owner) = (dist.panel_shape(panel), dist.owner(panel)[0]);
         let (backend, how, on_device, first) =
-            (self.backend, self.tuning.recursion, self.factors_on_device(), geometry.span(panel).start);
-        let (Slot { mailbox, resident, uploaded, .. }, post) = (&mut self.slots[slot], &mut self.post);
+            (self.backend, self.tuning.recursion, self.factors_on_device(), dist.span(panel).start);
+        let (Slot { staging, resident, uploaded, .. }, requests) =
+            (&mut self.slots[slot], &mut self.requests);
         let mut pivots = vec![0; width];
-        let mut matrix = matrix_in(if on_device { resident } else { mailbox }, shape);
-        let singular = if geometry.rows.classes == 1 {
-            let singular = backend.factor(matrix, how, &mut pivots, &mut || post.poll())?;
-            pivots.iter_mut().for_each(|row| *row += first as u64);
+        let mut matrix = matrix_in(if on_device { resident } else { staging }, shape);
+        let singular = if dist.rows.nprocs == 1 {
+            let singular = backend.getrf_panel(matrix, how, &mut pivots, &mut || requests.poll())?;
+            for row in pivots.iter_mut() {
+                *row += first as u64;
+            }
             singular
         } else {
             let cpu = backend.cpu();
             let mut top = cpu.read(matrix.view().part(0..width, 0..width))?;
-            geometry.grid.column.broadcast(&mut top, top_owner)?;
+            dist.grid.column.broadcast(&mut top, top_owner)?;
             cpu.assign(
                 View::new(&top, width, width, width).into(),
                 matrix.part(0..width, 0..width),
-                Blend::REPLACE,
+                AlphaBeta::REPLACE,
             );
-            let mut ballot = Ballot { geometry, panel, post, pivots: &mut pivots, outcome: Ok(None) };
-            cpu.factor_with(matrix, how, &mut ballot);
-            ballot.outcome?
+            let mut search =
+                DistributedPivot { dist, panel, requests, pivots: &mut pivots, outcome: Ok(None) };
+            cpu.factor_with(matrix, how, &mut search);
+            search.outcome?
         };
         self.singular = self.singular.or(singular.map(|column| first + column));
-        pivots_in(&mut mailbox.view_mut(), width).copy_from_slice(&pivots);
+        pivots_in(&mut staging.view_mut(), width).copy_from_slice(&pivots);
         *uploaded = on_device.then_some(panel);
-        if on_device && geometry.cols.classes > 1 {
+        if on_device && dist.cols.nprocs > 1 {
             backend.assign(
                 matrix_in(resident, shape).view().into(),
-                matrix_in(mailbox, shape),
-                Blend::REPLACE,
+                matrix_in(staging, shape),
+                AlphaBeta::REPLACE,
             );
-            backend.wait(&mut || post.poll())?;
+            backend.wait(&mut || requests.poll())?;
         }
         self.broadcast(panel)?;
 
         let [stored, rows] = self.own_rows(panel);
-        let top = if top_owner == geometry.row { width } else { 0 };
+        let top = if top_owner == dist.row { width } else { 0 };
         let kept = if self.tuning.keeps_lower { rows.len() } else { top };
-        let Slot { mailbox, resident, .. } = &mut self.slots[slot];
-        let matrix = matrix_in(if on_device { resident } else { mailbox }, shape);
+        let Slot { staging, resident, .. } = &mut self.slots[slot];
+        let matrix = matrix_in(if on_device { resident } else { staging }, shape);
         let source = matrix.view().part(rows.start..rows.start + kept, 0..width).with(Op::Transpose);
-        self.backend.assign(source, self.store.part(cols, stored.start..stored.start + kept), Blend::REPLACE);
+        self.backend.assign(
+            source,
+            self.store.part(cols, stored.start..stored.start + kept),
+            AlphaBeta::REPLACE,
+        );
         Ok(())
     }
 
-    /// Starts this rank's part in the panel's journey along the grid row.
+    /// Starts this rank's sends and receives in the panel's broadcast along the process row.
     fn broadcast(&mut self, panel: usize) -> Result<()> {
-        let (geometry, slot) = (self.geometry, self.slot(panel));
-        let (ranks, root) = (geometry.cols.classes, geometry.owner(panel)[1]);
+        let (dist, slot) = (self.dist, self.slot(panel));
+        let (ranks, root) = (dist.cols.nprocs, dist.owner(panel)[1]);
         if ranks == 1 {
             return Ok(());
         }
-        let peer = |offset: usize| geometry.grid.rank_at(geometry.row, (root + offset) % ranks);
-        let len = message_len::<T>(geometry.panel_shape(panel));
+        let peer = |offset: usize| dist.grid.rank_at(dist.row, (root + offset) % ranks);
+        let len = message_len::<T>(dist.panel_shape(panel));
         let segments = self.tuning.broadcast.segments(len * size_of::<T>(), ranks).min(len);
-        let Slot { mailbox, mark, .. } = &mut self.slots[slot];
-        for hop in self.tuning.broadcast.hops((geometry.col + ranks - root) % ranks, ranks, segments) {
-            let segment = mailbox.view_mut().into_part(share(len, segments, hop.segment), 0..1);
-            // SAFETY: `update` reads the mailbox after the receives, and `claim` waits for the sends.
+        let Slot { staging, fence, .. } = &mut self.slots[slot];
+        for hop in self.tuning.broadcast.hops((dist.col + ranks - root) % ranks, ranks, segments) {
+            let segment = staging.view_mut().into_part(share(len, segments, hop.segment), 0..1);
+            // SAFETY: `update` reads the buffer only after the receives, and `claim` waits for the sends
+            // before it is reused.
             unsafe {
                 if let Some(from) = hop.from {
-                    self.post.receive(&segment, peer(from))?;
+                    self.requests.receive(&segment, peer(from))?;
                 }
-                let after = hop.from.map_or(Mark::default(), |_| self.post.mark());
-                hop.to.iter().try_for_each(|&to| self.post.send(segment.view(), peer(to), after))?;
+                let after = hop.from.map_or(Fence::default(), |_| self.requests.fence());
+                hop.to.iter().try_for_each(|&to| self.requests.send(segment.view(), peer(to), after))?;
             }
         }
-        *mark = self.post.mark();
+        *fence = self.requests.fence();
         Ok(())
     }
 
-    /// Applies a panel to this rank's columns `cols`.
+    /// The trailing update: applies a panel's swaps, `trsm` and `gemm` to this rank's columns `cols`.
     fn update(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
-        let (backend, slot, span) = (self.backend, self.slot(panel), self.geometry.span(panel));
+        let (backend, slot, span) = (self.backend, self.slot(panel), self.dist.span(panel));
         let is_parked = self.parked == Some(panel);
         if !is_parked {
-            let mark = self.slots[slot].mark;
-            self.timed(|times| &mut times.waiting, |this| this.post.wait_for_receives(mark))?;
+            let fence = self.slots[slot].fence;
+            self.timed(|times| &mut times.waiting, |this| this.requests.wait_for_receives(fence))?;
             self.note_pivots(panel);
         }
-        let (start, shape @ [height, width]) = (Instant::now(), self.geometry.panel_shape(panel));
-        let (on_device, Slot { mailbox, resident, uploaded, .. }) =
+        let (start, shape @ [height, width]) = (Instant::now(), self.dist.panel_shape(panel));
+        let (on_device, Slot { staging, resident, uploaded, .. }) =
             (self.factors_on_device(), &mut self.slots[slot]);
         if !B::HOST && uploaded.replace(panel) != Some(panel) {
             backend.assign(
-                matrix_in(mailbox, shape).view().into(),
+                matrix_in(staging, shape).view().into(),
                 matrix_in(resident, shape),
-                Blend::REPLACE,
+                AlphaBeta::REPLACE,
             );
         }
         let (rows, (left, right)) = (self.store.cols(), self.store.reborrow().split_rows(cols.start));
@@ -328,18 +346,18 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             let lower = left.view().part(0..width, rows - (height - width)..rows);
             (self.parked_top.view().part(0..width, 0..width), lower.into())
         } else {
-            let (top, lower) = matrix_in(if B::HOST { mailbox } else { resident }, shape).split_rows(width);
+            let (top, lower) = matrix_in(if B::HOST { staging } else { resident }, shape).split_rows(width);
             (top.into_view(), lower.into_view().with(Op::Transpose))
         };
-        let (post, mut products) = (&mut self.post, Duration::ZERO);
-        let mut subtract = |upper: View<'_, T>, rest: ViewMut<'_, T>, swaps: &mut Post<'_>| {
-            let mut progress = || post.poll() | swaps.poll();
-            // The cores have nothing else to do then, so they may as well see where the time goes.
+        let (requests, mut products) = (&mut self.requests, Duration::ZERO);
+        let mut subtract = |upper: View<'_, T>, rest: ViewMut<'_, T>, swaps: &mut RequestQueue<'_>| {
+            let mut progress = || requests.poll() | swaps.poll();
+            // The CPU is idle in this case, so waiting costs nothing and attributes the time correctly.
             if on_device {
                 backend.wait(&mut progress)?;
             }
             let start = Instant::now();
-            backend.gemm(Product::new(upper, lower, rest, Blend::subtract()), &mut progress);
+            backend.gemm(GemmArgs::new(upper, lower, rest, AlphaBeta::subtract()), &mut progress);
             if on_device {
                 backend.wait(&mut progress)?;
             }

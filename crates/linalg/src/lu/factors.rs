@@ -1,19 +1,20 @@
-//! Factoring a matrix that is in any layout, and solving with the factors afterwards.
+//! LU factorisation of a matrix in any layout, and solves with the factors (`getrs`).
 
-use allfold_base::{Result, ensure};
 use allfold_coll::raw;
+use allfold_core::{Result, ensure};
 
 use super::substitute::substitute;
 use super::swap::Swapper;
-use super::{Geometry, Grid, Shape, System, Tuning, default_block};
-use crate::agreement::agree;
+use super::{Distribution, Grid, Shape, System, Tuning, default_block};
+use crate::agreement::all_gather_result;
 use crate::backend::{Backend, Triangle};
-use crate::layout::{Axis, Cyclic, Layout, Spread};
+use crate::layout::{Axis, Cyclic, DistMatrix, Layout};
 use crate::ranges::pieces;
 use crate::view::{Op, View, ViewMut};
 use crate::{Scalar, Session};
 
-/// The most right-hand sides that are solved for at once. Every rank of a grid row has sums for each.
+/// The most right-hand sides that are solved for at once. Every rank of a process row holds partial sums for
+/// each.
 const BATCH: usize = 512;
 
 /// The factors of a matrix, on a grid of all the ranks of a session.
@@ -27,7 +28,7 @@ impl<T: Scalar> Factors<T> {
     pub(crate) fn new(
         session: &mut Session,
         backend: &impl Backend,
-        (a, op): (&Spread<View<'_, T>>, Op),
+        (a, op): (&DistMatrix<View<'_, T>>, Op),
     ) -> Result<Self> {
         let [n, cols] = a.layout.shape();
         let square = || {
@@ -37,19 +38,19 @@ impl<T: Scalar> Factors<T> {
         session.confirm(n, square())?;
         let shape = Grid::squarest(session.comm().size());
         let grid = Grid::new(session.comm(), shape, false)?.expect("the grid has every rank");
-        let dimensions = Shape { n, block: default_block(n, shape, backend.depth()), augmented: false };
+        let dimensions = Shape { n, block: default_block(n, shape, backend.kc()), augmented: false };
         let (mut system, [rows, cols]) = (System::new(backend, &grid, dimensions)?, dimensions.axes(shape));
         let layout = Layout::cyclic([cols, rows], [shape[1], shape[0]], |[col, row]| grid.rank_at(row, col));
         let [row, col] = grid.here();
-        let store = Spread { layout, blocks: vec![([col, row], system.transposed_mut(&grid))] };
+        let store = DistMatrix { layout, blocks: vec![([col, row], system.transposed_mut(&grid))] };
         // The transpose of an adjoint is the conjugate, which takes two passes.
         match op {
             Op::None => session.copy(backend, [T::ONE, T::ZERO], (a, Op::Transpose), store)?,
             Op::Transpose => session.copy(backend, [T::ONE, T::ZERO], (a, Op::None), store)?,
             Op::Adjoint => {
                 let (rank, layout) = (grid.comm().rank(), a.layout.transposed());
-                let mut room = agree(grid.comm(), backend.allocate(layout.local_len(rank), 1))?;
-                let mut adjoint = Spread::packed(layout, rank, &mut room.view_mut());
+                let mut room = all_gather_result(grid.comm(), backend.allocate(layout.local_len(rank), 1))?;
+                let mut adjoint = DistMatrix::packed(layout, rank, &mut room.view_mut());
                 session.copy(backend, [T::ONE, T::ZERO], (a, op), adjoint.reborrow())?;
                 session.copy(backend, [T::ONE, T::ZERO], (&adjoint.view(), Op::Transpose), store)?;
             }
@@ -63,10 +64,10 @@ impl<T: Scalar> Factors<T> {
         &self,
         session: &mut Session,
         backend: &impl Backend,
-        mut b: Spread<ViewMut<'_, T>>,
+        mut b: DistMatrix<ViewMut<'_, T>>,
     ) -> Result<()> {
-        let (geometry, store) = (self.system.geometry(&self.grid), self.system.transposed(&self.grid));
-        let (Geometry { grid, rows, row, col, .. }, [height, count]) = (geometry, b.layout.shape());
+        let (dist, store) = (self.system.dist(&self.grid), self.system.transposed(&self.grid));
+        let (Distribution { grid, rows, row, col, .. }, [height, count]) = (dist, b.layout.shape());
         let prepare = || {
             let (n, ranks) = (rows.len, grid.comm().size());
             ensure!(
@@ -81,7 +82,7 @@ impl<T: Scalar> Factors<T> {
             );
             Ok((
                 backend.allocate(count.min(BATCH) * store.cols(), 1)?,
-                Swapper::new(backend, geometry, count.min(BATCH))?,
+                Swapper::new(backend, dist, count.min(BATCH))?,
             ))
         };
         let (mut room, mut swapper) = session.confirm((count, rows.len), prepare())?;
@@ -90,38 +91,38 @@ impl<T: Scalar> Factors<T> {
             let mut sums = room.view_mut().take(batch.len(), store.cols());
             backend.scale(sums.reborrow(), T::ZERO);
             let whole = Cyclic::new(batch.len(), batch.len(), 1);
-            let layout = Layout::cyclic([whole, rows], [1, rows.classes], |[_, row]| grid.rank_at(row, 0));
+            let layout = Layout::cyclic([whole, rows], [1, rows.nprocs], |[_, row]| grid.rank_at(row, 0));
             let blocks = (col == 0).then(|| ([0, row], sums.reborrow())).into_iter().collect();
             session.copy(
                 backend,
                 [T::ONE, T::ZERO],
                 (&b.view(), Op::Transpose),
-                Spread { layout, blocks },
+                DistMatrix { layout, blocks },
             )?;
             let mut sweeps = || {
-                for panel in (0..geometry.panels()).filter(|_| col == 0) {
-                    let pivots = &self.system.pivots[geometry.span(panel)];
+                for panel in (0..dist.panels()).filter(|_| col == 0) {
+                    let pivots = &self.system.pivots[dist.span(panel)];
                     swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| Ok(()))?;
                 }
-                // The forward sweep leaves each block where the backward sweep can start with it.
-                substitute(backend, geometry, Triangle::UnitLower, store, sums.reborrow())?;
-                substitute(backend, geometry, Triangle::Upper, store, sums.reborrow())
+                // Forward substitution leaves each block where back substitution starts with it.
+                substitute(backend, dist, Triangle::UnitLower, store, sums.reborrow())?;
+                substitute(backend, dist, Triangle::Upper, store, sums.reborrow())
             };
-            // The other ranks are waiting for this one, in the grid or in the next copy.
+            // The other ranks are waiting for this one, in the grid's communicators or in the next copy.
             sweeps().inspect_err(|cause| {
                 grid.fail(cause);
                 raw::health(session.comm()).fail(cause);
             })?;
 
-            let cuts = Axis::Cuts((0..=geometry.panels()).map(|panel| geometry.span(panel).start).collect());
+            let cuts = Axis::Cuts((0..=dist.panels()).map(|panel| dist.span(panel).start).collect());
             let layout = Layout::new([Axis::Cyclic(whole), cuts], 1, |[_, panel], _| {
-                let [row, col] = geometry.owner(panel);
+                let [row, col] = dist.owner(panel);
                 grid.rank_at(row, col)
             });
             let block = |[_, panel]: [usize; 2], _| {
-                sums.view().part(0..batch.len(), rows.places(row, geometry.span(panel)))
+                sums.view().part(0..batch.len(), rows.local_range(row, dist.span(panel)))
             };
-            let x = Spread::new(layout, grid.comm().rank(), block);
+            let x = DistMatrix::new(layout, grid.comm().rank(), block);
             session.copy(backend, [T::ONE, T::ZERO], (&x, Op::Transpose), b.reborrow())?;
         }
         Ok(())

@@ -1,20 +1,21 @@
-//! The P x Q grid of ranks on which a matrix is factored.
+//! The P x Q process grid on which a matrix is factored.
 
-use allfold_base::{Error, Result, ensure};
 use allfold_coll::{Communicator, raw};
+use allfold_core::{Error, Result, ensure};
 
-/// One rank's place in a grid.
+/// One rank's view of a process grid.
 pub struct Grid {
-    /// The ranks of the grid, in their original order. Panels and rows travel here.
+    /// The ranks of the grid, in their original order. It carries panels and row swaps.
     comm: Communicator,
-    /// This rank's column, numbered by row. Pivots are elected here.
+    /// This rank's process column, numbered by row. It carries the pivot search.
     pub(super) column: Communicator,
     shape: [usize; 2],
     column_major: bool,
 }
 
 impl Grid {
-    /// Arranges the first P Q ranks, along the rows or down the columns. The rest get `None`. Collective.
+    /// Arranges the first P Q ranks in row-major or column-major order. The other ranks get `None`.
+    /// Collective.
     pub fn new(comm: &Communicator, shape: [usize; 2], column_major: bool) -> Result<Option<Self>> {
         let ([p, q], size) = (shape, comm.size());
         let fits = (1..=size).contains(&p.saturating_mul(q));
@@ -41,9 +42,11 @@ impl Grid {
         &self.comm
     }
 
-    /// Ends the waits of the other ranks with `cause`.
+    /// Fails the grid's communicators with `cause`, so that the other ranks stop waiting.
     pub fn fail(&self, cause: &Error) {
-        [&self.comm, &self.column].into_iter().for_each(|comm| raw::health(comm).fail(cause));
+        for comm in [&self.comm, &self.column] {
+            raw::health(comm).fail(cause);
+        }
     }
 
     /// P and Q.

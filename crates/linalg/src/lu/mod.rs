@@ -1,29 +1,29 @@
-//! LU factorisation with partial pivoting, of a block-cyclic matrix on a grid of ranks.
+//! LU factorisation with partial pivoting, of a block-cyclic matrix on a process grid.
 //!
-//! Each rank stores its part transposed, so that a row swap moves consecutive memory. A panel is turned
-//! upright for its factorisation, and travels in that form.
+//! Each rank stores its part transposed, so that a row swap moves consecutive memory. A panel is transposed
+//! back for its factorisation, and is broadcast in that form.
 
 mod broadcast;
-mod election;
 mod factor;
 mod factors;
 mod grid;
+mod pivot_search;
 mod substitute;
 mod swap;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use allfold_base::{ReduceOp, Result, ensure};
+use allfold_core::{ReduceOp, Result, ensure};
 
-pub use self::broadcast::{Broadcast, Route};
+pub use self::broadcast::{BcastTopology, Broadcast};
 use self::factor::{Factoring, message_len};
 pub(crate) use self::factors::Factors;
 pub use self::grid::Grid;
 use self::substitute::substitute;
 use crate::Scalar;
-use crate::agreement::agree;
-use crate::backend::{Backend, Blend, Triangle};
+use crate::agreement::all_gather_result;
+use crate::backend::{AlphaBeta, Backend, Triangle};
 use crate::dense::{Dense, padded};
 use crate::layout::Cyclic;
 use crate::pivoting::{Recursion, Variant};
@@ -34,7 +34,7 @@ use crate::view::{View, ViewMut};
 pub struct Tuning {
     /// How many panels are factored ahead of the update: HPL's DEPTH.
     pub depth: usize,
-    /// How panels travel.
+    /// How panels are broadcast.
     pub broadcast: Broadcast,
     /// How a panel is factored.
     pub recursion: Recursion,
@@ -46,7 +46,7 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             depth: 1,
-            broadcast: Broadcast { route: Route::Ring, spares_next: true },
+            broadcast: Broadcast { topology: BcastTopology::Ring, spares_next: true },
             recursion: Recursion { outer: Variant::Right, parts: 2, inner: Variant::Crout, narrowest: 4 },
             keeps_lower: true,
         }
@@ -54,10 +54,10 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    /// The depth that is of use, and how many panels need buffers.
+    /// The look-ahead depth that is useful, and how many panels need buffers.
     ///
-    /// A processor that does everything itself has nobody to get ahead of. Parking a panel saves a
-    /// buffer, but a rank cannot look ahead before its own first panel: too long a wait if Q > 2.
+    /// Look-ahead gains nothing if one processor does all the work. Parking a panel saves a buffer, but then
+    /// a rank cannot look ahead before its own first panel. That wait is too long if Q > 2.
     fn depth_and_slots(&self, panels: usize, [p, q]: [usize; 2], host: bool) -> (usize, usize) {
         let depth = if q == 1 && (host || p == 1) { 0 } else { self.depth.min(panels) };
         let parks = host && !self.keeps_lower && q == 2 && depth > 0;
@@ -65,10 +65,11 @@ impl Tuning {
     }
 }
 
-/// The block size for a back end of this depth, halved while a grid would get too few blocks to balance.
-pub fn default_block(n: usize, grid: [usize; 2], depth: usize) -> usize {
-    let sizes = [depth, depth * 2 / 3, depth / 2, depth / 3, depth / 6];
-    sizes.into_iter().find(|&nb| n >= 24 * nb * grid[0].max(grid[1])).unwrap_or(depth / 6)
+/// The block size NB for a back end with this `kc`. It is reduced while the grid would get too few blocks to
+/// balance the load.
+pub fn default_block(n: usize, grid: [usize; 2], kc: usize) -> usize {
+    let sizes = [kc, kc * 2 / 3, kc / 2, kc / 3, kc / 6];
+    sizes.into_iter().find(|&nb| n >= 24 * nb * grid[0].max(grid[1])).unwrap_or(kc / 6)
 }
 
 /// Where one rank's time went.
@@ -76,7 +77,7 @@ pub fn default_block(n: usize, grid: [usize; 2], depth: usize) -> usize {
 pub struct Times {
     /// Factoring panels.
     pub panels: Duration,
-    /// Waiting for panels to arrive or leave.
+    /// Waiting for panel broadcasts.
     pub waiting: Duration,
     /// Swapping rows and solving for U.
     pub swaps: Duration,
@@ -100,18 +101,18 @@ impl Times {
     }
 }
 
-/// How a matrix lies on its grid, as one rank sees it.
+/// The distribution of a matrix on its process grid, with this rank's coordinates.
 #[derive(Clone, Copy)]
-struct Geometry<'a> {
+struct Distribution<'a> {
     grid: &'a Grid,
     rows: Cyclic,
-    /// May count one more than `rows`: a right-hand side.
+    /// May have one more index than `rows`, for a right-hand side.
     cols: Cyclic,
     row: usize,
     col: usize,
 }
 
-impl Geometry<'_> {
+impl Distribution<'_> {
     fn panels(&self) -> usize {
         self.rows.len.div_ceil(self.rows.block)
     }
@@ -124,13 +125,13 @@ impl Geometry<'_> {
 
     /// The grid row and column that hold a panel's top square.
     fn owner(&self, panel: usize) -> [usize; 2] {
-        [panel % self.rows.classes, panel % self.cols.classes]
+        [panel % self.rows.nprocs, panel % self.cols.nprocs]
     }
 
-    /// A panel as this grid row holds it: the top square, and its own rows below.
+    /// The shape of a panel on this process row: the top square, and this row's part of what lies below.
     fn panel_shape(&self, panel: usize) -> [usize; 2] {
         let span = self.span(panel);
-        [span.len() + self.rows.places(self.row, span.end..self.rows.len).len(), span.len()]
+        [span.len() + self.rows.local_range(self.row, span.end..self.rows.len).len(), span.len()]
     }
 }
 
@@ -139,24 +140,24 @@ impl Geometry<'_> {
 pub struct Shape {
     /// The number of equations.
     pub n: usize,
-    /// The order of the blocks that are dealt to the ranks, and the width of a panel.
+    /// NB: the order of the distribution blocks, and the width of a panel.
     pub block: usize,
     /// Whether the right-hand side is the matrix's last column.
     pub augmented: bool,
 }
 
 impl Shape {
-    /// How the rows and the columns are dealt to a grid.
+    /// The distributions of the rows and of the columns on a P x Q grid.
     pub fn axes(&self, [p, q]: [usize; 2]) -> [Cyclic; 2] {
         let rows = Cyclic::new(self.n, self.block, p);
-        [rows, Cyclic { len: self.n + usize::from(self.augmented), classes: q, ..rows }]
+        [rows, Cyclic { len: self.n + usize::from(self.augmented), nprocs: q, ..rows }]
     }
 
-    /// Bytes that a system of `f64` takes on the rank at `place`: of the back end's memory, and of
-    /// mailboxes. It saturates.
+    /// The bytes that a system of `f64` takes on the rank at `place`: in the back end's memory, and in host
+    /// staging. The counts saturate.
     pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool) -> [u64; 2] {
         let [rows, cols] = self.axes(grid);
-        let (height, width) = (rows.below(place[0], rows.len), cols.below(place[1], cols.len));
+        let (height, width) = (rows.count_below(place[0], rows.len), cols.count_below(place[1], cols.len));
         let (depth, slots) = tuning.depth_and_slots(self.n.div_ceil(rows.block), grid, host);
         let tallest = height + if place[0] == 0 { 0 } else { rows.block };
         let parked_top = if slots == depth { padded::<f64>(rows.block) } else { 0 };
@@ -174,28 +175,29 @@ impl Shape {
 /// One rank's part of a square matrix, before and after it is factored.
 pub struct System<T: 'static> {
     shape: Shape,
-    /// Transposed, and padded below.
+    /// The local matrix, transposed, with a padded leading dimension.
     store: Dense<T>,
     /// For each row in turn, the row with which it was swapped.
     pivots: Vec<usize>,
 }
 
 impl<T: Scalar> System<T> {
-    /// Zeros. Collective.
+    /// A matrix of zeros. Collective.
     pub fn new(backend: &impl Backend, grid: &Grid, shape: Shape) -> Result<Self> {
         let ([rows, cols], [row, col]) = (shape.axes(grid.shape()), grid.here());
-        let store = backend.allocate(padded::<T>(cols.below(col, cols.len)), rows.below(row, rows.len));
-        Ok(Self { shape, store: agree(grid.comm(), store)?, pivots: Vec::new() })
+        let store =
+            backend.allocate(padded::<T>(cols.count_below(col, cols.len)), rows.count_below(row, rows.len));
+        Ok(Self { shape, store: all_gather_result(grid.comm(), store)?, pivots: Vec::new() })
     }
 
-    fn geometry<'a>(&self, grid: &'a Grid) -> Geometry<'a> {
+    fn dist<'a>(&self, grid: &'a Grid) -> Distribution<'a> {
         let ([rows, cols], [row, col]) = (self.shape.axes(grid.shape()), grid.here());
-        Geometry { grid, rows, cols, row, col }
+        Distribution { grid, rows, cols, row, col }
     }
 
     fn extent(&self, grid: &Grid) -> [Range<usize>; 2] {
-        let Geometry { cols, col, .. } = self.geometry(grid);
-        [cols.places(col, 0..cols.len), 0..self.store.view().cols()]
+        let Distribution { cols, col, .. } = self.dist(grid);
+        [cols.local_range(col, 0..cols.len), 0..self.store.view().cols()]
     }
 
     fn transposed(&self, grid: &Grid) -> View<'_, T> {
@@ -218,9 +220,9 @@ impl<T: Scalar> System<T> {
         tuning: Tuning,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Times> {
-        let geometry = self.geometry(grid);
+        let dist = self.dist(grid);
         let mut factoring =
-            agree(grid.comm(), Factoring::new(backend, geometry, tuning, self.transposed_mut(grid)))?;
+            all_gather_result(grid.comm(), Factoring::new(backend, dist, tuning, self.transposed_mut(grid)))?;
         // The other ranks learn the cause, and not just that this one has stopped.
         factoring.run(progress).inspect_err(|cause| grid.fail(cause))?;
         let (times, pivots) = (factoring.times, std::mem::take(&mut factoring.pivots));
@@ -236,20 +238,16 @@ impl<T: Scalar> System<T> {
     /// The whole solution of a factored system whose last column is its right-hand side. Collective.
     pub fn solution(&self, backend: &impl Backend, grid: &Grid, times: &mut Times) -> Result<Vec<T>> {
         assert!(self.shape.augmented);
-        let (start, geometry, store) = (Instant::now(), self.geometry(grid), self.transposed(grid));
-        let mut room = agree(grid.comm(), backend.allocate(1, store.cols()))?;
+        let (start, dist, store) = (Instant::now(), self.dist(grid), self.transposed(grid));
+        let mut room = all_gather_result(grid.comm(), backend.allocate(1, store.cols()))?;
         let mut sums = room.view_mut();
-        if geometry.cols.class_of(self.shape.n) == geometry.col {
+        if dist.cols.coord_of(self.shape.n) == dist.col {
             let rhs = store.part(store.rows() - 1..store.rows(), 0..store.cols());
-            backend.assign(rhs.into(), sums.reborrow(), Blend::REPLACE);
+            backend.assign(rhs.into(), sums.reborrow(), AlphaBeta::REPLACE);
         }
-        substitute(backend, geometry, Triangle::Upper, store, sums)?;
+        substitute(backend, dist, Triangle::Upper, store, sums)?;
         let mut x = vec![T::ZERO; self.shape.n];
-        geometry
-            .rows
-            .indices(geometry.row)
-            .zip(backend.read(room.view())?)
-            .for_each(|(at, value)| x[at] = value);
+        dist.rows.indices(dist.row).zip(backend.read(room.view())?).for_each(|(at, value)| x[at] = value);
         grid.comm().all_reduce_in_place(&mut x, ReduceOp::Sum)?;
         times.substitution = start.elapsed();
         Ok(x)

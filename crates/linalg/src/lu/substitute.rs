@@ -1,34 +1,34 @@
-//! Forward and back substitution, with the triangle left where it is.
+//! Forward and back substitution, with the triangular matrix stationary.
 //!
-//! Each rank has partial sums for its rows of the right-hand sides. A grid column that has solved a
-//! block first updates the rows that the next Q - 1 blocks need and passes those sums on, so the grid
-//! columns do the bulk of their updates at the same time.
+//! Each rank has partial sums for its rows of the right-hand sides. A process column that has solved a block
+//! first updates the rows that the next Q - 1 blocks need, and sends those sums on. So the process columns do
+//! the bulk of their updates in parallel.
 
 use std::ops::Range;
 
-use allfold_base::Result;
+use allfold_core::Result;
 
-use super::Geometry;
+use super::Distribution;
 use crate::Scalar;
-use crate::agreement::agree;
-use crate::backend::{Backend, Blend, Product, Triangle};
-use crate::post::{Mark, Post};
+use crate::agreement::all_gather_result;
+use crate::backend::{AlphaBeta, Backend, GemmArgs, Triangle};
+use crate::requests::{Fence, RequestQueue};
 use crate::view::{Op, View, ViewMut};
 
 /// Solves with one triangle of the transposed matrix `store`.
 ///
-/// `sums` has a column for each local row. A block of the right-hand sides starts
-/// in the grid column of its own diagonal block, or in that of the block solved first; all else is zero.
-/// Each block of the solution ends on the rank of its diagonal block, and again all else is zero.
+/// `sums` has a column for each local row. On entry, a block of the right-hand sides is in the process column
+/// of its own diagonal block, or in that of the block that is solved first. On return, each block of the
+/// solution is on the rank of its diagonal block. All other elements are zero, both times.
 pub(super) fn substitute<T: Scalar, B: Backend>(
     backend: &B,
-    geometry: Geometry<'_>,
+    dist: Distribution<'_>,
     triangle: Triangle,
     store: View<'_, T>,
     mut sums: ViewMut<'_, T>,
 ) -> Result<()> {
-    let Geometry { grid, rows, cols, row, col } = geometry;
-    let (count, forward, ahead) = (sums.rows(), triangle == Triangle::UnitLower, cols.classes - 1);
+    let Distribution { grid, rows, cols, row, col } = dist;
+    let (count, forward, ahead) = (sums.rows(), triangle == Triangle::UnitLower, cols.nprocs - 1);
     // The last block may be empty: it is the one that holds a column added to the matrix.
     let last = rows.len / rows.block;
     let block_at = |step: usize| if forward { step } else { last - step };
@@ -36,59 +36,61 @@ pub(super) fn substitute<T: Scalar, B: Backend>(
     let rows_of = |steps: Range<usize>| {
         let [start, end] = [steps.start, steps.end].map(|step| step.min(last + 1));
         let blocks = if forward { start..end } else { last + 1 - end..last + 1 - start };
-        rows.places(row, geometry.span(blocks.start).start..geometry.span(blocks.end).start)
+        rows.local_range(row, dist.span(blocks.start).start..dist.span(blocks.end).start)
     };
-    let widest = (ahead.div_ceil(rows.classes) * rows.block).min(sums.cols());
-    let buffers = backend.mailbox(count * (rows.block + 2 * widest));
-    let buffers = buffers.and_then(|mailbox| Ok((mailbox, backend.allocate(count * rows.block, 1)?)));
-    let (mut mailbox, mut resident) = agree(grid.comm(), buffers)?;
-    let mut post = Post::new(grid.comm());
-    for step in (0..=last).filter(|&step| geometry.owner(block_at(step))[1] == col) {
-        let (block, mut room) = (block_at(step), mailbox.view_mut());
-        let (span, diagonal) = (geometry.span(block), geometry.owner(block)[0]);
-        let neighbour = |step: usize| grid.rank_at(row, geometry.owner(block_at(step))[1]);
+    let widest = (ahead.div_ceil(rows.nprocs) * rows.block).min(sums.cols());
+    let buffers = backend.host_staging(count * (rows.block + 2 * widest));
+    let buffers = buffers.and_then(|staging| Ok((staging, backend.allocate(count * rows.block, 1)?)));
+    let (mut staging, mut resident) = all_gather_result(grid.comm(), buffers)?;
+    let mut requests = RequestQueue::new(grid.comm());
+    for step in (0..=last).filter(|&step| dist.owner(block_at(step))[1] == col) {
+        let (block, mut room) = (block_at(step), staging.view_mut());
+        let (span, diagonal) = (dist.span(block), dist.owner(block)[0]);
+        let neighbour = |step: usize| grid.rank_at(row, dist.owner(block_at(step))[1]);
         let (arriving, leaving) = (rows_of(step..step + ahead), rows_of(step + 1..step + 1 + ahead));
         let (mut solved, mut shared) =
             (resident.view_mut().take(span.len(), count), room.take(span.len(), count));
         let [inbox, mut outbox] = [&arriving, &leaving].map(|rows| room.take(count, rows.len()));
-        post.drain()?;
+        requests.drain()?;
         backend.finish()?;
         if step > 0 && !arriving.is_empty() {
-            // SAFETY: the wait follows at once.
-            unsafe { post.receive(&inbox, neighbour(step - 1)) }?;
-            post.drain()?;
-            backend.assign(inbox.view().into(), sums.part(0..count, arriving), Blend::ADD);
+            // SAFETY: `inbox` is host memory, and the next line waits for the receive.
+            unsafe { requests.receive(&inbox, neighbour(step - 1)) }?;
+            requests.drain()?;
+            backend.assign(inbox.view().into(), sums.part(0..count, arriving), AlphaBeta::ADD);
         }
-        let stored = cols.places(col, span.clone());
+        let stored = cols.local_range(col, span.clone());
         if row == diagonal {
             let mut own = sums.part(0..count, rows_of(step..step + 1));
             let square = store.part(stored.clone(), rows_of(step..step + 1)).with(Op::Transpose);
-            backend.assign(own.view().with(Op::Transpose), solved.reborrow(), Blend::REPLACE);
-            backend.solve(triangle, square, solved.reborrow());
-            backend.assign(solved.view().with(Op::Transpose), own.reborrow(), Blend::REPLACE);
-            backend.assign(solved.view().into(), shared.reborrow(), Blend::REPLACE);
+            backend.assign(own.view().with(Op::Transpose), solved.reborrow(), AlphaBeta::REPLACE);
+            backend.trsm(triangle, square, solved.reborrow());
+            backend.assign(solved.view().with(Op::Transpose), own.reborrow(), AlphaBeta::REPLACE);
+            backend.assign(solved.view().into(), shared.reborrow(), AlphaBeta::REPLACE);
             backend.finish()?;
         }
         grid.column.broadcast(shared.elements(), diagonal)?;
         if row != diagonal {
-            backend.assign(shared.view().into(), solved.reborrow(), Blend::REPLACE);
+            backend.assign(shared.view().into(), solved.reborrow(), AlphaBeta::REPLACE);
         }
-        let subtract = |sums: &mut ViewMut<'_, T>, rows: Range<usize>, post: &mut Post<'_>| {
+        let subtract = |sums: &mut ViewMut<'_, T>, rows: Range<usize>, requests: &mut RequestQueue<'_>| {
             let (a, b) = (solved.view().with(Op::Transpose), store.part(stored.clone(), rows.clone()));
-            backend
-                .gemm(Product::new(a, b, sums.part(0..count, rows), Blend::subtract()), &mut || post.poll());
+            backend.gemm(GemmArgs::new(a, b, sums.part(0..count, rows), AlphaBeta::subtract()), &mut || {
+                requests.poll()
+            });
         };
         if !leaving.is_empty() {
-            subtract(&mut sums, leaving.clone(), &mut post);
+            subtract(&mut sums, leaving.clone(), &mut requests);
             let passed = sums.part(0..count, leaving);
-            backend.assign(passed.view().into(), outbox.reborrow(), Blend::REPLACE);
+            backend.assign(passed.view().into(), outbox.reborrow(), AlphaBeta::REPLACE);
             backend.scale(passed, T::ZERO);
             backend.finish()?;
-            // SAFETY: the next step, or the end, waits before the mailbox is used again.
-            unsafe { post.send(outbox.view(), neighbour(step + 1), Mark::default()) }?;
+            // SAFETY: `outbox` is host memory. The next step, or the end, waits for the send before it is
+            // reused.
+            unsafe { requests.send(outbox.view(), neighbour(step + 1), Fence::default()) }?;
         }
-        subtract(&mut sums, rows_of(step + 1 + ahead..last + 1), &mut post);
+        subtract(&mut sums, rows_of(step + 1 + ahead..last + 1), &mut requests);
     }
-    post.drain()?;
+    requests.drain()?;
     backend.finish()
 }

@@ -8,7 +8,7 @@ use proptest::test_runner::{Config, TestRunner};
 
 use super::*;
 use crate::gpu::Streamer;
-use crate::{Device, Tuning};
+use crate::{GpuBackend, Tuning};
 
 /// Runs `test` in a process of its own that has `hardware`.
 fn on(hardware: Hardware, test: fn(Hardware)) {
@@ -34,8 +34,8 @@ fn context() -> Context {
     Gpu::open(0).unwrap().context()
 }
 
-fn device() -> Device {
-    Device::new(context(), cpu()).unwrap()
+fn device() -> GpuBackend {
+    GpuBackend::new(context(), cpu()).unwrap()
 }
 
 /// Small tiles, and room for only a part of B.
@@ -65,8 +65,9 @@ fn multiply<B: Backend>(backend: fn() -> B) {
     sampled(16, strategy, |(shape, ops, ranks, [reads_c, complex], recipes)| {
         let trial = Trial { shape, ops: ops.map(|op| OPS[op]), ranks, reads_c, room: None };
         match complex {
-            true => trial.run::<Complex<f32>, _>(backend, |x, plain| Sample::new(plain, ranks, recipes[x])),
-            false => trial.run::<f64, _>(backend, |x, plain| Sample::new(plain, ranks, recipes[x])),
+            true => trial
+                .run::<Complex<f32>, _>(backend, |x, reference| Sample::new(reference, ranks, recipes[x])),
+            false => trial.run::<f64, _>(backend, |x, reference| Sample::new(reference, ranks, recipes[x])),
         };
     });
 }
@@ -95,18 +96,18 @@ fn solutions(_: Hardware) {
     }
 }
 
-/// The kernel elects the pivots that the cores do, and finds the same column singular.
+/// The kernel chooses the same pivots as the CPU, and finds the same column singular.
 fn panels(hardware: Hardware) {
-    fn factor(backend: &impl Backend, a: &Plain<f64>) -> (Plain<f64>, Vec<u64>, Option<usize>) {
+    fn factor(backend: &impl Backend, a: &RefMatrix<f64>) -> (RefMatrix<f64>, Vec<u64>, Option<usize>) {
         let (mut panel, mut pivots) = (backend.allocate(a.rows, a.cols).unwrap(), vec![0; a.cols]);
         backend.fill(panel.view_mut(), |col, values| values.copy_from_slice(a.view().column(col))).unwrap();
         let singular =
-            backend.factor(panel.view_mut(), Tuning::default().recursion, &mut pivots, &mut || false);
-        (Plain { data: backend.read(panel.view()).unwrap(), ..*a }, pivots, singular.unwrap())
+            backend.getrf_panel(panel.view_mut(), Tuning::default().recursion, &mut pivots, &mut || false);
+        (RefMatrix { data: backend.read(panel.view()).unwrap(), ..*a }, pivots, singular.unwrap())
     }
     let (device, tall) = (device(), if hardware == Hardware::Real { 150_000 } else { 1500 });
     for shape in [[1, 1], [32, 32], [70, 70], [75, 33], [tall, 75]] {
-        let mut a = Plain::random(shape, 4);
+        let mut a = RefMatrix::random(shape, 4);
         let ((got, pivots, singular), expected) = (factor(&device, &a), factor(&cpu(), &a));
         assert_eq!((pivots, singular), (expected.1, None));
         got.assert_near(&expected.0, 20 * shape[1]);
@@ -118,7 +119,7 @@ fn panels(hardware: Hardware) {
 fn device_buffers(_: Hardware) {
     let layout = Layout::block_cyclic([50, 50], [8, 8], [1, 2]).unwrap();
     let a = Sample::exactly(
-        &Plain::<f64>::from_fn([50, 50], |i, j| if i + j == 49 { 9.0 } else { 0.1 }),
+        &RefMatrix::<f64>::from_fn([50, 50], |i, j| if i + j == 49 { 9.0 } else { 0.1 }),
         &layout,
     );
     on_ranks(2, |comm| {

@@ -1,21 +1,23 @@
 //! The distributed algorithms against textbook loops, with ranks as threads.
 
-mod distant;
+mod fake_device;
 mod gpu;
 
 use std::sync::Arc;
 
-use allfold_base::{Complex, ErrorKind, Result};
 use allfold_coll::{Communicator, with_threads};
+use allfold_core::{Complex, ErrorKind, Result};
 use proptest::prelude::*;
 
-use self::distant::{Distant, Fault};
+use self::fake_device::{FakeDevice, Fault};
 use crate::backend::Backend;
 use crate::dense::Dense;
 use crate::lu::Factors;
-use crate::plain::{Plain, assert_near};
+use crate::reference::{RefMatrix, assert_near};
 use crate::view::{Op, ViewMut};
-use crate::{Blas, Cpu, Cyclic, Layout, Linalg, Matrix, MatrixMut, Plan, Problem, Scalar, Session, Spread};
+use crate::{
+    Blas, Cpu, Cyclic, DistMatrix, Layout, Linalg, Matrix, MatrixMut, Plan, Problem, Scalar, Session,
+};
 
 const OPS: [Op; 3] = [Op::None, Op::Transpose, Op::Adjoint];
 
@@ -36,13 +38,13 @@ fn recipe() -> impl Strategy<Value = Recipe> {
 
 /// A submatrix of a matrix that is spread over ranks.
 struct Sample<T> {
-    whole: Plain<T>,
+    whole: RefMatrix<T>,
     layout: Layout,
     part: [std::ops::Range<usize>; 2],
 }
 
 impl<T: Scalar> Sample<T> {
-    fn new(inner: &Plain<T>, ranks: usize, r: Recipe) -> Self {
+    fn new(inner: &RefMatrix<T>, ranks: usize, r: Recipe) -> Self {
         let part =
             [(r[0] % 3 * 4, inner.rows), (r[1] % 3 * 5, inner.cols)].map(|(start, len)| start..start + len);
         let shape = [part[0].end + r[0] % 2, part[1].end + r[1] % 2];
@@ -60,31 +62,31 @@ impl<T: Scalar> Sample<T> {
             let grid = [p, (ranks / p).saturating_sub(r[4] % 4 / 3).max(1)];
             let axes = [0, 1].map(|side| {
                 // One axis in eight is replicated.
-                let (classes, block) =
+                let (nprocs, block) =
                     (if r[5 + side].is_multiple_of(8) { 1 } else { grid[side] }, 1 + r[7 + side] % 11);
                 Cyclic {
                     len: shape[side],
                     first: 1 + r[9 + side] % 13,
                     block,
-                    classes,
-                    source: r[11] % classes,
+                    nprocs,
+                    source: r[11] % nprocs,
                 }
             });
             Layout::cyclic(axes, grid, |[row, col]| (row + col * p + r[11]) % ranks)
         };
-        let mut sample = Self { whole: Plain::random(shape, 9), layout, part };
+        let mut sample = Self { whole: RefMatrix::random(shape, 9), layout, part };
         sample.whole = sample.around(inner);
         sample
     }
 
-    fn exactly(whole: &Plain<T>, layout: &Layout) -> Self {
+    fn exactly(whole: &RefMatrix<T>, layout: &Layout) -> Self {
         Self { whole: whole.clone(), layout: layout.clone(), part: [0..whole.rows, 0..whole.cols] }
     }
 
     /// The whole matrix with another submatrix.
-    fn around(&self, inner: &Plain<T>) -> Plain<T> {
+    fn around(&self, inner: &RefMatrix<T>) -> RefMatrix<T> {
         let [rows, cols] = &self.part;
-        Plain::from_fn([self.whole.rows, self.whole.cols], |row, col| {
+        RefMatrix::from_fn([self.whole.rows, self.whole.cols], |row, col| {
             match rows.contains(&row) && cols.contains(&col) {
                 true => inner.get(row - rows.start, col - cols.start),
                 false => self.whole.get(row, col),
@@ -104,12 +106,12 @@ impl<T: Scalar> Sample<T> {
         placed
     }
 
-    fn spread<'a>(&self, rank: usize, local: &'a mut Dense<T>) -> Spread<ViewMut<'a, T>> {
-        Spread::packed(self.layout.clone(), rank, &mut local.view_mut()).into_part(self.part.clone())
+    fn matrix<'a>(&self, rank: usize, local: &'a mut Dense<T>) -> DistMatrix<ViewMut<'a, T>> {
+        DistMatrix::packed(self.layout.clone(), rank, &mut local.view_mut()).into_part(self.part.clone())
     }
 
     /// Checks a rank's elements of the submatrix, and that those around it are unchanged.
-    fn check(&self, rank: usize, local: &[T], expected: &Plain<T>, terms: usize) {
+    fn check(&self, rank: usize, local: &[T], expected: &RefMatrix<T>, terms: usize) {
         let expected = self.around(expected);
         self.layout
             .indices(rank)
@@ -136,20 +138,21 @@ impl Trial {
     fn run<T: Scalar, B: Backend>(
         &self,
         backend: fn() -> B,
-        sample: impl Fn(usize, &Plain<T>) -> Sample<T>,
+        sample: impl Fn(usize, &RefMatrix<T>) -> Sample<T>,
     ) -> Option<Arc<Plan>> {
         let ([m, n, k], [op_a, op_b]) = (self.shape, self.ops);
-        let (a, b) = (Plain::<T>::random(op_a.orient([m, k]), 1), Plain::random(op_b.orient([k, n]), 2));
-        let c = if self.reads_c { Plain::random([m, n], 3) } else { Plain::nan([m, n]) };
+        let (a, b) =
+            (RefMatrix::<T>::random(op_a.orient([m, k]), 1), RefMatrix::random(op_b.orient([k, n]), 2));
+        let c = if self.reads_c { RefMatrix::random([m, n], 3) } else { RefMatrix::nan([m, n]) };
         let scalars = [T::from_f64(0.75, -0.5), if self.reads_c { T::from_f64(-1.5, 0.25) } else { T::ZERO }];
-        let expected = a.op(op_a).times(&b.op(op_b)).blend(scalars[0], scalars[1], &c);
+        let expected = a.op(op_a).times(&b.op(op_b)).axpby(scalars[0], scalars[1], &c);
         let samples = [sample(0, &a), sample(1, &b), sample(2, &c)];
         let mut plans = on_ranks(self.ranks, |comm| {
             let backend = backend();
             let (rank, mut session) = session(comm, &backend)?;
             let [mut a, mut b, mut local_c] = samples.each_ref().map(|sample| sample.place(rank, &backend));
-            let (a, b) = (samples[0].spread(rank, &mut a), samples[1].spread(rank, &mut b));
-            let c = samples[2].spread(rank, &mut local_c);
+            let (a, b) = (samples[0].matrix(rank, &mut a), samples[1].matrix(rank, &mut b));
+            let c = samples[2].matrix(rank, &mut local_c);
             let mut limit = None;
             if let Some(room) = self.room.filter(|_| !self.shape.contains(&0)) {
                 let problem = session.problem::<T, _>(&backend, self.shape, self.ops);
@@ -182,10 +185,10 @@ fn check_copy<T: Scalar, B: Backend>(
     recipes: [Recipe; 2],
     beta: f64,
 ) {
-    let from = Plain::<T>::random(op.orient(shape), 1);
-    let to = if beta == 0.0 { Plain::nan(shape) } else { Plain::random(shape, 2) };
+    let from = RefMatrix::<T>::random(op.orient(shape), 1);
+    let to = if beta == 0.0 { RefMatrix::nan(shape) } else { RefMatrix::random(shape, 2) };
     let scalars = [T::from_f64(1.0, beta), T::from_f64(beta, 0.0)];
-    let expected = from.op(op).blend(scalars[0], scalars[1], &to);
+    let expected = from.op(op).axpby(scalars[0], scalars[1], &to);
     let (from, to) = (Sample::new(&from, ranks, recipes[0]), Sample::new(&to, ranks, recipes[1]));
     on_ranks(ranks, |comm| {
         let backend = backend();
@@ -194,8 +197,8 @@ fn check_copy<T: Scalar, B: Backend>(
         session.copy(
             &backend,
             scalars,
-            (&from.spread(rank, &mut source).view(), op),
-            to.spread(rank, &mut target),
+            (&from.matrix(rank, &mut source).view(), op),
+            to.matrix(rank, &mut target),
         )?;
         to.check(rank, &backend.read(target.view())?, &expected, 1);
         Ok(())
@@ -210,27 +213,29 @@ fn check_solve<T: Scalar, B: Backend>(
     recipes: [Recipe; 2],
 ) {
     // Well conditioned, but with its large elements off the diagonal.
-    let mut a = Plain::<T>::random([n, n], 1).blend(
+    let mut a = RefMatrix::<T>::random([n, n], 1).axpby(
         T::from_f64(1.0 / (n as f64).sqrt().max(1.0), 0.0),
         T::ZERO,
-        &Plain::nan([0, 0]),
+        &RefMatrix::nan([0, 0]),
     );
-    (0..n).for_each(|col| a.data[(n + n / 3 - col) % n + col * n] = T::from_f64(2.0, 1.0));
-    let x = Plain::random([n, count], 2);
+    for col in 0..n {
+        a.data[(n + n / 3 - col) % n + col * n] = T::from_f64(2.0, 1.0);
+    }
+    let x = RefMatrix::random([n, count], 2);
     let (b, a) = (Sample::new(&a.op(op).times(&x), ranks, recipes[1]), Sample::new(&a, ranks, recipes[0]));
     on_ranks(ranks, |comm| {
         let backend = backend();
         let (rank, mut session) = session(comm, &backend)?;
         let (mut matrix, mut rhs) = (a.place(rank, &backend), b.place(rank, &backend));
-        let factors = Factors::new(&mut session, &backend, (&a.spread(rank, &mut matrix).view(), op))?;
-        factors.solve(&mut session, &backend, b.spread(rank, &mut rhs))?;
+        let factors = Factors::new(&mut session, &backend, (&a.matrix(rank, &mut matrix).view(), op))?;
+        factors.solve(&mut session, &backend, b.matrix(rank, &mut rhs))?;
         b.check(rank, &backend.read(rhs.view())?, &x, n);
         Ok(())
     });
 }
 
-fn distant() -> Distant {
-    Distant(cpu(), Fault::None.into())
+fn fake_device() -> FakeDevice {
+    FakeDevice(cpu(), Fault::None.into())
 }
 
 proptest! {
@@ -243,10 +248,10 @@ proptest! {
     ) {
         let trial = Trial { shape, ops: ops.map(|op| OPS[op]), ranks, reads_c, room };
         match kind {
-            0 => trial.run::<f32, _>(cpu, |x, plain| Sample::new(plain, ranks, recipes[x])),
-            1 => trial.run::<f64, _>(cpu, |x, plain| Sample::new(plain, ranks, recipes[x])),
-            2 => trial.run::<Complex<f32>, _>(distant, |x, plain| Sample::new(plain, ranks, recipes[x])),
-            _ => trial.run::<Complex<f64>, _>(cpu, |x, plain| Sample::new(plain, ranks, recipes[x])),
+            0 => trial.run::<f32, _>(cpu, |x, reference| Sample::new(reference, ranks, recipes[x])),
+            1 => trial.run::<f64, _>(cpu, |x, reference| Sample::new(reference, ranks, recipes[x])),
+            2 => trial.run::<Complex<f32>, _>(fake_device, |x, reference| Sample::new(reference, ranks, recipes[x])),
+            _ => trial.run::<Complex<f64>, _>(cpu, |x, reference| Sample::new(reference, ranks, recipes[x])),
         };
     }
 }
@@ -261,7 +266,7 @@ proptest! {
     ) {
         match host {
             true => check_copy::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes, beta.into()),
-            false => check_copy::<f32, _>(distant, shape, OPS[op], ranks, recipes, beta.into()),
+            false => check_copy::<f32, _>(fake_device, shape, OPS[op], ranks, recipes, beta.into()),
         }
     }
 
@@ -271,7 +276,7 @@ proptest! {
     ) {
         match host {
             true => check_solve::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes),
-            false => check_solve::<f32, _>(distant, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes),
+            false => check_solve::<f32, _>(fake_device, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes),
         }
     }
 }
@@ -286,7 +291,7 @@ fn in_own_layouts(shape: [usize; 3], ranks: usize, room: Option<f64>) -> Arc<Pla
     let problem = Problem { networked: false, ..Problem::new(shape, ranks) };
     let layouts = Plan::new(problem, None).unwrap().layouts();
     let trial = Trial { shape, ops: [Op::None; 2], ranks, reads_c: true, room };
-    trial.run::<f64, _>(cpu, |x, plain| Sample::exactly(plain, &layouts[x])).unwrap()
+    trial.run::<f64, _>(cpu, |x, reference| Sample::exactly(reference, &layouts[x])).unwrap()
 }
 
 #[test]
@@ -312,7 +317,7 @@ fn the_shape_of_cp2k_splits_only_k() {
         let layouts = [&tall, &tall, &Layout::block_cyclic([m, m], [34, 34], [ranks, 1]).unwrap()];
         let trial =
             Trial { shape: [m, m, k], ops: [Op::Transpose, Op::None], ranks, reads_c: false, room: None };
-        let plan = trial.run::<f64, _>(cpu, |x, plain| Sample::exactly(plain, layouts[x])).unwrap();
+        let plan = trial.run::<f64, _>(cpu, |x, reference| Sample::exactly(reference, layouts[x])).unwrap();
         assert_eq!(plan.grid(), [1, 1, ranks]);
     }
 }
@@ -347,16 +352,16 @@ fn one_ranks_mistake_is_every_ranks_error() {
 
 #[test]
 fn a_back_end_that_fails_in_a_solve_ends_it_on_every_rank() {
-    let a = Sample::new(&Plain::<f64>::random([60, 60], 1), 4, [1; 12]);
-    let b = Sample::new(&Plain::random([60, 3], 2), 4, [1; 12]);
+    let a = Sample::new(&RefMatrix::<f64>::random([60, 60], 1), 4, [1; 12]);
+    let b = Sample::new(&RefMatrix::random([60, 3], 2), 4, [1; 12]);
     let all_know = std::sync::Barrier::new(4);
     let errors = on_ranks(4, |comm| {
-        let backend = distant();
+        let backend = fake_device();
         let (rank, mut session) = session(comm, &backend)?;
         let (mut matrix, mut rhs) = (a.place(rank, &backend), b.place(rank, &backend));
-        let factors = Factors::new(&mut session, &backend, (&a.spread(rank, &mut matrix).view(), Op::None))?;
+        let factors = Factors::new(&mut session, &backend, (&a.matrix(rank, &mut matrix).view(), Op::None))?;
         backend.1.set(if rank == 3 { Fault::Coming } else { Fault::None });
-        let outcome = factors.solve(&mut session, &backend, b.spread(rank, &mut rhs));
+        let outcome = factors.solve(&mut session, &backend, b.matrix(rank, &mut rhs));
         // The failed rank keeps its factors, so the others cannot learn of it from their end.
         all_know.wait();
         Ok(outcome.unwrap_err().to_string())
@@ -367,7 +372,7 @@ fn a_back_end_that_fails_in_a_solve_ends_it_on_every_rank() {
 #[test]
 fn the_public_calls_take_the_planners_layouts_and_adjoints() {
     let [m, n, k] = [150, 110, 130];
-    let (a, b) = (Plain::<Complex<f64>>::random([k, m], 1), Plain::random([k, n], 2));
+    let (a, b) = (RefMatrix::<Complex<f64>>::random([k, m], 1), RefMatrix::random([k, n], 2));
     let expected = a.op(Op::Adjoint).times(&b).op(Op::Adjoint);
     let cyclic = Layout::block_cyclic([n, m], [7, 5], [2, 2]).unwrap();
     on_ranks(4, |comm| {
@@ -388,12 +393,12 @@ fn the_public_calls_take_the_planners_layouts_and_adjoints() {
 fn transposes_and_adjoints_compose_in_every_call() {
     type C64 = Complex<f64>;
     let n = 23;
-    let (stored, other) = (Plain::<C64>::random([n, n], 1), Plain::<C64>::random([n, n], 2));
+    let (stored, other) = (RefMatrix::<C64>::random([n, n], 1), RefMatrix::<C64>::random([n, n], 2));
     let layout = Layout::block_cyclic([n, n], [4, 3], [2, 2]).unwrap();
     on_ranks(4, |comm| {
         let (mut linalg, rank) = (Linalg::new(&comm)?, comm.rank());
-        let local = |whole: &Plain<C64>| Sample::exactly(whole, &layout).local(rank);
-        let check = |got: &[C64], whole: &Plain<C64>, terms| {
+        let local = |whole: &RefMatrix<C64>| Sample::exactly(whole, &layout).local(rank);
+        let check = |got: &[C64], whole: &RefMatrix<C64>, terms| {
             Sample::exactly(whole, &layout).check(rank, got, whole, terms)
         };
         let (own, others) = (local(&stored), local(&other));

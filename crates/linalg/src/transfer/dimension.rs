@@ -1,8 +1,9 @@
-//! One dimension under three divisions: its parts, and the classes of the two matrices that have it.
+//! The overlay of three distributions of one dimension: a partition into parts, and the axes of the two
+//! matrices that have this dimension. The two matrices are its *sides*.
 //!
-//! A cell is what one part has in common with one class of each matrix. A part is worked through in
-//! steps. Each step takes an equal share of every cell, so that every holder is equally busy in every
-//! step. The indices of a step, cell after cell, are its window.
+//! A *cell* is the intersection of one part with one coordinate of each side. A part is processed in steps.
+//! Each step takes an equal share of every cell, so that every holder is equally busy in every step. The
+//! indices of a step, cell after cell, are its *window*.
 
 use crate::backend::Span;
 use crate::layout::Axis;
@@ -14,23 +15,23 @@ const RUN_BYTES: usize = 256;
 /// Consecutive indices of one cell.
 #[derive(Clone, Copy)]
 struct Run {
-    /// The part, and the class on each side.
+    /// The part, and the coordinate on each side.
     cell: [usize; 3],
-    /// The first index's place in its class, on each side.
+    /// The local index of the first, on each side.
     places: [usize; 2],
     len: usize,
 }
 
-/// What a span of a window is counted in.
+/// The numbering in which the indices of a span are given.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Frame {
-    /// Places in a class of the matrix on this side.
+    /// Local indices of the matrix on this side.
     Side(usize),
-    /// Places in a part's window.
+    /// Indices within a part's window.
     Window,
 }
 
-/// The indices of one step that go from one class or part to another.
+/// The indices of one step that move from one coordinate or part to another.
 pub(crate) struct Group {
     pub(crate) ends: [usize; 2],
     pub(crate) spans: Vec<Span>,
@@ -40,11 +41,12 @@ pub(crate) struct Group {
 pub(crate) struct Dimension {
     parts: Axis,
     sides: [Axis; 2],
-    /// For each side, the pairs of a class and a part that meet, in order, with what they share.
+    /// For each side, the sorted pairs of a coordinate and a part that intersect, with the size of the
+    /// intersection.
     overlaps: [Vec<([usize; 2], usize)>; 2],
-    /// For each side, how many cells each class has.
+    /// For each side, how many cells each coordinate has.
     cells_of: [Vec<usize>; 2],
-    /// For each side, whether every part is consecutive places of one class.
+    /// For each side, whether every part is a run of consecutive local indices of one coordinate.
     contiguous: [bool; 2],
     /// The longest part.
     pub(crate) longest: usize,
@@ -59,7 +61,7 @@ fn runs(parts: &Axis, sides: &[Axis; 2]) -> Vec<Run> {
     while index < parts.len() {
         let all = [parts, &sides[0], &sides[1]].map(|axis| axis.run(index));
         let len = all[0].len.min(all[1].len).min(all[2].len);
-        runs.push(Run { cell: all.map(|run| run.class), places: [all[1].local, all[2].local], len });
+        runs.push(Run { cell: all.map(|run| run.coord), places: [all[1].local, all[2].local], len });
         index += len;
     }
     runs.sort_by_key(|run| run.cell[0]);
@@ -87,14 +89,16 @@ impl Dimension {
         });
         let cells = totals(runs.iter().map(|run| (run.cell, run.len)));
         let cells_of = [0, 1].map(|side| {
-            let mut counts = vec![0; sides[side].classes()];
-            cells.iter().for_each(|(cell, _)| counts[cell[1 + side]] += 1);
+            let mut counts = vec![0; sides[side].nprocs()];
+            for (cell, _) in cells.iter() {
+                counts[cell[1 + side]] += 1;
+            }
             counts
         });
         Self {
             overlaps: [0, 1]
                 .map(|side| totals(cells.iter().map(|&(cell, len)| ([cell[1 + side], cell[0]], len)))),
-            longest: (0..parts.classes()).map(|part| parts.class_len(part)).max().unwrap_or(0),
+            longest: (0..parts.nprocs()).map(|part| parts.local_len(part)).max().unwrap_or(0),
             most_cells: cells.chunk_by(|a, b| a.0[0] == b.0[0]).map(<[_]>::len).max().unwrap_or(0),
             cells: cells.len(),
             runs: runs.len(),
@@ -105,37 +109,38 @@ impl Dimension {
         }
     }
 
-    /// How many indices a class on `side` has in common with a part.
-    pub(crate) fn overlap(&self, side: usize, class: usize, part: usize) -> usize {
+    /// How many indices a coordinate on `side` has in common with a part.
+    pub(crate) fn overlap(&self, side: usize, coord: usize, part: usize) -> usize {
         let overlaps = &self.overlaps[side];
-        overlaps.binary_search_by_key(&[class, part], |overlap| overlap.0).map_or(0, |at| overlaps[at].1)
+        overlaps.binary_search_by_key(&[coord, part], |overlap| overlap.0).map_or(0, |at| overlaps[at].1)
     }
 
-    /// How many cells a class on `side` has. Each may round its share of a step up.
-    pub(crate) fn cells_of(&self, side: usize, class: usize) -> usize {
-        self.cells_of[side][class]
+    /// How many cells a coordinate on `side` has. Each cell may round its share of a step up.
+    pub(crate) fn cells_of(&self, side: usize, coord: usize) -> usize {
+        self.cells_of[side][coord]
     }
 
-    /// Whether every window is consecutive places of one class on `side`.
+    /// Whether every window is a run of consecutive local indices of one coordinate on `side`.
     pub(crate) fn is_in_order(&self, side: usize, steps: usize) -> bool {
         self.contiguous[side] && (steps == 1 || self.most_cells <= 1)
     }
 
     /// The length of a part's window.
     pub(crate) fn window(&self, part: usize, steps: usize, step: usize) -> usize {
-        share(self.parts.class_len(part), steps, step).len()
+        share(self.parts.local_len(part), steps, step).len()
     }
 
-    /// A bound on the bytes that [`Self::groups`] takes for a rank that is concerned with `cells` cells.
+    /// A bound on the bytes that [`Self::groups`] takes on a rank that takes part in `cells` cells.
     pub(crate) fn table_bytes(&self, steps: usize, cells: usize) -> f64 {
         let listed = (self.runs + cells.min(self.cells) * steps).min(self.parts.len());
         ((listed + steps) * RUN_BYTES) as f64
     }
 
-    /// For each step, in the order of their ends, the groups whose ends are `wanted`.
+    /// For each step, the groups whose ends are `wanted`, sorted by their ends.
     ///
-    /// A single step can keep the order of the indices, which a matrix that is used in place needs.
-    /// Cell after cell, what arrives from one rank is one piece.
+    /// With a single step, `keeps_order` keeps the indices in their global order, which a matrix that is used
+    /// in place needs. Otherwise they are ordered cell after cell, so that what arrives from one rank is
+    /// contiguous.
     pub(crate) fn groups(
         &self,
         (steps, keeps_order): (usize, bool),

@@ -1,90 +1,89 @@
-//! One round of moving elements between two layouts: at most one message for each pair of ranks.
+//! One round of a redistribution: an all-to-all with at most one message for each pair of ranks.
 
 use std::collections::BTreeMap;
 
-use allfold_base::Result;
+use allfold_core::Result;
 
 use super::dimension::Group;
 use crate::Scalar;
-use crate::backend::{Backend, Blend, Span};
+use crate::backend::{AlphaBeta, Backend, Span};
 use crate::layout::{Block, Layout};
-use crate::post::{Mark, Post};
+use crate::requests::{Fence, RequestQueue};
 use crate::view::{Op, Operand, ViewMut};
 
-/// A group of columns and a group of rows, by their numbers, and the local block that has them. Both
-/// ranks of a message sort its crossings, and so agree on their order.
+/// A submatrix of a message: a group of rows and a group of columns, by their numbers, and the local block
+/// that holds them. Both ranks of a message sort its pieces, and so agree on their order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Crossing {
+struct Piece {
     groups: [usize; 2],
     block: usize,
 }
 
-/// Where elements go.
+/// The source and target layouts of a round, and the indices that move in it.
 #[derive(Clone, Copy)]
-pub(crate) struct Route<'a> {
+pub(crate) struct Mapping<'a> {
     pub(crate) from: &'a Layout,
     pub(crate) to: &'a Layout,
-    /// Whether the copies of a block in `from` are terms to add, and not equals to choose from.
+    /// Whether the copies of a block in `from` are partial sums to add up. Otherwise they are equal, and any
+    /// one will do.
     pub(crate) sums: bool,
     /// The groups of rows and of columns that move in this round.
     pub(crate) groups: [&'a [Group]; 2],
 }
 
-impl<'a> Route<'a> {
-    fn of(&self, crossing: Crossing) -> [&'a Group; 2] {
-        [0, 1].map(|side| &self.groups[side][crossing.groups[side]])
+impl<'a> Mapping<'a> {
+    fn of(&self, piece: Piece) -> [&'a Group; 2] {
+        [0, 1].map(|side| &self.groups[side][piece.groups[side]])
     }
 
-    /// The crossing's block at its source, `end` 0, or at its target.
-    fn block(&self, crossing: Crossing, end: usize) -> Block {
-        self.of(crossing).map(|group| group.ends[end])
+    /// The piece's block in the source layout if `end` is 0, and in the target layout if it is 1.
+    fn block(&self, piece: Piece, end: usize) -> Block {
+        self.of(piece).map(|group| group.ends[end])
     }
 
-    /// The crossings that start in, or end in, one of `blocks`.
-    fn crossings<V>(&self, blocks: &[(Block, V)], end: usize) -> Vec<Crossing> {
-        let mut crossings = Vec::new();
-        for (block, (classes, _)) in blocks.iter().enumerate() {
+    /// The pieces that start in (`end` 0), or end in (`end` 1), one of `blocks`.
+    fn pieces<V>(&self, blocks: &[(Block, V)], end: usize) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        for (block, (coords, _)) in blocks.iter().enumerate() {
             let [rows, cols] = [0, 1].map(|side| {
                 let groups = self.groups[side].iter().enumerate();
-                groups.filter(move |(_, group)| group.ends[end] == classes[side]).map(|(number, _)| number)
+                groups.filter(move |(_, group)| group.ends[end] == coords[side]).map(|(number, _)| number)
             });
             let rows: Vec<usize> = rows.collect();
-            cols.for_each(|col| {
-                crossings.extend(rows.iter().map(|&row| Crossing { groups: [row, col], block }))
-            });
+            cols.for_each(|col| pieces.extend(rows.iter().map(|&row| Piece { groups: [row, col], block })));
         }
-        crossings.sort_unstable();
-        crossings
+        pieces.sort_unstable();
+        pieces
     }
 
-    fn len(&self, crossings: &[Crossing]) -> usize {
-        crossings.iter().map(|&crossing| self.of(crossing)).map(|[rows, cols]| rows.len * cols.len).sum()
+    fn len(&self, pieces: &[Piece]) -> usize {
+        pieces.iter().map(|&piece| self.of(piece)).map(|[rows, cols]| rows.len * cols.len).sum()
     }
 
     /// The rows and columns at one end of a message, if they are one rectangle.
-    fn rectangle(&self, crossings: &[Crossing], end: usize) -> Option<[std::ops::Range<usize>; 2]> {
-        let &[crossing] = crossings else { return None };
-        let [rows, cols] = self.of(crossing).map(|group| match packed(group, end)[..] {
+    fn rectangle(&self, pieces: &[Piece], end: usize) -> Option<[std::ops::Range<usize>; 2]> {
+        let &[piece] = pieces else { return None };
+        let [rows, cols] = self.of(piece).map(|group| match packed(group, end)[..] {
             [Span { from, to, len }] => Some([from, to][end]..[from, to][end] + len),
             _ => None,
         });
         Some([rows?, cols?])
     }
 
-    /// The source of all that `rank` gets, if that is one rectangle of its own.
+    /// The source of all of `target`, if that is one rectangle of one of this rank's own blocks.
     pub(crate) fn in_place<'v, T: Copy>(
         &self,
         sources: &[(Block, Operand<'v, T>)],
         target: Block,
     ) -> Option<Operand<'v, T>> {
-        let &[crossing] = &self.crossings(&[(target, ())], 1)[..] else { return None };
-        let [[rows], [cols]] = self.of(crossing).map(|group| &group.spans[..]) else { return None };
-        let source = sources.iter().find(|source| source.0 == self.block(crossing, 0))?.1;
+        let &[piece] = &self.pieces(&[(target, ())], 1)[..] else { return None };
+        let [[rows], [cols]] = self.of(piece).map(|group| &group.spans[..]) else { return None };
+        let source = sources.iter().find(|source| source.0 == self.block(piece, 0))?.1;
         Some(source.part(rows.from..rows.from + rows.len, cols.from..cols.from + cols.len))
     }
 }
 
-/// A group's spans from its source into a message, `end` 0, or from a message to its target.
+/// The spans that pack a group into a message (`end` 0), or unpack it from one (`end` 1).
 fn packed(group: &Group, end: usize) -> Vec<Span> {
     let (mut spans, mut place) = (Vec::new(), 0);
     for &span in &group.spans {
@@ -95,147 +94,149 @@ fn packed(group: &Group, end: usize) -> Vec<Span> {
     spans
 }
 
-/// Something that has yet to be put in its place.
-struct Arrival {
-    crossings: Vec<Crossing>,
-    /// Where it is in the mailbox, unless it is this rank's own.
+/// A message, or a local copy, that has yet to be unpacked.
+struct PendingUnpack {
+    pieces: Vec<Piece>,
+    /// Its offset in the staging buffer. `None` for a local copy.
     offset: Option<usize>,
-    /// Whether an earlier term has been put there already.
+    /// Whether it is added to an earlier partial sum.
     adds: bool,
 }
 
 /// A round that has started.
 pub(crate) struct Exchange<'a, T> {
-    route: Route<'a>,
-    blend: Blend<T>,
-    arrivals: Vec<Arrival>,
-    mark: Mark,
+    mapping: Mapping<'a>,
+    coeffs: AlphaBeta<T>,
+    arrivals: Vec<PendingUnpack>,
+    fence: Fence,
 }
 
 /// The memory of a round on one rank.
-pub(crate) struct Ends<'e, 'v, T> {
+pub(crate) struct ExchangeBuffers<'e, 'v, T> {
     pub(crate) sources: &'e [(Block, Operand<'v, T>)],
     pub(crate) targets: &'e mut [(Block, ViewMut<'v, T>)],
-    /// A column with room for all that the rank sends and receives. What goes to many counts once.
-    pub(crate) mailbox: ViewMut<'e, T>,
+    /// A column with room for all that the rank sends and receives. A message that goes to several ranks
+    /// counts once.
+    pub(crate) staging: ViewMut<'e, T>,
 }
 
 impl<'a, T: Scalar> Exchange<'a, T> {
-    /// Packs, and starts the messages.
+    /// Packs the messages and starts them.
     ///
     /// # Safety
-    /// Until `finish` has returned or `post` is dropped, the sources must not change, and the targets
-    /// and the mailbox must be left alone.
+    /// Until `finish` has returned or `requests` is dropped, the sources must not change, and the targets and
+    /// the staging buffer must not be touched.
     pub(crate) unsafe fn start<B: Backend>(
         backend: &B,
-        post: &mut Post<'_>,
-        route: Route<'a>,
-        blend: Blend<T>,
-        ends: Ends<'_, '_, T>,
+        requests: &mut RequestQueue<'_>,
+        mapping: Mapping<'a>,
+        coeffs: AlphaBeta<T>,
+        ends: ExchangeBuffers<'_, '_, T>,
     ) -> Result<Self> {
-        let (Ends { sources, targets, mut mailbox }, me) = (ends, post.rank());
-        let capacity = mailbox.rows();
-        let mut by_peer = BTreeMap::<usize, Vec<Crossing>>::new();
-        for crossing in route.crossings(sources, 0) {
-            for peer in route.to.holders(route.block(crossing, 1)).iter().map(|&peer| peer as usize) {
-                if peer != me && (route.sums || route.from.source(route.block(crossing, 0), peer) == me) {
-                    by_peer.entry(peer).or_default().push(crossing);
+        let (ExchangeBuffers { sources, targets, mut staging }, me) = (ends, requests.rank());
+        let capacity = staging.rows();
+        let mut by_peer = BTreeMap::<usize, Vec<Piece>>::new();
+        for piece in mapping.pieces(sources, 0) {
+            for peer in mapping.to.holders(mapping.block(piece, 1)).iter().map(|&peer| peer as usize) {
+                if peer != me && (mapping.sums || mapping.from.source(mapping.block(piece, 0), peer) == me) {
+                    by_peer.entry(peer).or_default().push(piece);
                 }
             }
         }
-        let (mut parcels, mut sends) = (BTreeMap::new(), Vec::new());
-        // Each rank starts with its successor, so that they do not all serve the same peer at once.
-        for (&peer, crossings) in by_peer.range(me..).chain(by_peer.range(..me)) {
-            let parcel = parcels.entry(crossings).or_insert_with(|| {
-                let source = sources[crossings[0].block].1;
-                let whole = route.rectangle(crossings, 0).map(|[rows, cols]| source.part(rows, cols));
+        let (mut messages, mut sends) = (BTreeMap::new(), Vec::new());
+        // Each rank starts with its successor, so that they do not all send to the same peer at once.
+        for (&peer, pieces) in by_peer.range(me..).chain(by_peer.range(..me)) {
+            let message = messages.entry(pieces).or_insert_with(|| {
+                let source = sources[pieces[0].block].1;
+                let whole = mapping.rectangle(pieces, 0).map(|[rows, cols]| source.part(rows, cols));
                 if let Some(whole) =
                     whole.filter(|whole| B::HOST && whole.op == Op::None && whole.view.is_packed())
                 {
                     return whole.view;
                 }
-                let mut parcel = mailbox.take(route.len(crossings), 1);
-                let mut room = parcel.reborrow();
-                for &crossing in crossings {
-                    let [rows, cols] = route.of(crossing);
+                let mut message = staging.take(mapping.len(pieces), 1);
+                let mut room = message.reborrow();
+                for &piece in pieces {
+                    let [rows, cols] = mapping.of(piece);
                     let spans = [&packed(rows, 0)[..], &packed(cols, 0)];
                     backend.copy(
-                        sources[crossing.block].1,
+                        sources[piece.block].1,
                         room.take(rows.len, cols.len),
                         spans,
-                        Blend::REPLACE,
+                        AlphaBeta::REPLACE,
                     );
                 }
-                parcel.into_view()
+                message.into_view()
             });
-            sends.push((peer, *parcel));
+            sends.push((peer, *message));
         }
         backend.finish()?;
-        for (peer, parcel) in sends {
-            // SAFETY: the caller's promise.
-            unsafe { post.send(parcel, peer, Mark::default()) }?;
+        for (peer, message) in sends {
+            // SAFETY: the message is in a host source or in the staging buffer, which stay unchanged until
+            // `finish`.
+            unsafe { requests.send(message, peer, Fence::default()) }?;
         }
 
-        let mut by_sender = BTreeMap::<(usize, usize), Vec<Crossing>>::new();
-        for crossing in route.crossings(targets, 1) {
+        let mut by_sender = BTreeMap::<(usize, usize), Vec<Piece>>::new();
+        for piece in mapping.pieces(targets, 1) {
             let (block, mut expect) =
-                (route.block(crossing, 0), |key| by_sender.entry(key).or_default().push(crossing));
-            match route.sums {
+                (mapping.block(piece, 0), |key| by_sender.entry(key).or_default().push(piece));
+            match mapping.sums {
                 true => {
-                    route.from.holders(block).iter().map(|&peer| peer as usize).enumerate().for_each(expect)
+                    mapping.from.holders(block).iter().map(|&peer| peer as usize).enumerate().for_each(expect)
                 }
-                false => expect((0, route.from.source(block, me))),
+                false => expect((0, mapping.from.source(block, me))),
             }
         }
         let mut arrivals = Vec::new();
-        for ((term, peer), crossings) in by_sender {
+        for ((term, peer), pieces) in by_sender {
             let mut offset = None;
             if peer != me {
-                let target = &mut targets[crossings[0].block].1;
-                let whole = route.rectangle(&crossings, 1).map(|[rows, cols]| target.part(rows, cols));
-                let plain = B::HOST && blend == Blend::REPLACE && !route.sums;
-                if let Some(whole) = whole.filter(|whole| plain && whole.view().is_packed()) {
-                    // SAFETY: the caller's promise.
-                    unsafe { post.receive(&whole, peer) }?;
+                let target = &mut targets[pieces[0].block].1;
+                let whole = mapping.rectangle(&pieces, 1).map(|[rows, cols]| target.part(rows, cols));
+                let is_direct = B::HOST && coeffs == AlphaBeta::REPLACE && !mapping.sums;
+                if let Some(whole) = whole.filter(|whole| is_direct && whole.view().is_packed()) {
+                    // SAFETY: the target is host memory, which is not touched until `finish`.
+                    unsafe { requests.receive(&whole, peer) }?;
                     continue;
                 }
-                offset = Some(capacity - mailbox.rows());
-                // SAFETY: the caller's promise.
-                unsafe { post.receive(&mailbox.take(route.len(&crossings), 1), peer) }?;
+                offset = Some(capacity - staging.rows());
+                // SAFETY: the staging buffer is host memory, which is not touched until `finish`.
+                unsafe { requests.receive(&staging.take(mapping.len(&pieces), 1), peer) }?;
             }
-            arrivals.push(Arrival { crossings, offset, adds: term > 0 });
+            arrivals.push(PendingUnpack { pieces, offset, adds: term > 0 });
         }
-        Ok(Self { route, blend, arrivals, mark: post.mark() })
+        Ok(Self { mapping, coeffs, arrivals, fence: requests.fence() })
     }
 
-    /// Waits for the messages, and puts everything in its place. Terms are added in a fixed order.
+    /// Waits for the messages and unpacks them. Partial sums are added in a fixed order.
     pub(crate) fn finish(
         self,
         backend: &impl Backend,
-        post: &mut Post<'_>,
-        ends: Ends<'_, '_, T>,
+        requests: &mut RequestQueue<'_>,
+        ends: ExchangeBuffers<'_, '_, T>,
     ) -> Result<()> {
-        let (Ends { sources, targets, mut mailbox }, route) = (ends, self.route);
-        post.wait_for_receives(self.mark)?;
-        for Arrival { crossings, offset, adds } in self.arrivals {
-            let blend = if adds { Blend { beta: T::ONE, ..self.blend } } else { self.blend };
-            let mut message = offset.map(|offset| mailbox.part(offset..offset + route.len(&crossings), 0..1));
-            for crossing in crossings {
-                let ([rows, cols], target) = (route.of(crossing), targets[crossing.block].1.reborrow());
+        let (ExchangeBuffers { sources, targets, mut staging }, mapping) = (ends, self.mapping);
+        requests.wait_for_receives(self.fence)?;
+        for PendingUnpack { pieces, offset, adds } in self.arrivals {
+            let coeffs = if adds { AlphaBeta { beta: T::ONE, ..self.coeffs } } else { self.coeffs };
+            let mut message = offset.map(|offset| staging.part(offset..offset + mapping.len(&pieces), 0..1));
+            for piece in pieces {
+                let ([rows, cols], target) = (mapping.of(piece), targets[piece.block].1.reborrow());
                 if let Some(message) = &mut message {
                     let arrived = message.take(rows.len, cols.len).into_view();
-                    backend.copy(arrived.into(), target, [&packed(rows, 1), &packed(cols, 1)], blend);
+                    backend.copy(arrived.into(), target, [&packed(rows, 1), &packed(cols, 1)], coeffs);
                 } else {
-                    let own = sources.iter().find(|source| source.0 == route.block(crossing, 0));
+                    let own = sources.iter().find(|source| source.0 == mapping.block(piece, 0));
                     backend.copy(
                         own.expect("this rank holds it").1,
                         target,
                         [&rows.spans, &cols.spans],
-                        blend,
+                        coeffs,
                     );
                 }
             }
         }
-        post.wait(self.mark)
+        requests.wait(self.fence)
     }
 }

@@ -1,27 +1,28 @@
-//! Moving a matrix from one layout to another.
+//! Redistribution of a matrix from one layout to another, as ScaLAPACK's `p?gemr2d`.
 
 mod dimension;
 mod exchange;
 
-use allfold_base::Result;
+use allfold_core::Result;
 
 pub(crate) use self::dimension::{Dimension, Frame, Group};
-pub(crate) use self::exchange::{Ends, Exchange, Route};
+pub(crate) use self::exchange::{Exchange, ExchangeBuffers, Mapping};
 use crate::Scalar;
-use crate::backend::{Backend, Blend};
-use crate::layout::{Block, Layout, Spread};
-use crate::post::Post;
+use crate::backend::{AlphaBeta, Backend};
+use crate::layout::{Block, DistMatrix, Layout};
+use crate::requests::RequestQueue;
 use crate::view::{Op, Operand, View, ViewMut};
 
 /// A dimension, and the side of it that a matrix is on.
 pub(crate) type Edge<'a> = (&'a Dimension, usize);
 
-/// Bounds what any rank's blocks contribute to one step, for any numbers of steps.
+/// A bound on what any rank's blocks contribute to one step, for any numbers of steps.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Load {
-    /// The greatest sums, over a rank's blocks, of (rows or their cells) times (columns or their cells).
+    /// `sums[i][j]` is the greatest sum, over a rank's blocks, of a row factor times a column factor. Index 0
+    /// stands for the number of rows or columns, and index 1 for the number of their cells.
     sums: [[f64; 2]; 2],
-    /// The most cells of rows, and of columns, that a rank is concerned with.
+    /// The most cells of rows, and of columns, that a rank takes part in.
     pub(crate) cells: [usize; 2],
 }
 
@@ -68,13 +69,13 @@ pub(crate) fn tables(
 ) -> [Vec<Vec<Group>>; 2] {
     let blocks = ends.map(|layout| layout.blocks_of(rank).collect::<Vec<_>>());
     [0, 1].map(|side| {
-        let mine = |end: usize, class| blocks[end].iter().any(|block| block[side] == class);
+        let mine = |end: usize, coord| blocks[end].iter().any(|block| block[side] == coord);
         dimensions[side].groups(steps[side], frames[side], |[from, to]| mine(0, from) || mine(1, to))
     })
 }
 
 /// The blocks of op(X).
-pub(crate) fn operands<'v, T: Copy>(x: &Spread<View<'v, T>>, op: Op) -> Vec<(Block, Operand<'v, T>)> {
+pub(crate) fn operands<'v, T: Copy>(x: &DistMatrix<View<'v, T>>, op: Op) -> Vec<(Block, Operand<'v, T>)> {
     x.blocks.iter().map(|&(block, view)| (op.orient(block), view.with(op))).collect()
 }
 
@@ -83,8 +84,8 @@ pub(crate) struct Redistribution {
     layouts: [Layout; 2],
     dimensions: [Dimension; 2],
     steps: [usize; 2],
-    /// Elements of mailbox that it needs.
-    pub(crate) mailbox: f64,
+    /// The elements of host staging that it needs.
+    pub(crate) staging: f64,
     /// Bytes for lists of indices.
     pub(crate) table_bytes: f64,
 }
@@ -109,7 +110,7 @@ impl Redistribution {
         let steps = [(wanted as usize).div_ceil(across).min(dimensions[0].longest).max(1), across];
         let cells = |side: usize| loads[0].cells[side] + loads[1].cells[side];
         Self {
-            mailbox: loads[0].per_step(steps) + loads[1].per_step(steps),
+            staging: loads[0].per_step(steps) + loads[1].per_step(steps),
             table_bytes: [0, 1]
                 .map(|side| dimensions[side].table_bytes(steps[side], cells(side)))
                 .iter()
@@ -120,14 +121,14 @@ impl Redistribution {
         }
     }
 
-    /// Blends op(`from`) into `to`. Collective.
+    /// `to` = alpha op(`from`) + beta `to`. Collective.
     pub(crate) fn run<'v, T: Scalar>(
         &self,
         backend: &impl Backend,
-        post: &mut Post<'_>,
-        (from, op): (&Spread<View<'v, T>>, Op),
-        (to, blend): (Spread<ViewMut<'v, T>>, Blend<T>),
-        mut mailbox: ViewMut<'_, T>,
+        requests: &mut RequestQueue<'_>,
+        (from, op): (&DistMatrix<View<'v, T>>, Op),
+        (to, coeffs): (DistMatrix<ViewMut<'v, T>>, AlphaBeta<T>),
+        mut staging: ViewMut<'_, T>,
     ) -> Result<()> {
         let (frames, ends) = ([[Frame::Side(0), Frame::Side(1)]; 2], self.layouts.each_ref());
         let [rows, cols] = tables(
@@ -135,18 +136,19 @@ impl Redistribution {
             self.steps.map(|steps| (steps, true)),
             frames,
             ends,
-            post.rank(),
+            requests.rank(),
         );
         let (sources, mut targets) = (&operands(from, op)[..], to.blocks);
         for groups in cols.iter().flat_map(|cols| rows.iter().map(move |rows| [&rows[..], cols])) {
-            let route = Route { from: ends[0], to: ends[1], sums: false, groups };
-            let ends = Ends { sources, targets: &mut targets, mailbox: mailbox.reborrow() };
-            // SAFETY: it is finished at once. After an error the caller drops `post`.
-            let exchange = unsafe { Exchange::start(backend, post, route, blend, ends) }?;
+            let mapping = Mapping { from: ends[0], to: ends[1], sums: false, groups };
+            let ends = ExchangeBuffers { sources, targets: &mut targets, staging: staging.reborrow() };
+            // SAFETY: the next statement finishes the exchange. After an error the caller drops `requests`
+            // before the buffers.
+            let exchange = unsafe { Exchange::start(backend, requests, mapping, coeffs, ends) }?;
             exchange.finish(
                 backend,
-                post,
-                Ends { sources, targets: &mut targets, mailbox: mailbox.reborrow() },
+                requests,
+                ExchangeBuffers { sources, targets: &mut targets, staging: staging.reborrow() },
             )?;
         }
         backend.finish()

@@ -1,9 +1,9 @@
-// The host's side of the calls that kernels have too. Each describes itself to the library.
+// The host's side of the calls that kernels have too. Each passes an Operation to the library.
 #pragma once
 
 #include <rocshmem/allfold/layout.hpp>
 
-// The whole of the library. Where one of these cannot return an error, it prints it and ends the job.
+// The library's entry points. One that cannot return an error prints it and ends the job.
 extern "C" {
 using allfold_gather_t = int (*)(const void* mine, void* all, int bytes, void* comm);
 using allfold_install_t = void (*)(const rocshmem::detail::State*);
@@ -24,7 +24,7 @@ void allfold_rocshmem_destroy(uint64_t team);
 void allfold_rocshmem_call(const rocshmem::detail::Operation* operation);
 void allfold_rocshmem_enqueue(const rocshmem::detail::Operation* operation, void* stream);
 void allfold_rocshmem_wait(bool (*ready)(void*), void* argument);
-void allfold_rocshmem_give_way();
+void allfold_rocshmem_progress_or_yield();
 }
 
 namespace rocshmem::detail::host {
@@ -65,7 +65,7 @@ inline void put_signal(void* dest, const void* source, size_t bytes, uint64_t* a
     call(access(PUT_SIGNAL, dest, source, bytes, pe, at, value, op));
 }
 
-// A put or a get of one aligned word is whole.
+// A put or a get of one aligned word is never torn.
 template <class T> T atomic(Kind kind, const T* at, T operand, T expected, int pe, bool answers) {
     T old = 0;
     if (kind == LOAD) get(&old, at, sizeof(T), pe), __atomic_thread_fence(__ATOMIC_ACQUIRE);
@@ -81,7 +81,7 @@ inline uint64_t fetch_signal(const uint64_t* at) { return peek(at); }
 template <class Ready> bool wait_for(Ready ready) {
     return allfold_rocshmem_wait([](void* it) -> bool { return (*(Ready*)it)(); }, &ready), true;
 }
-inline bool has_failed() { return allfold_rocshmem_give_way(), false; }
+inline bool has_failed() { return allfold_rocshmem_progress_or_yield(), false; }
 
 // The library keeps the host's accesses to one PE in order. Acquired by `peek`.
 inline void fence() { __atomic_thread_fence(__ATOMIC_RELEASE); }
@@ -89,7 +89,7 @@ inline void quiet() { call(on_team(QUIET, nullptr)); }
 inline void sync(rocshmem_team_t team) { call(on_team(SYNC, team)); }
 inline void barrier(rocshmem_team_t team) { call(on_team(BARRIER, team)); }
 
-// Such a set has no seat, so only the host can meet in it. The root's `dest` stays as it is.
+// An active set has no sync area, so only the host can synchronise in it. The root's `dest` stays as it is.
 inline void broadcast_in_set(void* dest, const void* source, size_t bytes, int root, int start, int stride, int size, long*) {
     const rocshmem_team_t set = allfold_team(1023 | u64(start) << 10 | u64(stride) << 28 | u64(size) << 46);
     const int from = Team(set, state()).pe(root);

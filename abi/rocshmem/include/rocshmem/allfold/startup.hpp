@@ -14,7 +14,7 @@
 #if ALLFOLD_HAS_DEVICE
 #include <rocshmem/allfold/platform.hpp>
 
-// Each translation unit has its own copy of the state, and offers the library a way to fill it.
+// Each translation unit has its own copy of the state, and registers a function that writes it.
 static const struct allfold_enlistment_t {
     allfold_install_t install;
     allfold_enlistment_t(allfold_install_t it) : install(it) { allfold_rocshmem_enlist(rocshmem::detail::LAYOUT, install); }

@@ -1,0 +1,81 @@
+//! The PreMulSum operators that a program creates.
+
+use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use allfold_core::{DataType, Result, ensure, error};
+use allfold_gpu_coll::PreMulScalar;
+
+use super::handle::Comm;
+use super::types::{OPERATORS, output};
+
+/// A communicator's operators. Operator `code` is at index `code - OPERATORS.len()`.
+#[derive(Default)]
+pub(crate) struct PreMulOps(Mutex<Vec<Option<(DataType, PreMulScalar)>>>);
+
+impl PreMulOps {
+    fn all(&self) -> MutexGuard<'_, Vec<Option<(DataType, PreMulScalar)>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The scalar of the operator `code`, which must have been created for `data_type`.
+    #[cold]
+    pub(crate) fn get(&self, code: c_int, data_type: DataType) -> Result<PreMulScalar> {
+        let found = self.all().get((code as usize).wrapping_sub(OPERATORS.len())).copied().flatten();
+        let (made_for, factor) =
+            found.ok_or_else(|| error!(InvalidArgument, "{code} is not an operator of this communicator"))?;
+        ensure!(
+            made_for == data_type,
+            InvalidArgument,
+            "operator {code} was made for {made_for}, not for {data_type}"
+        );
+        Ok(factor)
+    }
+
+    /// # Safety
+    /// `scalar` is null or points to an element.
+    unsafe fn add(&self, scalar: *const c_void, data_type: DataType, residence: c_int) -> Result<c_int> {
+        ensure!(!scalar.is_null(), InvalidArgument, "the scalar is null");
+        ensure!(matches!(residence, 0 | 1), InvalidArgument, "{residence} is not a scalar's residence");
+        let mut value = [0; 16];
+        let factor = if residence == 0 {
+            PreMulScalar::At(scalar as u64)
+        } else {
+            // SAFETY: `scalar` is not null, so it points to one element, and no element is larger than
+            // `value`.
+            unsafe { value.as_mut_ptr().copy_from(scalar.cast(), data_type.size()) };
+            PreMulScalar::Value(value)
+        };
+        let mut premul_ops = self.all();
+        let index = premul_ops.iter().position(Option::is_none).unwrap_or(premul_ops.len());
+        let len = premul_ops.len().max(index + 1);
+        premul_ops.resize(len, None);
+        premul_ops[index] = Some((data_type, factor));
+        Ok((index + OPERATORS.len()) as c_int)
+    }
+
+    fn remove(&self, code: c_int) -> Result<()> {
+        let removed =
+            self.all().get_mut((code as usize).wrapping_sub(OPERATORS.len())).and_then(Option::take);
+        ensure!(
+            removed.is_some(),
+            InvalidArgument,
+            "{code} is not an operator that was made for this communicator"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn clear(&self) {
+        *self.all() = Vec::new();
+    }
+}
+
+exports! {
+    fn ncclRedOpCreatePreMulSum(out: *mut c_int, scalar: *const c_void, code: c_int, residence: c_int, comm: Comm) {
+        let (out, handle) = (output(out)?, comm.get()?.open()?);
+        out.write(handle.premul_ops.add(scalar, handle.data_type(code)?, residence)?);
+        Ok(())
+    }
+
+    fn ncclRedOpDestroy(code: c_int, comm: Comm) { comm.get()?.open()?.premul_ops.remove(code) }
+}

@@ -1,0 +1,156 @@
+//! An authenticated, non-blocking connection that carries length-prefixed messages.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::fork_and_exit::Socket;
+
+/// A longer message ends the connection.
+const LONGEST_MESSAGE: usize = 1 << 30;
+/// TCP keepalive: the idle time, the number of probes, and their interval. A silent node is given up after 15
+/// s. Its kernel answers the probes, so a rank that is busy or stopped is not taken for dead.
+const KEEPALIVE: (Duration, u32, Duration) = (Duration::from_secs(5), 5, Duration::from_secs(2));
+
+#[derive(Clone, Copy, Debug)]
+enum CloseReason {
+    EndOfStream,
+    Malformed,
+    Failed(Errno),
+}
+
+#[derive(Debug)]
+pub(crate) struct Connection {
+    socket: Socket,
+    inbox: Vec<u8>,
+    outbox: Vec<u8>,
+    /// How much of `outbox` has been sent.
+    sent: usize,
+    /// Set once nothing more can arrive.
+    ended: Option<CloseReason>,
+}
+
+impl Connection {
+    pub(crate) fn new(socket: Socket) -> Self {
+        let connection = Self { socket, inbox: Vec::new(), outbox: Vec::new(), sent: 0, ended: None };
+        if connection.local_address().is_some() {
+            let (idle, probes, interval) = KEEPALIVE;
+            let _ = sockopt::set_tcp_nodelay(&connection, true);
+            let _ = sockopt::set_tcp_keepidle(&connection, idle);
+            let _ = sockopt::set_tcp_keepcnt(&connection, probes);
+            let _ = sockopt::set_tcp_keepintvl(&connection, interval);
+            let _ = sockopt::set_socket_keepalive(&connection, true);
+        }
+        connection
+    }
+
+    /// Our end's address, if this is a TCP connection.
+    pub(crate) fn local_address(&self) -> Option<IpAddr> {
+        Some(SocketAddr::try_from(rustix::net::getsockname(self).ok()?).ok()?.ip().to_canonical())
+    }
+
+    /// Queues `message`, and sends what the kernel will take.
+    pub(crate) fn send(&mut self, message: &impl Serialize) {
+        let bytes = crate::encode(message);
+        self.outbox.extend((bytes.len() as u32).to_le_bytes());
+        self.outbox.extend(bytes);
+        self.flush();
+    }
+
+    /// Sends more of what is queued. Returns true if everything has been sent, or the connection is broken.
+    pub(crate) fn flush(&mut self) -> bool {
+        while self.sent < self.outbox.len() {
+            match send(&self.socket, &self.outbox[self.sent..], SendFlags::NOSIGNAL) {
+                Ok(length) => self.sent += length,
+                Err(Errno::AGAIN | Errno::INTR) => return false,
+                // The error is reported by `receive`, after any messages that the peer sent before it.
+                Err(_) => break,
+            }
+        }
+        (self.outbox, self.sent) = (Vec::new(), 0);
+        true
+    }
+
+    /// The next message, if all of it has arrived.
+    pub(crate) fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
+        loop {
+            if let Some((length, body)) = self.inbox.split_first_chunk() {
+                let length = u32::from_le_bytes(*length) as usize;
+                if length > LONGEST_MESSAGE || body.len() >= length {
+                    let message = body.get(..length).and_then(|body| postcard::from_bytes(body).ok());
+                    if message.is_some() {
+                        self.inbox = self.inbox.split_off(4 + length);
+                    } else {
+                        (self.inbox, self.ended) = (Vec::new(), Some(CloseReason::Malformed));
+                    }
+                    return message;
+                }
+            }
+            if self.ended.is_some() {
+                return None;
+            }
+            let mut buffer = [std::mem::MaybeUninit::uninit(); 16384];
+            match recv(&self.socket, &mut buffer, RecvFlags::empty()) {
+                Ok((_, 0)) => self.ended = Some(CloseReason::EndOfStream),
+                Ok(((bytes, _), _)) => self.inbox.extend_from_slice(bytes),
+                Err(Errno::AGAIN | Errno::INTR) => return None,
+                Err(cause) => self.ended = Some(CloseReason::Failed(cause)),
+            }
+        }
+    }
+
+    /// What happened to the peer, in words, once [`Self::receive`] has found the connection closed.
+    pub(crate) fn close_reason(&self) -> Option<&'static str> {
+        self.ended.map(|cause| match cause {
+            CloseReason::EndOfStream | CloseReason::Failed(Errno::CONNRESET | Errno::PIPE) => "died",
+            CloseReason::Malformed => "sent a malformed message",
+            CloseReason::Failed(_) => "is cut off from the network",
+        })
+    }
+
+    /// Whether the peer has closed its end, whatever is still unread.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::RDHUP)], Some(&Default::default())) == Ok(1)
+    }
+
+    /// The events to poll for, or `None` if the connection is closed.
+    pub(crate) fn interest(&self) -> Option<PollFd<'_>> {
+        let writing = if self.outbox.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+        self.ended.is_none().then(|| PollFd::new(self, PollFlags::IN | writing))
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn junk_after_a_message_only_ends_the_connection(junk: Vec<u8>) {
+            let (mut theirs, ours) = UnixStream::pair().unwrap();
+            theirs.write_all(&[&[3, 0, 0, 0, 2, b'h', b'i'][..], &junk].concat()).unwrap();
+            drop(theirs);
+            let mut connection = Connection::new(Socket::new(ours.into()));
+            prop_assert_eq!(connection.receive::<String>(), Some("hi".into()));
+            while connection.receive::<String>().is_some() {}
+            prop_assert!(connection.close_reason().is_some());
+        }
+    }
+}

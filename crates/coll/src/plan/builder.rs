@@ -1,0 +1,208 @@
+//! Builds one rank's schedule.
+//!
+//! Round numbers mean the same on every rank, and a message is sent and received in the same round. So no
+//! schedule deadlocks, however little the channels can hold.
+
+use std::ops::Range;
+
+use allfold_engine::{Action, Buffer, Operand, Place, Schedule, Step, VirtualChannel};
+
+use super::{Problem, RankLayout};
+
+/// Bytes in a slice of a pipeline, unless that would leave a rank less than [`MIN_SHARE`].
+const SLICE: usize = 4 << 20;
+const MIN_SHARE: usize = 16 << 10;
+
+/// Elements in one slice, where a partial result has `width` bytes.
+pub(super) fn slice_length(ranks: usize, width: usize) -> usize {
+    SLICE.max(ranks * MIN_SHARE) / width
+}
+
+/// The index of a step in the current round, which another step can depend on.
+pub(super) type StepDep = Option<usize>;
+
+/// A piece of scratch memory, and the round from which it can be reused.
+struct ScratchSlot {
+    place: Place,
+    count: usize,
+    ends: usize,
+}
+
+/// How a vector is cut into slices, and how those overlap in time.
+pub(super) struct Pipeline {
+    /// The most elements in a slice.
+    pub slice_length: usize,
+    /// The rounds that one slice takes.
+    pub depth: usize,
+    /// The rounds from the start of one slice to that of the next.
+    pub stride: usize,
+}
+
+impl Pipeline {
+    /// Starts a slice in every round, so that all levels of a hierarchy work at once.
+    pub(super) fn overlapped(slice_length: usize, depth: usize) -> Self {
+        Self { slice_length, depth, stride: 1 }
+    }
+}
+
+pub(super) struct ScheduleBuilder<'a> {
+    pub layout: &'a RankLayout,
+    pub rank: usize,
+    pub size: usize,
+    pub in_place: bool,
+    pub slice: usize,
+    schedule: Schedule,
+    /// The rounds that the current slice has.
+    rounds: Range<usize>,
+    round: usize,
+    slots: Vec<ScratchSlot>,
+}
+
+impl<'a> ScheduleBuilder<'a> {
+    pub(super) fn new(layout: &'a RankLayout, rank: usize, problem: &Problem<'_>) -> Self {
+        Self {
+            layout,
+            rank,
+            size: layout.size(),
+            in_place: problem.in_place,
+            slice: slice_length(layout.size(), problem.signature.data_type.accumulator().size()),
+            schedule: Schedule::default(),
+            rounds: 0..usize::MAX,
+            round: 0,
+            slots: Vec::new(),
+        }
+    }
+
+    pub(super) fn finish(self) -> Schedule {
+        self.schedule
+    }
+
+    /// Plans `count` elements as a pipeline of slices.
+    pub(super) fn in_slices(
+        &mut self,
+        count: usize,
+        Pipeline { slice_length: length, depth, stride }: Pipeline,
+        mut plan: impl FnMut(&mut Self, Range<usize>),
+    ) {
+        let slices = count.div_ceil(length).max(1);
+        for slice in 0..slices {
+            self.rounds = slice * stride..slice * stride + depth;
+            plan(self.at(0), super::blocks::part(&(0..count), slices, slice));
+        }
+    }
+
+    /// Directs the steps that follow to a round of the current slice.
+    pub(super) fn at(&mut self, round: usize) -> &mut Self {
+        self.round = self.rounds.start + round;
+        debug_assert!(self.rounds.contains(&self.round));
+        self
+    }
+
+    /// Reserves room for `count` elements in `buffer`, until the current slice has ended.
+    pub(super) fn reserve(&mut self, buffer: Buffer, count: usize) -> Place {
+        let Range { start, end } = self.rounds;
+        let fits = |slot: &&mut ScratchSlot| {
+            slot.place.buffer == buffer && slot.count >= count && slot.ends <= start
+        };
+        if let Some(slot) = self.slots.iter_mut().filter(fits).min_by_key(|slot| slot.count) {
+            slot.ends = end;
+            return slot.place;
+        }
+        let used =
+            if buffer == Buffer::Partials { &mut self.schedule.partials } else { &mut self.schedule.scratch };
+        let place = buffer.at(*used);
+        *used += count.next_multiple_of(64);
+        self.slots.push(ScratchSlot { place, count, ends: end });
+        place
+    }
+
+    fn push(&mut self, action: Action, count: usize, depends_on: StepDep) -> StepDep {
+        let rounds = &mut self.schedule.rounds;
+        if rounds.len() <= self.round {
+            rounds.resize_with(self.round + 1, Vec::new);
+        }
+        rounds[self.round].push(Step { action, count, depends_on });
+        Some(rounds[self.round].len() - 1)
+    }
+
+    pub(super) fn send(
+        &mut self,
+        from: Place,
+        count: usize,
+        to: usize,
+        vchannel: VirtualChannel,
+        depends_on: StepDep,
+    ) -> StepDep {
+        self.push(Action::Send { from, to: vec![to], vchannel }, count, depends_on)
+    }
+
+    /// Groups the ranks of `to` into sends: one for each rank on another node, and one for all ranks on this
+    /// node.
+    fn destination_sets(&self, to: impl IntoIterator<Item = usize>) -> Vec<Vec<usize>> {
+        let here = self.layout.node_of(self.rank);
+        let (intra, inter): (Vec<usize>, Vec<usize>) =
+            to.into_iter().partition(|&rank| self.layout.node_of(rank) == here);
+        inter
+            .into_iter()
+            .map(|rank| vec![rank])
+            .chain(Some(intra).filter(|intra| !intra.is_empty()))
+            .collect()
+    }
+
+    pub(super) fn multicast(
+        &mut self,
+        from: Place,
+        count: usize,
+        to: impl IntoIterator<Item = usize>,
+        vchannel: VirtualChannel,
+        depends_on: StepDep,
+    ) {
+        for to in self.destination_sets(to) {
+            self.push(Action::Send { from, to, vchannel }, count, depends_on);
+        }
+    }
+
+    /// A multicast whose sends depend on each other. A step that depends on the result may overwrite the
+    /// data.
+    pub(super) fn multicast_chained(
+        &mut self,
+        from: Place,
+        count: usize,
+        to: Vec<usize>,
+        vchannel: VirtualChannel,
+    ) -> StepDep {
+        self.destination_sets(to)
+            .into_iter()
+            .fold(None, |depends_on, to| self.push(Action::Send { from, to, vchannel }, count, depends_on))
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        from: usize,
+        to: Place,
+        count: usize,
+        vchannel: VirtualChannel,
+        depends_on: StepDep,
+    ) -> StepDep {
+        self.push(Action::Receive { from, to, vchannel }, count, depends_on)
+    }
+
+    pub(super) fn copy(&mut self, from: Place, to: Place, count: usize, depends_on: StepDep) {
+        self.push(Action::Copy { from, to }, count, depends_on);
+    }
+
+    pub(super) fn reduce(
+        &mut self,
+        operands: Vec<Operand>,
+        to: Place,
+        count: usize,
+        depends_on: StepDep,
+    ) -> StepDep {
+        self.push(Action::Reduce { operands, to }, count, depends_on)
+    }
+
+    /// The other ranks, starting after this one, so that the ranks do not all begin with rank 0.
+    pub(super) fn later_ranks(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
+        (self.rank + 1..self.size).chain(0..self.rank)
+    }
+}

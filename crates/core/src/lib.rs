@@ -1,0 +1,19 @@
+//! The error type, the settings, logging, element types and reduction loops.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod element;
+pub mod env;
+mod error;
+mod fp8;
+pub mod library;
+pub mod log;
+pub mod reduce;
+mod settings;
+
+pub use element::{DataType, Element, ReduceOp};
+pub use error::{Context, Error, ErrorKind, Result, reword};
+pub use fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+pub use settings::{BlasChoice, DeviceChoice, ReduceOrder, Settings, TransportChoice};

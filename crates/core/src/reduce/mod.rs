@@ -1,0 +1,145 @@
+//! Reductions in the fixed order, so that a result has the same bits however it was scheduled.
+//!
+//! `n` operands split at the largest power of two below `n`: six give `((0+1)+(2+3))+(4+5)`. An
+//! operand may be the partial result of a whole subtree.
+
+mod arithmetic;
+mod float_mode;
+mod kernels;
+pub mod reference;
+
+use std::mem::MaybeUninit;
+
+use crate::{DataType, ReduceOp};
+use kernels::Kernels;
+
+/// One input of [`Reducer::combine`].
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    /// The first element, at any alignment.
+    pub data: *const u8,
+    /// Whether the elements are partial results, of the [accumulator](DataType::accumulator) type.
+    pub partial: bool,
+}
+
+/// Bytes of accumulators worked on at once: a tree's worth of such blocks stays in L1.
+const BLOCK: usize = 2048;
+/// Blocks for the deepest tree: two a level, and one for sums that await rounding.
+const DEPTH: usize = 2 * 16 + 2;
+
+#[repr(align(64))]
+struct Blocks([[u8; BLOCK]; DEPTH]);
+
+/// The loops for one type and operator, at this CPU's vector width.
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer {
+    kernels: Kernels,
+    element: usize,
+    accumulator: usize,
+    /// What an average divides by.
+    divisor: Option<usize>,
+}
+
+impl Reducer {
+    /// The reducer for a communicator of `ranks`, or `None` if `op` is not defined for the type.
+    pub fn new(data_type: DataType, op: ReduceOp, ranks: usize) -> Option<Self> {
+        Some(Self {
+            kernels: Kernels::select(data_type, op)?,
+            element: data_type.size(),
+            accumulator: data_type.accumulator().size(),
+            divisor: (op == ReduceOp::Average).then_some(ranks),
+        })
+    }
+
+    /// Bytes in one element or, if `partial`, in one partial result.
+    #[inline]
+    pub fn width(&self, partial: bool) -> usize {
+        if partial { self.accumulator } else { self.element }
+    }
+
+    /// Combines `count` elements of each operand into `out`: partial results, or with `finish`
+    /// elements that have been averaged and rounded.
+    ///
+    /// # Safety
+    /// There are 1 to 65536 operands, each readable for `count` of its elements. `out` is writable
+    /// for `count` results, and overlaps an operand only exactly.
+    #[inline]
+    pub unsafe fn combine(&self, operands: &[Operand], out: *mut u8, finish: bool, count: usize) {
+        let _ieee = float_mode::Ieee::enter();
+        match operands {
+            [a, b] if self.element == self.accumulator && self.divisor.is_none() => {
+                // SAFETY: both operands and `out` are valid for `count` accumulators, and overlap only
+                // exactly.
+                unsafe { (self.kernels.combine)(a.data, b.data, out, count) }
+            }
+            // SAFETY: the operands and `out` are valid for `count` elements, and there are at most 65536
+            // operands.
+            _ => unsafe { self.combine_in_blocks(operands, out, finish, count) },
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn combine_in_blocks(&self, operands: &[Operand], out: *mut u8, finish: bool, count: usize) {
+        let mut blocks = MaybeUninit::<Blocks>::uninit();
+        // SAFETY: this only takes the field's address.
+        let spare = unsafe { &raw mut (*blocks.as_mut_ptr()).0 }.cast::<u8>();
+        let rounding = self.kernels.narrow.filter(|_| finish);
+        let divisor = self.divisor.filter(|_| finish);
+        let per_block = BLOCK / self.accumulator;
+        let mut first = 0;
+        while first < count {
+            let length = per_block.min(count - first);
+            // SAFETY: elements `first..first + length` lie within every operand and `out`, and as
+            // accumulators they fit one block of `spare`.
+            unsafe {
+                let out = out.add(first * self.width(!finish));
+                let sums = if rounding.is_some() { spare } else { out };
+                self.subtree(operands, first, length, sums, spare.add(BLOCK));
+                if let Some(ranks) = divisor {
+                    (self.kernels.divide)(sums, ranks, length);
+                }
+                if let Some(narrow) = rounding {
+                    narrow(sums, out, length);
+                }
+            }
+            first += length;
+        }
+    }
+
+    /// Leaves the accumulators of `operands` in `out`, which it writes last, so that `out` may be
+    /// an operand. Each level of the tree takes two blocks of `spare`.
+    unsafe fn subtree(
+        &self,
+        operands: &[Operand],
+        first: usize,
+        length: usize,
+        out: *mut u8,
+        spare: *mut u8,
+    ) {
+        // Where the accumulators of `side` are: in the operand itself if possible, else in `block`.
+        let accumulators = |side: &[Operand], block: *mut u8| match side {
+            [only] if only.partial || self.kernels.widen.is_none() => {
+                only.data.wrapping_add(first * self.accumulator)
+            }
+            _ => {
+                // SAFETY: the blocks after `block` are free, and there are two for each level.
+                unsafe { self.subtree(side, first, length, block, block.add(BLOCK)) };
+                block.cast_const()
+            }
+        };
+        // SAFETY: `combine_in_blocks` has checked the range and provided the blocks.
+        unsafe {
+            match (operands, self.kernels.widen) {
+                ([only], Some(widen)) if !only.partial => {
+                    widen(only.data.add(first * self.element), out, length)
+                }
+                ([_], _) => std::ptr::copy(accumulators(operands, spare), out, length * self.accumulator),
+                _ => {
+                    let (left, right) = operands.split_at(operands.len().next_power_of_two() / 2);
+                    let (left, right) = (accumulators(left, spare), accumulators(right, spare.add(BLOCK)));
+                    (self.kernels.combine)(left, right, out, length);
+                }
+            }
+        }
+    }
+}

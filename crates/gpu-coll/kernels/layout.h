@@ -1,0 +1,142 @@
+// The memory that ranks share, and the kernels' arguments. src/layout.rs is the host's side of this
+// file: it supplies the constants, and the sizes and offsets that are asserted here.
+
+// A step flag: each half holds 48 bits of the call's signature above a 16-bit step number. It has one writer,
+// which never gets two steps ahead of the reader, so two alternating flags suffice.
+INLINE Flag128 flag(Flag128 signature, u32 step) { return {signature.low | u16(step), signature.high | u16(step)}; }
+INLINE bool is_step(Flag128 seen, u32 step) { return u16(seen.low) == u16(step) && u16(seen.high) == u16(step); }
+
+// The state of one channel, in each rank's device memory. Block b of each rank works only with block b of its
+// peers. It starts as zeros. Counters live here and not in arguments, so that graphs replay.
+struct ChannelState {
+    // Only the owner uses these.
+    u32 steps, staged_steps, calls;
+    u32 broken;    // In block 0: a call has failed in some block, so every later call fails in all.
+    u32 withdrawn; // The peers have been told to keep out of this rank's registered buffers.
+    u32 position;  // Where a launch that gave way left off.
+    u32 tally;     // In block 0: the blocks that have left such a launch, and above them those that must come back.
+    u32 fifo_steps[FIFOS];
+    u32 chunks_moved[MAX_TRANSFERS];
+
+    // Peers write these. Even and odd steps alternate between the two halves of an array.
+    alignas(1024) Flag128 flags[2][MAX_RANKS];
+    Flag128 filled[MAX_RANKS][2];
+    Flag128 drained[MAX_RANKS];
+    u64 withdrawals[MAX_RANKS];  // The direct call that each rank has given up.
+    alignas(1024) Flag128 lines[2][INBOX_BYTES / 8];
+    u8 slots[2][STEP_BYTES];
+    u8 fifos[FIFO_BYTES];
+};
+
+// In host memory, where the host can end every wait without calling the GPU's runtime.
+struct alignas(128) Status {
+    u32 abort;
+    u32 doorbell;  // What the stream waits for between launches that give way.
+    u32 awaited;   // During a long wait: one more than the awaited rank's index.
+    u32 advanced;  // Set when a long wait ends, and cleared by the host.
+    // A mismatch of signatures. It is valid once `disagrees` is set to one more than the other rank's index.
+    Flag128 ours, theirs;
+    u32 call, disagrees;
+    u32 left;      // Set by the host once the rank's last kernel has run.
+    u32 failed_call;  // Set to 1 by each launch that ends a call in failure.
+};
+
+// In host memory: a two-slot FIFO for one direction of a send or receive, with the proxy thread at the other
+// end.
+struct ProxyFifo {
+    Flag128 filled[2];
+    Flag128 drained;
+    Flag128 wanted;  // Tells the proxy what to receive.
+    alignas(64) u8 slots[2][LANE_BYTES];
+};
+
+// In host memory: the buffers through which a collective passes to and from the proxy thread.
+struct Staging {
+    Flag128 filled[2][STAGED_BLOCKS];
+    Flag128 done;
+    alignas(64) u8 inputs[2][STAGED_BYTES];
+    u8 outputs[2][STAGED_BYTES];
+    ProxyFifo lanes[2 * LANES];
+};
+
+// The communicator as kernels see it. Its ranks are those that share memory with this one, numbered from 0.
+struct DevComm {
+    ChannelState* blocks[MAX_RANKS];
+    Status* doorbells[MAX_RANKS];  // Null unless launches give way.
+    Status* status;
+    Staging* staging;
+    u32 rank, size;
+    u32 system;     // Whether a peer is on another GPU.
+    u16 yields;  // Whether to leave rather than spin.
+    u16 resumes;    // Whether an earlier launch began this call.
+};
+
+// What a collective leaves in its output if it fails.
+struct Poison {
+    const u8* spared;  // The piece of the output that is also the call's source, or null.
+    u8 value;          // For every byte of the other pieces.
+};
+
+// The arguments of a collective. Each rank in `from` has a piece for each rank in `to`.
+struct Collective {
+    DevComm dev_comm;
+    Flag128 signature;
+    const u8* send;
+    u8* recv;
+    u64 piece;        // Bytes.
+    u64 total;        // Of all ranks' pieces. When a buffer is split, the last ones are short.
+    u64 send_stride;  // Between the pieces for successive ranks.
+    u64 recv_stride;  // Between the pieces from successive ranks.
+    u32 rounds;       // In each, every block moves one chunk of each piece.
+    u32 chunk;
+    u32 slot;         // Bytes from one slot to the next: the same in every call.
+    u32 from, to;     // A rank, or EVERYONE.
+    u8 protocol;
+    u8 reduces;         // Whether pieces are reduced on arrival.
+    u8 split;         // Whether every rank takes a piece, and then passes its result to those in `to`.
+    u8 data_type, op;
+    u8 ring[MAX_RANKS];  // The ranks in ring order, from this one.
+    // For PROTOCOL_DIRECT: this rank's buffers, as each rank addresses them.
+    const u8* send_at[MAX_RANKS];
+    u8* recv_at[MAX_RANKS];
+    Poison poison;
+};
+
+struct Staged {
+    DevComm dev_comm;
+    Flag128 signature;
+    const u8* send;
+    u8* recv;
+    u64 piece;
+    u32 send_pieces, recv_pieces;
+    u32 rounds, chunk;
+    Poison poison;
+};
+
+struct Transfer {
+    u8* data;
+    u64 bytes;
+    u32 peer;   // For the proxy.
+    u8 fifo;    // Sends to each rank, receives from each, sending lanes, receiving lanes.
+    u8 after;   // The transfer before this on the same FIFO, or itself.
+    u8 first;   // It is spread over `ways` blocks from this one, wrapping at Transfers::blocks.
+    u8 ways;
+};
+
+struct Transfers {
+    DevComm dev_comm;
+    u32 count, blocks, slot;
+    Transfer list[MAX_TRANSFERS];
+    u8* gdr_buffer;     // Two slots for each lane, in device memory.
+    u32 in_depot;  // A bit for each transfer whose whole chunks go through them.
+    u8 poisons[MAX_TRANSFERS];  // As Poison::value, for each transfer.
+};
+
+struct Scale {
+    Vector factor;
+    const void* factor_at;  // If not null, the factor is read from here.
+    const u8* from;
+    u8* to;                 // The rows, packed.
+    u64 stride, count;
+    u32 rows, data_type;
+};

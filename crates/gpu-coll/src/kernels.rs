@@ -1,0 +1,115 @@
+//! The kernels' source, which is loaded once on each GPU.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use allfold_core::{DataType, ReduceOp, Result};
+use allfold_gpu::{Context, Kernel, Module, Program, Source};
+
+use crate::call::Signature;
+use crate::layout;
+use crate::plan::Protocol;
+
+/// Threads in a block, unless the GPU allows fewer.
+pub(crate) const THREADS: usize = 512;
+
+/// Every kernel. They are loaded together at start-up, because loading can wait for running kernels.
+pub(crate) struct Kernels {
+    any_call: Kernel,
+    lines: Kernel,
+    slots: Kernel,
+    direct: Kernel,
+    pub staged: Kernel,
+    pub transfer: Kernel,
+    pub transfer_by_depot: Kernel,
+    pub scale: Kernel,
+    pub threads: u32,
+    context: Context,
+    _modules: [Module; 2],
+}
+
+impl Kernels {
+    /// Communicators on one GPU share them, so a later one starts while an earlier one's kernels wait.
+    pub(crate) fn get(context: Context, max_threads: usize) -> Result<Arc<Self>> {
+        static LOADED: Mutex<Vec<Weak<Kernels>>> = Mutex::new(Vec::new());
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        loaded.retain(|kernels| kernels.strong_count() > 0);
+        if let Some(kernels) =
+            loaded.iter().filter_map(Weak::upgrade).find(|kernels| kernels.context == context)
+        {
+            return Ok(kernels);
+        }
+        let threads = THREADS.min(max_threads);
+        let [rare, common] = Module::pair(context, sources(threads).each_ref().map(Program::from))?;
+        let kernels = Arc::new(Self {
+            any_call: rare.kernel(c"any_call")?,
+            lines: common.kernel(c"lines")?,
+            slots: common.kernel(c"slots")?,
+            direct: common.kernel(c"direct")?,
+            staged: common.kernel(c"staged")?,
+            transfer: common.kernel(c"transfer")?,
+            transfer_by_depot: rare.kernel(c"transfer")?,
+            scale: common.kernel(c"scale")?,
+            threads: threads as u32,
+            context,
+            _modules: [rare, common],
+        });
+        loaded.push(Arc::downgrade(&kernels));
+        Ok(kernels)
+    }
+
+    /// The most specialised kernel that can run a call among `size` ranks.
+    pub(crate) fn collective(&self, signature: &Signature, size: usize, protocol: Protocol) -> Kernel {
+        match protocol {
+            _ if !is_common(signature, size) => self.any_call,
+            Protocol::LL => self.lines,
+            Protocol::Simple => self.slots,
+            Protocol::Direct => self.direct,
+            Protocol::Ring => self.any_call,
+        }
+    }
+}
+
+/// Whether a call only copies, or is a reduction that `sum_vectors` in `kernels/reduce.cu` can do.
+fn is_common(signature: &Signature, size: usize) -> bool {
+    let sums = signature.op == ReduceOp::Sum || signature.op == ReduceOp::Average && size.is_power_of_two();
+    let floats = matches!(signature.data_type, DataType::F32 | DataType::BF16 | DataType::F16);
+    !signature.kind.reduces() || sums && floats && size <= 8
+}
+
+/// Two halves that take equally long to compile: the kernels for rare calls, and the others.
+fn sources(threads: usize) -> [Source; 2] {
+    macro_rules! files {
+        ($($name:literal)*) => {
+            vec![$(($name, include_str!(concat!("../kernels/", $name)).to_owned())),*]
+        };
+    }
+    let half = |has_depot: bool, kernels: &[(&str, &str)], more| {
+        let definitions =
+            format!("{}constexpr bool HAS_DEPOT = {has_depot};\n", layout::definitions(threads));
+        let mut all = vec![("definitions", definitions)];
+        all.extend(
+            files!("layout.h" "wait.cu" "copy.cu" "element.cu" "reduce.cu" "collective.cu" "transfer.cu"),
+        );
+        let kernel = |(name, protocol): &(&str, &str)| {
+            let head = format!("extern \"C\" __global__ void BOUNDS(THREADS, OCCUPANCY) {name}");
+            format!("{head}(PARAMETER Collective c) {{ run_call<{protocol}>(c); }}\n")
+        };
+        all.extend([("assertions", layout::assertions()), ("kernels", kernels.iter().map(kernel).collect())]);
+        Source([all, more].concat())
+    };
+    let lean = [("lines", "PROTOCOL_LINES"), ("slots", "PROTOCOL_SLOTS"), ("direct", "PROTOCOL_DIRECT")];
+    [half(true, &[("any_call", "ANY_CALL")], Vec::new()), half(false, &lean, files!("staged.cu" "scale.cu"))]
+}
+
+#[cfg(test)]
+mod rare {
+    allfold_testkit::compiles_for_each_gpu!(&super::sources(super::THREADS)[0], ["any_call", "transfer"]);
+}
+
+#[cfg(test)]
+mod common {
+    allfold_testkit::compiles_for_each_gpu!(
+        &super::sources(super::THREADS)[1],
+        ["lines", "slots", "direct", "staged", "transfer", "scale"]
+    );
+}

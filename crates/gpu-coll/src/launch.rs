@@ -1,0 +1,202 @@
+//! Turns a collective into kernel launches.
+
+use std::ffi::c_void;
+
+use allfold_core::{DataType, ReduceOp, Result};
+use allfold_gpu::{Kernel, RawStream};
+
+use crate::call::{Call, Kind, PreMulScalar, Signature};
+use crate::comm::{GpuComm, SCRATCH_BYTES};
+use crate::layout::{Aligned, Collective, DevComm, EVERYONE, STAGED_BLOCKS, Scale, Staged, Status};
+use crate::plan::staged_chunk;
+
+/// The most yielding launches of one call. After them it spins.
+const MOST_LAUNCHES: usize = 256;
+
+/// The argument of a kernel that waits.
+pub(crate) trait Waits {
+    fn dev_comm(&mut self) -> &mut DevComm;
+}
+
+macro_rules! waits {
+    ($($arguments:ty),*) => {$(
+        impl Waits for $arguments {
+            fn dev_comm(&mut self) -> &mut DevComm {
+                &mut self.dev_comm
+            }
+        }
+    )*};
+}
+waits!(Collective, Staged, crate::layout::Transfers);
+
+impl GpuComm {
+    /// Enqueues a collective that has passed [`Call::check`]. A call of no elements does nothing. If the
+    /// communicator has failed, or fails before the call has run, the output is poisoned.
+    ///
+    /// # Safety
+    /// `stream` must be null or a stream of this rank's GPU. The buffers must be addressable by its kernels
+    /// until the call has run.
+    pub unsafe fn enqueue(&self, call: &Call, stream: *mut c_void) -> Result<()> {
+        call.check_alignment()?;
+        if call.signature.count == 0 {
+            return self.check();
+        }
+        // SAFETY: the caller keeps the stream and the buffers valid until the call, or its poison, has run.
+        unsafe {
+            let stream = self.stream(stream);
+            let enqueued = self.in_order(stream, || match call.factor {
+                None => self.collective(call, stream),
+                Some(factor) => self.premultiplied(call, factor, stream),
+            });
+            if enqueued.is_err() {
+                // If the stream takes no more work, nothing on it will read the output either.
+                let _ = call.poison_on(stream, self.rank, self.size);
+            }
+            enqueued
+        }
+    }
+
+    /// Enqueues a wait for all ranks to reach this point of their streams.
+    ///
+    /// # Safety
+    /// `stream` is null or a stream of this rank's GPU.
+    pub(crate) unsafe fn barrier(&self, stream: *mut c_void) -> Result<()> {
+        let signature =
+            Signature { kind: Kind::AllReduce, count: 1, data_type: DataType::U8, op: ReduceOp::Or, root: 0 };
+        let scratch = self.scratch.address();
+        // SAFETY: the scratch memory is ours, and holds nothing between calls.
+        unsafe { self.enqueue(&Call { signature, send: scratch, recv: scratch, factor: None }, stream) }
+    }
+
+    /// Scales a segment of the input into the scratch memory, sums that, and so on.
+    unsafe fn premultiplied(&self, call: &Call, factor: PreMulScalar, stream: RawStream<'_>) -> Result<()> {
+        let (whole, element) = (call.signature, call.signature.data_type.size());
+        let [rows, outputs] = whole.pieces(self.rank, self.size);
+        let segment = SCRATCH_BYTES / rows / 16 * 16 / element;
+        let (factor, factor_at) = match factor {
+            PreMulScalar::Value(value) => (Aligned(value), 0),
+            PreMulScalar::At(address) => (Aligned::default(), address),
+        };
+        (0..whole.count).step_by(segment).try_for_each(|first| {
+            let (count, offset) = (segment.min(whole.count - first), (first * element) as u64);
+            let scale = Scale {
+                factor,
+                factor_at,
+                from: call.send + offset,
+                to: self.scratch.address(),
+                stride: whole.piece() as u64,
+                count: count as u64,
+                rows: rows as u32,
+                data_type: whole.data_type as u32,
+            };
+            let recv = if outputs == 0 { 0 } else { call.recv + offset };
+            let part = Call { signature: Signature { count, ..whole }, send: scale.to, recv, factor: None };
+            let blocks = count.div_ceil(4096).min(self.peers.shape.blocks) as u32;
+            // SAFETY: the segment lies within the caller's buffers, and its rows fit the scratch memory.
+            unsafe {
+                self.kernels.scale.launch(stream, blocks, self.kernels.threads, &scale)?;
+                self.collective(&part, stream)
+            }
+        })
+    }
+
+    unsafe fn collective(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
+        // SAFETY: each path stays within the caller's buffers, whose sizes `Signature::pieces` gives.
+        unsafe {
+            match () {
+                () if self.size == 1 && call.send == call.recv => Ok(()),
+                () if self.size == 1 => stream.copy(call.recv, call.send, call.signature.piece()),
+                () if self.peers.staged => self.through_host(call, stream),
+                () => self.through_peers(call, stream),
+            }
+        }
+    }
+
+    unsafe fn through_peers(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
+        let (signature, shape) = (&call.signature, &self.peers.shape);
+        let (kind, bytes) = (signature.kind, signature.piece());
+        let [inputs, outputs] = signature.pieces(self.rank, self.size);
+        let buffers = [(call.send, inputs * bytes), (call.recv, outputs * bytes)];
+        let registered = shape.may_be_direct(signature).then(|| self.windows.locate(buffers)).flatten();
+        let plan = shape.plan(signature, registered.is_some());
+        let (piece, root) = (plan.piece as u64, signature.root as u32);
+        let [send_at, recv_at] = registered.unwrap_or_default();
+        let arguments = Collective {
+            dev_comm: self.dev_comm,
+            signature: Aligned(signature.pack(registered.is_some())),
+            send: call.send,
+            recv: call.recv,
+            piece,
+            total: if plan.split { bytes } else { bytes * self.size } as u64,
+            send_stride: if plan.split || kind.scatters() { piece } else { 0 },
+            recv_stride: if plan.split || kind.gathers() { piece } else { 0 },
+            rounds: plan.rounds as u32,
+            chunk: plan.chunk as u32,
+            slot: shape.slot() as u32,
+            from: if kind.leaves_root() { root } else { EVERYONE as u32 },
+            to: if kind.ends_at_root() { root } else { EVERYONE as u32 },
+            protocol: plan.protocol as u8,
+            reduces: kind.reduces(),
+            split: plan.split,
+            data_type: signature.data_type as u8,
+            op: signature.op as u8,
+            ring: self.peers.ring,
+            send_at,
+            recv_at,
+            poison: call.poison(self.rank, self.size),
+        };
+        let kernel = self.kernels.collective(signature, self.size, plan.protocol);
+        // SAFETY: the plan keeps the kernel within the buffers and the slots.
+        unsafe { self.launch(kernel, plan.blocks, plan.waits(self.size), arguments, stream) }
+    }
+
+    unsafe fn through_host(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
+        let signature = &call.signature;
+        let [inputs, outputs] = signature.pieces(self.rank, self.size);
+        let chunk = staged_chunk(signature.kind, self.size);
+        let rounds = signature.piece().div_ceil(chunk);
+        let arguments = Staged {
+            dev_comm: self.dev_comm,
+            signature: Aligned(signature.pack(false)),
+            send: call.send,
+            recv: call.recv,
+            piece: signature.piece() as u64,
+            send_pieces: inputs as u32,
+            recv_pieces: outputs as u32,
+            rounds: rounds as u32,
+            chunk: chunk as u32,
+            poison: call.poison(self.rank, self.size),
+        };
+        let blocks = self.peers.shape.blocks.min(STAGED_BLOCKS);
+        // SAFETY: a chunk of every piece fits the staging memory.
+        unsafe { self.launch(self.kernels.staged, blocks, rounds, arguments, stream) }
+    }
+
+    /// Launches a kernel that waits for peers about `waits` times. `kernels/wait.cu` explains yielding.
+    pub(crate) unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        blocks: usize,
+        waits: usize,
+        mut arguments: impl Waits,
+        stream: RawStream<'_>,
+    ) -> Result<()> {
+        let (blocks, threads) = (blocks as u32, self.kernels.threads);
+        let doorbell = self.dev_comm.status + std::mem::offset_of!(Status, doorbell) as u64;
+        // Each peer that starts late may wake us once before the last of them does.
+        let yielding =
+            if self.peers.shape.yields { (waits + self.peers.ranks.len()).min(MOST_LAUNCHES) } else { 0 };
+        // SAFETY: `arguments` keeps the kernel within valid memory, and the doorbell lives as long as `self`.
+        unsafe {
+            for _ in 0..yielding {
+                arguments.dev_comm().yields = 1;
+                stream.write_word(doorbell, 0)?;
+                kernel.launch(stream, blocks, threads, &arguments)?;
+                stream.wait_word(doorbell, 1)?;
+                arguments.dev_comm().resumes = 1;
+            }
+            arguments.dev_comm().yields = 0;
+            kernel.launch(stream, blocks, threads, &arguments)
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! The host's side of `kernels/layout.h`: the constants that kernels are compiled with, the memory
+//! that both sides use, and the kernels' arguments. The compiler of the kernels checks that they agree.
+
+use std::cell::UnsafeCell;
+use std::fmt::Write;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use allfold_core::{DataType, ReduceOp};
+
+use crate::plan::Protocol;
+
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
+        $($(#[$doc])* pub(crate) const $name: usize = $value;)*
+        const CONSTANTS: &[(&str, usize)] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+constants! {
+    /// The most ranks that share device memory.
+    MAX_RANKS = 16;
+    /// Stands for all ranks, where a call has no root.
+    EVERYONE = MAX_RANKS;
+    /// Stands for the proxy thread, where a wait names a rank.
+    PROXY = MAX_RANKS;
+    /// The most LL data that one block receives, from all ranks together.
+    INBOX_BYTES = 16 << 10;
+    /// A block's slots for one step.
+    STEP_BYTES = 384 << 10;
+    /// A block's slots for sends from all ranks.
+    FIFO_BYTES = 512 << 10;
+    /// The most sends and receives in one launch.
+    MAX_TRANSFERS = 32;
+    /// How many sends, and as many receives, the proxy thread can serve at once.
+    LANES = 8;
+    LANE_BYTES = 256 << 10;
+    FIFOS = 2 * MAX_RANKS + 2 * LANES;
+    /// The most blocks that copy to and from host memory: enough to fill PCIe.
+    STAGED_BLOCKS = 8;
+    STAGED_BYTES = 2 << 20;
+    /// The size of `ChannelState`, whose fields only kernels use.
+    BLOCK_BYTES = 3 * 1024 + 4 * INBOX_BYTES + 2 * STEP_BYTES + FIFO_BYTES;
+}
+
+pub(crate) type Flag128 = [u64; 2];
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(16))]
+pub(crate) struct Aligned<T>(pub T);
+
+/// A step flag: 96 bits of signature and a 16-bit step number. Each half carries the step, so each shows that
+/// it has arrived.
+#[repr(C, align(16))]
+pub(crate) struct Flag([AtomicU64; 2]);
+
+impl Flag {
+    /// The signature, if the flag has been raised for `step`. Acquires the kernels' `release`.
+    pub(crate) fn raised(&self, step: u32) -> Option<Flag128> {
+        let halves = self.0.each_ref().map(|half| half.load(Acquire));
+        halves.iter().all(|&half| half as u16 == step as u16).then(|| halves.map(|half| half & !0xffff))
+    }
+
+    /// Acquired by the kernels' `load_acquire`.
+    pub(crate) fn raise(&self, signature: Flag128, step: u32) {
+        (0..2).for_each(|half| self.0[half].store(signature[half] | u64::from(step as u16), Release));
+    }
+
+    /// For a flag that is a plain count. Acquires the kernels' `release`.
+    pub(crate) fn count(&self) -> u32 {
+        self.0[0].load(Acquire) as u32
+    }
+
+    /// Acquired by the kernels' `load_acquire`.
+    pub(crate) fn set_count(&self, count: u32) {
+        self.0[0].store(count.into(), Release);
+    }
+}
+
+#[repr(C, align(128))]
+pub(crate) struct Status {
+    pub abort: AtomicU32,
+    pub doorbell: AtomicU32,
+    pub awaited: AtomicU32,
+    pub advanced: AtomicU32,
+    ours: Flag,
+    theirs: Flag,
+    call: AtomicU32,
+    disagrees: AtomicU32,
+    pub left: AtomicU32,
+    failed_call: AtomicU32,
+}
+
+/// What a kernel found when a peer's flag carried another signature.
+pub(crate) struct Disagreement {
+    pub peer: usize,
+    /// How many collectives came before.
+    pub call: u32,
+    pub ours: Flag128,
+    pub theirs: Flag128,
+}
+
+impl Status {
+    pub(crate) fn disagreement(&self) -> Option<Disagreement> {
+        // Acquires the fence in the kernels' `agrees`.
+        let peer = self.disagrees.load(Acquire).checked_sub(1)? as usize;
+        let read = |flag: &Flag| flag.0.each_ref().map(|half| half.load(Relaxed) & !0xffff);
+        Some(Disagreement {
+            peer,
+            call: self.call.load(Relaxed),
+            ours: read(&self.ours),
+            theirs: read(&self.theirs),
+        })
+    }
+
+    /// Whether a kernel has ever ended a call in failure.
+    pub(crate) fn has_failed_call(&self) -> bool {
+        self.failed_call.load(Relaxed) != 0
+    }
+
+    /// Whether one has since this was last asked. Only the watchdog asks.
+    pub(crate) fn take_failed_call(&self) -> bool {
+        const SET_BY_KERNEL: u32 = 1;
+        const SEEN: u32 = 2;
+        self.failed_call.compare_exchange(SET_BY_KERNEL, SEEN, Relaxed, Relaxed).is_ok()
+    }
+
+    /// Rings the doorbell, so that the stream runs the next launch of a call that yielded.
+    pub(crate) fn ring(&self) {
+        // Acquired by the stream's wait.
+        self.doorbell.store(1, Release);
+    }
+
+    /// Ends every wait of this rank's kernels and streams, now and later.
+    pub(crate) fn release_all(&self) {
+        self.abort.store(1, Relaxed);
+        self.ring();
+    }
+}
+
+/// Bytes that belong to a kernel and to the proxy thread alternately, as the flags say.
+#[repr(C, align(64))]
+pub(crate) struct Slot<const N: usize>(UnsafeCell<[u8; N]>);
+
+// SAFETY: only a raw pointer is ever given out.
+unsafe impl<const N: usize> Sync for Slot<N> {}
+
+impl<const N: usize> Slot<N> {
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.0.get().cast()
+    }
+}
+
+#[repr(C)]
+pub(crate) struct ProxyFifo {
+    pub filled: [Flag; 2],
+    pub drained: Flag,
+    pub wanted: Flag,
+    pub slots: [Slot<LANE_BYTES>; 2],
+}
+
+#[repr(C)]
+pub(crate) struct Staging {
+    pub filled: [[Flag; STAGED_BLOCKS]; 2],
+    pub done: Flag,
+    pub inputs: [Slot<STAGED_BYTES>; 2],
+    pub outputs: [Slot<STAGED_BYTES>; 2],
+    pub lanes: [ProxyFifo; 2 * LANES],
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct DevComm {
+    pub blocks: [u64; MAX_RANKS],
+    pub doorbells: [u64; MAX_RANKS],
+    pub status: u64,
+    pub staging: u64,
+    pub rank: u32,
+    pub size: u32,
+    pub system: u32,
+    pub yields: u16,
+    pub resumes: u16,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Poison {
+    pub spared: u64,
+    pub value: u8,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Collective {
+    pub dev_comm: DevComm,
+    pub signature: Aligned<Flag128>,
+    pub send: u64,
+    pub recv: u64,
+    pub piece: u64,
+    pub total: u64,
+    pub send_stride: u64,
+    pub recv_stride: u64,
+    pub rounds: u32,
+    pub chunk: u32,
+    pub slot: u32,
+    pub from: u32,
+    pub to: u32,
+    pub protocol: u8,
+    pub reduces: bool,
+    pub split: bool,
+    pub data_type: u8,
+    pub op: u8,
+    pub ring: [u8; MAX_RANKS],
+    pub send_at: [u64; MAX_RANKS],
+    pub recv_at: [u64; MAX_RANKS],
+    pub poison: Poison,
+}
+
+#[repr(C)]
+pub(crate) struct Staged {
+    pub dev_comm: DevComm,
+    pub signature: Aligned<Flag128>,
+    pub send: u64,
+    pub recv: u64,
+    pub piece: u64,
+    pub send_pieces: u32,
+    pub recv_pieces: u32,
+    pub rounds: u32,
+    pub chunk: u32,
+    pub poison: Poison,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Transfer {
+    pub data: u64,
+    pub bytes: u64,
+    pub peer: u32,
+    pub fifo: u8,
+    pub after: u8,
+    pub first: u8,
+    pub ways: u8,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Transfers {
+    pub dev_comm: DevComm,
+    pub count: u32,
+    pub blocks: u32,
+    pub slot: u32,
+    pub list: [Transfer; MAX_TRANSFERS],
+    pub gdr_buffer: u64,
+    pub in_depot: u32,
+    pub poisons: [u8; MAX_TRANSFERS],
+}
+
+#[repr(C)]
+pub(crate) struct Scale {
+    pub factor: Aligned<[u8; 16]>,
+    pub factor_at: u64,
+    pub from: u64,
+    pub to: u64,
+    pub stride: u64,
+    pub count: u64,
+    pub rows: u32,
+    pub data_type: u32,
+}
+
+/// The C++ that precedes `layout.h`.
+pub(crate) fn definitions(threads: usize) -> String {
+    let mut text = String::new();
+    let mut define = |name: &str, value: usize| {
+        writeln!(text, "constexpr u32 {} = {value};", name.to_uppercase()).expect("strings grow");
+    };
+    define("THREADS", threads);
+    define("OCCUPANCY", 2);
+    CONSTANTS.iter().for_each(|&(name, value)| define(name, value));
+    DataType::ALL.iter().for_each(|&each| define(&format!("TYPE_{each}"), each as usize));
+    ReduceOp::ALL.iter().for_each(|&each| define(&format!("OP_{each}"), each as usize));
+    Protocol::ALL.iter().for_each(|&each| define(&format!("PROTOCOL_{each:?}"), each as usize));
+    text
+}
+
+/// The C++ that follows `layout.h`, and fails to compile unless it lays each struct out as we do.
+pub(crate) fn assertions() -> String {
+    let mut text = "static_assert(sizeof(ChannelState) == BLOCK_BYTES);\n".to_owned();
+    macro_rules! same {
+        ($($name:ident $($field:ident)*;)*) => {$(
+            let (name, size) = (stringify!($name), size_of::<$name>());
+            text += &format!("static_assert(sizeof({name}) == {size});\n");
+            $(let (field, offset) = (stringify!($field), offset_of!($name, $field));
+            text += &format!("static_assert(OFFSET_OF({name}, {field}) == {offset});\n");)*
+        )*};
+    }
+    same! {
+        Status doorbell awaited advanced ours theirs call disagrees left failed_call;
+        ProxyFifo drained wanted slots;
+        Staging done inputs outputs lanes;
+        DevComm doorbells status staging rank system resumes;
+        Poison value;
+        Collective signature send total rounds slot to protocol op ring send_at recv_at poison;
+        Staged signature send piece send_pieces chunk poison;
+        Transfer bytes peer fifo ways;
+        Transfers count slot list gdr_buffer in_depot poisons;
+        Scale factor_at to count rows;
+    }
+    text
+}

@@ -1,0 +1,220 @@
+//! Start-up: ranks agree on a budget of blocks, allocate their shared memory and map each other's.
+
+use std::collections::BTreeSet;
+use std::sync::Once;
+
+use allfold_bootstrap::{OobCollective, all_gather_result};
+use allfold_core::{Result, ensure};
+use allfold_gpu::{Context, Distance, Location, Properties, Stream};
+use serde::{Deserialize, Serialize};
+
+use crate::layout::{BLOCK_BYTES, MAX_RANKS};
+use crate::peer_access;
+use crate::plan::LaunchConfig;
+use crate::ring::{find_ring, mutual};
+use crate::shared::SharedMemory;
+
+/// The most blocks in a launch. They fill NVLink, and their memory stays under 48 MiB.
+const MOST_BLOCKS: usize = 32;
+
+/// What a rank publishes about its GPU and its settings.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PeerInfo {
+    usage: Usage,
+    location: Location,
+    /// `NCCL_P2P_LEVEL`.
+    level: Option<Distance>,
+    pub allows_peer_access: bool,
+    wants_ring: bool,
+}
+
+/// What decides a rank's share of its GPU.
+#[derive(Serialize, Deserialize)]
+struct Usage {
+    uuid: [u8; 16],
+    process: u32,
+    processors: usize,
+    time_sliced: bool,
+    max_blocks: usize,
+}
+
+impl PeerInfo {
+    pub(crate) fn new(context: Context, properties: &Properties, max_blocks: Option<usize>) -> Result<Self> {
+        let variable = |name| allfold_core::env::text(name);
+        let mut max_blocks = max_blocks.unwrap_or(MOST_BLOCKS);
+        if let Some(text) = variable("NCCL_MAX_CTAS") {
+            max_blocks = text.parse().unwrap_or(0);
+            ensure!(
+                max_blocks > 0,
+                InvalidArgument,
+                "NCCL_MAX_CTAS is {text:?}, but must be a number above 0"
+            );
+        }
+        let level = variable("NCCL_P2P_LEVEL").map(|text| peer_access::parse_level(&text)).transpose()?;
+        let Properties { uuid, processors, time_sliced, .. } = *properties;
+        Ok(Self {
+            usage: Usage { uuid, process: std::process::id(), processors, time_sliced, max_blocks },
+            location: Location::of(context)?,
+            level,
+            allows_peer_access: variable("NCCL_P2P_DISABLE").is_none_or(|text| text == "0")
+                && level != Some(Distance::SameGpu),
+            wants_ring: variable("NCCL_ALGO").is_some_and(|text| text.eq_ignore_ascii_case("ring")),
+        })
+    }
+}
+
+/// The blocks that each rank may use, and whether some processes are time-sliced on a GPU.
+///
+/// Kernels that wait for each other must all be resident, so ranks divide a GPU that they share. A rank with
+/// a GPU of its own leaves three quarters of it to the application.
+fn budget<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> (usize, bool) {
+    let mut by_gpu: Vec<&Usage> = usages.into_iter().collect();
+    by_gpu.sort_by_key(|info| info.uuid);
+    let (mut blocks, mut yields) = (MOST_BLOCKS, false);
+    for sharers in by_gpu.chunk_by(|a, b| a.uuid == b.uuid) {
+        let parts = if sharers.len() == 1 { 4 } else { sharers.len() };
+        blocks = sharers
+            .iter()
+            .fold(blocks, |least, info| least.min(info.max_blocks).min(info.processors / parts));
+        yields |= sharers.iter().any(|info| info.time_sliced && info.process != sharers[0].process);
+    }
+    (blocks.max(1), yields)
+}
+
+/// Those of `ranks`, all on this node, whose GPUs are near enough to that of `rank` for peer access. A GPU at
+/// an unknown distance counts as near, and the attempt to map it decides.
+fn near_ranks(context: Context, infos: &[PeerInfo], rank: usize, ranks: &[usize]) -> Result<Vec<usize>> {
+    let (own, gpus) =
+        (&infos[rank], ranks.iter().map(|&other| infos[other].usage.uuid).collect::<BTreeSet<_>>());
+    if gpus.len() == 1 {
+        return Ok(ranks.to_vec());
+    }
+    let limit =
+        peer_access::limit(own.level, &context.properties()?.target, gpus.len(), peer_access::has_amd_cpu());
+    let is_near = |&other: &usize| match own.location.distance(&infos[other].location) {
+        Some(distance) if distance > limit => {
+            allfold_core::info!(
+                "no peer access to rank {other}: its GPU is beyond NCCL_P2P_LEVEL ({distance:?})"
+            );
+            false
+        }
+        _ => true,
+    };
+    Ok(ranks.iter().copied().filter(is_near).collect())
+}
+
+/// The ranks of this node that may share device memory, and which of them do.
+pub(crate) struct Peers {
+    /// Kernels identify a peer by its index in this list.
+    pub ranks: Vec<usize>,
+    /// This rank's index.
+    pub index: usize,
+    pub shape: LaunchConfig,
+    /// The indices in ring order, starting with this rank's.
+    pub ring: [u8; MAX_RANKS],
+    /// Whether collectives go through host memory.
+    pub staged: bool,
+    /// Whether any of them is on another GPU.
+    pub span_gpus: bool,
+    /// By index: the address of each peer's channels, if each of us has mapped the other's.
+    addresses: Vec<Option<u64>>,
+    _memory: SharedMemory,
+}
+
+impl Peers {
+    /// Collective over `group`. `infos` has every rank's information.
+    pub(crate) fn connect(group: &dyn OobCollective, infos: &[PeerInfo], stream: &Stream) -> Result<Self> {
+        let topology = group.topology();
+        let (rank, (blocks, yields)) = (topology.rank(), budget(infos.iter().map(|info| &info.usage)));
+        let shares = topology.local_size() <= MAX_RANKS && infos.iter().all(|info| info.allows_peer_access);
+        let ranks = if shares { topology.local_ranks().to_vec() } else { vec![rank] };
+        let (index, size) = (ranks.partition_point(|&other| other < rank), ranks.len());
+
+        let near = near_ranks(stream.context(), infos, rank, &ranks)?;
+        let mut memory = SharedMemory::new(group, stream, blocks * BLOCK_BYTES, &near)?;
+        let mapped = (0..size).map(|place| u32::from(memory.address(ranks[place]).is_some()) << place).sum();
+        let mapped: Vec<u32> = all_gather_result(group, Ok(mapped))?;
+        let links = mutual(&ranks.iter().map(|&other| mapped[other]).collect::<Vec<_>>());
+        (0..size).filter(|place| links[index] >> place & 1 == 0).for_each(|place| memory.unmap(ranks[place]));
+
+        let complete = links.iter().all(|linked| linked.count_ones() as usize == size);
+        let direct = complete && !infos.iter().any(|info| info.wants_ring);
+        let order = find_ring(&links).filter(|_| !direct);
+        let mut ring = [0; MAX_RANKS];
+        for (to, &place) in
+            ring.iter_mut().zip(order.iter().flatten().cycle().skip_while(|&&place| place != index))
+        {
+            *to = place as u8;
+        }
+        if let Some(cause) = memory.refusal.as_ref().filter(|_| !complete && order.is_none()) {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                allfold_core::warn!(
+                    target: "allfold",
+                    "rank {rank} cannot map a GPU of its node ({cause}), so data goes through host memory, which is \
+                     slow. Under Slurm's --gpus-per-task, add --gres-flags=allow-task-sharing. If these GPUs have \
+                     no peer access, set NCCL_P2P_DISABLE=1"
+                );
+            });
+        }
+        Ok(Self {
+            index,
+            shape: LaunchConfig { size, blocks, ring: order.is_some(), yields },
+            ring,
+            staged: size < topology.size() || !complete && order.is_none(),
+            span_gpus: ranks.iter().any(|&other| infos[other].usage.uuid != infos[rank].usage.uuid),
+            addresses: ranks.iter().map(|&other| memory.address(other)).collect(),
+            ranks,
+            _memory: memory,
+        })
+    }
+
+    /// The address of the channels of peer `index`, if each of us has mapped the other's.
+    pub(crate) fn address(&self, place: usize) -> Option<u64> {
+        *self.addresses.get(place)?
+    }
+
+    /// The bytes in this rank's channels.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.shape.blocks * BLOCK_BYTES
+    }
+
+    /// The index of `rank`, if messages to it go through device memory.
+    pub(crate) fn linked(&self, rank: usize) -> Option<usize> {
+        self.ranks.binary_search(&rank).ok().filter(|&place| self.addresses[place].is_some())
+    }
+
+    /// Describes the path that collectives take, for logs.
+    pub(crate) fn route(&self) -> &'static str {
+        match () {
+            () if self.staged => "pinned host memory",
+            () if self.shape.ring => "a ring of peer memory",
+            () => "peer memory",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ranks on H100s, as (GPU, process).
+    fn on_h100(ranks: &[(u8, u32)], time_sliced: bool) -> (usize, bool) {
+        let info = |&(gpu, process): &(u8, u32)| Usage {
+            uuid: [gpu; 16],
+            process,
+            processors: 132,
+            time_sliced,
+            max_blocks: MOST_BLOCKS,
+        };
+        budget(&ranks.iter().map(info).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn ranks_divide_a_shared_gpu_and_give_way_only_to_other_processes() {
+        assert_eq!(on_h100(&[(0, 1), (1, 2)], true), (32, false));
+        assert_eq!(on_h100(&[(0, 1), (1, 2), (0, 3)], true), (32, true));
+        assert_eq!(on_h100(&[(0, 1); 8], true), (16, false));
+        assert_eq!(on_h100(&(0..200).map(|process| (0, process)).collect::<Vec<_>>(), false), (1, false));
+    }
+}

@@ -1,0 +1,315 @@
+//! The safe interface.
+
+use allfold_coll::Communicator;
+use allfold_core::ReduceOp::Sum;
+use allfold_core::{Element, ReduceOp, Result, ensure};
+use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+
+use crate::{Call, GpuComm, Kind, Signature, Transfer};
+
+/// A communicator's collectives on [`DeviceBuffer`]s.
+///
+/// Each method does what the [`Communicator`]'s method of that name does, and gives the same bits. It returns
+/// once the work is enqueued on `stream`.
+///
+/// # Errors
+/// A call fails at once with `InvalidArgument` if a buffer has the wrong length, if a buffer or the stream is
+/// on another GPU, or if a root or peer does not exist.
+///
+/// If a rank later dies or disagrees, the work ends early and [`synchronize`](Self::synchronize) returns the
+/// cause. What the call should have written is then NaN, or has all bits set for an integer type. A process
+/// that is never given the error ends with status 1.
+///
+/// # Example
+/// ```no_run
+/// # use allfold_core::ReduceOp;
+/// # use allfold_coll::Communicator;
+/// # use allfold_gpu_coll::DeviceCommunicator;
+/// # use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+/// let world = Communicator::world()?;
+/// let gpu = Gpu::open(world.local_rank() % Gpu::count()?)?;
+/// let stream = Stream::new(&gpu)?;
+/// let on_gpu = DeviceCommunicator::new(&world, &gpu)?;
+///
+/// let mut buffer = DeviceBuffer::from_slice(&[1.0f32; 1024], &stream)?;
+/// on_gpu.all_reduce_in_place(&mut buffer, ReduceOp::Sum, &stream)?;
+/// on_gpu.synchronize(&stream)?;
+/// assert_eq!(buffer.to_vec(&stream)?[0], world.size() as f32);
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
+pub struct DeviceCommunicator<'a> {
+    device: GpuComm,
+    /// The host communicator, which detects the failure of other ranks.
+    comm: &'a Communicator,
+}
+
+/// Defines methods from lines of `name(further arguments) = Kind(operator, root);`.
+macro_rules! from_send_to_recv {
+    ($($(#[$doc:meta])* $name:ident($($more:ident: $type:ty),*) = $kind:ident($op:expr, $root:expr);)*) => {$(
+        $(#[$doc])*
+        pub fn $name<T: Element>(
+            &self, send: &DeviceBuffer<T>, recv: &mut DeviceBuffer<T>, $($more: $type,)* stream: &Stream,
+        ) -> Result<()> {
+            self.run(Kind::$kind, $op, $root, [send, recv], stream)
+        }
+    )*};
+}
+
+impl<'a> DeviceCommunicator<'a> {
+    /// Collective over `comm`. Each rank passes its own GPU, and ranks may share one.
+    ///
+    /// It fails on every rank if one cannot compile the kernels or allocate their memory.
+    pub fn new(comm: &'a Communicator, gpu: &Gpu) -> Result<Self> {
+        Ok(Self { device: GpuComm::new(comm, gpu.context(), None)?, comm })
+    }
+
+    /// Blocks until `stream` is idle, and fails if the communicator has.
+    pub fn synchronize(&self, stream: &Stream) -> Result<()> {
+        stream.synchronize()?;
+        self.device.check()
+    }
+
+    /// Holds `stream` until every rank's has reached this call.
+    pub fn barrier(&self, stream: &Stream) -> Result<()> {
+        self.check_stream(stream)?;
+        // SAFETY: the stream is of this GPU.
+        unsafe { self.device.barrier(stream.as_raw()) }
+    }
+
+    from_send_to_recv! {
+        /// Reduces every rank's `send` into every rank's `recv`.
+        all_reduce(op: ReduceOp) = AllReduce(op, 0);
+        /// Reduces every rank's `send` into the root's `recv`. The others' is ignored.
+        reduce(op: ReduceOp, root: usize) = Reduce(op, root);
+        /// Gives rank `r` the reduction of every rank's `r`-th piece of `send`.
+        reduce_scatter(op: ReduceOp) = ReduceScatter(op, 0);
+        /// Fills every rank's `recv` with all ranks' `send`, in rank order.
+        all_gather() = AllGather(Sum, 0);
+        /// Gives rank `r` every rank's `r`-th piece of `send`, in rank order.
+        all_to_all() = AllToAll(Sum, 0);
+        /// Fills the root's `recv` with all ranks' `send`, in rank order. The others' is ignored.
+        gather(root: usize) = Gather(Sum, root);
+        /// Gives rank `r` the `r`-th piece of the root's `send`. The others' is ignored.
+        scatter(root: usize) = Scatter(Sum, root);
+    }
+
+    /// Replaces every rank's `buffer` with the reduction of them all.
+    pub fn all_reduce_in_place<T: Element>(
+        &self,
+        buffer: &mut DeviceBuffer<T>,
+        op: ReduceOp,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(Kind::AllReduce, op, 0, [buffer, buffer], stream)
+    }
+
+    /// Copies the root's `buffer` to every rank's.
+    pub fn broadcast<T: Element>(
+        &self,
+        buffer: &mut DeviceBuffer<T>,
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.run(Kind::Broadcast, Sum, root, [buffer, buffer], stream)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter), with `counts[r]` elements in the piece for rank `r`.
+    pub fn reduce_scatter_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        counts: &[usize],
+        op: ReduceOp,
+        stream: &Stream,
+    ) -> Result<()> {
+        let pieces = self.pieces(true, send, counts)?;
+        self.check_buffer(false, recv, counts[self.comm.rank()])?;
+        self.check_stream(stream)?;
+        op.check(T::TYPE)?;
+        let mut enqueued = Ok(());
+        for piece in pieces {
+            let signature = Signature {
+                kind: Kind::Reduce,
+                count: piece.count,
+                data_type: T::TYPE,
+                op,
+                root: piece.peer,
+            };
+            let call = Call { signature, send: piece.data, recv: recv.as_ptr() as u64, factor: None };
+            // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
+            let outcome = unsafe { self.device.enqueue(&call, stream.as_raw()) };
+            // After a failure the later calls are still made, since one of them poisons `recv`.
+            enqueued = enqueued.and(outcome);
+        }
+        enqueued
+    }
+
+    /// [`all_gather`](Self::all_gather), with `counts[r]` elements from rank `r`.
+    pub fn all_gather_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        counts: &[usize],
+        stream: &Stream,
+    ) -> Result<()> {
+        let mut transfers = self.pieces(false, recv, counts)?;
+        self.check_buffer(true, send, counts[self.comm.rank()])?;
+        transfers.extend((0..self.comm.size()).map(|peer| whole(true, send, peer)));
+        self.exchange(&transfers, stream)
+    }
+
+    /// [`gather`](Self::gather), with `counts[r]` elements from rank `r`. Only the root's `counts` matter.
+    pub fn gather_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        recv: &mut DeviceBuffer<T>,
+        counts: &[usize],
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.with_root(true, [send, recv], counts, root, stream)
+    }
+
+    /// [`scatter`](Self::scatter), with `counts[r]` elements for rank `r`. Only the root's `counts` matter.
+    pub fn scatter_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        counts: &[usize],
+        recv: &mut DeviceBuffer<T>,
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.with_root(false, [recv, send], counts, root, stream)
+    }
+
+    /// [`all_to_all`](Self::all_to_all), with a count for each piece.
+    pub fn all_to_all_v<T: Element>(
+        &self,
+        send: &DeviceBuffer<T>,
+        send_counts: &[usize],
+        recv: &mut DeviceBuffer<T>,
+        recv_counts: &[usize],
+        stream: &Stream,
+    ) -> Result<()> {
+        self.exchange(
+            &[self.pieces(true, send, send_counts)?, self.pieces(false, recv, recv_counts)?].concat(),
+            stream,
+        )
+    }
+
+    /// Sends `buffer` to `peer`. It may hold the stream until `peer` receives, so ranks that send to
+    /// each other use [`all_to_all_v`](Self::all_to_all_v).
+    pub fn send<T: Element>(&self, buffer: &DeviceBuffer<T>, peer: usize, stream: &Stream) -> Result<()> {
+        self.check_buffer(true, buffer, buffer.len())?;
+        self.exchange(&[whole(true, buffer, peer)], stream)
+    }
+
+    /// Receives into `buffer` the next message from `peer`, which must have its length.
+    pub fn recv<T: Element>(&self, buffer: &mut DeviceBuffer<T>, peer: usize, stream: &Stream) -> Result<()> {
+        self.check_buffer(false, buffer, buffer.len())?;
+        self.exchange(&[whole(false, buffer, peer)], stream)
+    }
+
+    #[doc(hidden)]
+    pub fn raw(&self) -> &GpuComm {
+        &self.device
+    }
+
+    fn run<T: Element>(
+        &self,
+        kind: Kind,
+        op: ReduceOp,
+        root: usize,
+        [send, recv]: [&DeviceBuffer<T>; 2],
+        stream: &Stream,
+    ) -> Result<()> {
+        let (rank, size) = (self.comm.rank(), self.comm.size());
+        let count = match kind {
+            Kind::AllToAll => send.len().div_ceil(size),
+            _ if kind.scatters() => recv.len(),
+            _ => send.len(),
+        };
+        let signature = Signature { kind, count, data_type: T::TYPE, op, root };
+        let call = Call { signature, send: send.as_ptr() as u64, recv: recv.as_ptr() as u64, factor: None };
+        call.check(rank, size)?;
+        for ((sends, buffer), pieces) in
+            [(true, send), (false, recv)].into_iter().zip(signature.pieces(rank, size))
+        {
+            if pieces > 0 {
+                self.check_buffer(sends, buffer, pieces * signature.count)?;
+            }
+        }
+        self.check_stream(stream)?;
+        // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
+        unsafe { self.device.enqueue(&call, stream.as_raw()) }
+    }
+
+    /// A gather (`sends`) or a scatter: each rank sends or receives `own`, and the root has the other ends in
+    /// `all`.
+    fn with_root<T: Element>(
+        &self,
+        sends: bool,
+        [own, all]: [&DeviceBuffer<T>; 2],
+        counts: &[usize],
+        root: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        let is_root = root == self.comm.rank();
+        let mut transfers = if is_root { self.pieces(!sends, all, counts)? } else { Vec::new() };
+        self.check_buffer(sends, own, if is_root { counts[root] } else { own.len() })?;
+        transfers.push(whole(sends, own, root));
+        self.exchange(&transfers, stream)
+    }
+
+    /// Each of `transfers` lies within a buffer that has been checked.
+    fn exchange(&self, transfers: &[Transfer], stream: &Stream) -> Result<()> {
+        transfers.iter().try_for_each(|transfer| transfer.check(self.comm.size()))?;
+        self.check_stream(stream)?;
+        // SAFETY: the ranges and the GPU have been checked, and a buffer outlives the work on it.
+        unsafe { self.device.exchange(transfers, stream.as_raw()) }
+    }
+
+    /// Cuts `buffer` into one transfer for each rank.
+    fn pieces<T: Element>(
+        &self,
+        sends: bool,
+        buffer: &DeviceBuffer<T>,
+        counts: &[usize],
+    ) -> Result<Vec<Transfer>> {
+        let (given, size) = (counts.len(), self.comm.size());
+        ensure!(given == size, InvalidArgument, "there are {given} counts for {size} ranks");
+        self.check_buffer(sends, buffer, counts.iter().fold(0, |sum, &count| count.saturating_add(sum)))?;
+        let mut next = whole(sends, buffer, 0);
+        let cut = |(peer, &count): (usize, &usize)| {
+            let piece = Transfer { peer, count, ..next };
+            next.data += piece.bytes() as u64;
+            piece
+        };
+        Ok(counts.iter().enumerate().map(cut).collect())
+    }
+
+    fn check_buffer<T: Element>(&self, sends: bool, buffer: &DeviceBuffer<T>, needed: usize) -> Result<()> {
+        let (name, len) = (if sends { "send" } else { "receive" }, buffer.len());
+        ensure!(
+            len == needed,
+            InvalidArgument,
+            "the {name} buffer has {len} elements, but the call needs {needed}"
+        );
+        let here = buffer.context() == self.device.context();
+        ensure!(here, InvalidArgument, "the {name} buffer is not on the communicator's GPU");
+        Ok(())
+    }
+
+    fn check_stream(&self, stream: &Stream) -> Result<()> {
+        ensure!(
+            stream.context() == self.device.context(),
+            InvalidArgument,
+            "the stream is not on the communicator's GPU"
+        );
+        Ok(())
+    }
+}
+
+fn whole<T: Element>(sends: bool, buffer: &DeviceBuffer<T>, peer: usize) -> Transfer {
+    Transfer { sends, peer, data: buffer.as_ptr() as u64, count: buffer.len(), data_type: T::TYPE }
+}

@@ -1,0 +1,149 @@
+//! Turns sends and receives into kernel launches.
+
+use std::ffi::c_void;
+
+use allfold_core::{Result, ensure};
+use allfold_gpu::RawStream;
+use smallvec::SmallVec;
+
+use crate::GpuComm;
+use crate::call::Transfer;
+use crate::layout::{self, FIFO_BYTES, FIFOS, LANE_BYTES, LANES, MAX_RANKS, MAX_TRANSFERS, Transfers};
+use crate::plan::ROW;
+use crate::poison::{poison_byte, poison_receives};
+
+/// A message gets a block for each this many bytes.
+const BYTES_PER_BLOCK: usize = 16 << 10;
+/// A message to oneself of at least this size is done with a device copy.
+const LARGE: usize = 1 << 20;
+
+/// A send and a receive that must be in the same launch. Either may be missing.
+type SendRecvPair = [Option<Transfer>; 2];
+
+/// Pairs and sorts `transfers` in an order on which all ranks agree: by the cyclic distance from sender to
+/// receiver, and then as they were given. However the list is cut into launches, ranks whose groups match
+/// cannot deadlock.
+fn pairs(transfers: &[Transfer], rank: usize, size: usize) -> SmallVec<[SendRecvPair; 8]> {
+    let sorted = |sends: bool| {
+        let mut some: SmallVec<[Transfer; 8]> =
+            transfers.iter().filter(|each| each.sends == sends).copied().collect();
+        some.sort_by_key(|each| distance(each, rank, size));
+        some.into_iter().peekable()
+    };
+    let mut sides = [sorted(true), sorted(false)];
+    let mut pairs = SmallVec::new();
+    while let Some(nearest) =
+        sides.iter_mut().filter_map(|side| Some(distance(side.peek()?, rank, size))).min()
+    {
+        pairs.push(sides.each_mut().map(|side| side.next_if(|each| distance(each, rank, size) == nearest)));
+    }
+    pairs
+}
+
+fn distance(transfer: &Transfer, rank: usize, size: usize) -> usize {
+    (size + if transfer.sends { transfer.peer } else { rank }
+        - if transfer.sends { rank } else { transfer.peer })
+        % size
+}
+
+impl Transfer {
+    /// Fails unless each of `transfers` from `rank` to itself has its other end among them.
+    pub fn check_own(transfers: &[Self], rank: usize) -> Result<()> {
+        let own = |sends| {
+            transfers.iter().filter(move |each| each.peer == rank && each.sends == sends).map(Self::bytes)
+        };
+        ensure!(
+            own(true).eq(own(false)),
+            InvalidUsage,
+            "rank {rank} sends to or receives from itself, so the same group needs the other end, of the same size"
+        );
+        Ok(())
+    }
+}
+
+impl GpuComm {
+    /// Enqueues sends and receives that have passed [`Transfer::check`]. Those of one launch progress
+    /// together, unless they share a FIFO. If the communicator fails, the receives are poisoned.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    pub unsafe fn exchange(&self, transfers: &[Transfer], stream: *mut c_void) -> Result<()> {
+        Transfer::check_own(transfers, self.rank)?;
+        let mut pairs = pairs(transfers, self.rank, self.size);
+        // SAFETY: `stream` belongs to this GPU, and the buffers stay valid until the transfers, or their
+        // poison, have run.
+        unsafe {
+            let stream = self.stream(stream);
+            let enqueued = self.in_order(stream, || {
+                for couple in &mut pairs {
+                    let [Some(send), Some(recv)] = *couple else { continue };
+                    if send.peer == self.rank && (send.bytes() >= LARGE || send.data == recv.data) {
+                        *couple = [None; 2];
+                        if send.data != recv.data {
+                            stream.copy(recv.data, send.data, send.bytes())?;
+                        }
+                    }
+                }
+                pairs.chunks(MAX_TRANSFERS / 2).try_for_each(|some| self.launch_transfers(some, stream))
+            });
+            if enqueued.is_err() {
+                // If the stream takes no more work, nothing on it will read the buffers either.
+                let _ = poison_receives(transfers, stream, self.rank);
+            }
+            enqueued
+        }
+    }
+
+    unsafe fn launch_transfers(&self, pairs: &[SendRecvPair], stream: RawStream<'_>) -> Result<()> {
+        let (peers, blocks) = (&self.peers, self.peers.shape.blocks);
+        let slot = FIFO_BYTES / (2 * peers.ranks.len()) / ROW * ROW;
+        let mut arguments = Transfers {
+            dev_comm: self.dev_comm,
+            blocks: blocks as u32,
+            slot: slot as u32,
+            ..Transfers::default()
+        };
+        let (mut grid, mut latest, mut chunks) = (0, [None; FIFOS], [0; FIFOS]);
+        for (index, transfer) in pairs.iter().flatten().flatten().enumerate() {
+            let (bytes, receives) = (transfer.bytes(), usize::from(!transfer.sends));
+            let distance = distance(transfer, self.rank, self.size);
+            // A FIFO's counters are in the blocks that serve it, so both ends must always choose the same.
+            let (fifo, first, ways, slot) = match peers.linked(transfer.peer) {
+                Some(place) => {
+                    let ways = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, blocks);
+                    (receives * MAX_RANKS + place, distance * blocks / self.size, ways, slot)
+                }
+                None => {
+                    let lane = 2 * (distance % LANES) + receives;
+                    (2 * MAX_RANKS + receives * LANES + distance % LANES, lane % blocks, 1, LANE_BYTES)
+                }
+            };
+            if let Some(gdr_buffer) = self.gdr_buffer().filter(|gdr_buffer| gdr_buffer.serves(transfer.peer))
+            {
+                arguments.gdr_buffer = gdr_buffer.slot(0, 0);
+                arguments.in_depot |= 1 << index;
+            }
+            arguments.list[index] = layout::Transfer {
+                data: transfer.data,
+                bytes: bytes as u64,
+                peer: transfer.peer as u32,
+                fifo: fifo as u8,
+                after: latest[fifo].replace(index).unwrap_or(index) as u8,
+                first: first as u8,
+                ways: ways as u8,
+            };
+            arguments.poisons[index] = poison_byte(transfer.data_type);
+            arguments.count += 1;
+            grid = grid.max(first + ways).min(blocks);
+            chunks[fifo] += bytes.div_ceil(ways * slot).max(1);
+        }
+        let waits = chunks.into_iter().max().unwrap_or(0);
+        if grid == 0 {
+            return Ok(());
+        }
+        let kernel =
+            if arguments.in_depot == 0 { self.kernels.transfer } else { self.kernels.transfer_by_depot };
+        // SAFETY: the kernel stays within each transfer's bytes and its FIFO's slots.
+        unsafe { self.launch(kernel, grid, waits, arguments, stream) }
+    }
+}

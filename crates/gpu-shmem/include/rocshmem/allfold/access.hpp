@@ -1,0 +1,265 @@
+// Put, get, atomics and ordering in kernels.
+//
+// A heap of this node is plain memory. For any other, a thread takes a ticket and writes a request into a
+// queue in host memory. The library's proxy thread sends it, and a short kernel at the target applies it. If
+// the GPU has no room for that kernel, a thread that is waiting there applies it instead.
+//
+// A kernel needs the registers of the deepest call that it might make, so an ALLFOLD_RARE function here calls
+// no other, except `apply_overdue`.
+#pragma once
+
+#include <rocshmem/allfold/apply.hpp>
+
+namespace rocshmem::detail::device {
+
+// A rate limit: true for only one of the threads that ask during a clock tick. That thread goes to host
+// memory.
+ALLFOLD_DEVICE bool is_first_in_tick(u32* last, u32 now) { return load(last) != now && update(SWAP, last, now, 0u) != now; }
+
+// The periodic check of every wait. It applies an overdue delivery, and returns whether the host has ended
+// the waits.
+ALLFOLD_DEVICE bool has_failed() {
+    Local& local = *state().local;
+    if (load(&local.failed)) return true;
+    if (!is_first_in_tick(&local.looked, tick())) return false;
+    if (state().slots) {
+        // Acquires Inbox::offer.
+        const u64 offered = acquire(&state().status->offered, true);
+        if (offered == load(&local.claimed) + 1) apply_overdue(offered);
+    }
+    if (!load(&state().status->failed)) return false;
+    return store(&local.failed, 1u), true;
+}
+
+// Fails the job. The host reports the first fault, and decides whether the kernel goes on.
+ALLFOLD_DEVICE void report(Fault fault, u64 first, u64 second = 0, u64 third = 0) {
+    Status& status = *state().status;
+    // The report is inside the loop, since a lane of an AMD wave cannot wait for one that has yet to make it.
+    do {
+        if (!load(&state().local->faulted) && !update(SWAP, &state().local->faulted, 1u, 0u)) {
+            store(&status.details[0], first), store(&status.details[1], second), store(&status.details[2], third);
+            memory_fence(true);  // Acquired by KernelMonitor::fault.
+            store(&status.fault, u32(fault));
+        }
+        nap();
+    } while (!load(&status.failed));
+    store(&state().local->failed, 1u);
+}
+
+// The state of one spin wait. It ends the wait when the job has failed.
+class Patience {
+    static constexpr u32 EAGER = 16, LONG = 100;  // Polls, and ticks.
+    u32 polls = 0, since = 0;
+    bool is_long = false;
+
+public:
+    // Called after each poll that found nothing.
+    ALLFOLD_DEVICE bool gives_up(int awaited = -1) {
+        if (++polls % EAGER) return polls < 4 * EAGER ? relax() : nap(), false;
+        const u32 now = tick();
+        if (polls == EAGER) since = now;
+        is_long |= now - since > LONG;
+        if (is_long && is_first_in_tick(&state().local->complained, now)) store(&state().status->awaited, u32(awaited + 2));
+        return has_failed();
+    }
+
+    ALLFOLD_DEVICE ~Patience() {
+        if (is_long) store(&state().status->advanced, 1u);
+    }
+};
+
+// Says whether `ready` came true before the job failed.
+template <class Ready> ALLFOLD_DEVICE bool wait_for(Ready ready, int awaited = -1) {
+    for (Patience patience; !ready();)
+        if (patience.gives_up(awaited)) return false;
+    return true;
+}
+
+// Addresses.
+
+ALLFOLD_DEVICE bool is_in_heap(const void* at, size_t bytes) {
+    const u64 offset = u64(at) - u64(state().heap);
+    return offset <= state().heap_bytes && bytes <= state().heap_bytes - offset;
+}
+
+// Where this GPU finds the bytes of `pe` that are at `at` here. Null if it cannot, or if there are none.
+template <class T> ALLFOLD_DEVICE T* locate(T* at, size_t bytes, int pe) {
+    const State& s = state();
+    const auto& near = s.near[u32(pe) % NEAR_ENTRIES];
+    const bool is_symmetric = is_in_heap(at, bytes);
+    char* heap = near.heap;
+    if (__builtin_expect(!is_symmetric || near.pe != pe, 0)) {
+        if (!is_symmetric) return pe == s.pe ? at : nullptr;
+        heap = u32(pe) < u32(s.pes) ? s.heaps[pe] : nullptr;
+    }
+    return heap ? (T*)(heap + ((const char*)at - s.heap)) : nullptr;
+}
+
+// Requests.
+
+// Takes `count` tickets. `post(i, slot)` fills the slot of each, and `take(i, slot)` reads its result if it
+// has one. The loop never blocks on one condition, since lanes of an AMD wave cannot wait for each other.
+// Returns whether it finished before the job failed.
+template <class Scope, class Post, class Take> ALLFOLD_DEVICE bool converse(u32 count, int pe, bool answers, Post post, Take take) {
+    const bool leads = Scope::lane() == 0;
+    const u64 first = Scope::share(leads ? update(ADD, &state().local->tickets, u64(count), 0ull) : 0);
+    auto slot_of = [&](u32 i) -> Slot& { return state().slots[(u32(first) + i) % SLOTS]; };
+    auto has_turn = [&](u32 i, u32 sequence) { return Scope::all(!leads || acquire(&slot_of(i).sequence, true) == 4 * (first + i) + sequence); };
+    Patience patience;
+    for (u32 posted = 0, finished = 0; finished < count;) {
+        const bool posts = posted < count && has_turn(posted, 0);
+        if (!posts && !(finished < posted && has_turn(finished, 2))) {
+            if (!Scope::all(!leads || !patience.gives_up(pe))) return false;
+            continue;
+        }
+        const u32 i = posts ? posted++ : finished;
+        posts ? post(i, slot_of(i)) : take(i, slot_of(i));
+        finished += !posts || !answers;
+        Scope::meet_to_release();
+        // Acquired by Outbox::collect, or by the holder of the slot's next ticket.
+        if (leads) memory_fence(true), store(&slot_of(i).sequence, posts ? 4 * (first + i) + 1 : 4 * (first + i + SLOTS));
+    }
+    return true;
+}
+
+ALLFOLD_DEVICE bool can_ask(const void* there, size_t bytes, int pe) {
+    const bool is_pe = u32(pe) < u32(state().pes);
+    if (is_pe && is_in_heap(there, bytes)) return true;
+    return report(is_pe ? OUTSIDE_HEAP : NO_SUCH_PE, is_pe ? u64(there) : pe, bytes), false;
+}
+
+ALLFOLD_DEVICE Request request(u32 kind, int pe, const void* there, u32 bytes, bool answers, u64 operand = 0, u64 expected = 0) {
+    return {kind, bytes, pe, load(&state().local->fences), u64(there) - u64(state().heap), operand, expected, answers, 0, 0, 0};
+}
+
+// Has the proxy PUT the `bytes` that are `here` to `there`, or GET them.
+template <class Scope, Kind KIND> ALLFOLD_RARE void ask(const char* there, char* here, size_t bytes, int pe) {
+    // A scope that awaits answers holds this many bytes of slots at most.
+    constexpr u32 BURST = 8 * SLOT_BYTES;
+    for (bool goes = can_ask(there, bytes, pe); goes; there += BURST, here += BURST, bytes -= BURST) {
+        const u32 length = bytes < BURST ? bytes : BURST;
+        auto part = [&](u32 i) { return length - i * SLOT_BYTES < SLOT_BYTES ? length - i * SLOT_BYTES : SLOT_BYTES; };
+        auto post = [&](u32 i, Slot& slot) {
+            if (Scope::lane() == 0) slot.request = request(KIND, pe, there + i * SLOT_BYTES, part(i), KIND == GET);
+            if (KIND == PUT) copy_lightly<false, Scope>((char*)slot.payload, here + i * SLOT_BYTES, part(i));
+        };
+        auto take = [&](u32 i, Slot& slot) {
+            if (KIND == GET) copy_lightly<true, Scope>(here + i * SLOT_BYTES, (char*)slot.payload, part(i));
+        };
+        goes = converse<Scope>((length + SLOT_BYTES - 1) / SLOT_BYTES, pe, KIND == GET, post, take) && bytes > BURST;
+    }
+}
+
+// Only the first `bytes` of the result mean something.
+ALLFOLD_RARE u64 ask_for_word(u32 kind, const void* at, u32 bytes, u64 operand, u64 expected, int pe, bool answers) {
+    u64 old = 0;
+    auto post = [&](u32, Slot& slot) { slot.request = request(kind, pe, at, bytes, answers, operand, expected); };
+    if (can_ask(at, bytes, pe)) converse<Thread>(1, pe, answers, post, [&](u32, Slot& slot) { old = load((u64*)slot.payload); });
+    return old;
+}
+
+// The calls.
+
+// Whether the GPU of `pe` must apply an update, although this one can address the word. PCIe carries too
+// few kinds of atomics. The thread then waits for the answer, which keeps the update in order with its stores.
+ALLFOLD_DEVICE bool must_delegate(u32 kind, int pe) {
+    return kind != LOAD && kind != STORE && state().lacks_atomics && state().lacks_atomics[pe];
+}
+
+// The result means something only if `answers`.
+template <class T> ALLFOLD_DEVICE T atomic(u32 kind, const T* at, T operand, T expected, int pe, bool answers) {
+    using U = Unsigned<T>;
+    U* const word = locate((U*)at, sizeof(T), pe);
+    if (word && !must_delegate(kind, pe)) return from_bits<T>(apply<U>(kind, word, to_bits(operand), to_bits(expected), answers));
+    return from_bits<T>(ask_for_word(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, answers || word));
+}
+
+template <class Scope, Kind KIND> ALLFOLD_DEVICE void transfer(const void* there, const void* here, size_t bytes, int pe) {
+    char* const near = locate((char*)there, bytes, pe);
+    if (near) copy<KIND == GET>(KIND == GET ? (char*)here : near, KIND == GET ? near : (char*)here, bytes, Scope::lane(), Scope::lanes());
+    else if (bytes) ask<Scope, KIND>((const char*)there, (char*)here, bytes, pe);
+}
+
+template <class Scope = Thread> ALLFOLD_DEVICE void put(void* dest, const void* source, size_t bytes, int pe) {
+    Scope::meet();
+    transfer<Scope, PUT>(dest, source, bytes, pe);
+    Scope::meet_to_release();
+}
+
+template <class Scope = Thread> ALLFOLD_DEVICE void get(void* dest, const void* source, size_t bytes, int pe) {
+    Scope::meet();
+    transfer<Scope, GET>(source, dest, bytes, pe);
+    Scope::meet_to_release();
+}
+
+// A thread's single element stays in a register, where the caller's variable would otherwise need memory.
+// The last parameter keeps `void` out.
+template <class Scope = Thread, class T, class = Unsigned<T>> ALLFOLD_DEVICE void put(T* dest, const T* source, size_t bytes, int pe) {
+    if (Scope::IS_THREAD && bytes == sizeof(T)) atomic<T>(STORE, dest, *source, T(), pe, false);
+    else put<Scope>((void*)dest, (const void*)source, bytes, pe);
+}
+
+// Reads a word of this PE's, and acquires what was written before it.
+template <class T> ALLFOLD_DEVICE T peek(const T* at) { return from_bits<T>(acquire((const Unsigned<T>*)at, state().system)); }
+
+// Programs poll a signal in loops of their own, which must let deliveries through as a wait does.
+ALLFOLD_DEVICE uint64_t fetch_signal(const uint64_t* at) {
+    if (state().slots) has_failed();
+    return peek(at);
+}
+
+// Acquired by `peek`, and by every atomic operation that fetches.
+ALLFOLD_DEVICE void fence() {
+    if (state().slots) add(&state().local->fences, 1u);
+    memory_fence(state().system);
+}
+
+ALLFOLD_RARE void await_requests() {
+    const u64 issued = load(&state().local->tickets);
+    wait_for([&] { return acquire(&state().status->completed, true) >= issued; });
+}
+
+ALLFOLD_DEVICE void quiet() {
+    memory_fence(state().system);
+    if (state().slots) await_requests();
+}
+
+// All that can be is worked out before the fence, which the signal follows at once.
+template <class Scope = Thread, class T>
+ALLFOLD_DEVICE void put_signal(T* dest, const T* source, size_t bytes, uint64_t* at, uint64_t value, int op, int pe) {
+    const Kind kind = op == ROCSHMEM_SIGNAL_ADD ? ADD : STORE;
+    put<Scope>(dest, source, bytes, pe);
+    if (Scope::lane() != 0) return;
+    u64* const word = locate((u64*)at, sizeof(u64), pe);
+    if (word && !must_delegate(kind, pe)) memory_fence(state().system), apply<u64>(kind, word, value, 0, false);
+    else fence(), ask_for_word(kind, at, sizeof(u64), value, 0, pe, word != nullptr);
+}
+
+ALLFOLD_DEVICE void* pointer(const void* at, int pe) { return is_in_heap(at, 0) ? locate((void*)at, 0, pe) : nullptr; }
+
+// Contexts have no state. They are only counted, and only if ROCSHMEM_MAX_NUM_CONTEXTS is set.
+
+ALLFOLD_DEVICE int create_context(rocshmem_team_t team, rocshmem_ctx_t* ctx) {
+    bool made = team != nullptr;
+    if (made && state().most_contexts && flat_thread() == 0) {
+        u32* const count = &state().local->contexts;
+        made = update(ADD, count, 1u, 0u) < state().most_contexts;
+        if (!made) add(count, ~0u);
+    }
+    made = __syncthreads_and(made);
+    // Every thread writes it, since it need not be in shared memory.
+    *ctx = made ? allfold_context(2, size_t(team)) : ROCSHMEM_CTX_INVALID;
+    __syncthreads();
+    return made ? ROCSHMEM_SUCCESS : ROCSHMEM_ERROR;
+}
+
+ALLFOLD_DEVICE void destroy_context(rocshmem_ctx_t ctx) {
+    Group::meet_to_release();
+    if (flat_thread() == 0) {
+        quiet();
+        if (state().most_contexts && size_t(ctx.ctx_opaque) == 2) add(&state().local->contexts, ~0u);
+    }
+    __syncthreads();
+}
+
+}  // namespace rocshmem::detail::device

@@ -1,0 +1,74 @@
+//! A Rust program is handed its failures as errors, so there the kernels' waits end. Ranks are threads.
+
+use allfold_coll::{Communicator, UniqueId};
+use allfold_gpu::{Gpu, Stream};
+use allfold_gpu_shmem::DeviceHeap;
+use allfold_testkit::gpu::Hardware;
+use allfold_testkit::{jobs, stdout_of};
+
+const KERNELS: &str = r#"
+#include <rocshmem/rocshmem.hpp>
+using namespace rocshmem;
+
+extern "C" __global__ void waits(int* word) {
+    size_t found;
+    rocshmem_int_wait_until(word, ROCSHMEM_CMP_EQ, 1);
+    rocshmem_int_wait_until_some(word, 1, &found, nullptr, ROCSHMEM_CMP_EQ, 1);
+    while (!rocshmem_int_test(word, ROCSHMEM_CMP_EQ, 1)) {}
+    rocshmem_barrier_all_wg();
+}
+
+extern "C" __global__ void strays(int* word) { rocshmem_int_p(word, 1, 7); }
+"#;
+
+/// Rank 0's kernel waits for ever, and rank 1's names a PE that does not exist.
+fn a_fault_ends_every_wait_and_is_returned(hardware: Hardware) {
+    if jobs::role().is_none() {
+        let Some(variables) = hardware.variables() else { return };
+        let mut copy = jobs::copy("two ranks");
+        // Streams that share one of the driver's queues wait for each other.
+        copy.envs(variables).env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+        return assert!(stdout_of(&mut copy).contains("1 passed"));
+    }
+    let id = UniqueId::new().unwrap();
+    let as_rank = |rank| {
+        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
+        let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+        let word = heap.allocate::<i32>(1).unwrap();
+        let kernels = heap.compile(KERNELS, ["waits", "strays"]).unwrap();
+        // Rank 0's kernel is under way before rank 1 can fail the job.
+        let launch = || {
+            // SAFETY: each kernel takes one pointer, and we wait for it below.
+            unsafe { kernels[rank].launch(1, 32, &word.as_ptr(), &stream) }.unwrap();
+        };
+        heap.barrier().unwrap();
+        if rank == 0 {
+            launch();
+            world.send(&[0u8], 1).unwrap();
+        } else {
+            world.recv(&mut [0u8], 0).unwrap();
+            launch();
+        }
+        let cause = heap.synchronize(&stream).unwrap_err().to_string();
+        assert!(cause.contains("rank 1 names PE 7, but there are 2"), "{cause}");
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| as_rank(1));
+        as_rank(0);
+    });
+}
+
+#[test]
+fn simulated() {
+    a_fault_ends_every_wait_and_is_returned(Hardware::Simulated);
+}
+
+#[test]
+fn simulated_hip() {
+    a_fault_ends_every_wait_and_is_returned(Hardware::SimulatedHip);
+}
+
+#[test]
+fn real() {
+    a_fault_ends_every_wait_and_is_returned(Hardware::Real);
+}

@@ -1,0 +1,230 @@
+//! One rank's channels to all other ranks. It dispatches each call to shared memory or to the network.
+
+use std::sync::Arc;
+
+use allfold_bootstrap::{OobCollective, Topology};
+use allfold_core::Result;
+
+use crate::message::VCHANNELS;
+use crate::shm::Rings;
+use crate::{InlinePeek, MatchTag, Net, Received, RecvBuffer, ShmSegment, VirtualChannel, ZeroCopy};
+
+/// One peer and one virtual channel: this rank's end for both sending and receiving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint(Path);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Path {
+    /// An index into the shared-memory rings.
+    Shm(u32),
+    /// A rank on another node, and a virtual channel.
+    Net((usize, usize)),
+}
+
+/// The endpoints that one send goes to: any number on this node, which share one copy of the data, or a
+/// single one on another node.
+#[derive(Clone, Debug, Default)]
+pub struct Destinations {
+    shm: Vec<u32>,
+    network: Option<(usize, usize)>,
+}
+
+/// The endpoint and length of a message that fits in one cell of a shared-memory ring.
+#[derive(Clone, Copy, Debug)]
+pub struct InlineMessage {
+    endpoint: u32,
+    len: u32,
+}
+
+/// One rank's channels.
+pub struct Channels {
+    topology: Arc<Topology>,
+    rings: Rings,
+    net: Option<Arc<Net>>,
+}
+
+impl Channels {
+    /// Sets up the transports. Every rank of `oob` calls this.
+    pub fn connect(oob: &dyn OobCollective, topology: Arc<Topology>, node: Arc<ShmSegment>) -> Result<Self> {
+        let net = (topology.node_count() > 1)
+            .then(|| Net::connect(oob, topology.clone(), node.clone()))
+            .transpose()?;
+        Ok(Self { topology, rings: Rings::new(node, oob)?, net })
+    }
+
+    /// The transport between nodes, if there are several. The caller must poll it while it waits.
+    #[inline]
+    pub fn net(&self) -> Option<&Arc<Net>> {
+        self.net.as_ref()
+    }
+
+    fn network(&self) -> &Net {
+        self.net.as_ref().expect("a rank is on another node")
+    }
+
+    /// The endpoint for `rank` on `vchannel`.
+    pub fn endpoint(&self, rank: usize, vchannel: VirtualChannel) -> Endpoint {
+        let shm = |local| Path::Shm((local * VCHANNELS + vchannel as usize) as u32);
+        Endpoint(self.topology.local_index(rank).map_or(Path::Net((rank, vchannel as usize)), shm))
+    }
+
+    /// The destinations for a send to `ranks`. Either they are all on this node, or there is only one.
+    pub fn destinations(&self, ranks: &[usize], vchannel: VirtualChannel) -> Destinations {
+        let mut destinations = Destinations::default();
+        for &rank in ranks {
+            match self.endpoint(rank, vchannel).0 {
+                Path::Shm(endpoint) => destinations.shm.push(endpoint),
+                Path::Net(stream) => destinations.network = Some(stream),
+            }
+        }
+        assert!(
+            destinations.network.is_none() || ranks.len() == 1,
+            "a send to another node has one destination"
+        );
+        destinations
+    }
+
+    /// Sends as many of `len` bytes as flow control allows, and returns how many. `None` means that no
+    /// message was sent.
+    ///
+    /// A partial send is a multiple of 32 bytes. If `zero_copy` allows, the bytes may be read at any time
+    /// until [`send_complete`](Self::send_complete) returns true.
+    ///
+    /// # Safety
+    /// `data` is readable for `len` bytes. Unless `zero_copy` is `Never`, it stays readable and unchanged
+    /// until the send is complete, or until both [`ShmSegment::fail`] and [`Net::close`] have been called.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        to: &Destinations,
+        tag: &MatchTag,
+        data: *const u8,
+        len: usize,
+        zero_copy: ZeroCopy,
+    ) -> Option<usize> {
+        if let Some(stream) = to.network {
+            // SAFETY: the caller keeps `data` readable for as long as `zero_copy` allows it to be read.
+            return unsafe { self.network().send(stream, tag, data, len, zero_copy != ZeroCopy::Never) };
+        }
+        let zero_copy = zero_copy == ZeroCopy::Prefer && self.rings.prefers_cma(&to.shm, len);
+        let len = self.rings.room(&to.shm, len, zero_copy)?;
+        // SAFETY: `room` has just allowed `len` bytes, and the caller guarantees that `data` has them.
+        unsafe { self.rings.send(&to.shm, tag, data, len, zero_copy) };
+        Some(len)
+    }
+
+    /// Whether all zero-copy sends to `to` have finished reading their buffers.
+    #[inline]
+    pub fn send_complete(&mut self, to: &Destinations) -> bool {
+        to.shm.iter().all(|&endpoint| self.rings.send_complete(endpoint))
+            && to.network.is_none_or(|stream| self.network().send_complete(stream))
+    }
+
+    /// The ranks of `to` that have not yet read a zero-copy send.
+    pub fn pending_receivers(&mut self, to: &Destinations) -> Vec<usize> {
+        let network =
+            to.network.filter(|&stream| !self.network().send_complete(stream)).map(|(rank, _)| rank);
+        let shm = to.shm.iter().filter(|&&endpoint| !self.rings.send_complete(endpoint));
+        shm.map(|&endpoint| self.topology.local_ranks()[endpoint as usize / VCHANNELS])
+            .chain(network)
+            .collect()
+    }
+
+    /// Whether no message from `endpoint` is waiting.
+    pub fn is_empty(&self, endpoint: Endpoint) -> bool {
+        match endpoint.0 {
+            Path::Shm(endpoint) => self.rings.is_empty(endpoint),
+            Path::Net(stream) => self.network().is_empty(stream),
+        }
+    }
+
+    /// Looks at the next message from `endpoint`, which should have `tag`. A transport may write it straight
+    /// into `target`.
+    ///
+    /// # Safety
+    /// `target` stays writable until it is full, or until [`Net::close`]. Until then, each later call passes
+    /// its unfilled rest.
+    #[inline]
+    pub unsafe fn receive(
+        &mut self,
+        endpoint: Endpoint,
+        tag: &MatchTag,
+        target: Option<RecvBuffer>,
+    ) -> Result<Received> {
+        // SAFETY: the caller keeps `target` writable for as long as either transport may write it.
+        unsafe {
+            match endpoint.0 {
+                Path::Shm(endpoint) => self.rings.receive(endpoint, tag, target),
+                Path::Net(stream) => Ok(self.network().receive(stream, tag, target)),
+            }
+        }
+    }
+
+    /// Consumes the first `len` of the [`Received::Bytes`] that [`receive`](Self::receive) has just returned.
+    #[inline]
+    pub fn consume(&mut self, endpoint: Endpoint, len: usize) {
+        match endpoint.0 {
+            Path::Shm(endpoint) => self.rings.consume(endpoint, len),
+            Path::Net(stream) => self.network().consume(stream, len),
+        }
+    }
+
+    /// Describes an inline message of `len` bytes through `endpoint`, if that is in shared memory and they
+    /// fit a cell.
+    pub fn inline(&self, endpoint: Endpoint, len: usize) -> Option<InlineMessage> {
+        let Path::Shm(endpoint) = endpoint.0 else { return None };
+        (len <= self.rings.cell_capacity()).then_some(InlineMessage { endpoint, len: len as u32 })
+    }
+
+    /// Whether `inline` can be sent now.
+    #[inline(always)]
+    pub fn can_send_inline(&mut self, inline: InlineMessage) -> bool {
+        self.rings.has_cell(inline.endpoint)
+    }
+
+    /// Sends an inline message.
+    ///
+    /// # Safety
+    /// [`can_send_inline`](Self::can_send_inline) has just returned true, and `data` is readable for the
+    /// message's length.
+    #[inline(always)]
+    pub unsafe fn send_inline(&mut self, inline: InlineMessage, tag: &MatchTag, data: *const u8) {
+        // SAFETY: the caller guarantees a free cell and readable data.
+        unsafe { self.rings.write_cell(inline.endpoint, tag, data, inline.len as usize) }
+    }
+
+    /// Prefetches the cell in which `inline` will arrive.
+    #[inline(always)]
+    pub fn prefetch_inline(&self, inline: InlineMessage) {
+        self.rings.prefetch(inline.endpoint);
+    }
+
+    /// Looks for the inline message `inline`, with `tag`.
+    #[inline(always)]
+    pub fn peek_inline(&self, inline: InlineMessage, tag: &MatchTag) -> InlinePeek {
+        self.rings.read_cell(inline.endpoint, tag, inline.len as usize)
+    }
+
+    /// Consumes an inline message that has been read.
+    #[inline(always)]
+    pub fn consume_inline(&mut self, inline: InlineMessage) {
+        self.rings.release(inline.endpoint, inline.len as usize);
+    }
+
+    /// Wakes the sleeping peers that have a new message or new room. Call it after sending or consuming, and
+    /// before waiting.
+    #[inline]
+    pub fn notify(&mut self) {
+        self.rings.notify();
+    }
+
+    /// The tags of collectives that other ranks are known to have made, each with its rank.
+    pub fn observed_tags(&self) -> Vec<(usize, MatchTag)> {
+        let vchannels = [VirtualChannel::Inputs as usize, VirtualChannel::Results as usize];
+        let heads = |(local, &rank): (usize, &usize)| {
+            vchannels.map(|vchannel| Some((rank, self.rings.peek((local * VCHANNELS + vchannel) as u32)?)))
+        };
+        let shm = self.topology.local_ranks().iter().enumerate().flat_map(heads).flatten();
+        shm.chain(self.net.iter().flat_map(|net| net.observed_tags(vchannels))).collect()
+    }
+}

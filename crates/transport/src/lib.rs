@@ -1,0 +1,28 @@
+//! Transports: they move bytes between ranks, through shared memory on a node and through a network between
+//! nodes.
+//!
+//! A *channel* is an ordered stream of tagged messages from one rank to another. A *window* is memory that
+//! other ranks access with RMA (put, get and atomics). After set-up, no call here blocks, and none interprets
+//! the bytes.
+//!
+//! Internal to allfold: programs depend on the `allfold` crate.
+
+mod atomic;
+mod channels;
+mod copy;
+mod mapping;
+mod message;
+mod net;
+mod shm;
+mod window;
+
+pub use atomic::{AmoOp, Atomic};
+pub use channels::{Channels, Destinations, Endpoint, InlineMessage};
+pub use copy::copy_untorn;
+pub use mapping::{Mapping, anonymous_file};
+pub use message::{InlinePeek, MatchTag, Received, RecvBuffer, VirtualChannel, ZeroCopy};
+pub use net::{Net, check_descriptors, rdma_ports, ucx_offers};
+pub use shm::{
+    ApiCall, CallName, HISTORY, Identity, RankState, SegmentView, ShmSegment, StatusReport, copy_nontemporal,
+};
+pub use window::{RmaOp, Window};

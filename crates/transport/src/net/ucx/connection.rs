@@ -1,0 +1,38 @@
+//! The connection to one peer, and the greetings that open it over TCP.
+//!
+//! UCX runs its wire-up handshake at the first message that is long, or that finds the socket full. If part
+//! of that handshake is still queued when the peer dies, UCX 1.13 aborts the process. So both ranks first
+//! send a greeting that is never queued, and then a second one that triggers the handshake. Both ends are
+//! connected and idle by then, so the handshake is sent at once.
+
+use std::collections::VecDeque;
+
+use super::api::Handle;
+
+/// A send, whose memory stays readable until it is over.
+pub(super) struct PendingSend {
+    pub header: *const [u8],
+    pub data: *const u8,
+    pub len: usize,
+    pub rndv: bool,
+}
+
+pub(super) struct Connection {
+    pub endpoint: Handle,
+    /// Whether our greeting has been sent, and whether the peer's has arrived.
+    pub greeted: bool,
+    pub heard: bool,
+    /// Sends that wait for both greetings. Each is boxed, because its address serves as its
+    /// [`Transfer`](super::Transfer).
+    pub backlog: VecDeque<Box<PendingSend>>,
+}
+
+impl Connection {
+    pub(super) fn new(endpoint: Handle) -> Self {
+        Self { endpoint, greeted: false, heard: false, backlog: VecDeque::new() }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.greeted && self.heard
+    }
+}

@@ -1,0 +1,89 @@
+//! UCX's context: which devices it may use, and how it is tuned. Communicators share it.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::ptr::{null, null_mut};
+use std::sync::{Mutex, PoisonError};
+
+use allfold_core::Result;
+
+use super::api::*;
+
+/// The context whose TCP transport uses only `interface`. It lasts as long as the process.
+pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
+    type Contexts = BTreeMap<(u32, Option<String>), usize>;
+    static CONTEXTS: Mutex<Contexts> = Mutex::new(BTreeMap::new());
+    let mut contexts = CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let key = (std::process::id(), interface.map(str::to_owned));
+    if let Some(&context) = contexts.get(&key) {
+        return Ok(context as Handle);
+    }
+    let params = Params {
+        field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+        features: UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+        mt_workers_shared: 1,
+        ..Params::default()
+    };
+    let (mut config, mut context) = (null_mut(), null_mut());
+    // SAFETY: the configuration is used between being read and released, and UCX copies the strings.
+    unsafe {
+        api.check((api.ucp_config_read)(null(), null(), &mut config), "read its UCX_ variables")?;
+        for (name, value) in defaults(api, interface) {
+            if let (None, Ok(name), Ok(value)) =
+                (allfold_core::env::raw(&format!("UCX_{name}")), CString::new(name), CString::new(value))
+            {
+                // A release of UCX that lacks a setting ignores it.
+                (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+            }
+        }
+        let status = (api.ucp_init_version)(1, 10, &params, config, &mut context);
+        (api.ucp_config_release)(config);
+        api.check(status, "start")?;
+    }
+    contexts.insert(key, context as usize);
+    Ok(context)
+}
+
+/// Our defaults for UCX's settings. The user's `UCX_` variable overrides each.
+fn defaults(api: &Api, interface: Option<&str>) -> Vec<(&'static str, String)> {
+    // allfold has its own transports within a node, for GPUs too. UCX's leave files behind when a rank is
+    // killed.
+    let mut settings = vec![("TLS", "^sm,cuda_ipc".into()), ("WARN_INVALID_CONFIG", "n".into())];
+    let (ports, is_set) = (rdma_ports(), |name: &str| allfold_core::env::is_set(&format!("UCX_{name}")));
+    // UCX warns of settings for a transport that the user has turned off.
+    if ports.is_empty() || !(is_set("TLS") || is_set("NET_DEVICES")) {
+        // A blocking connect takes minutes to a node that is cut off. A segment holds our longest message.
+        let segment = (crate::net::TCP.eager + 1024).to_string();
+        let tcp = [("TCP_CONN_NB", "y"), ("TCP_TX_SEG_SIZE", &segment), ("TCP_RX_SEG_SIZE", &segment)];
+        let prefix = if api.version() < [1, 17, 0] { "TCP_" } else { "" };
+        let ours = tcp.into_iter().filter(|(name, _)| !is_set(name));
+        // Older releases know them only without the prefix.
+        settings.extend(ours.map(|(name, value)| (&name[prefix.len()..], value.into())));
+    }
+    if ports.is_empty() {
+        // The kernel copies anyway, and this way UCX has no request to lose when a peer dies.
+        settings.extend([("ZCOPY_THRESH", "inf".into()), ("RNDV_THRESH", "inf".into())]);
+    }
+    if api.version() >= [1, 18, 0] {
+        // Otherwise choosing a protocol allocates and frees device memory, which waits for running kernels.
+        settings.push(("RNDV_FRAG_MEM_TYPES", "host".into()));
+    }
+    if let Some(interface) = interface {
+        // By default, UCX assumes that every interface reaches every node.
+        let devices: Vec<String> = ports.into_iter().chain([interface.to_owned()]).collect();
+        settings.push(("NET_DEVICES", devices.join(",")));
+    }
+    settings
+}
+
+/// The InfiniBand and RoCE ports that are up, as UCX names them.
+pub fn rdma_ports() -> Vec<String> {
+    let entries = |path: std::path::PathBuf| path.read_dir().into_iter().flatten().flatten();
+    let ports = entries("/sys/class/infiniband".into()).flat_map(|device| {
+        let active = entries(device.path().join("ports")).filter(|port| {
+            std::fs::read_to_string(port.path().join("state")).is_ok_and(|state| state.contains("ACTIVE"))
+        });
+        active.map(move |port| format!("{}:{}", device.file_name().display(), port.file_name().display()))
+    });
+    ports.collect()
+}

@@ -1,0 +1,33 @@
+//! Cross-memory attach (CMA): the receiver reads the sender's buffer with `process_vm_readv`, which saves one
+//! copy.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{RankState, ShmSegment};
+
+/// Copies `len` bytes from `address` in `process`.
+///
+/// # Safety
+/// `to` is writable for `len` bytes.
+pub(super) unsafe fn read(process: u32, address: u64, to: *mut u8, len: usize) -> io::Result<()> {
+    let local = libc::iovec { iov_base: to.cast(), iov_len: len };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: len };
+    // SAFETY: the kernel checks the remote range, and the caller vouches for the local one.
+    match unsafe { libc::process_vm_readv(process as i32, &local, 1, &remote, 1, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        read if read as usize == len => Ok(()),
+        _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+    }
+}
+
+/// Whether this rank may read the memory of all others on the node. Containers and Yama often forbid it.
+pub(super) fn can_read_peers(node: &ShmSegment, processes: &[u32]) -> bool {
+    processes.iter().enumerate().all(|(local, &process)| {
+        let page = node.rank_state(local).address.load(Relaxed);
+        let field = page + std::mem::offset_of!(RankState, address) as u64;
+        let mut seen = 0u64;
+        // SAFETY: `seen` has eight bytes.
+        unsafe { read(process, field, (&raw mut seen).cast(), 8) }.is_ok() && seen == page
+    })
+}

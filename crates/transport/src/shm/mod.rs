@@ -1,0 +1,22 @@
+//! The shared-memory transport, between the ranks of one node.
+
+mod adaptive_copy;
+mod call_names;
+mod chunk_pool;
+mod cma;
+mod layout;
+mod rank_state;
+mod rings;
+mod segment;
+mod segment_view;
+mod spsc;
+
+/// The atomics that [`spsc`] uses. The loom test substitutes its own.
+use std::sync::atomic;
+
+pub use adaptive_copy::copy_nontemporal;
+pub use call_names::{ApiCall, CallName};
+pub use rank_state::{HISTORY, Identity, RankState, StatusReport};
+pub(crate) use rings::Rings;
+pub use segment::ShmSegment;
+pub use segment_view::SegmentView;
