@@ -322,11 +322,11 @@ unsafe fn for_strips<T: Scalar>(
                             prefetch::<false>(from.wrapping_add(8 * col_step + row));
                         });
                         let mut values = [T::ZERO; 48];
-                        for row in 0..width {
-                            values[row] = *from.add(row);
+                        for (row, value) in values[..width].iter_mut().enumerate() {
+                            *value = *from.add(row);
                         }
-                        for row in 0..width {
-                            put(values[row], strip, row, col);
+                        for (row, &value) in values[..width].iter().enumerate() {
+                            put(value, strip, row, col);
                         }
                     }
                 }
