@@ -7,7 +7,7 @@ use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
 use allfold_core::{DeviceChoice, Result, Settings, ensure, error, reword};
 use allfold_gpu::{Gpu, Vendor, as_chosen_for_buffers};
-use allfold_gpu_shmem::{Config, DeviceMemory, Kind, MOST_TEAMS, Operation, State};
+use allfold_gpu_shmem::{Config, DeviceMemory, MOST_TEAMS, Operation, State};
 use allfold_shmem::{Awaited, HeapSize, Members, SymmetricMemory, Team, check_same};
 
 use crate::rendezvous::{Rendezvous, TIMEOUT};
@@ -205,7 +205,10 @@ impl Job {
 
     /// Fails if `operation` is a collective of a team that this PE does not have.
     pub(crate) fn check_team(&self, operation: &Operation) -> Result<()> {
-        if operation.kind >= Kind::Sync { self.teams.get(operation.team).map(drop) } else { Ok(()) }
+        if operation.kind.is_collective() {
+            self.teams.get(operation.team)?;
+        }
+        Ok(())
     }
 
     /// Splits a team. An `Err` is a failure of the job.

@@ -53,12 +53,12 @@ exports! {
     fn exit(status: c_int) -> ! { ending::end_job(status) }
     fn state() -> *const State { job::state() }
 
-    fn enlist(layout: u32, install: Install) {
+    fn register_module(layout: u32, install: Install) {
         call_name::set_fixed(c"rocSHMEM");
-        or_end(modules::check_layout(layout).map(|()| modules::enlist(install)))
+        or_end(modules::check_layout(layout).map(|()| modules::register(install)))
     }
 
-    fn delist(install: Install) { modules::delist(install) }
+    fn unregister_module(install: Install) { modules::unregister(install) }
 
     fn install(module: *mut c_void, stream: *mut c_void) -> c_int {
         call_name::set_fixed(c"rocshmem_hipmodule_init");

@@ -53,7 +53,7 @@ pub(crate) fn warn_of_lazy_loading() {
 
 /// Registers a unit. Its constructor calls this, perhaps before the GPU's runtime knows the unit, so its copy
 /// is written later.
-pub(crate) fn enlist(install: Install) {
+pub(crate) fn register(install: Install) {
     if may_span_nodes() && !allfold_core::env::is_set(LOADING) {
         // SAFETY: the program's constructors run before its threads.
         unsafe { std::env::set_var(LOADING, "EAGER") };
@@ -62,7 +62,7 @@ pub(crate) fn enlist(install: Install) {
     ANY_STALE.store(true, Relaxed);
 }
 
-pub(crate) fn delist(install: Install) {
+pub(crate) fn unregister(install: Install) {
     units().retain(|&(other, _)| !std::ptr::fn_addr_eq(other, install));
 }
 

@@ -246,7 +246,7 @@ extern "C" __global__ void stress(Arena a) {
             if (threadIdx.x == 0) rocshmem_ulong_atomic_inc(signal, right());
         }
         if (threadIdx.x == 0 && round % 5) rocshmem_ulong_wait_until(signal, ROCSHMEM_CMP_EQ, round);
-        while (threadIdx.x == 0 && rocshmem_signal_fetch(signal) != round) detail::device::nap();
+        while (threadIdx.x == 0 && rocshmem_signal_fetch(signal) != round) detail::device::sleep_briefly();
         __syncthreads();
         for (unsigned i = threadIdx.x; i < count; i += blockDim.x) EXPECT(inbox[i] == (round << 32 | left() << 16 | i), round);
         __syncthreads();

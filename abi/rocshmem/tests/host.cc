@@ -260,7 +260,7 @@ int main(int, char** argv) {
     learn_place();
     if (name == "beside_a_runtime") REQUIRE(dlopen("libamdhip64.so.7", RTLD_NOW));
     // What a file with kernels does when the program is loaded.
-    if (name == "with_kernels") allfold_rocshmem_enlist(detail::LAYOUT, [](const detail::State*) {});
+    if (name == "with_kernels") allfold_rocshmem_register_module(detail::LAYOUT, [](const detail::State*) {});
     if (name == "refuses") {
         rocshmem_init_attr_t attr{};
         if (me == 1) setenv("ROCSHMEM_BOOTSTRAP_TIMEOUT", "soon", 1);

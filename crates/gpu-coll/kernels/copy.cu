@@ -3,9 +3,9 @@
 // Threads work in groups of 32, each group on a span of its own. A group is only a numbering of threads:
 // nothing depends on the width of a warp or wavefront.
 
-constexpr u32 TEAM = 32, TEAMS = THREADS / TEAM;
+constexpr u32 GROUP = 32, GROUPS = THREADS / GROUP;
 constexpr u32 DEPTH = 8;                         // Loads in flight in each thread.
-constexpr u32 ROW = TEAM * sizeof(Vector);       // What a team loads with one instruction.
+constexpr u32 ROW = GROUP * sizeof(Vector);       // What a group loads with one instruction.
 constexpr u32 SPAN = DEPTH * ROW;
 
 struct Span {
@@ -25,14 +25,14 @@ INLINE bool whole_vectors(const void* at, u32 bytes) { return (u64(at) | bytes) 
 template <class T> INLINE void copy_as(u8* to, const u8* from, u32 bytes) {
     const u32 count = bytes / sizeof(T);
 #pragma unroll 1
-    for (u32 first = threadIdx.x % TEAM; first < count; first += DEPTH * TEAM) {
+    for (u32 first = threadIdx.x % GROUP; first < count; first += DEPTH * GROUP) {
         T held[DEPTH] = {};
 #pragma unroll
         for (u32 i = 0; i < DEPTH; i++)
-            if (first + i * TEAM < count) held[i] = ((const T*)from)[first + i * TEAM];
+            if (first + i * GROUP < count) held[i] = ((const T*)from)[first + i * GROUP];
 #pragma unroll
         for (u32 i = 0; i < DEPTH; i++)
-            if (first + i * TEAM < count) ((T*)to)[first + i * TEAM] = held[i];
+            if (first + i * GROUP < count) ((T*)to)[first + i * GROUP] = held[i];
     }
 }
 
@@ -46,18 +46,18 @@ INLINE void copy_unaligned(u8* to, const u8* from, u32 bytes) {
 // One group copies at most SPAN bytes.
 template <Caller CALLER> INLINE void copy_span(u8* to, const u8* from, u32 bytes) {
     if (!whole_vectors(to, bytes) || !whole_vectors(from, 0)) return copy_unaligned(to, from, bytes);
-    const u32 first = threadIdx.x % TEAM * sizeof(Vector);
+    const u32 first = threadIdx.x % GROUP * sizeof(Vector);
     const Vector* source = (const Vector*)(from + first);
     Vector* target = (Vector*)(to + first);
     Vector held[DEPTH] = {};
 #pragma unroll
     for (u32 i = 0; i < DEPTH; i++)
-        if (first + i * ROW < bytes) held[i] = CALLER == IS_SOURCE ? load_once(source + i * TEAM) : source[i * TEAM];
+        if (first + i * ROW < bytes) held[i] = CALLER == IS_SOURCE ? load_once(source + i * GROUP) : source[i * GROUP];
 #pragma unroll
     for (u32 i = 0; i < DEPTH; i++) {
         if (first + i * ROW >= bytes) continue;
-        if (CALLER == IS_TARGET) store_once(target + i * TEAM, held[i]);
-        else target[i * TEAM] = held[i];
+        if (CALLER == IS_TARGET) store_once(target + i * GROUP, held[i]);
+        else target[i * GROUP] = held[i];
     }
 }
 
@@ -68,7 +68,7 @@ template <class Describe, class Act>
 INLINE void for_each_part(u32 count, u32 longest, Describe describe, u32 block, u32 blocks, Act act) {
     const u32 spans = count * ((longest + SPAN - 1) / SPAN);
 #pragma unroll 1
-    for (u32 span = threadIdx.x / TEAM * blocks + block; span < spans; span += TEAMS * blocks) {
+    for (u32 span = threadIdx.x / GROUP * blocks + block; span < spans; span += GROUPS * blocks) {
         const Span whole = describe(span % count);
         const u32 offset = span / count * SPAN;
         if (offset < whole.bytes && whole.to != whole.from) act(whole, offset, least(whole.bytes - offset, SPAN));
@@ -91,7 +91,7 @@ INLINE void fill(u8 value, u32 count, u32 longest, Describe describe, u32 block 
         u8* to = whole.to + offset;
         const u32 word = value * 0x01010101u, step = whole_vectors(to, bytes) ? sizeof(Vector) : 1;
 #pragma unroll 1
-        for (u32 at = threadIdx.x % TEAM * step; at < bytes; at += TEAM * step) {
+        for (u32 at = threadIdx.x % GROUP * step; at < bytes; at += GROUP * step) {
             if (step == 1) to[at] = value;
             else *(Vector*)(to + at) = {word, word, word, word};
         }

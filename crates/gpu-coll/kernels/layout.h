@@ -13,8 +13,8 @@ struct ChannelState {
     u32 steps, staged_steps, calls;
     u32 broken;    // In block 0: a call has failed in some block, so every later call fails in all.
     u32 withdrawn; // The peers have been told to keep out of this rank's registered buffers.
-    u32 position;  // Where a launch that gave way left off.
-    u32 tally;     // In block 0: the blocks that have left such a launch, and above them those that must come back.
+    u32 position;  // Where a launch that yielded left off.
+    u32 yield_counts;  // In block 0: the blocks that have left a yielding launch, and above them the unfinished ones.
     u32 fifo_steps[FIFOS];
     u32 chunks_moved[MAX_TRANSFERS];
 
@@ -23,7 +23,7 @@ struct ChannelState {
     Flag128 filled[MAX_RANKS][2];
     Flag128 drained[MAX_RANKS];
     u64 withdrawals[MAX_RANKS];  // The direct call that each rank has given up.
-    alignas(1024) Flag128 lines[2][INBOX_BYTES / 8];
+    alignas(1024) Flag128 lines[2][LL_BYTES / 8];
     u8 slots[2][STEP_BYTES];
     u8 fifos[FIFO_BYTES];
 };
@@ -31,7 +31,7 @@ struct ChannelState {
 // In host memory, where the host can end every wait without calling the GPU's runtime.
 struct alignas(128) Status {
     u32 abort;
-    u32 doorbell;  // What the stream waits for between launches that give way.
+    u32 doorbell;  // What the stream waits for between yielding launches.
     u32 awaited;   // During a long wait: one more than the awaited rank's index.
     u32 advanced;  // Set when a long wait ends, and cleared by the host.
     // A mismatch of signatures. It is valid once `disagrees` is set to one more than the other rank's index.
@@ -47,7 +47,7 @@ struct ProxyFifo {
     Flag128 filled[2];
     Flag128 drained;
     Flag128 wanted;  // Tells the proxy what to receive.
-    alignas(64) u8 slots[2][LANE_BYTES];
+    alignas(64) u8 slots[2][PROXY_SLOT_BYTES];
 };
 
 // In host memory: the buffers through which a collective passes to and from the proxy thread.
@@ -56,24 +56,24 @@ struct Staging {
     Flag128 done;
     alignas(64) u8 inputs[2][STAGED_BYTES];
     u8 outputs[2][STAGED_BYTES];
-    ProxyFifo lanes[2 * LANES];
+    ProxyFifo fifos[2 * PROXY_FIFOS];
 };
 
 // The communicator as kernels see it. Its ranks are those that share memory with this one, numbered from 0.
 struct DevComm {
-    ChannelState* blocks[MAX_RANKS];
-    Status* doorbells[MAX_RANKS];  // Null unless launches give way.
+    ChannelState* channels[MAX_RANKS];
+    Status* doorbells[MAX_RANKS];  // Null unless launches yield.
     Status* status;
     Staging* staging;
     u32 rank, size;
     u32 system;     // Whether a peer is on another GPU.
-    u16 yields;  // Whether to leave rather than spin.
+    u16 yields;     // Whether to leave rather than spin.
     u16 resumes;    // Whether an earlier launch began this call.
 };
 
 // What a collective leaves in its output if it fails.
 struct Poison {
-    const u8* spared;  // The piece of the output that is also the call's source, or null.
+    const u8* preserved;  // The piece of the output that is also the call's source, or null.
     u8 value;          // For every byte of the other pieces.
 };
 
@@ -92,7 +92,7 @@ struct Collective {
     u32 slot;         // Bytes from one slot to the next: the same in every call.
     u32 from, to;     // A rank, or EVERYONE.
     u8 protocol;
-    u8 reduces;         // Whether pieces are reduced on arrival.
+    u8 reduces;       // Whether pieces are reduced on arrival.
     u8 split;         // Whether every rank takes a piece, and then passes its result to those in `to`.
     u8 data_type, op;
     u8 ring[MAX_RANKS];  // The ranks in ring order, from this one.
@@ -117,18 +117,18 @@ struct Transfer {
     u8* data;
     u64 bytes;
     u32 peer;   // For the proxy.
-    u8 fifo;    // Sends to each rank, receives from each, sending lanes, receiving lanes.
+    u8 fifo;    // Sends to each rank, receives from each, sends through the proxy, receives through it.
     u8 after;   // The transfer before this on the same FIFO, or itself.
-    u8 first;   // It is spread over `ways` blocks from this one, wrapping at Transfers::blocks.
-    u8 ways;
+    u8 first;   // It is striped over `stripes` blocks from this one, wrapping at Transfers::blocks.
+    u8 stripes;
 };
 
 struct Transfers {
     DevComm dev_comm;
     u32 count, blocks, slot;
     Transfer list[MAX_TRANSFERS];
-    u8* gdr_buffer;     // Two slots for each lane, in device memory.
-    u32 in_depot;  // A bit for each transfer whose whole chunks go through them.
+    u8* gdr_buffer;  // Two slots for each proxy FIFO, in device memory.
+    u32 gdr_mask;    // A bit for each transfer whose whole chunks go through them.
     u8 poisons[MAX_TRANSFERS];  // As Poison::value, for each transfer.
 };
 

@@ -10,12 +10,12 @@ struct Reduction {
 
 // `held` is DEPTH / width columns, each of `width` vectors of which the first `ranks` are real.
 // Leaves each column's result in its first vector.
-template <class T> INLINE void fold_columns(Vector (&held)[DEPTH], u32 ranks, u32 width, u32 op) {
+template <class T> INLINE void reduce_columns(Vector (&held)[DEPTH], u32 ranks, u32 width, u32 op) {
     using Wide = decltype(widen(T()));
     constexpr u32 WORDS = (sizeof(T) + 3) / 4, COUNT = WORDS * 4 / sizeof(T);
     // Each iteration takes the first words and shifts the rest down, so that the loop need not be unrolled.
 #pragma unroll 1
-    for (u32 turn = 0; turn < 4 / WORDS; turn++) {
+    for (u32 pass = 0; pass < 4 / WORDS; pass++) {
         Wide node[DEPTH][COUNT];
 #pragma unroll
         for (u32 i = 0; i < DEPTH; i++) {
@@ -75,7 +75,7 @@ OUTLINE void reduce_elements(const Reduction& f, u32 bytes, u32 ranks, u32 targe
 // The generic vector path. Source `own` and every target but the first are the caller's buffers.
 OUTLINE void reduce_vectors(const Reduction& f, u32 bytes, u32 ranks, u32 own, u32 targets, u32 type, u32 op) {
     const u32 shift = ranks <= 2 ? 1 : ranks <= 4 ? 2 : 3, width = 1 << shift, span = SPAN >> shift;
-    for (u32 at = threadIdx.x / TEAM * span + threadIdx.x % TEAM * sizeof(Vector); at < bytes; at += TEAMS * span) {
+    for (u32 at = threadIdx.x / GROUP * span + threadIdx.x % GROUP * sizeof(Vector); at < bytes; at += GROUPS * span) {
         Vector held[DEPTH] = {};
 #pragma unroll
         for (u32 i = 0; i < DEPTH; i++) {
@@ -85,7 +85,7 @@ OUTLINE void reduce_vectors(const Reduction& f, u32 bytes, u32 ranks, u32 own, u
             if (rank == own) held[i] = load_once(source);
             else held[i] = *source;
         }
-        with_type(type, [&](auto zero) { fold_columns<decltype(zero)>(held, ranks, width, op); });
+        with_type(type, [&](auto zero) { reduce_columns<decltype(zero)>(held, ranks, width, op); });
 #pragma unroll
         for (u32 i = 0; i < DEPTH; i += 2) {
             const u32 offset = at + (i >> shift) * ROW;
@@ -105,7 +105,7 @@ template <class T, u32 WIDTH> INLINE void sum_vectors(const Reduction& f, u32 by
         T at[COUNT];
     };
 #pragma unroll 1
-    for (u32 at = threadIdx.x / TEAM * COLUMNS * ROW + threadIdx.x % TEAM * sizeof(Vector); at < bytes; at += TEAMS * COLUMNS * ROW) {
+    for (u32 at = threadIdx.x / GROUP * COLUMNS * ROW + threadIdx.x % GROUP * sizeof(Vector); at < bytes; at += GROUPS * COLUMNS * ROW) {
         Vector held[COLUMNS][WIDTH];
 #pragma unroll
         for (u32 rank = 0; rank < WIDTH; rank++) {
@@ -114,8 +114,8 @@ template <class T, u32 WIDTH> INLINE void sum_vectors(const Reduction& f, u32 by
             for (u32 i = 0; i < COLUMNS; i++) {
                 held[i][rank] = {NOTHING, NOTHING, NOTHING, NOTHING};
                 if (rank >= ranks || at + i * ROW >= bytes) continue;
-                if (rank == own) held[i][rank] = load_once(source + i * TEAM);
-                else held[i][rank] = source[i * TEAM];
+                if (rank == own) held[i][rank] = load_once(source + i * GROUP);
+                else held[i][rank] = source[i * GROUP];
             }
         }
 #pragma unroll
@@ -140,8 +140,8 @@ template <class T, u32 WIDTH> INLINE void sum_vectors(const Reduction& f, u32 by
 #pragma unroll
             for (u32 i = 0; i < COLUMNS; i++) {
                 if (at + i * ROW >= bytes) continue;
-                if (t) store_once(target + i * TEAM, held[i][0]);
-                else target[i * TEAM] = held[i][0];
+                if (t) store_once(target + i * GROUP, held[i][0]);
+                else target[i * GROUP] = held[i][0];
             }
         }
     }
@@ -162,7 +162,7 @@ INLINE Reduction& reduction() {
 // `vectorised`, all are aligned and have room for whole vectors. It begins with a barrier, and another must
 // precede the next call. COMMON asserts what `is_common` in src/kernels.rs checks.
 template <bool COMMON, class Source, class Target>
-INLINE void reduce(const Collective& c, u32 bytes, bool roomy, Source source, u32 targets, Target target) {
+INLINE void reduce(const Collective& c, u32 bytes, bool vectorised, Source source, u32 targets, Target target) {
     Reduction& f = reduction();
     if (threadIdx.x < c.dev_comm.size) f.sources[threadIdx.x] = source(threadIdx.x);
     if (threadIdx.x < targets) f.targets[threadIdx.x] = target(threadIdx.x);
@@ -170,7 +170,7 @@ INLINE void reduce(const Collective& c, u32 bytes, bool roomy, Source source, u3
     const u32 ranks = c.dev_comm.size, own = c.dev_comm.rank;
     // Dividing by a power of two gives the same bits as multiplying by its inverse.
     const float factor = c.op == OP_SUM ? 1 : ranks == 2 ? 0.5f : ranks == 4 ? 0.25f : 0.125f;
-    if (!roomy || (!COMMON && ranks > DEPTH)) reduce_elements(f, bytes, ranks, targets, c.data_type, c.op);
+    if (!vectorised || (!COMMON && ranks > DEPTH)) reduce_elements(f, bytes, ranks, targets, c.data_type, c.op);
     else if (!COMMON) reduce_vectors(f, bytes, ranks, own, targets, c.data_type, c.op);
     else if (c.data_type == TYPE_F32) sum_vectors<float>(f, bytes, ranks, own, targets, factor);
     else if (c.data_type == TYPE_BF16) sum_vectors<BF16>(f, bytes, ranks, own, targets, factor);

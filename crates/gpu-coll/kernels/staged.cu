@@ -5,7 +5,7 @@
 
 extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c) {
     Staging& staging = *c.dev_comm.staging;
-    ChannelState& own = own_block(c.dev_comm);
+    ChannelState& own = own_channel(c.dev_comm);
     const u32 base = own.staged_steps;
     auto bytes = [&](u32 round) { return within(c.piece, u64(round) * c.chunk, c.chunk); };
     auto ready = [&](u32 step) {
@@ -13,20 +13,20 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c)
         return threadIdx.x || spin(c.dev_comm, PROXY, done);
     };
     auto work = [&](u32 step) {
-        const u32 turn = (base + step) % 2;
+        const u32 parity = (base + step) % 2;
         if (step >= 2) {
             const u32 length = bytes(step - 2);
             u8* to = c.recv + u64(step - 2) * c.chunk;
-            auto row = [&](u32 i) { return Span{to + i * c.piece, staging.outputs[turn] + i * length, length}; };
+            auto row = [&](u32 i) { return Span{to + i * c.piece, staging.outputs[parity] + i * length, length}; };
             copy<IS_EITHER>(c.recv_pieces, length, row, blockIdx.x, gridDim.x);
         }
         if (step >= c.rounds) return true;
         const u32 length = bytes(step);
         const u8* from = c.send + u64(step) * c.chunk;
-        auto row = [&](u32 i) { return Span{staging.inputs[turn] + i * length, from + i * c.piece, length}; };
+        auto row = [&](u32 i) { return Span{staging.inputs[parity] + i * length, from + i * c.piece, length}; };
         copy<IS_EITHER>(c.send_pieces, length, row, blockIdx.x, gridDim.x);
         barrier_before_release();
-        if (threadIdx.x == 0) release(&staging.filled[turn][blockIdx.x], flag(c.signature, base + step + 1), true, nullptr);
+        if (threadIdx.x == 0) release(&staging.filled[parity][blockIdx.x], flag(c.signature, base + step + 1), true, nullptr);
         return true;
     };
     const Progress progress = leaves_broken(c.dev_comm) ? UNFINISHED : run_steps(c.dev_comm, c.rounds + 1, ready, work);
@@ -37,7 +37,7 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c)
     for (u32 round = 0; round < c.rounds; round++) {
         auto row = [&](u32 i) {
             u8* piece = c.recv + i * c.piece;
-            return Span{piece + u64(round) * c.chunk, nullptr, piece == c.poison.spared ? 0 : bytes(round)};
+            return Span{piece + u64(round) * c.chunk, nullptr, piece == c.poison.preserved ? 0 : bytes(round)};
         };
         fill(c.poison.value, c.recv_pieces, bytes(round), row, blockIdx.x, gridDim.x);
     }

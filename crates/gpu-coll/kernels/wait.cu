@@ -9,14 +9,14 @@
 // block poisons all of the output that it was to write. It leaves other blocks' parts alone: they may still
 // be reading an input in place there, and would pass the poison on as data.
 
-constexpr u32 PATIENCE = 1024;  // Polls between looks at host memory.
+constexpr u32 POLLS_PER_CHECK = 1024;  // Polls between looks at host memory.
 constexpr u32 FINISHED = ~0u;
 
-INLINE ChannelState& own_block(const DevComm& dev_comm) { return dev_comm.blocks[dev_comm.rank][blockIdx.x]; }
+INLINE ChannelState& own_channel(const DevComm& dev_comm) { return dev_comm.channels[dev_comm.rank][blockIdx.x]; }
 
 // Called after the `polls`-th poll has failed. Returns whether to stop waiting.
 INLINE bool gives_up(const DevComm& dev_comm, u32 polls, u32 awaited) {
-    if (!dev_comm.yields && polls % PATIENCE) return relax(), false;
+    if (!dev_comm.yields && polls % POLLS_PER_CHECK) return relax(), false;
     store_relaxed(&dev_comm.status->awaited, awaited + 1);
     return dev_comm.yields || load_relaxed(&dev_comm.status->abort);
 }
@@ -27,7 +27,7 @@ INLINE void report_progress(const DevComm& dev_comm) {
 }
 
 INLINE void wait_ended(const DevComm& dev_comm, u32 polls) {
-    if (polls > PATIENCE) report_progress(dev_comm);
+    if (polls > POLLS_PER_CHECK) report_progress(dev_comm);
 }
 
 template <class Ready> INLINE bool spin(const DevComm& dev_comm, u32 awaited, Ready ready) {
@@ -42,9 +42,9 @@ template <class Ready> INLINE bool spin(const DevComm& dev_comm, u32 awaited, Re
 INLINE bool agrees(const DevComm& dev_comm, u32 peer, Flag128 seen, Flag128 expected) {
     if (seen.low == expected.low && seen.high == expected.high) return true;
     Status& status = *dev_comm.status;
-    // One thread reports. The tally has no other use once the communicator has failed.
-    if (!load_relaxed(&status.abort) && atomicOr(&dev_comm.blocks[dev_comm.rank]->tally, 1u << 31) >> 31 == 0) {
-        status.ours = expected, status.theirs = seen, status.call = dev_comm.blocks[dev_comm.rank]->calls;
+    // One thread reports. The counter has no other use once the communicator has failed.
+    if (!load_relaxed(&status.abort) && atomicOr(&dev_comm.channels[dev_comm.rank]->yield_counts, 1u << 31) >> 31 == 0) {
+        status.ours = expected, status.theirs = seen, status.call = dev_comm.channels[dev_comm.rank]->calls;
         fence(true);  // Acquired by Status::disagreement.
         store_relaxed(&status.disagrees, peer + 1);
         store_relaxed(&status.abort, 1u);
@@ -68,10 +68,10 @@ INLINE void enter(const DevComm& dev_comm) {
 // The last block to leave a yielding launch rings the doorbell, unless some block still has to wait.
 INLINE void leave(const DevComm& dev_comm, bool finished) {
     if (threadIdx.x || !dev_comm.yields) return;
-    u32& tally = dev_comm.blocks[dev_comm.rank]->tally;
-    const u32 mine = finished ? 1 : 0x101, all = atomicAdd(&tally, mine) + mine;
+    u32& counts = dev_comm.channels[dev_comm.rank]->yield_counts;
+    const u32 mine = finished ? 1 : 0x101, all = atomicAdd(&counts, mine) + mine;
     if (u8(all) != gridDim.x) return;
-    atomicAdd(&tally, -(all & 0xffff));
+    atomicAdd(&counts, -(all & 0xffff));
     if (all >> 8 && !(all >> 31) && !load_relaxed(&dev_comm.status->abort)) return;
     report_progress(dev_comm);
     store_relaxed(&dev_comm.status->doorbell, 1u);
@@ -80,7 +80,7 @@ INLINE void leave(const DevComm& dev_comm, bool finished) {
 // Whether an earlier call has failed, so that step numbers are meaningless and inputs may be poison. If so,
 // the block leaves the launch. Another block may fail during the check, so the threads vote.
 INLINE bool leaves_broken(const DevComm& dev_comm) {
-    if (__syncthreads_and(!load_relaxed(&dev_comm.blocks[dev_comm.rank]->broken))) return false;
+    if (__syncthreads_and(!load_relaxed(&dev_comm.channels[dev_comm.rank]->broken))) return false;
     leave(dev_comm, true);
     return true;
 }
@@ -90,7 +90,7 @@ INLINE bool leaves_broken(const DevComm& dev_comm) {
 INLINE bool call_fails(const DevComm& dev_comm) {
     if (dev_comm.yields) return false;
     if (threadIdx.x == 0) {
-        store_relaxed(&dev_comm.blocks[dev_comm.rank]->broken, 1u);
+        store_relaxed(&dev_comm.channels[dev_comm.rank]->broken, 1u);
         store_relaxed(&dev_comm.status->failed_call, 1u);
     }
     return true;
@@ -102,7 +102,7 @@ enum Progress { UNFINISHED, FINISHED_NOW, FINISHED_EARLIER };
 // but the first, every thread calls `ready(step)`. `work(step)` returns whether it was done, the same in all
 // threads.
 template <class Ready, class Work> INLINE Progress run_steps(const DevComm& dev_comm, u32 last, Ready ready, Work work) {
-    u32& position = own_block(dev_comm).position;
+    u32& position = own_channel(dev_comm).position;
     const u32 first = dev_comm.resumes ? position : 0;
     u32 step = first;
     enter(dev_comm);

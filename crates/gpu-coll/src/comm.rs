@@ -76,7 +76,7 @@ impl GpuComm {
         let status = |place| pinned.address() + monitor.offset(place) as u64;
         let rung = |place| peers.shape.yields && place < peers.ranks.len();
         let dev_comm = DevComm {
-            blocks: std::array::from_fn(|place| peers.address(place).unwrap_or(0)),
+            channels: std::array::from_fn(|place| peers.address(place).unwrap_or(0)),
             doorbells: std::array::from_fn(|place| if rung(place) { status(place) } else { 0 }),
             status: status(peers.index),
             staging: proxy.as_ref().map_or(0, Proxy::address),

@@ -13,9 +13,9 @@ use allfold_core::Result;
 use allfold_gpu::{Allocation, Context};
 use allfold_transport::Net;
 
-use crate::layout::{LANE_BYTES, LANES};
+use crate::layout::{PROXY_FIFOS, PROXY_SLOT_BYTES};
 
-pub(crate) const BYTES: usize = 2 * LANES * 2 * LANE_BYTES;
+pub(crate) const BYTES: usize = 2 * PROXY_FIFOS * 2 * PROXY_SLOT_BYTES;
 
 pub(crate) struct GdrBuffer {
     /// Whether every rank's network has registered its buffer. Freeing could wait for other kernels, so the
@@ -41,9 +41,10 @@ impl GdrBuffer {
         let far = (rank..comm.size()).chain(0..rank).find(|&other| gdr_buffer.serves(other)).unwrap_or(rank);
         // SAFETY: `drop` closes the network before the memory is freed. Both ends of a message check
         // `serves`.
-        let taken = unsafe { net.register(start..start + BYTES, LANE_BYTES, far) }.inspect_err(|cause| {
-            allfold_core::info!("messages between nodes go through host memory: {cause}")
-        });
+        let taken =
+            unsafe { net.register(start..start + BYTES, PROXY_SLOT_BYTES, far) }.inspect_err(|cause| {
+                allfold_core::info!("messages between nodes go through host memory: {cause}")
+            });
         gdr_buffer.in_use = all(Ok(taken.is_ok()))?;
         Ok(Some(gdr_buffer))
     }
@@ -55,7 +56,7 @@ impl GdrBuffer {
 
     /// The address of one of the two slots of a proxy FIFO.
     pub(crate) fn slot(&self, lane: usize, turn: usize) -> u64 {
-        self.memory.address() + ((2 * lane + turn) * LANE_BYTES) as u64
+        self.memory.address() + ((2 * lane + turn) * PROXY_SLOT_BYTES) as u64
     }
 }
 

@@ -15,12 +15,12 @@ pub(crate) const THREADS: usize = 512;
 /// Every kernel. They are loaded together at start-up, because loading can wait for running kernels.
 pub(crate) struct Kernels {
     any_call: Kernel,
-    lines: Kernel,
-    slots: Kernel,
+    ll: Kernel,
+    simple: Kernel,
     direct: Kernel,
     pub staged: Kernel,
     pub transfer: Kernel,
-    pub transfer_by_depot: Kernel,
+    pub transfer_gdr: Kernel,
     pub scale: Kernel,
     pub threads: u32,
     context: Context,
@@ -42,12 +42,12 @@ impl Kernels {
         let [rare, common] = Module::pair(context, sources(threads).each_ref().map(Program::from))?;
         let kernels = Arc::new(Self {
             any_call: rare.kernel(c"any_call")?,
-            lines: common.kernel(c"lines")?,
-            slots: common.kernel(c"slots")?,
+            ll: common.kernel(c"ll")?,
+            simple: common.kernel(c"simple")?,
             direct: common.kernel(c"direct")?,
             staged: common.kernel(c"staged")?,
             transfer: common.kernel(c"transfer")?,
-            transfer_by_depot: rare.kernel(c"transfer")?,
+            transfer_gdr: rare.kernel(c"transfer")?,
             scale: common.kernel(c"scale")?,
             threads: threads as u32,
             context,
@@ -61,8 +61,8 @@ impl Kernels {
     pub(crate) fn collective(&self, signature: &Signature, size: usize, protocol: Protocol) -> Kernel {
         match protocol {
             _ if !is_common(signature, size) => self.any_call,
-            Protocol::LL => self.lines,
-            Protocol::Simple => self.slots,
+            Protocol::LL => self.ll,
+            Protocol::Simple => self.simple,
             Protocol::Direct => self.direct,
             Protocol::Ring => self.any_call,
         }
@@ -76,20 +76,18 @@ fn is_common(signature: &Signature, size: usize) -> bool {
     !signature.kind.reduces() || sums && floats && size <= 8
 }
 
-/// Two halves that take equally long to compile: the kernels for rare calls, and the others.
+/// Two sources that take equally long to compile: the kernels for rare calls, and the others.
 fn sources(threads: usize) -> [Source; 2] {
     macro_rules! files {
         ($($name:literal)*) => {
             vec![$(($name, include_str!(concat!("../kernels/", $name)).to_owned())),*]
         };
     }
-    let half = |has_depot: bool, kernels: &[(&str, &str)], more| {
-        let definitions =
-            format!("{}constexpr bool HAS_DEPOT = {has_depot};\n", layout::definitions(threads));
+    let source = |has_gdr: bool, kernels: &[(&str, &str)], more| {
+        let definitions = format!("{}constexpr bool HAS_GDR = {has_gdr};\n", layout::definitions(threads));
         let mut all = vec![("definitions", definitions)];
-        all.extend(
-            files!("layout.h" "wait.cu" "copy.cu" "element.cu" "reduce.cu" "collective.cu" "transfer.cu"),
-        );
+        all.extend(files!("layout.h" "wait.cu" "copy.cu" "element.cu" "reduce.cu" "transfer.cu"));
+        all.extend(files!("call.cu" "ll.cu" "simple.cu" "ring.cu" "direct.cu" "collective.cu"));
         let kernel = |(name, protocol): &(&str, &str)| {
             let head = format!("extern \"C\" __global__ void BOUNDS(THREADS, OCCUPANCY) {name}");
             format!("{head}(PARAMETER Collective c) {{ run_call<{protocol}>(c); }}\n")
@@ -97,8 +95,11 @@ fn sources(threads: usize) -> [Source; 2] {
         all.extend([("assertions", layout::assertions()), ("kernels", kernels.iter().map(kernel).collect())]);
         Source([all, more].concat())
     };
-    let lean = [("lines", "PROTOCOL_LINES"), ("slots", "PROTOCOL_SLOTS"), ("direct", "PROTOCOL_DIRECT")];
-    [half(true, &[("any_call", "ANY_CALL")], Vec::new()), half(false, &lean, files!("staged.cu" "scale.cu"))]
+    let specialised = [("ll", "PROTOCOL_LL"), ("simple", "PROTOCOL_SIMPLE"), ("direct", "PROTOCOL_DIRECT")];
+    [
+        source(true, &[("any_call", "ANY_CALL")], Vec::new()),
+        source(false, &specialised, files!("staged.cu" "scale.cu")),
+    ]
 }
 
 #[cfg(test)]
@@ -110,6 +111,6 @@ mod rare {
 mod common {
     allfold_testkit::compiles_for_each_gpu!(
         &super::sources(super::THREADS)[1],
-        ["lines", "slots", "direct", "staged", "transfer", "scale"]
+        ["ll", "simple", "direct", "staged", "transfer", "scale"]
     );
 }

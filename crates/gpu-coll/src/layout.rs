@@ -26,7 +26,7 @@ constants! {
     /// Stands for the proxy thread, where a wait names a rank.
     PROXY = MAX_RANKS;
     /// The most LL data that one block receives, from all ranks together.
-    INBOX_BYTES = 16 << 10;
+    LL_BYTES = 16 << 10;
     /// A block's slots for one step.
     STEP_BYTES = 384 << 10;
     /// A block's slots for sends from all ranks.
@@ -34,14 +34,14 @@ constants! {
     /// The most sends and receives in one launch.
     MAX_TRANSFERS = 32;
     /// How many sends, and as many receives, the proxy thread can serve at once.
-    LANES = 8;
-    LANE_BYTES = 256 << 10;
-    FIFOS = 2 * MAX_RANKS + 2 * LANES;
+    PROXY_FIFOS = 8;
+    PROXY_SLOT_BYTES = 256 << 10;
+    FIFOS = 2 * MAX_RANKS + 2 * PROXY_FIFOS;
     /// The most blocks that copy to and from host memory: enough to fill PCIe.
     STAGED_BLOCKS = 8;
     STAGED_BYTES = 2 << 20;
     /// The size of `ChannelState`, whose fields only kernels use.
-    BLOCK_BYTES = 3 * 1024 + 4 * INBOX_BYTES + 2 * STEP_BYTES + FIFO_BYTES;
+    CHANNEL_BYTES = 3 * 1024 + 4 * LL_BYTES + 2 * STEP_BYTES + FIFO_BYTES;
 }
 
 pub(crate) type Flag128 = [u64; 2];
@@ -157,7 +157,7 @@ pub(crate) struct ProxyFifo {
     pub filled: [Flag; 2],
     pub drained: Flag,
     pub wanted: Flag,
-    pub slots: [Slot<LANE_BYTES>; 2],
+    pub slots: [Slot<PROXY_SLOT_BYTES>; 2],
 }
 
 #[repr(C)]
@@ -166,13 +166,13 @@ pub(crate) struct Staging {
     pub done: Flag,
     pub inputs: [Slot<STAGED_BYTES>; 2],
     pub outputs: [Slot<STAGED_BYTES>; 2],
-    pub lanes: [ProxyFifo; 2 * LANES],
+    pub fifos: [ProxyFifo; 2 * PROXY_FIFOS],
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct DevComm {
-    pub blocks: [u64; MAX_RANKS],
+    pub channels: [u64; MAX_RANKS],
     pub doorbells: [u64; MAX_RANKS],
     pub status: u64,
     pub staging: u64,
@@ -186,7 +186,7 @@ pub(crate) struct DevComm {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Poison {
-    pub spared: u64,
+    pub preserved: u64,
     pub value: u8,
 }
 
@@ -240,7 +240,7 @@ pub(crate) struct Transfer {
     pub fifo: u8,
     pub after: u8,
     pub first: u8,
-    pub ways: u8,
+    pub stripes: u8,
 }
 
 #[derive(Default)]
@@ -252,7 +252,7 @@ pub(crate) struct Transfers {
     pub slot: u32,
     pub list: [Transfer; MAX_TRANSFERS],
     pub gdr_buffer: u64,
-    pub in_depot: u32,
+    pub gdr_mask: u32,
     pub poisons: [u8; MAX_TRANSFERS],
 }
 
@@ -285,7 +285,7 @@ pub(crate) fn definitions(threads: usize) -> String {
 
 /// The C++ that follows `layout.h`, and fails to compile unless it lays each struct out as we do.
 pub(crate) fn assertions() -> String {
-    let mut text = "static_assert(sizeof(ChannelState) == BLOCK_BYTES);\n".to_owned();
+    let mut text = "static_assert(sizeof(ChannelState) == CHANNEL_BYTES);\n".to_owned();
     macro_rules! same {
         ($($name:ident $($field:ident)*;)*) => {$(
             let (name, size) = (stringify!($name), size_of::<$name>());
@@ -297,13 +297,13 @@ pub(crate) fn assertions() -> String {
     same! {
         Status doorbell awaited advanced ours theirs call disagrees left failed_call;
         ProxyFifo drained wanted slots;
-        Staging done inputs outputs lanes;
+        Staging done inputs outputs fifos;
         DevComm doorbells status staging rank system resumes;
         Poison value;
         Collective signature send total rounds slot to protocol op ring send_at recv_at poison;
         Staged signature send piece send_pieces chunk poison;
-        Transfer bytes peer fifo ways;
-        Transfers count slot list gdr_buffer in_depot poisons;
+        Transfer bytes peer fifo stripes;
+        Transfers count slot list gdr_buffer gdr_mask poisons;
         Scale factor_at to count rows;
     }
     text

@@ -1,8 +1,8 @@
 //! Collectives on device buffers: ordered on the caller's stream, and capturable in graphs.
 //!
 //! The host only plans a call and launches a kernel. All that changes from call to call, such as step
-//! numbers, lives in device memory. The protocols (LL, Simple, Ring and Direct) are in
-//! `kernels/collective.cu`. Ranks that cannot map each other's memory go through pinned host memory, where a
+//! numbers, lives in device memory. Each protocol (LL, Simple, Ring and Direct) has a file in
+//! `kernels/`. Ranks that cannot map each other's memory go through pinned host memory, where a
 //! proxy thread runs the host's collectives. Between nodes, long messages use GPUDirect RDMA where the
 //! network has it.
 //!

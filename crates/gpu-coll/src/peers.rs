@@ -8,7 +8,7 @@ use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, Distance, Location, Properties, Stream};
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{BLOCK_BYTES, MAX_RANKS};
+use crate::layout::{CHANNEL_BYTES, MAX_RANKS};
 use crate::peer_access;
 use crate::plan::LaunchConfig;
 use crate::ring::{find_ring, mutual};
@@ -131,7 +131,7 @@ impl Peers {
         let (index, size) = (ranks.partition_point(|&other| other < rank), ranks.len());
 
         let near = near_ranks(stream.context(), infos, rank, &ranks)?;
-        let mut memory = SharedMemory::new(group, stream, blocks * BLOCK_BYTES, &near)?;
+        let mut memory = SharedMemory::new(group, stream, blocks * CHANNEL_BYTES, &near)?;
         let mapped = (0..size).map(|place| u32::from(memory.address(ranks[place]).is_some()) << place).sum();
         let mapped: Vec<u32> = all_gather_result(group, Ok(mapped))?;
         let links = mutual(&ranks.iter().map(|&other| mapped[other]).collect::<Vec<_>>());
@@ -176,7 +176,7 @@ impl Peers {
 
     /// The bytes in this rank's channels.
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.shape.blocks * BLOCK_BYTES
+        self.shape.blocks * CHANNEL_BYTES
     }
 
     /// The index of `rank`, if messages to it go through device memory.

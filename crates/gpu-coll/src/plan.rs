@@ -1,7 +1,7 @@
 //! The choice of a protocol, and of blocks, rounds and chunks. It is a pure function, equal on every rank.
 
 use crate::call::{Kind, Signature};
-use crate::layout::{INBOX_BYTES, STAGED_BYTES, STEP_BYTES};
+use crate::layout::{LL_BYTES, STAGED_BYTES, STEP_BYTES};
 
 /// The protocols of `kernels/collective.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,9 +24,9 @@ impl Protocol {
 pub(crate) const ROW: usize = 512;
 
 /// LL is used up to this many bytes from all ranks together.
-const LINES_BYTES: usize = 256 << 10;
+const LL_MAX_BYTES: usize = 256 << 10;
 /// An LL call gets a block for each this many of those bytes.
-const LINES_PER_BLOCK: usize = 4 << 10;
+const LL_BYTES_PER_BLOCK: usize = 4 << 10;
 /// Up to this many bytes from all ranks together, one shot is faster than two.
 const ONE_SHOT_BYTES: usize = 1 << 20;
 /// Between two ranks a second shot saves nothing on the link, so it pays later.
@@ -71,15 +71,15 @@ impl LaunchConfig {
 
     /// Whether a call is large enough to gain from registered buffers, and can use them.
     pub(crate) fn may_be_direct(&self, signature: &Signature) -> bool {
-        !self.ring && !signature.kind.has_root() && signature.piece() * self.size > LINES_BYTES
+        !self.ring && !signature.kind.has_root() && signature.piece() * self.size > LL_MAX_BYTES
     }
 
     pub(crate) fn plan(&self, signature: &Signature, direct: bool) -> Plan {
         let (size, bytes) = (self.size, signature.piece());
-        let inbox = INBOX_BYTES / size / 16 * 16;
-        if !self.ring && !self.yields && bytes * size <= LINES_BYTES && bytes <= inbox * self.blocks {
+        let inbox = LL_BYTES / size / 16 * 16;
+        if !self.ring && !self.yields && bytes * size <= LL_MAX_BYTES && bytes <= inbox * self.blocks {
             let chunk =
-                bytes.div_ceil(self.blocks).max(LINES_PER_BLOCK / size).next_multiple_of(16).min(inbox);
+                bytes.div_ceil(self.blocks).max(LL_BYTES_PER_BLOCK / size).next_multiple_of(16).min(inbox);
             let blocks = bytes.div_ceil(chunk);
             return Plan { protocol: Protocol::LL, split: false, piece: bytes, blocks, rounds: 1, chunk };
         }
@@ -146,7 +146,7 @@ mod tests {
             prop_assert!(plan.blocks * plan.rounds * plan.chunk >= plan.piece);
             prop_assert!((1..=blocks).contains(&plan.blocks) && plan.chunk.is_multiple_of(16));
             match plan.protocol {
-                Protocol::LL => prop_assert!(plan.chunk * size <= INBOX_BYTES && !yields),
+                Protocol::LL => prop_assert!(plan.chunk * size <= LL_BYTES && !yields),
                 Protocol::Simple | Protocol::Ring => prop_assert!(plan.chunk <= shape.slot()),
                 Protocol::Direct => prop_assert_eq!(plan.split, kind == Kind::AllReduce),
             }

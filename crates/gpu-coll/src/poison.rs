@@ -26,18 +26,18 @@ impl Call {
             1 => self.send,
             _ => self.send + (rank * signature.piece()) as u64,
         };
-        Poison { spared: own_piece, value: poison_byte(signature.data_type) }
+        Poison { preserved: own_piece, value: poison_byte(signature.data_type) }
     }
 
     /// # Safety
     /// The output is device memory until the stream has got this far.
     pub(crate) unsafe fn poison_on(&self, stream: RawStream<'_>, rank: usize, size: usize) -> Result<()> {
-        let (Poison { spared, value }, bytes) = (self.poison(rank, size), self.signature.piece());
+        let (Poison { preserved, value }, bytes) = (self.poison(rank, size), self.signature.piece());
         let pieces =
             (0..self.signature.pieces(rank, size)[1]).map(|index| self.recv + (index * bytes) as u64);
         // SAFETY: each piece lies in the output, which the caller keeps valid.
         pieces
-            .filter(|&piece| piece != spared)
+            .filter(|&piece| piece != preserved)
             .try_for_each(|piece| unsafe { stream.fill(piece, value, bytes) })
     }
 }

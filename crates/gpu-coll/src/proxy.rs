@@ -18,7 +18,7 @@ use allfold_gpu::Context;
 
 use crate::call::{Signature, describe_mismatch};
 use crate::gdr::{self, GdrBuffer};
-use crate::layout::{Flag128, LANE_BYTES, LANES, ProxyFifo, Staging, Status};
+use crate::layout::{Flag128, PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFifo, Staging, Status};
 use crate::monitor::KernelMonitor;
 use crate::plan::staged_chunk;
 use crate::{HostMemory, ProxyBackoff, supervise};
@@ -45,7 +45,7 @@ struct Shared {
 impl Proxy {
     pub(crate) fn new(
         comm: Communicator,
-        allows_depot: bool,
+        allows_gdr: bool,
         context: Context,
         monitor: Arc<KernelMonitor>,
         blocks: usize,
@@ -53,7 +53,7 @@ impl Proxy {
         // The others must learn the cause, and not just that this rank has left `comm`.
         let give_up = |cause| raw::oob(&comm).give_up(cause);
         let memory = HostMemory::new(context, size_of::<Staging>()).map_err(give_up)?;
-        let gdr_buffer = GdrBuffer::new(&comm, context, allows_depot).map_err(give_up)?;
+        let gdr_buffer = GdrBuffer::new(&comm, context, allows_gdr).map_err(give_up)?;
         let shared = Arc::new(Shared { memory, gdr_buffer, monitor, blocks, stops: AtomicBool::new(false) });
         let served = shared.clone();
         let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || {
@@ -75,7 +75,7 @@ impl Proxy {
             lane.filled[step as usize % 2].raised(step.wrapping_add(1)).is_none()
         };
         let (start, mut backoff) = (Instant::now(), ProxyBackoff::default());
-        while !self.shared.staging().lanes[..LANES].iter().all(is_empty) {
+        while !self.shared.staging().fifos[..PROXY_FIFOS].iter().all(is_empty) {
             if start.elapsed() > SOON || self.shared.monitor.check().is_err() {
                 return false;
             }
@@ -116,21 +116,21 @@ impl Shared {
     fn serve(&self, comm: &Communicator) {
         let staging = self.staging();
         let mut collectives = Collectives::default();
-        let mut lanes: Vec<Message> = staging.lanes.iter().map(|_| Message::default()).collect();
+        let mut fifos: Vec<Message> = staging.fifos.iter().map(|_| Message::default()).collect();
         let mut backoff = ProxyBackoff::default();
         let mut turn = || -> Result<bool> {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);
             self.monitor.check()?;
             let mut moved = collectives.advance(comm, staging, self.monitor.own(), self.blocks)?;
-            for (index, (message, lane)) in lanes.iter_mut().zip(&staging.lanes).enumerate() {
+            for (index, (message, lane)) in fifos.iter_mut().zip(&staging.fifos).enumerate() {
                 moved |= message.advance(comm, lane, index, self.gdr_buffer())?;
             }
             if moved {
                 self.monitor.own().ring();
             }
             backoff.rest(moved);
-            Ok(stops && !moved && lanes.iter().all(|message| message.request.is_none()))
+            Ok(stops && !moved && fifos.iter().all(|message| message.request.is_none()))
         };
         // The requests are dropped afterwards, when a failure has already ended their waits.
         supervise("proxy", &[&self.monitor.health, raw::health(comm)], || {
@@ -243,7 +243,7 @@ impl Message {
         index: usize,
         gdr_buffer: Option<&GdrBuffer>,
     ) -> Result<bool> {
-        let sends = index < LANES;
+        let sends = index < PROXY_FIFOS;
         let (turn, next) = (self.step as usize % 2, self.step.wrapping_add(1));
         let fields = |signature: Flag128| signature.map(|half| (half >> 16) as usize);
         if let (Some(_), Some(signature)) = (&self.request, self.signature) {
@@ -278,15 +278,18 @@ impl Message {
         let [peer, bytes] = fields(signature);
         if self.signature.replace(signature).is_none() {
             self.left = bytes;
-            self.length = (bytes >= LANE_BYTES).then(|| Box::new(bytes as u64));
+            self.length = (bytes >= PROXY_SLOT_BYTES).then(|| Box::new(bytes as u64));
         }
         let (data, count, data_type) = match &mut self.length {
             Some(length) => ((&raw mut **length).cast(), 1, DataType::U64),
             // The lengths have been compared, so both ends agree on which chunks are whole.
             None => {
-                match gdr_buffer.filter(|gdr_buffer| self.left >= LANE_BYTES && gdr_buffer.serves(peer)) {
-                    Some(gdr_buffer) => (gdr_buffer.slot(index, turn) as *mut u8, LANE_BYTES, DataType::U8),
-                    None => (lane.slots[turn].as_ptr(), self.left.min(LANE_BYTES), DataType::U8),
+                match gdr_buffer.filter(|gdr_buffer| self.left >= PROXY_SLOT_BYTES && gdr_buffer.serves(peer))
+                {
+                    Some(gdr_buffer) => {
+                        (gdr_buffer.slot(index, turn) as *mut u8, PROXY_SLOT_BYTES, DataType::U8)
+                    }
+                    None => (lane.slots[turn].as_ptr(), self.left.min(PROXY_SLOT_BYTES), DataType::U8),
                 }
             }
         };

@@ -8,7 +8,9 @@ use smallvec::SmallVec;
 
 use crate::GpuComm;
 use crate::call::Transfer;
-use crate::layout::{self, FIFO_BYTES, FIFOS, LANE_BYTES, LANES, MAX_RANKS, MAX_TRANSFERS, Transfers};
+use crate::layout::{
+    self, FIFO_BYTES, FIFOS, MAX_RANKS, MAX_TRANSFERS, PROXY_FIFOS, PROXY_SLOT_BYTES, Transfers,
+};
 use crate::plan::ROW;
 use crate::poison::{poison_byte, poison_receives};
 
@@ -108,20 +110,25 @@ impl GpuComm {
             let (bytes, receives) = (transfer.bytes(), usize::from(!transfer.sends));
             let distance = distance(transfer, self.rank, self.size);
             // A FIFO's counters are in the blocks that serve it, so both ends must always choose the same.
-            let (fifo, first, ways, slot) = match peers.linked(transfer.peer) {
+            let (fifo, first, stripes, slot) = match peers.linked(transfer.peer) {
                 Some(place) => {
-                    let ways = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, blocks);
-                    (receives * MAX_RANKS + place, distance * blocks / self.size, ways, slot)
+                    let stripes = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, blocks);
+                    (receives * MAX_RANKS + place, distance * blocks / self.size, stripes, slot)
                 }
                 None => {
-                    let lane = 2 * (distance % LANES) + receives;
-                    (2 * MAX_RANKS + receives * LANES + distance % LANES, lane % blocks, 1, LANE_BYTES)
+                    let lane = 2 * (distance % PROXY_FIFOS) + receives;
+                    (
+                        2 * MAX_RANKS + receives * PROXY_FIFOS + distance % PROXY_FIFOS,
+                        lane % blocks,
+                        1,
+                        PROXY_SLOT_BYTES,
+                    )
                 }
             };
             if let Some(gdr_buffer) = self.gdr_buffer().filter(|gdr_buffer| gdr_buffer.serves(transfer.peer))
             {
                 arguments.gdr_buffer = gdr_buffer.slot(0, 0);
-                arguments.in_depot |= 1 << index;
+                arguments.gdr_mask |= 1 << index;
             }
             arguments.list[index] = layout::Transfer {
                 data: transfer.data,
@@ -130,19 +137,18 @@ impl GpuComm {
                 fifo: fifo as u8,
                 after: latest[fifo].replace(index).unwrap_or(index) as u8,
                 first: first as u8,
-                ways: ways as u8,
+                stripes: stripes as u8,
             };
             arguments.poisons[index] = poison_byte(transfer.data_type);
             arguments.count += 1;
-            grid = grid.max(first + ways).min(blocks);
-            chunks[fifo] += bytes.div_ceil(ways * slot).max(1);
+            grid = grid.max(first + stripes).min(blocks);
+            chunks[fifo] += bytes.div_ceil(stripes * slot).max(1);
         }
         let waits = chunks.into_iter().max().unwrap_or(0);
         if grid == 0 {
             return Ok(());
         }
-        let kernel =
-            if arguments.in_depot == 0 { self.kernels.transfer } else { self.kernels.transfer_by_depot };
+        let kernel = if arguments.gdr_mask == 0 { self.kernels.transfer } else { self.kernels.transfer_gdr };
         // SAFETY: the kernel stays within each transfer's bytes and its FIFO's slots.
         unsafe { self.launch(kernel, grid, waits, arguments, stream) }
     }

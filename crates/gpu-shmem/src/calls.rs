@@ -8,7 +8,7 @@ use allfold_gpu::{Context, RawStream, Stream};
 use allfold_gpu_coll::HostMemory;
 
 use crate::DeviceMemory;
-use crate::layout::{Kind, Launch, Operation};
+use crate::layout::{Kind, Launch, Operation, Phases};
 
 /// A launch gets a block for each this many bytes, up to a limit.
 const BYTES_PER_BLOCK: usize = 64 << 10;
@@ -47,7 +47,7 @@ impl DeviceMemory<'_> {
         if !self.has_proxy() {
             return self.check();
         }
-        // SAFETY: it names no memory.
+        // SAFETY: a quiet names no memory, and the stream is ours.
         self.with_call_context(|call_context| unsafe {
             self.enqueue(&Operation::QUIET, call_context.stream.as_raw())
         })
@@ -58,57 +58,63 @@ impl DeviceMemory<'_> {
     /// # Safety
     /// Its addresses that need not be symmetric are of valid memory, the host's or the GPU's.
     pub unsafe fn call(&self, operation: &Operation) -> Result<()> {
-        let Operation { kind, bytes, signal, .. } = *operation;
-        // SAFETY: the local addresses are valid, and a bounce buffer has room for a word.
-        unsafe {
-            match kind {
-                Kind::Quiet => self.quiet(),
-                Kind::Put | Kind::Get => {
-                    self.with_call_context(|call_context| self.transfer(operation, call_context))
-                }
-                Kind::PutSignal => self.with_call_context(|call_context| {
-                    self.transfer(&Operation { kind: Kind::Put, ..*operation }, call_context)?;
-                    self.enqueue(&Operation { bytes: 0, ..*operation }, call_context.stream.as_raw())
-                }),
-                _ if kind < Kind::Put && signal != 0 => self.with_call_context(|call_context| {
-                    self.enqueue(
-                        &Operation { signal: call_context.bounce.address(0), ..*operation },
-                        call_context.stream.as_raw(),
-                    )?;
-                    call_context
-                        .stream
-                        .synchronize()
-                        .map(|()| (signal as *mut u8).copy_from(call_context.bounce.at(0), bytes))
-                }),
-                _ => self
-                    .with_call_context(|call_context| self.enqueue(operation, call_context.stream.as_raw())),
-            }
+        if operation.kind == Kind::Quiet {
+            return self.quiet();
         }
+        // SAFETY: the local addresses are valid until this returns, and by then the stream is idle.
+        self.with_call_context(|context| unsafe {
+            match operation.kind {
+                Kind::Put | Kind::Get => self.transfer(operation, context),
+                Kind::PutSignal => {
+                    self.transfer(&Operation { kind: Kind::Put, ..*operation }, context)?;
+                    self.enqueue(&Operation { bytes: 0, ..*operation }, context.stream.as_raw())
+                }
+                kind if kind.is_atomic() && operation.signal != 0 => self.fetching_atomic(operation, context),
+                _ => self.enqueue(operation, context.stream.as_raw()),
+            }
+        })
     }
 
-    unsafe fn transfer(&self, operation: &Operation, call_context: &HostCallContext) -> Result<()> {
+    /// # Safety
+    /// `operation.signal` is the address of host memory with room for the word.
+    unsafe fn fetching_atomic(&self, operation: &Operation, context: &HostCallContext) -> Result<()> {
+        let into_bounce = Operation { signal: context.bounce.address(0), ..*operation };
+        // SAFETY: the stream is ours, and kernels can address the bounce buffer.
+        unsafe { self.enqueue(&into_bounce, context.stream.as_raw()) }?;
+        context.stream.synchronize()?;
+        // SAFETY: both places have room for the word, and the kernel that wrote it has ended.
+        unsafe { (operation.signal as *mut u8).copy_from(context.bounce.at(0), operation.bytes) };
+        Ok(())
+    }
+
+    /// A put or a get: one copy if this GPU can address the heap, and otherwise through the bounce buffer.
+    ///
+    /// # Safety
+    /// The local side is valid for `operation.bytes`.
+    unsafe fn transfer(&self, operation: &Operation, context: &HostCallContext) -> Result<()> {
         let Operation { kind, pe, dest, source, bytes, .. } = *operation;
-        let (stream, puts, bounce) =
-            (call_context.stream.raw(), kind == Kind::Put, call_context.bounce.address(0));
-        // SAFETY: the local side is valid for `bytes`. Either `pointer` or the kernel checks the symmetric
-        // side.
-        unsafe {
-            if let Some(there) = self.pointer(if puts { dest } else { source }, bytes, pe as usize) {
-                let (to, from) = if puts { (there, source) } else { (dest, there) };
-                return stream.copy_and_wait(to, from, bytes);
-            }
-            (0..bytes).step_by(BOUNCE_BYTES).try_for_each(|done| {
-                let (dest, source, bytes) =
-                    (dest + done as u64, source + done as u64, BOUNCE_BYTES.min(bytes - done));
+        let (stream, puts, bounce) = (context.stream.raw(), kind == Kind::Put, context.bounce.address(0));
+        if let Some(there) = self.pointer(if puts { dest } else { source }, bytes, pe as usize) {
+            let (to, from) = if puts { (there, source) } else { (dest, there) };
+            // SAFETY: the local side is valid, and `pointer` has found the other side in a heap.
+            return unsafe { stream.copy_and_wait(to, from, bytes) };
+        }
+        for done in (0..bytes).step_by(BOUNCE_BYTES) {
+            let (dest, source) = (dest + done as u64, source + done as u64);
+            let bytes = BOUNCE_BYTES.min(bytes - done);
+            // SAFETY: this part lies in the local side and fits the bounce buffer. The kernel checks the
+            // symmetric side.
+            unsafe {
                 if puts {
                     stream.copy_and_wait(bounce, source, bytes)?;
-                    return self
-                        .enqueue(&Operation { dest, source: bounce, bytes, ..*operation }, stream.handle());
+                    self.enqueue(&Operation { dest, source: bounce, bytes, ..*operation }, stream.handle())?;
+                } else {
+                    self.enqueue(&Operation { dest: bounce, source, bytes, ..*operation }, stream.handle())?;
+                    stream.copy_and_wait(dest, bounce, bytes)?;
                 }
-                self.enqueue(&Operation { dest: bounce, source, bytes, ..*operation }, stream.handle())?;
-                stream.copy_and_wait(dest, bounce, bytes)
-            })
+            }
         }
+        Ok(())
     }
 
     /// Puts `operation` on `stream`. It can be captured.
@@ -119,7 +125,7 @@ impl DeviceMemory<'_> {
     pub unsafe fn enqueue(&self, operation: &Operation, stream: *mut c_void) -> Result<()> {
         self.check()?;
         let Operation { kind, dest, source, bytes, .. } = *operation;
-        if kind > Kind::Barrier && bytes > 0 {
+        if kind.is_data_collective() && bytes > 0 {
             for address in [dest, source] {
                 let known = self.pointer(address, bytes, self.world.rank()).is_some();
                 ensure!(
@@ -136,24 +142,28 @@ impl DeviceMemory<'_> {
             _ => MOST_BLOCKS_WITH_PROXY,
         };
         let blocks = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, most) as u32;
-        let launch = |operation, blocks, [begins, works, ends]: [u32; 3]| {
+        let launch = |operation, blocks, phases| {
             // SAFETY: the stream and the local addresses stay valid until the kernel has run, and it checks
             // the symmetric ones.
             unsafe {
-                let (stream, launch) =
-                    (RawStream::new(self.context, stream), Launch { operation, begins, works, ends });
-                self.kernels.operate.launch(stream, blocks, self.kernels.threads, &launch)
+                let stream = RawStream::new(self.context, stream);
+                self.kernels.operate.launch(
+                    stream,
+                    blocks,
+                    self.kernels.threads,
+                    &Launch { operation, phases },
+                )
             }
         };
-        match kind {
-            Kind::PutSignal if blocks > 1 => {
-                launch(Operation { kind: Kind::Put, ..*operation }, blocks, [1; 3])?;
-                launch(Operation { bytes: 0, ..*operation }, 1, [1; 3])
-            }
-            _ if kind > Kind::Barrier && blocks > 1 => [(1, [1, 0, 0]), (blocks, [0, 1, 0]), (1, [0, 0, 1])]
-                .into_iter()
-                .try_for_each(|(blocks, steps)| launch(*operation, blocks, steps)),
-            _ => launch(*operation, blocks, [1; 3]),
+        if blocks > 1 && kind == Kind::PutSignal {
+            launch(Operation { kind: Kind::Put, ..*operation }, blocks, Phases::ALL)?;
+            launch(Operation { bytes: 0, ..*operation }, 1, Phases::ALL)
+        } else if blocks > 1 && kind.is_data_collective() {
+            launch(*operation, 1, Phases::OPENING_BARRIER)?;
+            launch(*operation, blocks, Phases::DATA)?;
+            launch(*operation, 1, Phases::CLOSING_BARRIER)
+        } else {
+            launch(*operation, blocks, Phases::ALL)
         }
     }
 }

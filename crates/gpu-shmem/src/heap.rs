@@ -12,7 +12,7 @@ use allfold_shmem::{Arena, HeapSize, Team, check_same};
 
 use crate::calls::HostCallContext;
 use crate::kernels::Kernels;
-use crate::layout::{LOCAL_BYTES, MOST_PES, MOST_TEAMS, NEAR_ENTRIES, Near, State, TEAM_SYNC_BYTES};
+use crate::layout::{CACHED_HEAPS, CachedHeap, LOCAL_BYTES, MOST_PES, MOST_TEAMS, State, TEAM_SYNC_BYTES};
 use crate::memory::{ALIGNMENT, Heaps};
 use crate::monitor::{KernelMonitor, Release};
 use crate::proxy::Proxy;
@@ -106,14 +106,15 @@ impl<'c> DeviceMemory<'c> {
             local: private.address(),
             slots: proxy.as_ref().map_or(0, Proxy::slots),
             heaps: private.address() + HEAPS_AT as u64,
-            near: [Near { heap: 0, pe: -1, unused: 0 }; NEAR_ENTRIES],
+            cached: [CachedHeap { heap: 0, pe: -1, unused: 0 }; CACHED_HEAPS],
             ..State::new(rank, size, Team::shared(world).members())
         };
         if heaps.lacks_atomics.contains(&true) {
             state.lacks_atomics = private.address() + lacks_atomics_at as u64;
         }
         for &pe in raw::topology(world).local_ranks() {
-            state.near[pe % NEAR_ENTRIES] = Near { heap: heaps.addresses[pe], pe: pe as i32, unused: 0 };
+            state.cached[pe % CACHED_HEAPS] =
+                CachedHeap { heap: heaps.addresses[pe], pe: pe as i32, unused: 0 };
         }
         let contents = [
             &[0; STATE_AT],

@@ -15,7 +15,7 @@ pub const LAYOUT: u32 = 2;
 pub const MOST_TEAMS: usize = 1022;
 /// A handle has 18 bits for each of its other numbers.
 pub(crate) const MOST_PES: usize = (1 << 18) - 1;
-pub(crate) const NEAR_ENTRIES: usize = 32;
+pub(crate) const CACHED_HEAPS: usize = 32;
 pub(crate) const SLOTS: usize = 512;
 pub(crate) const SLOT_BYTES: usize = 16 << 10;
 /// The sizes of `TeamSync` and of `Local`, whose fields only kernels use.
@@ -25,7 +25,7 @@ pub(crate) const LOCAL_BYTES: usize = 40;
 macro_rules! kinds {
     ($($kind:ident = $name:literal,)*) => {
         /// What an [`Operation`] or a request does.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[repr(u32)]
         #[allow(missing_docs, reason = "they are named for what they do")]
         pub enum Kind { $($kind),* }
@@ -42,6 +42,30 @@ kinds! {
     Store = "STORE", Put = "PUT", Get = "GET", PutSignal = "PUT_SIGNAL", Wait = "WAIT", Quiet = "QUIET",
     Sync = "SYNC", Barrier = "BARRIER", Broadcast = "BROADCAST", AllToAll = "ALL_TO_ALL", Collect = "COLLECT",
     Reduce = "REDUCE", ReduceScatter = "REDUCE_SCATTER",
+}
+
+impl Kind {
+    /// The kind that has this number in the header.
+    pub(crate) fn from_code(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).map(|&(kind, _)| kind)
+    }
+
+    /// Whether it is an atomic operation on one word.
+    pub(crate) fn is_atomic(self) -> bool {
+        use Kind::*;
+        matches!(self, Load | Swap | CompareSwap | Add | And | Or | Xor | Store)
+    }
+
+    /// Whether every member of a team calls it.
+    pub fn is_collective(self) -> bool {
+        matches!(self, Self::Sync | Self::Barrier) || self.is_data_collective()
+    }
+
+    /// Whether it is a collective that has buffers.
+    pub(crate) fn is_data_collective(self) -> bool {
+        use Kind::*;
+        matches!(self, Broadcast | AllToAll | Collect | Reduce | ReduceScatter)
+    }
 }
 
 /// What a kernel may have done wrong.
@@ -82,7 +106,7 @@ pub(crate) struct Request {
     pub offset: u64,
     pub operand: u64,
     pub expected: u64,
-    pub answers: u32,
+    pub fetches: u32,
     pub payload: u32,
     pub run_end: u32,
     unused: u32,
@@ -99,7 +123,7 @@ pub(crate) struct Slot {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Near {
+pub(crate) struct CachedHeap {
     pub heap: u64,
     pub pe: i32,
     pub unused: u32,
@@ -121,7 +145,7 @@ pub struct State {
     pub(crate) slots: u64,
     pub(crate) heaps: u64,
     pub(crate) lacks_atomics: u64,
-    pub(crate) near: [Near; NEAR_ENTRIES],
+    pub(crate) cached: [CachedHeap; CACHED_HEAPS],
 }
 
 impl State {
@@ -205,9 +229,23 @@ pub(crate) fn reduction(data_type: u32, op: u32) -> Option<(DataType, ReduceOp)>
 #[repr(C)]
 pub(crate) struct Launch {
     pub operation: Operation,
-    pub begins: u32,
-    pub works: u32,
-    pub ends: u32,
+    pub phases: Phases,
+}
+
+/// Which parts of a collective a launch does. Each field is 0 or 1.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Phases {
+    opening_barrier: u32,
+    moves_data: u32,
+    closing_barrier: u32,
+}
+
+impl Phases {
+    pub(crate) const ALL: Self = Self { opening_barrier: 1, moves_data: 1, closing_barrier: 1 };
+    pub(crate) const OPENING_BARRIER: Self = Self { opening_barrier: 1, moves_data: 0, closing_barrier: 0 };
+    pub(crate) const DATA: Self = Self { opening_barrier: 0, moves_data: 1, closing_barrier: 0 };
+    pub(crate) const CLOSING_BARRIER: Self = Self { opening_barrier: 0, moves_data: 0, closing_barrier: 1 };
 }
 
 #[derive(Clone, Copy)]
@@ -215,7 +253,7 @@ pub(crate) struct Launch {
 pub(crate) struct Delivery {
     pub requests: u64,
     pub data: u64,
-    pub answers: u64,
+    pub results: u64,
     pub applied: u64,
     pub number: u64,
     pub count: u32,
@@ -239,12 +277,13 @@ pub(crate) fn assertions() -> String {
     }
     same! {
         Status awaited fault details completed started offered overdue;
-        Request pe offset answers run_end;
+        Request pe offset fetches run_end;
         Slot request payload;
-        State most_contexts heap shared_team local slots lacks_atomics near;
+        State most_contexts heap shared_team local slots lacks_atomics cached;
         Operation pe bytes signal team op;
-        Launch begins ends;
-        Delivery answers number count;
+        Launch phases;
+        Phases moves_data closing_barrier;
+        Delivery results number count;
     }
     let offset = "#ifdef __CUDACC_RTC__\n#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)\n\
                   #else\n#define OFFSET __builtin_offsetof\n#endif\n";

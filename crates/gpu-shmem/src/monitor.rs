@@ -134,7 +134,7 @@ fn describe(word: u64) -> String {
         }
         None => format!("an unknown {name}"),
     };
-    match Kind::ALL.get(Kind::Sync as usize + code as usize).map(|entry| entry.0) {
+    match Kind::from_code(Kind::Sync as u32 + code as u32) {
         Some(Kind::Broadcast) => format!("broadcast of {bytes} bytes with root {detail}"),
         Some(Kind::AllToAll) => format!("all-to-all of {bytes} bytes"),
         Some(Kind::Collect) => format!("collect of {bytes} bytes"),

@@ -40,7 +40,7 @@ struct alignas(16) Vector {
 };
 
 // Two words that are stored together. Each is atomic, but one may arrive before the other.
-struct alignas(16) Pair {
+struct alignas(16) Flag128 {
     u64 low, high;
 };
 
@@ -65,13 +65,13 @@ template <class T> INLINE T load_relaxed(const T* at) {
 template <class T> INLINE void store_relaxed(T* at, T value) {
     __hip_atomic_store(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
-INLINE Pair load_relaxed(const Pair* at) { return {load_relaxed(&at->low), load_relaxed(&at->high)}; }
-INLINE void store_relaxed(Pair* at, Pair value) {
+INLINE Flag128 load_relaxed(const Flag128* at) { return {load_relaxed(&at->low), load_relaxed(&at->high)}; }
+INLINE void store_relaxed(Flag128* at, Flag128 value) {
     store_relaxed(&at->low, value.low);
     store_relaxed(&at->high, value.high);
 }
 // The fence of barrier_after_acquire completes it.
-INLINE Pair load_acquire(const Pair* at) { return load_relaxed(at); }
+INLINE Flag128 load_acquire(const Flag128* at) { return load_relaxed(at); }
 INLINE void fence(bool system) {
     if (system) __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
     else __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
@@ -100,16 +100,16 @@ INLINE u16 float_to_half(float value) { return bit_cast<u16>(_Float16(value)); }
 
 template <class T> INLINE T load_relaxed(const T* at) { return *(const volatile T*)at; }
 template <class T> INLINE void store_relaxed(T* at, T value) { *(volatile T*)at = value; }
-INLINE Pair load_relaxed(const Pair* at) {
-    Pair pair;
+INLINE Flag128 load_relaxed(const Flag128* at) {
+    Flag128 pair;
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(pair.low), "=l"(pair.high) : "l"(at) : "memory");
     return pair;
 }
-INLINE void store_relaxed(Pair* at, Pair value) {
+INLINE void store_relaxed(Flag128* at, Flag128 value) {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(value.low), "l"(value.high) : "memory");
 }
-INLINE Pair load_acquire(const Pair* at) {
-    Pair pair;
+INLINE Flag128 load_acquire(const Flag128* at) {
+    Flag128 pair;
     asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(pair.low), "=l"(pair.high) : "l"(at) : "memory");
     return pair;
 }

@@ -1,6 +1,6 @@
 // Copying, scaling, transposing and swapping. Each struct mirrors one in src/gpu/kernels.rs.
 
-struct Places {
+struct IndexPair {
     u64 from, to;
 };
 
@@ -11,9 +11,9 @@ struct Copy {
     const T* from;
     T* to;
     u64 from_stride, to_stride;
-    // For the rows and for the columns: how many, and their places, or null if they are the first ones.
+    // For the rows and for the columns: how many, and their indices, or null if they are the first ones.
     u64 count[2];
-    const Places* places[2];
+    const IndexPair* indices[2];
     u32 flags, threads;
     T alpha, beta;
 };
@@ -28,16 +28,16 @@ extern "C" __global__ void copy(PARAMETER Copy p) {
         for (u32 at = threadIdx.x; at < TILE * TILE && p.flags & READS_NEW; at += p.threads) {
             const u32 i = transposes ? at / TILE : at % TILE, j = transposes ? at % TILE : at / TILE;
             if (top + i >= p.count[0] || left + j >= p.count[1]) continue;
-            const u64 row = p.places[0] ? p.places[0][top + i].from : top + i;
-            const u64 col = p.places[1] ? p.places[1][left + j].from : left + j;
+            const u64 row = p.indices[0] ? p.indices[0][top + i].from : top + i;
+            const u64 col = p.indices[1] ? p.indices[1][left + j].from : left + j;
             tile[j][i] = p.from[transposes ? col + row * p.from_stride : row + col * p.from_stride];
         }
         __syncthreads();
         for (u32 at = threadIdx.x; at < TILE * TILE; at += p.threads) {
             const u32 i = at % TILE, j = at / TILE;
             if (top + i >= p.count[0] || left + j >= p.count[1]) continue;
-            const u64 row = p.places[0] ? p.places[0][top + i].to : top + i;
-            const u64 col = p.places[1] ? p.places[1][left + j].to : left + j;
+            const u64 row = p.indices[0] ? p.indices[0][top + i].to : top + i;
+            const u64 col = p.indices[1] ? p.indices[1][left + j].to : left + j;
             T value = p.flags & READS_NEW ? tile[j][i] : T{}, &old = p.to[row + col * p.to_stride];
             if (p.flags & CONJUGATES) value = conjugate(value);
             if (p.flags & SCALES_NEW) value = p.alpha * value;
@@ -53,7 +53,7 @@ struct Swap {
     T* matrix;
     u64 stride, rows;
     // Columns to exchange, in batches within which no column comes twice. Pairs of equal columns pad a batch.
-    const Places* pairs;
+    const IndexPair* pairs;
     u32 batches, threads;
 };
 
@@ -63,7 +63,7 @@ extern "C" __global__ void swap_columns(PARAMETER Swap p) {
         T *at[BATCH][2], value[BATCH][2];
 #pragma unroll
         for (u32 i = 0; i < BATCH; i++) {
-            const Places pair = p.pairs[batch * BATCH + i];
+            const IndexPair pair = p.pairs[batch * BATCH + i];
             at[i][0] = p.matrix + row + pair.from * p.stride, at[i][1] = p.matrix + row + pair.to * p.stride;
             value[i][0] = *at[i][0], value[i][1] = *at[i][1];
         }

@@ -21,7 +21,7 @@ struct Move {
 struct Leaf {
     T* matrix;
     u64 stride;
-    CandidateTable* boards;
+    CandidateTable* tables;
     // Results: the row swapped with each of the first `width`, and the 2 `width` row moves that those swaps
     // amount to.
     u32* pivots;
@@ -31,18 +31,18 @@ struct Leaf {
 
 struct Candidate {
     // 0 for no candidate, 1 for NaN, and above that in the order of the magnitudes.
-    u64 merit;
+    u64 key;
     u32 row;
 };
 
-constexpr u64 MERIT_OF_ZERO = 2;
+constexpr u64 KEY_OF_ZERO = 2;
 
-INLINE Candidate nominate(T value, u32 row) {
+INLINE Candidate candidate(T value, u32 row) {
     const double size = magnitude(value);
-    return {size > 0 ? bit_cast<u64>(size) + MERIT_OF_ZERO : size == 0 ? MERIT_OF_ZERO : 1, row};
+    return {size > 0 ? bit_cast<u64>(size) + KEY_OF_ZERO : size == 0 ? KEY_OF_ZERO : 1, row};
 }
 
-INLINE Candidate better(Candidate a, Candidate b) { return b.merit > a.merit || (b.merit == a.merit && b.row < a.row) ? b : a; }
+INLINE Candidate better(Candidate a, Candidate b) { return b.key > a.key || (b.key == a.key && b.row < a.row) ? b : a; }
 
 // The best candidate of the first `count` threads, returned in all threads.
 INLINE Candidate best_of_block(Candidate best, u32 count, Candidate* shared) {
@@ -60,7 +60,7 @@ INLINE Candidate best_of_block(Candidate best, u32 count, Candidate* shared) {
     }
 }
 
-INLINE void post(u64* word, u32 tag, u32 news) { store_relaxed(word, u64(tag) << 32 | news); }
+INLINE void publish(u64* word, u32 tag, u32 data) { store_relaxed(word, u64(tag) << 32 | data); }
 
 INLINE u32 await(const u64* word, u32 tag, u64 seen) {
     for (; seen >> 32 != tag; seen = load_relaxed(word)) relax();
@@ -68,10 +68,10 @@ INLINE u32 await(const u64* word, u32 tag, u64 seen) {
 }
 
 // Finishes column `col` - 1 of this thread's rows, updates column `col`, and returns its best candidate.
-INLINE Candidate advance(const Leaf& p, u32 col, u64 elected, const T (*upper)[LEAF]) {
+INLINE Candidate advance(const Leaf& p, u32 col, u64 pivoted, const T (*upper)[LEAF]) {
     Candidate best{0, 0};
-    for (u32 row = blockIdx.x * p.threads + threadIdx.x; row < p.height; row += gridDim.x * p.threads, elected >>= 1) {
-        if (elected & 1) continue;
+    for (u32 row = blockIdx.x * p.threads + threadIdx.x; row < p.height; row += gridDim.x * p.threads, pivoted >>= 1) {
+        if (pivoted & 1) continue;
         T* at = p.matrix + row;
         T value = col < p.width ? at[col * p.stride] : T{};
         if (col > 0) {
@@ -86,7 +86,7 @@ INLINE Candidate advance(const Leaf& p, u32 col, u64 elected, const T (*upper)[L
             if (col == p.width) continue;
             at[col * p.stride] = value = value - last * upper[col - 1][col];
         }
-        best = better(best, nominate(value, row));
+        best = better(best, candidate(value, row));
     }
     return best;
 }
@@ -97,52 +97,52 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
     __shared__ union {
         T elements[LEAF];
         u32 words[LEAF * WORDS];
-    } winning;
+    } pivot_row;
     __shared__ Candidate scratch[2][MOST_THREADS * 5 / 4];
-    // What swaps would have done so far: the row at each of the first places, and the place of each first row.
-    __shared__ u32 row_at[LEAF], place_of[LEAF];
+    // What swaps would have done so far: the row at each of the first positions, and the position of each first row.
+    __shared__ u32 row_at[LEAF], position_of[LEAF];
     const u32 me = threadIdx.x, step = gridDim.x * p.threads;
-    if (me < LEAF) row_at[me] = place_of[me] = me;
-    u64 elected = 0;
+    if (me < LEAF) row_at[me] = position_of[me] = me;
+    u64 pivoted = 0;
     for (u32 col = 0; col < p.width; col++) {
         const u32 tag = p.tag + col;
-        CandidateTable& table = p.boards[tag % 2];
-        const Candidate ours = best_of_block(advance(p, col, elected, upper), p.threads, scratch[0]);
-        if (me < 3) post(&table.candidates[me][blockIdx.x], tag, me == 2 ? ours.row : u32(ours.merit >> 32 * me));
-        for (u32 word = me; word < p.width * WORDS && ours.merit; word += p.threads)
-            post(&table.rows[blockIdx.x][word], tag, ((const u32*)(p.matrix + ours.row + word / WORDS * p.stride))[word % WORDS]);
+        CandidateTable& table = p.tables[tag % 2];
+        const Candidate ours = best_of_block(advance(p, col, pivoted, upper), p.threads, scratch[0]);
+        if (me < 3) publish(&table.candidates[me][blockIdx.x], tag, me == 2 ? ours.row : u32(ours.key >> 32 * me));
+        for (u32 word = me; word < p.width * WORDS && ours.key; word += p.threads)
+            publish(&table.rows[blockIdx.x][word], tag, ((const u32*)(p.matrix + ours.row + word / WORDS * p.stride))[word % WORDS]);
 
         Candidate theirs{0, 0};
         if (me < gridDim.x) {
-            u64 news[3];
-            for (u32 i = 0; i < 3; i++) news[i] = load_relaxed(&table.candidates[i][me]);
-            for (u32 i = 0; i < 3; i++) news[i] = await(&table.candidates[i][me], tag, news[i]);
-            theirs = {news[0] | news[1] << 32, u32(news[2])};
+            u64 data[3];
+            for (u32 i = 0; i < 3; i++) data[i] = load_relaxed(&table.candidates[i][me]);
+            for (u32 i = 0; i < 3; i++) data[i] = await(&table.candidates[i][me], tag, data[i]);
+            theirs = {data[0] | data[1] << 32, u32(data[2])};
         }
-        const Candidate winner = best_of_block(theirs, gridDim.x, scratch[1]);
-        const u32 owner = winner.row % step, block = owner / p.threads;
+        const Candidate best_overall = best_of_block(theirs, gridDim.x, scratch[1]);
+        const u32 owner = best_overall.row % step, block = owner / p.threads;
         for (u32 word = me; word < p.width * WORDS; word += p.threads)
-            winning.words[word] = await(&table.rows[block][word], tag, load_relaxed(&table.rows[block][word]));
-        if (owner == blockIdx.x * p.threads + me) elected |= u64(1) << winner.row / step;
+            pivot_row.words[word] = await(&table.rows[block][word], tag, load_relaxed(&table.rows[block][word]));
+        if (owner == blockIdx.x * p.threads + me) pivoted |= u64(1) << best_overall.row / step;
         __syncthreads();
 
         if (me >= col && me < p.width) {
-            T value = winning.elements[me];
-            for (u32 i = 0; i < col && me > col; i++) value = value - winning.elements[i] * upper[i][me];
+            T value = pivot_row.elements[me];
+            for (u32 i = 0; i < col && me > col; i++) value = value - pivot_row.elements[i] * upper[i][me];
             upper[col][me] = value;
-            if (block == blockIdx.x) p.matrix[winner.row + me * p.stride] = value;
+            if (block == blockIdx.x) p.matrix[best_overall.row + me * p.stride] = value;
         } else if (me == p.threads - 1 && blockIdx.x == 0) {
-            const u32 place = winner.row < p.width ? place_of[winner.row] : winner.row, displaced = row_at[col];
-            place_of[displaced] = place;
-            if (place < p.width) row_at[place] = displaced;
-            if (winner.row < p.width) place_of[winner.row] = col;
-            p.pivots[col] = place | (winner.merit == MERIT_OF_ZERO ? ZERO_PIVOT : 0);
-            p.moves[col] = {winner.row, col};
+            const u32 position = best_overall.row < p.width ? position_of[best_overall.row] : best_overall.row, displaced = row_at[col];
+            position_of[displaced] = position;
+            if (position < p.width) row_at[position] = displaced;
+            if (best_overall.row < p.width) position_of[best_overall.row] = col;
+            p.pivots[col] = position | (best_overall.key == KEY_OF_ZERO ? ZERO_PIVOT : 0);
+            p.moves[col] = {best_overall.row, col};
         }
         __syncthreads();
     }
-    advance(p, p.width, elected, upper);
-    if (blockIdx.x == 0 && me < p.width) p.moves[p.width + me] = {me, place_of[me]};
+    advance(p, p.width, pivoted, upper);
+    if (blockIdx.x == 0 && me < p.width) p.moves[p.width + me] = {me, position_of[me]};
 }
 
 // One block for each column, and one thread for each move.

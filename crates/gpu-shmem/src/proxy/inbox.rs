@@ -93,8 +93,8 @@ impl Inbox {
         let Some(staging_slot) = self.free.last() else { return Ok(false) };
         self.waiting.pop_front();
         // SAFETY: the batch has arrived, and the slice is gone before we reply.
-        let bytes = unsafe { buffers.read(rank, Side::Letter) };
-        let header = batch::open(bytes, self.heap_bytes).ok_or_else(|| {
+        let bytes = unsafe { buffers.read(rank, Side::Batch) };
+        let header = batch::validate(bytes, self.heap_bytes).ok_or_else(|| {
             error!(
                 InvalidUsage,
                 "a GPU call of rank {rank} names a word that is not aligned, or not in the heap"
@@ -106,7 +106,7 @@ impl Inbox {
         let delivery = Delivery {
             requests: staging_slot.address(header.requests as usize),
             data: staging_slot.address(0),
-            answers: staging_slot.address(REPLY_AT),
+            results: staging_slot.address(REPLY_AT),
             applied: staging_slot.address(APPLIED_AT),
             number: self.latest,
             count: header.count,

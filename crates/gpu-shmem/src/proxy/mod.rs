@@ -100,7 +100,7 @@ fn sequence(
     buffers.each_arrival(|rank, side| {
         moved = true;
         match side {
-            Side::Letter => inbox.expect(rank),
+            Side::Batch => inbox.expect(rank),
             Side::Reply => outbox.settle(rank, buffers)?,
         }
         Ok(())
@@ -114,7 +114,7 @@ fn sequence(
 
 #[derive(Clone, Copy)]
 enum Side {
-    Letter,
+    Batch,
     Reply,
 }
 
@@ -189,7 +189,7 @@ impl<'c> RecvBuffers<'c> {
             // Acquires the `Atomic::apply` that `send` asks for.
             let bits = word.swap(0, Acquire);
             for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-                take((64 * index + bit) / 2, [Side::Letter, Side::Reply][bit % 2])?;
+                take((64 * index + bit) / 2, [Side::Batch, Side::Reply][bit % 2])?;
             }
         }
         Ok(())

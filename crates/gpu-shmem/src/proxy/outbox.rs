@@ -61,7 +61,7 @@ impl Outbox {
         let first = self.next;
         for ticket in first..first + SLOTS as u64 {
             let slot = slot(&self.slots, ticket);
-            // Acquires the fence in the header's `ask`.
+            // Acquires the fence in the header's `submit`.
             if slot.sequence.load(Acquire) != 4 * ticket + 1 {
                 break;
             }
@@ -81,8 +81,8 @@ impl Outbox {
             pending_batch.lingers_until.take_if(|_| request.kind != Kind::Put as u32);
             match draft.add(request, payload) {
                 None => break,
-                Some(answer) if request.answers != 0 => pending_batch.questions.push((ticket, answer)),
-                // Acquired by `has_turn` in the header's `ask`.
+                Some(answer) if request.fetches != 0 => pending_batch.questions.push((ticket, answer)),
+                // Acquired by `has_sequence` in the header's `submit`.
                 Some(_) => slot.sequence.store(4 * (ticket + SLOTS as u64), Release),
             }
             self.next += 1;
@@ -104,7 +104,7 @@ impl Outbox {
         for (rank, (draft, pending_batch)) in due.iter().filter_map(|rank| self.drafts.remove_entry(rank)) {
             self.sent.insert(rank, pending_batch);
             let batch = draft.seal();
-            buffers.send(rank, Side::Letter, &batch)?;
+            buffers.send(rank, Side::Batch, &batch)?;
             self.spare.push(batch);
         }
         Ok(())
@@ -122,7 +122,7 @@ impl Outbox {
                 (&mut *slot.payload.get())[..place.len()]
                     .copy_from_slice(&buffers.read(rank, Side::Reply)[place])
             };
-            // Acquired by `has_turn` in the header's `ask`.
+            // Acquired by `has_sequence` in the header's `submit`.
             slot.sequence.store(4 * ticket + 2, Release);
         }
         Ok(())

@@ -13,8 +13,8 @@ int allfold_rocshmem_start(unsigned layout, int rank, int size, const uint8_t* i
 void allfold_rocshmem_finalize();
 [[noreturn]] void allfold_rocshmem_exit(int status);
 const rocshmem::detail::State* allfold_rocshmem_state();
-void allfold_rocshmem_enlist(unsigned layout, allfold_install_t install);
-void allfold_rocshmem_delist(allfold_install_t install);
+void allfold_rocshmem_register_module(unsigned layout, allfold_install_t install);
+void allfold_rocshmem_unregister_module(allfold_install_t install);
 int allfold_rocshmem_install(void* module, void* stream);
 void* allfold_rocshmem_allocate(size_t bytes, size_t alignment, bool zeroed);
 void allfold_rocshmem_free(void* block);
@@ -66,11 +66,11 @@ inline void put_signal(void* dest, const void* source, size_t bytes, uint64_t* a
 }
 
 // A put or a get of one aligned word is never torn.
-template <class T> T atomic(Kind kind, const T* at, T operand, T expected, int pe, bool answers) {
+template <class T> T atomic(Kind kind, const T* at, T operand, T expected, int pe, bool fetches) {
     T old = 0;
     if (kind == LOAD) get(&old, at, sizeof(T), pe), __atomic_thread_fence(__ATOMIC_ACQUIRE);
     else if (kind == STORE) put((T*)at, &operand, sizeof(T), pe);
-    else call({kind, pe, (T*)at, nullptr, sizeof(T), to_bits(operand), to_bits(expected), answers ? &old : nullptr, 0, 0, 0});
+    else call({kind, pe, (T*)at, nullptr, sizeof(T), to_bits(operand), to_bits(expected), fetches ? &old : nullptr, 0, 0, 0});
     return old;
 }
 

@@ -15,11 +15,11 @@
 #include <rocshmem/allfold/platform.hpp>
 
 // Each translation unit has its own copy of the state, and registers a function that writes it.
-static const struct allfold_enlistment_t {
+static const struct allfold_module_t {
     allfold_install_t install;
-    allfold_enlistment_t(allfold_install_t it) : install(it) { allfold_rocshmem_enlist(rocshmem::detail::LAYOUT, install); }
-    ~allfold_enlistment_t() { allfold_rocshmem_delist(install); }
-} allfold_enlistment{[](const rocshmem::detail::State* state) {
+    allfold_module_t(allfold_install_t it) : install(it) { allfold_rocshmem_register_module(rocshmem::detail::LAYOUT, install); }
+    ~allfold_module_t() { allfold_rocshmem_unregister_module(install); }
+} allfold_module{[](const rocshmem::detail::State* state) {
     // This fails for a unit with no code for the GPU, which is for the unit's launches to report.
 #ifdef __HIP__
     (void)(hipMemcpyToSymbol(HIP_SYMBOL(allfold_state), state, sizeof *state) ? hipGetLastError() : hipStreamSynchronize(nullptr));

@@ -12,7 +12,7 @@
 
 namespace rocshmem::detail::device {
 
-// A rate limit: true for only one of the threads that ask during a clock tick. That thread goes to host
+// A rate limit: true for only one of the threads that call it during a clock tick. That thread goes to host
 // memory.
 ALLFOLD_DEVICE bool is_first_in_tick(u32* last, u32 now) { return load(last) != now && update(SWAP, last, now, 0u) != now; }
 
@@ -21,7 +21,7 @@ ALLFOLD_DEVICE bool is_first_in_tick(u32* last, u32 now) { return load(last) != 
 ALLFOLD_DEVICE bool has_failed() {
     Local& local = *state().local;
     if (load(&local.failed)) return true;
-    if (!is_first_in_tick(&local.looked, tick())) return false;
+    if (!is_first_in_tick(&local.status_read_at, tick())) return false;
     if (state().slots) {
         // Acquires Inbox::offer.
         const u64 offered = acquire(&state().status->offered, true);
@@ -41,13 +41,13 @@ ALLFOLD_DEVICE void report(Fault fault, u64 first, u64 second = 0, u64 third = 0
             memory_fence(true);  // Acquired by KernelMonitor::fault.
             store(&status.fault, u32(fault));
         }
-        nap();
+        sleep_briefly();
     } while (!load(&status.failed));
     store(&state().local->failed, 1u);
 }
 
 // The state of one spin wait. It ends the wait when the job has failed.
-class Patience {
+class SpinWait {
     static constexpr u32 EAGER = 16, LONG = 100;  // Polls, and ticks.
     u32 polls = 0, since = 0;
     bool is_long = false;
@@ -55,23 +55,23 @@ class Patience {
 public:
     // Called after each poll that found nothing.
     ALLFOLD_DEVICE bool gives_up(int awaited = -1) {
-        if (++polls % EAGER) return polls < 4 * EAGER ? relax() : nap(), false;
+        if (++polls % EAGER) return polls < 4 * EAGER ? relax() : sleep_briefly(), false;
         const u32 now = tick();
         if (polls == EAGER) since = now;
         is_long |= now - since > LONG;
-        if (is_long && is_first_in_tick(&state().local->complained, now)) store(&state().status->awaited, u32(awaited + 2));
+        if (is_long && is_first_in_tick(&state().local->status_written_at, now)) store(&state().status->awaited, u32(awaited + 2));
         return has_failed();
     }
 
-    ALLFOLD_DEVICE ~Patience() {
+    ALLFOLD_DEVICE ~SpinWait() {
         if (is_long) store(&state().status->advanced, 1u);
     }
 };
 
 // Says whether `ready` came true before the job failed.
 template <class Ready> ALLFOLD_DEVICE bool wait_for(Ready ready, int awaited = -1) {
-    for (Patience patience; !ready();)
-        if (patience.gives_up(awaited)) return false;
+    for (SpinWait spin; !ready();)
+        if (spin.gives_up(awaited)) return false;
     return true;
 }
 
@@ -85,10 +85,10 @@ ALLFOLD_DEVICE bool is_in_heap(const void* at, size_t bytes) {
 // Where this GPU finds the bytes of `pe` that are at `at` here. Null if it cannot, or if there are none.
 template <class T> ALLFOLD_DEVICE T* locate(T* at, size_t bytes, int pe) {
     const State& s = state();
-    const auto& near = s.near[u32(pe) % NEAR_ENTRIES];
+    const auto& cached = s.cached[u32(pe) % CACHED_HEAPS];
     const bool is_symmetric = is_in_heap(at, bytes);
-    char* heap = near.heap;
-    if (__builtin_expect(!is_symmetric || near.pe != pe, 0)) {
+    char* heap = cached.heap;
+    if (__builtin_expect(!is_symmetric || cached.pe != pe, 0)) {
         if (!is_symmetric) return pe == s.pe ? at : nullptr;
         heap = u32(pe) < u32(s.pes) ? s.heaps[pe] : nullptr;
     }
@@ -100,96 +100,96 @@ template <class T> ALLFOLD_DEVICE T* locate(T* at, size_t bytes, int pe) {
 // Takes `count` tickets. `post(i, slot)` fills the slot of each, and `take(i, slot)` reads its result if it
 // has one. The loop never blocks on one condition, since lanes of an AMD wave cannot wait for each other.
 // Returns whether it finished before the job failed.
-template <class Scope, class Post, class Take> ALLFOLD_DEVICE bool converse(u32 count, int pe, bool answers, Post post, Take take) {
+template <class Scope, class Post, class Take> ALLFOLD_DEVICE bool submit(u32 count, int pe, bool fetches, Post post, Take take) {
     const bool leads = Scope::lane() == 0;
-    const u64 first = Scope::share(leads ? update(ADD, &state().local->tickets, u64(count), 0ull) : 0);
+    const u64 first = Scope::broadcast(leads ? update(ADD, &state().local->tickets, u64(count), 0ull) : 0);
     auto slot_of = [&](u32 i) -> Slot& { return state().slots[(u32(first) + i) % SLOTS]; };
-    auto has_turn = [&](u32 i, u32 sequence) { return Scope::all(!leads || acquire(&slot_of(i).sequence, true) == 4 * (first + i) + sequence); };
-    Patience patience;
+    auto has_sequence = [&](u32 i, u32 sequence) { return Scope::all(!leads || acquire(&slot_of(i).sequence, true) == 4 * (first + i) + sequence); };
+    SpinWait spin;
     for (u32 posted = 0, finished = 0; finished < count;) {
-        const bool posts = posted < count && has_turn(posted, 0);
-        if (!posts && !(finished < posted && has_turn(finished, 2))) {
-            if (!Scope::all(!leads || !patience.gives_up(pe))) return false;
+        const bool posts = posted < count && has_sequence(posted, 0);
+        if (!posts && !(finished < posted && has_sequence(finished, 2))) {
+            if (!Scope::all(!leads || !spin.gives_up(pe))) return false;
             continue;
         }
         const u32 i = posts ? posted++ : finished;
         posts ? post(i, slot_of(i)) : take(i, slot_of(i));
-        finished += !posts || !answers;
-        Scope::meet_to_release();
+        finished += !posts || !fetches;
+        Scope::sync_to_release();
         // Acquired by Outbox::collect, or by the holder of the slot's next ticket.
         if (leads) memory_fence(true), store(&slot_of(i).sequence, posts ? 4 * (first + i) + 1 : 4 * (first + i + SLOTS));
     }
     return true;
 }
 
-ALLFOLD_DEVICE bool can_ask(const void* there, size_t bytes, int pe) {
+ALLFOLD_DEVICE bool check_target(const void* there, size_t bytes, int pe) {
     const bool is_pe = u32(pe) < u32(state().pes);
     if (is_pe && is_in_heap(there, bytes)) return true;
     return report(is_pe ? OUTSIDE_HEAP : NO_SUCH_PE, is_pe ? u64(there) : pe, bytes), false;
 }
 
-ALLFOLD_DEVICE Request request(u32 kind, int pe, const void* there, u32 bytes, bool answers, u64 operand = 0, u64 expected = 0) {
-    return {kind, bytes, pe, load(&state().local->fences), u64(there) - u64(state().heap), operand, expected, answers, 0, 0, 0};
+ALLFOLD_DEVICE Request request(u32 kind, int pe, const void* there, u32 bytes, bool fetches, u64 operand = 0, u64 expected = 0) {
+    return {kind, bytes, pe, load(&state().local->fences), u64(there) - u64(state().heap), operand, expected, fetches, 0, 0, 0};
 }
 
 // Has the proxy PUT the `bytes` that are `here` to `there`, or GET them.
-template <class Scope, Kind KIND> ALLFOLD_RARE void ask(const char* there, char* here, size_t bytes, int pe) {
-    // A scope that awaits answers holds this many bytes of slots at most.
+template <class Scope, Kind KIND> ALLFOLD_RARE void proxy_transfer(const char* there, char* here, size_t bytes, int pe) {
+    // A scope that awaits results holds this many bytes of slots at most.
     constexpr u32 BURST = 8 * SLOT_BYTES;
-    for (bool goes = can_ask(there, bytes, pe); goes; there += BURST, here += BURST, bytes -= BURST) {
+    for (bool goes = check_target(there, bytes, pe); goes; there += BURST, here += BURST, bytes -= BURST) {
         const u32 length = bytes < BURST ? bytes : BURST;
         auto part = [&](u32 i) { return length - i * SLOT_BYTES < SLOT_BYTES ? length - i * SLOT_BYTES : SLOT_BYTES; };
         auto post = [&](u32 i, Slot& slot) {
             if (Scope::lane() == 0) slot.request = request(KIND, pe, there + i * SLOT_BYTES, part(i), KIND == GET);
-            if (KIND == PUT) copy_lightly<false, Scope>((char*)slot.payload, here + i * SLOT_BYTES, part(i));
+            if (KIND == PUT) copy_payload<false, Scope>((char*)slot.payload, here + i * SLOT_BYTES, part(i));
         };
         auto take = [&](u32 i, Slot& slot) {
-            if (KIND == GET) copy_lightly<true, Scope>(here + i * SLOT_BYTES, (char*)slot.payload, part(i));
+            if (KIND == GET) copy_payload<true, Scope>(here + i * SLOT_BYTES, (char*)slot.payload, part(i));
         };
-        goes = converse<Scope>((length + SLOT_BYTES - 1) / SLOT_BYTES, pe, KIND == GET, post, take) && bytes > BURST;
+        goes = submit<Scope>((length + SLOT_BYTES - 1) / SLOT_BYTES, pe, KIND == GET, post, take) && bytes > BURST;
     }
 }
 
 // Only the first `bytes` of the result mean something.
-ALLFOLD_RARE u64 ask_for_word(u32 kind, const void* at, u32 bytes, u64 operand, u64 expected, int pe, bool answers) {
+ALLFOLD_RARE u64 proxy_atomic(u32 kind, const void* at, u32 bytes, u64 operand, u64 expected, int pe, bool fetches) {
     u64 old = 0;
-    auto post = [&](u32, Slot& slot) { slot.request = request(kind, pe, at, bytes, answers, operand, expected); };
-    if (can_ask(at, bytes, pe)) converse<Thread>(1, pe, answers, post, [&](u32, Slot& slot) { old = load((u64*)slot.payload); });
+    auto post = [&](u32, Slot& slot) { slot.request = request(kind, pe, at, bytes, fetches, operand, expected); };
+    if (check_target(at, bytes, pe)) submit<Thread>(1, pe, fetches, post, [&](u32, Slot& slot) { old = load((u64*)slot.payload); });
     return old;
 }
 
 // The calls.
 
 // Whether the GPU of `pe` must apply an update, although this one can address the word. PCIe carries too
-// few kinds of atomics. The thread then waits for the answer, which keeps the update in order with its stores.
+// few kinds of atomics. The thread then waits for the result, which keeps the update in order with its stores.
 ALLFOLD_DEVICE bool must_delegate(u32 kind, int pe) {
     return kind != LOAD && kind != STORE && state().lacks_atomics && state().lacks_atomics[pe];
 }
 
-// The result means something only if `answers`.
-template <class T> ALLFOLD_DEVICE T atomic(u32 kind, const T* at, T operand, T expected, int pe, bool answers) {
+// The result means something only if `fetches`.
+template <class T> ALLFOLD_DEVICE T atomic(u32 kind, const T* at, T operand, T expected, int pe, bool fetches) {
     using U = Unsigned<T>;
     U* const word = locate((U*)at, sizeof(T), pe);
-    if (word && !must_delegate(kind, pe)) return from_bits<T>(apply<U>(kind, word, to_bits(operand), to_bits(expected), answers));
-    return from_bits<T>(ask_for_word(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, answers || word));
+    if (word && !must_delegate(kind, pe)) return from_bits<T>(apply<U>(kind, word, to_bits(operand), to_bits(expected), fetches));
+    return from_bits<T>(proxy_atomic(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, fetches || word));
 }
 
 template <class Scope, Kind KIND> ALLFOLD_DEVICE void transfer(const void* there, const void* here, size_t bytes, int pe) {
-    char* const near = locate((char*)there, bytes, pe);
-    if (near) copy<KIND == GET>(KIND == GET ? (char*)here : near, KIND == GET ? near : (char*)here, bytes, Scope::lane(), Scope::lanes());
-    else if (bytes) ask<Scope, KIND>((const char*)there, (char*)here, bytes, pe);
+    char* const mapped = locate((char*)there, bytes, pe);
+    if (mapped) copy<KIND == GET>(KIND == GET ? (char*)here : mapped, KIND == GET ? mapped : (char*)here, bytes, Scope::lane(), Scope::lanes());
+    else if (bytes) proxy_transfer<Scope, KIND>((const char*)there, (char*)here, bytes, pe);
 }
 
 template <class Scope = Thread> ALLFOLD_DEVICE void put(void* dest, const void* source, size_t bytes, int pe) {
-    Scope::meet();
+    Scope::sync();
     transfer<Scope, PUT>(dest, source, bytes, pe);
-    Scope::meet_to_release();
+    Scope::sync_to_release();
 }
 
 template <class Scope = Thread> ALLFOLD_DEVICE void get(void* dest, const void* source, size_t bytes, int pe) {
-    Scope::meet();
+    Scope::sync();
     transfer<Scope, GET>(source, dest, bytes, pe);
-    Scope::meet_to_release();
+    Scope::sync_to_release();
 }
 
 // A thread's single element stays in a register, where the caller's variable would otherwise need memory.
@@ -232,7 +232,7 @@ ALLFOLD_DEVICE void put_signal(T* dest, const T* source, size_t bytes, uint64_t*
     if (Scope::lane() != 0) return;
     u64* const word = locate((u64*)at, sizeof(u64), pe);
     if (word && !must_delegate(kind, pe)) memory_fence(state().system), apply<u64>(kind, word, value, 0, false);
-    else fence(), ask_for_word(kind, at, sizeof(u64), value, 0, pe, word != nullptr);
+    else fence(), proxy_atomic(kind, at, sizeof(u64), value, 0, pe, word != nullptr);
 }
 
 ALLFOLD_DEVICE void* pointer(const void* at, int pe) { return is_in_heap(at, 0) ? locate((void*)at, 0, pe) : nullptr; }
@@ -254,7 +254,7 @@ ALLFOLD_DEVICE int create_context(rocshmem_team_t team, rocshmem_ctx_t* ctx) {
 }
 
 ALLFOLD_DEVICE void destroy_context(rocshmem_ctx_t ctx) {
-    Group::meet_to_release();
+    Group::sync_to_release();
     if (flat_thread() == 0) {
         quiet();
         if (state().most_contexts && size_t(ctx.ctx_opaque) == 2) add(&state().local->contexts, ~0u);

@@ -43,7 +43,7 @@ template <bool FRESH> ALLFOLD_RARE void copy(char* to, const char* from, size_t 
 }
 
 // To or from a slot, with few registers.
-template <bool FRESH, class Scope> ALLFOLD_DEVICE void copy_lightly(char* to, const char* from, u32 bytes) {
+template <bool FRESH, class Scope> ALLFOLD_DEVICE void copy_payload(char* to, const char* from, u32 bytes) {
     const u32 bits = u32(u64(to) | u64(from)), vectors = bits % 16 ? 0 : bytes / 16, words = bits % 4 ? 0 : bytes / 4;
     asm volatile("" ::: "memory");
     copy_units<FRESH, 1>((Vector*)to, (const Vector*)from, vectors, Scope::lane(), Scope::lanes());
@@ -55,11 +55,11 @@ template <bool FRESH, class Scope> ALLFOLD_DEVICE void copy_lightly(char* to, co
 // Words.
 
 // On a word that this GPU can address. Only loads and stores may be narrower than 4 bytes.
-template <class U> ALLFOLD_DEVICE U apply(u32 kind, U* at, U operand, U expected, bool answers) {
+template <class U> ALLFOLD_DEVICE U apply(u32 kind, U* at, U operand, U expected, bool fetches) {
     if (kind == LOAD) return acquire(at, state().system);
     if (kind == STORE) return store(at, operand), 0;
     if constexpr (sizeof(U) < 4) return 0;
-    else return kind == ADD && !answers ? (add(at, operand), U(0)) : update(kind, at, operand, expected);
+    else return kind == ADD && !fetches ? (add(at, operand), U(0)) : update(kind, at, operand, expected);
 }
 
 // Calls `act` with a zero of the unsigned type that has `bytes`.
@@ -85,14 +85,14 @@ ALLFOLD_RARE void apply_overdue(u64 number) {
         const Request& request = ((const Request*)load((const u64*)&delivery.requests))[i];
         const u32 kind = load(&request.kind), bytes = load(&request.bytes);
         char* const in_heap = state().heap + load(&request.offset);
-        char* const payload = (char*)load(kind == PUT ? (const u64*)&delivery.data : (const u64*)&delivery.answers) + load(&request.payload);
-        if (kind >= PUT) {
-            copy_lightly<true, Thread>(kind == PUT ? in_heap : payload, kind == PUT ? payload : in_heap, bytes);
+        char* const payload = (char*)load(kind == PUT ? (const u64*)&delivery.data : (const u64*)&delivery.results) + load(&request.payload);
+        if (!is_atomic(kind)) {
+            copy_payload<true, Thread>(kind == PUT ? in_heap : payload, kind == PUT ? payload : in_heap, bytes);
         } else {
             with_word(bytes, [&](auto word) {
                 using U = decltype(word);
                 word = apply<U>(kind, (U*)in_heap, load(&request.operand), load(&request.expected), true);
-                if (load(&request.answers)) *(U*)payload = word;
+                if (load(&request.fetches)) *(U*)payload = word;
             });
         }
         // Acquired by whoever sees a word of the next run, and after the last by Inbox::reply.

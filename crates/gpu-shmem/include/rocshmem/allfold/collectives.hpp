@@ -8,7 +8,7 @@
 
 namespace rocshmem::detail::device {
 
-ALLFOLD_DEVICE TeamSync& seat_of(const Team& team) { return ((TeamSync*)state().heap)[team.sync_area]; }
+ALLFOLD_DEVICE TeamSync& sync_area_of(const Team& team) { return ((TeamSync*)state().heap)[team.sync_area]; }
 
 // 56 bits that all PEs must agree on. `detail` is the root, or the type and the operator.
 ALLFOLD_DEVICE u64 signature(Kind kind, u32 detail, u64 bytes) { return (bytes << 22 | (detail % (1 << 18)) << 4 | (kind - SYNC)) << 8; }
@@ -19,14 +19,14 @@ ALLFOLD_DEVICE u64 signature(Kind kind, u32 detail, u64 bytes) { return (bytes <
 template <class Scope> ALLFOLD_RARE bool synchronize(const Team team, u64 signature, bool completes) {
     const int me = team.index(state().pe);
     if (me < 0) return report(NOT_A_MEMBER, 0), false;
-    TeamSync& sync_area = seat_of(team);
-    Scope::meet_to_release();
+    TeamSync& sync_area = sync_area_of(team);
+    Scope::sync_to_release();
     u64 epoch = 0;
     if (Scope::lane() == 0) {
         if (completes && state().slots) await_requests();
         store(&sync_area.epoch, epoch = load(&sync_area.epoch) + 1);
     }
-    epoch = Scope::share(epoch);
+    epoch = Scope::broadcast(epoch);
     const u64 word = signature | u8(epoch);
     for (int round = 0, gap = 1; gap < team.size; round++, gap *= 8) {
         u64* const flags = sync_area.flags[epoch % 2][round];
@@ -49,8 +49,9 @@ template <class Scope> ALLFOLD_RARE bool synchronize(const Team team, u64 signat
 template <class Scope = Thread> ALLFOLD_DEVICE void sync(rocshmem_team_t team) { synchronize<Scope>({team, state()}, 0, false); }
 template <class Scope = Thread> ALLFOLD_DEVICE void barrier(rocshmem_team_t team) { synchronize<Scope>({team, state()}, 0, true); }
 
-// Which steps of a collective a scope takes. A call on a stream may spread the middle over many work-groups.
-struct Share {
+// What a scope does of a collective: the opening barrier, one of `parts` slices of the data, and the closing
+// barrier. A call on a stream may spread the slices over many work-groups.
+struct Slice {
     u32 begins = true, ends = true, part = 0, parts = 1;
 
     ALLFOLD_DEVICE size_t start(size_t bytes, u32 of) const {
@@ -62,31 +63,31 @@ struct Share {
 };
 
 // Gives ROCSHMEM_SUCCESS, or ROCSHMEM_ERROR if the job has failed.
-template <class Scope, class Middle> ALLFOLD_DEVICE int collective(const Team& team, u64 signature, Share share, Middle middle) {
-    if (share.begins ? !synchronize<Scope>(team, signature, false) : !Scope::all(!load(&state().local->failed))) return ROCSHMEM_ERROR;
+template <class Scope, class Middle> ALLFOLD_DEVICE int collective(const Team& team, u64 signature, Slice slice, Middle middle) {
+    if (slice.begins ? !synchronize<Scope>(team, signature, false) : !Scope::all(!load(&state().local->failed))) return ROCSHMEM_ERROR;
     middle(team.index(state().pe));
-    return !share.ends || synchronize<Scope>(team, signature, true) ? ROCSHMEM_SUCCESS : ROCSHMEM_ERROR;
+    return !slice.ends || synchronize<Scope>(team, signature, true) ? ROCSHMEM_SUCCESS : ROCSHMEM_ERROR;
 }
 
 // Every PE, the root too, reads the root's source.
-template <class Scope> ALLFOLD_RARE int broadcast(rocshmem_team_t handle, void* dest, const void* source, size_t bytes, int root, Share share = {}) {
+template <class Scope> ALLFOLD_RARE int broadcast(rocshmem_team_t handle, void* dest, const void* source, size_t bytes, int root, Slice slice = {}) {
     const Team team(handle, state());
-    return collective<Scope>(team, signature(BROADCAST, root, bytes), share, [&](int) {
-        const size_t start = share.start(bytes);
+    return collective<Scope>(team, signature(BROADCAST, root, bytes), slice, [&](int) {
+        const size_t start = slice.start(bytes);
         if (team.pe(root) < 0) report(NO_SUCH_PE, root);
-        else get<Scope>((char*)dest + start, (const char*)source + start, share.length(bytes), team.pe(root));
+        else get<Scope>((char*)dest + start, (const char*)source + start, slice.length(bytes), team.pe(root));
     });
 }
 
 // Every PE writes a block to each: a different one for ALL_TO_ALL, and the same for COLLECT.
-template <class Scope> ALLFOLD_RARE int exchange(Kind kind, rocshmem_team_t handle, void* dest, const void* source, size_t bytes, Share share = {}) {
+template <class Scope> ALLFOLD_RARE int exchange(Kind kind, rocshmem_team_t handle, void* dest, const void* source, size_t bytes, Slice slice = {}) {
     const Team team(handle, state());
-    return collective<Scope>(team, signature(kind, 0, bytes), share, [&](int me) {
-        const size_t start = share.start(bytes);
+    return collective<Scope>(team, signature(kind, 0, bytes), slice, [&](int me) {
+        const size_t start = slice.start(bytes);
         for (int distance = 1; distance <= team.size; distance++) {
             const int peer = (me + distance) % team.size;
             const char* from = (const char*)source + (kind == ALL_TO_ALL ? peer * bytes : 0);
-            put<Scope>((char*)dest + me * bytes + start, from + start, share.length(bytes), team.pe(peer));
+            put<Scope>((char*)dest + me * bytes + start, from + start, slice.length(bytes), team.pe(peer));
         }
     });
 }
@@ -95,16 +96,16 @@ template <class Scope> ALLFOLD_RARE int exchange(Kind kind, rocshmem_team_t hand
 template <class Scope>
 ALLFOLD_RARE void all_to_all_v(rocshmem_team_t handle, void* dest, const size_t* counts, const size_t* dest_starts,
                                const void* source, const size_t* source_starts, size_t element) {
-    constexpr int SHOWN = SCRATCH_BYTES / sizeof(u64);
+    constexpr int PUBLISHED = SCRATCH_BYTES / sizeof(u64);
     const Team team(handle, state());
-    for (int base = 0; base < team.size; base += SHOWN) {
-        u64* const shown = (u64*)seat_of(team).scratch;
-        Scope::meet();
-        for (int i = Scope::lane(); i < SHOWN && base + i < team.size; i += Scope::lanes()) shown[i] = source_starts[base + i];
+    for (int base = 0; base < team.size; base += PUBLISHED) {
+        u64* const published = (u64*)sync_area_of(team).scratch;
+        Scope::sync();
+        for (int i = Scope::lane(); i < PUBLISHED && base + i < team.size; i += Scope::lanes()) published[i] = source_starts[base + i];
         collective<Scope>(team, signature(ALL_TO_ALL, element, 0), {}, [&](int me) {
-            for (int distance = 1; distance <= team.size && me / SHOWN == base / SHOWN; distance++) {
+            for (int distance = 1; distance <= team.size && me / PUBLISHED == base / PUBLISHED; distance++) {
                 const int peer = (me + distance) % team.size;
-                const u64 start = Scope::share(Scope::lane() ? 0 : atomic(LOAD, shown + me % SHOWN, 0ull, 0ull, team.pe(peer), true));
+                const u64 start = Scope::broadcast(Scope::lane() ? 0 : atomic(LOAD, published + me % PUBLISHED, 0ull, 0ull, team.pe(peer), true));
                 get<Scope>((char*)dest + dest_starts[peer] * element, (const char*)source + start * element, counts[peer] * element, team.pe(peer));
             }
         });
@@ -170,7 +171,7 @@ template <class T> struct Pack {
         for (u32 i = 0; i < COUNT; i++)
             if (i < count) at[i] = rounded.element[i];
     }
-    ALLFOLD_DEVICE void absorb(u32 op, const Pack& right) {
+    ALLFOLD_DEVICE void combine_with(u32 op, const Pack& right) {
 #pragma unroll
         for (u32 i = 0; i < COUNT; i++) element[i] = combine(op, element[i], right.element[i]);
     }
@@ -181,8 +182,8 @@ constexpr int FAN = 4;
 
 // Reduces the `length` elements at `source` of every PE, in the fixed tree, and gives this thread the
 // `count` of them from `own`.
-template <class Scope, class T> ALLFOLD_DEVICE Pack<T> fold(const Team& team, const T* source, u32 length, u32 own, u32 count, u32 op) {
-    auto copy_of = [&](int i) { return (char*)seat_of(team).scratch + i * (SCRATCH_BYTES / FAN); };
+template <class Scope, class T> ALLFOLD_DEVICE Pack<T> reduce_pack(const Team& team, const T* source, u32 length, u32 own, u32 count, u32 op) {
+    auto copy_of = [&](int i) { return (char*)sync_area_of(team).scratch + i * (SCRATCH_BYTES / FAN); };
     Pack<T> stack[16];
     u32 depth = 0;
     for (int base = 0;; base += FAN) {
@@ -200,11 +201,11 @@ template <class Scope, class T> ALLFOLD_DEVICE Pack<T> fold(const Team& team, co
         for (int gap = 1; gap < FAN; gap *= 2)
 #pragma unroll
             for (int i = 0; i < FAN; i += 2 * gap)
-                if (base + i + gap < team.size) node[i].absorb(op, node[i + gap]);
+                if (base + i + gap < team.size) node[i].combine_with(op, node[i + gap]);
         const bool last = base + FAN >= team.size;
 #pragma unroll 1
         for (u32 groups = base / FAN; last ? depth : groups % 2; groups /= 2) {
-            stack[--depth].absorb(op, node[0]);
+            stack[--depth].combine_with(op, node[0]);
             node[0] = stack[depth];
         }
         if (last) return node[0];
@@ -212,24 +213,24 @@ template <class Scope, class T> ALLFOLD_DEVICE Pack<T> fold(const Team& team, co
     }
 }
 
-// Every PE reduces one slice. For REDUCE it then writes that to all, which is safe in place because
-// nobody else touches the slice. For REDUCE_SCATTER, `count` is of one slice.
+// Every PE reduces one part. For REDUCE it then writes that to all, which is safe in place because
+// nobody else touches that part. For REDUCE_SCATTER, `count` is of one part.
 template <class Scope, class T>
-ALLFOLD_RARE int reduce(Kind kind, rocshmem_team_t handle, T* dest, const T* source, size_t count, Type type, u32 op, Share share = {}) {
+ALLFOLD_RARE int reduce(Kind kind, rocshmem_team_t handle, T* dest, const T* source, size_t count, Type type, u32 op, Slice slice = {}) {
     constexpr u32 COUNT = Pack<T>::COUNT, MOST = SCRATCH_BYTES / FAN / sizeof(T);
     const Team team(handle, state());
     // The caller's memory may have another type than T.
     asm volatile("" ::: "memory");
     const u64 agreed = signature(kind, type << 4 | op, count * sizeof(T));
     if (type >= U8 && type <= U64) op = op == ROCSHMEM_MIN ? UNSIGNED_MIN : op == ROCSHMEM_MAX ? UNSIGNED_MAX : op;
-    return collective<Scope>(team, agreed, share, [&](int me) {
-        const size_t slice = kind == REDUCE ? ((count + team.size - 1) / team.size + COUNT - 1) / COUNT * COUNT : count;
-        const size_t first = me * slice, end = kind == REDUCE && first + slice > count ? count : first + slice;
+    return collective<Scope>(team, agreed, slice, [&](int me) {
+        const size_t per_pe = kind == REDUCE ? ((count + team.size - 1) / team.size + COUNT - 1) / COUNT * COUNT : count;
+        const size_t first = me * per_pe, end = kind == REDUCE && first + per_pe > count ? count : first + per_pe;
         const u32 step = Scope::lanes() * COUNT < MOST ? Scope::lanes() * COUNT : MOST, own = Scope::lane() * COUNT;
-        for (size_t at = first + size_t(share.part) * step; at < end && share.part < share.parts; at += size_t(share.parts) * step) {
+        for (size_t at = first + size_t(slice.part) * step; at < end && slice.part < slice.parts; at += size_t(slice.parts) * step) {
             const u32 length = end - at < step ? end - at : step;
             const u32 mine = own >= length ? 0 : length - own < COUNT ? length - own : COUNT;
-            const Pack<T> result = fold<Scope>(team, source + at, length, own, mine, op);
+            const Pack<T> result = reduce_pack<Scope>(team, source + at, length, own, mine, op);
             result.write(dest + (kind == REDUCE ? at : at - first) + own, mine);
             for (int distance = 1; kind == REDUCE && distance < team.size; distance++) {
                 const int pe = team.pe((me + distance) % team.size);

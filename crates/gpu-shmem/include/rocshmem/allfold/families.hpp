@@ -94,7 +94,7 @@ template <class T> ALLFOLD_BOTH size_t wait_any(const T* at, size_t count, const
 #define ALLFOLD_LIST(...) __VA_ARGS__
 
 // Defines rocshmem_NAME(PARAMETERS, pe) and rocshmem_ctx_NAME(ctx, PARAMETERS, pe).
-#define ALLFOLD_TWINS(WHERE, Result, name, parameters, ...)                                      \
+#define ALLFOLD_WITH_CTX(WHERE, Result, name, parameters, ...)                                      \
     WHERE Result rocshmem_##name(ALLFOLD_LIST parameters, int pe) {                              \
         return ALLFOLD_NAME_CALL, Result(__VA_ARGS__);                                           \
     }                                                                                            \
@@ -104,10 +104,10 @@ template <class T> ALLFOLD_BOTH size_t wait_any(const T* at, size_t count, const
 
 // The same for NAME and NAME_nbi, in the three scopes.
 #define ALLFOLD_SCOPES(name, parameters, call, arguments)                                                        \
-    ALLFOLD_TWINS(ALLFOLD_BOTH, void, name, parameters, ALLFOLD_SIDE::call arguments)                            \
+    ALLFOLD_WITH_CTX(ALLFOLD_BOTH, void, name, parameters, ALLFOLD_SIDE::call arguments)                            \
     ALLFOLD_ON_DEVICE(                                                                                           \
-        ALLFOLD_TWINS(ALLFOLD_DEVICE, void, name##_wave, parameters, detail::device::call<detail::device::Wave> arguments) \
-        ALLFOLD_TWINS(ALLFOLD_DEVICE, void, name##_wg, parameters, detail::device::call<detail::device::Group> arguments))
+        ALLFOLD_WITH_CTX(ALLFOLD_DEVICE, void, name##_wave, parameters, detail::device::call<detail::device::Wave> arguments) \
+        ALLFOLD_WITH_CTX(ALLFOLD_DEVICE, void, name##_wg, parameters, detail::device::call<detail::device::Group> arguments))
 #define ALLFOLD_FORMS(name, parameters, call, arguments) \
     ALLFOLD_SCOPES(name, parameters, call, arguments) ALLFOLD_SCOPES(name##_nbi, parameters, call, arguments)
 
@@ -121,9 +121,9 @@ template <class T> ALLFOLD_BOTH size_t wait_any(const T* at, size_t count, const
                   put_signal, (ALLFOLD_ENDS(T), nelems * size, sig_addr, signal, sig_op, pe))
 
 #define ALLFOLD_FETCH(name, T, kind, parameters, operand, expected) \
-    ALLFOLD_TWINS(ALLFOLD_BOTH, detail::Same<T>, name, parameters, ALLFOLD_SIDE::atomic<T>(detail::kind, at, operand, expected, pe, true))
-#define ALLFOLD_SILENT(name, T, kind, parameters, operand) \
-    ALLFOLD_TWINS(ALLFOLD_BOTH, void, name, parameters, ALLFOLD_SIDE::atomic<T>(detail::kind, at, operand, 0, pe, false))
+    ALLFOLD_WITH_CTX(ALLFOLD_BOTH, detail::Same<T>, name, parameters, ALLFOLD_SIDE::atomic<T>(detail::kind, at, operand, expected, pe, true))
+#define ALLFOLD_NON_FETCHING(name, T, kind, parameters, operand) \
+    ALLFOLD_WITH_CTX(ALLFOLD_BOTH, void, name, parameters, ALLFOLD_SIDE::atomic<T>(detail::kind, at, operand, 0, pe, false))
 
 namespace detail {
 template <class T> using Same = T;
@@ -131,7 +131,7 @@ template <class T> using Same = T;
 
 #define ALLFOLD_RMA(name, T)                                         \
     ALLFOLD_BLOCKS(name##_put, name##_get, T, sizeof(T))             \
-    ALLFOLD_SILENT(name##_p, T, STORE, (T* at, T value), value)      \
+    ALLFOLD_NON_FETCHING(name##_p, T, STORE, (T* at, T value), value)      \
     ALLFOLD_FETCH(name##_g, T, LOAD, (const T* at), 0, 0)
 ALLFOLD_FLOATS(ALLFOLD_RMA)
 ALLFOLD_INTEGERS(ALLFOLD_RMA)
@@ -139,9 +139,9 @@ ALLFOLD_BLOCKS(putmem, getmem, void, 1)
 
 #define ALLFOLD_RMA_OF_HALVES(name, T)                                                                                         \
     ALLFOLD_BLOCKS(name##_put, name##_get, T, 2)                                                                               \
-    ALLFOLD_TWINS(template <class U = void> ALLFOLD_BOTH, void, name##_p, (T* at, typename detail::Deferred<T, U>::Is value),  \
+    ALLFOLD_WITH_CTX(template <class U = void> ALLFOLD_BOTH, void, name##_p, (T* at, typename detail::Deferred<T, U>::Is value),  \
                   ALLFOLD_SIDE::atomic<detail::u16>(detail::STORE, (detail::u16*)at, detail::same_bits<detail::u16>(value), 0, pe, false)) \
-    ALLFOLD_TWINS(template <class Value = T> ALLFOLD_BOTH, Value, name##_g, (const T* at),                                     \
+    ALLFOLD_WITH_CTX(template <class Value = T> ALLFOLD_BOTH, Value, name##_g, (const T* at),                                     \
                   detail::same_bits<Value>(ALLFOLD_SIDE::atomic<detail::u16>(detail::LOAD, (const detail::u16*)at, 0, 0, pe, true)))
 ALLFOLD_HALVES(ALLFOLD_RMA_OF_HALVES)
 
@@ -151,14 +151,14 @@ ALLFOLD_BOTH uint64_t rocshmem_signal_fetch(const uint64_t* sig_addr) { return A
 
 #define ALLFOLD_EXTENDED(name, T)                                            \
     ALLFOLD_FETCH(name##_atomic_fetch, T, LOAD, (const T* at), 0, 0)         \
-    ALLFOLD_SILENT(name##_atomic_set, T, STORE, (T* at, T value), value)     \
+    ALLFOLD_NON_FETCHING(name##_atomic_set, T, STORE, (T* at, T value), value)     \
     ALLFOLD_FETCH(name##_atomic_swap, T, SWAP, (T* at, T value), value, 0)
 #define ALLFOLD_OPERATOR(silent, fetching, T, kind) \
-    ALLFOLD_SILENT(silent, T, kind, (T* at, T value), value) ALLFOLD_FETCH(fetching, T, kind, (T* at, T value), value, 0)
+    ALLFOLD_NON_FETCHING(silent, T, kind, (T* at, T value), value) ALLFOLD_FETCH(fetching, T, kind, (T* at, T value), value, 0)
 #define ALLFOLD_STANDARD(name, T)                                                                       \
     ALLFOLD_EXTENDED(name, T)                                                                           \
     ALLFOLD_FETCH(name##_atomic_compare_swap, T, COMPARE_SWAP, (T* at, T cond, T value), value, cond)   \
-    ALLFOLD_SILENT(name##_atomic_inc, T, ADD, (T* at), 1)                                               \
+    ALLFOLD_NON_FETCHING(name##_atomic_inc, T, ADD, (T* at), 1)                                               \
     ALLFOLD_FETCH(name##_atomic_fetch_inc, T, ADD, (T* at), 1, 0)                                       \
     ALLFOLD_OPERATOR(name##_atomic_add, name##_atomic_fetch_add, T, ADD)
 #define ALLFOLD_BITWISE(name, T)                                             \
@@ -224,28 +224,28 @@ ALLFOLD_BOTH void rocshmem_ctx_pe_quiet(rocshmem_ctx_t, const int*, size_t) { AL
 
 // Barriers. rocSHMEM 2.0 put `wg` in the middle of a name, and later releases put it at the end.
 
-#define ALLFOLD_MEETINGS(WHERE, all, among, call)                                                   \
+#define ALLFOLD_BARRIERS(WHERE, all, among, call)                                                   \
     WHERE void rocshmem_##all() { ALLFOLD_NAME_CALL, call(ROCSHMEM_TEAM_WORLD); }                   \
     WHERE void rocshmem_ctx_##all(rocshmem_ctx_t) { ALLFOLD_NAME_CALL, call(ROCSHMEM_TEAM_WORLD); } \
     WHERE void rocshmem_##among(rocshmem_team_t team = ROCSHMEM_TEAM_WORLD) { ALLFOLD_NAME_CALL, call(team); } \
     WHERE void rocshmem_ctx_##among(rocshmem_ctx_t, rocshmem_team_t team) { ALLFOLD_NAME_CALL, call(team); }
-ALLFOLD_MEETINGS(ALLFOLD_BOTH, barrier_all, barrier, ALLFOLD_SIDE::barrier)
-ALLFOLD_MEETINGS(ALLFOLD_BOTH, sync_all, sync, ALLFOLD_SIDE::sync)
+ALLFOLD_BARRIERS(ALLFOLD_BOTH, barrier_all, barrier, ALLFOLD_SIDE::barrier)
+ALLFOLD_BARRIERS(ALLFOLD_BOTH, sync_all, sync, ALLFOLD_SIDE::sync)
 
 #if ALLFOLD_HAS_DEVICE
 
-ALLFOLD_MEETINGS(ALLFOLD_DEVICE, barrier_all_wave, barrier_wave, detail::device::barrier<detail::device::Wave>)
-ALLFOLD_MEETINGS(ALLFOLD_DEVICE, sync_all_wave, sync_wave, detail::device::sync<detail::device::Wave>)
-ALLFOLD_MEETINGS(ALLFOLD_DEVICE, barrier_all_wg, barrier_wg, detail::device::barrier<detail::device::Group>)
-ALLFOLD_MEETINGS(ALLFOLD_DEVICE, sync_all_wg, sync_wg, detail::device::sync<detail::device::Group>)
-ALLFOLD_MEETINGS(ALLFOLD_DEVICE, wg_barrier_all, wg_barrier, rocshmem_barrier_wg)
-ALLFOLD_MEETINGS(ALLFOLD_DEVICE, wg_sync_all, wg_team_sync, rocshmem_sync_wg)
+ALLFOLD_BARRIERS(ALLFOLD_DEVICE, barrier_all_wave, barrier_wave, detail::device::barrier<detail::device::Wave>)
+ALLFOLD_BARRIERS(ALLFOLD_DEVICE, sync_all_wave, sync_wave, detail::device::sync<detail::device::Wave>)
+ALLFOLD_BARRIERS(ALLFOLD_DEVICE, barrier_all_wg, barrier_wg, detail::device::barrier<detail::device::Group>)
+ALLFOLD_BARRIERS(ALLFOLD_DEVICE, sync_all_wg, sync_wg, detail::device::sync<detail::device::Group>)
+ALLFOLD_BARRIERS(ALLFOLD_DEVICE, wg_barrier_all, wg_barrier, rocshmem_barrier_wg)
+ALLFOLD_BARRIERS(ALLFOLD_DEVICE, wg_sync_all, wg_team_sync, rocshmem_sync_wg)
 
 ALLFOLD_DEVICE uint64_t rocshmem_signal_fetch_wave(const uint64_t* sig_addr) {
-    return detail::device::Wave::share(detail::device::Wave::lane() ? 0 : rocshmem_signal_fetch(sig_addr));
+    return detail::device::Wave::broadcast(detail::device::Wave::lane() ? 0 : rocshmem_signal_fetch(sig_addr));
 }
 ALLFOLD_DEVICE uint64_t rocshmem_signal_fetch_wg(const uint64_t* sig_addr) {
-    return detail::device::Group::share(detail::device::Group::lane() ? 0 : rocshmem_signal_fetch(sig_addr));
+    return detail::device::Group::broadcast(detail::device::Group::lane() ? 0 : rocshmem_signal_fetch(sig_addr));
 }
 
 ALLFOLD_DEVICE void rocshmem_threadfence_system() { detail::device::memory_fence(true); }

@@ -12,7 +12,7 @@ using u64 = unsigned long long;
 
 // Changes with anything in this file. A program built with another is refused.
 constexpr u32 LAYOUT = 2;
-constexpr u32 NEAR_ENTRIES = 32;
+constexpr u32 CACHED_HEAPS = 32;
 constexpr u32 SLOTS = 512, SLOT_BYTES = 16 << 10;
 constexpr u32 SCRATCH_BYTES = 64 << 10;
 
@@ -24,6 +24,9 @@ enum Kind : u32 {
     // From here on, only for Operation.
     PUT_SIGNAL, WAIT, QUIET, SYNC, BARRIER, BROADCAST, ALL_TO_ALL, COLLECT, REDUCE, REDUCE_SCATTER,
 };
+// Of a request's kind: whether it is an atomic operation on one word, rather than a put or a get.
+ALLFOLD_BOTH bool is_atomic(u32 kind) { return kind != PUT && kind != GET; }
+
 enum Type : u32 { I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
 enum Fault : u32 { NO_FAULT, NO_SUCH_PE, OUTSIDE_HEAP, NOT_A_MEMBER, DISAGREEMENT };
 
@@ -33,7 +36,7 @@ struct Request;
 struct Delivery {
     const Request* requests;
     const char* data;
-    char* answers;
+    char* results;
     u32* applied;  // Set once all of them are.
     u64 number;    // Deliveries are claimed in this order, from 1.
     u32 count;
@@ -59,7 +62,7 @@ struct Local {
     u32 fences;    // Requests that bear different counts take effect in order.
     u32 contexts;  // How many exist.
     u32 failed, faulted;
-    u32 looked, complained;  // The last tick in which a thread read, and wrote, the Status.
+    u32 status_read_at, status_written_at;  // The last tick in which a thread read, and wrote, the Status.
 };
 
 // An operation on the heap of a PE that kernels cannot address.
@@ -68,7 +71,7 @@ struct Request {
     int pe;
     u32 fences;
     u64 offset, operand, expected;
-    u32 answers;
+    u32 fetches;  // Whether the origin awaits a result.
     // For the PE that applies it: where its bytes are, and the next request that must come after it.
     u32 payload, run_end, unused;
 };
@@ -102,11 +105,11 @@ struct State {
     char* const* heaps;  // By PE: null for those that kernels cannot address.
     // By PE: whether its heap can be addressed, but only its own GPU can update it atomically. Null if none is so.
     const u8* lacks_atomics;
-    // Saves reading `heaps`, for a PE whose number is the index modulo NEAR_ENTRIES.
+    // Saves reading `heaps`, for a PE whose number is the index modulo CACHED_HEAPS.
     struct {
         char* heap;
         int pe;
-    } near[NEAR_ENTRIES];
+    } cached[CACHED_HEAPS];
 };
 
 // A call made on the host.

@@ -79,7 +79,7 @@ ALLFOLD_DEVICE void drain_stores() {}
 ALLFOLD_DEVICE void drop_cached() {}
 
 ALLFOLD_DEVICE void relax() {}
-ALLFOLD_DEVICE void nap() { __nanosleep(50); }
+ALLFOLD_DEVICE void sleep_briefly() { __nanosleep(50); }
 // Counts about two to a millisecond.
 ALLFOLD_DEVICE u32 tick() {
     u64 nanoseconds;
@@ -139,7 +139,7 @@ ALLFOLD_DEVICE void drain_stores() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""
 ALLFOLD_DEVICE void drop_cached() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 
 ALLFOLD_DEVICE void relax() { __builtin_amdgcn_s_sleep(1); }
-ALLFOLD_DEVICE void nap() { __builtin_amdgcn_s_sleep(4); }
+ALLFOLD_DEVICE void sleep_briefly() { __builtin_amdgcn_s_sleep(4); }
 ALLFOLD_DEVICE u32 tick() { return wall_clock64() >> 15; }
 
 ALLFOLD_DEVICE float half_to_float(u16 bits) { return from_bits<_Float16>(bits); }
@@ -155,15 +155,15 @@ ALLFOLD_DEVICE bool all_lanes(bool vote, u32) { return __all(vote); }
 
 #endif
 
-// A scope is the threads that make a call together. `share` gives all of them the value of the first.
+// A scope is the threads that make a call together. `broadcast` gives all of them the value of the first.
 struct Thread {
     static constexpr bool IS_THREAD = true;
     static ALLFOLD_DEVICE u32 lane() { return 0; }
     static ALLFOLD_DEVICE u32 lanes() { return 1; }
-    static ALLFOLD_DEVICE void meet() {}
-    static ALLFOLD_DEVICE void meet_to_release() {}
+    static ALLFOLD_DEVICE void sync() {}
+    static ALLFOLD_DEVICE void sync_to_release() {}
     static ALLFOLD_DEVICE bool all(bool vote) { return vote; }
-    static ALLFOLD_DEVICE u64 share(u64 value) { return value; }
+    static ALLFOLD_DEVICE u64 broadcast(u64 value) { return value; }
 };
 
 struct Wave {
@@ -174,11 +174,11 @@ struct Wave {
         const u32 left = block_size() - (flat_thread() - lane());
         return left < wave_width() ? left : wave_width();
     }
-    static ALLFOLD_DEVICE void meet() { wave_barrier(lanes()); }
-    static ALLFOLD_DEVICE void meet_to_release() { meet(); }
-    static ALLFOLD_DEVICE bool all(bool vote) { return meet(), all_lanes(vote, lanes()); }
-    static ALLFOLD_DEVICE u64 share(u64 value) {
-        meet();
+    static ALLFOLD_DEVICE void sync() { wave_barrier(lanes()); }
+    static ALLFOLD_DEVICE void sync_to_release() { sync(); }
+    static ALLFOLD_DEVICE bool all(bool vote) { return sync(), all_lanes(vote, lanes()); }
+    static ALLFOLD_DEVICE u64 broadcast(u64 value) {
+        sync();
         const u64 low = first_lane(value, lanes());
         return low | u64(first_lane(value >> 32, lanes())) << 32;
     }
@@ -188,13 +188,13 @@ struct Group {
     static constexpr bool IS_THREAD = false;
     static ALLFOLD_DEVICE u32 lane() { return flat_thread(); }
     static ALLFOLD_DEVICE u32 lanes() { return block_size(); }
-    static ALLFOLD_DEVICE void meet() { __syncthreads(); }
-    static ALLFOLD_DEVICE void meet_to_release() { drain_stores(), __syncthreads(); }
+    static ALLFOLD_DEVICE void sync() { __syncthreads(); }
+    static ALLFOLD_DEVICE void sync_to_release() { drain_stores(), __syncthreads(); }
     static ALLFOLD_DEVICE bool all(bool vote) {
         const bool verdict = __syncthreads_and(vote);
         return drop_cached(), verdict;
     }
-    static ALLFOLD_DEVICE u64 share(u64 value) {
+    static ALLFOLD_DEVICE u64 broadcast(u64 value) {
         // Two words, which `volatile` keeps together: LLVM 19 crashes unless the caller's shared memory
         // starts at a multiple of 16 bytes.
         __shared__ volatile u64 first[2];
