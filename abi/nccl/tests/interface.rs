@@ -104,6 +104,11 @@ fn ranks_that_each_broadcast_as_root_are_told_when_they_destroy() {
     passes("every_rank_is_root", None);
 }
 
+#[test]
+fn freed_communicators_leave_stale_handles_and_no_memory() {
+    passes("many_communicators", None);
+}
+
 cases! {
     anywhere: collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
         death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory

@@ -7,6 +7,7 @@
  * ALLFOLD_DEVICE is not cpu. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <malloc.h>
 #include <math.h>
 #include <nccl.h>
 #include <pthread.h>
@@ -216,6 +217,29 @@ static void split_and_shrink(void) {
     OK(ncclCommDestroy(child));
 }
 
+/* No handle is given out twice, and none keeps memory. */
+static void many_communicators(void) {
+    enum { WARM_UP = 200, MANY = 3000 };
+    ncclComm_t first, child;
+    size_t before = 0;
+    int number;
+    OK(ncclCommSplit(comm, 0, 0, &first, NULL));
+    sums_ranks(first, 1, 0);
+    OK(ncclCommDestroy(first));
+    FAILS(ncclBcast(&number, 1, ncclInt, 0, first, stream), ncclInvalidArgument, "destroyed");
+    for (int made = 0; made < WARM_UP + MANY; made++) {
+        if (made == WARM_UP) before = mallinfo2().uordblks;
+        OK(ncclCommSplit(comm, 0, 0, &child, NULL));
+        REQUIRE(child != first);
+        OK(ncclBcast(&number, 1, ncclInt, 0, child, stream));
+        OK(made % 2 ? ncclCommAbort(child) : ncclCommDestroy(child));
+    }
+    REQUIRE(mallinfo2().uordblks < before + MANY);
+    FAILS(ncclBcast(&number, 1, ncclInt, 0, first, stream), ncclInvalidArgument, "destroyed");
+    FAILS(ncclCommDestroy(child), ncclInvalidArgument, "destroyed");
+    OK(ncclCommAbort(child));
+}
+
 static void non_blocking(void) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     ncclComm_t parent, child, lonely;
@@ -398,6 +422,7 @@ static const struct {
     CASE(non_blocking, 3),  CASE(death, 3),         CASE(one_thread_drives_all, 1), CASE(disagreement, 2),
     CASE(abort_at_exit, 2), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2), CASE(abort_a_shrink, 3),
     CASE(groups_at_exit, 1), CASE(every_rank_is_root, 2), CASE(one_rank_refuses_a_setting, 3),
+    CASE(many_communicators, 1),
     /* failed_calls.h */
     CASE(exit_unaware, 2), CASE(exit_unaware_after_destroying, 2), CASE(exit_aware, 2), CASE(exit_after_aborting, 2),
     CASE(exit_after_shrinking, 2), CASE(exit_with_no_failed_call, 2), CASE(replay_unaware, 2), CASE(replay_aware, 2),

@@ -3,14 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use allfold_core::{Result, ensure};
-use allfold_gpu_coll::Kind;
+use allfold_gpu_coll::{Kind, Progress, group};
 
 use crate::interface::calls::{collective, transfer};
 use crate::interface::handle::Comm;
-use crate::interface::report::Progress;
 use crate::interface::startup::init_rank;
 use crate::interface::types::{Id, Stream};
-use crate::interface::{group, report, unsupported};
+use crate::interface::{report, unsupported};
 
 exports! {
     fn ncclAllToAll(send: *const c_void, recv: *mut c_void, count: usize, code: c_int, comm: Comm, stream: Stream) {
@@ -50,9 +49,8 @@ macro_rules! comm_dump {
     ($($mangled:literal)*) => {$(
         const _: () = {
             #[unsafe(export_name = $mangled)]
-            unsafe extern "C" fn dump(comm: Comm, _map: *mut c_void) -> c_int {
-                // SAFETY: the caller passes a communicator, or null.
-                report::guard("ncclCommDump", || unsafe { comm.get() }.map(drop))
+            extern "C" fn dump(comm: Comm, _map: *mut c_void) -> c_int {
+                report::guard("ncclCommDump", || comm.get().map(drop))
             }
         };
     )*};
@@ -81,9 +79,7 @@ unsafe fn all_to_all_v(
         pieces(true, send, send_lists, code, comm, stream)
             .and_then(|()| pieces(false, recv, recv_lists, code, comm, stream))
     };
-    let queued = group::note(queued);
-    // SAFETY: the caller keeps the buffers valid until the transfers have run.
-    queued.and(unsafe { group::end() })
+    queued.inspect_err(group::fail).and(group::end())
 }
 
 /// Queues one transfer for each rank.
@@ -103,14 +99,15 @@ unsafe fn pieces(
         InvalidArgument,
         "a list of counts or displacements is null"
     );
-    // SAFETY: `peer` is below the number of ranks, so it indexes both lists, and each part lies within
-    // `buffer`.
-    unsafe {
-        let handle = comm.get()?;
-        let element = handle.data_type(code)?.size();
-        (0..handle.size).try_for_each(|peer| {
+    let handle = comm.get()?;
+    let element = handle.data_type(code)?.size();
+    for peer in 0..handle.comm.size() {
+        // SAFETY: `peer` is below the number of ranks, so it indexes both lists, and each part lies within
+        // `buffer`.
+        unsafe {
             let data = buffer.wrapping_byte_add((*offsets.add(peer)).wrapping_mul(element));
-            transfer(sends, data, *counts.add(peer), code, peer as c_int, comm, stream)
-        })
+            transfer(sends, data, *counts.add(peer), code, peer as c_int, comm, stream)?;
+        }
     }
+    Ok(())
 }

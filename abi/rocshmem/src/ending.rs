@@ -13,7 +13,7 @@ use allfold_core::Result;
 use allfold_gpu_shmem::Release;
 use allfold_shmem::ending::{self, EXIT_DELAY};
 
-use crate::{call_name, job};
+use crate::call_name;
 
 /// Released kernels end within this time.
 const KERNEL_EXIT_TIME: Duration = Duration::from_millis(50);
@@ -33,11 +33,19 @@ struct Watched {
     health: Weak<Health>,
     kernels: Option<Kernels>,
     is_live: bool,
+    /// Fails if the job has, or if a kernel has found a fault that the watchdog has not seen yet.
+    check: fn() -> Result<()>,
     blocked_call: &'static str,
 }
 
-static WATCHED: Mutex<Watched> =
-    Mutex::new(Watched { pe: 0, health: Weak::new(), kernels: None, is_live: false, blocked_call: "" });
+static WATCHED: Mutex<Watched> = Mutex::new(Watched {
+    pe: 0,
+    health: Weak::new(),
+    kernels: None,
+    is_live: false,
+    check: || Ok(()),
+    blocked_call: "",
+});
 
 fn watched() -> MutexGuard<'static, Watched> {
     WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
@@ -59,7 +67,8 @@ impl ending::Job for RocShmem {
         let kernels = watched().kernels.clone();
         if !ending::has_begun() && Self::is_live() {
             call_name::set_fixed(c"exit");
-            or_end(job::with(job::Job::check));
+            let check = watched().check;
+            or_end(check());
         } else if let Some(kernels) = kernels {
             // The runtime's own exit handlers wait for them.
             release_after_the_others(&kernels);
@@ -114,14 +123,16 @@ fn stop_other_threads() {
     std::mem::forget(threads);
 }
 
-/// From now on the job's failure ends this process, whatever it is doing.
-pub(crate) fn watch(world: &Communicator, kernels: Option<Kernels>) {
+/// From now on the job's failure ends this process, whatever it is doing. `check` runs if it exits before
+/// it has finalised.
+pub(crate) fn watch(world: &Communicator, kernels: Option<Kernels>, check: fn() -> Result<()>) {
     let health = raw::health(world);
     *watched() = Watched {
         pe: world.rank(),
         health: Arc::downgrade(health),
         kernels,
         is_live: true,
+        check,
         blocked_call: "",
     };
     ending::watch::<RocShmem>(health);
@@ -143,7 +154,9 @@ pub(crate) fn on_kernels<T>(wait: impl FnOnce() -> T) -> T {
 
 /// `ROCSHMEM_SUCCESS`, or `ROCSHMEM_ERROR` with the cause printed.
 pub(crate) fn status_of(outcome: Result<()>) -> c_int {
-    outcome.inspect_err(|cause| ending::report::<RocShmem>(call_name::current(), cause)).is_err().into()
+    let Err(cause) = outcome else { return 0 };
+    ending::report::<RocShmem>(call_name::current(), &cause);
+    1
 }
 
 #[inline]

@@ -11,7 +11,7 @@ use allfold_gpu_shmem::{Config, DeviceMemory, MOST_TEAMS, Operation, State};
 use allfold_shmem::{Awaited, HeapSize, Members, SymmetricMemory, Team, check_same};
 
 use crate::rendezvous::{Rendezvous, TIMEOUT};
-use crate::teams::{Teams, WORLD};
+use crate::teams::{Split, Teams, WORLD};
 use crate::{call_name, ending, modules};
 
 /// rocSHMEM's defaults.
@@ -92,7 +92,7 @@ pub(crate) fn start(layout: u32, rendezvous: &Rendezvous) -> Result<()> {
     };
     modules::forget();
     *JOB.write().unwrap_or_else(PoisonError::into_inner) = Some(Job { teams, memory, state, world });
-    ending::watch(lent, kernels);
+    ending::watch(lent, kernels, || with(Job::check));
     // Copying the state into the modules can wait for kernels, so no PE may start a kernel that waits for us
     // before that.
     with(|job| job.world.barrier())
@@ -212,7 +212,7 @@ impl Job {
     }
 
     /// Splits a team. An `Err` is a failure of the job.
-    pub(crate) fn split(&self, parent: u64, arguments: [i64; 3]) -> Result<Result<u64>> {
+    pub(crate) fn split(&self, parent: u64, arguments: [i64; 3]) -> Result<Split> {
         self.teams.split(parent, arguments, |sync_area| {
             self.gpu().map_or(Ok(()), |space| space.clear_sync_area(sync_area))
         })

@@ -20,13 +20,14 @@ use ending::{or_end, status_of};
 use job::Memory;
 use modules::Install;
 use rendezvous::{Gather, Rendezvous};
+use teams::Split;
 
 /// Defines C functions, whose bodies rely on the header for their pointers. A panic in one aborts.
 macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         const _: () = {
             #[unsafe(export_name = concat!("allfold_rocshmem_", stringify!($name)))]
-            #[allow(unsafe_op_in_unsafe_fn, reason = "the whole body rests on the caller's contract")]
+            #[allow(unsafe_op_in_unsafe_fn, reason = "the body relies on the header for valid pointers")]
             unsafe extern "C" fn function($($argument: $type),*) $(-> $result)? $body
         };
     )*};
@@ -94,9 +95,13 @@ exports! {
     }
 
     fn split(parent: u64, start: c_int, stride: c_int, size: c_int, team: *mut u64) -> c_int {
-        let made = or_end(job::with(|job| job.split(parent, [start, stride, size].map(i64::from))));
-        team.write(*made.as_ref().unwrap_or(&0));
-        status_of(made.map(drop))
+        team.write(0);
+        match or_end(job::with(|job| job.split(parent, [start, stride, size].map(i64::from)))) {
+            Split::Member(handle) => team.write(handle),
+            Split::NotAMember => {}
+            Split::Refused(cause) => return status_of(Err(cause)),
+        }
+        status_of(Ok(()))
     }
 
     fn destroy(team: u64) { or_end(job::with(|job| job.teams.destroy(team))) }

@@ -12,11 +12,16 @@ pub(crate) type Install = unsafe extern "C" fn(&State);
 
 const LOADING: &str = "CUDA_MODULE_LOADING";
 
-/// Each unit, with whether its copy is that of the current job.
-static UNITS: Mutex<Vec<(Install, bool)>> = Mutex::new(Vec::new());
+struct Unit {
+    install: Install,
+    /// Whether its copy is that of the current job.
+    is_current: bool,
+}
+
+static UNITS: Mutex<Vec<Unit>> = Mutex::new(Vec::new());
 static ANY_STALE: AtomicBool = AtomicBool::new(false);
 
-fn units() -> MutexGuard<'static, Vec<(Install, bool)>> {
+fn units() -> MutexGuard<'static, Vec<Unit>> {
     UNITS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -58,12 +63,12 @@ pub(crate) fn register(install: Install) {
         // SAFETY: the program's constructors run before its threads.
         unsafe { std::env::set_var(LOADING, "EAGER") };
     }
-    units().push((install, false));
+    units().push(Unit { install, is_current: false });
     ANY_STALE.store(true, Relaxed);
 }
 
 pub(crate) fn unregister(install: Install) {
-    units().retain(|&(other, _)| !std::ptr::fn_addr_eq(other, install));
+    units().retain(|unit| !std::ptr::fn_addr_eq(unit.install, install));
 }
 
 /// Whether the program has kernels that were compiled with the header.
@@ -73,7 +78,9 @@ pub(crate) fn any() -> bool {
 
 /// Marks every copy as stale, since a new job has begun.
 pub(crate) fn forget() {
-    units().iter_mut().for_each(|unit| unit.1 = false);
+    for unit in units().iter_mut() {
+        unit.is_current = false;
+    }
     ANY_STALE.store(true, Relaxed);
 }
 
@@ -83,7 +90,7 @@ pub(crate) fn refresh(state: &State) {
     if ANY_STALE.load(Relaxed) {
         let mut units = units();
         ANY_STALE.store(false, Relaxed);
-        for (install, is_current) in units.iter_mut().filter(|unit| !unit.1) {
+        for Unit { install, is_current } in units.iter_mut().filter(|unit| !unit.is_current) {
             // SAFETY: a unit unregisters before it is unloaded, so its function is still mapped.
             unsafe { install(state) };
             *is_current = true;

@@ -5,14 +5,23 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
-use allfold_core::{ReduceOp, Result, error};
-use allfold_gpu_shmem::{MOST_TEAMS, team_handle, team_parts};
+use allfold_core::{Error, ReduceOp, Result, error};
+use allfold_gpu_shmem::{MOST_TEAMS, TeamFields, team_handle};
 use allfold_shmem::{Members, Team};
 
 use crate::call_name;
 
 pub(crate) const WORLD: u64 = 1;
 const SHARED: u64 = 2;
+
+/// The outcome of a split in a job that has not failed.
+pub(crate) enum Split {
+    /// The handle of the new team.
+    Member(u64),
+    NotAMember,
+    /// No team was made, and the program may go on.
+    Refused(Error),
+}
 
 pub(crate) struct Teams {
     world: &'static Communicator,
@@ -31,12 +40,12 @@ impl Teams {
     }
 
     pub(crate) fn get(&self, handle: u64) -> Result<Arc<Team<'static>>> {
-        let (mut all, (sync_area, [start, stride, size])) = (self.all(), team_parts(handle));
+        let (mut all, TeamFields { sync_area, start, stride, size }) = (self.all(), TeamFields::of(handle));
         // An active set has no sync area, and is created when it is first named.
-        let set = (sync_area == MOST_TEAMS)
-            .then(|| Members::all(self.world.size()).subset(start, stride, size))
-            .flatten();
-        if let Some(members) = set.filter(|members| members.index(self.world.rank()).is_some()) {
+        if sync_area == MOST_TEAMS
+            && let Some(members) = Members::all(self.world.size()).subset(start, stride, size)
+            && members.index(self.world.rank()).is_some()
+        {
             all.entry(handle).or_insert_with(|| Arc::new(Team::of(self.world, members)));
         }
         let rank = self.world.rank();
@@ -65,10 +74,10 @@ impl Teams {
         parent: u64,
         arguments: [i64; 3],
         clear: impl FnOnce(usize) -> Result<()>,
-    ) -> Result<Result<u64>> {
+    ) -> Result<Split> {
         let parent = match self.get(parent) {
             Ok(parent) => parent,
-            Err(cause) => return Ok(Err(cause)),
+            Err(cause) => return Ok(Split::Refused(cause)),
         };
         let _call = name_call_on(&parent, 1)?;
         let [start, stride, size] = arguments;
@@ -76,30 +85,32 @@ impl Teams {
         let team = parent.split(arguments, members)?;
         let Some(members) = members else {
             let pes = parent.members().size();
-            return Ok(Err(error!(
+            return Ok(Split::Refused(error!(
                 InvalidArgument,
                 "a team of {pes} has no {size} PEs from {start} upwards in steps of {stride}"
             )));
         };
         let mut taken = vec![0u8; self.sync_areas];
         if team.is_some() {
-            self.all()
-                .keys()
-                .for_each(|&handle| taken.get_mut(team_parts(handle).0).into_iter().for_each(|it| *it = 1));
+            for &handle in self.all().keys() {
+                if let Some(is_taken) = taken.get_mut(TeamFields::of(handle).sync_area) {
+                    *is_taken = 1;
+                }
+            }
         }
         parent.communicator()?.all_reduce_in_place(&mut taken, ReduceOp::Or)?;
         let Some(sync_area) = taken.iter().position(|&taken| taken == 0) else {
-            return Ok(Err(error!(
+            return Ok(Split::Refused(error!(
                 OutOfMemory,
                 "there are {} teams already: raise ROCSHMEM_MAX_NUM_TEAMS",
                 self.sync_areas - 2
             )));
         };
-        let Some(team) = team else { return Ok(Ok(0)) };
+        let Some(team) = team else { return Ok(Split::NotAMember) };
         clear(sync_area)?;
         team.communicator()?.barrier()?;
         self.all().insert(team_handle(sync_area, members), Arc::new(team));
-        Ok(Ok(team_handle(sync_area, members)))
+        Ok(Split::Member(team_handle(sync_area, members)))
     }
 
     pub(crate) fn destroy(&self, handle: u64) -> Result<()> {

@@ -179,18 +179,18 @@ extern "C" __global__ void words(Arena a) {
 
 // Every thread of every PE updates the words of PE 0, whose own kernel does so too and then waits.
 extern "C" __global__ void contention(Arena a) {
-    constexpr int TURNS = 4;
+    constexpr int REPEATS = 4;
     int *const tickets = (int*)a.memory, *const swapped = tickets + 1, *const finished = tickets + 2, *const seen = tickets + 3;
     const int blocks = rocshmem_n_pes() * gridDim.x, threads = blocks * blockDim.x;
-    for (int sequence = 0; sequence < TURNS; sequence++) rocshmem_int_atomic_inc(seen + rocshmem_int_atomic_fetch_inc(tickets, 0) % (TURNS * threads), 0);
+    for (int repeat = 0; repeat < REPEATS; repeat++) rocshmem_int_atomic_inc(seen + rocshmem_int_atomic_fetch_inc(tickets, 0) % (REPEATS * threads), 0);
     for (int expected = -1, old = 0; threadIdx.x == 0 && old != expected && !rocshmem_int_test(swapped, ROCSHMEM_CMP_LT, 0);)
         expected = old, old = rocshmem_int_atomic_compare_swap(swapped, expected, expected + 1, 0);
     rocshmem_fence();
     rocshmem_int_atomic_inc(finished, 0);
     if (rocshmem_my_pe() != 0) return;
     rocshmem_int_wait_until(finished, ROCSHMEM_CMP_EQ, threads);
-    EXPECT(*tickets == TURNS * threads && *swapped == blocks, *swapped);
-    for (int i = threadIdx.x; i < TURNS * threads; i += blockDim.x) EXPECT(seen[i] == 1, i);
+    EXPECT(*tickets == REPEATS * threads && *swapped == blocks, *swapped);
+    for (int i = threadIdx.x; i < REPEATS * threads; i += blockDim.x) EXPECT(seen[i] == 1, i);
 }
 
 // Waits, on four words that become 1, 2, 0 and 4.

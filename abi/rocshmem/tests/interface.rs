@@ -26,7 +26,7 @@ const ENDED: &str = "the kernels have ended";
 const FLUSHED: &str = "still in stdout's buffer";
 
 /// A folder beside the prefix that holds the sources, and in which all is built.
-fn workshop() -> Option<&'static Path> {
+fn build_folder() -> Option<&'static Path> {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     let prefix = prefix()?;
     Some(FOLDER.get_or_init(|| {
@@ -41,10 +41,10 @@ fn home() -> PathBuf {
     prefix().unwrap().join("lib/allfold")
 }
 
-/// `compiler` with `flags`, in the workshop and with the installed headers.
+/// `compiler` with `flags`, in the build folder and with the installed headers.
 fn compiler(compiler: impl Into<OsString>, flags: &str) -> Option<Command> {
     let mut command = Command::new(compiler.into());
-    command.current_dir(workshop()?).args(flags.split_whitespace()).arg("-I").arg(home().join("include"));
+    command.current_dir(build_folder()?).args(flags.split_whitespace()).arg("-I").arg(home().join("include"));
     Some(command)
 }
 
@@ -56,7 +56,7 @@ fn plain(name: &'static str, built: &OnceLock<()>) -> Option<PathBuf> {
     )?;
     build.arg("-L").arg(home().join("lib")).args(["-Xlinker", "-rpath", "-Xlinker"]).arg(home().join("lib"));
     built.get_or_init(|| _ = stdout_of(&mut build));
-    Some(workshop()?.join(name))
+    Some(build_folder()?.join(name))
 }
 
 /// On ordinary memory if `hardware` is `None`.
@@ -94,7 +94,7 @@ fn device(case: &str, ranks: usize, hardware: Hardware, variables: &[(&str, &str
         std::fs::write(path, image(&program, &target).unwrap_or_else(|error| panic!("{error}"))).unwrap();
         return None;
     }
-    let (tools, path) = (hardware.variables()?, workshop()?.join(std::thread::current().name()?));
+    let (tools, path) = (hardware.variables()?, build_folder()?.join(std::thread::current().name()?));
     stdout_of(this_test().envs(tools).env(IMAGE, &path));
     let mut command = launch(&plain("device", &BUILT)?, ranks, Some(hardware), variables)?;
     command.args([case, if hardware == Hardware::Real { "2000" } else { "40" }]).arg(path);
@@ -102,7 +102,9 @@ fn device(case: &str, ranks: usize, hardware: Hardware, variables: &[(&str, &str
 }
 
 fn passes(command: Option<Command>) {
-    command.into_iter().for_each(|mut command| _ = stdout_of(&mut command));
+    if let Some(mut command) = command {
+        stdout_of(&mut command);
+    }
 }
 
 fn fails(command: Option<Command>, status: i32, words: &[&str]) {
@@ -294,7 +296,7 @@ fn odd_and_even_ranks_of_one_mpirun_are_two_jobs() {
         };
         stdout_of(build.arg(home().join("lib/librocshmem.a")));
         let mut run = Command::new(launcher);
-        run.args(["-n", "5"]).arg(workshop().unwrap().join(format!("host_{flavour}"))).arg("halves");
+        run.args(["-n", "5"]).arg(build_folder().unwrap().join(format!("host_{flavour}"))).arg("halves");
         let allowances =
             ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"];
         stdout_of(run.envs(allowances.map(|name| (name, "1"))).env("ALLFOLD_DEVICE", "cpu"));
@@ -330,7 +332,7 @@ fn the_device_tests_link_for_amd() {
         .arg(hip.join("lib"))
         .args(["-lamdhip64", "-lhsa-runtime64"]);
     stdout_of(link.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(hip.join("lib")));
-    let program = std::fs::read(workshop().unwrap().join("for_amd")).unwrap();
+    let program = std::fs::read(build_folder().unwrap().join("for_amd")).unwrap();
     for target in [b"amdhsa--gfx90a", b"amdhsa--gfx942"] {
         assert!(program.windows(target.len()).any(|name| name == target));
     }

@@ -6,24 +6,23 @@ use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Health};
 use allfold_core::{Error, Result};
 use allfold_shmem::ending;
-pub(crate) use allfold_shmem::ending::has_begun;
 
-use crate::runtime;
+use crate::state;
 use crate::table::Name;
 
 struct OpenShmem;
 
 impl ending::Job for OpenShmem {
     fn pe() -> Option<(usize, Arc<Health>)> {
-        runtime::world().map(|world| (world.rank(), raw::health(world).clone()))
+        state::world().map(|world| (world.rank(), raw::health(world).clone()))
     }
 
     fn is_live() -> bool {
-        runtime::live().is_some()
+        state::live().is_some()
     }
 
     fn at_exit() {
-        runtime::finalise(&"exit", true);
+        state::finalise_at_exit(&"exit").or_end(&"exit");
     }
 }
 

@@ -4,6 +4,8 @@
 
 #[macro_use]
 mod table;
+#[macro_use]
+mod teams;
 
 mod atomics;
 mod collectives;
@@ -13,6 +15,7 @@ mod memory;
 mod ordering;
 mod reductions;
 mod runtime;
-mod teams;
+mod state;
+mod team_table;
 mod transfers;
 mod waits;

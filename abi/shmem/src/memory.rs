@@ -2,20 +2,23 @@
 
 use std::ptr::null_mut;
 
-use crate::runtime::{self, on_all_pes, space};
+use crate::runtime::{on_all_pes, space};
+use crate::state;
 use crate::table::Name;
 use crate::teams::TeamHandle;
 
 fn allocate(call: Name, len: usize, alignment: usize, zeroed: bool) -> *mut u8 {
-    match (space(call), len) {
-        (_, 0) => null_mut(),
-        _ => on_all_pes(call, |space| space.allocate(call, len, alignment, zeroed)).unwrap_or_default(),
+    if len == 0 {
+        // There is no barrier then, but the call is still an error outside a job.
+        space(call);
+        return null_mut();
     }
+    on_all_pes(call, |space| space.allocate(call, len, alignment, zeroed)).unwrap_or_default()
 }
 
 unsafe fn free(call: Name, block: *mut u8) {
     // The destructors of static objects may run after the finalisation that has freed everything.
-    let finalised = runtime::live().is_none() && runtime::world().is_some();
+    let finalised = state::live().is_none() && state::world().is_some();
     if !block.is_null() && !finalised {
         // SAFETY: the program has finished with the block.
         on_all_pes(call, |space| unsafe { space.free(call, block) });
@@ -23,14 +26,16 @@ unsafe fn free(call: Name, block: *mut u8) {
 }
 
 unsafe fn reallocate(call: Name, block: *mut u8, len: usize) -> *mut u8 {
-    // SAFETY: the program has finished with the old address.
-    unsafe {
-        match len {
-            _ if block.is_null() => allocate(call, len, 1, false),
-            0 => (free(call, block), null_mut()).1,
-            _ => on_all_pes(call, |space| space.reallocate(call, block, len)).unwrap_or_default(),
-        }
+    if block.is_null() {
+        return allocate(call, len, 1, false);
     }
+    if len == 0 {
+        // SAFETY: a program that reallocates a block to no bytes has finished with it.
+        unsafe { free(call, block) };
+        return null_mut();
+    }
+    // SAFETY: the program has finished with the old address.
+    on_all_pes(call, |space| unsafe { space.reallocate(call, block, len) }).unwrap_or_default()
 }
 
 export! {

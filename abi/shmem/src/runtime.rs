@@ -1,10 +1,7 @@
 //! Initialisation, finalisation, and queries about the PE.
 
 use std::ffi::c_char;
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
@@ -12,23 +9,12 @@ use allfold_core::{Result, error};
 use allfold_shmem::{HeapSize, SymmetricMemory};
 
 use crate::ending::{self, OrEnd};
+use crate::state::{self, Runtime, live, world};
 use crate::table::Name;
-use crate::teams::Teams;
+use crate::team_table::Teams;
 
 const THREAD_MULTIPLE: i32 = 3;
 const VERSION: [i32; 2] = [1, 6];
-
-pub(crate) struct Runtime {
-    pub space: SymmetricMemory<'static>,
-    pub teams: Teams,
-}
-
-/// Made by the first initialisation, and kept for any that follow the last finalisation.
-static RUNTIME: OnceLock<Runtime> = OnceLock::new();
-/// Points to `RUNTIME` between initialisation and finalisation, and is null otherwise.
-static LIVE: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
-/// Initialisations that have not been finalised.
-static DEPTH: Mutex<usize> = Mutex::new(0);
 
 /// Runs before the program has started a thread or installed a fork handler.
 #[used]
@@ -39,12 +25,6 @@ static ON_LOAD: extern "C" fn() = {
     }
     on_load
 };
-
-#[inline(always)]
-pub(crate) fn live() -> Option<&'static Runtime> {
-    // SAFETY: it is null or leads to `RUNTIME`. Pairs with the Release in `initialise`.
-    unsafe { LIVE.load(Acquire).as_ref() }
-}
 
 #[inline(always)]
 pub(crate) fn runtime(call: Name) -> &'static Runtime {
@@ -64,11 +44,6 @@ pub(crate) fn on_all_pes<T>(call: Name, body: impl FnOnce(&SymmetricMemory<'stat
     body(space).or_end(call)
 }
 
-/// The job, from the first initialisation on.
-pub(crate) fn world() -> Option<&'static Communicator> {
-    RUNTIME.get().map(|runtime| runtime.space.world())
-}
-
 #[cold]
 fn too_early_or_late(call: Name) -> ! {
     let when = if world().is_some() { "after shmem_finalize" } else { "before shmem_init" };
@@ -76,7 +51,9 @@ fn too_early_or_late(call: Name) -> ! {
 }
 
 fn start() -> Result<Runtime> {
-    let world: &Communicator = Box::leak(Box::new(Communicator::world()?));
+    static WORLD: OnceLock<Communicator> = OnceLock::new();
+    let joined = Communicator::world()?;
+    let world = WORLD.get_or_init(|| joined);
     let size = HeapSize::negotiate(world, &["SHMEM_SYMMETRIC_SIZE", "SMA_SYMMETRIC_SIZE"])?;
     let mut space = SymmetricMemory::new(world, size)?;
     // SAFETY: the runtime is made once and kept.
@@ -117,38 +94,7 @@ fn announce(space: &SymmetricMemory<'_>) {
 
 fn initialise(call: Name) {
     let _call = ApiCallScope::uncounted(call);
-    let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
-    let runtime = RUNTIME.get_or_init(|| start().or_end(call));
-    // Pairs with the Acquire in `live`.
-    LIVE.store(std::ptr::from_ref(runtime).cast_mut(), Release);
-    *depth += 1;
-    drop(depth);
-    runtime.space.barrier(call).or_end(call);
-}
-
-/// Undoes one initialisation, or at exit every one.
-pub(crate) fn finalise(call: Name, at_exit: bool) {
-    let Some(runtime) = live().filter(|_| !ending::has_begun()) else { return };
-    let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
-    *depth = if at_exit { 0 } else { depth.saturating_sub(1) };
-    let is_last = *depth == 0;
-    if is_last {
-        // Once any PE has passed the barrier, it may exit in any way, and that must not end this PE.
-        LIVE.store(null_mut(), Release);
-    }
-    drop(depth);
-    let _call = raw::api_call(runtime.space.world(), call);
-    if is_last {
-        runtime.space.final_barrier(call).or_end(call);
-        runtime.teams.destroy_all();
-    } else {
-        runtime.space.barrier(call).or_end(call);
-    }
-    // Exit handlers that are yet to run may read the heap.
-    if is_last && !at_exit {
-        // SAFETY: all PEs have completed their accesses, and finalising frees the heap.
-        unsafe { runtime.space.free_all() };
-    }
+    state::initialise(|| start().or_end(call)).space.barrier(call).or_end(call);
 }
 
 fn job(call: Name) -> &'static Communicator {
@@ -167,14 +113,14 @@ export! {
     };
     ["shmem_query_thread"] (provided: *mut i32) = |_| provided.write(THREAD_MULTIPLE);
     ["shmem_query_initialized"] (initialised: *mut i32) = |_| initialised.write(live().is_some().into());
-    ["shmem_finalize"] () = |call| finalise(call, false);
+    ["shmem_finalize"] () = |call| state::finalise(call).or_end(call);
     ["shmem_global_exit"] (status: i32) -> ! = |_| ending::end_job(status);
     ["shmem_my_pe"] () -> i32 = |call| job(call).rank() as i32;
     ["_my_pe"] () -> i32 = |call| job(call).rank() as i32;
     ["shmem_n_pes"] () -> i32 = |call| job(call).size() as i32;
     ["_num_pes"] () -> i32 = |call| job(call).size() as i32;
     ["shmem_pe_accessible"] (pe: i32) -> i32 = |call| {
-        RUNTIME.get().unwrap_or_else(|| too_early_or_late(call)).space.has_same_executable(pe as usize).into()
+        state::initialised().unwrap_or_else(|| too_early_or_late(call)).space.has_same_executable(pe as usize).into()
     };
     ["shmem_info_get_version"] (major: *mut i32, minor: *mut i32) = |_| [*major, *minor] = VERSION;
     ["shmem_info_get_name"] (name: *mut c_char) = |_| _ = libc::strcpy(name, c"allfold".as_ptr());

@@ -13,30 +13,13 @@ macro_rules! export {
     (@one [$($symbol:literal),*] [$($part:literal),*] ($($argument:ident: $type:ty),*) $(-> $result:ty)? = |$call:pat_param| $body:expr) => {
         const _: () = {
             #[unsafe(export_name = concat!($($symbol),*))]
-            #[allow(unsafe_op_in_unsafe_fn, reason = "the whole body rests on the caller's contract")]
+            #[allow(unsafe_op_in_unsafe_fn, reason = "the body relies on OpenSHMEM's rules for valid pointers")]
             unsafe extern "C" fn function($($argument: $type),*) $(-> $result)? {
                 let $call: $crate::table::Name = &concat!($($part),*);
                 $body
             }
         };
     };
-}
-
-/// As [`export`], for the pair `shmem…` and `shmem_ctx…`, whose last argument is a PE. The body gets that
-/// PE's world rank.
-macro_rules! export_with_context {
-    ($([$($part:literal),*] ($($argument:ident: $type:ty),*) $(-> $result:ty)? = |$call:ident, $rank:ident| $body:expr;)*) => {$(
-        export! {
-            ["shmem", $($part),*] ($($argument: $type,)* pe: i32) $(-> $result)? = |$call| {
-                let $rank = pe as usize;
-                $body
-            };
-            ["shmem_ctx", $($part),*] (context: $crate::teams::Context, $($argument: $type,)* pe: i32) $(-> $result)? = |$call| {
-                let $rank = context.rank($call, pe);
-                $body
-            };
-        }
-    )*};
 }
 
 /// Calls `$family!(name, type)` for each C type of the named lists.

@@ -2,11 +2,9 @@
 //!
 //! All contexts share one ordered stream to each PE, so a context only changes the numbering of PEs.
 
-use std::collections::HashMap;
 use std::ptr::{null, without_provenance};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
 use allfold_core::error;
 use allfold_shmem::{Members, Team};
@@ -14,20 +12,27 @@ use allfold_shmem::{Members, Team};
 use crate::ending::{OrEnd, fail};
 use crate::runtime::{runtime, space};
 use crate::table::Name;
+use crate::team_table::{Config, Split};
 
-/// The bit of a mask that selects [`Config::contexts`].
+/// As `export`, for the pair `shmem…` and `shmem_ctx…`, whose last argument is a PE. The body gets that
+/// PE's world rank.
+macro_rules! export_with_context {
+    ($([$($part:literal),*] ($($argument:ident: $type:ty),*) $(-> $result:ty)? = |$call:ident, $rank:ident| $body:expr;)*) => {$(
+        export! {
+            ["shmem", $($part),*] ($($argument: $type,)* pe: i32) $(-> $result)? = |$call| {
+                let $rank = pe as usize;
+                $body
+            };
+            ["shmem_ctx", $($part),*] (context: $crate::teams::Context, $($argument: $type,)* pe: i32) $(-> $result)? = |$call| {
+                let $rank = context.rank($call, pe);
+                $body
+            };
+        }
+    )*};
+}
+
+/// The bit of a mask that selects the number of contexts in a [`Config`].
 const NUM_CONTEXTS: i64 = 1;
-
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct Config {
-    contexts: i32,
-}
-
-struct Split {
-    team: Team<'static>,
-    config: Config,
-}
 
 /// A `shmem_team_t`. It is null, 1 for the world, 2 for the shared team, or a pointer to a [`Split`].
 #[repr(transparent)]
@@ -38,42 +43,6 @@ pub(crate) struct TeamHandle(*const Split);
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub(crate) struct Context(*const TeamHandle);
-
-pub(crate) struct Teams {
-    world: Team<'static>,
-    shared: Team<'static>,
-    /// By address.
-    splits: Mutex<HashMap<usize, Box<Split>>>,
-    active_sets: Mutex<HashMap<Members, Arc<Team<'static>>>>,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Teams {
-    pub(crate) fn new(world: &'static Communicator) -> Self {
-        Self {
-            world: Team::world(world),
-            shared: Team::shared(world),
-            splits: Mutex::default(),
-            active_sets: Mutex::default(),
-        }
-    }
-
-    pub(crate) fn destroy_all(&self) {
-        locked(&self.splits).clear();
-    }
-
-    fn keep(&self, team: Option<Team<'static>>, config: Option<&Config>, mask: i64) -> TeamHandle {
-        let config = config.copied().filter(|_| mask & NUM_CONTEXTS != 0).unwrap_or_default();
-        let Some(split) = team.map(|team| Box::new(Split { team, config })) else {
-            return TeamHandle::INVALID;
-        };
-        let mut splits = locked(&self.splits);
-        TeamHandle(&**splits.entry((&raw const *split).addr()).or_insert(split))
-    }
-}
 
 /// Runs a collective on `team`, under the name of the program's call. A failure ends the job. If the
 /// collective moves bytes, messages count them in elements of `element_size`.
@@ -162,10 +131,7 @@ impl ActiveSet {
                 ),
             );
         };
-        locked(&runtime.teams.active_sets)
-            .entry(members)
-            .or_insert_with(|| Arc::new(Team::of(world, members)))
-            .clone()
+        runtime.teams.active_set(world, members)
     }
 }
 
@@ -181,11 +147,11 @@ impl Context {
     /// The context has not been destroyed.
     #[inline]
     unsafe fn team(self) -> TeamHandle {
-        match self.0 == Self::DEFAULT.0 {
-            true => TeamHandle::WORLD,
-            // SAFETY: any other context is null, or a box from `create` that the caller has not destroyed.
-            false => unsafe { self.0.as_ref() }.copied().unwrap_or(TeamHandle::INVALID),
+        if self.0 == Self::DEFAULT.0 {
+            return TeamHandle::WORLD;
         }
+        // SAFETY: any other context is null, or a box from `create` that the caller has not destroyed.
+        unsafe { self.0.as_ref() }.copied().unwrap_or(TeamHandle::INVALID)
     }
 
     /// The rank in the world of the context's `pe`.
@@ -230,7 +196,10 @@ fn split(
     let Some(parent) = parent else { return 1 };
     let members = parent.members().subset(shape[0], shape[1], shape[2]);
     let team = on_team(parent, call, 1, |parent| parent.split(arguments.map(i64::from), members));
-    *new = runtime(call).teams.keep(team, config, mask);
+    if let Some(team) = team {
+        let config = config.copied().filter(|_| mask & NUM_CONTEXTS != 0).unwrap_or_default();
+        *new = TeamHandle(runtime(call).teams.keep(Split { team, config }));
+    }
     members.is_none().into()
 }
 
@@ -273,7 +242,7 @@ export! {
         split(call, parent, arguments, row) | split(call, parent, arguments, column)
     };
     ["shmem_team_destroy"] (team: TeamHandle) = |call| if team != TeamHandle::INVALID {
-        let split = locked(&runtime(call).teams.splits).remove(&team.0.addr());
+        let split = runtime(call).teams.splits().remove(&team.0.addr());
         split.ok_or_else(|| error!(InvalidArgument, "the team is predefined, or has been destroyed")).or_end(call);
         space(call).quiet(call).or_end(call);
     };

@@ -17,7 +17,7 @@ impl Default for ProxyBackoff {
 
 impl ProxyBackoff {
     /// Call it after each poll, with whether that found work.
-    pub fn rest(&mut self, worked: bool) {
+    pub fn after_poll(&mut self, worked: bool) {
         if worked {
             self.0 = Instant::now();
         } else if self.0.elapsed() < POLL_TIME {

@@ -94,6 +94,15 @@ pub struct Signature {
     pub root: usize,
 }
 
+/// How many pieces a rank's buffers have in a collective: none, one, or one for each rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Pieces {
+    /// In the send buffer.
+    pub inputs: usize,
+    /// In the receive buffer.
+    pub outputs: usize,
+}
+
 /// Counts and lengths travel in 48 bits.
 const MAX_BYTES: usize = (1 << 48) - 1;
 const COLLECTIVE: u64 = 1 << 63;
@@ -108,16 +117,14 @@ impl Signature {
 
     /// How many pieces the input and the output of `rank` have.
     #[inline]
-    pub fn pieces(&self, rank: usize, size: usize) -> [usize; 2] {
-        let count = |only_root: bool, each: bool| match () {
-            () if only_root && rank != self.root => 0,
-            () if each => size,
-            () => 1,
-        };
-        [
-            count(self.kind.leaves_root(), self.kind.scatters()),
-            count(self.kind.ends_at_root(), self.kind.gathers()),
-        ]
+    pub fn pieces(&self, rank: usize, size: usize) -> Pieces {
+        let (kind, is_root) = (self.kind, rank == self.root);
+        let inputs = if kind.scatters() { size } else { 1 };
+        let outputs = if kind.gathers() { size } else { 1 };
+        Pieces {
+            inputs: if kind.leaves_root() && !is_root { 0 } else { inputs },
+            outputs: if kind.ends_at_root() && !is_root { 0 } else { outputs },
+        }
     }
 
     /// The same collective on host memory.
@@ -178,8 +185,8 @@ pub(crate) fn describe_mismatch(
         );
     }
     let [ours, theirs] = [ours, theirs].map(|pair| {
-        let place = if pair[0] & REGISTERED == 0 { "" } else { " in registered windows" };
-        format!("{}{place}", Signature::unpack(pair))
+        let windows = if pair[0] & REGISTERED == 0 { "" } else { " in registered windows" };
+        format!("{}{windows}", Signature::unpack(pair))
     });
     format!(
         "ranks disagree on GPU call {}: rank {rank} called {ours}, but rank {peer} called {theirs}",
@@ -216,7 +223,7 @@ impl Call {
         let Signature { count, data_type, op, root, .. } = self.signature;
         ensure!(root < size, InvalidArgument, "the root is rank {root}, but there are {size} ranks");
         op.check(data_type)?;
-        let [inputs, outputs] = self.signature.pieces(rank, size);
+        let Pieces { inputs, outputs } = self.signature.pieces(rank, size);
         check_buffer("send", self.send, count.saturating_mul(inputs), data_type)?;
         check_buffer("receive", self.recv, count.saturating_mul(outputs), data_type)
     }
@@ -269,9 +276,10 @@ impl Transfer {
     /// The same on host memory.
     #[inline]
     pub fn on_host(&self) -> raw::Call<'static> {
-        match self.sends {
-            true => raw::Call::send(self.data as *const u8, self.count, self.data_type, self.peer),
-            false => raw::Call::recv(self.data as *mut u8, self.count, self.data_type, self.peer),
+        if self.sends {
+            raw::Call::send(self.data as *const u8, self.count, self.data_type, self.peer)
+        } else {
+            raw::Call::recv(self.data as *mut u8, self.count, self.data_type, self.peer)
         }
     }
 }

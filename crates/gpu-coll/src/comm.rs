@@ -66,18 +66,18 @@ impl GpuComm {
         let pinned = unsafe { Pinned::new(context, monitor.memory.at(0), monitor.bytes) }?;
 
         // On a ring, messages between ranks that are not neighbours need the proxy.
-        let proxy = (peers.staged || peers.shape.ring).then(|| {
+        let proxy = (peers.staged || peers.config.ring).then(|| {
             let own =
                 raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
             let allows = properties.orders_remote_writes && infos[rank].allows_peer_access;
-            Proxy::new(own, allows, context, monitor.clone(), peers.shape.blocks.min(STAGED_BLOCKS))
+            Proxy::new(own, allows, context, monitor.clone(), peers.config.blocks.min(STAGED_BLOCKS))
         });
         let proxy = proxy.transpose()?;
-        let status = |place| pinned.address() + monitor.offset(place) as u64;
-        let rung = |place| peers.shape.yields && place < peers.ranks.len();
+        let status = |index| pinned.address() + monitor.offset(index) as u64;
+        let has_doorbell = |index| peers.config.yields && index < peers.ranks.len();
         let dev_comm = DevComm {
-            channels: std::array::from_fn(|place| peers.address(place).unwrap_or(0)),
-            doorbells: std::array::from_fn(|place| if rung(place) { status(place) } else { 0 }),
+            channels: std::array::from_fn(|index| peers.address(index).unwrap_or(0)),
+            doorbells: std::array::from_fn(|index| if has_doorbell(index) { status(index) } else { 0 }),
             status: status(peers.index),
             staging: proxy.as_ref().map_or(0, Proxy::address),
             rank: peers.index as u32,
@@ -116,10 +116,10 @@ impl GpuComm {
 
     /// Describes how this rank reaches the others, for logs.
     pub fn describe(&self) -> String {
-        let (shape, route) = (self.peers.shape, self.peers.route());
-        let waits = if shape.yields { ", taking turns with other processes" } else { "" };
+        let (config, route) = (self.peers.config, self.peers.route());
+        let waits = if config.yields { ", time-sliced with other processes" } else { "" };
         let direct = if self.gdr_buffer().is_some() { ", but long sends from device memory" } else { "" };
-        let (index, blocks) = (self.context().index(), shape.blocks);
+        let (index, blocks) = (self.context().index(), config.blocks);
         format!("GPU {index}, through {route}{direct}, at most {blocks} blocks{waits}")
     }
 
@@ -130,7 +130,7 @@ impl GpuComm {
 
     /// Whether each rank's kernels can address every other's memory.
     pub fn is_fully_connected(&self) -> bool {
-        !self.peers.staged && !self.peers.shape.ring
+        !self.peers.staged && !self.peers.config.ring
     }
 
     pub(crate) fn gdr_buffer(&self) -> Option<&GdrBuffer> {

@@ -38,14 +38,15 @@ impl GdrBuffer {
         let memory = Allocation::new(context, BYTES)?;
         let mut gdr_buffer = Self { in_use: false, memory, net: net.clone(), topology: topology.clone() };
         let (start, rank) = (gdr_buffer.memory.address() as usize, comm.rank());
-        let far = (rank..comm.size()).chain(0..rank).find(|&other| gdr_buffer.serves(other)).unwrap_or(rank);
+        let remote =
+            (rank..comm.size()).chain(0..rank).find(|&other| gdr_buffer.serves(other)).unwrap_or(rank);
         // SAFETY: `drop` closes the network before the memory is freed. Both ends of a message check
         // `serves`.
-        let taken =
-            unsafe { net.register(start..start + BYTES, PROXY_SLOT_BYTES, far) }.inspect_err(|cause| {
+        let registered =
+            unsafe { net.register(start..start + BYTES, PROXY_SLOT_BYTES, remote) }.inspect_err(|cause| {
                 allfold_core::info!("messages between nodes go through host memory: {cause}")
             });
-        gdr_buffer.in_use = all(Ok(taken.is_ok()))?;
+        gdr_buffer.in_use = all(Ok(registered.is_ok()))?;
         Ok(Some(gdr_buffer))
     }
 
@@ -55,8 +56,8 @@ impl GdrBuffer {
     }
 
     /// The address of one of the two slots of a proxy FIFO.
-    pub(crate) fn slot(&self, lane: usize, turn: usize) -> u64 {
-        self.memory.address() + ((2 * lane + turn) * PROXY_SLOT_BYTES) as u64
+    pub(crate) fn slot(&self, fifo: usize, parity: usize) -> u64 {
+        self.memory.address() + ((2 * fifo + parity) * PROXY_SLOT_BYTES) as u64
     }
 }
 

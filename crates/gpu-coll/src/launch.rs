@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use allfold_core::{DataType, ReduceOp, Result};
 use allfold_gpu::{Kernel, RawStream};
 
-use crate::call::{Call, Kind, PreMulScalar, Signature};
+use crate::call::{Call, Kind, Pieces, PreMulScalar, Signature};
 use crate::comm::{GpuComm, SCRATCH_BYTES};
 use crate::layout::{Aligned, Collective, DevComm, EVERYONE, STAGED_BLOCKS, Scale, Staged, Status};
 use crate::plan::staged_chunk;
@@ -71,13 +71,13 @@ impl GpuComm {
     /// Scales a segment of the input into the scratch memory, sums that, and so on.
     unsafe fn premultiplied(&self, call: &Call, factor: PreMulScalar, stream: RawStream<'_>) -> Result<()> {
         let (whole, element) = (call.signature, call.signature.data_type.size());
-        let [rows, outputs] = whole.pieces(self.rank, self.size);
+        let Pieces { inputs: rows, outputs } = whole.pieces(self.rank, self.size);
         let segment = SCRATCH_BYTES / rows / 16 * 16 / element;
         let (factor, factor_at) = match factor {
             PreMulScalar::Value(value) => (Aligned(value), 0),
             PreMulScalar::At(address) => (Aligned::default(), address),
         };
-        (0..whole.count).step_by(segment).try_for_each(|first| {
+        for first in (0..whole.count).step_by(segment) {
             let (count, offset) = (segment.min(whole.count - first), (first * element) as u64);
             let scale = Scale {
                 factor,
@@ -91,34 +91,38 @@ impl GpuComm {
             };
             let recv = if outputs == 0 { 0 } else { call.recv + offset };
             let part = Call { signature: Signature { count, ..whole }, send: scale.to, recv, factor: None };
-            let blocks = count.div_ceil(4096).min(self.peers.shape.blocks) as u32;
+            let blocks = count.div_ceil(4096).min(self.peers.config.blocks) as u32;
             // SAFETY: the segment lies within the caller's buffers, and its rows fit the scratch memory.
             unsafe {
                 self.kernels.scale.launch(stream, blocks, self.kernels.threads, &scale)?;
-                self.collective(&part, stream)
+                self.collective(&part, stream)?;
             }
-        })
+        }
+        Ok(())
     }
 
     unsafe fn collective(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
         // SAFETY: each path stays within the caller's buffers, whose sizes `Signature::pieces` gives.
         unsafe {
-            match () {
-                () if self.size == 1 && call.send == call.recv => Ok(()),
-                () if self.size == 1 => stream.copy(call.recv, call.send, call.signature.piece()),
-                () if self.peers.staged => self.through_host(call, stream),
-                () => self.through_peers(call, stream),
+            if self.size == 1 && call.send == call.recv {
+                Ok(())
+            } else if self.size == 1 {
+                stream.copy(call.recv, call.send, call.signature.piece())
+            } else if self.peers.staged {
+                self.through_host(call, stream)
+            } else {
+                self.through_peers(call, stream)
             }
         }
     }
 
     unsafe fn through_peers(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
-        let (signature, shape) = (&call.signature, &self.peers.shape);
+        let (signature, config) = (&call.signature, &self.peers.config);
         let (kind, bytes) = (signature.kind, signature.piece());
-        let [inputs, outputs] = signature.pieces(self.rank, self.size);
+        let Pieces { inputs, outputs } = signature.pieces(self.rank, self.size);
         let buffers = [(call.send, inputs * bytes), (call.recv, outputs * bytes)];
-        let registered = shape.may_be_direct(signature).then(|| self.windows.locate(buffers)).flatten();
-        let plan = shape.plan(signature, registered.is_some());
+        let registered = if config.may_be_direct(signature) { self.windows.locate(buffers) } else { None };
+        let plan = config.plan(signature, registered.is_some());
         let (piece, root) = (plan.piece as u64, signature.root as u32);
         let [send_at, recv_at] = registered.unwrap_or_default();
         let arguments = Collective {
@@ -132,7 +136,7 @@ impl GpuComm {
             recv_stride: if plan.split || kind.gathers() { piece } else { 0 },
             rounds: plan.rounds as u32,
             chunk: plan.chunk as u32,
-            slot: shape.slot() as u32,
+            slot: config.slot() as u32,
             from: if kind.leaves_root() { root } else { EVERYONE as u32 },
             to: if kind.ends_at_root() { root } else { EVERYONE as u32 },
             protocol: plan.protocol as u8,
@@ -152,7 +156,7 @@ impl GpuComm {
 
     unsafe fn through_host(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
         let signature = &call.signature;
-        let [inputs, outputs] = signature.pieces(self.rank, self.size);
+        let Pieces { inputs, outputs } = signature.pieces(self.rank, self.size);
         let chunk = staged_chunk(signature.kind, self.size);
         let rounds = signature.piece().div_ceil(chunk);
         let arguments = Staged {
@@ -167,7 +171,7 @@ impl GpuComm {
             chunk: chunk as u32,
             poison: call.poison(self.rank, self.size),
         };
-        let blocks = self.peers.shape.blocks.min(STAGED_BLOCKS);
+        let blocks = self.peers.config.blocks.min(STAGED_BLOCKS);
         // SAFETY: a chunk of every piece fits the staging memory.
         unsafe { self.launch(self.kernels.staged, blocks, rounds, arguments, stream) }
     }
@@ -185,7 +189,7 @@ impl GpuComm {
         let doorbell = self.dev_comm.status + std::mem::offset_of!(Status, doorbell) as u64;
         // Each peer that starts late may wake us once before the last of them does.
         let yielding =
-            if self.peers.shape.yields { (waits + self.peers.ranks.len()).min(MOST_LAUNCHES) } else { 0 };
+            if self.peers.config.yields { (waits + self.peers.ranks.len()).min(MOST_LAUNCHES) } else { 0 };
         // SAFETY: `arguments` keeps the kernel within valid memory, and the doorbell lives as long as `self`.
         unsafe {
             for _ in 0..yielding {

@@ -64,7 +64,9 @@ impl Flag {
 
     /// Acquired by the kernels' `load_acquire`.
     pub(crate) fn raise(&self, signature: Flag128, step: u32) {
-        (0..2).for_each(|half| self.0[half].store(signature[half] | u64::from(step as u16), Release));
+        for (word, half) in self.0.iter().zip(signature) {
+            word.store(half | u64::from(step as u16), Release);
+        }
     }
 
     /// For a flag that is a plain count. Acquires the kernels' `release`.
@@ -127,7 +129,7 @@ impl Status {
     }
 
     /// Rings the doorbell, so that the stream runs the next launch of a call that yielded.
-    pub(crate) fn ring(&self) {
+    pub(crate) fn ring_doorbell(&self) {
         // Acquired by the stream's wait.
         self.doorbell.store(1, Release);
     }
@@ -135,7 +137,7 @@ impl Status {
     /// Ends every wait of this rank's kernels and streams, now and later.
     pub(crate) fn release_all(&self) {
         self.abort.store(1, Relaxed);
-        self.ring();
+        self.ring_doorbell();
     }
 }
 
@@ -276,10 +278,18 @@ pub(crate) fn definitions(threads: usize) -> String {
     };
     define("THREADS", threads);
     define("OCCUPANCY", 2);
-    CONSTANTS.iter().for_each(|&(name, value)| define(name, value));
-    DataType::ALL.iter().for_each(|&each| define(&format!("TYPE_{each}"), each as usize));
-    ReduceOp::ALL.iter().for_each(|&each| define(&format!("OP_{each}"), each as usize));
-    Protocol::ALL.iter().for_each(|&each| define(&format!("PROTOCOL_{each:?}"), each as usize));
+    for &(name, value) in CONSTANTS {
+        define(name, value);
+    }
+    for &data_type in DataType::ALL {
+        define(&format!("TYPE_{data_type}"), data_type as usize);
+    }
+    for &op in ReduceOp::ALL {
+        define(&format!("OP_{op}"), op as usize);
+    }
+    for protocol in Protocol::ALL {
+        define(&format!("PROTOCOL_{protocol:?}"), protocol as usize);
+    }
     text
 }
 

@@ -6,13 +6,17 @@
 //! proxy thread runs the host's collectives. Between nodes, long messages use GPUDirect RDMA where the
 //! network has it.
 //!
+//! [`GpuComm`] has the calls on raw addresses. [`DeviceCommunicator`] is the safe interface on top of it, and
+//! [`AsyncComm`] adds what bindings need: groups, non-blocking start-up, and abort from any thread.
+//!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod async_comm;
 mod backoff;
 mod call;
 mod comm;
 mod gdr;
-mod group;
+mod group_launch;
 mod host_memory;
 mod kernels;
 mod launch;
@@ -34,14 +38,14 @@ mod watchdog;
 mod window;
 mod window_memory;
 
+pub use async_comm::{AsyncComm, AsyncConfig, InUse, Progress, Started, group};
 pub use backoff::ProxyBackoff;
-pub use call::{Call, Kind, PreMulScalar, Signature, Transfer};
+pub use call::{Call, Kind, Pieces, PreMulScalar, Signature, Transfer};
 pub use comm::GpuComm;
-pub use group::{Batch, enqueue_group};
 pub use host_memory::HostMemory;
 pub use safe::DeviceCommunicator;
 pub use shared::SharedMemory;
 pub use supervise::supervise;
 pub use unreported::mark_failures_reported;
 pub use watchdog::{WaitTimer, Watchdog};
-pub use window_memory::WindowView;
+pub use window_memory::{Strided, WindowView};

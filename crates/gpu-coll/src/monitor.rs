@@ -21,11 +21,22 @@ pub(crate) struct KernelMonitor {
     pub memory: Mapping,
     pub bytes: usize,
     pub health: Arc<Health>,
-    /// For each peer, by its index: its rank, its description, and the offset of its status.
-    peers: Vec<(usize, String, usize)>,
+    /// By the index that kernels use. This rank is among them, at `index`.
+    peers: Vec<Peer>,
     index: usize,
     announcement: Once,
 }
+
+struct Peer {
+    rank: usize,
+    /// How messages name it.
+    name: String,
+    /// Where its status is in the monitor's memory.
+    offset: usize,
+}
+
+/// A wait for a rank that has left is an error once kernels have reported it this often.
+const REPORTS_OF_DEPARTURE: u32 = 3;
 
 impl KernelMonitor {
     /// Collective over `group`. `ranks[index]` is this rank.
@@ -40,7 +51,8 @@ impl KernelMonitor {
             (topology.local_size() * size_of::<Status>()).next_multiple_of(rustix::param::page_size());
         let [file] = share_descriptors(group, || Ok([anonymous_file("allfold-gpu-status", bytes)?]))?;
         let offset = |rank| topology.local_index(rank).expect("peers are local") * size_of::<Status>();
-        let peers = ranks.iter().map(|&rank| (rank, topology.describe(rank), offset(rank))).collect();
+        let peer = |&rank: &usize| Peer { rank, name: topology.describe(rank), offset: offset(rank) };
+        let peers = ranks.iter().map(peer).collect();
         let memory = Mapping::new(file, bytes)?;
         let monitor = Arc::new(Self { memory, bytes, health, peers, index, announcement: Once::new() });
         let weak = Arc::downgrade(&monitor);
@@ -55,13 +67,13 @@ impl KernelMonitor {
         Ok(monitor)
     }
 
-    pub(crate) fn offset(&self, place: usize) -> usize {
-        self.peers[place].2
+    pub(crate) fn offset(&self, index: usize) -> usize {
+        self.peers[index].offset
     }
 
-    fn status(&self, place: usize) -> &Status {
+    fn status(&self, index: usize) -> &Status {
         // SAFETY: the mapping holds a status for each local rank, all of atomics, and starts as zeros.
-        unsafe { &*self.memory.at(self.offset(place)).cast() }
+        unsafe { &*self.memory.at(self.offset(index)).cast() }
     }
 
     pub(crate) fn own(&self) -> &Status {
@@ -74,7 +86,7 @@ impl KernelMonitor {
     pub(crate) fn check(&self) -> Result<()> {
         if let Some(found) = self.own().disagreement() {
             let rank = self.rank();
-            let peer = self.peers.get(found.peer).map_or(rank, |peer| peer.0);
+            let peer = self.peers.get(found.peer).map_or(rank, |peer| peer.rank);
             let message = describe_mismatch(found.call.into(), (rank, found.ours), (peer, found.theirs));
             self.health.fail(&error!(Mismatch, "{message}").with_rank(peer));
         }
@@ -83,12 +95,15 @@ impl KernelMonitor {
 
     /// This rank's number.
     pub(crate) fn rank(&self) -> usize {
-        self.peers[self.index].0
+        self.peers[self.index].rank
     }
 
     /// If a kernel has ended a call in failure, prints the cause once and returns it.
     pub(crate) fn failed_call(&self) -> Option<Error> {
-        let cause = self.own().has_failed_call().then(|| self.check().err()).flatten()?;
+        if !self.own().has_failed_call() {
+            return None;
+        }
+        let cause = self.check().err()?;
         self.announce(&cause);
         Some(cause)
     }
@@ -104,43 +119,43 @@ impl KernelMonitor {
 
     /// Starts the watchdog, which checks this rank's waits and, after a failure, its replays of graphs.
     pub(crate) fn watch(self: Arc<Self>, has_graphs: Arc<AtomicBool>) -> Result<Watchdog> {
-        let (mut strikes, mut first_failed_call) = (0, None);
-        Watchdog::new(self.health.clone(), move |clock| {
+        let (mut reports, mut first_failed_call) = (0, None);
+        Watchdog::new(self.health.clone(), move |timer| {
             if self.check().is_ok() {
-                return self.judge(clock, &mut strikes);
+                return self.check_wait(timer, &mut reports);
             }
             if self.own().take_failed_call() {
                 let since = *first_failed_call.get_or_insert_with(Instant::now);
                 if let Some(cause) = self.failed_call().filter(|_| has_graphs.load(Relaxed)) {
-                    unreported::judge_replay(&self, &cause, since.elapsed());
+                    unreported::check_replay(&self, &cause, since.elapsed());
                 }
             }
             Ok(())
         })
     }
 
-    /// Checks the kernels' current wait. `strikes` counts how often they have reported waiting for a rank
+    /// Checks the kernels' current wait. `reports` counts how often they have reported waiting for a rank
     /// that has left.
-    fn judge(&self, clock: &mut WaitTimer, strikes: &mut u32) -> Result<()> {
+    fn check_wait(&self, timer: &mut WaitTimer, reports: &mut u32) -> Result<()> {
         let own = self.own();
         // A wait for the proxy thread has an index past the last peer. The host's collectives time that wait.
-        let place = (own.awaited.load(Relaxed) as usize).wrapping_sub(1);
-        let awaited = self.peers.get(place);
+        let index = (own.awaited.load(Relaxed) as usize).wrapping_sub(1);
+        let awaited = self.peers.get(index);
         if own.advanced.swap(0, Relaxed) != 0 || awaited.is_none() {
-            clock.restart();
+            timer.restart();
         }
-        let Some((rank, name, _)) = awaited else { return Ok(()) };
+        let Some(Peer { rank, name, .. }) = awaited else { return Ok(()) };
         // Acquires `GpuComm::drop`. The kernel's report may be older than the rank's last flag, so have it
         // report again.
-        if self.status(place).left.load(Acquire) != 0 || self.health.has_departed(*rank) {
-            *strikes += 1;
-            if *strikes == 3 {
+        if self.status(index).left.load(Acquire) != 0 || self.health.has_departed(*rank) {
+            *reports += 1;
+            if *reports == REPORTS_OF_DEPARTURE {
                 return Err(error!(PeerLost, "{name} closed the communicator while a GPU call awaited it")
                     .with_rank(*rank));
             }
             own.awaited.store(0, Relaxed);
-            own.ring();
+            own.ring_doorbell();
         }
-        clock.judge("a GPU call", name).map_err(|cause| cause.with_rank(*rank))
+        timer.check("a GPU call", name).map_err(|cause| cause.with_rank(*rank))
     }
 }

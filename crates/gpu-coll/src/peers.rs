@@ -63,11 +63,17 @@ impl PeerInfo {
     }
 }
 
-/// The blocks that each rank may use, and whether some processes are time-sliced on a GPU.
-///
+#[derive(Debug, PartialEq)]
+struct Budget {
+    /// The blocks that each rank may use.
+    blocks: usize,
+    /// Whether some processes are time-sliced on a GPU.
+    yields: bool,
+}
+
 /// Kernels that wait for each other must all be resident, so ranks divide a GPU that they share. A rank with
 /// a GPU of its own leaves three quarters of it to the application.
-fn budget<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> (usize, bool) {
+fn budget<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> Budget {
     let mut by_gpu: Vec<&Usage> = usages.into_iter().collect();
     by_gpu.sort_by_key(|info| info.uuid);
     let (mut blocks, mut yields) = (MOST_BLOCKS, false);
@@ -78,12 +84,12 @@ fn budget<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> (usize, bool) {
             .fold(blocks, |least, info| least.min(info.max_blocks).min(info.processors / parts));
         yields |= sharers.iter().any(|info| info.time_sliced && info.process != sharers[0].process);
     }
-    (blocks.max(1), yields)
+    Budget { blocks: blocks.max(1), yields }
 }
 
-/// Those of `ranks`, all on this node, whose GPUs are near enough to that of `rank` for peer access. A GPU at
-/// an unknown distance counts as near, and the attempt to map it decides.
-fn near_ranks(context: Context, infos: &[PeerInfo], rank: usize, ranks: &[usize]) -> Result<Vec<usize>> {
+/// Those of `ranks`, all on this node, whose GPUs are close enough to that of `rank` for peer access. A GPU
+/// at an unknown distance counts as close, and the attempt to map it decides.
+fn ranks_in_range(context: Context, infos: &[PeerInfo], rank: usize, ranks: &[usize]) -> Result<Vec<usize>> {
     let (own, gpus) =
         (&infos[rank], ranks.iter().map(|&other| infos[other].usage.uuid).collect::<BTreeSet<_>>());
     if gpus.len() == 1 {
@@ -91,7 +97,7 @@ fn near_ranks(context: Context, infos: &[PeerInfo], rank: usize, ranks: &[usize]
     }
     let limit =
         peer_access::limit(own.level, &context.properties()?.target, gpus.len(), peer_access::has_amd_cpu());
-    let is_near = |&other: &usize| match own.location.distance(&infos[other].location) {
+    let is_in_range = |&other: &usize| match own.location.distance(&infos[other].location) {
         Some(distance) if distance > limit => {
             allfold_core::info!(
                 "no peer access to rank {other}: its GPU is beyond NCCL_P2P_LEVEL ({distance:?})"
@@ -100,7 +106,7 @@ fn near_ranks(context: Context, infos: &[PeerInfo], rank: usize, ranks: &[usize]
         }
         _ => true,
     };
-    Ok(ranks.iter().copied().filter(is_near).collect())
+    Ok(ranks.iter().copied().filter(is_in_range).collect())
 }
 
 /// The ranks of this node that may share device memory, and which of them do.
@@ -109,7 +115,7 @@ pub(crate) struct Peers {
     pub ranks: Vec<usize>,
     /// This rank's index.
     pub index: usize,
-    pub shape: LaunchConfig,
+    pub config: LaunchConfig,
     /// The indices in ring order, starting with this rank's.
     pub ring: [u8; MAX_RANKS],
     /// Whether collectives go through host memory.
@@ -125,26 +131,29 @@ impl Peers {
     /// Collective over `group`. `infos` has every rank's information.
     pub(crate) fn connect(group: &dyn OobCollective, infos: &[PeerInfo], stream: &Stream) -> Result<Self> {
         let topology = group.topology();
-        let (rank, (blocks, yields)) = (topology.rank(), budget(infos.iter().map(|info| &info.usage)));
+        let (rank, Budget { blocks, yields }) =
+            (topology.rank(), budget(infos.iter().map(|info| &info.usage)));
         let shares = topology.local_size() <= MAX_RANKS && infos.iter().all(|info| info.allows_peer_access);
         let ranks = if shares { topology.local_ranks().to_vec() } else { vec![rank] };
         let (index, size) = (ranks.partition_point(|&other| other < rank), ranks.len());
 
-        let near = near_ranks(stream.context(), infos, rank, &ranks)?;
-        let mut memory = SharedMemory::new(group, stream, blocks * CHANNEL_BYTES, &near)?;
-        let mapped = (0..size).map(|place| u32::from(memory.address(ranks[place]).is_some()) << place).sum();
+        let in_range = ranks_in_range(stream.context(), infos, rank, &ranks)?;
+        let mut memory = SharedMemory::new(group, stream, blocks * CHANNEL_BYTES, &in_range)?;
+        let mapped = (0..size).map(|peer| u32::from(memory.address(ranks[peer]).is_some()) << peer).sum();
         let mapped: Vec<u32> = all_gather_result(group, Ok(mapped))?;
         let links = mutual(&ranks.iter().map(|&other| mapped[other]).collect::<Vec<_>>());
-        (0..size).filter(|place| links[index] >> place & 1 == 0).for_each(|place| memory.unmap(ranks[place]));
+        for peer in (0..size).filter(|peer| links[index] >> peer & 1 == 0) {
+            memory.unmap(ranks[peer]);
+        }
 
         let complete = links.iter().all(|linked| linked.count_ones() as usize == size);
         let direct = complete && !infos.iter().any(|info| info.wants_ring);
         let order = find_ring(&links).filter(|_| !direct);
         let mut ring = [0; MAX_RANKS];
-        for (to, &place) in
-            ring.iter_mut().zip(order.iter().flatten().cycle().skip_while(|&&place| place != index))
+        for (to, &peer) in
+            ring.iter_mut().zip(order.iter().flatten().cycle().skip_while(|&&peer| peer != index))
         {
-            *to = place as u8;
+            *to = peer as u8;
         }
         if let Some(cause) = memory.refusal.as_ref().filter(|_| !complete && order.is_none()) {
             static WARNING: Once = Once::new();
@@ -159,7 +168,7 @@ impl Peers {
         }
         Ok(Self {
             index,
-            shape: LaunchConfig { size, blocks, ring: order.is_some(), yields },
+            config: LaunchConfig { size, blocks, ring: order.is_some(), yields },
             ring,
             staged: size < topology.size() || !complete && order.is_none(),
             span_gpus: ranks.iter().any(|&other| infos[other].usage.uuid != infos[rank].usage.uuid),
@@ -170,26 +179,28 @@ impl Peers {
     }
 
     /// The address of the channels of peer `index`, if each of us has mapped the other's.
-    pub(crate) fn address(&self, place: usize) -> Option<u64> {
-        *self.addresses.get(place)?
+    pub(crate) fn address(&self, index: usize) -> Option<u64> {
+        *self.addresses.get(index)?
     }
 
     /// The bytes in this rank's channels.
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.shape.blocks * CHANNEL_BYTES
+        self.config.blocks * CHANNEL_BYTES
     }
 
     /// The index of `rank`, if messages to it go through device memory.
     pub(crate) fn linked(&self, rank: usize) -> Option<usize> {
-        self.ranks.binary_search(&rank).ok().filter(|&place| self.addresses[place].is_some())
+        self.ranks.binary_search(&rank).ok().filter(|&peer| self.addresses[peer].is_some())
     }
 
     /// Describes the path that collectives take, for logs.
     pub(crate) fn route(&self) -> &'static str {
-        match () {
-            () if self.staged => "pinned host memory",
-            () if self.shape.ring => "a ring of peer memory",
-            () => "peer memory",
+        if self.staged {
+            "pinned host memory"
+        } else if self.config.ring {
+            "a ring of peer memory"
+        } else {
+            "peer memory"
         }
     }
 }
@@ -199,7 +210,7 @@ mod tests {
     use super::*;
 
     /// Ranks on H100s, as (GPU, process).
-    fn on_h100(ranks: &[(u8, u32)], time_sliced: bool) -> (usize, bool) {
+    fn on_h100(ranks: &[(u8, u32)], time_sliced: bool) -> Budget {
         let info = |&(gpu, process): &(u8, u32)| Usage {
             uuid: [gpu; 16],
             process,
@@ -211,10 +222,13 @@ mod tests {
     }
 
     #[test]
-    fn ranks_divide_a_shared_gpu_and_give_way_only_to_other_processes() {
-        assert_eq!(on_h100(&[(0, 1), (1, 2)], true), (32, false));
-        assert_eq!(on_h100(&[(0, 1), (1, 2), (0, 3)], true), (32, true));
-        assert_eq!(on_h100(&[(0, 1); 8], true), (16, false));
-        assert_eq!(on_h100(&(0..200).map(|process| (0, process)).collect::<Vec<_>>(), false), (1, false));
+    fn ranks_divide_a_shared_gpu_and_yield_only_to_other_processes() {
+        assert_eq!(on_h100(&[(0, 1), (1, 2)], true), Budget { blocks: 32, yields: false });
+        assert_eq!(on_h100(&[(0, 1), (1, 2), (0, 3)], true), Budget { blocks: 32, yields: true });
+        assert_eq!(on_h100(&[(0, 1); 8], true), Budget { blocks: 16, yields: false });
+        assert_eq!(
+            on_h100(&(0..200).map(|process| (0, process)).collect::<Vec<_>>(), false),
+            Budget { blocks: 1, yields: false }
+        );
     }
 }

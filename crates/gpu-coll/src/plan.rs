@@ -3,7 +3,7 @@
 use crate::call::{Kind, Signature};
 use crate::layout::{LL_BYTES, STAGED_BYTES, STEP_BYTES};
 
-/// The protocols of `kernels/collective.cu`.
+/// The protocols. Each has a file in `kernels/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Protocol {
     /// Low latency: one step, with the flag inside the data.
@@ -76,10 +76,10 @@ impl LaunchConfig {
 
     pub(crate) fn plan(&self, signature: &Signature, direct: bool) -> Plan {
         let (size, bytes) = (self.size, signature.piece());
-        let inbox = LL_BYTES / size / 16 * 16;
-        if !self.ring && !self.yields && bytes * size <= LL_MAX_BYTES && bytes <= inbox * self.blocks {
+        let most_ll = LL_BYTES / size / 16 * 16;
+        if !self.ring && !self.yields && bytes * size <= LL_MAX_BYTES && bytes <= most_ll * self.blocks {
             let chunk =
-                bytes.div_ceil(self.blocks).max(LL_BYTES_PER_BLOCK / size).next_multiple_of(16).min(inbox);
+                bytes.div_ceil(self.blocks).max(LL_BYTES_PER_BLOCK / size).next_multiple_of(16).min(most_ll);
             let blocks = bytes.div_ceil(chunk);
             return Plan { protocol: Protocol::LL, split: false, piece: bytes, blocks, rounds: 1, chunk };
         }
@@ -95,11 +95,14 @@ impl LaunchConfig {
             _ => false,
         };
         let piece = if split { bytes.div_ceil(size).next_multiple_of(ROW) } else { bytes };
-        let (protocol, largest) = match () {
-            () if direct => (Protocol::Direct, 1 << 20),
-            () if self.ring => (Protocol::Ring, self.slot()),
-            () if self.yields => (Protocol::Simple, self.slot()),
-            () => (Protocol::Simple, self.slot().min(CACHED_STEP / size / ROW * ROW)),
+        let (protocol, largest) = if direct {
+            (Protocol::Direct, 1 << 20)
+        } else if self.ring {
+            (Protocol::Ring, self.slot())
+        } else if self.yields {
+            (Protocol::Simple, self.slot())
+        } else {
+            (Protocol::Simple, self.slot().min(CACHED_STEP / size / ROW * ROW))
         };
         let blocks = (piece * size).div_ceil(BYTES_PER_BLOCK).min(self.blocks);
         let rounds = piece.div_ceil(blocks * largest);
@@ -139,15 +142,15 @@ mod tests {
             kind in proptest::sample::select(&Kind::ALL[..]), size in 2..=MAX_RANKS, blocks in 1..=32usize,
             count in (0..36u32).prop_flat_map(|bits| 1..=2usize.pow(bits)), ring: bool, yields: bool, direct: bool,
         ) {
-            let shape = LaunchConfig { size, blocks, ring, yields };
+            let config = LaunchConfig { size, blocks, ring, yields };
             let signature = Signature { kind, count, data_type: DataType::U8, op: ReduceOp::Sum, root: 0 };
-            let plan = shape.plan(&signature, direct && shape.may_be_direct(&signature));
+            let plan = config.plan(&signature, direct && config.may_be_direct(&signature));
             prop_assert!(plan.piece >= count || plan.split && plan.piece * size >= count);
             prop_assert!(plan.blocks * plan.rounds * plan.chunk >= plan.piece);
             prop_assert!((1..=blocks).contains(&plan.blocks) && plan.chunk.is_multiple_of(16));
             match plan.protocol {
                 Protocol::LL => prop_assert!(plan.chunk * size <= LL_BYTES && !yields),
-                Protocol::Simple | Protocol::Ring => prop_assert!(plan.chunk <= shape.slot()),
+                Protocol::Simple | Protocol::Ring => prop_assert!(plan.chunk <= config.slot()),
                 Protocol::Direct => prop_assert_eq!(plan.split, kind == Kind::AllReduce),
             }
         }

@@ -20,7 +20,7 @@ impl Call {
     #[inline]
     pub(crate) fn poison(&self, rank: usize, size: usize) -> Poison {
         let signature = &self.signature;
-        let own_piece = match signature.pieces(rank, size)[0] {
+        let own_piece = match signature.pieces(rank, size).inputs {
             0 => 0,
             _ if signature.kind.reduces() => 0,
             1 => self.send,
@@ -33,12 +33,14 @@ impl Call {
     /// The output is device memory until the stream has got this far.
     pub(crate) unsafe fn poison_on(&self, stream: RawStream<'_>, rank: usize, size: usize) -> Result<()> {
         let (Poison { preserved, value }, bytes) = (self.poison(rank, size), self.signature.piece());
-        let pieces =
-            (0..self.signature.pieces(rank, size)[1]).map(|index| self.recv + (index * bytes) as u64);
-        // SAFETY: each piece lies in the output, which the caller keeps valid.
-        pieces
-            .filter(|&piece| piece != preserved)
-            .try_for_each(|piece| unsafe { stream.fill(piece, value, bytes) })
+        for index in 0..self.signature.pieces(rank, size).outputs {
+            let piece = self.recv + (index * bytes) as u64;
+            if piece != preserved {
+                // SAFETY: the piece lies in the output, which stays valid until the stream has got this far.
+                unsafe { stream.fill(piece, value, bytes) }?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -70,16 +70,16 @@ impl Proxy {
 
     /// Whether the sending FIFOs drain within `SOON`. Once the kernels have run, no other work can be left.
     pub(crate) fn sends_all_soon(&self) -> bool {
-        let is_empty = |lane: &ProxyFifo| {
-            let step = lane.drained.count();
-            lane.filled[step as usize % 2].raised(step.wrapping_add(1)).is_none()
+        let is_empty = |fifo: &ProxyFifo| {
+            let step = fifo.drained.count();
+            fifo.filled[step as usize % 2].raised(step.wrapping_add(1)).is_none()
         };
         let (start, mut backoff) = (Instant::now(), ProxyBackoff::default());
         while !self.shared.staging().fifos[..PROXY_FIFOS].iter().all(is_empty) {
             if start.elapsed() > SOON || self.shared.monitor.check().is_err() {
                 return false;
             }
-            backoff.rest(false);
+            backoff.after_poll(false);
         }
         true
     }
@@ -99,7 +99,9 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         // Acquired in `Shared::serve`.
         self.shared.stops.store(true, Release);
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -116,25 +118,25 @@ impl Shared {
     fn serve(&self, comm: &Communicator) {
         let staging = self.staging();
         let mut collectives = Collectives::default();
-        let mut fifos: Vec<Message> = staging.fifos.iter().map(|_| Message::default()).collect();
+        let mut messages: Vec<Message> = staging.fifos.iter().map(|_| Message::default()).collect();
         let mut backoff = ProxyBackoff::default();
-        let mut turn = || -> Result<bool> {
+        let mut poll = || -> Result<bool> {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);
             self.monitor.check()?;
             let mut moved = collectives.advance(comm, staging, self.monitor.own(), self.blocks)?;
-            for (index, (message, lane)) in fifos.iter_mut().zip(&staging.fifos).enumerate() {
-                moved |= message.advance(comm, lane, index, self.gdr_buffer())?;
+            for (index, (message, fifo)) in messages.iter_mut().zip(&staging.fifos).enumerate() {
+                moved |= message.advance(comm, fifo, index, self.gdr_buffer())?;
             }
             if moved {
-                self.monitor.own().ring();
+                self.monitor.own().ring_doorbell();
             }
-            backoff.rest(moved);
-            Ok(stops && !moved && fifos.iter().all(|message| message.request.is_none()))
+            backoff.after_poll(moved);
+            Ok(stops && !moved && messages.iter().all(|message| message.request.is_none()))
         };
         // The requests are dropped afterwards, when a failure has already ended their waits.
         supervise("proxy", &[&self.monitor.health, raw::health(comm)], || {
-            while !turn()? {}
+            while !poll()? {}
             Ok(())
         });
     }
@@ -171,7 +173,7 @@ impl Collectives {
         status: &Status,
         blocks: usize,
     ) -> Result<bool> {
-        let (rank, size, turn, next) =
+        let (rank, size, parity, next) =
             (comm.rank(), comm.size(), self.step as usize % 2, self.step.wrapping_add(1));
         if self.request.is_some() {
             if !finishes(&mut self.request)? {
@@ -189,7 +191,7 @@ impl Collectives {
                 return Err(error!(Mismatch, "{message}").with_rank(peer));
             }
         }
-        let Some(Some(packed)) = staging.filled[turn][..blocks].iter().map(|flag| flag.raised(next)).min()
+        let Some(Some(packed)) = staging.filled[parity][..blocks].iter().map(|flag| flag.raised(next)).min()
         else {
             return Ok(false);
         };
@@ -214,7 +216,7 @@ impl Collectives {
             let bytes = self.left.min(chunk);
             self.left -= bytes;
             let part = Signature { count: bytes / signature.data_type.size(), ..signature };
-            part.on_host(staging.inputs[turn].as_ptr(), staging.outputs[turn].as_ptr())
+            part.on_host(staging.inputs[parity].as_ptr(), staging.outputs[parity].as_ptr())
         };
         // SAFETY: the slots are ours until `done` says otherwise, and `signatures` outlives the request.
         self.request = Some(unsafe { raw::start(comm, call) }?);
@@ -239,12 +241,12 @@ impl Message {
     fn advance(
         &mut self,
         comm: &Communicator,
-        lane: &ProxyFifo,
+        fifo: &ProxyFifo,
         index: usize,
         gdr_buffer: Option<&GdrBuffer>,
     ) -> Result<bool> {
         let sends = index < PROXY_FIFOS;
-        let (turn, next) = (self.step as usize % 2, self.step.wrapping_add(1));
+        let (parity, next) = (self.step as usize % 2, self.step.wrapping_add(1));
         let fields = |signature: Flag128| signature.map(|half| (half >> 16) as usize);
         if let (Some(_), Some(signature)) = (&self.request, self.signature) {
             if !finishes(&mut self.request)? {
@@ -260,19 +262,22 @@ impl Message {
                 return Ok(true);
             }
             if sends {
-                lane.drained.set_count(next);
+                fifo.drained.set_count(next);
             } else {
                 // Step numbers wrap, so the kernel's request must be cleared before it makes the next.
-                lane.wanted.raise([0; 2], next);
-                lane.filled[turn].raise(signature, next);
+                fifo.wanted.raise([0; 2], next);
+                fifo.filled[parity].raise(signature, next);
             }
             (self.step, self.signature) = (next, self.signature.filter(|_| self.left > 0));
             return Ok(true);
         }
-        let ready = match sends {
-            true => lane.filled[turn].raised(next),
-            false if self.step.wrapping_sub(lane.drained.count()) >= 2 => None,
-            false => self.signature.or_else(|| lane.wanted.raised(next)),
+        let ready = if sends {
+            fifo.filled[parity].raised(next)
+        } else if self.step.wrapping_sub(fifo.drained.count()) >= 2 {
+            // Both slots are full.
+            None
+        } else {
+            self.signature.or_else(|| fifo.wanted.raised(next))
         };
         let Some(signature) = ready else { return Ok(false) };
         let [peer, bytes] = fields(signature);
@@ -287,9 +292,9 @@ impl Message {
                 match gdr_buffer.filter(|gdr_buffer| self.left >= PROXY_SLOT_BYTES && gdr_buffer.serves(peer))
                 {
                     Some(gdr_buffer) => {
-                        (gdr_buffer.slot(index, turn) as *mut u8, PROXY_SLOT_BYTES, DataType::U8)
+                        (gdr_buffer.slot(index, parity) as *mut u8, PROXY_SLOT_BYTES, DataType::U8)
                     }
-                    None => (lane.slots[turn].as_ptr(), self.left.min(PROXY_SLOT_BYTES), DataType::U8),
+                    None => (fifo.slots[parity].as_ptr(), self.left.min(PROXY_SLOT_BYTES), DataType::U8),
                 }
             }
         };

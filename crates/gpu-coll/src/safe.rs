@@ -1,13 +1,16 @@
 //! The safe interface.
 
+use std::fmt;
+
 use allfold_coll::Communicator;
 use allfold_core::ReduceOp::Sum;
 use allfold_core::{Element, ReduceOp, Result, ensure};
-use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+use allfold_gpu::{DevicePtr, DevicePtrMut, DeviceView, Gpu, Stream};
 
 use crate::{Call, GpuComm, Kind, Signature, Transfer};
 
-/// A communicator's collectives on [`DeviceBuffer`]s.
+/// A communicator's collectives on device memory: on a [`DeviceBuffer`](allfold_gpu::DeviceBuffer), or on a
+/// [`DeviceView`] of memory that someone else owns.
 ///
 /// Each method does what the [`Communicator`]'s method of that name does, and gives the same bits. It returns
 /// once the work is enqueued on `stream`.
@@ -37,6 +40,22 @@ use crate::{Call, GpuComm, Kind, Signature, Transfer};
 /// assert_eq!(buffer.to_vec(&stream)?[0], world.size() as f32);
 /// # Ok::<(), allfold_core::Error>(())
 /// ```
+///
+/// Another library's memory and stream are borrowed without a copy:
+///
+/// ```no_run
+/// # use std::ffi::c_void;
+/// # use allfold_core::{ReduceOp, Result};
+/// # use allfold_gpu_coll::DeviceCommunicator;
+/// # use allfold_gpu::{BorrowedStream, DeviceViewMut};
+/// /// # Safety
+/// /// `tensor` and `stream` are on the communicator's GPU, and last until the sum has run.
+/// unsafe fn sum(on_gpu: &DeviceCommunicator, tensor: *mut f32, len: usize, stream: *mut c_void) -> Result<()> {
+///     let mut tensor = unsafe { DeviceViewMut::from_raw_parts(&on_gpu.gpu(), tensor, len) };
+///     let stream = unsafe { BorrowedStream::from_raw(&on_gpu.gpu(), stream) };
+///     on_gpu.all_reduce_in_place(&mut tensor, ReduceOp::Sum, &stream)
+/// }
+/// ```
 pub struct DeviceCommunicator<'a> {
     device: GpuComm,
     /// The host communicator, which detects the failure of other ranks.
@@ -48,9 +67,9 @@ macro_rules! from_send_to_recv {
     ($($(#[$doc:meta])* $name:ident($($more:ident: $type:ty),*) = $kind:ident($op:expr, $root:expr);)*) => {$(
         $(#[$doc])*
         pub fn $name<T: Element>(
-            &self, send: &DeviceBuffer<T>, recv: &mut DeviceBuffer<T>, $($more: $type,)* stream: &Stream,
+            &self, send: &impl DevicePtr<T>, recv: &mut impl DevicePtrMut<T>, $($more: $type,)* stream: &Stream,
         ) -> Result<()> {
-            self.run(Kind::$kind, $op, $root, [send, recv], stream)
+            self.run(Kind::$kind, $op, $root, send.as_view(), recv.as_view_mut().as_view(), stream)
         }
     )*};
 }
@@ -61,6 +80,11 @@ impl<'a> DeviceCommunicator<'a> {
     /// It fails on every rank if one cannot compile the kernels or allocate their memory.
     pub fn new(comm: &'a Communicator, gpu: &Gpu) -> Result<Self> {
         Ok(Self { device: GpuComm::new(comm, gpu.context(), None)?, comm })
+    }
+
+    /// The GPU that it was made for.
+    pub fn gpu(&self) -> Gpu {
+        self.device.side.gpu()
     }
 
     /// Blocks until `stream` is idle, and fails if the communicator has.
@@ -96,34 +120,36 @@ impl<'a> DeviceCommunicator<'a> {
     /// Replaces every rank's `buffer` with the reduction of them all.
     pub fn all_reduce_in_place<T: Element>(
         &self,
-        buffer: &mut DeviceBuffer<T>,
+        buffer: &mut impl DevicePtrMut<T>,
         op: ReduceOp,
         stream: &Stream,
     ) -> Result<()> {
-        self.run(Kind::AllReduce, op, 0, [buffer, buffer], stream)
+        let buffer = buffer.as_view_mut();
+        self.run(Kind::AllReduce, op, 0, buffer.as_view(), buffer.as_view(), stream)
     }
 
     /// Copies the root's `buffer` to every rank's.
     pub fn broadcast<T: Element>(
         &self,
-        buffer: &mut DeviceBuffer<T>,
+        buffer: &mut impl DevicePtrMut<T>,
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.run(Kind::Broadcast, Sum, root, [buffer, buffer], stream)
+        let buffer = buffer.as_view_mut();
+        self.run(Kind::Broadcast, Sum, root, buffer.as_view(), buffer.as_view(), stream)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter), with `counts[r]` elements in the piece for rank `r`.
     pub fn reduce_scatter_v<T: Element>(
         &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
+        send: &impl DevicePtr<T>,
+        recv: &mut impl DevicePtrMut<T>,
         counts: &[usize],
         op: ReduceOp,
         stream: &Stream,
     ) -> Result<()> {
-        let pieces = self.pieces(true, send, counts)?;
-        self.check_buffer(false, recv, counts[self.comm.rank()])?;
+        let (pieces, recv) = (self.pieces(true, send.as_view(), counts)?, recv.as_view_mut());
+        self.check_buffer(false, recv.as_view(), counts[self.comm.rank()])?;
         self.check_stream(stream)?;
         op.check(T::TYPE)?;
         let mut enqueued = Ok(());
@@ -136,7 +162,7 @@ impl<'a> DeviceCommunicator<'a> {
                 root: piece.peer,
             };
             let call = Call { signature, send: piece.data, recv: recv.as_ptr() as u64, factor: None };
-            // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
+            // SAFETY: the lengths and the GPU have been checked, and a view's memory outlives the work on it.
             let outcome = unsafe { self.device.enqueue(&call, stream.as_raw()) };
             // After a failure the later calls are still made, since one of them poisons `recv`.
             enqueued = enqueued.and(outcome);
@@ -147,12 +173,13 @@ impl<'a> DeviceCommunicator<'a> {
     /// [`all_gather`](Self::all_gather), with `counts[r]` elements from rank `r`.
     pub fn all_gather_v<T: Element>(
         &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
+        send: &impl DevicePtr<T>,
+        recv: &mut impl DevicePtrMut<T>,
         counts: &[usize],
         stream: &Stream,
     ) -> Result<()> {
-        let mut transfers = self.pieces(false, recv, counts)?;
+        let send = send.as_view();
+        let mut transfers = self.pieces(false, recv.as_view_mut().as_view(), counts)?;
         self.check_buffer(true, send, counts[self.comm.rank()])?;
         transfers.extend((0..self.comm.size()).map(|peer| whole(true, send, peer)));
         self.exchange(&transfers, stream)
@@ -161,53 +188,59 @@ impl<'a> DeviceCommunicator<'a> {
     /// [`gather`](Self::gather), with `counts[r]` elements from rank `r`. Only the root's `counts` matter.
     pub fn gather_v<T: Element>(
         &self,
-        send: &DeviceBuffer<T>,
-        recv: &mut DeviceBuffer<T>,
+        send: &impl DevicePtr<T>,
+        recv: &mut impl DevicePtrMut<T>,
         counts: &[usize],
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.with_root(true, [send, recv], counts, root, stream)
+        self.with_root(true, send.as_view(), recv.as_view_mut().as_view(), counts, root, stream)
     }
 
     /// [`scatter`](Self::scatter), with `counts[r]` elements for rank `r`. Only the root's `counts` matter.
     pub fn scatter_v<T: Element>(
         &self,
-        send: &DeviceBuffer<T>,
+        send: &impl DevicePtr<T>,
         counts: &[usize],
-        recv: &mut DeviceBuffer<T>,
+        recv: &mut impl DevicePtrMut<T>,
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.with_root(false, [recv, send], counts, root, stream)
+        self.with_root(false, recv.as_view_mut().as_view(), send.as_view(), counts, root, stream)
     }
 
     /// [`all_to_all`](Self::all_to_all), with a count for each piece.
     pub fn all_to_all_v<T: Element>(
         &self,
-        send: &DeviceBuffer<T>,
+        send: &impl DevicePtr<T>,
         send_counts: &[usize],
-        recv: &mut DeviceBuffer<T>,
+        recv: &mut impl DevicePtrMut<T>,
         recv_counts: &[usize],
         stream: &Stream,
     ) -> Result<()> {
-        self.exchange(
-            &[self.pieces(true, send, send_counts)?, self.pieces(false, recv, recv_counts)?].concat(),
-            stream,
-        )
+        let mut transfers = self.pieces(true, send.as_view(), send_counts)?;
+        transfers.extend(self.pieces(false, recv.as_view_mut().as_view(), recv_counts)?);
+        self.exchange(&transfers, stream)
     }
 
     /// Sends `buffer` to `peer`. It may hold the stream until `peer` receives, so ranks that send to
     /// each other use [`all_to_all_v`](Self::all_to_all_v).
-    pub fn send<T: Element>(&self, buffer: &DeviceBuffer<T>, peer: usize, stream: &Stream) -> Result<()> {
+    pub fn send<T: Element>(&self, buffer: &impl DevicePtr<T>, peer: usize, stream: &Stream) -> Result<()> {
+        let buffer = buffer.as_view();
         self.check_buffer(true, buffer, buffer.len())?;
         self.exchange(&[whole(true, buffer, peer)], stream)
     }
 
     /// Receives into `buffer` the next message from `peer`, which must have its length.
-    pub fn recv<T: Element>(&self, buffer: &mut DeviceBuffer<T>, peer: usize, stream: &Stream) -> Result<()> {
-        self.check_buffer(false, buffer, buffer.len())?;
-        self.exchange(&[whole(false, buffer, peer)], stream)
+    pub fn recv<T: Element>(
+        &self,
+        buffer: &mut impl DevicePtrMut<T>,
+        peer: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        let buffer = buffer.as_view_mut();
+        self.check_buffer(false, buffer.as_view(), buffer.len())?;
+        self.exchange(&[whole(false, buffer.as_view(), peer)], stream)
     }
 
     #[doc(hidden)]
@@ -220,7 +253,8 @@ impl<'a> DeviceCommunicator<'a> {
         kind: Kind,
         op: ReduceOp,
         root: usize,
-        [send, recv]: [&DeviceBuffer<T>; 2],
+        send: DeviceView<'_, T>,
+        recv: DeviceView<'_, T>,
         stream: &Stream,
     ) -> Result<()> {
         let (rank, size) = (self.comm.rank(), self.comm.size());
@@ -232,15 +266,15 @@ impl<'a> DeviceCommunicator<'a> {
         let signature = Signature { kind, count, data_type: T::TYPE, op, root };
         let call = Call { signature, send: send.as_ptr() as u64, recv: recv.as_ptr() as u64, factor: None };
         call.check(rank, size)?;
-        for ((sends, buffer), pieces) in
-            [(true, send), (false, recv)].into_iter().zip(signature.pieces(rank, size))
-        {
-            if pieces > 0 {
-                self.check_buffer(sends, buffer, pieces * signature.count)?;
-            }
+        let pieces = signature.pieces(rank, size);
+        if pieces.inputs > 0 {
+            self.check_buffer(true, send, pieces.inputs * count)?;
+        }
+        if pieces.outputs > 0 {
+            self.check_buffer(false, recv, pieces.outputs * count)?;
         }
         self.check_stream(stream)?;
-        // SAFETY: the lengths and the GPU have been checked, and a buffer outlives the work on it.
+        // SAFETY: the lengths and the GPU have been checked, and a view's memory outlives the work on it.
         unsafe { self.device.enqueue(&call, stream.as_raw()) }
     }
 
@@ -249,7 +283,8 @@ impl<'a> DeviceCommunicator<'a> {
     fn with_root<T: Element>(
         &self,
         sends: bool,
-        [own, all]: [&DeviceBuffer<T>; 2],
+        own: DeviceView<'_, T>,
+        all: DeviceView<'_, T>,
         counts: &[usize],
         root: usize,
         stream: &Stream,
@@ -263,9 +298,11 @@ impl<'a> DeviceCommunicator<'a> {
 
     /// Each of `transfers` lies within a buffer that has been checked.
     fn exchange(&self, transfers: &[Transfer], stream: &Stream) -> Result<()> {
-        transfers.iter().try_for_each(|transfer| transfer.check(self.comm.size()))?;
+        for transfer in transfers {
+            transfer.check(self.comm.size())?;
+        }
         self.check_stream(stream)?;
-        // SAFETY: the ranges and the GPU have been checked, and a buffer outlives the work on it.
+        // SAFETY: the ranges and the GPU have been checked, and a view's memory outlives the work on it.
         unsafe { self.device.exchange(transfers, stream.as_raw()) }
     }
 
@@ -273,7 +310,7 @@ impl<'a> DeviceCommunicator<'a> {
     fn pieces<T: Element>(
         &self,
         sends: bool,
-        buffer: &DeviceBuffer<T>,
+        buffer: DeviceView<'_, T>,
         counts: &[usize],
     ) -> Result<Vec<Transfer>> {
         let (given, size) = (counts.len(), self.comm.size());
@@ -288,14 +325,14 @@ impl<'a> DeviceCommunicator<'a> {
         Ok(counts.iter().enumerate().map(cut).collect())
     }
 
-    fn check_buffer<T: Element>(&self, sends: bool, buffer: &DeviceBuffer<T>, needed: usize) -> Result<()> {
+    fn check_buffer<T: Element>(&self, sends: bool, buffer: DeviceView<'_, T>, needed: usize) -> Result<()> {
         let (name, len) = (if sends { "send" } else { "receive" }, buffer.len());
         ensure!(
             len == needed,
             InvalidArgument,
             "the {name} buffer has {len} elements, but the call needs {needed}"
         );
-        let here = buffer.context() == self.device.context();
+        let here = buffer.gpu().context() == self.device.context();
         ensure!(here, InvalidArgument, "the {name} buffer is not on the communicator's GPU");
         Ok(())
     }
@@ -310,6 +347,14 @@ impl<'a> DeviceCommunicator<'a> {
     }
 }
 
-fn whole<T: Element>(sends: bool, buffer: &DeviceBuffer<T>, peer: usize) -> Transfer {
+impl fmt::Debug for DeviceCommunicator<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("DeviceCommunicator");
+        fields.field("rank", &self.comm.rank()).field("size", &self.comm.size()).field("gpu", &self.gpu());
+        fields.finish_non_exhaustive()
+    }
+}
+
+fn whole<T: Element>(sends: bool, buffer: DeviceView<'_, T>, peer: usize) -> Transfer {
     Transfer { sends, peer, data: buffer.as_ptr() as u64, count: buffer.len(), data_type: T::TYPE }
 }

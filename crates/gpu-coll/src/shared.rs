@@ -36,7 +36,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// One allocation of this rank, and the corresponding allocation of each peer that its GPU can reach.
 pub struct SharedMemory {
     /// By rank, including this one.
-    held: BTreeMap<usize, PeerMapping>,
+    mappings: BTreeMap<usize, PeerMapping>,
     /// `None` only while this is dropped.
     own: Option<Exported>,
     /// The error of the first peer whose memory could not be mapped.
@@ -53,11 +53,11 @@ impl SharedMemory {
         // Each rank sets its flag before the all-gather below, and so before any peer can drop its memory.
         importers.own_flag().store(1, Relaxed);
         let own = Some(Exported { _memory: own.ok(), importers });
-        let mut shared = Self { held: BTreeMap::new(), own, refusal: None };
+        let mut shared = Self { mappings: BTreeMap::new(), own, refusal: None };
         let regions = all_gather_result(group, region)?;
         for &rank in ranks {
             match PeerMapping::new(context, &regions[rank], group.topology().same_process(rank)) {
-                Ok(held) => _ = shared.held.insert(rank, held),
+                Ok(mapping) => _ = shared.mappings.insert(rank, mapping),
                 Err(cause) => {
                     allfold_core::info!("no peer access to rank {rank}: {cause}");
                     shared.refusal.get_or_insert(cause);
@@ -69,18 +69,18 @@ impl SharedMemory {
 
     /// The first byte of the memory of `rank`, as this rank's kernels address it.
     pub fn address(&self, rank: usize) -> Option<u64> {
-        self.held.get(&rank).map(PeerMapping::address)
+        self.mappings.get(&rank).map(PeerMapping::address)
     }
 
     /// Unmaps the memory of `rank`.
     pub(crate) fn unmap(&mut self, rank: usize) {
-        self.held.remove(&rank);
+        self.mappings.remove(&rank);
     }
 }
 
 impl Drop for SharedMemory {
     fn drop(&mut self) {
-        self.held.clear();
+        self.mappings.clear();
         let Some(own) = self.own.take() else { return };
         // Acquired in `Importers::have_unmapped`.
         own.importers.own_flag().store(0, Release);
@@ -88,7 +88,7 @@ impl Drop for SharedMemory {
         if free_unmapped() == 0 {
             let (start, mut backoff) = (Instant::now(), ProxyBackoff::default());
             while !own.importers.have_unmapped() && start.elapsed() < UNMAP_TIME {
-                backoff.rest(false);
+                backoff.after_poll(false);
             }
         }
         lock(&STILL_MAPPED).push(own);
@@ -117,8 +117,8 @@ struct Exported {
 struct Importers {
     flags: allfold_transport::Mapping,
     own_index: usize,
-    /// The flag's index and the process of each rank that is not in this process.
-    others: Vec<(usize, Pid)>,
+    /// The process of each rank that is not in this process, by the index of its flag.
+    others: BTreeMap<usize, Pid>,
 }
 
 impl Importers {
@@ -148,10 +148,10 @@ impl Importers {
 
     fn have_unmapped(&self) -> bool {
         // Acquires `SharedMemory::drop`.
-        let is_down = |index| self.flag(index).load(Acquire) == 0;
+        let is_clear = |index| self.flag(index).load(Acquire) == 0;
         self.others
             .iter()
-            .all(|&(index, process)| is_down(index) || test_kill_process(process) == Err(Errno::SRCH))
+            .all(|(&index, &process)| is_clear(index) || test_kill_process(process) == Err(Errno::SRCH))
     }
 }
 

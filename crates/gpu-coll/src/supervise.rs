@@ -16,7 +16,9 @@ pub fn supervise(role: &str, communicators: &[&Health], work: impl FnOnce() -> R
         Err(error!(Internal, "the GPU {role} of process {} panicked: {message}", std::process::id()))
     });
     if let Err(cause) = &outcome {
-        communicators.iter().for_each(|health| health.fail(cause));
+        for health in communicators {
+            health.fail(cause);
+        }
     }
     outcome.is_ok()
 }

@@ -20,7 +20,11 @@ const BYTES_PER_BLOCK: usize = 16 << 10;
 const LARGE: usize = 1 << 20;
 
 /// A send and a receive that must be in the same launch. Either may be missing.
-type SendRecvPair = [Option<Transfer>; 2];
+#[derive(Clone, Copy, Default)]
+struct SendRecvPair {
+    send: Option<Transfer>,
+    recv: Option<Transfer>,
+}
 
 /// Pairs and sorts `transfers` in an order on which all ranks agree: by the cyclic distance from sender to
 /// receiver, and then as they were given. However the list is cut into launches, ranks whose groups match
@@ -32,20 +36,20 @@ fn pairs(transfers: &[Transfer], rank: usize, size: usize) -> SmallVec<[SendRecv
         some.sort_by_key(|each| distance(each, rank, size));
         some.into_iter().peekable()
     };
-    let mut sides = [sorted(true), sorted(false)];
+    let (mut sends, mut recvs) = (sorted(true), sorted(false));
     let mut pairs = SmallVec::new();
-    while let Some(nearest) =
-        sides.iter_mut().filter_map(|side| Some(distance(side.peek()?, rank, size))).min()
+    while let Some(least) =
+        [sends.peek(), recvs.peek()].into_iter().flatten().map(|each| distance(each, rank, size)).min()
     {
-        pairs.push(sides.each_mut().map(|side| side.next_if(|each| distance(each, rank, size) == nearest)));
+        let is_next = |each: &Transfer| distance(each, rank, size) == least;
+        pairs.push(SendRecvPair { send: sends.next_if(is_next), recv: recvs.next_if(is_next) });
     }
     pairs
 }
 
 fn distance(transfer: &Transfer, rank: usize, size: usize) -> usize {
-    (size + if transfer.sends { transfer.peer } else { rank }
-        - if transfer.sends { rank } else { transfer.peer })
-        % size
+    let (from, to) = if transfer.sends { (rank, transfer.peer) } else { (transfer.peer, rank) };
+    (size + to - from) % size
 }
 
 impl Transfer {
@@ -77,16 +81,19 @@ impl GpuComm {
         unsafe {
             let stream = self.stream(stream);
             let enqueued = self.in_order(stream, || {
-                for couple in &mut pairs {
-                    let [Some(send), Some(recv)] = *couple else { continue };
+                for pair in &mut pairs {
+                    let SendRecvPair { send: Some(send), recv: Some(recv) } = *pair else { continue };
                     if send.peer == self.rank && (send.bytes() >= LARGE || send.data == recv.data) {
-                        *couple = [None; 2];
+                        *pair = SendRecvPair::default();
                         if send.data != recv.data {
                             stream.copy(recv.data, send.data, send.bytes())?;
                         }
                     }
                 }
-                pairs.chunks(MAX_TRANSFERS / 2).try_for_each(|some| self.launch_transfers(some, stream))
+                for some in pairs.chunks(MAX_TRANSFERS / 2) {
+                    self.launch_transfers(some, stream)?;
+                }
+                Ok(())
             });
             if enqueued.is_err() {
                 // If the stream takes no more work, nothing on it will read the buffers either.
@@ -97,7 +104,7 @@ impl GpuComm {
     }
 
     unsafe fn launch_transfers(&self, pairs: &[SendRecvPair], stream: RawStream<'_>) -> Result<()> {
-        let (peers, blocks) = (&self.peers, self.peers.shape.blocks);
+        let (peers, blocks) = (&self.peers, self.peers.config.blocks);
         let slot = FIFO_BYTES / (2 * peers.ranks.len()) / ROW * ROW;
         let mut arguments = Transfers {
             dev_comm: self.dev_comm,
@@ -106,20 +113,20 @@ impl GpuComm {
             ..Transfers::default()
         };
         let (mut grid, mut latest, mut chunks) = (0, [None; FIFOS], [0; FIFOS]);
-        for (index, transfer) in pairs.iter().flatten().flatten().enumerate() {
+        for (index, transfer) in pairs.iter().flat_map(|pair| [pair.send, pair.recv]).flatten().enumerate() {
             let (bytes, receives) = (transfer.bytes(), usize::from(!transfer.sends));
-            let distance = distance(transfer, self.rank, self.size);
+            let distance = distance(&transfer, self.rank, self.size);
             // A FIFO's counters are in the blocks that serve it, so both ends must always choose the same.
             let (fifo, first, stripes, slot) = match peers.linked(transfer.peer) {
-                Some(place) => {
+                Some(peer) => {
                     let stripes = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, blocks);
-                    (receives * MAX_RANKS + place, distance * blocks / self.size, stripes, slot)
+                    (receives * MAX_RANKS + peer, distance * blocks / self.size, stripes, slot)
                 }
                 None => {
-                    let lane = 2 * (distance % PROXY_FIFOS) + receives;
+                    let block = 2 * (distance % PROXY_FIFOS) + receives;
                     (
                         2 * MAX_RANKS + receives * PROXY_FIFOS + distance % PROXY_FIFOS,
-                        lane % blocks,
+                        block % blocks,
                         1,
                         PROXY_SLOT_BYTES,
                     )

@@ -34,7 +34,7 @@ pub(crate) fn print(message: &str) {
 /// Registers a communicator that has started, to be checked when the process exits.
 pub(crate) fn track(monitor: &Arc<KernelMonitor>) {
     static HANDLER: Once = Once::new();
-    HANDLER.call_once(|| allfold_bootstrap::at_exit(judge_exit));
+    HANDLER.call_once(|| allfold_bootstrap::at_exit(check_at_exit));
     monitors().push(monitor.clone());
 }
 
@@ -61,7 +61,7 @@ fn unreported_failure(monitor: &KernelMonitor) -> Option<Error> {
     monitor.failed_call().filter(|_| !monitor.health.is_reported())
 }
 
-fn judge_exit() {
+fn check_at_exit() {
     let unreported =
         monitors().iter().find_map(|monitor| Some((monitor.rank(), unreported_failure(monitor)?)));
     let Some((rank, cause)) = unreported else { return };
@@ -76,7 +76,7 @@ fn judge_exit() {
 
 /// Called when a graph's call has failed, `elapsed` after the first that did. Past `REPLAY_LIMIT` it ends the
 /// process.
-pub(crate) fn judge_replay(monitor: &KernelMonitor, cause: &Error, elapsed: Duration) {
+pub(crate) fn check_replay(monitor: &KernelMonitor, cause: &Error, elapsed: Duration) {
     if elapsed < REPLAY_LIMIT || monitor.health.is_reported() || IS_ENDING.swap(true, Relaxed) {
         return;
     }

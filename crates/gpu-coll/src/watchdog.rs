@@ -26,19 +26,20 @@ impl Watchdog {
     /// that began after `health` had failed.
     pub fn new(
         health: Arc<Health>,
-        judge: impl FnMut(&mut WaitTimer) -> Result<()> + Send + 'static,
+        check: impl FnMut(&mut WaitTimer) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = Arc::new(timerfd_create(TimerfdClockId::Monotonic, flags).context("make a timer")?);
         let period = Itimerspec { it_interval: TICK, it_value: TICK };
         timerfd_settime(&timer, TimerfdTimerFlags::empty(), &period).context("start a timer")?;
-        let clock = WaitTimer { since: Instant::now(), warnings: 0, timeout: Settings::from_env()?.timeout };
-        let (ticks, state) = (timer.clone(), Mutex::new((judge, clock)));
+        let wait_timer =
+            WaitTimer { since: Instant::now(), warnings: 0, timeout: Settings::from_env()?.timeout };
+        let (ticks, state) = (timer.clone(), Mutex::new((check, wait_timer)));
         let watch = watch(&timer, move || {
             let _ = rustix::io::read(&ticks, &mut [0; 8]);
-            let (judge, clock) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
+            let (check, wait_timer) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
             let was_healthy = health.failure().is_none();
-            supervise("watchdog", &[&health], || judge(clock)) || was_healthy
+            supervise("watchdog", &[&health], || check(wait_timer)) || was_healthy
         })?;
         Ok(Self { _watch: watch, _timer: timer })
     }
@@ -58,7 +59,7 @@ impl WaitTimer {
     }
 
     /// Warns each minute that `who` waits for `whom`, and fails at `ALLFOLD_TIMEOUT`.
-    pub fn judge(&mut self, who: &str, whom: &str) -> Result<()> {
+    pub fn check(&mut self, who: &str, whom: &str) -> Result<()> {
         let waited = self.since.elapsed();
         if let Some(limit) = self.timeout.filter(|&limit| waited >= limit).map(|limit| limit.as_secs_f64()) {
             return Err(error!(Timeout, "{who} gave up on {whom} after {limit} s (ALLFOLD_TIMEOUT)"));

@@ -21,8 +21,17 @@ const STRIDE_UNIT: usize = 1 << 32;
 pub struct WindowView {
     /// By rank. This rank's own is the address that it registered.
     pub addresses: Vec<u64>,
-    /// If the buffers also lie at equal strides: rank 0's, and the stride, a multiple of 4 GiB.
-    pub strided: Option<(u64, usize)>,
+    /// Set if the buffers also lie at equal strides.
+    pub strided: Option<Strided>,
+}
+
+/// Rank `r`'s buffer is at `first + r * stride`.
+#[derive(Clone, Copy, Debug)]
+pub struct Strided {
+    /// The address of rank 0's buffer.
+    pub first: u64,
+    /// A multiple of 4 GiB.
+    pub stride: usize,
 }
 
 /// The mappings behind a [`WindowView`]. No kernel may be using them when this is dropped.
@@ -94,8 +103,10 @@ impl PeerBuffers {
             range.map(rank * stride, imported.as_ref().unwrap_or(own))?;
             addresses.push(range.start() + (rank * stride + extent.offset) as u64);
         }
-        let strided =
-            extents.iter().all(|extent| extent.offset == extents[0].offset).then_some((addresses[0], stride));
+        let strided = extents
+            .iter()
+            .all(|extent| extent.offset == extents[0].offset)
+            .then_some(Strided { first: addresses[0], stride });
         Ok(Self { view: WindowView { addresses, strided }, _range: Some(range), mappings: Vec::new() })
     }
 

@@ -26,7 +26,7 @@ pub(crate) struct HostCallContext {
 
 impl HostCallContext {
     pub(crate) fn new(context: Context) -> Result<Self> {
-        Ok(Self { stream: Stream::urgent(context)?, bounce: HostMemory::new(context, BOUNCE_BYTES)? })
+        Ok(Self { stream: Stream::high_priority(context)?, bounce: HostMemory::new(context, BOUNCE_BYTES)? })
     }
 }
 

@@ -50,7 +50,7 @@ pub struct DeviceMemory<'c> {
     private: Allocation,
     _watchdog: Watchdog,
     _proxy: Option<Proxy>,
-    _company: Arc<Communicator>,
+    _proxy_comm: Arc<Communicator>,
     pub(crate) kernels: Kernels,
     pub(crate) heaps: Heaps,
     pub(crate) monitor: Arc<KernelMonitor>,
@@ -133,7 +133,7 @@ impl<'c> DeviceMemory<'c> {
         }?;
         let mut arena = Arena::new(whole);
         assert_eq!(arena.allocate(sync_areas, 1), Some(0));
-        let space = Self {
+        let memory = Self {
             world,
             context,
             state,
@@ -142,15 +142,15 @@ impl<'c> DeviceMemory<'c> {
             private,
             _watchdog: monitor.clone().watch(raw::health(&proxy_comm).clone())?,
             _proxy: proxy,
-            _company: proxy_comm,
+            _proxy_comm: proxy_comm,
             kernels,
             heaps,
             monitor,
         };
-        space.install_now(&space.kernels.module)?;
+        memory.install_now(&memory.kernels.module)?;
         // No request arrives, and no kernel waits, while a rank still has anything to load or pin.
         world.barrier()?;
-        Ok(space)
+        Ok(memory)
     }
 
     /// Whether a proxy thread carries some PEs' requests, and launches kernels to apply them.
@@ -228,9 +228,11 @@ impl<'c> DeviceMemory<'c> {
             "an alignment of {alignment} is not a power of two"
         );
         let mut arena = self.arena();
-        let offset = (alignment <= ALIGNMENT).then(|| arena.allocate(bytes, alignment)).flatten();
-        offset.filter(|_| zeroed).map_or(Ok(()), |offset| self.zero(offset, bytes))?;
-        self.meet(-1, bytes)?;
+        let offset = if alignment <= ALIGNMENT { arena.allocate(bytes, alignment) } else { None };
+        if zeroed && let Some(offset) = offset {
+            self.zero(offset, bytes)?;
+        }
+        self.sync_and_check(-1, bytes)?;
         Ok(offset.map(|offset| self.state.heap + offset as u64))
     }
 
@@ -239,10 +241,12 @@ impl<'c> DeviceMemory<'c> {
         let (mut arena, offset) = (self.arena(), address.wrapping_sub(self.state.heap) as usize);
         let known = offset != 0 && arena.length(offset).is_some();
         ensure!(known, InvalidArgument, "{address:#x} is not a block of the symmetric heap");
-        self.meet(offset as i64, 0).map(|()| arena.free(offset))
+        self.sync_and_check(offset as i64, 0)?;
+        arena.free(offset);
+        Ok(())
     }
 
-    fn meet(&self, offset: i64, bytes: usize) -> Result<()> {
+    fn sync_and_check(&self, offset: i64, bytes: usize) -> Result<()> {
         self.quiet()?;
         check_same(self.world, ["block's offset", "size"], [offset, bytes as i64])
     }

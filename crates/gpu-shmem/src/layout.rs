@@ -162,12 +162,30 @@ pub fn team_handle(sync_area: usize, members: Members) -> u64 {
     ((sync_area + 1) | start << 10 | stride << 28 | members.size() << 46) as u64
 }
 
-/// A handle's sync area, and its first PE, stride and size.
-pub fn team_parts(handle: u64) -> (usize, [i64; 3]) {
-    (
-        (handle as usize % 1024).wrapping_sub(1),
-        [10, 28, 46].map(|shift| (handle >> shift) as i64 & MOST_PES as i64),
-    )
+/// What a team's handle holds.
+#[derive(Clone, Copy, Debug)]
+pub struct TeamFields {
+    /// The index of its sync area.
+    pub sync_area: usize,
+    /// Its first PE.
+    pub start: i64,
+    /// The distance between its PEs.
+    pub stride: i64,
+    /// Their number.
+    pub size: i64,
+}
+
+impl TeamFields {
+    /// The inverse of [`team_handle`].
+    pub fn of(handle: u64) -> Self {
+        let field = |shift: u32| (handle >> shift) as i64 & MOST_PES as i64;
+        Self {
+            sync_area: (handle as usize % 1024).wrapping_sub(1),
+            start: field(10),
+            stride: field(28),
+            size: field(46),
+        }
+    }
 }
 
 /// A call that the host makes.

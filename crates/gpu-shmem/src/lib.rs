@@ -17,6 +17,6 @@ mod safe;
 
 pub use heap::{Config, DeviceMemory};
 pub use kernels::{compile_ahead, program};
-pub use layout::{Kind, LAYOUT, MOST_TEAMS, Operation, State, team_handle, team_parts};
+pub use layout::{Kind, LAYOUT, MOST_TEAMS, Operation, State, TeamFields, team_handle};
 pub use monitor::Release;
 pub use safe::{DeviceHeap, DeviceKernel, DeviceSymmetric};

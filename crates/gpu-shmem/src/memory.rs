@@ -28,8 +28,8 @@ impl Heaps {
     /// Every rank of `world` calls this. The heaps are zeros.
     pub(crate) fn new(world: &Communicator, stream: &Stream, bytes: usize, on_host: bool) -> Result<Self> {
         let (group, context) = (&raw::oob(world), stream.context());
-        let neighbours = raw::topology(world).local_ranks();
-        let (mut addresses, mut held, mut pinned) = (vec![0; world.size()], None, None);
+        let local_ranks = raw::topology(world).local_ranks();
+        let (mut addresses, mut on_device, mut pinned) = (vec![0; world.size()], None, None);
         if on_host {
             let window = Window::new(group, None, bytes)?;
             let pin = |&rank: &usize| {
@@ -45,12 +45,12 @@ impl Heaps {
                 );
                 Ok(pinned)
             };
-            pinned = Some((neighbours.iter().map(pin).collect::<Result<_>>()?, window));
+            pinned = Some((local_ranks.iter().map(pin).collect::<Result<_>>()?, window));
         } else {
-            let shared = held.insert(SharedMemory::new(group, stream, bytes + ALIGNMENT, neighbours)?);
+            let shared = on_device.insert(SharedMemory::new(group, stream, bytes + ALIGNMENT, local_ranks)?);
             let own = shared.address(world.rank()).unwrap_or(0);
             let paddings: Vec<u64> = all_gather_result(group, Ok(own.wrapping_neg() % ALIGNMENT as u64))?;
-            for &rank in neighbours {
+            for &rank in local_ranks {
                 addresses[rank] = shared.address(rank).map_or(0, |start| start + paddings[rank]);
             }
         }
@@ -58,7 +58,7 @@ impl Heaps {
         let gpus: Vec<([u8; 16], Location)> = all_gather_result(group, own)?;
         let (own_uuid, own_location) = &gpus[world.rank()];
         let mut lacks_atomics = vec![false; world.size()];
-        for &rank in neighbours.iter().filter(|&&rank| addresses[rank] != 0 && gpus[rank].0 != *own_uuid) {
+        for &rank in local_ranks.iter().filter(|&&rank| addresses[rank] != 0 && gpus[rank].0 != *own_uuid) {
             // Host memory is across PCIe from every GPU.
             lacks_atomics[rank] = on_host || !own_location.has_native_atomics(&gpus[rank].1);
         }
@@ -72,9 +72,9 @@ impl Heaps {
         Ok(Self {
             addresses,
             lacks_atomics,
-            is_exposed: on_host || neighbours.iter().any(|&rank| gpus[rank].0 != *own_uuid),
+            is_exposed: on_host || local_ranks.iter().any(|&rank| gpus[rank].0 != *own_uuid),
             needs_proxy: needs_proxy.contains(&true),
-            _on_device: held,
+            _on_device: on_device,
             _on_host: pinned,
         })
     }

@@ -13,6 +13,9 @@ use allfold_gpu_coll::{HostMemory, WaitTimer, Watchdog};
 
 use crate::layout::{Fault, Kind, Status, reduction};
 
+/// A wait for PEs that have left is an error once kernels have reported it this often in a row.
+const REPORTS_OF_DEPARTURE: u32 = 3;
+
 /// This PE's [`Status`], and what is needed to interpret it.
 pub(crate) struct KernelMonitor {
     pub memory: HostMemory,
@@ -62,7 +65,9 @@ impl KernelMonitor {
 
     /// Fails if the job has, or if a kernel has just found a fault.
     pub(crate) fn check(&self) -> Result<()> {
-        self.fault().inspect(|cause| self.health.fail(cause));
+        if let Some(cause) = self.fault() {
+            self.health.fail(&cause);
+        }
         self.health.check()
     }
 
@@ -91,20 +96,20 @@ impl KernelMonitor {
 
     /// Starts the watchdog, which checks the kernels' waits. A PE leaves `proxy_comm` when it drops its heap.
     pub(crate) fn watch(self: Arc<Self>, proxy_comm: Arc<Health>) -> Result<Watchdog> {
-        let mut strikes = 0;
-        Watchdog::new(self.health.clone(), move |clock| self.judge(clock, &proxy_comm, &mut strikes))
+        let mut reports = 0;
+        Watchdog::new(self.health.clone(), move |timer| self.check_wait(timer, &proxy_comm, &mut reports))
     }
 
-    /// Checks the kernels' current wait. `strikes` counts the consecutive checks at which they waited for PEs
+    /// Checks the kernels' current wait. `reports` counts the consecutive checks at which they waited for PEs
     /// that have left.
-    fn judge(&self, clock: &mut WaitTimer, proxy_comm: &Health, strikes: &mut u32) -> Result<()> {
+    fn check_wait(&self, timer: &mut WaitTimer, proxy_comm: &Health, reports: &mut u32) -> Result<()> {
         self.check()?;
         let (status, topology) = (self.status(), &self.topology);
         let [awaited, advanced] =
             [&status.awaited, &status.advanced].map(|word| word.swap(0, Relaxed) as usize);
         if awaited == 0 || advanced != 0 {
-            *strikes = 0;
-            clock.restart();
+            *reports = 0;
+            timer.restart();
             return Ok(());
         }
         // If the kernel does not know who is to set its flag, it may be any other PE.
@@ -113,15 +118,15 @@ impl KernelMonitor {
             (0..topology.size()).filter(|&rank| rank != topology.rank() && known.is_none_or(|it| it == rank))
         };
         let gone = others().next().filter(|_| others().all(|rank| proxy_comm.has_departed(rank)));
-        *strikes = gone.map_or(0, |_| *strikes + 1);
-        if let (Some(rank), 3) = (gone, *strikes) {
+        *reports = if gone.is_some() { *reports + 1 } else { 0 };
+        if let (Some(rank), REPORTS_OF_DEPARTURE) = (gone, *reports) {
             let who = topology.describe(rank);
             return Err(error!(PeerLost, "{who} left while a kernel of rank {} waited", topology.rank())
                 .with_rank(rank));
         }
         let whom = known.map_or("another rank".into(), |rank| topology.describe(rank));
-        let verdict = clock.judge(&format!("a kernel of rank {}", topology.rank()), &whom);
-        verdict.map_err(|cause| cause.with_rank(known.unwrap_or(topology.rank())))
+        let outcome = timer.check(&format!("a kernel of rank {}", topology.rank()), &whom);
+        outcome.map_err(|cause| cause.with_rank(known.unwrap_or(topology.rank())))
     }
 }
 

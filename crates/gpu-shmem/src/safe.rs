@@ -1,6 +1,7 @@
 //! The interface for Rust programs.
 
 use std::ffi::CString;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -48,10 +49,13 @@ use crate::{Config, DeviceMemory, program};
 /// # Ok::<(), allfold_core::Error>(())
 /// ```
 pub struct DeviceHeap<'c> {
-    space: DeviceMemory<'c>,
+    memory: DeviceMemory<'c>,
 }
 
 /// A buffer of a [`DeviceHeap`]. Its memory is kept until the heap is dropped.
+///
+/// A method fails with `InvalidArgument` if a slice has another length or the stream is on another GPU, and
+/// with the cause if the job has failed. See [`DeviceHeap`] for an example.
 pub struct DeviceSymmetric<'h, T> {
     heap: &'h DeviceHeap<'h>,
     address: u64,
@@ -59,7 +63,7 @@ pub struct DeviceSymmetric<'h, T> {
     element: PhantomData<T>,
 }
 
-/// A kernel that can reach the buffers of a [`DeviceHeap`].
+/// A kernel that can reach the buffers of a [`DeviceHeap`], where there is an example.
 pub struct DeviceKernel<'h> {
     heap: &'h DeviceHeap<'h>,
     kernel: Kernel,
@@ -69,6 +73,9 @@ pub struct DeviceKernel<'h> {
 impl<'c> DeviceHeap<'c> {
     /// Collective over `world`. Each rank passes its own GPU and the same `bytes`. Each buffer takes a
     /// multiple of 256 bytes.
+    ///
+    /// It fails on every rank if the ranks pass different sizes, or if one cannot compile the library's kernels
+    /// or allocate its heap.
     pub fn new(world: &'c Communicator, gpu: &Gpu, bytes: usize) -> Result<Self> {
         let config = Config {
             size: HeapSize { bytes, variable: "its size" },
@@ -77,13 +84,13 @@ impl<'c> DeviceHeap<'c> {
             on_host: false,
             holds_kernels: false,
         };
-        Ok(Self { space: DeviceMemory::new(world, gpu.context(), config)? })
+        Ok(Self { memory: DeviceMemory::new(world, gpu.context(), config)? })
     }
 
     /// A buffer of `len` zeros. Every rank calls this with the same `len`.
     pub fn allocate<T: Element>(&self, len: usize) -> Result<DeviceSymmetric<'_, T>> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let address = self.space.allocate(bytes, 256, true)?;
+        let address = self.memory.allocate(bytes, 256, true)?;
         let address = address
             .ok_or_else(|| error!(OutOfMemory, "the GPU's heap has no room for {bytes} more bytes"))?;
         Ok(DeviceSymmetric { heap: self, address, len, element: PhantomData })
@@ -92,8 +99,8 @@ impl<'c> DeviceHeap<'c> {
     /// Compiles C++17, unless the cache on disk has it, and loads the `extern "C"` kernels `names`.
     /// Each takes one argument. Loading may wait for running kernels, so do it before any waits for a peer.
     pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<[DeviceKernel<'_>; N]> {
-        let module = Arc::new(Module::new(self.space.context, program(source.into()))?);
-        self.space.install_now(&module)?;
+        let module = Arc::new(Module::new(self.memory.context, program(source.into()))?);
+        self.memory.install_now(&module)?;
         let kernels = names.map(|name| {
             let kernel = CString::new(name).ok().and_then(|name| module.kernel(&name).ok());
             kernel.ok_or_else(|| error!(InvalidArgument, "the source has no extern \"C\" kernel {name:?}"))
@@ -109,18 +116,18 @@ impl<'c> DeviceHeap<'c> {
     /// Blocks until `stream` is idle, and fails if the communicator has.
     pub fn synchronize(&self, stream: &Stream) -> Result<()> {
         stream.synchronize()?;
-        self.space.check()
+        self.memory.check()
     }
 
     /// Waits until all that every rank's finished kernels have put or updated has arrived. Every rank calls this.
     pub fn barrier(&self) -> Result<()> {
-        self.space.quiet()?;
-        self.space.world.barrier()
+        self.memory.quiet()?;
+        self.memory.world.barrier()
     }
 
     fn check_stream(&self, stream: &Stream) -> Result<()> {
         ensure!(
-            stream.context() == self.space.context,
+            stream.context() == self.memory.context,
             InvalidArgument,
             "the stream is not on the heap's GPU"
         );
@@ -158,7 +165,7 @@ impl<T: Element> DeviceSymmetric<'_, T> {
         self.heap.check_stream(stream)?;
         // SAFETY: both ranges are valid for the buffer's length during this call.
         unsafe { stream.raw().copy_and_wait(to, from, self.len * size_of::<T>()) }?;
-        self.heap.space.check()
+        self.heap.memory.check()
     }
 }
 
@@ -166,13 +173,42 @@ impl DeviceKernel<'_> {
     /// Enqueues `blocks` blocks of `threads` threads. Blocks that wait for each other must all fit on
     /// the GPU at once. Between nodes, a grid that leaves no multiprocessor free is reached slowly.
     ///
+    /// It fails with `InvalidArgument` if the stream is on another GPU, with `Gpu` if the driver refuses the
+    /// launch, and with the cause if the job has failed.
+    ///
     /// # Safety
     /// `A` is laid out as the kernel's argument, and the kernel stays within memory that is valid
     /// while it runs. It has ended before this is dropped.
     pub unsafe fn launch<A>(&self, blocks: u32, threads: u32, argument: &A, stream: &Stream) -> Result<()> {
         self.heap.check_stream(stream)?;
-        self.heap.space.check()?;
-        // SAFETY: the module is live and on the stream's GPU, and the rest is what this function requires.
+        self.heap.memory.check()?;
+        // SAFETY: the module is live and on the stream's GPU, the argument has the kernel's layout, and the
+        // kernel stays within valid memory.
         unsafe { self.kernel.launch(stream.raw(), blocks, threads, argument) }
+    }
+}
+
+impl fmt::Debug for DeviceHeap<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (world, gpu) = (&self.memory.world, &self.memory.context);
+        let mut fields = f.debug_struct("DeviceHeap");
+        fields
+            .field("rank", &world.rank())
+            .field("size", &world.size())
+            .field("gpu", gpu)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for DeviceSymmetric<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("DeviceSymmetric");
+        fields.field("ptr", &(self.address as *const T)).field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for DeviceKernel<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceKernel").field("heap", self.heap).finish_non_exhaustive()
     }
 }

@@ -262,7 +262,9 @@ impl Api {
         // SAFETY: each runtime gives a static string, or leaves the pointer null.
         let text = unsafe {
             cuda_error_text.address.map(|describe| describe(status, &mut text));
-            hip_error_text.address.inspect(|describe| text = describe(status));
+            if let Some(describe) = hip_error_text.address {
+                text = describe(status);
+            }
             // HIP would otherwise hand our error to the application's next check.
             hip_clear_error.address.map(|clear| clear());
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }

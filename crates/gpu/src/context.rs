@@ -1,6 +1,7 @@
 //! A GPU as a thread addresses it, and what it offers.
 
 use std::ffi::{CStr, c_int};
+use std::fmt;
 use std::ptr::null_mut;
 
 use allfold_core::{Result, ensure};
@@ -190,8 +191,10 @@ impl Context {
     /// meanwhile no thread can launch another.
     pub fn loads_lazily(self) -> bool {
         let mut mode = 0;
-        // SAFETY: the pointer is to a local.
-        self.api.functions.cuda_loading_mode.address.map(|ask| unsafe { ask(&mut mode) });
+        if let Some(ask) = self.api.functions.cuda_loading_mode.address {
+            // SAFETY: the pointer is to a local.
+            unsafe { ask(&mut mode) };
+        }
         self.vendor() == Vendor::Cuda && mode == self.api.constant(api::CUDA_LAZY)
     }
 
@@ -243,6 +246,12 @@ impl Context {
     }
 }
 
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} device {}", self.api.vendor, self.index)
+    }
+}
+
 impl PartialEq for Context {
     fn eq(&self, other: &Self) -> bool {
         (self.api.vendor, self.handle) == (other.api.vendor, other.handle)
@@ -256,7 +265,9 @@ pub(crate) struct Current {
 
 impl Drop for Current {
     fn drop(&mut self) {
-        self.restore.map(|previous| set_current(self.api, previous));
+        if let Some(previous) = self.restore {
+            let _ = set_current(self.api, previous);
+        }
     }
 }
 

@@ -26,10 +26,15 @@ pub(crate) fn runtime(vendor: Vendor) -> Result<&'static Library> {
     };
     let advice =
         vendor.pick("libcuda.so.1: install NVIDIA's driver", "libamdhip64.so: install ROCm or set ROCM_PATH");
-    found.ok_or_else(|| match (vendor == Vendor::Hip).then(why_hip_does_not_load).flatten() {
-        Some(cause) => error!(Unavailable, "HIP is installed, but {cause}"),
-        None => error!(Unavailable, "cannot load {advice}"),
-    })
+    if let Some(library) = found {
+        return Ok(library);
+    }
+    if vendor == Vendor::Hip
+        && let Some(cause) = why_hip_does_not_load()
+    {
+        return Err(error!(Unavailable, "HIP is installed, but {cause}"));
+    }
+    Err(error!(Unavailable, "cannot load {advice}"))
 }
 
 /// What the loader says of the first HIP runtime in a toolkit.

@@ -1,21 +1,32 @@
-//! The safe types that the public API offers.
+//! The public API's handles of a GPU and of a stream.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
-use allfold_core::{Element, Result, ensure, error};
+use allfold_core::{Result, error};
 
 use crate::context::call_in;
-use crate::{Allocation, Context, RawStream, Vendor, api, library};
+use crate::{Context, RawStream, Vendor, api, library};
 
 /// A GPU of this machine, NVIDIA's or AMD's.
 ///
-/// Every method of this type, of [`Stream`] and of [`DeviceBuffer`] fails with `Unavailable` if there is no
-/// driver or GPU, and with `Gpu` if the driver reports an error. See [`DeviceBuffer`] for an example.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Gpu(Context);
+/// A method fails with `Unavailable` if there is no driver or GPU, and with `Gpu` if the driver reports an
+/// error.
+///
+/// ```no_run
+/// # use allfold_gpu::Gpu;
+/// for index in 0..Gpu::count()? {
+///     println!("GPU {index}: {}", Gpu::open(index)?.name()?);
+/// }
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gpu(pub(crate) Context);
 
 impl Gpu {
     /// How many GPUs this process sees. With none, the error says what is missing.
@@ -23,7 +34,8 @@ impl Gpu {
         Context::count(vendor()?)
     }
 
-    /// GPU number `index`. It shares its context with the CUDA or HIP runtime.
+    /// GPU number `index`. It shares its context with the CUDA or HIP runtime. Fails with `InvalidArgument` if
+    /// there is no such GPU.
     pub fn open(index: usize) -> Result<Self> {
         Context::primary(vendor()?, index).map(Self)
     }
@@ -58,6 +70,17 @@ fn vendor() -> Result<Vendor> {
 }
 
 /// A queue of work for a GPU, run in order. It does not synchronise with the default stream.
+///
+/// A method fails with `Gpu` if the driver reports an error. To use another library's stream, see
+/// [`BorrowedStream`].
+///
+/// ```no_run
+/// # use allfold_gpu::{Gpu, Stream};
+/// let stream = Stream::new(&Gpu::open(0)?)?;
+/// // Launch kernels of your own on `stream.as_raw()`, and then:
+/// stream.synchronize()?;
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
 pub struct Stream(RawStream<'static>);
 
 impl Stream {
@@ -73,7 +96,7 @@ impl Stream {
 
     /// A stream whose blocks get a free multiprocessor before those of ordinary streams.
     #[doc(hidden)]
-    pub fn urgent(context: Context) -> Result<Self> {
+    pub fn high_priority(context: Context) -> Result<Self> {
         // Both runtimes clamp it to their highest.
         Self::with_priority(context, -100)
     }
@@ -90,6 +113,11 @@ impl Stream {
     /// Blocks until all work enqueued so far has run.
     pub fn synchronize(&self) -> Result<()> {
         self.0.synchronize()
+    }
+
+    /// The GPU that it belongs to.
+    pub fn gpu(&self) -> Gpu {
+        Gpu(self.0.context)
     }
 
     /// The `cudaStream_t` or `hipStream_t`, for the program's own kernels.
@@ -124,82 +152,52 @@ impl Drop for Stream {
     }
 }
 
-/// An array in a GPU's memory. Dropping it waits for all work on that GPU, so it outlives its uses.
-///
-/// Creating one fails with `OutOfMemory` if the GPU has no room. A method fails with `InvalidArgument` if a
-/// slice has another length.
-///
-/// ```no_run
-/// # use allfold_gpu::{DeviceBuffer, Gpu, Stream};
-/// let gpu = Gpu::open(0)?;
-/// println!("{} is the first of {}", gpu.name()?, Gpu::count()?);
-/// let stream = Stream::new(&gpu)?;
-///
-/// let mut buffer = DeviceBuffer::<u32>::zeroed(3, &stream)?;
-/// buffer.write(&[1, 2, 3], &stream)?;
-/// assert_eq!(buffer.to_vec(&stream)?, [1, 2, 3]);
-/// # Ok::<(), allfold_core::Error>(())
-/// ```
-pub struct DeviceBuffer<T> {
-    memory: Allocation,
-    len: usize,
-    element: PhantomData<T>,
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("gpu", &self.gpu()).field("handle", &self.as_raw()).finish()
+    }
 }
 
-impl<T: Element> DeviceBuffer<T> {
-    /// `len` zeros on the stream's GPU.
-    pub fn zeroed(len: usize, stream: &Stream) -> Result<Self> {
-        let bytes = len.checked_mul(size_of::<T>());
-        let bytes = bytes.ok_or_else(|| error!(OutOfMemory, "{len} elements of {} cannot exist", T::TYPE))?;
-        let memory = Allocation::new(stream.context(), bytes)?;
-        // SAFETY: the range is the allocation, and we wait for the work.
-        unsafe { stream.0.zero(memory.address(), bytes) }?;
-        stream.synchronize()?;
-        Ok(Self { memory, len, element: PhantomData })
-    }
+/// A stream that someone else owns, such as PyTorch's current stream. It serves wherever a [`Stream`] does, and
+/// dropping it leaves the stream alone.
+///
+/// ```no_run
+/// # use allfold_gpu::{BorrowedStream, DeviceBuffer, Gpu, Stream};
+/// let gpu = Gpu::open(0)?;
+/// # let owner = Stream::new(&gpu)?;
+/// # let cuda_stream = owner.as_raw();
+/// // SAFETY: `cuda_stream` belongs to this GPU, and outlives `stream`.
+/// let stream = unsafe { BorrowedStream::from_raw(&gpu, cuda_stream) };
+/// let buffer = DeviceBuffer::from_slice(&[1u8, 2], &stream)?;
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
+pub struct BorrowedStream<'a> {
+    stream: ManuallyDrop<Stream>,
+    owner: PhantomData<&'a ()>,
+}
 
-    /// A copy of `values` on the stream's GPU.
-    pub fn from_slice(values: &[T], stream: &Stream) -> Result<Self> {
-        let memory = Allocation::new(stream.context(), size_of_val(values))?;
-        let mut buffer = Self { memory, len: values.len(), element: PhantomData };
-        buffer.write(values, stream)?;
-        Ok(buffer)
+impl BorrowedStream<'_> {
+    /// Borrows a `cudaStream_t` or a `hipStream_t`. Null is the default stream.
+    ///
+    /// # Safety
+    /// `handle` must be null or a stream of `gpu`, and must not be destroyed while the result lives.
+    pub unsafe fn from_raw(gpu: &Gpu, handle: *mut c_void) -> Self {
+        // SAFETY: the stream outlives the result, which gives out only references to what it wraps.
+        let stream = Stream(unsafe { RawStream::new(gpu.0, handle) });
+        Self { stream: ManuallyDrop::new(stream), owner: PhantomData }
     }
+}
 
-    /// Replaces the contents once the stream's earlier work has run, and waits for that.
-    pub fn write(&mut self, values: &[T], stream: &Stream) -> Result<()> {
-        let (given, len) = (values.len(), self.len);
-        ensure!(given == len, InvalidArgument, "cannot write {given} elements to a buffer of {len}");
-        // SAFETY: both ranges have this length, and `values` is borrowed until the copy has run.
-        unsafe { stream.0.copy_and_wait(self.memory.address(), values.as_ptr() as u64, size_of_val(values)) }
+impl Deref for BorrowedStream<'_> {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
     }
+}
 
-    /// The contents once the stream's earlier work has run.
-    pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
-        let mut values = bytemuck::zeroed_vec::<T>(self.len);
-        let bytes = size_of_val(&*values);
-        // SAFETY: both ranges have this length, and any bits are a valid element.
-        unsafe { stream.0.copy_and_wait(values.as_mut_ptr() as u64, self.memory.address(), bytes) }?;
-        Ok(values)
-    }
-
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// The device pointer, for the program's own kernels.
-    pub fn as_ptr(&self) -> *mut T {
-        self.memory.address() as *mut T
-    }
-
-    #[doc(hidden)]
-    pub fn context(&self) -> Context {
-        self.memory.context()
+impl fmt::Debug for BorrowedStream<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BorrowedStream").field(&**self).finish()
     }
 }

@@ -1,20 +1,18 @@
-//! The collectives, send and receive.
+//! The collectives and their operators, send and receive.
 
 use std::ffi::{c_int, c_void};
 
-use allfold_coll::raw;
 use allfold_core::{ReduceOp, Result};
-use allfold_gpu_coll::{Call, Kind, Signature, Transfer};
+use allfold_gpu_coll::{Call, Kind, Signature, Transfer, group};
 
 use super::handle::Comm;
-use super::types::{Hints, OPERATORS, Stream, natural};
-use super::{group, host};
+use super::types::{Hints, OPERATORS, Stream, natural, output};
 
 type Input = *const c_void;
 type Output = *mut c_void;
 
 /// # Safety
-/// The communicator, the buffers and the stream must be valid as `nccl.h` requires.
+/// The buffers and the stream must be valid as `nccl.h` requires.
 #[inline(always)]
 #[expect(clippy::too_many_arguments, reason = "they are NCCL's")]
 pub(crate) unsafe fn collective(
@@ -28,37 +26,23 @@ pub(crate) unsafe fn collective(
     comm: Comm,
     stream: Stream,
 ) -> Result<()> {
-    let checked = || {
-        // SAFETY: `comm` is null or a handle that this library returned.
-        let handle = unsafe { comm.get() }?;
+    let handle = comm.get_cached().inspect_err(group::fail)?;
+    let translate = || {
         let data_type = handle.data_type(code)?;
         let (op, factor) = match OPERATORS.get(op as usize) {
             Some(&op) => (op, None),
             None => (ReduceOp::Sum, Some(handle.premul_ops.get(op, data_type)?)),
         };
         let signature = Signature { kind, count, data_type, op, root: natural("the root", root)? };
-        let call = Call { signature, send: send as u64, recv: recv as u64, factor };
-        call.check(handle.rank, handle.size).map(|()| (handle, call))
+        Ok(Call { signature, send: send as u64, recv: recv as u64, factor })
     };
-    let (handle, call) = group::note(checked())?;
-    if count == 0 {
-        return Ok(());
-    }
-    if group::is_open() {
-        group::queue(handle, stream, |entry| entry.calls.push(call));
-        return Ok(());
-    }
-    let live = handle.live()?;
+    let call = translate().inspect_err(group::fail)?;
     // SAFETY: the buffers hold `count` elements, and they and the stream stay valid until the call has run.
-    unsafe {
-        live.device
-            .as_ref()
-            .map_or_else(|| host::run(&live.comm, &call), |device| device.enqueue(&call, stream))
-    }
+    unsafe { handle.comm.collective(call, stream) }
 }
 
 /// # Safety
-/// The communicator, the buffer and the stream must be valid as `nccl.h` requires.
+/// The buffer and the stream must be valid as `nccl.h` requires.
 #[inline]
 pub(crate) unsafe fn transfer(
     sends: bool,
@@ -69,32 +53,11 @@ pub(crate) unsafe fn transfer(
     comm: Comm,
     stream: Stream,
 ) -> Result<()> {
-    let checked = || {
-        // SAFETY: `comm` is null or a handle that this library returned.
-        let handle = unsafe { comm.get() }?;
-        let transfer = Transfer {
-            sends,
-            peer: natural("the peer", peer)?,
-            data: data as u64,
-            count,
-            data_type: handle.data_type(code)?,
-        };
-        transfer.check(handle.size).map(|()| (handle, transfer))
-    };
-    let (handle, transfer) = group::note(checked())?;
-    if group::is_open() {
-        group::queue(handle, stream, |entry| entry.transfers.push(transfer));
-        return Ok(());
-    }
-    Transfer::check_own(&[transfer], handle.rank)?;
-    let live = handle.live()?;
+    let handle = comm.get_cached().inspect_err(group::fail)?;
+    let peer = natural("the peer", peer).inspect_err(group::fail)?;
+    let data_type = handle.data_type(code).inspect_err(group::fail)?;
     // SAFETY: the buffer holds `count` elements, and it and the stream stay valid until the transfer has run.
-    unsafe {
-        match &live.device {
-            Some(device) => device.exchange(&[transfer], stream),
-            None => raw::run(&live.comm, transfer.on_host()),
-        }
-    }
+    unsafe { handle.comm.transfer(Transfer { sends, peer, data: data as u64, count, data_type }, stream) }
 }
 
 /// Each line defines two functions. The second also takes tuning hints, which are ignored.
@@ -109,7 +72,7 @@ macro_rules! collectives {
                 send: Input, recv: Output, count: usize, code: c_int, $($extra: c_int,)* comm: Comm, stream: Stream,
                 hints: *const Hints
             ) {
-                group::note(Hints::check(hints))?;
+                Hints::check(hints).inspect_err(group::fail)?;
                 collective(Kind::$kind, send, recv, count, code, $op, $root, comm, stream)
             }
         )*}
@@ -139,4 +102,12 @@ exports! {
     fn ncclRecv(data: Output, count: usize, code: c_int, peer: c_int, comm: Comm, stream: Stream) {
         transfer(false, data, count, code, peer, comm, stream)
     }
+
+    fn ncclRedOpCreatePreMulSum(out: *mut c_int, scalar: *const c_void, code: c_int, residence: c_int, comm: Comm) {
+        let (out, handle) = (output(out)?, comm.get_open()?);
+        out.write(handle.premul_ops.add(scalar, handle.data_type(code)?, residence)?);
+        Ok(())
+    }
+
+    fn ncclRedOpDestroy(code: c_int, comm: Comm) { comm.get_open()?.premul_ops.remove(code) }
 }

@@ -8,8 +8,7 @@ use allfold_core::{ErrorKind, Result, ensure, error};
 use allfold_gpu::{AddressRange, Allocation, Context};
 
 use super::handle::Comm;
-use super::startup::uses_gpu;
-use super::types::output;
+use super::types::{output, uses_gpu};
 
 /// By address: what `ncclMemAlloc` has given out. Dropping a block frees it.
 static BLOCKS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
@@ -57,8 +56,9 @@ exports! {
 
     // Peers take no part in this call, so they cannot map the buffer: it is a hint that we do not need.
     fn ncclCommRegister(comm: Comm, buffer: *mut c_void, _bytes: usize, out: *mut *mut c_void) {
-        comm.get()?.open()?;
-        output(out).map(|out| _ = out.write(buffer))
+        comm.get_open()?;
+        output(out)?.write(buffer);
+        Ok(())
     }
 
     fn ncclCommDeregister(comm: Comm, _registration: *mut c_void) { comm.get().map(drop) }

@@ -38,15 +38,14 @@ macro_rules! infallible_exports {
 }
 
 pub(crate) mod calls;
-pub(crate) mod group;
+mod group;
 pub(crate) mod handle;
-mod host;
 mod memory;
 mod premul_ops;
 mod properties;
 pub(crate) mod report;
 pub(crate) mod startup;
-mod task;
 pub(crate) mod types;
 pub(crate) mod unsupported;
+mod window_table;
 mod windows;

@@ -6,8 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use allfold_core::{DataType, Result, ensure, error};
 use allfold_gpu_coll::PreMulScalar;
 
-use super::handle::Comm;
-use super::types::{OPERATORS, output};
+use super::types::OPERATORS;
 
 /// A communicator's operators. Operator `code` is at index `code - OPERATORS.len()`.
 #[derive(Default)]
@@ -34,7 +33,12 @@ impl PreMulOps {
 
     /// # Safety
     /// `scalar` is null or points to an element.
-    unsafe fn add(&self, scalar: *const c_void, data_type: DataType, residence: c_int) -> Result<c_int> {
+    pub(crate) unsafe fn add(
+        &self,
+        scalar: *const c_void,
+        data_type: DataType,
+        residence: c_int,
+    ) -> Result<c_int> {
         ensure!(!scalar.is_null(), InvalidArgument, "the scalar is null");
         ensure!(matches!(residence, 0 | 1), InvalidArgument, "{residence} is not a scalar's residence");
         let mut value = [0; 16];
@@ -46,15 +50,16 @@ impl PreMulOps {
             unsafe { value.as_mut_ptr().copy_from(scalar.cast(), data_type.size()) };
             PreMulScalar::Value(value)
         };
-        let mut premul_ops = self.all();
-        let index = premul_ops.iter().position(Option::is_none).unwrap_or(premul_ops.len());
-        let len = premul_ops.len().max(index + 1);
-        premul_ops.resize(len, None);
-        premul_ops[index] = Some((data_type, factor));
+        let mut all = self.all();
+        let index = all.iter().position(Option::is_none).unwrap_or(all.len());
+        if index == all.len() {
+            all.push(None);
+        }
+        all[index] = Some((data_type, factor));
         Ok((index + OPERATORS.len()) as c_int)
     }
 
-    fn remove(&self, code: c_int) -> Result<()> {
+    pub(crate) fn remove(&self, code: c_int) -> Result<()> {
         let removed =
             self.all().get_mut((code as usize).wrapping_sub(OPERATORS.len())).and_then(Option::take);
         ensure!(
@@ -64,18 +69,4 @@ impl PreMulOps {
         );
         Ok(())
     }
-
-    pub(crate) fn clear(&self) {
-        *self.all() = Vec::new();
-    }
-}
-
-exports! {
-    fn ncclRedOpCreatePreMulSum(out: *mut c_int, scalar: *const c_void, code: c_int, residence: c_int, comm: Comm) {
-        let (out, handle) = (output(out)?, comm.get()?.open()?);
-        out.write(handle.premul_ops.add(scalar, handle.data_type(code)?, residence)?);
-        Ok(())
-    }
-
-    fn ncclRedOpDestroy(code: c_int, comm: Comm) { comm.get()?.open()?.premul_ops.remove(code) }
 }

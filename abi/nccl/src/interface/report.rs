@@ -7,22 +7,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
 use allfold_core::{Error, ErrorKind, Result, error};
+use allfold_gpu_coll::Progress;
 
 pub(crate) const IN_PROGRESS: c_int = 7;
-
-/// How far a call that has not failed got.
-pub(crate) enum Progress {
-    Done,
-    /// A background thread continues it: `ncclInProgress`.
-    Started,
-}
-
-impl From<()> for Progress {
-    #[inline]
-    fn from((): ()) -> Self {
-        Self::Done
-    }
-}
 
 /// The last error of the whole process, because PyTorch asks on another thread and names no communicator.
 static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
@@ -32,14 +19,10 @@ static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 pub(crate) fn guard<T: Into<Progress>>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
     match catch_unwind(AssertUnwindSafe(|| body().map(T::into))) {
         Ok(Ok(Progress::Done)) => 0,
-        Ok(Ok(Progress::Started)) => IN_PROGRESS,
+        Ok(Ok(Progress::InProgress)) => IN_PROGRESS,
         Ok(Err(cause)) => record(name, &cause),
-        Err(_) => record(name, &panicked()),
+        Err(_) => record(name, &error!(Internal, "allfold has a bug, which it has described on stderr")),
     }
-}
-
-pub(crate) fn panicked() -> Error {
-    error!(Internal, "allfold has a bug, which it has described on stderr")
 }
 
 /// Keeps `cause` for `ncclGetLastError`, and gives its code. Some callers ignore codes, so it is printed too.

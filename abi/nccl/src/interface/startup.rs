@@ -2,53 +2,50 @@
 
 use std::ffi::c_int;
 use std::io::Write;
+use std::sync::Arc;
 
-use allfold_coll::{Communicator, UniqueId, raw};
-use allfold_core::{Result, ensure};
-use allfold_gpu::{Context, as_chosen_for_buffers};
-use allfold_gpu_coll::GpuComm;
+use allfold_coll::{UniqueId, raw};
+use allfold_core::{Result, ensure, error};
+use allfold_gpu::Context;
+use allfold_gpu_coll::{AsyncComm, AsyncConfig, GpuComm, Progress, group};
 
-use super::group;
-use super::handle::{Comm, Handle};
-use super::report::Progress;
-use super::types::{Config, Id, RawConfig, VERSION, natural, output};
+use super::handle::Comm;
+use super::types::{Id, LateOutput, RawConfig, VERSION, natural, output, read_config, uses_gpu};
 use crate::VENDOR;
 
-/// Whether buffers are device memory.
-pub(crate) fn uses_gpu() -> Result<bool> {
-    Ok(as_chosen_for_buffers(|| Context::count(VENDOR))?.is_some())
-}
+const SPLIT_NOCOLOR: c_int = -1;
+const SHRINK_DEFAULT: c_int = 0;
+const SHRINK_ABORT: c_int = 1;
 
 /// Prints the version line that `NCCL_DEBUG` asks for.
-pub(crate) fn announce(handle: &Handle, device: Option<&GpuComm>) {
+fn announce(comm: &Arc<AsyncComm>) -> Result<()> {
     let level = allfold_core::env::text("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
-    if matches!((level.as_str(), handle.rank), ("INFO" | "TRACE", _) | ("VERSION" | "WARN", 0)) {
-        let (Handle { rank, size, .. }, version) = (handle, env!("CARGO_PKG_VERSION"));
-        let place = device.map_or("host memory".into(), GpuComm::describe);
+    let (rank, size, version) = (comm.rank(), comm.size(), env!("CARGO_PKG_VERSION"));
+    if matches!((level.as_str(), rank), ("INFO" | "TRACE", _) | ("VERSION" | "WARN", 0)) {
+        let memory = comm.started()?.device.as_ref().map_or("host memory".into(), GpuComm::describe);
         let line = format!(
-            "NCCL INFO This is allfold {version}, serving NCCL's interface: rank {rank} of {size} on {place}\n"
+            "NCCL INFO This is allfold {version}, serving NCCL's interface: rank {rank} of {size} on {memory}\n"
         );
         let _ = std::io::stdout().write_all(line.as_bytes());
     }
+    Ok(())
 }
 
-fn join(
-    ids: Vec<UniqueId>,
-    rank: usize,
-    size: usize,
-    config: Config,
-    gpu: Option<Context>,
-) -> (Comm, Result<Progress>) {
-    let handle = Handle::new(rank, size, config, gpu);
-    let started = group::submit(handle, move || {
-        handle.start(raw::join_cancellable(&ids[0], rank, size, &handle.closing)?)?;
-        // The first id serves any number of ranks. The bootstrap roots of the other ids listen until those
-        // are used, so use each once.
-        let spare = ids.get(rank).filter(|_| rank > 0);
-        spare.iter().for_each(|id| drop(raw::join_cancellable(id, 0, 1, &handle.closing)));
-        Ok(())
-    });
-    (if started.is_ok() { Comm(handle) } else { Comm::NULL }, started)
+/// Writes a handle for `comm` to `out`, and has `start` start it. If that fails at once, `out` is null.
+fn start_with_handle(
+    out: &mut Comm,
+    comm: &Arc<AsyncComm>,
+    start: impl FnOnce() -> Result<Progress>,
+) -> Result<Progress> {
+    let handle = Comm::new(comm);
+    let progress = start().inspect_err(|_| handle.release())?;
+    *out = handle;
+    Ok(progress)
+}
+
+/// The calling thread's GPU, or `None` if buffers are host memory.
+fn current_gpu() -> Result<Option<Context>> {
+    if uses_gpu()? { Context::current(VENDOR).map(Some) } else { Ok(None) }
 }
 
 /// # Safety
@@ -60,21 +57,20 @@ pub(crate) unsafe fn init_rank(
     rank: c_int,
     config: *const RawConfig,
 ) -> Result<Progress> {
-    let checked = || {
-        // SAFETY: `out` is null or writable, and `config` is null or as large as its header says.
-        let (out, config) = unsafe { (output(out)?.write(Comm::NULL), Config::DEFAULT.or_read(config)?) };
+    // SAFETY: `out` is null or writable.
+    let out = unsafe { output(out) }.inspect_err(group::fail)?.write(Comm::NULL);
+    let translate = || {
+        // SAFETY: `config` is null or as large as its header says.
+        let config = unsafe { read_config(config, AsyncConfig::default()) }?;
         ensure!((0..size).contains(&rank), InvalidArgument, "there is no rank {rank} among {size}");
         ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
+        let (rank, size) = (rank as usize, size as usize);
         let ids = ids.iter().map(|id| UniqueId::from_bytes(&id.0)).collect::<Result<Vec<_>>>()?;
-        let gpu = uses_gpu().and_then(|on_gpu| on_gpu.then(|| Context::current(VENDOR)).transpose());
-        let gpu =
-            gpu.inspect_err(|cause| raw::refuse_to_join(&ids[0], rank as usize, size as usize, cause))?;
-        Ok((out, ids, config, gpu))
+        let gpu = current_gpu().inspect_err(|cause| raw::refuse_to_join(&ids[0], rank, size, cause))?;
+        Ok((AsyncComm::new(rank, size, config, gpu), ids))
     };
-    let (out, ids, config, gpu) = group::note(checked())?;
-    let started;
-    (*out, started) = join(ids, rank as usize, size as usize, config, gpu);
-    started
+    let (comm, ids) = translate().inspect_err(group::fail)?;
+    start_with_handle(out, &comm, || comm.join(ids, announce))
 }
 
 /// # Safety
@@ -82,44 +78,35 @@ pub(crate) unsafe fn init_rank(
 unsafe fn init_all(out: *mut Comm, size: usize, devices: *const c_int) -> Result<Progress> {
     ensure!(size > 0 && !out.is_null(), InvalidArgument, "there is no room for a communicator");
     let (on_gpu, id) = (uses_gpu()?, UniqueId::new()?);
-    let gpu = |rank: usize| {
-        // SAFETY: `devices` is not null here, so it has `size` numbers.
-        let given = (!devices.is_null()).then(|| unsafe { *devices.add(rank) });
-        let index = given.map_or(Ok(rank), |index| natural("a device", index))?;
-        on_gpu.then(|| Context::primary(VENDOR, index)).transpose()
-    };
-    let gpus = (0..size).map(gpu).collect::<Result<Vec<_>>>()?;
-    group::start();
-    // SAFETY: `out` has room for `size` communicators. This function queues no call with buffers.
-    unsafe {
-        for (rank, gpu) in gpus.into_iter().enumerate() {
-            out.add(rank).write(join(vec![id.clone()], rank, size, Config::DEFAULT, gpu).0);
-        }
-        group::end()
+    let mut comms = Vec::new();
+    for rank in 0..size {
+        let index = if devices.is_null() {
+            rank
+        } else {
+            // SAFETY: `devices` is not null, so it has `size` numbers.
+            natural("a device", unsafe { *devices.add(rank) })?
+        };
+        let gpu = if on_gpu { Some(Context::primary(VENDOR, index)?) } else { None };
+        comms.push(AsyncComm::new(rank, size, AsyncConfig::default(), gpu));
     }
+    group::start();
+    for (rank, comm) in comms.iter().enumerate() {
+        // SAFETY: `out` has room for `size` communicators.
+        unsafe { out.add(rank).write(Comm::new(comm)) };
+        if let Err(cause) = comm.join(vec![id.clone()], announce) {
+            group::fail(&cause);
+        }
+    }
+    group::end()
 }
 
-/// Creates a communicator from `parent` with `derive`, starts it, and writes it to `out`.
-///
-/// # Safety
-/// `config` must be null or a valid `ncclConfig_t`, and `out` must stay valid until the work is done.
-unsafe fn derive(
-    parent: &'static Handle,
-    out: *mut Comm,
-    config: *const RawConfig,
-    derive: impl FnOnce(&Communicator) -> Result<Option<Communicator>> + Send + 'static,
-) -> Result<Progress> {
-    // SAFETY: `out` is null or writable, and `config` is null or as large as its header says.
-    let config = unsafe { output(out).map(|out| out.write(Comm::NULL)).and(parent.config.or_read(config)) }?;
-    let out = out as usize;
-    group::submit(parent, move || {
-        let Some(comm) = derive(&parent.live()?.comm)? else { return Ok(()) };
-        let child = Handle::new(comm.rank(), comm.size(), config, parent.gpu);
-        child.start(comm)?;
-        // SAFETY: `out` is not null, and stays valid until this work is done.
-        unsafe { (out as *mut Comm).write_volatile(Comm(child)) };
+/// What writes the handle of a split's or a shrink's new communicator, once that has started.
+fn publish(out: LateOutput<Comm>) -> impl FnOnce(&Arc<AsyncComm>) -> Result<()> + Send + 'static {
+    move |child| {
+        announce(child)?;
+        out.write(Comm::new(child));
         Ok(())
-    })
+    }
 }
 
 /// # Safety
@@ -134,22 +121,19 @@ unsafe fn list<'a, T>(name: &str, pointer: *const T, count: c_int) -> Result<&'a
     Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(pointer, count as usize) } })
 }
 
-fn check_exclusions(handle: &Handle, excluded: &[c_int]) -> Result<Vec<usize>> {
-    let check = |&rank: &c_int| {
-        let size = handle.size;
-        ensure!((rank as usize) < size, InvalidArgument, "there is no rank {rank} among {size} to exclude");
-        ensure!(
-            rank as usize != handle.rank,
-            InvalidArgument,
-            "rank {rank} is excluded, so it must not call"
-        );
-        Ok(rank as usize)
-    };
-    excluded.iter().map(check).collect()
+fn shrink_aborts(flags: c_int) -> Result<bool> {
+    match flags {
+        SHRINK_DEFAULT => Ok(false),
+        SHRINK_ABORT => Ok(true),
+        _ => Err(error!(InvalidArgument, "{flags} is neither NCCL_SHRINK_DEFAULT nor NCCL_SHRINK_ABORT")),
+    }
 }
 
 exports! {
-    fn ncclGetVersion(out: *mut c_int) { output(out).map(|out| _ = out.write(VERSION)) }
+    fn ncclGetVersion(out: *mut c_int) {
+        output(out)?.write(VERSION);
+        Ok(())
+    }
 
     fn ncclGetUniqueId(out: *mut Id) {
         output(out)?.write(Id(UniqueId::new()?.to_bytes()));
@@ -173,47 +157,32 @@ exports! {
     }
 
     fn ncclCommSplit(comm: Comm, color: c_int, key: c_int, out: *mut Comm, config: *const RawConfig) {
-        // Only -1 is `NCCL_SPLIT_NOCOLOR`.
-        let color = (color != -1).then_some(color as u32);
-        derive(comm.get()?, out, config, move |parent| {
-            let _call = raw::api_call(parent, "ncclCommSplit");
-            parent.split(color, key.into())
-        })
+        let parent = &comm.get()?.comm;
+        let (out, config) = (LateOutput::new(out, Comm::NULL)?, read_config(config, parent.config())?);
+        let color = (color != SPLIT_NOCOLOR).then_some(color as u32);
+        parent.split("ncclCommSplit", color, key.into(), config, publish(out))
     }
 
     fn ncclCommShrink(comm: Comm, excluded: *const c_int, count: c_int, out: *mut Comm, config: *const RawConfig, flags: c_int) {
-        let handle = comm.get()?;
-        let excluded = check_exclusions(handle, list("the list of ranks", excluded, count)?)?;
-        ensure!(matches!(flags, 0 | 1), InvalidArgument, "{flags} is neither NCCL_SHRINK_DEFAULT nor NCCL_SHRINK_ABORT");
-        handle.mark_reported();
-        if flags == 1 {
-            handle.fail();
-        }
-        derive(handle, out, config, move |parent| raw::shrink_cancellable(parent, &excluded, &handle.closing).map(Some))
+        let parent = &comm.get()?.comm;
+        let (out, config) = (LateOutput::new(out, Comm::NULL)?, read_config(config, parent.config())?);
+        let excluded = list("the list of ranks", excluded, count)?;
+        let excluded = excluded.iter().map(|&rank| natural("a rank to exclude", rank)).collect::<Result<_>>()?;
+        parent.shrink(excluded, shrink_aborts(flags)?, config, publish(out))
     }
 
-    fn ncclCommFinalize(comm: Comm) {
-        let handle = comm.get()?;
-        group::submit(handle, move || {
-            handle.live()?.device.as_ref().map_or(Ok(()), GpuComm::drain)?;
-            handle.confirm_last_call()
-        })
-    }
+    fn ncclCommFinalize(comm: Comm) { comm.get()?.comm.finalize() }
 
     fn ncclCommDestroy(comm: Comm) {
-        if comm.0.is_null() {
-            return Ok(());
-        }
-        let handle = comm.get()?.open()?;
-        let confirmed = handle.confirm_last_call();
-        group::close(handle);
-        confirmed
+        if comm == Comm::NULL { Ok(()) } else { comm.get()?.comm.destroy() }
     }
 
+    // A watchdog's abort may come just after another thread has closed the communicator.
     fn ncclCommAbort(comm: Comm) {
-        if !comm.0.is_null() {
-            comm.get()?.interrupt();
-            group::close(comm.get()?);
+        match comm.get() {
+            Ok(handle) => handle.comm.abort(),
+            Err(_) if comm == Comm::NULL || comm.is_stale() => {}
+            Err(cause) => return Err(cause),
         }
         Ok(())
     }

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use allfold_core::{DataType, ReduceOp, Result, ensure, error};
-use allfold_gpu::Vendor;
+use allfold_gpu::{Context, Vendor, as_chosen_for_buffers};
+use allfold_gpu_coll::AsyncConfig;
 
 /// A `cudaStream_t` or a `hipStream_t`.
 pub(crate) type Stream = *mut c_void;
@@ -37,6 +38,11 @@ pub(crate) fn data_type(code: c_int, fnuz: bool) -> Result<DataType> {
     }
 }
 
+/// Whether the pointers that callers pass are to device memory.
+pub(crate) fn uses_gpu() -> Result<bool> {
+    Ok(as_chosen_for_buffers(|| Context::count(crate::VENDOR))?.is_some())
+}
+
 /// A rank or a count.
 #[inline]
 pub(crate) fn natural(name: &str, value: c_int) -> Result<usize> {
@@ -51,6 +57,29 @@ pub(crate) unsafe fn output<'a, T>(pointer: *mut T) -> Result<&'a mut std::mem::
     // SAFETY: `pointer` is null or valid for `'a`, and `MaybeUninit` assumes nothing of its contents.
     let place = unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() };
     place.ok_or_else(|| error!(InvalidArgument, "the pointer for the result is null"))
+}
+
+/// Where a job puts its result, perhaps on another thread and after the function has returned.
+pub(crate) struct LateOutput<T>(*mut T);
+
+// SAFETY: `new` requires that any thread may write to the place.
+unsafe impl<T: Send> Send for LateOutput<T> {}
+
+impl<T> LateOutput<T> {
+    /// Writes `meanwhile` to the place. Fails if `pointer` is null.
+    ///
+    /// # Safety
+    /// `pointer` is null, or any thread may write to it for as long as the result lives.
+    pub(crate) unsafe fn new(pointer: *mut T, meanwhile: T) -> Result<Self> {
+        // SAFETY: `pointer` is null or writable.
+        unsafe { output(pointer) }?.write(meanwhile);
+        Ok(Self(pointer))
+    }
+
+    pub(crate) fn write(self, value: T) {
+        // SAFETY: `new` found that the pointer is not null, and requires that it is still writable.
+        unsafe { self.0.write_volatile(value) }
+    }
 }
 
 /// How each of NCCL's versioned structs begins.
@@ -93,44 +122,33 @@ impl SimInfo {
     }
 }
 
-/// The fields of `ncclConfig_t` that mean something here.
-#[derive(Clone, Copy)]
-pub(crate) struct Config {
-    pub blocking: bool,
-    pub max_blocks: Option<usize>,
-}
-
-impl Config {
-    pub(crate) const DEFAULT: Self = Self { blocking: true, max_blocks: None };
-
-    /// What `raw` says, or `self` if it is null.
-    ///
-    /// # Safety
-    /// `raw` is null, or points to as many bytes as its header says.
-    pub(crate) unsafe fn or_read(self, raw: *const RawConfig) -> Result<Self> {
-        let mut config = self;
-        // SAFETY: `raw` is null or begins with a header.
-        if let Some(header) = unsafe { raw.cast::<Header>().as_ref() } {
-            let made = header.holds(24);
-            ensure!(made, InvalidArgument, "the ncclConfig_t was not made with NCCL_CONFIG_INITIALIZER");
-            let has_blocks = header.version >= 21700 && header.size >= size_of::<RawConfig>();
-            // SAFETY: the header says that the struct has `blocking`, and `max_blocks` is read only if it has
-            // that too.
-            let (blocking, most) =
-                unsafe { ((*raw).blocking, if has_blocks { (*raw).max_blocks } else { UNSET }) };
-            ensure!(
-                matches!(blocking, 0 | 1 | UNSET),
-                InvalidArgument,
-                "blocking is {blocking}, but must be 0 or 1"
-            );
-            ensure!(most > 0 || most == UNSET, InvalidArgument, "maxCTAs is {most}, but must be above 0");
-            config = Self { blocking: blocking != 0, max_blocks: usize::try_from(most).ok() };
-        }
-        match allfold_core::env::text("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
-            "" => Ok(config),
-            text @ ("0" | "1") => Ok(Self { blocking: text == "1", ..config }),
-            text => Err(error!(InvalidArgument, "NCCL_COMM_BLOCKING is {text:?}, but must be 0 or 1")),
-        }
+/// The options in `raw`, or `inherited` if it is null. `NCCL_COMM_BLOCKING` overrides either.
+///
+/// # Safety
+/// `raw` is null, or points to as many bytes as its header says.
+pub(crate) unsafe fn read_config(raw: *const RawConfig, inherited: AsyncConfig) -> Result<AsyncConfig> {
+    let mut config = inherited;
+    // SAFETY: `raw` is null or begins with a header.
+    if let Some(header) = unsafe { raw.cast::<Header>().as_ref() } {
+        let made = header.holds(24);
+        ensure!(made, InvalidArgument, "the ncclConfig_t was not made with NCCL_CONFIG_INITIALIZER");
+        let has_blocks = header.version >= 21700 && header.size >= size_of::<RawConfig>();
+        // SAFETY: the header says that the struct has `blocking`, and `max_blocks` is read only if it has
+        // that too.
+        let (blocking, most) =
+            unsafe { ((*raw).blocking, if has_blocks { (*raw).max_blocks } else { UNSET }) };
+        ensure!(
+            matches!(blocking, 0 | 1 | UNSET),
+            InvalidArgument,
+            "blocking is {blocking}, but must be 0 or 1"
+        );
+        ensure!(most > 0 || most == UNSET, InvalidArgument, "maxCTAs is {most}, but must be above 0");
+        config = AsyncConfig { blocking: blocking != 0, max_blocks: usize::try_from(most).ok() };
+    }
+    match allfold_core::env::text("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
+        "" => Ok(config),
+        text @ ("0" | "1") => Ok(AsyncConfig { blocking: text == "1", ..config }),
+        text => Err(error!(InvalidArgument, "NCCL_COMM_BLOCKING is {text:?}, but must be 0 or 1")),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use allfold_core::reduce::reference;
 use allfold_core::{DataType, ReduceOp};
-use allfold_gpu_coll::{Call, Kind, PreMulScalar, Signature};
+use allfold_gpu_coll::{Call, Kind, Pieces, PreMulScalar, Signature};
 
 use crate::rank::Rank;
 
@@ -54,7 +54,7 @@ impl Case {
                 reference::reduce(data_type, ReduceOp::Product, &[&piece, &factors])
             }
         };
-        match self.signature.pieces(rank, size)[1] {
+        match self.signature.pieces(rank, size).outputs {
             0 => Vec::new(),
             _ if kind.leaves_root() => self.piece(root, rank),
             _ if kind.gathers() => (0..size).map(scaled).collect::<Vec<_>>().concat(),
@@ -68,7 +68,7 @@ impl Case {
     /// Puts the input on the GPU, and filler where the output goes.
     fn prepare(&self, on: &Rank<'_>) -> Call {
         let (rank, size, piece) = (on.comm.rank(), on.comm.size(), self.signature.piece());
-        let [inputs, outputs] = self.signature.pieces(rank, size);
+        let Pieces { inputs, outputs } = self.signature.pieces(rank, size);
         let skew = (GUARD + self.skew * self.signature.data_type.size()) as u64;
         let [mut send, mut recv] = on.addresses().map(|address| address + skew);
         if self.in_place {

@@ -104,7 +104,7 @@ pub(crate) fn kill(on: &Rank<'_>) {
     const LIFE: Duration = Duration::from_millis(300);
     // Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
     let is_amd = on.gpu.context().vendor() == allfold_gpu::Vendor::Hip;
-    assert!(is_amd || on.device().describe().contains("taking turns"), "this test must run without MPS");
+    assert!(is_amd || on.device().describe().contains("time-sliced"), "this test must run without MPS");
     let (gpu, stream) = (&on.on_gpu, &on.streams[0]);
     let mut buffer = DeviceBuffer::<f32>::zeroed(on.large / 4, stream).unwrap();
     on.comm.barrier().unwrap();

@@ -1,5 +1,6 @@
 //! Ranks on a simulated GPU, and the same tests on a real one. Each rank reruns its test in a process.
 
+mod borrowed;
 mod collectives;
 mod failures;
 mod hip;
@@ -17,6 +18,7 @@ fn everything(rank: &Rank<'_>) {
     collectives::on_several_streams_and_in_graphs(rank);
     messages::all_at_once(rank);
     messages::through_the_safe_interface(rank);
+    borrowed::memory_and_streams(rank);
 }
 
 fn on_route(route: &'static str) -> impl Fn(&Rank<'_>) {

@@ -10,7 +10,7 @@ use allfold_gpu_coll::Transfer;
 
 use crate::rank::Rank;
 
-/// What a lane moves at a time.
+/// What a proxy FIFO moves at a time.
 const CHUNK: usize = 256 << 10;
 
 /// Each rank has several messages for each rank, itself included, and more than one launch holds.

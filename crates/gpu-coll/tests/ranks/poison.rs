@@ -5,7 +5,7 @@ use std::time::Duration;
 use allfold_coll::Communicator;
 use allfold_core::{DataType, ErrorKind, ReduceOp};
 use allfold_gpu::DeviceBuffer;
-use allfold_gpu_coll::{Call, DeviceCommunicator, Kind, PreMulScalar, Signature, Transfer};
+use allfold_gpu_coll::{Call, DeviceCommunicator, Kind, Pieces, PreMulScalar, Signature, Transfer};
 
 use crate::rank::Rank;
 
@@ -29,7 +29,7 @@ impl Case {
     fn collective(on: &Rank<'_>, kind: Kind, bytes: usize, data_type: DataType, in_place: bool) -> Self {
         let (rank, size, count) = (on.comm.rank(), on.comm.size(), bytes / data_type.size());
         let signature = Signature { kind, count, data_type, op: ReduceOp::Sum, root: 0 };
-        let ([inputs, outputs], piece) = (signature.pieces(rank, size), signature.piece());
+        let (Pieces { inputs, outputs }, piece) = (signature.pieces(rank, size), signature.piece());
         let [mut send, mut recv] = on.addresses().map(|address| address + GUARD as u64);
         if in_place {
             let own = |is_smaller: bool| if is_smaller { (rank * piece) as u64 } else { 0 };

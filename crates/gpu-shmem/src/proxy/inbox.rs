@@ -16,7 +16,7 @@ use allfold_gpu_coll::HostMemory;
 
 use super::batch::{self, BATCH_BYTES};
 use super::launcher::Launcher;
-use super::{RecvBuffers, Side};
+use super::{Message, RecvBuffers};
 use crate::kernels::Kernels;
 use crate::layout::Delivery;
 use crate::monitor::KernelMonitor;
@@ -93,7 +93,7 @@ impl Inbox {
         let Some(staging_slot) = self.free.last() else { return Ok(false) };
         self.waiting.pop_front();
         // SAFETY: the batch has arrived, and the slice is gone before we reply.
-        let bytes = unsafe { buffers.read(rank, Side::Batch) };
+        let bytes = unsafe { buffers.read(rank, Message::Batch) };
         let header = batch::validate(bytes, self.heap_bytes).ok_or_else(|| {
             error!(
                 InvalidUsage,
@@ -157,13 +157,16 @@ impl Inbox {
     pub(super) fn reply(&mut self, buffers: &RecvBuffers<'_>) -> Result<bool> {
         // Acquires the last fence of the kernel `deliver`, or of `apply_overdue`.
         let is_applied = self.busy.front().is_some_and(|busy| applied(&busy.staging_slot).load(Acquire) != 0);
-        let Some(done) = is_applied.then(|| self.busy.pop_front()).flatten() else { return Ok(false) };
+        if !is_applied {
+            return Ok(false);
+        }
+        let done = self.busy.pop_front().expect("it has just been seen");
         if done.has_kernel {
             self.applied_with_kernel = done.delivery.number;
         }
         // SAFETY: whoever claimed the batch has finished with the staging slot.
         let reply = unsafe { std::slice::from_raw_parts(done.staging_slot.at(REPLY_AT), done.reply_bytes) };
-        let sent = buffers.send(done.sender, Side::Reply, reply);
+        let sent = buffers.send(done.sender, Message::Reply, reply);
         self.free.push(done.staging_slot);
         sent.map(|()| true)
     }

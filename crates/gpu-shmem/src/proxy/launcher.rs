@@ -1,7 +1,7 @@
 //! The thread that launches the kernel `deliver`.
 //!
 //! The proxy thread cannot do that itself. CUDA blocks every launch while another thread loads a kernel or
-//! frees memory, and that waits for kernels which may in sequence be waiting for the proxy thread.
+//! frees memory, and that waits for kernels which may in turn be waiting for the proxy thread.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
@@ -25,7 +25,7 @@ pub(super) struct Launcher(Option<(Sender<Delivery>, JoinHandle<()>)>);
 impl Launcher {
     /// `kernels` outlive it. A launch that fails fails `health`.
     pub(super) fn start(context: Context, health: Arc<Health>, kernels: &Kernels) -> Result<Self> {
-        let (stream, kernel, threads) = (Stream::urgent(context)?, kernels.deliver, kernels.threads);
+        let (stream, kernel, threads) = (Stream::high_priority(context)?, kernels.deliver, kernels.threads);
         let (sender, receiver) = mpsc::channel();
         let launch_all = move || {
             supervise("proxy", &[&health], || {

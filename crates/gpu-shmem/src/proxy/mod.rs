@@ -62,7 +62,7 @@ impl Proxy {
                     (buffers.insert(RecvBuffers::new(&proxy_comm)?), ProxyBackoff::default());
                 while !stopped.load(Relaxed) {
                     monitor.check()?;
-                    backoff.rest(sequence(buffers, &mut outbox, &mut inbox, &monitor)?);
+                    backoff.after_poll(progress(buffers, &mut outbox, &mut inbox, &monitor)?);
                 }
                 Ok(())
             });
@@ -85,23 +85,26 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.stops.store(true, Relaxed);
-        self.thread.take().inspect(|thread| thread.thread().unpark()).map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
     }
 }
 
 /// Makes all the progress that it can, and returns whether there was any.
-fn sequence(
+fn progress(
     buffers: &RecvBuffers<'_>,
     outbox: &mut Outbox,
     inbox: &mut Inbox,
     monitor: &KernelMonitor,
 ) -> Result<bool> {
     let mut moved = false;
-    buffers.each_arrival(|rank, side| {
+    buffers.each_arrival(|rank, message| {
         moved = true;
-        match side {
-            Side::Batch => inbox.expect(rank),
-            Side::Reply => outbox.settle(rank, buffers)?,
+        match message {
+            Message::Batch => inbox.expect(rank),
+            Message::Reply => outbox.take_reply(rank, buffers)?,
         }
         Ok(())
     })?;
@@ -113,7 +116,7 @@ fn sequence(
 }
 
 #[derive(Clone, Copy)]
-enum Side {
+enum Message {
     Batch,
     Reply,
 }
@@ -121,7 +124,7 @@ enum Side {
 /// Every PE's receive buffers, in a symmetric heap in host memory. A bitmap of the full buffers is followed
 /// by two buffers for each PE: one for its batch and one for its reply. Untouched buffers cost no memory.
 struct RecvBuffers<'c> {
-    space: SymmetricMemory<'c>,
+    memory: SymmetricMemory<'c>,
     words: usize,
 }
 
@@ -132,16 +135,16 @@ impl<'c> RecvBuffers<'c> {
         let words = (2 * proxy_comm.size()).div_ceil(64);
         let bytes = (8 * words).next_multiple_of(BATCH_BYTES) + 2 * proxy_comm.size() * BATCH_BYTES;
         Ok(Self {
-            space: SymmetricMemory::new(proxy_comm, HeapSize { bytes, variable: "the number of PEs" })?,
+            memory: SymmetricMemory::new(proxy_comm, HeapSize { bytes, variable: "the number of PEs" })?,
             words,
         })
     }
 
     /// The start of this PE's receive buffer for what `rank` sends.
-    fn recv_buffer(&self, rank: usize, side: Side) -> *mut u8 {
+    fn recv_buffer(&self, rank: usize, message: Message) -> *mut u8 {
         let offset =
-            (8 * self.words).next_multiple_of(BATCH_BYTES) + (2 * rank + side as usize) * BATCH_BYTES;
-        self.space.heap().own().wrapping_add(offset)
+            (8 * self.words).next_multiple_of(BATCH_BYTES) + (2 * rank + message as usize) * BATCH_BYTES;
+        self.memory.heap().own().wrapping_add(offset)
     }
 
     /// The whole receive buffer that holds what `rank` has sent.
@@ -149,30 +152,30 @@ impl<'c> RecvBuffers<'c> {
     /// # Safety
     /// The message must have arrived. The slice must be gone before this PE sends what lets `rank` write
     /// there again.
-    unsafe fn read(&self, rank: usize, side: Side) -> &[u8] {
+    unsafe fn read(&self, rank: usize, message: Message) -> &[u8] {
         // SAFETY: the buffer has this size, and `rank` does not write to it again while the slice lives.
-        unsafe { std::slice::from_raw_parts(self.recv_buffer(rank, side), BATCH_BYTES) }
+        unsafe { std::slice::from_raw_parts(self.recv_buffer(rank, message), BATCH_BYTES) }
     }
 
-    fn send(&self, rank: usize, side: Side, bytes: &[u8]) -> Result<()> {
+    fn send(&self, rank: usize, message: Message, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() <= BATCH_BYTES);
-        let own = self.space.world().rank();
-        let bit = 2 * own + side as usize;
-        let (word, raise) = (self.space.heap().own().wrapping_add(bit / 64 * 8), 1u64 << (bit % 64));
+        let own = self.memory.world().rank();
+        let bit = 2 * own + message as usize;
+        let (word, mask) = (self.memory.heap().own().wrapping_add(bit / 64 * 8), 1u64 << (bit % 64));
         // SAFETY: the target's buffer is empty, and `bytes` have been read when the put returns.
         unsafe {
-            self.space.put(
+            self.memory.put(
                 Self::CALL,
-                self.recv_buffer(own, side),
+                self.recv_buffer(own, message),
                 bytes.as_ptr(),
                 bytes.len(),
                 rank,
                 Completion::Local,
             )?;
-            self.space.atomic(
+            self.memory.atomic(
                 Self::CALL,
                 word,
-                Atomic::of(AmoOp::Or, raise, 0),
+                Atomic::of(AmoOp::Or, mask, 0),
                 None,
                 rank,
                 Completion::Local,
@@ -180,16 +183,16 @@ impl<'c> RecvBuffers<'c> {
         }
     }
 
-    fn each_arrival(&self, mut take: impl FnMut(usize, Side) -> Result<()>) -> Result<()> {
-        raw::engine(self.space.world()).progress_or_yield()?;
+    fn each_arrival(&self, mut take: impl FnMut(usize, Message) -> Result<()>) -> Result<()> {
+        raw::engine(self.memory.world()).progress_or_yield()?;
         // SAFETY: the words are at the heap's start, and are only ever used atomically.
         let words: &[AtomicU64] =
-            unsafe { std::slice::from_raw_parts(self.space.heap().own().cast(), self.words) };
+            unsafe { std::slice::from_raw_parts(self.memory.heap().own().cast(), self.words) };
         for (index, word) in words.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
             // Acquires the `Atomic::apply` that `send` asks for.
             let bits = word.swap(0, Acquire);
             for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-                take((64 * index + bit) / 2, [Side::Batch, Side::Reply][bit % 2])?;
+                take((64 * index + bit) / 2, [Message::Batch, Message::Reply][bit % 2])?;
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use allfold_gpu::Context;
 use allfold_gpu_coll::HostMemory;
 
 use super::batch::BatchBuilder;
-use super::{RecvBuffers, Side};
+use super::{Message, RecvBuffers};
 use crate::layout::{Kind, SLOTS, Slot, Status};
 
 /// How long a batch of puts is held back. A put's signal follows within this time, and would cost a round
@@ -22,10 +22,16 @@ const LINGER: Duration = Duration::from_micros(12);
 struct PendingBatch {
     /// Its first ticket.
     first: u64,
-    /// The tickets that await results, and where those are in the reply.
-    questions: Vec<(u64, Range<usize>)>,
+    /// Its requests that await results.
+    reads: Vec<OutstandingRead>,
     /// While it holds only puts: when to stop waiting for their signal.
     lingers_until: Option<Instant>,
+}
+
+struct OutstandingRead {
+    ticket: u64,
+    /// Where its result is in the reply.
+    result: Range<usize>,
 }
 
 pub(super) struct Outbox {
@@ -33,7 +39,7 @@ pub(super) struct Outbox {
     /// The first ticket that is in no batch.
     next: u64,
     /// The batch being built, and the batch in flight, by target PE.
-    drafts: BTreeMap<usize, (BatchBuilder, PendingBatch)>,
+    building: BTreeMap<usize, (BatchBuilder, PendingBatch)>,
     sent: BTreeMap<usize, PendingBatch>,
     /// The buffers of earlier batches, whose pages are already faulted in.
     spare: Vec<Vec<u8>>,
@@ -47,8 +53,10 @@ fn slot(slots: &HostMemory, ticket: u64) -> &Slot {
 impl Outbox {
     pub(super) fn new(context: Context) -> Result<Self> {
         let slots = HostMemory::new(context, SLOTS * size_of::<Slot>())?;
-        (0..SLOTS as u64).for_each(|ticket| slot(&slots, ticket).sequence.store(4 * ticket, Relaxed));
-        Ok(Self { slots, next: 0, drafts: BTreeMap::new(), sent: BTreeMap::new(), spare: Vec::new() })
+        for ticket in 0..SLOTS as u64 {
+            slot(&slots, ticket).sequence.store(4 * ticket, Relaxed);
+        }
+        Ok(Self { slots, next: 0, building: BTreeMap::new(), sent: BTreeMap::new(), spare: Vec::new() })
     }
 
     pub(super) fn address(&self) -> u64 {
@@ -72,16 +80,20 @@ impl Outbox {
                     BatchBuilder::new(self.spare.pop().unwrap_or_default()),
                     PendingBatch {
                         first: ticket,
-                        questions: Vec::new(),
+                        reads: Vec::new(),
                         lingers_until: Some(Instant::now() + LINGER),
                     },
                 )
             };
-            let (draft, pending_batch) = self.drafts.entry(request.pe as usize).or_insert_with(fresh);
-            pending_batch.lingers_until.take_if(|_| request.kind != Kind::Put as u32);
-            match draft.add(request, payload) {
+            let (builder, pending) = self.building.entry(request.pe as usize).or_insert_with(fresh);
+            if request.kind != Kind::Put as u32 {
+                pending.lingers_until = None;
+            }
+            match builder.add(request, payload) {
                 None => break,
-                Some(answer) if request.fetches != 0 => pending_batch.questions.push((ticket, answer)),
+                Some(result) if request.fetches != 0 => {
+                    pending.reads.push(OutstandingRead { ticket, result })
+                }
                 // Acquired by `has_sequence` in the header's `submit`.
                 Some(_) => slot.sequence.store(4 * (ticket + SLOTS as u64), Release),
             }
@@ -92,35 +104,35 @@ impl Outbox {
 
     /// Sends a batch to each PE that has replied to the previous one.
     pub(super) fn send(&mut self, buffers: &RecvBuffers<'_>) -> Result<()> {
-        let is_due = |rank, pending_batch: &PendingBatch| {
-            !self.sent.contains_key(rank) && pending_batch.lingers_until < Some(Instant::now())
+        let is_due = |rank, pending: &PendingBatch| {
+            !self.sent.contains_key(rank) && pending.lingers_until < Some(Instant::now())
         };
         let due: Vec<usize> = self
-            .drafts
+            .building
             .iter()
-            .filter(|(rank, (_, pending_batch))| is_due(rank, pending_batch))
+            .filter(|(rank, (_, pending))| is_due(rank, pending))
             .map(|it| *it.0)
             .collect();
-        for (rank, (draft, pending_batch)) in due.iter().filter_map(|rank| self.drafts.remove_entry(rank)) {
-            self.sent.insert(rank, pending_batch);
-            let batch = draft.seal();
-            buffers.send(rank, Side::Batch, &batch)?;
+        for (rank, (builder, pending)) in due.iter().filter_map(|rank| self.building.remove_entry(rank)) {
+            self.sent.insert(rank, pending);
+            let batch = builder.seal();
+            buffers.send(rank, Message::Batch, &batch)?;
             self.spare.push(batch);
         }
         Ok(())
     }
 
     /// Copies the results in the reply from `rank` into the slots that await them.
-    pub(super) fn settle(&mut self, rank: usize, buffers: &RecvBuffers<'_>) -> Result<()> {
-        let pending_batch = self.sent.remove(&rank);
-        let pending_batch = pending_batch
-            .ok_or_else(|| error!(Mismatch, "rank {rank} replied to no request").with_rank(rank))?;
-        for (ticket, place) in pending_batch.questions {
+    pub(super) fn take_reply(&mut self, rank: usize, buffers: &RecvBuffers<'_>) -> Result<()> {
+        let pending = self.sent.remove(&rank);
+        let pending =
+            pending.ok_or_else(|| error!(Mismatch, "rank {rank} replied to no request").with_rank(rank))?;
+        for OutstandingRead { ticket, result } in pending.reads {
             let slot = slot(&self.slots, ticket);
             // SAFETY: the reply has arrived, and the slot is ours until we change its sequence number.
             unsafe {
-                (&mut *slot.payload.get())[..place.len()]
-                    .copy_from_slice(&buffers.read(rank, Side::Reply)[place])
+                (&mut *slot.payload.get())[..result.len()]
+                    .copy_from_slice(&buffers.read(rank, Message::Reply)[result])
             };
             // Acquired by `has_sequence` in the header's `submit`.
             slot.sequence.store(4 * ticket + 2, Release);
@@ -130,8 +142,8 @@ impl Outbox {
 
     /// Tells the kernels which tickets have taken effect.
     pub(super) fn publish(&self, status: &Status) {
-        let open = self.sent.values().chain(self.drafts.values().map(|(_, pending_batch)| pending_batch));
-        let completed = open.map(|pending_batch| pending_batch.first).min().unwrap_or(self.next);
+        let open = self.sent.values().chain(self.building.values().map(|(_, pending)| pending));
+        let completed = open.map(|pending| pending.first).min().unwrap_or(self.next);
         if status.completed.load(Relaxed) != completed {
             // Acquired by the header's `await_requests`.
             status.completed.store(completed, Release);

@@ -1,0 +1,137 @@
+//! Creating and ending an [`AsyncComm`].
+//!
+//! A call that returns [`Progress`] is a job: it waits for other ranks. In a group it runs at the group's end.
+//! For a non-blocking communicator it runs in the background, and [`AsyncComm::status`] gives its outcome.
+
+use std::sync::Arc;
+
+use allfold_coll::{Communicator, UniqueId, raw};
+use allfold_core::{Result, ensure};
+
+use super::group;
+use super::jobs::Progress;
+use super::state::{AsyncComm, AsyncConfig};
+
+impl AsyncComm {
+    /// Runs `job` as one of this communicator's jobs, and gives its error.
+    pub fn submit(
+        self: &Arc<Self>,
+        job: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) -> Result<Progress> {
+        let comm = self.clone();
+        group::submit(self, Box::new(move || job(&comm)))
+    }
+
+    /// Meets the other ranks that hold `ids`, sets up the GPU, and then calls `on_start`.
+    ///
+    /// It fails if there is no id, if a rank does not come or cannot use its GPU, or if it is aborted.
+    pub fn join(
+        self: &Arc<Self>,
+        ids: Vec<UniqueId>,
+        on_start: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) -> Result<Progress> {
+        ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
+        self.submit(move |this| {
+            let (rank, cancel) = (this.rank(), &this.is_closing);
+            this.start_checked(raw::join_cancellable(&ids[0], rank, this.size(), cancel)?)?;
+            // The first id serves any number of ranks. The bootstrap roots of the other ids listen until those
+            // are used, so use each once.
+            if let Some(spare) = ids.get(rank).filter(|_| rank > 0) {
+                let _ = raw::join_cancellable(spare, 0, 1, cancel);
+            }
+            on_start(this)
+        })
+    }
+
+    /// As [`Communicator::split`], under the name `call` in messages. If this rank has a colour, `on_start` is
+    /// given its new communicator once that has started.
+    pub fn split(
+        self: &Arc<Self>,
+        call: &'static str,
+        colour: Option<u32>,
+        key: i64,
+        config: AsyncConfig,
+        on_start: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) -> Result<Progress> {
+        self.submit(move |parent| {
+            let comm = {
+                let started = parent.started()?;
+                let _call = raw::api_call(&started.comm, call);
+                started.comm.split(colour, key)?
+            };
+            match comm {
+                Some(comm) => on_start(&parent.start_child(comm, config)?),
+                None => Ok(()),
+            }
+        })
+    }
+
+    /// As [`Communicator::shrink`]. With `aborts`, it first ends this communicator's calls on every rank.
+    /// `on_start` is given the new communicator once that has started.
+    ///
+    /// It fails at once if `excluded` has this rank, or a rank that does not exist.
+    pub fn shrink(
+        self: &Arc<Self>,
+        excluded: Vec<usize>,
+        aborts: bool,
+        config: AsyncConfig,
+        on_start: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) -> Result<Progress> {
+        let size = self.size();
+        for &rank in &excluded {
+            ensure!(rank < size, InvalidArgument, "there is no rank {rank} among {size} to exclude");
+            ensure!(rank != self.rank(), InvalidArgument, "rank {rank} is excluded, so it must not call");
+        }
+        self.mark_reported();
+        if aborts {
+            self.fail();
+        }
+        self.submit(move |parent| {
+            let comm = raw::shrink_cancellable(&parent.started()?.comm, &excluded, &parent.is_closing)?;
+            on_start(&parent.start_child(comm, config)?)
+        })
+    }
+
+    /// Starts on `comm`, whose ranks are all ranks of this communicator.
+    fn start_child(&self, comm: Communicator, config: AsyncConfig) -> Result<Arc<Self>> {
+        let child = Self::new(comm.rank(), comm.size(), config, self.gpu());
+        child.start(comm)?;
+        Ok(child)
+    }
+
+    /// Waits for this rank's kernels. It fails if the ranks disagreed on the last call.
+    pub fn finalize(self: &Arc<Self>) -> Result<Progress> {
+        self.submit(|this| {
+            if let Some(device) = &this.started()?.device {
+                device.drain()?;
+            }
+            this.confirm_last_call()
+        })
+    }
+
+    /// Waits for this rank's work and frees the communicator: now, or at the end of the open group.
+    ///
+    /// It fails if the communicator is closed already. It also fails, but still frees the communicator, if the
+    /// ranks disagreed on the last call.
+    pub fn destroy(self: &Arc<Self>) -> Result<()> {
+        self.check_open()?;
+        let confirmed = self.confirm_last_call();
+        group::close(self);
+        confirmed
+    }
+
+    /// Ends this rank's calls, jobs and kernels, and frees the communicator as [`destroy`](Self::destroy) does.
+    /// If any were under way, the other ranks fail too.
+    pub fn abort(self: &Arc<Self>) {
+        self.interrupt();
+        group::close(self);
+    }
+
+    /// Fails if the ranks disagreed on the last call, in which this rank only sent and so could not notice.
+    fn confirm_last_call(&self) -> Result<()> {
+        match self.started() {
+            Ok(started) => raw::engine(&started.comm).confirm_last_call(),
+            Err(_) => Ok(()),
+        }
+    }
+}
