@@ -17,8 +17,8 @@ pub(super) const LEAF: usize = 32;
 pub(super) const MOST_THREADS: usize = 512;
 pub(super) const ROWS_PER_THREAD: usize = 64;
 pub(super) const ZERO_PIVOT: u32 = 1 << 31;
-/// The size of both boards, through which the blocks of the panel kernel exchange pivot candidates.
-pub(super) const BOARD_BYTES: usize = 2 * 8 * (3 + 4 * LEAF) * MOST_THREADS;
+/// The size of both tables, through which the blocks of the panel kernel exchange pivot candidates.
+pub(super) const TABLE_BYTES: usize = 2 * 8 * (3 + 4 * LEAF) * MOST_THREADS;
 
 #[repr(C)]
 pub(super) struct Copy<T> {
@@ -46,7 +46,7 @@ pub(super) struct Swap {
 pub(super) struct Leaf {
     pub matrix: u64,
     pub stride: usize,
-    pub boards: u64,
+    pub tables: u64,
     pub pivots: u64,
     pub moves: u64,
     pub height: u32,
@@ -77,14 +77,17 @@ fn source<T: Scalar>() -> Source {
         ("Swap", size_of::<Swap>()),
         ("Leaf", size_of::<Leaf>()),
         ("Permute", size_of::<Permute>()),
-        ("Board[2]", BOARD_BYTES),
+        ("CandidateTable[2]", TABLE_BYTES),
     ];
     Source(vec![
         ("type", format!("using Real = {real};\nconstexpr int PARTS = {};", T::PARTS)),
         ("scalar.cu", include_str!("../../kernels/scalar.cu").into()),
         ("move.cu", include_str!("../../kernels/move.cu").into()),
         ("panel.cu", include_str!("../../kernels/panel.cu").into()),
-        ("twins", sizes.map(|(name, size)| format!("static_assert(sizeof({name}) == {size});\n")).concat()),
+        (
+            "assertions",
+            sizes.map(|(name, size)| format!("static_assert(sizeof({name}) == {size});\n")).concat(),
+        ),
     ])
 }
 

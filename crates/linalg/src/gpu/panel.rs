@@ -5,7 +5,7 @@ use std::ops::Range;
 use allfold_core::{Result, ensure};
 
 use super::GpuBackend;
-use super::kernels::{BOARD_BYTES, LEAF, Leaf, MOST_THREADS, Permute, ROWS_PER_THREAD, ZERO_PIVOT};
+use super::kernels::{LEAF, Leaf, MOST_THREADS, Permute, ROWS_PER_THREAD, TABLE_BYTES, ZERO_PIVOT};
 
 use crate::Scalar;
 use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Triangle};
@@ -13,9 +13,9 @@ use crate::view::ViewMut;
 
 /// The most columns in a panel.
 const WIDEST: usize = 1 << 16;
-/// Offsets in the scratch memory: after the boards come the row moves of the latest leaf, and then the
+/// Offsets in the scratch memory: after the tables come the row moves of the latest leaf, and then the
 /// pivots.
-const MOVES: usize = BOARD_BYTES;
+const MOVES: usize = TABLE_BYTES;
 const PIVOTS: usize = MOVES + 2 * LEAF * size_of::<[u32; 2]>();
 pub(super) const SCRATCH_BYTES: usize = PIVOTS + WIDEST * size_of::<u32>();
 
@@ -80,7 +80,7 @@ impl GpuBackend {
         let leaf = Leaf {
             matrix: panel.at(cols.start, cols.start) as u64,
             stride,
-            boards: self.scratch(0),
+            tables: self.scratch(0),
             pivots: self.scratch(PIVOTS + cols.start * size_of::<u32>()),
             moves,
             height: height as u32,
