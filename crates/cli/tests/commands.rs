@@ -5,6 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use allfold_testkit::jobs::{Outputs, am_root};
+use allfold_testkit::layouts::{self, Layout};
 use allfold_testkit::{have_ucx, stdout_of};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -155,6 +156,22 @@ fn check_passes_and_writes_a_timeline_and_a_page_on_which_outside_text_stays_tex
         .iter()
         .filter(|event| event["args"]["call"] == 1 && event["tid"] == 1 && event["name"] == "all-gather");
     assert_eq!(firsts.map(|event| event["ph"].as_str().unwrap()).collect::<Vec<_>>(), ["X"; 3]);
+}
+
+#[test]
+fn check_tests_its_barrier_with_late_ranks_on_several_nodes() {
+    if !layouts::available() {
+        return;
+    }
+    let mut run = allfold("run");
+    let report = json(Layout::named("2+2").place_ranks(&mut run).args([ALLFOLD, "check"]));
+    let row = |name: &str| report["rows"].as_array().unwrap().iter().find(|row| row["name"] == name);
+    assert!(report["nodes"] == 2 && row("barrier").is_some_and(|row| row["passed"] == true), "{report}");
+    let puts = row("put and barrier").expect("check has this row");
+    assert!(
+        puts["passed"] == true && puts["figures"]["late_ranks"] == serde_json::json!([0, 1, 2, 3]),
+        "{puts}"
+    );
 }
 
 #[test]
