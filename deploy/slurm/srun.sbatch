@@ -2,7 +2,8 @@
 # Checks the nodes and their network, then runs Linpack with the arguments of this script:
 #     sbatch --nodes=4 srun.sbatch --memory 80%
 #
-# One rank a node takes all of its cores. With GPUs, give --ntasks-per-node and --gpus-per-node their number.
+# It starts one rank per node, which uses all cores. With GPUs, set --ntasks-per-node and --gpus-per-node to the
+# number of GPUs in a node.
 #SBATCH --job-name=allfold
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

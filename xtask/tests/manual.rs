@@ -1,5 +1,7 @@
-//! The README's commands, and installing from a git URL. Rust examples in the manual are doctests of `allfold`.
+//! The README's commands, the manual's links, and installing from a git URL. Rust examples in the manual are
+//! doctests of `allfold`.
 
+use std::path::Path;
 use std::process::Command;
 
 use allfold_testkit::{have, prefix, stdout_of, workspace};
@@ -7,7 +9,6 @@ use allfold_testkit::{have, prefix, stdout_of, workspace};
 /// Release builds would take most of CI's time, so this `cargo` gives the build that the tests have.
 const CARGO: &str = r#"cargo() {
     case "$*" in
-        "run --release -- "*) "$PREFIX/bin/allfold" "${@:4}" ;;
         "xtask install --prefix "*) "$XTASK" "${@:2}" --help >/dev/null; cp -a "$PREFIX" "$4" ;;
         "xtask test") "$XTASK" test --help >/dev/null ;;
         *) return 1 ;;
@@ -21,7 +22,7 @@ fn the_readme_s_commands_work() {
     let commands: String =
         readme.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     let mut bash = Command::new("bash");
-    bash.arg("-ec").arg(format!("{CARGO}\nPATH=~/.local/bin:$PATH\n{commands}")).current_dir(&home);
+    bash.arg("-ec").arg(format!("{CARGO}\n{commands}")).current_dir(&home);
     let said = stdout_of(
         bash.env("HOME", home.path()).env("PREFIX", prefix).env("XTASK", env!("CARGO_BIN_EXE_xtask")),
     );
@@ -29,22 +30,36 @@ fn the_readme_s_commands_work() {
     assert!(home.path().join("hpl.html").exists());
 }
 
+/// The anchors that GitHub gives to the headings of `page`.
+fn anchors(page: &Path) -> Vec<String> {
+    let text = std::fs::read_to_string(page).unwrap();
+    let anchor = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
+    };
+    text.lines().filter(|line| line.starts_with('#')).map(anchor).collect()
+}
+
 #[test]
-fn every_link_in_the_manual_leads_to_a_file() {
+fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
     let pages = workspace().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     for page in pages
         .filter(|page| page.extension().is_some_and(|end| end == "md"))
-        .chain([workspace().join("README.md")])
+        .chain(["README.md", "CHANGELOG.md"].map(|name| workspace().join(name)))
     {
         let text = std::fs::read_to_string(&page).unwrap();
-        let targets = text.split("](").skip(1).map(|rest| rest.split([')', '#']).next().unwrap());
-        for target in targets.filter(|target| !target.is_empty() && !target.starts_with("https:")) {
-            assert!(page.with_file_name(target).exists(), "{} links to {target}", page.display());
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.starts_with("https:")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let is_valid = target.exists()
+                && (anchor.is_empty() || anchors(&target).iter().any(|known| known == anchor));
+            assert!(is_valid, "{} links to {link}", page.display());
         }
     }
 }
 
-/// All else is built without optimising, which saves minutes.
+/// Optimises only the linear algebra kernels, which saves minutes of build time.
 const KERNELS: &str = "--config profile.dev.package.allfold-linalg.opt-level=1";
 
 /// It installs what has been committed.
