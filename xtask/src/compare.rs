@@ -11,7 +11,7 @@ use crate::chart;
 enum Suite {
     /// Six collectives on 2 ranks, against MPI
     Collectives,
-    /// All-reduce with four ranks a core, against Open MPI
+    /// All-reduce with four ranks per core, against Open MPI
     Crowded,
     /// All-reduce between two Slurm nodes on this machine, against Open MPI over TCP (as root)
     Tcp,
@@ -50,11 +50,17 @@ pub(crate) struct Row {
     pub ratio: f64,
 }
 
-/// The shell commands that build a suite, and those of which each round joins the figures.
-fn scripts(suite: Suite) -> (&'static str, &'static [&'static str]) {
+/// The shell commands of a suite.
+struct Scripts {
+    build: &'static str,
+    /// One command that prints both libraries' times, or else the peer's command and then allfold's.
+    run: &'static [&'static str],
+}
+
+fn scripts(suite: Suite) -> Scripts {
     const WITH_MPI: &str =
         r#"mpicc -O2 "$SOURCES/collectives.c" -I"$OURS/include" -L"$OURS/lib" -Wl,-rpath,"$OURS/lib" -lnccl"#;
-    match suite {
+    let (build, run): (_, &[_]) = match suite {
         Suite::Collectives => (WITH_MPI, &["mpirun -n 2 ./a.out 6"]),
         Suite::Crowded => {
             (WITH_MPI, &["mpirun --oversubscribe --bind-to none -n $((4 * $(nproc))) ./a.out 1"])
@@ -75,7 +81,8 @@ fn scripts(suite: Suite) -> (&'static str, &'static [&'static str]) {
             r#"mpicc -O2 "$SOURCES/pdgemm.c" $SCALAPACK"#,
             &["mpirun -n 2 ./a.out", r#"mpirun -n 2 env LD_PRELOAD="$OURS/lib/libpxgemm.so" ./a.out"#],
         ),
-    }
+    };
+    Scripts { build, run }
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -100,7 +107,7 @@ impl Comparison {
 
     fn round(&self, folder: &Path) -> Result<Vec<Row>> {
         let outputs = scripts(self.suite)
-            .1
+            .run
             .iter()
             .map(|script| self.shell(script, folder))
             .collect::<Result<Vec<_>>>()?;
@@ -117,7 +124,7 @@ impl Comparison {
 
     pub(crate) fn run(&self) -> Result<()> {
         let folder = tempfile::tempdir()?;
-        self.shell(scripts(self.suite).0, folder.path())?;
+        self.shell(scripts(self.suite).build, folder.path())?;
         let rounds = (0..self.rounds).map(|_| self.round(folder.path())).collect::<Result<Vec<_>>>()?;
         let summary = |(index, first): (usize, &Row)| {
             let of =
@@ -138,6 +145,9 @@ impl Comparison {
         let ratios = || rows.iter().map(|row| row.ratio);
         let mean = (ratios().map(f64::ln).sum::<f64>() / rows.len() as f64).exp();
         println!("geometric mean {mean:.2}, worst {:.2}", ratios().fold(f64::INFINITY, f64::min));
-        self.plot.iter().try_for_each(|path| chart::draw(&rows, path))
+        if let Some(path) = &self.plot {
+            chart::draw(&rows, path)?;
+        }
+        Ok(())
     }
 }

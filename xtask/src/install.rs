@@ -49,14 +49,16 @@ pub(crate) fn install(prefix: &Path, build: Build, portable: bool) -> Result<()>
             link::GLIBC
         );
     }
-    workspace.products.iter().try_for_each(|product| lay_out(product, &built, prefix))?;
+    for product in &workspace.products {
+        lay_out(product, &built, prefix)?;
+    }
     describe_to_cmake(&workspace.products, &prefix.join("lib/cmake/allfold"))?;
     share(&built.join("allfold"), &prefix.join("share"))
 }
 
 /// The manual, the licences, completions, and what helps to deploy.
 fn share(command: &Path, folder: &Path) -> Result<()> {
-    for name in ["README.md", "ARCHITECTURE.md", "docs", "LICENSE-APACHE", "LICENSE-MIT"] {
+    for name in ["README.md", "CHANGELOG.md", "ARCHITECTURE.md", "docs", "LICENSE-APACHE", "LICENSE-MIT"] {
         copy_tree(&crate::workspace().join(name), &folder.join("doc/allfold").join(name))?;
     }
     for name in ["ansible", "modulefiles", "slurm"] {
@@ -81,8 +83,9 @@ fn lay_out(product: &Product, built: &Path, prefix: &Path) -> Result<()> {
         }
     } else {
         copy(&built.join(name), &prefix.join("bin").join(name))?;
-        let alias = |alias: &String| symlink(format!("../../../bin/{name}"), &own.join("bin").join(alias));
-        product.install.aliases.iter().try_for_each(alias)?;
+        for alias in &product.install.aliases {
+            symlink(format!("../../../bin/{name}"), &own.join("bin").join(alias))?;
+        }
     }
     copy_tree(&product.folder.join("include"), &own.join("include"))?;
     copy_tree(&product.folder.join("files"), &own)?;
@@ -136,24 +139,26 @@ fn describe_to_cmake(products: &[Product], folder: &Path) -> Result<()> {
 
 /// Puts a new file at `path` in one step, so that running jobs keep the old one whole.
 fn replace(path: &Path, make: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
-    let mut draft = path.as_os_str().to_owned();
-    draft.push(format!(".{}", std::process::id()));
-    let draft = PathBuf::from(draft);
+    let mut temporary = path.as_os_str().to_owned();
+    temporary.push(format!(".{}", std::process::id()));
+    let temporary = PathBuf::from(temporary);
     let folder = path.parent().context("a file has no folder")?;
-    let made = fs::create_dir_all(folder).and_then(|()| make(&draft)).and_then(|()| fs::rename(&draft, path));
+    let made = fs::create_dir_all(folder)
+        .and_then(|()| make(&temporary))
+        .and_then(|()| fs::rename(&temporary, path));
     made.with_context(|| format!("cannot install {}", path.display()))
 }
 
 fn copy(from: &Path, to: &Path) -> Result<()> {
-    replace(to, |draft| fs::copy(from, draft).map(drop))
+    replace(to, |temporary| fs::copy(from, temporary).map(drop))
 }
 
 fn symlink(target: String, path: &Path) -> Result<()> {
-    replace(path, |draft| std::os::unix::fs::symlink(target, draft))
+    replace(path, |temporary| std::os::unix::fs::symlink(target, temporary))
 }
 
 pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
-    replace(path, |draft| fs::write(draft, text))
+    replace(path, |temporary| fs::write(temporary, text))
 }
 
 /// Copies the contents of `from`, which a crate need not have.
@@ -161,7 +166,10 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
     if from.is_file() {
         return copy(from, to);
     }
-    for entry in from.is_dir().then(|| from.read_dir()).transpose()?.into_iter().flatten() {
+    if !from.is_dir() {
+        return Ok(());
+    }
+    for entry in from.read_dir()? {
         let entry = entry?;
         copy_tree(&entry.path(), &to.join(entry.file_name()))?;
     }

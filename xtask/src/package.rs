@@ -15,7 +15,7 @@ const SUMMARY: &str = "Collectives, OpenSHMEM, distributed GEMM and Linpack on C
 const DESCRIPTION: &str =
     "Drop-in libraries for NCCL, RCCL, OpenSHMEM, rocSHMEM and p?gemm, and a command that checks clusters.";
 
-/// Puts the three in `folder`. The prefix holds a portable build.
+/// Writes the three packages to `folder`. `prefix` must hold a portable build.
 pub(crate) fn package(prefix: &Path, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     let (scratch, folder) = (tempfile::tempdir_in(folder)?, std::path::absolute(folder)?);
@@ -23,7 +23,7 @@ pub(crate) fn package(prefix: &Path, folder: &Path) -> Result<()> {
     fs::create_dir(&root)?;
     run(Command::new("cp").args(["-a", "--"]).arg(prefix).arg(root.join("usr")))?;
     run(Command::new("chmod").args(["-R", "go-w,a+rX"]).arg(&root))?;
-    // Before each of the others, since they add files of their own.
+    // The tarball comes first, since the other two add files to `root`.
     tarball(&root, &folder)?;
     deb(&root, &folder)?;
     rpm(&root, &folder)

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use cargo_metadata::Message;
 
-/// Each already has a thread for every core.
+/// How many test programs run at once. Each already has a thread for every core.
 const AT_ONCE: usize = 2;
 
 /// The doctests and every test program, with a name for each. The longest are likely to come last.
@@ -34,7 +34,9 @@ fn programs(arguments: &[String]) -> Result<Vec<(String, Command)>> {
     let mut doctests = crate::cargo();
     doctests.args(["test", "--workspace", "--doc", "--"]);
     programs.insert(0, ("doctests".into(), doctests));
-    programs.iter_mut().for_each(|(_, command)| _ = command.args(arguments));
+    for (_, command) in &mut programs {
+        command.args(arguments);
+    }
     Ok(programs)
 }
 
@@ -56,7 +58,11 @@ pub(crate) fn run(arguments: &[String], variables: &[(&str, &std::path::Path)]) 
             }
         }
     };
-    std::thread::scope(|scope| (0..AT_ONCE).for_each(|_| _ = scope.spawn(work)));
+    std::thread::scope(|scope| {
+        for _ in 0..AT_ONCE {
+            scope.spawn(work);
+        }
+    });
     let failed = failed.into_inner().expect("no worker panics");
     ensure!(failed.is_empty(), "tests failed in {}", failed.join(", "));
     Ok(())

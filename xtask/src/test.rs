@@ -11,7 +11,11 @@ pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
     let target = crate::metadata::read()?.target_folder;
     let (prefix, log) = (target.join("test-prefix"), target.join("test-skips"));
     let (packages, portable) = (target.join("test-packages"), crate::link::tools().is_some());
-    [&prefix, &packages].into_iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)?;
+    for folder in [&prefix, &packages] {
+        if folder.exists() {
+            fs::remove_dir_all(folder)?;
+        }
+    }
     install(&prefix, Build::WithTests, portable)?;
     if portable {
         crate::package::package(&prefix, &packages)?;
@@ -24,7 +28,9 @@ pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
     let text = fs::read_to_string(&log)?;
     let skips: BTreeSet<(&str, &str)> = text.lines().filter_map(|line| line.split_once('\t')).collect();
     println!("\n{} skipped", skips.len());
-    skips.iter().for_each(|(_, skip)| println!("  {}", skip.replacen('\t', ": ", 1)));
+    for (_, skip) in &skips {
+        println!("  {}", skip.replacen('\t', ": ", 1));
+    }
     outcome?;
     let avoidable = skips.iter().filter(|(class, _)| *class != "gpu").count();
     ensure!(

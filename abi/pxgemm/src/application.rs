@@ -53,9 +53,12 @@ fn search(name: &CStr, accept: impl Fn(usize) -> bool) -> Option<usize> {
         // object loaded.
         unsafe {
             let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
-            let found = Some(libc::dlsym(handle, name.as_ptr()) as usize)
-                .filter(|&found| found != 0 && accept(found));
-            found.or_else(|| (libc::dlclose(handle), None).1)
+            let found = libc::dlsym(handle, name.as_ptr()) as usize;
+            if found != 0 && accept(found) {
+                return Some(found);
+            }
+            libc::dlclose(handle);
+            None
         }
     })
 }

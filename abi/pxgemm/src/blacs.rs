@@ -35,7 +35,7 @@ impl Blacs {
             // Detects the integer width. For an invalid context every answer is -1, in as many bytes as an
             // integer has.
             let probe = Self { grid_info, sum, wide: true };
-            Self { wide: probe.ask(-1)[0] == -1, ..probe }
+            Self { wide: probe.query_grid(-1)[0] == -1, ..probe }
         })
     }
 
@@ -57,7 +57,8 @@ impl Blacs {
         if self.wide { register } else { (register as i32).into() }
     }
 
-    fn ask(&self, context: i64) -> [i64; 4] {
+    /// P, Q, and this process's row and column. All are -1 if it is not in the grid.
+    fn query_grid(&self, context: i64) -> [i64; 4] {
         let [mut p, mut q, mut row, mut col] = [0; 4];
         // SAFETY: `Cblacs_gridinfo` accepts any context, and each output has room for 64 bits.
         unsafe { (self.grid_info)(context, &mut p, &mut q, &mut row, &mut col) };
@@ -66,7 +67,7 @@ impl Blacs {
 
     /// The grid of `context`, if this process is in it.
     pub(crate) fn grid(&'static self, context: i64) -> Option<Grid> {
-        let [p, q, row, col] = self.ask(context).map(|answer| usize::try_from(answer).ok());
+        let [p, q, row, col] = self.query_grid(context).map(|answer| usize::try_from(answer).ok());
         Some(Grid { blacs: self, context, shape: [p?, q?], here: [row?, col?] })
     }
 }

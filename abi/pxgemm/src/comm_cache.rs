@@ -14,7 +14,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError};
 
 use allfold_coll::{Communicator, raw};
-use allfold_core::{Error, Result, ensure, error};
+use allfold_core::{Error, Result, ensure};
 use allfold_linalg::{Blas, Cpu, Session, all_gather_result};
 
 use crate::application;
@@ -61,12 +61,14 @@ fn take(wanted: impl Fn(&Entry) -> bool) -> Option<Entry> {
     entries.iter().position(wanted).map(|at| entries.remove(at))
 }
 
-fn all(members: &impl Members, vote: bool) -> bool {
+/// A logical and over all members. Collective.
+fn all_agree(members: &impl Members, vote: bool) -> bool {
     let mut against = [f64::from(!vote)];
     members.sum(&mut against);
     against == [0.0]
 }
 
+/// Takes the entry of `members` out of the cache, or creates it. Collective.
 fn identify(members: &impl Members, routine: &str) -> Entry {
     static IDENTITY: LazyLock<(RandomState, u32)> =
         LazyLock::new(|| (RandomState::new(), std::process::id()));
@@ -85,8 +87,8 @@ fn identify(members: &impl Members, routine: &str) -> Entry {
         entry.handles.retain(|&known| known != handle);
     }
     let known = take(|entry| entry.key == key);
-    let all_know = all(members, known.is_some());
-    let new = || Entry { key, handles: Vec::new(), cached: form(members, routine) };
+    let all_know = all_agree(members, known.is_some());
+    let new = || Entry { key, handles: Vec::new(), cached: connect(members, routine) };
     let mut entry = known.filter(|_| all_know).unwrap_or_else(new);
     entry.handles.insert(0, handle);
     entry.handles.truncate(KEPT);
@@ -99,7 +101,8 @@ fn has_fast_network() -> bool {
     ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().any(has_devices)
 }
 
-fn form(members: &impl Members, routine: &str) -> Result<CachedComm> {
+/// Creates the communicator of `members`. Their all-reduce stands in for an all-gather. Collective.
+fn connect(members: &impl Members, routine: &str) -> Result<CachedComm> {
     let all_gather = |mine: &[u8], all: &mut [u8]| {
         let mut words = vec![0.0; all.len() / 4];
         let own = words[members.rank() * mine.len() / 4..].iter_mut().zip(mine.as_chunks().0);
@@ -107,17 +110,15 @@ fn form(members: &impl Members, routine: &str) -> Result<CachedComm> {
             *word = u32::from_le_bytes(bytes).into();
         }
         members.sum(&mut words);
-        all.as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(words)
-            .for_each(|(bytes, word)| *bytes = (word as u32).to_le_bytes());
+        for (bytes, word) in all.as_chunks_mut().0.iter_mut().zip(words) {
+            *bytes = (word as u32).to_le_bytes();
+        }
         Ok(())
     };
     let cached = Communicator::from_all_gather(members.rank(), members.size(), all_gather).and_then(|comm| {
         let ready = || {
             let slow = raw::engine(&comm).net().is_some_and(|net| !net.is_rdma()) && has_fast_network();
-            ensure!(!slow, Unavailable, "UCX offers only TCP, beside a faster network");
+            ensure!(!slow, Unavailable, "UCX offers only TCP, though this machine has a faster network");
             Blas::requested()?
                 .or_else(|| application::blas().map(Blas::Vendor))
                 .map_or_else(Blas::from_env, Ok)
@@ -129,10 +130,10 @@ fn form(members: &impl Members, routine: &str) -> Result<CachedComm> {
         session.adapts = settings.adapts;
         Ok(CachedComm { session, cpu })
     });
-    match all(members, cached.is_ok()) {
-        true => cached,
-        false => cached.and(Err(error!(PeerLost, "another rank could not start"))),
-    }
+    let all_started = all_agree(members, cached.is_ok());
+    let cached = cached?;
+    ensure!(all_started, PeerLost, "another rank could not start");
+    Ok(cached)
 }
 
 /// Runs `work` with the communicator of `members`, and ends the process if `work` fails. If no communicator
@@ -144,11 +145,15 @@ pub(crate) fn with(
 ) -> Result<()> {
     let _call = raw::ApiCallScope::uncounted(routine);
     let mut entry = identify(members, routine);
-    let outcome = entry.cached.as_mut().map_err(|cause| cause.clone()).map(|cached| {
-        if let Err(cause) = work(cached) {
-            fail(cached.session.comm(), routine, &cause);
+    let outcome = match &mut entry.cached {
+        Ok(cached) => {
+            if let Err(cause) = work(cached) {
+                fail(cached.session.comm(), routine, &cause);
+            }
+            Ok(())
         }
-    });
+        Err(cause) => Err(cause.clone()),
+    };
     let mut entries = entries();
     entries.insert(0, entry);
     entries.truncate(KEPT);
@@ -173,7 +178,9 @@ pub(crate) fn fall_back(
 ) {
     static SAID: Once = Once::new();
     if members.rank() == 0 {
-        SAID.call_once(|| say(format_args!("{routine} and its kin are left to ScaLAPACK: {cause}")));
+        SAID.call_once(|| {
+            say(format_args!("falling back to ScaLAPACK for {routine} and the other routines: {cause}"))
+        });
     }
     if !original() {
         stop(routine, format_args!("{cause}; and ScaLAPACK's own routine is not in this program"));

@@ -56,24 +56,27 @@ impl<T> Blocks<T> {
         ensure!(valid, InvalidArgument, "the layout of {name} has no blocks, or a negative split or owner");
         let [rows, cols] = cuts.map(|cuts| cuts.iter().map(|&cut| cut as usize).collect::<Vec<_>>());
         let layout = Layout::blocks(&rows, &cols, |row, col| owners[row * across as usize + col] as usize)?;
-        let (local, mut fault) =
+        let (local, mut invalid) =
             (local.iter().map(|block| (block.place, block)).collect::<BTreeMap<_, _>>(), None);
         let matrix = DistMatrix::new(layout, rank, |place, [rows, cols]| {
             let fits = |block: &&&Block<T>| !block.data.is_null() && i64::from(block.stride) >= rows as i64;
             match local.get(&place.map(|index| index as c_int)).filter(fits) {
                 Some(block) => view(block.data, rows, cols, block.stride as usize),
                 None => {
-                    fault = fault.or((rows * cols > 0).then_some(place));
+                    if rows * cols > 0 && invalid.is_none() {
+                        invalid = Some(place);
+                    }
                     view(std::ptr::dangling_mut(), rows, cols, rows)
                 }
             }
         });
-        fault.map_or(Ok(matrix), |[row, col]| {
-            Err(error!(
+        match invalid {
+            None => Ok(matrix),
+            Some([row, col]) => Err(error!(
                 InvalidArgument,
-                "block ({row}, {col}) of {name} belongs here, but has no data or too small an ld"
-            ))
-        })
+                "block ({row}, {col}) of {name} belongs to this rank, but has no data or too small an ld"
+            )),
+        }
     }
 }
 
@@ -107,5 +110,7 @@ pub(crate) unsafe fn multiply<T: Scalar>(
             session.gemm(cpu, scalars, [(&a, op_a), (&b, op_b)], c).map(drop)
         })
     });
-    outcome.unwrap_or_else(|cause| stop(routine, cause));
+    if let Err(cause) = outcome {
+        stop(routine, cause);
+    }
 }

@@ -22,6 +22,12 @@ const STRIDE: usize = 10;
 #[derive(Default)]
 pub(crate) struct ArgumentError(Option<(i64, String)>);
 
+pub(crate) struct BadArgument {
+    /// The number that PBLAS reports for it.
+    pub number: i64,
+    pub why: String,
+}
+
 impl ArgumentError {
     pub(crate) fn require(&mut self, holds: bool, position: i64, why: impl FnOnce() -> String) {
         if !holds && self.0.as_ref().is_none_or(|first| position < first.0) {
@@ -29,9 +35,9 @@ impl ArgumentError {
         }
     }
 
-    /// The number that PBLAS gives the argument, and what is wrong with it.
-    pub(crate) fn fault(self) -> Option<(i64, String)> {
-        self.0.map(|(position, why)| (if position % 100 == 0 { position / 100 } else { position }, why))
+    pub(crate) fn into_first(self) -> Option<BadArgument> {
+        let (position, why) = self.0?;
+        Some(BadArgument { number: if position % 100 == 0 { position / 100 } else { position }, why })
     }
 }
 
@@ -105,9 +111,9 @@ impl Submatrix {
                 len >= i64::from(!empty),
                 &format_args!("at least {}", u8::from(!empty)),
             );
-            [FIRST, BLOCK].into_iter().for_each(|entry| {
-                require(first_error, entry + side, entries[entry + side] >= 1, &"at least 1")
-            });
+            for entry in [FIRST, BLOCK] {
+                require(first_error, entry + side, entries[entry + side] >= 1, &"at least 1");
+            }
             let last = grid.shape[side] as i64 - 1;
             require(
                 first_error,

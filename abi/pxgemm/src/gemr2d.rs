@@ -5,7 +5,7 @@ use allfold_linalg::{Op, Scalar, all_gather_result};
 
 use crate::Address;
 use crate::comm_cache::{CachedComm, Members};
-use crate::descriptor::{ArgumentError, GridMapping, Matrix, Submatrix};
+use crate::descriptor::{ArgumentError, BadArgument, GridMapping, Matrix, Submatrix};
 use crate::messages::stop;
 use crate::pblas::Call;
 
@@ -47,8 +47,13 @@ impl Call<'_> {
                     .try_into()
                     .expect("they fill a record")
             });
-            let refusal = |(position, why)| error!(InvalidArgument, "argument {position} is bad: {why}");
-            all_gather_result(comm, first_error.fault().map(refusal).map_or(Ok(()), Err))?;
+            let checked = match first_error.into_first() {
+                Some(BadArgument { number, why }) => {
+                    Err(error!(InvalidArgument, "argument {number} is bad: {why}"))
+                }
+                None => Ok(()),
+            };
+            all_gather_result(comm, checked)?;
             let mut records = vec![[[0; RECORD]; 2]; comm.size()];
             comm.all_gather(mine.as_flattened(), records.as_flattened_mut().as_flattened_mut())?;
             let [from, to] = [0, 1].map(|end| SubgridMatrix::new(&records, end, matrices[end], all.rank()));
@@ -79,8 +84,9 @@ impl<T> SubgridMatrix<T> {
         let mut members: Vec<usize> =
             (0..records.len()).filter(|&other| records[other][end][0] > 0).collect();
         members.sort_by_key(|&member| &records[member][end][2..4]);
-        let teller = members.iter().find(|&&member| member == rank).or(members.first());
-        let known = records[*teller.unwrap_or(&rank)][end];
+        // A member uses its own descriptor. Any other process uses that of the first member.
+        let source = members.iter().find(|&&member| member == rank).or(members.first());
+        let known = records[*source.unwrap_or(&rank)][end];
         let (shape, name) = ([known[0] as usize, known[1] as usize], ['A', 'B'][end]);
         let whole = !members.is_empty() && members.len() == shape[0] * shape[1];
         ensure!(whole, InvalidArgument, "the grid of {name} does not lie within that of the last argument");

@@ -43,8 +43,8 @@ macro_rules! export {
         const _: () = {
             #[unsafe(export_name = $name)]
             unsafe extern "C" fn exported($($argument: $type),*) {
-                // SAFETY: the arguments are valid as `pxgemm.h` requires, which is the contract of the
-                // function.
+                // SAFETY: `pxgemm.h` requires the C caller to pass valid pointers, and descriptors that
+                // describe their data. The function requires no more.
                 unsafe { $function($($argument),*) }
             }
         };
@@ -56,13 +56,13 @@ macro_rules! interpose {
     ($symbol:expr, $upper:literal, ($($argument:ident: $type:ty),*), |$call:ident| $body:expr) => {
         #[allow(clippy::too_many_arguments)]
         unsafe fn routine($($argument: $type),*) {
-            static HIDDEN: OnceLock<Option<usize>> = OnceLock::new();
+            static ORIGINAL: OnceLock<Option<usize>> = OnceLock::new();
             let original = || {
                 // SAFETY: `address` is ScaLAPACK's routine of the same name, so it has this signature.
                 let call = |address| unsafe {
                     std::mem::transmute::<usize, unsafe extern "C" fn($($type),*)>(address)($($argument),*)
                 };
-                HIDDEN.get_or_init(|| application::interposed($symbol)).map(call).is_some()
+                ORIGINAL.get_or_init(|| application::interposed($symbol)).map(call).is_some()
             };
             if Settings::get($upper).on || !original() {
                 let $call = Call { routine: $upper, blacs: Blacs::get($upper), original: &original };
@@ -131,9 +131,10 @@ macro_rules! redistributions {
             let ends = [(a, [ia, ja]), (b, [ib, jb])];
             // SAFETY: the descriptors describe the data, as `pxgemm.h` requires.
             unsafe {
-                match call.blacs.wide {
-                    true => call.redistribute::<$wide>([m, n], ends, context),
-                    false => call.redistribute::<$type>([m, n], ends, context),
+                if call.blacs.wide {
+                    call.redistribute::<$wide>([m, n], ends, context)
+                } else {
+                    call.redistribute::<$type>([m, n], ends, context)
                 }
             }
         }

@@ -11,7 +11,7 @@ use crate::comm_cache::Members;
 /// A pointer in Open MPI, and an `int` in MPICH and its descendants.
 pub(crate) type Handle = usize;
 
-type Ask = unsafe extern "C" fn(Handle, &mut c_int) -> c_int;
+type Query = unsafe extern "C" fn(Handle, &mut c_int) -> c_int;
 type AllReduce = unsafe extern "C" fn(*const f64, *mut f64, c_int, Handle, Handle, Handle) -> c_int;
 
 /// MPICH's `MPI_DOUBLE` and `MPI_SUM`, and the bits that show one of its handles to be a communicator.
@@ -20,8 +20,8 @@ const KIND: Handle = 0x3c00_0000;
 const COMMUNICATOR: Handle = 0x0400_0000;
 
 struct Library {
-    rank: Ask,
-    size: Ask,
+    rank: Query,
+    size: Query,
     all_reduce: AllReduce,
     double_and_sum: [Handle; 2],
 }
@@ -29,7 +29,8 @@ struct Library {
 pub(crate) struct Communicator {
     library: &'static Library,
     handle: Handle,
-    place: [c_int; 2],
+    rank: c_int,
+    size: c_int,
 }
 
 impl Communicator {
@@ -55,21 +56,22 @@ impl Communicator {
             Unsupported,
             "the communicator is neither Open MPI's nor MPICH's"
         );
-        let (handle, mut place) = (if is_mpich { handle as u32 as Handle } else { handle }, [0; 2]);
+        let handle = if is_mpich { handle as u32 as Handle } else { handle };
+        let (mut rank, mut size) = (0, 0);
         // SAFETY: `handle` is a live communicator, and the outputs are local variables.
-        let status = unsafe { (library.rank)(handle, &mut place[0]) | (library.size)(handle, &mut place[1]) };
+        let status = unsafe { (library.rank)(handle, &mut rank) | (library.size)(handle, &mut size) };
         ensure!(status == 0, InvalidArgument, "MPI does not know the communicator");
-        Ok(Self { library, handle, place })
+        Ok(Self { library, handle, rank, size })
     }
 }
 
 impl Members for Communicator {
     fn rank(&self) -> usize {
-        self.place[0] as usize
+        self.rank as usize
     }
 
     fn size(&self) -> usize {
-        self.place[1] as usize
+        self.size as usize
     }
 
     fn handle(&self) -> u64 {

@@ -5,7 +5,7 @@ use allfold_linalg::{Backend, Op, Plan, Scalar};
 
 use crate::blacs::{Blacs, Grid, report_bad_argument};
 use crate::comm_cache::{self, CachedComm, Members};
-use crate::descriptor::{ArgumentError, Matrix, Submatrix};
+use crate::descriptor::{ArgumentError, BadArgument, Matrix, Submatrix};
 use crate::settings::Settings;
 
 /// One call of one routine.
@@ -31,8 +31,8 @@ impl Call<'_> {
         first_error.require(grid.is_some(), 100 * argument + 2, || {
             format!("this process is in no grid of context {context}")
         });
-        let Some((position, why)) = first_error.fault() else { return grid };
-        report_bad_argument(context, self.routine, position, &why);
+        let Some(BadArgument { number, why }) = first_error.into_first() else { return grid };
+        report_bad_argument(context, self.routine, number, &why);
         None
     }
 
@@ -81,8 +81,11 @@ impl Call<'_> {
             let (a, b, c) = unsafe { (a.input(of_a, &grid), b.input(of_b, &grid), c.output([m, n], &grid)) };
             cpu.prepare(session.comm(), Some(shape))?;
             let report = session.gemm(cpu, scalars, [(&a, op_a), (&b, op_b)], c)?;
-            if let Some(plan) = report.plan.filter(|_| grid.rank() == 0) {
-                allfold_core::debug!(target: "allfold", "{routine} of {shape:?} in {}, by {}", division(&plan), cpu.name());
+            if grid.rank() == 0
+                && let Some(plan) = report.plan
+            {
+                let (plan, blas) = (describe(&plan), cpu.name());
+                allfold_core::debug!(target: "allfold", "{routine} of {shape:?}: {plan}; computed by {blas}");
             }
             Ok(())
         });
@@ -103,7 +106,10 @@ impl Call<'_> {
             a.described.check(first_error, grid, 'A', [(n, 2), (m, 1)], 7);
             c.described.check(first_error, grid, 'C', [(m, 1), (n, 2)], 12);
         });
-        let Some(grid) = grid.filter(|_| m > 0 && n > 0 && scalars != [T::ZERO, T::ONE]) else { return };
+        let Some(grid) = grid else { return };
+        if m == 0 || n == 0 || scalars == [T::ZERO, T::ONE] {
+            return;
+        }
         let [m, n] = [m as usize, n as usize];
         // SAFETY: the descriptors were checked above and describe the data, which the caller does not touch
         // during the call.
@@ -113,7 +119,8 @@ impl Call<'_> {
     }
 }
 
-fn division(plan: &Plan) -> String {
-    let stays = plan.stationary().map(|matrix| format!(", where {matrix} lies")).unwrap_or_default();
-    format!("{:?} parts and {:?} steps{stays}", plan.grid(), plan.steps())
+/// "grid [1, 2, 1], steps [1, 1, 4], C stationary".
+fn describe(plan: &Plan) -> String {
+    let stationary = plan.stationary().map(|matrix| format!(", {matrix} stationary")).unwrap_or_default();
+    format!("grid {:?}, steps {:?}{stationary}", plan.grid(), plan.steps())
 }

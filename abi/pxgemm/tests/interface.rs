@@ -40,7 +40,9 @@ fn have_scalapack() -> bool {
 impl Bench {
     fn new() -> Option<Self> {
         let bench = Self { prefix: prefix()?, folder: tempfile::tempdir().unwrap() };
-        SOURCES.iter().for_each(|(name, text)| std::fs::write(bench.folder.path().join(name), text).unwrap());
+        for (name, text) in SOURCES {
+            std::fs::write(bench.folder.path().join(name), text).unwrap();
+        }
         have(&["cc"]).then_some(bench)
     }
 
@@ -194,7 +196,7 @@ fn a_product_keeps_its_buffers_within_ulimit() {
 fn without_a_network_path_scalapack_takes_over_and_that_is_said_once() {
     let Some(bench) = Bench::with_scalapack() else { return };
     let text = bench.passes(&format!("ALLFOLD_TRANSPORT=ucx UCX_TLS=none {OPEN_MPI} -n 2 ./calls 100 110"));
-    assert_eq!(text.matches("left to ScaLAPACK").count(), 1, "{text}");
+    assert_eq!(text.matches("falling back to ScaLAPACK").count(), 1, "{text}");
 }
 
 #[test]
@@ -209,7 +211,8 @@ fn tcp_beside_a_faster_network_is_left_to_scalapack() {
     let job = format!("ALLFOLD_TRANSPORT=ucx UCX_TLS=tcp {OPEN_MPI} -n 2 ./calls 100");
     let text = bench.passes(&format!("unshare --mount --net sh -ec '{machine}; {job}'"));
     assert!(
-        text.contains("left to ScaLAPACK") && text.contains("only TCP, beside a faster network"),
+        text.contains("falling back to ScaLAPACK")
+            && text.contains("only TCP, though this machine has a faster network"),
         "{text}"
     );
 }
@@ -225,7 +228,8 @@ fn variables_take_effect() {
     assert!(bench.passes(&with("COSMA_DIM_THRESHOLD=98 ALLFOLD_BLAS=builtin", 100)).contains("by builtin"));
     let usual = bench.passes(&with("", 600));
     assert!(
-        usual.contains(" lies") && !bench.passes(&with("COSMA_ADAPT_STRATEGY=OFF", 600)).contains(" lies")
+        usual.contains(" stationary")
+            && !bench.passes(&with("COSMA_ADAPT_STRATEGY=OFF", 600)).contains(" stationary")
     );
     assert_ne!(bench.passes(&with("COSMA_CPU_MAX_MEMORY=2", 600)), usual);
 

@@ -90,7 +90,8 @@ fn gpus() -> Result<Vec<Finding>> {
             (0..contexts.len()).filter(|&peer| peer != index && context.enable_peer(contexts[peer]).is_ok());
         let peers: Vec<String> = reached.map(|peer| peer.to_string()).collect();
         let access = if peers.is_empty() { "no other".into() } else { peers.join(", ") };
-        let sharing = if about.time_sliced { "processes take turns" } else { "processes run together" };
+        let sharing =
+            if about.time_sliced { "processes are time-sliced" } else { "processes run concurrently" };
         let found = format!(
             "{index}: {} ({}), {memory}; peer access to {access}; {sharing}",
             about.name, about.target.architecture
@@ -107,7 +108,7 @@ fn gpus() -> Result<Vec<Finding>> {
                 compiled.map(|_| Finding::new("GPU compiler", "compiles kernels")),
             ));
             let stream = allfold_gpu::Stream::in_context(context)?;
-            // SAFETY: the stream is dropped last.
+            // SAFETY: the BLAS handle is dropped before `stream`, which it uses.
             let blas = unsafe { allfold_gpu::Blas::new(stream.raw()) }
                 .map(|blas| Finding::new("GPU BLAS", blas.name()));
             findings.push(Finding::or_missing("GPU BLAS", blas));
@@ -137,7 +138,7 @@ fn slurm() -> Finding {
         Some(0) => Finding::new("Slurm", format!("--mpi={}", Vec::from_iter(choices.clone()).join(" or ")))
             .unless(
                 choices.iter().any(|choice| choice.starts_with("pmi")),
-                "srun cannot introduce ranks: install Slurm's pmi2 or pmix plug-in",
+                "srun offers neither PMIx nor PMI: install Slurm's pmi2 or pmix plug-in",
             ),
         Some(127) => Finding::new("Slurm", "none").unless(
             false,

@@ -19,7 +19,7 @@ use crate::{ranks, values};
 /// The check of a product has about this many bytes of vectors for each row or column.
 const CHECK_BYTES: u64 = 96;
 /// With less for its buffers, a large product would go in too many steps.
-const LEAST_BUFFER_BYTES: u64 = 16 << 20;
+const MIN_BUFFER_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -41,7 +41,7 @@ pub(crate) struct Trial {
     first_seconds: f64,
     seconds: f64,
     pub gflops: f64,
-    /// As a multiple of what rounding explains.
+    /// As a multiple of the rounding error bound.
     error: f64,
     /// Whether the result is right, and every rank received what the plan says.
     pub passed: bool,
@@ -83,8 +83,8 @@ impl Trial {
             let memory = RankMemory::for_buffers(world)?;
             let needed = least_bytes(&planned, &layouts);
             if needed > memory.bytes {
-                let cure = smaller_product(product, problem, needed, memory.bytes);
-                return Err(memory.refusal("the product", needed, &cure));
+                let advice = smaller_product(product, problem, needed, memory.bytes);
+                return Err(memory.refusal("the product", needed, &advice));
             }
         }
         let sample = |matrix: usize| {
@@ -103,7 +103,10 @@ impl Trial {
         let (report, grown) =
             (last.expect("there is a product"), allfold_sys::resident_memory().peak - before);
         let plan = report.plan.expect("no dimension is empty");
-        if let Some(limit) = plan.problem().limit.filter(|_| rank == 0 && *plan.problem() != problem) {
+        if rank == 0
+            && *plan.problem() != problem
+            && let Some(limit) = plan.problem().limit
+        {
             output::note_on_stderr(format_args!(
                 "too little memory is free for {} of buffers, so the plan is that of --memory {limit}",
                 rounded_size(planned.buffer_bytes())
@@ -112,6 +115,7 @@ impl Trial {
         let unplanned = report.words_received != plan.words_received(rank);
         let mut counts = [report.words_received, grown, unplanned.into()];
         world.all_reduce_in_place(&mut counts, ReduceOp::Max)?;
+        let [words_counted, peak_buffer_bytes, unplanned] = counts;
         world.all_reduce_in_place(&mut seconds, ReduceOp::Max)?;
         let error = c.error_as_product(world, backend, [(&a, op_a), (&b, op_b)])?;
         let best = seconds.iter().copied().fold(f64::INFINITY, f64::min);
@@ -125,9 +129,9 @@ impl Trial {
             seconds: best,
             gflops: flops / best / 1e9,
             error,
-            passed: error <= 1.0 && counts[2] == 0,
-            words_counted: counts[0],
-            peak_buffer_bytes: counts[1],
+            passed: error <= 1.0 && unplanned == 0,
+            words_counted,
+            peak_buffer_bytes,
         })
     }
 
@@ -151,7 +155,7 @@ impl Trial {
 /// The least that a rank needs for a product and its check. Buffers take only half of what is free.
 fn least_bytes(plan: &Plan, layouts: &[Layout; 3]) -> u64 {
     let longest = plan.problem().shape.into_iter().max().unwrap_or(0) as u64;
-    let buffers = 2 * plan.buffer_bytes().min(LEAST_BUFFER_BYTES);
+    let buffers = 2 * plan.buffer_bytes().min(MIN_BUFFER_BYTES);
     plan.bytes_in(layouts).saturating_add(CHECK_BYTES * longest).saturating_add(buffers)
 }
 
@@ -184,7 +188,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
             let job = vec![
                 ("product", product.describe()),
                 ("job", ranks::describe(world)),
-                ("back end", format!("{}; threads a rank: {}", trial.backend, trial.threads)),
+                ("back end", format!("{}; threads per rank: {}", trial.backend, trial.threads)),
             ];
             let result = vec![
                 (
@@ -198,7 +202,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
                     "time",
                     format!("{seconds:.6} s, {gflops:.1} GFLOP/s; the first call took {first_seconds:.6} s"),
                 ),
-                ("check", format!("{verdict}: the error is {error:.3} of what rounding explains")),
+                ("check", format!("{verdict}: the error is {error:.3} times the rounding error bound")),
             ];
             plan::say([job, plan::explain(&trial.plan, &trial.layouts), result].concat())?;
         }

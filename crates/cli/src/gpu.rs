@@ -63,7 +63,7 @@ impl<'a> OnGpu<'a> {
 
     fn buffers(&self, case: &Case) -> Result<(DeviceBuffer<u8>, DeviceBuffer<u8>)> {
         let input = DeviceBuffer::from_slice(&case.input(), &self.stream)?;
-        Ok((input, DeviceBuffer::zeroed(case.lengths()[1], &self.stream)?))
+        Ok((input, DeviceBuffer::zeroed(case.output_bytes(), &self.stream)?))
     }
 
     /// Enqueues the case `calls` times on the buffers that were made for it, and waits.

@@ -39,7 +39,7 @@ enum Command {
     Plan(plan::Arguments),
     /// Runs the Linpack benchmark
     Hpl(hpl::Arguments),
-    /// Lists what this machine offers, and what to install or set for each gap
+    /// Lists what this machine offers, and what to install or set if something is missing
     Doctor(doctor::Arguments),
     /// Shows what each rank of your jobs on this machine is waiting for
     Status(status::Arguments),
@@ -74,14 +74,18 @@ fn show_usage(usage: &clap::Error) -> Result<ExitCode> {
 }
 
 fn run() -> Result<ExitCode> {
-    let parsed = hpl::Arguments::of_xhpl().map_or_else(Command::try_parse, |xhpl| xhpl.map(Command::Hpl));
+    let parsed = match hpl::Arguments::of_xhpl() {
+        Some(xhpl) => xhpl.map(Command::Hpl),
+        None => Command::try_parse(),
+    };
     let command = match parsed {
         Ok(command) => command,
         Err(usage) => return show_usage(&usage),
     };
     memory::share_one_malloc_arena();
     if !matches!(command, Command::Run(_)) && !allfold_core::env::is_set("UCX_LOG_FILE") {
-        // SAFETY: this is the only thread. UCX would write its warnings into the report.
+        // By default UCX writes its warnings to stdout, where they would spoil the report.
+        // SAFETY: no other thread exists yet to read the environment.
         unsafe { std::env::set_var("UCX_LOG_FILE", "stderr") };
     }
     command.run()

@@ -63,12 +63,12 @@ impl RankMemory {
         Ok(all.into_iter().min_by_key(|memory| memory.bytes).expect("a job has a rank"))
     }
 
-    /// The error for `what`, which needs `bytes` on each rank. `cure` says what would fit.
-    pub(crate) fn refusal(&self, what: &str, bytes: u64, cure: &str) -> allfold_core::Error {
+    /// The error for `what`, which needs `bytes` on each rank. `advice` says what would fit.
+    pub(crate) fn refusal(&self, what: &str, bytes: u64, advice: &str) -> allfold_core::Error {
         let ([needed, free], place) = ([bytes, self.bytes].map(rounded_size), &self.place);
         error!(
             InvalidArgument,
-            "{what} needs {needed} of memory on each rank, but a rank {place} has {free}; {cure}"
+            "{what} needs {needed} of memory on each rank, but a rank {place} has {free}; {advice}"
         )
     }
 
@@ -77,12 +77,12 @@ impl RankMemory {
         if bytes <= self.bytes {
             return Ok(());
         }
-        let cure = match self.node_bytes {
+        let advice = match self.node_bytes {
             Some(node) => format!("the most ranks that fit there is {}", node / (bytes + OVERHEAD)),
             None => {
                 format!("raise the limit by at least {}", rounded_size(bytes - self.bytes + self.deficit))
             }
         };
-        Err(self.refusal(what, bytes, &cure))
+        Err(self.refusal(what, bytes, &advice))
     }
 }

@@ -67,11 +67,15 @@ pub(crate) fn document(value: &Value) -> Result<()> {
     say(format_args!("{value:#}"))
 }
 
-/// Lays out `rows` under `header`. All but the first `words` columns hold numbers.
-pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, words: usize) -> String {
+/// Lays out `rows` under `header`. All but the first `text_columns` hold numbers.
+pub(crate) fn table(
+    header: &[&str],
+    rows: impl IntoIterator<Item = Vec<String>>,
+    text_columns: usize,
+) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    for column in table.column_iter_mut().skip(words) {
+    for column in table.column_iter_mut().skip(text_columns) {
         column.set_cell_alignment(CellAlignment::Right);
     }
     table.trim_fmt()

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use allfold_core::{DataType, DeviceChoice, Result, Settings, TransportChoice, ensure};
-use allfold_linalg::{BackendConfig, Grid, Layout, Op, Plan, Problem};
+use allfold_linalg::{BackendConfig, Grid, Layout, Op, Plan, Problem, Summa};
 use allfold_sys::MAX_LOCAL_RANKS;
 use serde_json::{Value, json};
 
@@ -11,34 +11,34 @@ use crate::output::{self, rounded_size};
 use crate::{ranks, values};
 
 const TYPES: &[DataType] = &[DataType::F32, DataType::F64, DataType::C32, DataType::C64];
-const LONGEST: usize = 1 << 48;
-const MOST_RANKS: usize = 1 << 20;
+const MAX_LEN: usize = 1 << 48;
+const MAX_RANKS: usize = 1 << 20;
 /// Planning takes time for each block along a dimension.
-const MOST_BLOCKS: usize = 1 << 22;
+const MAX_BLOCKS: usize = 1 << 22;
 
 /// The flags that describe a product.
 #[derive(clap::Args, Clone)]
 pub(crate) struct Product {
     /// The rows of C
-    #[arg(long, value_parser = values::within(1, LONGEST))]
+    #[arg(long, value_parser = values::within(1, MAX_LEN))]
     pub m: usize,
     /// The columns of C
-    #[arg(long, value_parser = values::within(1, LONGEST))]
+    #[arg(long, value_parser = values::within(1, MAX_LEN))]
     pub n: usize,
-    /// The length of the sums
-    #[arg(long, value_parser = values::within(1, LONGEST))]
+    /// The inner dimension
+    #[arg(long, value_parser = values::within(1, MAX_LEN))]
     pub k: usize,
     /// The element type
     #[arg(long = "type", value_name = "TYPE", default_value = "f64", value_parser = values::named(TYPES, DataType::name))]
     pub data_type: DataType,
-    /// How A and B are taken: N, T or C for each
+    /// The operations on A and B: N (none), T (transpose) or C (conjugate transpose) for each
     #[arg(long, value_name = "XY", default_value = "NN", value_parser = ops)]
     pub transpose: [Op; 2],
-    /// The most that a rank may take besides its matrices, such as 512M
+    /// Limits each rank's buffers, such as 512M. The matrices do not count
     #[arg(long, value_name = "BYTES", value_parser = values::bytes)]
     pub memory: Option<usize>,
     /// Makes the matrices block-cyclic, with blocks of this order. Otherwise the planner lays them out
-    #[arg(long, value_parser = values::within(1, LONGEST))]
+    #[arg(long, value_parser = values::within(1, MAX_LEN))]
     pub nb: Option<usize>,
     /// The grid of the block-cyclic matrices, such as 2x4
     #[arg(long, value_name = "PxQ", requires = "nb", value_parser = values::grid)]
@@ -66,9 +66,9 @@ impl Product {
         ensure!(p * q <= ranks, InvalidArgument, "a grid of {p} x {q} does not fit {ranks} ranks");
         let blocks = m.max(n).max(k) / nb;
         ensure!(
-            blocks <= MOST_BLOCKS,
+            blocks <= MAX_BLOCKS,
             InvalidArgument,
-            "--nb {nb} cuts a dimension into more than {MOST_BLOCKS} blocks"
+            "--nb {nb} cuts a dimension into more than {MAX_BLOCKS} blocks"
         );
         let [a, b, c] = [op_a.orient([m, k]), op_b.orient([k, n]), [m, n]]
             .map(|shape| Layout::block_cyclic(shape, [nb; 2], grid));
@@ -78,7 +78,7 @@ impl Product {
 
     /// How many ranks there are, unless `--ranks` says.
     pub(crate) fn default_ranks(&self, gpus: impl FnOnce() -> usize) -> usize {
-        self.grid.map_or_else(|| ranks::filling(gpus()), |[p, q]| p * q)
+        self.grid.map_or_else(|| ranks::per_machine(gpus()), |[p, q]| p * q)
     }
 
     /// "f64, 100 x 200 x 300, NN".
@@ -91,7 +91,7 @@ impl Product {
 /// A plan's figures, for scripts.
 pub(crate) fn figures(plan: &Plan, layouts: &[Layout; 3]) -> Value {
     let (problem, matrices, buffers) = (plan.problem(), plan.bytes_in(layouts), plan.buffer_bytes());
-    let (summa_grid, summa_words) = problem.summa();
+    let summa = problem.summa();
     json!({
         "grid": plan.grid(),
         "ranks_used": plan.ranks_used(),
@@ -104,8 +104,8 @@ pub(crate) fn figures(plan: &Plan, layouts: &[Layout; 3]) -> Value {
         "lower_bound_words": problem.least_moved() as u64,
         "words_touched": plan.words_touched() as u64,
         "lower_bound_touched": problem.least_touched() as u64,
-        "summa_grid": summa_grid,
-        "summa_words": summa_words as u64,
+        "summa_grid": summa.grid,
+        "summa_words": summa.words as u64,
     })
 }
 
@@ -114,15 +114,18 @@ pub(crate) fn explain(plan: &Plan, layouts: &[Layout; 3]) -> Vec<(&'static str, 
     let (problem, by) = (plan.problem(), |sizes: [usize; 3]| sizes.map(|size| size.to_string()).join(" x "));
     let (used, ranks, matrices, buffers) =
         (plan.ranks_used(), problem.ranks, plan.bytes_in(layouts), plan.buffer_bytes());
-    let idle = if used < ranks { ": the rest would cost more than they add" } else { "" };
-    let stays = plan.stationary().map(|matrix| format!("; {matrix} stays where it is")).unwrap_or_default();
-    let (moved, ([p, q], summa)) = (plan.words_moved(), problem.summa());
+    let idle = if used < ranks { "; using more would be slower" } else { "" };
+    let stationary = plan.stationary().map(|matrix| format!("; {matrix} stationary")).unwrap_or_default();
+    let (moved, Summa { grid: [p, q], words: summa }) = (plan.words_moved(), problem.summa());
     let [total, matrices, buffers] = [matrices.saturating_add(buffers), matrices, buffers].map(rounded_size);
     let touched = plan.words_touched();
     vec![
-        ("grid", format!("{} over m, n and k, on {used} of {ranks} ranks{idle}{stays}", by(plan.grid()))),
+        (
+            "grid",
+            format!("{} over m, n and k, on {used} of {ranks} ranks{idle}{stationary}", by(plan.grid())),
+        ),
         ("each rank", format!("{}, in {} steps", by(plan.sides()), by(plan.steps()))),
-        ("memory", format!("{total} a rank: {matrices} of matrices and {buffers} of buffers")),
+        ("memory", format!("{total} per rank: {matrices} of matrices and {buffers} of buffers")),
         (
             "touched",
             format!("{touched:.0} words, {:.3} times the lower bound", touched / problem.least_touched()),
@@ -143,10 +146,10 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     product: Product,
     /// How many ranks there are [default: as many as `allfold gemm` would start]
-    #[arg(long, value_name = "P", value_parser = values::within(1, MOST_RANKS))]
+    #[arg(long, value_name = "P", value_parser = values::within(1, MAX_RANKS))]
     ranks: Option<usize>,
     /// How many nodes they are on [default: one, if `allfold gemm` could start that many ranks on it]
-    #[arg(long, value_name = "N", value_parser = values::within(1, MOST_RANKS))]
+    #[arg(long, value_name = "N", value_parser = values::within(1, MAX_RANKS))]
     nodes: Option<usize>,
     /// Where they compute. With `gpu`, this machine need not have one
     #[arg(long, value_parser = ["auto", "cpu", "gpu"])]
@@ -156,9 +159,15 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-/// What the planner is asked by the ranks of `allfold gemm`, on nodes that are like this machine. Also
-/// returns that job in words.
-fn predict(arguments: &Arguments) -> Result<(Problem, String)> {
+/// The job that `allfold gemm` would run, on nodes that are like this machine.
+struct Prediction {
+    /// What its ranks would give the planner.
+    problem: Problem,
+    /// "4 ranks on 1 node, each with 2 threads".
+    job: String,
+}
+
+fn predict(arguments: &Arguments) -> Result<Prediction> {
     let product = &arguments.product;
     let options = ranks::Options { device: arguments.device.clone(), ..ranks::Options::default() };
     options.choose_device();
@@ -166,11 +175,11 @@ fn predict(arguments: &Arguments) -> Result<(Problem, String)> {
     let gpus = options.gpu_count().unwrap_or(0);
     let on_gpus = gpus > 0 || settings.device == DeviceChoice::Gpu;
     let ranks = arguments.ranks.unwrap_or_else(|| product.default_ranks(|| gpus));
-    ensure!(ranks <= MOST_RANKS, InvalidArgument, "cannot plan for more than {MOST_RANKS} ranks");
+    ensure!(ranks <= MAX_RANKS, InvalidArgument, "cannot plan for more than {MAX_RANKS} ranks");
     let nodes = match arguments.nodes {
         Some(nodes) => nodes,
         None if ranks <= MAX_LOCAL_RANKS => 1,
-        None => ranks.div_ceil(ranks::filling(gpus)),
+        None => ranks.div_ceil(ranks::per_machine(gpus)),
     };
     ensure!(nodes <= ranks, InvalidArgument, "--nodes is {nodes}, but there are only {ranks} ranks");
     // The plan allows for the ranks with most threads, which are on the nodes with fewest ranks.
@@ -190,11 +199,12 @@ fn predict(arguments: &Arguments) -> Result<(Problem, String)> {
     let [ranks, nodes, threads] = [(ranks, "rank"), (nodes, "node"), (threads, "thread")]
         .map(|(count, noun)| output::plural(count, noun));
     let job = format!("{ranks} on {nodes}, each with {threads}{}", if on_gpus { " and a GPU" } else { "" });
-    Ok((if on_gpus { problem.on_gpus(product.host_matrices) } else { problem }, job))
+    let problem = if on_gpus { problem.on_gpus(product.host_matrices) } else { problem };
+    Ok(Prediction { problem, job })
 }
 
 fn show(arguments: &Arguments) -> Result<()> {
-    let (problem, job) = predict(arguments)?;
+    let Prediction { problem, job } = predict(arguments)?;
     let (plan, layouts) = arguments.product.plan(problem)?;
     if arguments.json {
         return output::document(&figures(&plan, &layouts));

@@ -30,7 +30,7 @@ impl Options {
     pub(crate) fn choose_device(&self) {
         let is_new = |device: &&String| allfold_core::env::text("ALLFOLD_DEVICE").as_ref() != Some(device);
         if let Some(device) = self.device.as_ref().filter(is_new) {
-            // SAFETY: this is the only thread.
+            // SAFETY: only the first call gets here, and no other thread exists yet to read the environment.
             unsafe { std::env::set_var("ALLFOLD_DEVICE", device) };
         }
     }
@@ -44,7 +44,7 @@ impl Options {
 }
 
 /// The ranks that fill this machine: one for each GPU, or else for each core.
-pub(crate) fn filling(gpus: usize) -> usize {
+pub(crate) fn per_machine(gpus: usize) -> usize {
     if gpus > 0 { gpus } else { allfold_sys::cores().len() }
 }
 
@@ -64,7 +64,7 @@ pub(crate) fn run(
         }
         // A rank with a bad setting still joins the bootstrap, so that the others learn of it.
         _ => {
-            let status = take_part(&Communicator::world()?, options, body);
+            let status = run_as_rank(&Communicator::world()?, options, body);
             // The communicator has ended, and so has written its last events.
             Ok(if allfold_engine::trace_has_failed() { ExitCode::FAILURE } else { status })
         }
@@ -109,7 +109,7 @@ fn launch(ranks: usize, json: bool) -> Result<ExitCode> {
     }
 }
 
-fn take_part(
+fn run_as_rank(
     world: &Communicator,
     options: &Options,
     body: impl FnOnce(&Communicator) -> Result<bool>,
@@ -131,9 +131,9 @@ fn take_part(
     // moment later.
     let lost_first =
         cause.rank() == Some(0) && matches!(cause.kind(), ErrorKind::PeerLost | ErrorKind::Timeout);
-    let speaks = world.rank() == usize::from(lost_first);
-    if !speaks {
+    let prints = world.rank() == usize::from(lost_first);
+    if !prints {
         std::thread::sleep(Duration::from_secs(1));
     }
-    output::failure(&cause, options.json && speaks)
+    output::failure(&cause, options.json && prints)
 }

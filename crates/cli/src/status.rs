@@ -24,24 +24,24 @@ struct Job {
 
 fn jobs() -> Vec<Job> {
     let mut jobs: Vec<Job> = Vec::new();
-    for sighting in inspect() {
-        let processes: BTreeSet<u32> = sighting.ranks.iter().map(|rank| rank.identity.process).collect();
+    for snapshot in inspect() {
+        let processes: BTreeSet<u32> = snapshot.ranks.iter().map(|rank| rank.identity.process).collect();
         let related: Vec<Job> = jobs.extract_if(.., |job| !job.processes.is_disjoint(&processes)).collect();
-        let mut job = Job { processes, communicators: vec![sighting] };
+        let mut job = Job { processes, communicators: vec![snapshot] };
         for other in related {
             job.processes.extend(other.processes);
             job.communicators.extend(other.communicators);
         }
         job.communicators
-            .sort_by_key(|sighting| (usize::MAX - size(sighting), sighting.ranks[0].identity.process));
+            .sort_by_key(|snapshot| (usize::MAX - size(snapshot), snapshot.ranks[0].identity.process));
         jobs.push(job);
     }
     jobs.sort_by_key(|job| job.processes.first().copied());
     jobs
 }
 
-fn size(sighting: &CommSnapshot) -> usize {
-    sighting.ranks[0].identity.size
+fn size(snapshot: &CommSnapshot) -> usize {
+    snapshot.ranks[0].identity.size
 }
 
 impl Job {
@@ -71,20 +71,20 @@ fn as_json(job: &Job) -> Value {
             "finished": rank.finished, "current": rank.current, "awaited": rank.awaited, "waiting": rank.waiting,
         })
     };
-    let communicator = |sighting: &CommSnapshot| {
+    let communicator = |snapshot: &CommSnapshot| {
         let (failure, ranks) =
-            (sighting.failure.as_ref().map(ToString::to_string), sighting.ranks.iter().map(rank));
-        json!({ "size": size(sighting), "failure": failure, "ranks": ranks.collect::<Value>() })
+            (snapshot.failure.as_ref().map(ToString::to_string), snapshot.ranks.iter().map(rank));
+        json!({ "size": size(snapshot), "failure": failure, "ranks": ranks.collect::<Value>() })
     };
     json!({ "command": job.command(), "communicators": job.communicators.iter().map(communicator).collect::<Value>() })
 }
 
 fn show(job: &Job) -> Result<()> {
     output::say(output::printable(&job.command()))?;
-    for sighting in &job.communicators {
+    for snapshot in &job.communicators {
         let failure =
-            sighting.failure.as_ref().map_or(String::new(), |cause| format!(", which has failed: {cause}"));
-        let (size, here) = (size(sighting), sighting.ranks.len());
+            snapshot.failure.as_ref().map_or(String::new(), |cause| format!(", which has failed: {cause}"));
+        let (size, here) = (size(snapshot), snapshot.ranks.len());
         output::say(output::printable(&format!(" {here} of the {size} ranks of a communicator{failure}")))?;
         let row = |rank: &RankStatus| {
             let who = [rank.identity.rank.to_string(), rank.identity.process.to_string(), state(rank).into()];
@@ -95,19 +95,22 @@ fn show(job: &Job) -> Result<()> {
         let header = ["rank", "process", "state", "last finished", "current call", "waits"];
         output::say(format_args!(
             "{}\n",
-            output::table(&header, sighting.ranks.iter().map(row), header.len())
+            output::table(&header, snapshot.ranks.iter().map(row), header.len())
         ))?;
     }
     Ok(())
 }
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
-    match jobs() {
-        jobs if arguments.json => {
-            output::document(&json!({ "jobs": jobs.iter().map(as_json).collect::<Value>() }))
+    let jobs = jobs();
+    if arguments.json {
+        output::document(&json!({ "jobs": jobs.iter().map(as_json).collect::<Value>() }))?;
+    } else if jobs.is_empty() {
+        output::say("You have no job running on this machine.")?;
+    } else {
+        for job in &jobs {
+            show(job)?;
         }
-        jobs if jobs.is_empty() => output::say("You have no job running on this machine."),
-        jobs => jobs.iter().try_for_each(show),
-    }?;
+    }
     Ok(ExitCode::SUCCESS)
 }

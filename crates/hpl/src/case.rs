@@ -45,6 +45,13 @@ pub struct Outcome {
     pub passed: bool,
 }
 
+/// The result of the residual check.
+struct Verdict {
+    /// `None` if checking is off.
+    norms: Option<Norms>,
+    passed: bool,
+}
+
 impl Outcome {
     /// The score.
     pub fn gflops(&self) -> f64 {
@@ -79,13 +86,8 @@ impl Case {
         let topology = [BcastTopology::Ring, BcastTopology::TwoRings, BcastTopology::Long][self.bcast / 2];
         Tuning {
             depth: self.depth,
-            broadcast: Broadcast { topology, spares_next: self.bcast % 2 == 1 },
-            recursion: Recursion {
-                outer: self.rfact,
-                parts: self.ndiv,
-                inner: self.pfact,
-                narrowest: self.nbmin,
-            },
+            broadcast: Broadcast { topology, is_modified: self.bcast % 2 == 1 },
+            recursion: Recursion { rfact: self.rfact, ndiv: self.ndiv, pfact: self.pfact, nbmin: self.nbmin },
             keeps_lower: false,
         }
     }
@@ -95,10 +97,9 @@ impl Case {
         let ([rows, cols], [row, col]) = (self.shape().axes(self.grid), grid.here());
         let generator = Generator::new(self.n, cols.indices(col));
         backend.fill(system.transposed_mut(grid), |local, values| {
-            values
-                .iter_mut()
-                .zip(generator.row(rows.global(row, local)))
-                .for_each(|(value, new)| *value = new);
+            for (value, new) in values.iter_mut().zip(generator.row(rows.global(row, local))) {
+                *value = new;
+            }
         })?;
         Ok(system)
     }
@@ -121,19 +122,19 @@ impl Case {
         let mut seconds = [clock.elapsed().as_secs_f64()];
         grid.comm().all_reduce_in_place(&mut seconds, ReduceOp::Max)?;
         drop(system);
-        let (norms, passed) = self.judge(backend, grid, threshold, &x)?;
+        let Verdict { norms, passed } = self.check_residual(backend, grid, threshold, &x)?;
         Ok(Outcome { case: *self, start, seconds: seconds[0], times, norms, passed })
     }
 
-    fn judge(
+    fn check_residual(
         &self,
         backend: &impl Backend,
         grid: &Grid,
         threshold: f64,
         x: &[f64],
-    ) -> Result<(Option<Norms>, bool)> {
+    ) -> Result<Verdict> {
         let norms = (threshold > 0.0).then(|| Norms::of(backend.cpu(), grid, self.shape(), x)).transpose()?;
-        Ok((norms, norms.is_none_or(|norms| norms.residual(self.n) < threshold)))
+        Ok(Verdict { norms, passed: norms.is_none_or(|norms| norms.residual(self.n) < threshold) })
     }
 }
 
@@ -157,7 +158,7 @@ mod tests {
                 damage(system.transposed_mut(&grid).column(0));
             }
             let x = system.solution(&cpu, &grid, &mut times)?;
-            let passed = case.judge(&cpu, &grid, 16.0, &x)?.1;
+            let passed = case.check_residual(&cpu, &grid, 16.0, &x)?.passed;
             Ok((x, passed))
         });
         ranks.unwrap().into_iter().collect::<Result<Vec<_>>>().unwrap().swap_remove(0)

@@ -44,22 +44,25 @@ impl Overrides {
     /// Completes the parameters into the list of runs. In a job that has started, it is collective and may
     /// measure the ranks' speed.
     pub fn resolve(&self, file: Option<Input>, memory_budget: &MemoryBudget<'_>) -> Result<Input> {
-        let (has_file, depth) = (file.is_some(), memory_budget.backend_config.kc());
-        let mut input =
-            file.unwrap_or_else(|| Input::new(0, depth, Grid::squarest(memory_budget.job_size())));
-        input.grids = self.grid.map_or(input.grids, |grid| vec![grid]);
-        input.nb = self.nb.map_or(input.nb, |nb| vec![nb]);
+        let (has_file, kc) = (file.is_some(), memory_budget.backend_config.kc());
+        let mut input = file.unwrap_or_else(|| Input::new(0, kc, Grid::squarest(memory_budget.job_size())));
+        if let Some(grid) = self.grid {
+            input.grids = vec![grid];
+        }
+        if let Some(nb) = self.nb {
+            input.nb = vec![nb];
+        }
         let n = match (self.n, self.memory) {
             (Some(n), _) => n,
-            (None, Some(budget)) => filling(budget, &input, memory_budget)?,
+            (None, Some(budget)) => order_for_memory(budget, &input, memory_budget)?,
             (None, None) if has_file => return Ok(input),
             (None, None) => {
-                let largest = filling(MemoryTarget::Share(SHARE), &input, memory_budget)?;
+                let largest = order_for_memory(MemoryTarget::Share(SHARE), &input, memory_budget)?;
                 largest.min(order_for_duration(SECONDS, largest, &input, memory_budget)?)
             }
         };
         if !has_file && self.nb.is_none() {
-            input.nb = vec![default_block(n, input.grids[0], depth)];
+            input.nb = vec![default_block(n, input.grids[0], kc)];
         }
         input.n = vec![if self.n.is_some() || n < input.nb[0] { n } else { n - n % input.nb[0] }];
         Ok(input)
@@ -67,12 +70,12 @@ impl Overrides {
 }
 
 /// The order that fills a budget.
-fn filling(budget: MemoryTarget, input: &Input, memory_budget: &MemoryBudget<'_>) -> Result<usize> {
+fn order_for_memory(budget: MemoryTarget, input: &Input, memory_budget: &MemoryBudget<'_>) -> Result<usize> {
     let n = memory_budget.within(budget).largest_order(input)?;
     ensure!(
         n > 0,
         InvalidArgument,
-        "the memory that may be used is too little for any problem on {} ranks",
+        "there is too little usable memory for any problem on {} ranks",
         input.ranks()
     );
     Ok(n)

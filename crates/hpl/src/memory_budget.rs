@@ -1,8 +1,8 @@
 //! The memory budget: how large a problem fits.
 
 use allfold_coll::{Communicator, raw};
-use allfold_core::{ReduceOp, Result, Settings, TransportChoice, ensure, error};
-use allfold_linalg::{BackendConfig, Grid, all_gather_result};
+use allfold_core::{Error, ReduceOp, Result, Settings, TransportChoice, ensure, error};
+use allfold_linalg::{BackendConfig, Grid, RankBytes, all_gather_result};
 use allfold_sys::UsableMemory;
 
 use crate::{Case, Input, MemoryTarget};
@@ -18,7 +18,7 @@ const START_MAPPINGS: u64 = 8 << 20;
 /// The most communicators that a grid creates.
 const GRID_COMMUNICATORS: u64 = 3;
 /// The most ranks that one machine is asked to start.
-const MOST_RANKS: usize = 1 << 14;
+const MAX_RANKS: usize = 1 << 14;
 
 /// Bytes under each of the limits that a run has to keep to.
 #[derive(Clone, Copy, Default)]
@@ -121,13 +121,14 @@ impl<'a> MemoryBudget<'a> {
             Some(comm) => {
                 raw::topology(comm).local_ranks().iter().copied().filter(|&rank| rank < used).collect()
             }
-            None => (0..used.min(MOST_RANKS)).collect(),
+            None => (0..used.min(MAX_RANKS)).collect(),
         };
         let sharers = self.backend_config.sharers().min(ranks.len()) as u64;
         let mut need = Bytes::default();
         for rank in ranks {
             let place = Grid::place(case.grid, case.column_major, rank);
-            let [matrix, messages] = case.shape().bytes(case.grid, place, &case.tuning(), !gpu);
+            let RankBytes { backend: matrix, staging: messages } =
+                case.shape().bytes(case.grid, place, &case.tuning(), !gpu);
             let on_host = if gpu { messages } else { matrix.saturating_add(messages) };
             need.node = need.node.saturating_add(on_host).saturating_add(HOST_OVERHEAD);
             need.process = need.process.max(on_host.saturating_add(PROCESS_OVERHEAD));
@@ -141,7 +142,8 @@ impl<'a> MemoryBudget<'a> {
     /// The limit that the input's runs would exceed most at order `n`, if any.
     fn shortage(&self, input: &Input, n: usize) -> Option<Shortage> {
         let depth = input.depth.iter().copied().max().into_iter().collect();
-        let hungriest = Input {
+        // Of the tuning lists, only the look-ahead depth changes the memory that a run needs.
+        let deepest = Input {
             nb: input.nb.clone(),
             depth,
             column_major: input.column_major,
@@ -155,7 +157,7 @@ impl<'a> MemoryBudget<'a> {
             ]
         };
         let excess = |shortage: &Shortage| shortage.needed as f64 / shortage.free as f64;
-        let cases = input.grids.iter().flat_map(|&grid| hungriest.cases(grid));
+        let cases = input.grids.iter().flat_map(|&grid| deepest.cases(grid));
         cases
             .flat_map(|case| shortages(self.need(&case)))
             .filter(|shortage| shortage.needed > shortage.free)
@@ -164,37 +166,53 @@ impl<'a> MemoryBudget<'a> {
 
     /// The largest N at which all the input's runs fit on every node.
     pub(crate) fn largest_order(&self, input: &Input) -> Result<usize> {
-        let grow =
-            |n: usize, bit: u32| if self.shortage(input, n | 1 << bit).is_none() { n | 1 << bit } else { n };
-        let mut largest = [(0..31).rev().fold(0, grow) as u64];
-        self.comm.map_or(Ok(()), |comm| comm.all_reduce_in_place(&mut largest, ReduceOp::Min))?;
+        // A binary search, from the highest bit down.
+        let mut n = 0;
+        for bit in (0..31).rev() {
+            if self.shortage(input, n | 1 << bit).is_none() {
+                n |= 1 << bit;
+            }
+        }
+        let mut largest = [n as u64];
+        if let Some(comm) = self.comm {
+            comm.all_reduce_in_place(&mut largest, ReduceOp::Min)?;
+        }
         Ok(largest[0] as usize)
     }
 
     /// Refuses an input that does not fit.
     pub(crate) fn check(&self, input: &Input) -> Result<()> {
-        let (size, host) = (self.size, allfold_sys::hostname());
+        let size = self.size;
         ensure!(
-            self.comm.is_some() || size <= MOST_RANKS,
+            self.comm.is_some() || size <= MAX_RANKS,
             InvalidArgument,
             "{size} ranks are too many for one machine: use srun or mpirun"
         );
         let (n, largest) = (input.n.iter().copied().max().unwrap_or(0), self.largest_order(input)?);
-        let verdict = self.shortage(input, n).map_or(Ok(()), |Shortage { needed, free, place }| {
-            let [needed, free] = [needed, free].map(|bytes| bytes as f64 / f64::from(1 << 30));
-            let (place, limit) = match place {
-                Place::Node => ("on", String::new()),
-                Place::Process => ("in a rank on", format!(" under `{}`", self.process_limit)),
-                Place::Gpu => ("on a GPU of", String::new()),
-            };
-            let cure = match largest {
-                0 => "no N fits with so many ranks".into(),
-                _ => format!("the largest N that fits is {largest}"),
-            };
-            let need = format!("N = {n} needs {needed:.2} GiB of memory {place} {host}");
-            Err(error!(InvalidArgument, "{need}, which has {free:.2} GiB free{limit}; {cure}"))
-        });
-        self.comm.map_or(verdict.clone(), |comm| all_gather_result(comm, verdict))
+        let verdict = match self.shortage(input, n) {
+            Some(shortage) => Err(self.refusal(n, &shortage, largest)),
+            None => Ok(()),
+        };
+        match self.comm {
+            Some(comm) => all_gather_result(comm, verdict),
+            None => verdict,
+        }
+    }
+
+    /// The error for a problem of order `n` that does not fit. `largest` is the order that would.
+    fn refusal(&self, n: usize, shortage: &Shortage, largest: usize) -> Error {
+        let [needed, free] = [shortage.needed, shortage.free].map(|bytes| bytes as f64 / f64::from(1 << 30));
+        let (place, limit) = match shortage.place {
+            Place::Node => ("on", String::new()),
+            Place::Process => ("in a rank on", format!(" under `{}`", self.process_limit)),
+            Place::Gpu => ("on a GPU of", String::new()),
+        };
+        let advice = match largest {
+            0 => "no N fits with so many ranks".into(),
+            _ => format!("the largest N that fits is {largest}"),
+        };
+        let need = format!("N = {n} needs {needed:.2} GiB of memory {place} {}", allfold_sys::hostname());
+        error!(InvalidArgument, "{need}, which has {free:.2} GiB free{limit}; {advice}")
     }
 }
 

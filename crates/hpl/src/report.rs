@@ -34,7 +34,7 @@ fn scientific(value: f64, decimals: usize) -> String {
 fn date(time: SystemTime) -> String {
     let seconds = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() as _;
     let mut text = [0u8; 64];
-    // SAFETY: `ctime_r` writes at most 26 bytes.
+    // SAFETY: `ctime_r` writes at most 26 bytes, and `text` has 64.
     unsafe { libc::ctime_r(&seconds, text.as_mut_ptr().cast()) };
     CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -48,10 +48,11 @@ fn echo<V: ToString>(label: &str, values: impl IntoIterator<Item = V>) -> String
 /// The banner and the parameters.
 pub fn opening(input: &Input) -> String {
     let names = |variants: &[_]| variants.iter().map(|variant| format!("{variant:?}")).collect::<Vec<_>>();
-    let routes = ["1ring", "1ringM", "2ring", "2ringM", "Blong", "BlongM"];
-    let check = match input.threshold > 0.0 {
-        true => format!("A run passes if its scaled residual is below {:?}.\n\n", input.threshold),
-        false => "Residuals are not checked.\n\n".into(),
+    let topologies = ["1ring", "1ringM", "2ring", "2ringM", "Blong", "BlongM"];
+    let check = if input.threshold > 0.0 {
+        format!("A run passes if its scaled residual is below {:?}.\n\n", input.threshold)
+    } else {
+        "Residuals are not checked.\n\n".into()
     };
     [
         rule("="),
@@ -70,7 +71,7 @@ pub fn opening(input: &Input) -> String {
         echo("NBMIN", &input.nbmin),
         echo("NDIV", &input.ndiv),
         echo("RFACT", names(&input.rfact)),
-        echo("BCAST", input.bcast.iter().map(|&code| routes[code])),
+        echo("BCAST", input.bcast.iter().map(|&code| topologies[code])),
         echo("DEPTH", &input.depth),
         "\n".into(),
         check,
@@ -103,12 +104,13 @@ pub fn run(outcome: &Outcome, is_first: bool) -> String {
 
 /// The counts at the end.
 pub fn closing(input: &Input, runs: usize, failed: usize) -> String {
-    let counts = match input.threshold > 0.0 {
-        true => format!(
+    let counts = if input.threshold > 0.0 {
+        format!(
             "{:15} tests completed and passed residual checks,\n{failed:15} tests completed and failed residual checks,",
             runs - failed
-        ),
-        false => format!("{runs:15} tests completed without checking,"),
+        )
+    } else {
+        format!("{runs:15} tests completed without checking,")
     };
     let skipped = format!("{:15} tests skipped because of illegal input values.", 0);
     let (thick, thin) = (rule("="), rule("-"));

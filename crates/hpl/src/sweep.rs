@@ -9,8 +9,8 @@ use allfold_linalg::{Backend, BackendConfig, Grid, all_gather_result, with_backe
 
 use crate::{Case, Input, MemoryBudget, Outcome};
 
-/// Below this order a run is over before a rate means anything.
-const WORTH_COMPARING: usize = 1000;
+/// Runs of a smaller order are too short to be compared with the GEMM rate.
+const MIN_COMPARED_ORDER: usize = 1000;
 
 /// What runs the cases on a grid, as one of its ranks sees it.
 #[derive(Clone, Debug)]
@@ -117,12 +117,15 @@ fn on_grid<B: Backend>(backend: &B, grid: &Grid, input: &Input, observe: Observe
         threads,
         node_ranks: neighbours.len(),
         node_threads: neighbours.iter().map(|&rank| all_threads[rank] as usize).sum(),
-        gemm_gflops: (largest >= WORTH_COMPARING)
+        gemm_gflops: (largest >= MIN_COMPARED_ORDER)
             .then(|| measure_gemm(comm, backend, largest))
             .transpose()?,
     }))?;
-    // A GPU's libraries load each kernel when it is first used.
-    if let Some(case) = input.cases(grid.shape()).next().filter(|_| !B::HOST && largest >= WORTH_COMPARING) {
+    // A warm-up run, since a GPU's libraries load each kernel when it is first used.
+    if !B::HOST
+        && largest >= MIN_COMPARED_ORDER
+        && let Some(case) = input.cases(grid.shape()).next()
+    {
         Case { n: (largest / 4).min(4 * case.nb), ..case }.run(backend, grid, 0.0, &mut |_| ())?;
     }
     let mut passed = true;

@@ -21,7 +21,8 @@ type Place = Option<Context>;
 
 /// A distributed input matrix: its layout, and the elements that this rank stores.
 ///
-/// The length of the elements is checked by the call that uses the matrix. See the module's example.
+/// The length of the elements is checked by the call that uses the matrix. The example of
+/// [`Linalg::gemm`] uses one.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a, T> {
     layout: &'a Layout,
@@ -45,6 +46,24 @@ impl<'a, T: Scalar> Matrix<'a, T> {
     }
 
     /// A matrix in a GPU's memory. Work that writes it must have finished.
+    ///
+    /// # Example
+    /// ```no_run
+    /// # use allfold_coll::Communicator;
+    /// # use allfold_linalg::*;
+    /// # use allfold_gpu::{DeviceBuffer, Gpu, Stream};
+    /// let world = Communicator::world()?;
+    /// let stream = Stream::new(&Gpu::open(world.local_rank() % Gpu::count()?)?)?;
+    /// let layout = Layout::block_cyclic([4096, 4096], [512, 512], [1, world.size()])?;
+    /// let len = layout.local_len(world.rank());
+    /// let a = DeviceBuffer::from_slice(&vec![1.0f64; len], &stream)?;
+    /// let mut c = DeviceBuffer::zeroed(len, &stream)?;
+    /// stream.synchronize()?;
+    ///
+    /// let a = Matrix::on_device(&layout, &a);
+    /// Linalg::new(&world)?.gemm(1.0, a, a, 0.0, MatrixMut::on_device(&layout, &mut c))?;
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
     pub fn on_device(layout: &'a Layout, elements: &'a DeviceBuffer<T>) -> Self {
         // SAFETY: the buffer is borrowed for `'a`, and `place` sends every access to the GPU back end.
         let view = unsafe { View::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
@@ -128,7 +147,7 @@ impl<T: Scalar> Input<'_, T> {
 
 /// A distributed output matrix: its layout, and the elements that this rank stores.
 ///
-/// See the module's example.
+/// The example of [`Linalg::gemm`] uses one.
 pub struct MatrixMut<'a, T> {
     layout: &'a Layout,
     /// The local elements, viewed as a single column.
@@ -143,7 +162,8 @@ impl<'a, T: Scalar> MatrixMut<'a, T> {
         Self { layout, elements: ViewMut::new(elements, len, 1, len), place: None }
     }
 
-    /// A matrix in a GPU's memory. Work that uses it must have finished.
+    /// A matrix in a GPU's memory. Work that uses it must have finished. See [`Matrix::on_device`] for an
+    /// example.
     pub fn on_device(layout: &'a Layout, elements: &'a mut DeviceBuffer<T>) -> Self {
         // SAFETY: the buffer is borrowed exclusively for `'a`, and `place` sends every access to the GPU back
         // end.
@@ -170,7 +190,7 @@ fn check_len(layout: &Layout, rank: usize, len: usize) -> Result<()> {
 /// The LU factors of a matrix, from [`Linalg::factor`]. They are in the same kind of memory as the matrix
 /// was.
 ///
-/// See the module's example.
+/// The example of [`Linalg::solve`] uses one.
 pub struct Lu<T: 'static> {
     factors: Factors<T>,
     place: Place,
@@ -192,7 +212,7 @@ pub struct Lu<T: 'static> {
 ///
 /// If a rank fails in the middle of a call, that call and all later ones fail as a communicator's do.
 ///
-/// The module `allfold::linalg` starts with an example.
+/// [`Self::gemm`], [`Self::redistribute`] and [`Self::solve`] each have an example.
 pub struct Linalg {
     session: Session,
     cpu: Cpu,
@@ -201,7 +221,7 @@ pub struct Linalg {
 }
 
 /// Evaluates an expression with the back end for `place`, which [`Linalg::begin`] must have accepted.
-macro_rules! at {
+macro_rules! on_backend {
     ($linalg:ident, $place:expr, |$backend:ident| $body:expr) => {
         match ($place.and($linalg.device.as_ref()), &$linalg.cpu) {
             (Some($backend), _) => $body,
@@ -229,7 +249,8 @@ impl Linalg {
     /// Limits the bytes of buffers that a product takes on each rank, besides its matrices. All ranks must
     /// set the same limit.
     ///
-    /// Without a limit, the ranks of a node use at most half of its free memory.
+    /// Without a limit, the ranks of a node use at most half of its free memory. The example of
+    /// [`Self::product_layouts`] sets one.
     pub fn set_memory_limit(&mut self, bytes: Option<u64>) {
         self.session.set_limit(bytes);
     }
@@ -237,7 +258,19 @@ impl Linalg {
     /// The layouts of A, B and C in which an m x k by k x n product communicates least. For an operand that
     /// is stored transposed, use [`Layout::transposed`].
     ///
-    /// Fails if a size is 0, or if no plan fits the memory limit.
+    /// Fails with `InvalidArgument` if a size is 0, and with `OutOfMemory` if no plan fits the memory limit.
+    ///
+    /// # Example
+    /// ```
+    /// # use allfold_coll::Communicator;
+    /// # use allfold_linalg::*;
+    /// let world = Communicator::world()?;
+    /// let mut linalg = Linalg::new(&world)?;
+    /// linalg.set_memory_limit(Some(256 << 20));
+    /// let [a, b, c] = linalg.product_layouts::<f64>(200, 300, 5000)?;
+    /// assert_eq!([a.shape(), b.shape(), c.shape()], [[200, 5000], [5000, 300], [200, 300]]);
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
     pub fn product_layouts<T: Scalar>(&self, m: usize, n: usize, k: usize) -> Result<[Layout; 3]> {
         let problem = self.session.problem::<T, _>(&self.cpu, [m, n, k], [Op::None; 2]);
         Ok(Plan::new(problem, None)?.layouts())
@@ -270,10 +303,13 @@ impl Linalg {
             );
             Ok(operands)
         });
+        // A host product keeps its shape only if it is to be offloaded.
         let shape = shape.filter(|&shape| place.is_none() && self.cpu.wants_gpu(shape, comm.size()));
         let operands = self.session.confirm((call, ops, place.is_some(), shape.is_some()), ready)?;
         self.cpu.prepare(comm, shape)?;
-        if let Some(context) = place.filter(|_| known.is_none()) {
+        if let Some(context) = place
+            && known.is_none()
+        {
             self.device =
                 Some(all_gather_result(comm, GpuBackend::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
         }
@@ -284,6 +320,27 @@ impl Linalg {
     ///
     /// A large product of host matrices is computed on GPUs if every rank has one, unless `ALLFOLD_DEVICE` is
     /// `cpu`.
+    ///
+    /// Fails with `InvalidArgument` unless A is m x k, B is k x n and C is m x n, and for [the reasons
+    /// that all calls share](Linalg#errors).
+    ///
+    /// # Example
+    /// ```
+    /// # use allfold_coll::Communicator;
+    /// # use allfold_linalg::*;
+    /// let world = Communicator::world()?;
+    /// let mut linalg = Linalg::new(&world)?;
+    /// let tall = Layout::block_cyclic([50, 4], [8, 8], [world.size(), 1])?;
+    /// let square = Layout::block_cyclic([4, 4], [2, 2], [1, world.size()])?;
+    /// let ones = vec![1.0; tall.local_len(world.rank())];
+    /// let mut c = vec![0.0; square.local_len(world.rank())];
+    ///
+    /// // C = 2 Aᵀ A
+    /// let a = Matrix::new(&tall, &ones);
+    /// linalg.gemm(2.0, a.transposed(), a, 0.0, MatrixMut::new(&square, &mut c))?;
+    /// assert!(c.iter().all(|&element| element == 100.0));
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
     pub fn gemm<T: Scalar>(
         &mut self,
         alpha: T,
@@ -297,42 +354,90 @@ impl Linalg {
         let ([m, n], [_, k]) = (c.layout.shape(), a.shape());
         let matrices = a.input(rank).and_then(|a| Ok((a, b.input(rank)?, c.matrix(rank)?)));
         let (mut a, mut b, c) = self.begin("gemm", &ops, &places, Some([m, n, k]), matrices)?;
-        at!(self, places[0], |backend| {
+        on_backend!(self, places[0], |backend| {
             let (a, op_a) = a.operand(&mut self.session, backend)?;
             let (b, op_b) = b.operand(&mut self.session, backend)?;
             self.session.gemm(backend, [alpha, beta], [(&a, op_a), (&b, op_b)], c).map(drop)
         })
     }
 
-    /// Copies a matrix, or its transpose or adjoint, into another layout.
+    /// Copies a matrix, or its transpose or adjoint, into another layout, as ScaLAPACK's `p?gemr2d` and
+    /// `p?tran` do.
+    ///
+    /// Fails with `InvalidArgument` if the shapes differ, and for [the reasons that all calls
+    /// share](Linalg#errors).
+    ///
+    /// # Example
+    /// ```
+    /// # use allfold_coll::Communicator;
+    /// # use allfold_linalg::*;
+    /// let world = Communicator::world()?;
+    /// let mut linalg = Linalg::new(&world)?;
+    /// let cyclic = Layout::block_cyclic([2, 3], [1, 1], [1, world.size()])?;
+    /// let from: Vec<f32> = cyclic.indices(world.rank()).map(|(row, col)| (10 * row + col) as f32).collect();
+    ///
+    /// // Gathers the transpose on rank 0.
+    /// let on_root = Layout::blocks(&[0, 3], &[0, 2], |_, _| 0)?;
+    /// let mut to = vec![0.0; on_root.local_len(world.rank())];
+    /// linalg.redistribute(Matrix::new(&cyclic, &from).transposed(), MatrixMut::new(&on_root, &mut to))?;
+    /// if world.rank() == 0 {
+    ///     assert_eq!(to, [0.0, 1.0, 2.0, 10.0, 11.0, 12.0]);
+    /// }
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
     pub fn redistribute<T: Scalar>(&mut self, from: Matrix<'_, T>, to: MatrixMut<'_, T>) -> Result<()> {
         let _call = raw::api_call(self.session.comm(), "redistribute");
         let (rank, op, places) = (self.rank(), from.op(), [from.place, to.place]);
         let matrices = from.input(rank).and_then(|from| Ok((from, to.matrix(rank)?)));
         let (mut from, to) = self.begin("redistribute", &[op], &places, None, matrices)?;
-        at!(self, places[0], |backend| {
+        on_backend!(self, places[0], |backend| {
             let (from, op) = from.operand(&mut self.session, backend)?;
             self.session.copy(backend, [T::ONE, T::ZERO], (&from, op), to)
         })
     }
 
-    /// Factors a copy of a square matrix, with partial pivoting. A zero pivot is an error of the kind
-    /// `Singular`.
+    /// Factors a copy of a square matrix, with partial pivoting, as `p?getrf` does. The example of
+    /// [`Self::solve`] calls it.
+    ///
+    /// Fails with `Singular` if a pivot is zero, with `InvalidArgument` if the matrix is not square, and for
+    /// [the reasons that all calls share](Linalg#errors).
     pub fn factor<T: Scalar>(&mut self, a: Matrix<'_, T>) -> Result<Lu<T>> {
         let _call = raw::api_call(self.session.comm(), "factor");
         let mut input = self.begin("factor", &[a.op()], &[a.place], None, a.input(self.rank()))?;
-        let factors = at!(self, a.place, |backend| {
-            let (spread, op) = input.operand(&mut self.session, backend)?;
-            Factors::new(&mut self.session, backend, (&spread, op))
+        let factors = on_backend!(self, a.place, |backend| {
+            let (matrix, op) = input.operand(&mut self.session, backend)?;
+            Factors::new(&mut self.session, backend, (&matrix, op))
         })?;
         Ok(Lu { factors, place: a.place })
     }
 
-    /// Solves A X = B and overwrites B with X. `lu` is the result of [`Self::factor`] for A.
+    /// Solves A X = B and overwrites B with X, as `p?getrs` does. `lu` is the result of
+    /// [`Self::factor`] for A.
+    ///
+    /// Fails with `InvalidArgument` if B has another number of rows than A, or if `lu` comes from another
+    /// group of ranks, and for [the reasons that all calls share](Linalg#errors).
+    ///
+    /// # Example
+    /// ```
+    /// # use allfold_coll::Communicator;
+    /// # use allfold_linalg::*;
+    /// let world = Communicator::world()?;
+    /// let mut linalg = Linalg::new(&world)?;
+    /// let square = Layout::block_cyclic([40, 40], [8, 8], [world.size(), 1])?;
+    /// let column = Layout::block_cyclic([40, 1], [8, 8], [world.size(), 1])?;
+    /// let diagonal = |(row, col)| if row == col { 4.0 } else { 0.0 };
+    /// let a: Vec<f64> = square.indices(world.rank()).map(diagonal).collect();
+    /// let mut b = vec![1.0; column.local_len(world.rank())];
+    ///
+    /// let lu = linalg.factor(Matrix::new(&square, &a))?;
+    /// linalg.solve(&lu, MatrixMut::new(&column, &mut b))?;
+    /// assert!(b.iter().all(|&x| x == 0.25));
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
     pub fn solve<T: Scalar>(&mut self, lu: &Lu<T>, b: MatrixMut<'_, T>) -> Result<()> {
         let _call = raw::api_call(self.session.comm(), "solve");
         let b = self.begin("solve", &[], &[lu.place, b.place], None, b.matrix(self.rank()))?;
-        at!(self, lu.place, |backend| lu.factors.solve(&mut self.session, backend, b))
+        on_backend!(self, lu.place, |backend| lu.factors.solve(&mut self.session, backend, b))
     }
 }
 

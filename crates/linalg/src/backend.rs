@@ -124,10 +124,9 @@ pub trait Backend {
             (self.allocate::<f64>(padded::<f64>(n), n)?, self.allocate(padded::<f64>(n), n)?);
         // Random data: processors draw less power, and so run faster, on regular numbers.
         self.fill(a.view_mut(), |col, values| {
-            values
-                .iter_mut()
-                .zip(col * n..)
-                .for_each(|(value, key)| *value = crate::sample::noise(key as u64));
+            for (value, key) in values.iter_mut().zip(col * n..) {
+                *value = crate::sample::noise(key as u64);
+            }
         })?;
         let a = a.view().part(0..n, 0..n);
         let mut round = || {

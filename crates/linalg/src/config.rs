@@ -32,7 +32,7 @@ impl GpuChoice {
         let open = || {
             let context = Gpu::open(comm.local_rank() % BackendConfig::gpu_count()?.max(1))?.context();
             let stream = Stream::in_context(context)?;
-            // SAFETY: the stream is dropped last.
+            // SAFETY: `blas` is dropped before `stream`, which it uses.
             let blas = unsafe { allfold_gpu::Blas::new(stream.raw()) };
             blas.and_then(|_| Ok((context, context.properties()?.uuid)))
         };
@@ -63,8 +63,8 @@ pub enum AnyBackend {
 /// its core.
 #[macro_export]
 macro_rules! with_backend {
-    ($processor:expr, |$backend:ident| $body:expr) => {
-        $processor.and_then(|processor| match &processor {
+    ($any_backend:expr, |$backend:ident| $body:expr) => {
+        $any_backend.and_then(|any_backend| match &any_backend {
             $crate::AnyBackend::Cpu(backend) => {
                 let $backend = &**backend;
                 $backend.bound(|| $body)
@@ -166,12 +166,12 @@ impl BackendConfig {
     /// Starts the back end of each rank of `comm`, which divide their cores. Collective.
     pub fn start(&self, comm: &Communicator) -> Result<AnyBackend> {
         let cpu = Cpu::for_rank(comm, self.blas.clone())?;
-        let processor = match self.gpu {
+        let any_backend = match self.gpu {
             None => Ok(AnyBackend::Cpu(cpu.into())),
             Some(GpuChoice { context, sharers }) if self.host_matrices => Streamer::new(context, sharers)
                 .map(|streamer| AnyBackend::Cpu(cpu.streaming(streamer).into())),
             Some(gpu) => GpuBackend::new(gpu.context, cpu).map(|device| AnyBackend::Gpu(device.into())),
         };
-        all_gather_result(comm, processor)
+        all_gather_result(comm, any_backend)
     }
 }

@@ -14,17 +14,17 @@ pub enum Variant {
     Right,
 }
 
-/// How a panel is factored.
+/// How a panel is factored recursively. The fields have the names of their lines in HPL.dat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recursion {
-    /// Between the parts of a panel: HPL's RFACT.
-    pub outer: Variant,
-    /// Parts into which each level divides: NDIV, at least 2.
-    pub parts: usize,
-    /// Between the columns of a part that is not divided further: PFACT.
-    pub inner: Variant,
-    /// The widest such part: NBMIN, at least 1.
-    pub narrowest: usize,
+    /// The variant that is applied between sub-panels.
+    pub rfact: Variant,
+    /// The number of sub-panels at each level of the recursion. It is at least 2.
+    pub ndiv: usize,
+    /// The variant that is applied between the columns of a sub-panel that is not divided further.
+    pub pfact: Variant,
+    /// The width at which the recursion stops. It is at least 1.
+    pub nbmin: usize,
 }
 
 /// Chooses each pivot among the ranks that share a panel. Each of them has a copy of the panel's top square.
@@ -65,7 +65,9 @@ impl<T: Scalar> PivotSearch<T> for LocalPivot<'_> {
         }
         let (row, magnitude) = candidate?;
         self.pivots[column] = row as u64;
-        self.singular = self.singular.or((magnitude == 0.0).then_some(column));
+        if magnitude == 0.0 && self.singular.is_none() {
+            self.singular = Some(column);
+        }
         Some(row)
     }
 }

@@ -29,7 +29,9 @@ impl Fifo {
     }
 
     fn retire_finished(&mut self) -> Result<()> {
-        while self.pending.front_mut().map_or(Ok(false), Request::test)? {
+        while let Some(oldest) = self.pending.front_mut()
+            && oldest.test()?
+        {
             self.pending.pop_front();
             self.finished += 1;
         }
@@ -38,7 +40,7 @@ impl Fifo {
 
     fn wait_for_oldest(&mut self) -> Result<()> {
         self.finished += 1;
-        self.pending.pop_front().expect("a mark counts only what was asked for").wait()
+        self.pending.pop_front().expect("a fence covers only requests that were posted").wait()
     }
 }
 
@@ -126,7 +128,9 @@ impl<'a> RequestQueue<'a> {
 
     /// Waits for the receives before `fence`.
     pub(crate) fn wait_for_receives(&mut self, fence: Fence) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        if let Some(cause) = &self.failure {
+            return Err(cause.clone());
+        }
         while self.receives.finished < fence.receives {
             self.receives.wait_for_oldest()?;
             self.release()?;

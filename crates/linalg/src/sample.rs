@@ -102,8 +102,9 @@ impl<T: Scalar> Sample<T> {
                         places.map(move |place| self.layout.axes[side].global(block[side], place))
                     });
                     let x: Vec<_> = from.map(|index| x[index]).collect();
-                    to.zip(times_vector(backend.cpu(), part, op, &x))
-                        .for_each(|(index, term)| y[index] += term);
+                    for (index, term) in to.zip(times_vector(backend.cpu(), part, op, &x)) {
+                        y[index] += term;
+                    }
                 }
             }
         }
@@ -112,7 +113,7 @@ impl<T: Scalar> Sample<T> {
     }
 
     /// Compares C x with op(A) (op(B) x) for a random x, where C is this matrix. Returns the difference as
-    /// a multiple of what rounding explains; it is NaN if C holds one. Collective.
+    /// a multiple of the rounding error bound. It is NaN if C holds one. Collective.
     pub fn error_as_product(
         &self,
         comm: &Communicator,

@@ -5,6 +5,22 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use allfold_core::{Complex, Element};
 
 /// A type that matrices can hold: `f32`, `f64`, `Complex<f32>` or `Complex<f64>`.
+///
+/// # Example
+/// ```
+/// # use allfold_linalg::*;
+/// # use allfold_core::Result;
+/// // C = A B, for any type.
+/// fn multiply<T: Scalar + From<f32>>(
+///     linalg: &mut Linalg,
+///     a: Matrix<'_, T>,
+///     b: Matrix<'_, T>,
+///     c: MatrixMut<'_, T>,
+/// ) -> Result<()> {
+///     linalg.gemm(T::from(1.0), a, b, T::from(0.0), c)
+/// }
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
 pub trait Scalar:
     Element
     + Add<Output = Self>

@@ -11,7 +11,7 @@ use crate::Scalar;
 use crate::agreement::{all_gather_result, confirm};
 use crate::backend::{AlphaBeta, Backend};
 use crate::dense::Dense;
-use crate::gemm::{Plan, Problem};
+use crate::gemm::{Plan, Problem, WorkspaceSize};
 use crate::layout::{DistMatrix, Layout};
 use crate::requests::RequestQueue;
 use crate::transfer::Redistribution;
@@ -123,16 +123,23 @@ impl Session {
         Ok(self.plans[0].1.clone())
     }
 
-    fn reserve<T: Scalar, B: Backend>(&mut self, backend: &B, words: [usize; 2]) -> Result<Workspace> {
-        let bytes = words.map(|words| words.saturating_mul(size_of::<T>()));
+    fn reserve<T: Scalar, B: Backend>(
+        &mut self,
+        backend: &B,
+        size: WorkspaceSize<usize>,
+    ) -> Result<Workspace> {
+        let bytes = [size.backend, size.staging].map(|words| words.saturating_mul(size_of::<T>()));
         let suffices = |kept: &Workspace| {
             kept.host == B::HOST && kept.bytes().iter().zip(bytes).all(|(&has, needs)| has >= needs)
         };
         if let Some(kept) = self.workspace.take().filter(suffices) {
             return Ok(kept);
         }
-        let [room, staging] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
-        Ok(Workspace { memory: [backend.allocate(room, 1)?, backend.host_staging(staging)?], host: B::HOST })
+        let [on_backend, staging] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
+        Ok(Workspace {
+            memory: [backend.allocate(on_backend, 1)?, backend.host_staging(staging)?],
+            host: B::HOST,
+        })
     }
 
     /// Allocates the buffers of a large product. If they would take more than half of some rank's free
@@ -150,9 +157,9 @@ impl Session {
             [backend.free_bytes(raw::topology(&self.comm).local_size()).saturating_add(kept as u64)];
         self.comm.all_reduce_in_place(&mut free, ReduceOp::Min)?;
         let [free] = free;
-        let room = if self.limit.is_some() { free / 8 * 7 } else { free / 2 };
-        if plan.buffer_bytes() > room {
-            let smaller = Plan::new(Problem { limit: Some(room), ..*plan.problem() }, Some(layouts));
+        let allowed = if self.limit.is_some() { free / 8 * 7 } else { free / 2 };
+        if plan.buffer_bytes() > allowed {
+            let smaller = Plan::new(Problem { limit: Some(allowed), ..*plan.problem() }, Some(layouts));
             let explain =
                 |cause| reword(&cause, format!("{cause}, since a rank has {free} bytes of memory free"));
             plan = Arc::new(smaller.map_err(explain)?);
@@ -175,8 +182,9 @@ impl Session {
         let mut requests = RequestQueue::new(&self.comm);
         // The other ranks learn the cause, and not just that this one has stopped.
         work(&mut requests, workspace.columns()).inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
-        self.workspace =
-            Some(workspace).filter(|workspace| workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES);
+        if workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES {
+            self.workspace = Some(workspace);
+        }
         Ok(requests.words_received)
     }
 
@@ -218,8 +226,8 @@ impl Session {
             None => self.fit::<T, _>(backend, plan, layouts)?,
         };
         let output = (c, AlphaBeta { alpha, beta });
-        let words_received =
-            self.exchange(workspace, |requests, room| plan.run(backend, requests, [a, b], output, room))?;
+        let words_received = self
+            .exchange(workspace, |requests, buffers| plan.run(backend, requests, [a, b], output, buffers))?;
         Ok(Report { plan: Some(plan), words_received })
     }
 
@@ -237,7 +245,10 @@ impl Session {
             ensure!([m, n] == [rows, cols], InvalidArgument, "{m} x {n} cannot be copied to {rows} x {cols}");
             source.check_ranks(ranks).and(to.layout.check_ranks(ranks))?;
             let plan = Redistribution::new(source, to.layout.clone(), ranks);
-            Ok((self.reserve::<T, _>(backend, [0, plan.staging as usize])?, plan))
+            Ok((
+                self.reserve::<T, _>(backend, WorkspaceSize { backend: 0, staging: plan.staging as usize })?,
+                plan,
+            ))
         };
         let ready = prepare();
         let (workspace, plan) =

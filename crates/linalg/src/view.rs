@@ -200,7 +200,7 @@ impl<'a, T: Copy> ViewMut<'a, T> {
 
     #[inline]
     pub(crate) fn into_part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
-        // SAFETY: `self` is consumed.
+        // SAFETY: `self` is consumed, so the part is the only view of its elements.
         unsafe { self.alias(rows, cols) }
     }
 
@@ -230,7 +230,7 @@ impl<'a, T: Copy> ViewMut<'a, T> {
         if self.view.len() == 0 {
             return &mut [];
         }
-        // SAFETY: they follow one another, and the view is borrowed exclusively.
+        // SAFETY: the elements are contiguous, and the view is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.at(0, 0), self.view.len()) }
     }
 

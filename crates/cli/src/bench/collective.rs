@@ -34,14 +34,18 @@ impl Collective {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
     }
 
-    /// Whether the input, and whether the output, has a block for each rank.
-    fn has_blocks(self) -> [bool; 2] {
-        match self {
-            Self::AllGather | Self::Gather => [false, true],
-            Self::ReduceScatter | Self::Scatter => [true, false],
-            Self::AllToAll => [true, true],
-            _ => [false, false],
-        }
+    /// Whether the input has a block for each rank.
+    fn input_has_blocks(self) -> bool {
+        matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll)
+    }
+
+    /// Whether the output has a block for each rank.
+    fn output_has_blocks(self) -> bool {
+        matches!(self, Self::AllGather | Self::Gather | Self::AllToAll)
+    }
+
+    fn has_blocks(self) -> bool {
+        self.input_has_blocks() || self.output_has_blocks()
     }
 }
 
@@ -72,34 +76,35 @@ impl Case {
         let (rank, ranks) = (world.rank(), world.size());
         let count = match collective {
             Collective::Barrier => 0,
-            _ if collective.has_blocks().contains(&true) => bytes / data_type.size() / ranks,
+            _ if collective.has_blocks() => bytes / data_type.size() / ranks,
             _ => bytes / data_type.size(),
         };
         Self { collective, data_type, op, count, rank, ranks }
     }
 
-    /// Bytes in the input, and in the output.
-    pub(crate) fn lengths(&self) -> [usize; 2] {
-        self.collective
-            .has_blocks()
-            .map(|many| self.count * self.data_type.size() * if many { self.ranks } else { 1 })
+    fn input_bytes(&self) -> usize {
+        self.count * self.data_type.size() * if self.collective.input_has_blocks() { self.ranks } else { 1 }
+    }
+
+    pub(crate) fn output_bytes(&self) -> usize {
+        self.count * self.data_type.size() * if self.collective.output_has_blocks() { self.ranks } else { 1 }
     }
 
     /// Bytes in the largest buffer.
     pub(crate) fn bytes(&self) -> usize {
-        self.lengths().into_iter().max().unwrap_or(0)
+        self.input_bytes().max(self.output_bytes())
     }
 
     /// One period of the input of `rank`.
     fn pattern(&self, rank: usize) -> Vec<u8> {
-        let mut pattern = vec![0; self.lengths()[0].min(PERIOD * self.data_type.size())];
+        let mut pattern = vec![0; self.input_bytes().min(PERIOD * self.data_type.size())];
         reference::fill(self.data_type, rank as u64 + 1, &mut pattern);
         pattern
     }
 
     /// This rank's input.
     pub(crate) fn input(&self) -> Vec<u8> {
-        let (pattern, len) = (self.pattern(self.rank), self.lengths()[0]);
+        let (pattern, len) = (self.pattern(self.rank), self.input_bytes());
         let mut input = pattern.repeat(len.div_ceil(pattern.len().max(1)));
         input.truncate(len);
         input
@@ -125,7 +130,7 @@ impl Case {
             SendRecv => self.pattern((self.rank + self.ranks - 1) % self.ranks),
             Broadcast | Scatter | Barrier => self.pattern(0),
         };
-        let start = if self.collective.has_blocks()[0] { self.rank * block } else { 0 };
+        let start = if self.collective.input_has_blocks() { self.rank * block } else { 0 };
         let wrong = |(index, got): (usize, &[u8])| {
             let mut expected = source(index);
             let period = expected.len();
@@ -142,7 +147,7 @@ impl Case {
         let (algbw, others) = (self.bytes() as f64 / seconds / 1e9, 1.0 - 1.0 / self.ranks as f64);
         let busbw = match self.collective {
             Collective::AllReduce => algbw * 2.0 * others,
-            collective if collective.has_blocks().contains(&true) => algbw * others,
+            collective if collective.has_blocks() => algbw * others,
             _ => algbw,
         };
         let errors = timing::total(world, self.errors(output))?;
@@ -151,7 +156,7 @@ impl Case {
 
     /// Times the case on host memory for about `budget`, then verifies one more call.
     pub(crate) fn measure_on_host(&self, world: &Communicator, budget: Duration) -> Result<Sample> {
-        let (input, mut output) = (self.input(), vec![0; self.lengths()[1]]);
+        let (input, mut output) = (self.input(), vec![0; self.output_bytes()]);
         let seconds = timing::seconds(world, budget, |calls| {
             (0..calls).try_for_each(|_| self.call(world, &input, &mut output))
         })?;
@@ -162,7 +167,7 @@ impl Case {
 
     /// Makes one call on host memory, and counts this rank's wrong elements.
     pub(crate) fn verify_on_host(&self, world: &Communicator) -> Result<usize> {
-        let mut output = vec![0; self.lengths()[1]];
+        let mut output = vec![0; self.output_bytes()];
         self.call(world, &self.input(), &mut output).map(|()| self.errors(&output))
     }
 
@@ -187,7 +192,7 @@ impl Case {
                 });
             }
         };
-        // SAFETY: the buffers have the case's lengths.
+        // SAFETY: `input` and `output` have `input_bytes` and `output_bytes`, which is what the call accesses.
         unsafe { raw::run(world, call) }
     }
 }

@@ -1,4 +1,4 @@
-//! `allfold bench`: a sweep of sizes, in the terms of nccl-tests.
+//! `allfold bench`: a sweep of sizes, in the format of nccl-tests.
 
 pub(crate) mod collective;
 pub(crate) mod rma;
@@ -141,15 +141,19 @@ fn check_memory(world: &Communicator, sizes: &[usize], heap: Option<HeapSize>) -
     let largest = in_heap.min(memory.bytes / BUFFERS);
     // Rounded down to three or four bits, so that it still fits when the user tries it.
     let step = 1 << largest.max(8).ilog2().saturating_sub(3);
-    let cure = match (largest / step).saturating_sub(1) * step {
+    let advice = match (largest / step).saturating_sub(1) * step {
         0 => "no size fits".into(),
         bytes => format!("--max {} would fit", output::size(bytes as usize).replace(' ', "")),
     };
     if last > memory.bytes / BUFFERS {
-        return Err(memory.refusal("--max", last.saturating_mul(BUFFERS), &cure));
+        return Err(memory.refusal("--max", last.saturating_mul(BUFFERS), &advice));
     }
     let room = output::rounded_size(in_heap);
-    ensure!(last <= in_heap, InvalidArgument, "--max needs more than the {room} of a symmetric heap; {cure}");
+    ensure!(
+        last <= in_heap,
+        InvalidArgument,
+        "--max needs more than the {room} of a symmetric heap; {advice}"
+    );
     Ok(())
 }
 
@@ -161,14 +165,14 @@ fn sweep(
     place: &str,
     samples: impl Iterator<Item = Result<Sample>>,
 ) -> Result<Results> {
-    let (name, speaks) = (name_of(arguments.operation), world.rank() == 0 && !arguments.options.json);
+    let (name, prints) = (name_of(arguments.operation), world.rank() == 0 && !arguments.options.json);
     let show = |cells: &[String]| {
-        if !speaks {
+        if !prints {
             return Ok(());
         }
         output::say(cells.iter().map(|cell| format!("{cell:>14}")).collect::<String>())
     };
-    if speaks {
+    if prints {
         output::say(format_args!(
             "{name} of {data_type}{}: {place}",
             op.map_or(String::new(), |op| format!(", {op}"))
@@ -201,6 +205,6 @@ fn sweep(
             "samples": samples,
         }))?;
     }
-    let table = Table { header: HEADER.into(), rows: samples.iter().map(cells).collect(), words: 0 };
+    let table = Table { header: HEADER.into(), rows: samples.iter().map(cells).collect(), text_columns: 0 };
     Ok(Results { passed, table, curves: vec![(name, samples)] })
 }

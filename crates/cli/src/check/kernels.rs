@@ -14,7 +14,7 @@ use crate::bench::timing::seconds;
 pub(super) const SOURCE: &str = include_str!("../../kernels/check.cu");
 const BUDGET: Duration = Duration::from_millis(100);
 /// The words that each multiprocessor puts, so that the buffers are several times the size of the cache.
-const FLOOD_WORDS: usize = 1 << 18;
+const BULK_WORDS: usize = 1 << 18;
 
 #[repr(C)]
 struct PingPong {
@@ -25,7 +25,11 @@ struct PingPong {
 }
 
 #[repr(C)]
-struct Flood(*mut u64, *mut u64, usize);
+struct BulkPut {
+    to: *mut u64,
+    from: *mut u64,
+    bytes: usize,
+}
 
 struct Bench<'a> {
     world: &'a Communicator,
@@ -41,9 +45,10 @@ pub(super) fn rows(world: &Communicator, gpu: &Gpu) -> Result<Vec<Row>> {
     world.all_reduce_in_place(&mut processors, allfold_core::ReduceOp::Min)?;
     let (processors, is_intra_node) =
         (processors[0] as usize, topology.node_of(0) == topology.node_of(world.size() - 1));
-    let words = FLOOD_WORDS * if is_intra_node { processors } else { processors.min(16) };
+    let words = BULK_WORDS * if is_intra_node { processors } else { processors.min(16) };
     let heap = &DeviceHeap::new(world, gpu, 16 * words + 4096)?;
-    let [with_signal, bare_flag, flood] = heap.compile(SOURCE, ["with_signal", "bare_flag", "flood"])?;
+    let [with_signal, bare_flag, bulk_put] =
+        heap.compile(SOURCE, ["with_signal", "bare_flag", "bulk_put"])?;
     let bench = Bench { world, heap, stream: Stream::new(gpu)?, is_intra_node };
     // Between nodes, the kernel that applies remote requests needs a multiprocessor too.
     let grid = [
@@ -52,7 +57,7 @@ pub(super) fn rows(world: &Communicator, gpu: &Gpu) -> Result<Vec<Row>> {
     ];
     Ok(vec![
         bench.latency(&with_signal, &bare_flag)?,
-        bench.bandwidth(&flood, words, grid.map(|it| it as u32))?,
+        bench.bandwidth(&bulk_put, words, grid.map(|it| it as u32))?,
     ])
 }
 
@@ -67,7 +72,7 @@ impl Bench<'_> {
         };
         let mut one_way = |kernel: &DeviceKernel<'_>, is_fenced| {
             ping_pong.is_fenced = is_fenced;
-            let play = |count| {
+            let round_trips = |count| {
                 (ping_pong.first, ping_pong.count) = (ping_pong.first + ping_pong.count, count as u64);
                 if world.rank() == 0 || world.rank() == world.size() - 1 {
                     // SAFETY: the kernels stay within the three words, and we wait for them.
@@ -75,7 +80,7 @@ impl Bench<'_> {
                 }
                 heap.synchronize(stream)
             };
-            seconds(world, BUDGET, play).map(|round_trip| round_trip / 2.0)
+            seconds(world, BUDGET, round_trips).map(|round_trip| round_trip / 2.0)
         };
         let signal = one_way(with_signal, false)?;
         let mut bare = |is_fenced| self.is_intra_node.then(|| one_way(bare_flag, is_fenced)).transpose();
@@ -100,14 +105,18 @@ impl Bench<'_> {
         }
         let rate = |once: &dyn Fn() -> Result<()>| {
             let repeat = |count| {
-                (0..count).filter(|_| world.rank() == 0).try_for_each(|_| once())?;
+                if world.rank() == 0 {
+                    for _ in 0..count {
+                        once()?;
+                    }
+                }
                 heap.synchronize(stream)
             };
             seconds(world, BUDGET, repeat).map(|seconds| bytes as f64 / seconds / 1e9)
         };
         // SAFETY: both buffers have these bytes, in whole pieces, and we wait for the kernel.
         let put = rate(&|| unsafe {
-            kernel.launch(blocks, threads, &Flood(to.as_ptr(), from.as_ptr(), bytes), stream)
+            kernel.launch(blocks, threads, &BulkPut { to: to.as_ptr(), from: from.as_ptr(), bytes }, stream)
         })?;
         heap.barrier()?;
         let passed = world.rank() != world.size() - 1 || to.to_vec(stream)?.into_iter().eq(pattern());

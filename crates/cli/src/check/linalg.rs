@@ -18,7 +18,7 @@ const SLOW: f64 = 0.75;
 
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
     let backend_config = BackendConfig::choose(world)?;
-    let (nodes, gflops) = each_node(world, &backend_config)?;
+    let NodeRates { row: nodes, job_gflops: gflops } = each_node(world, &backend_config)?;
     let memory = RankMemory::for_matrices(world, &backend_config)?;
     let fitting = largest_order(&memory, &backend_config, 3.0 / world.size() as f64);
     // An order that takes about `seconds`, and is large enough for the number of ranks.
@@ -42,16 +42,36 @@ fn largest_order(memory: &RankMemory, backend_config: &BackendConfig, matrices: 
     ((elements / matrices).sqrt() as usize / 64).max(1) * 64
 }
 
-/// The upper median of `rates`, and the indices of the rates that are far below it.
-fn outliers(rates: &[f64]) -> (f64, Vec<usize>) {
+fn upper_median(rates: &[f64]) -> f64 {
     let mut sorted = rates.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let median = sorted[sorted.len() / 2];
-    (median, (0..rates.len()).filter(|&node| rates[node] < SLOW * median).collect())
+    sorted[sorted.len() / 2]
 }
 
-/// All ranks multiply matrices of their own at once. Also returns the GFLOP/s of the whole job.
-pub(crate) fn each_node(world: &Communicator, backend_config: &BackendConfig) -> Result<(Row, f64)> {
+/// The indices of the rates that are far below the median.
+fn outliers(rates: &[f64]) -> Vec<usize> {
+    let median = upper_median(rates);
+    (0..rates.len()).filter(|&node| rates[node] < SLOW * median).collect()
+}
+
+/// The GEMM rates of a job's nodes.
+pub(crate) struct NodeRates {
+    pub row: Row,
+    /// The sum over all nodes.
+    job_gflops: f64,
+}
+
+/// The sums over one node's ranks.
+#[derive(Clone, Default)]
+struct Node<'a> {
+    host: &'a str,
+    gflops: f64,
+    /// Cores, or GPUs.
+    workers: f64,
+}
+
+/// All ranks multiply matrices of their own at once.
+pub(crate) fn each_node(world: &Communicator, backend_config: &BackendConfig) -> Result<NodeRates> {
     let fitting = largest_order(&RankMemory::for_matrices(world, backend_config)?, backend_config, 2.0);
     let (own, backend) = with_backend!(backend_config.start(world), |backend| {
         world.barrier()?;
@@ -67,25 +87,29 @@ pub(crate) fn each_node(world: &Communicator, backend_config: &BackendConfig) ->
     })?;
     let (topology, mut all) = (raw::topology(world), vec![[0.0; 2]; world.size()]);
     world.all_gather(&own, all.as_flattened_mut())?;
-    let mut nodes = vec![("", 0.0, 0.0); topology.node_count()];
+    let mut nodes = vec![Node::default(); topology.node_count()];
     for (rank, [gflops, workers]) in all.into_iter().enumerate() {
         let node = &mut nodes[topology.node_of(rank)];
-        *node = (topology.host_of(rank), node.1 + gflops, node.2 + workers);
+        node.host = topology.host_of(rank);
+        node.gflops += gflops;
+        node.workers += workers;
     }
-    let rates: Vec<f64> = nodes.iter().map(|(_, gflops, workers)| gflops / workers).collect();
-    let ((median, slow), unit) = (outliers(&rates), if backend_config.has_gpu() { "GPU" } else { "core" });
-    let named = slow.iter().map(|&node| format!("; {} is slow: {:.1}", nodes[node].0, rates[node]));
-    let summary = format!("{median:7.1} GFLOP/s a {unit}, {backend}{}", named.collect::<String>());
+    let rates: Vec<f64> = nodes.iter().map(|node| node.gflops / node.workers).collect();
+    let (median, slow) = (upper_median(&rates), outliers(&rates));
+    let unit = if backend_config.has_gpu() { "GPU" } else { "core" };
+    let named = slow.iter().map(|&node| format!("; {} is slow: {:.1}", nodes[node].host, rates[node]));
+    let summary = format!("{median:7.1} GFLOP/s per {unit}, {backend}{}", named.collect::<String>());
+    let as_json = |node: &Node<'_>| json!({ "host": node.host, "gflops": node.gflops });
     let figures = json!({
         "backend": backend,
         "median_gflops": median,
-        "nodes": nodes.iter().map(|(host, gflops, _)| json!({ "host": host, "gflops": gflops })).collect::<Value>(),
-        "outliers": slow.iter().map(|&node| nodes[node].0).collect::<Value>(),
+        "nodes": nodes.iter().map(as_json).collect::<Value>(),
+        "outliers": slow.iter().map(|&node| nodes[node].host).collect::<Value>(),
     });
-    Ok((
-        Row { name: "gemm on each node".into(), summary, passed: true, figures },
-        nodes.iter().map(|node| node.1).sum(),
-    ))
+    Ok(NodeRates {
+        row: Row { name: "gemm on each node".into(), summary, passed: true, figures },
+        job_gflops: nodes.iter().map(|node| node.gflops).sum(),
+    })
 }
 
 fn product(world: &Communicator, backend_config: &BackendConfig, n: usize) -> Result<Row> {
@@ -126,7 +150,8 @@ fn linpack(world: &Communicator, backend_config: &BackendConfig, n: usize) -> Re
 
 #[test]
 fn only_nodes_far_below_the_median_are_outliers() {
-    assert_eq!(outliers(&[50.0, 20.0, 47.0, 90.0, 52.0]), (50.0, vec![1]));
-    assert_eq!(outliers(&[30.0, 50.0]), (50.0, vec![0]));
-    assert_eq!(outliers(&[30.0]), (30.0, vec![]));
+    assert_eq!(upper_median(&[30.0, 50.0]), 50.0);
+    assert_eq!(outliers(&[50.0, 20.0, 47.0, 90.0, 52.0]), [1]);
+    assert_eq!(outliers(&[30.0, 50.0]), [0]);
+    assert!(outliers(&[30.0]).is_empty());
 }

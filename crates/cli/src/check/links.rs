@@ -9,10 +9,19 @@ use serde_json::json;
 
 use super::Row;
 
-/// A link is slow if it has less than this share of the usual bandwidth, or of the usual rate of round trips.
-const SLOW: [f64; 2] = [1.0 / 3.0, 0.5];
-/// Bytes in the messages that time latency and bandwidth, and the most round trips of each.
-const PROBES: [(usize, usize); 2] = [(8, 400), (4 << 20, 12)];
+/// A link is slow if its latency is over this many times the usual one.
+const SLOW_LATENCY: f64 = 3.0;
+/// A link is also slow if it has less than this share of the usual bandwidth.
+const SLOW_BANDWIDTH: f64 = 0.5;
+
+/// A ping-pong of one size.
+struct Probe {
+    bytes: usize,
+    max_trips: usize,
+}
+
+const LATENCY: Probe = Probe { bytes: 8, max_trips: 400 };
+const BANDWIDTH: Probe = Probe { bytes: 4 << 20, max_trips: 12 };
 const BUDGET: Duration = Duration::from_millis(300);
 
 #[derive(Serialize)]
@@ -25,24 +34,24 @@ pub(crate) struct Link {
     pub bandwidth: f64,
 }
 
-/// The best one-way time of each probe. A busy CPU slows some round trips, but a bad link slows them all.
-fn ping_pong(world: &Communicator, peer: usize, serves: bool) -> Result<[f64; 2]> {
-    let mut best = [f64::INFINITY; 2];
-    for (best, (bytes, trips)) in best.iter_mut().zip(PROBES) {
-        // The first byte says whether this trip is the last.
-        let (mut message, begun) = (vec![0u8; bytes], Instant::now());
-        for trip in 1.. {
-            let start = Instant::now();
-            if serves {
-                message[0] = u8::from(trip == trips || (trip > 1 && begun.elapsed() > BUDGET));
-                world.send(&message, peer).and_then(|()| world.recv(&mut message, peer))?;
-            } else {
-                world.recv(&mut message, peer).and_then(|()| world.send(&message, peer))?;
-            }
-            *best = best.min(start.elapsed().as_secs_f64() / 2.0);
-            if message[0] == 1 {
-                break;
-            }
+/// The best one-way time of a probe. A busy CPU slows some round trips, but a bad link slows them all.
+fn ping_pong(world: &Communicator, peer: usize, sends_first: bool, probe: &Probe) -> Result<f64> {
+    // The first byte says whether this trip is the last.
+    let mut message = vec![0u8; probe.bytes];
+    let (mut best, begun) = (f64::INFINITY, Instant::now());
+    for trip in 1.. {
+        let start = Instant::now();
+        if sends_first {
+            message[0] = u8::from(trip == probe.max_trips || (trip > 1 && begun.elapsed() > BUDGET));
+            world.send(&message, peer)?;
+            world.recv(&mut message, peer)?;
+        } else {
+            world.recv(&mut message, peer)?;
+            world.send(&message, peer)?;
+        }
+        best = best.min(start.elapsed().as_secs_f64() / 2.0);
+        if message[0] == 1 {
+            break;
         }
     }
     Ok(best)
@@ -52,7 +61,9 @@ fn ping_pong(world: &Communicator, peer: usize, serves: bool) -> Result<[f64; 2]
 pub(crate) fn measure(world: &Communicator) -> Result<Vec<Link>> {
     let (topology, mut firsts) = (raw::topology(world), Vec::new());
     for rank in 0..world.size() {
-        firsts.extend((topology.node_of(rank) == firsts.len()).then_some(rank));
+        if topology.node_of(rank) == firsts.len() {
+            firsts.push(rank);
+        }
     }
     let nodes = firsts.len();
     let ends: Vec<[usize; 2]> = (0..if nodes > 2 { nodes } else { nodes - 1 })
@@ -64,10 +75,11 @@ pub(crate) fn measure(world: &Communicator) -> Result<Vec<Link>> {
     for round in 0..ends.len().min(3) {
         world.barrier()?;
         for (_, &[from, to]) in ends.iter().enumerate().filter(|(link, _)| round_of(*link) == round) {
-            match world.rank() {
-                rank if rank == from => own = ping_pong(world, to, true)?,
-                rank if rank == to => _ = ping_pong(world, from, false)?,
-                _ => {}
+            if world.rank() == from {
+                own = [ping_pong(world, to, true, &LATENCY)?, ping_pong(world, to, true, &BANDWIDTH)?];
+            } else if world.rank() == to {
+                ping_pong(world, from, false, &LATENCY)?;
+                ping_pong(world, from, false, &BANDWIDTH)?;
             }
         }
     }
@@ -77,23 +89,40 @@ pub(crate) fn measure(world: &Communicator) -> Result<Vec<Link>> {
         from: topology.host_of(from).into(),
         to: topology.host_of(to).into(),
         seconds: all[from][0],
-        bandwidth: PROBES[1].0 as f64 / all[from][1] / 1e9,
+        bandwidth: BANDWIDTH.bytes as f64 / all[from][1] / 1e9,
     };
     Ok(ends.iter().map(link).collect())
 }
 
-/// The usual latency and bandwidth, and which links fall far short of either.
-///
-/// A bad node spoils two links, so the usual value is the upper quartile and not the median.
-fn judge(links: &[Link]) -> ([f64; 2], Vec<bool>) {
-    let rates = |link: &Link| [1.0 / link.seconds, link.bandwidth];
-    let usual = [0, 1].map(|which| {
-        let mut sorted: Vec<f64> = links.iter().map(|link| rates(link)[which]).collect();
-        sorted.sort_by(f64::total_cmp);
-        sorted[sorted.len() * 3 / 4]
-    });
-    let is_slow = |link| (0..2).any(|which| rates(link)[which] < SLOW[which] * usual[which]);
-    ([1.0 / usual[0], usual[1]], links.iter().map(is_slow).collect())
+/// The latency and bandwidth of a healthy link.
+#[derive(Debug, PartialEq)]
+struct Usual {
+    seconds: f64,
+    bandwidth: f64,
+}
+
+impl Usual {
+    /// A bad node spoils two links, so this takes the best quartile and not the median.
+    fn of(links: &[Link]) -> Self {
+        let sorted = |figure: fn(&Link) -> f64| {
+            let mut figures: Vec<f64> = links.iter().map(figure).collect();
+            figures.sort_by(f64::total_cmp);
+            figures
+        };
+        let upper = links.len() * 3 / 4;
+        Self {
+            seconds: sorted(|link| link.seconds)[links.len() - 1 - upper],
+            bandwidth: sorted(|link| link.bandwidth)[upper],
+        }
+    }
+
+    /// For each link, whether it is slow.
+    fn slow_links(&self, links: &[Link]) -> Vec<bool> {
+        let is_slow = |link: &Link| {
+            link.seconds > SLOW_LATENCY * self.seconds || link.bandwidth < SLOW_BANDWIDTH * self.bandwidth
+        };
+        links.iter().map(is_slow).collect()
+    }
 }
 
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
@@ -101,7 +130,8 @@ pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
     if links.is_empty() {
         return Ok(Vec::new());
     }
-    let (([seconds, bandwidth], slow), count) = (judge(&links), links.len());
+    let usual @ Usual { seconds, bandwidth } = Usual::of(&links);
+    let (slow, count) = (usual.slow_links(&links), links.len());
     let mut summary = format!(
         "{:7.2} µs, {bandwidth:.2} GB/s on {count} link{}",
         seconds * 1e6,
@@ -125,9 +155,9 @@ pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
 #[test]
 fn both_links_of_a_bad_node_stand_out_even_among_three() {
     let link = |(seconds, bandwidth)| Link { from: String::new(), to: String::new(), seconds, bandwidth };
-    assert_eq!(
-        judge(&[(1.0, 10.0), (1.2, 2.0), (9.0, 9.0)].map(link)),
-        ([1.0, 10.0], vec![false, true, true])
-    );
-    assert_eq!(judge(&[(1.0, 10.0), (2.0, 7.0), (1.5, 12.0), (1.0, 9.0)].map(link)).1, [false; 4]);
+    let bad = [(1.0, 10.0), (1.2, 2.0), (9.0, 9.0)].map(link);
+    assert_eq!(Usual::of(&bad), Usual { seconds: 1.0, bandwidth: 10.0 });
+    assert_eq!(Usual::of(&bad).slow_links(&bad), [false, true, true]);
+    let good = [(1.0, 10.0), (2.0, 7.0), (1.5, 12.0), (1.0, 9.0)].map(link);
+    assert_eq!(Usual::of(&good).slow_links(&good), [false; 4]);
 }

@@ -33,7 +33,7 @@ pub(crate) struct Arguments {
 const BUDGET: Duration = Duration::from_millis(40);
 
 /// The bytes that a rank needs for the longest messages. Matrices are chosen to fit.
-const LEAST_MEMORY: u64 = 32 << 20;
+const MIN_MEMORY: u64 = 32 << 20;
 
 /// One line of the table. Rank 0's text is shown, and the row passes if it passes on every rank.
 #[derive(Serialize)]
@@ -75,7 +75,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
-    RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("check", LEAST_MEMORY)?;
+    RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("check", MIN_MEMORY)?;
     let (start, job, mut rows) = (Instant::now(), ranks::describe(world), Vec::new());
     for section in SECTIONS {
         for row in section(world)? {
@@ -85,7 +85,7 @@ fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
     let (failed, seconds) = (rows.iter().filter(|row| !row.passed).count(), start.elapsed().as_secs_f64());
     let verdict = |passed| if passed { "ok" } else { "FAILED" }.to_owned();
     let cells = rows.iter().map(|row| vec![row.name.clone(), verdict(row.passed), row.summary.clone()]);
-    let table = Table { header: vec!["check", "result", "speed"], rows: cells.collect(), words: 3 };
+    let table = Table { header: vec!["check", "result", "speed"], rows: cells.collect(), text_columns: 3 };
     if world.rank() == 0 && arguments.options.json {
         output::document(&json!({
             "passed": failed == 0,
@@ -98,7 +98,7 @@ fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
         }))?;
     } else if world.rank() == 0 {
         output::say(format_args!("allfold {}: {job}\n", env!("CARGO_PKG_VERSION")))?;
-        output::say(output::table(&table.header, table.rows.clone(), table.words))?;
+        output::say(output::table(&table.header, table.rows.clone(), table.text_columns))?;
         match failed {
             0 => output::say(format_args!("\nAll {} checks passed in {seconds:.1} s.", rows.len())),
             _ => output::say(format_args!("\n{failed} of {} checks FAILED.", rows.len())),

@@ -25,7 +25,7 @@ pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
 }
 
 /// How long a late rank keeps the others waiting.
-const LATENESS: Duration = Duration::from_millis(10);
+const DELAY: Duration = Duration::from_millis(10);
 
 /// Up to 8 ranks, from the first to the last, that are late in turn.
 fn late_ranks(world: &Communicator) -> Vec<usize> {
@@ -40,7 +40,7 @@ pub(super) fn barrier_waits_for_late_ranks(world: &Communicator) -> Result<bool>
     let departures = heap.allocate::<u64>(1)?;
     for late in late_ranks(world) {
         if world.rank() == late {
-            std::thread::sleep(LATENESS);
+            std::thread::sleep(DELAY);
             passed &= departures.load(late, 0)? == 0;
         }
         world.barrier()?;
@@ -55,7 +55,7 @@ fn puts_before_a_barrier(world: &Communicator, heap: &Heap<'_>) -> Result<Row> {
     let tokens = heap.allocate::<u64>(turns.len())?;
     for (round, &late) in turns.iter().enumerate() {
         if world.rank() == late {
-            std::thread::sleep(LATENESS);
+            std::thread::sleep(DELAY);
             (0..world.size()).try_for_each(|rank| tokens.put(rank, round, &[1]))?;
         }
         heap.barrier()?;
@@ -63,7 +63,7 @@ fn puts_before_a_barrier(world: &Communicator, heap: &Heap<'_>) -> Result<Row> {
     }
     Ok(Row {
         name: "put and barrier".into(),
-        summary: format!("{} of the ranks late in turn", turns.len()),
+        summary: format!("with each of {} ranks late in turn", turns.len()),
         passed: stale == 0,
         figures: json!({ "late_ranks": turns }),
     })

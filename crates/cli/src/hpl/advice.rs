@@ -21,7 +21,7 @@ fn on_lines(runner: &Runner, grids: &[[usize; 2]]) {
     if grids.iter().all(|&[_, q]| q == 1) {
         let looks_ahead = runner.on_gpu && grids.iter().any(|&[p, _]| p > 1);
         let lines = if looks_ahead { "BCAST has" } else { "BCAST and DEPTH have" };
-        note_on_stderr(format_args!("with Q = 1 no panel travels: {lines} no effect"));
+        note_on_stderr(format_args!("with Q = 1 no panel is broadcast: {lines} no effect"));
     }
 }
 
@@ -29,14 +29,20 @@ fn on_lines(runner: &Runner, grids: &[[usize; 2]]) {
 fn on_cores(runner: &Runner) {
     let (cores, &Runner { node_threads, node_ranks, .. }) = (allfold_sys::machine_cores(), runner);
     let (each, is_set) = (cores / node_ranks, |name| allfold_core::env::is_set(name));
-    let cure = match Launcher::detect() {
-        _ if runner.on_gpu || 2 * node_threads > cores => return,
-        _ if is_set("OMP_NUM_THREADS") => format!("unset OMP_NUM_THREADS, or set it to {each}"),
-        Ok(Launcher::None | Launcher::Local) => return,
-        _ if is_set("OMPI_COMM_WORLD_SIZE") => "give mpirun `--bind-to none`".into(),
-        _ if is_set("HYDI_CONTROL_FD") || !is_set("SLURM_STEP_ID") => "give mpiexec `-bind-to none`".into(),
-        _ => format!("give srun `--cpus-per-task={each}`"),
+    if runner.on_gpu || 2 * node_threads > cores {
+        return;
+    }
+    let advice = if is_set("OMP_NUM_THREADS") {
+        format!("unset OMP_NUM_THREADS, or set it to {each}")
+    } else if matches!(Launcher::detect(), Ok(Launcher::None | Launcher::Local)) {
+        return;
+    } else if is_set("OMPI_COMM_WORLD_SIZE") {
+        "give mpirun `--bind-to none`".into()
+    } else if is_set("HYDI_CONTROL_FD") || !is_set("SLURM_STEP_ID") {
+        "give mpiexec `-bind-to none`".into()
+    } else {
+        format!("give srun `--cpus-per-task={each}`")
     };
     let host = allfold_sys::hostname();
-    note_on_stderr(format_args!("only {node_threads} of the {cores} cores of {host} are in use: {cure}"));
+    note_on_stderr(format_args!("only {node_threads} of the {cores} cores of {host} are in use: {advice}"));
 }

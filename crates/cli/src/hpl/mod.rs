@@ -28,7 +28,7 @@ const DAT: FileKind = FileKind { name: "an HPL.dat", matches: |start| Input::par
 #[derive(Parser)]
 #[command(name = "xhpl", version)]
 pub(crate) struct Arguments {
-    /// An HPL.dat. Without one, a problem of about a minute is chosen
+    /// An HPL.dat. Without one, a problem that takes about a minute is chosen
     file: Option<PathBuf>,
     /// The order of the matrix
     #[arg(long, value_parser = values::within(0, i32::MAX as usize))]
@@ -48,7 +48,7 @@ pub(crate) struct Arguments {
     /// Shows what would run, and stops
     #[arg(long)]
     dry_run: bool,
-    /// Solves on every node at once, and ranks the nodes
+    /// Solves on every node at once, and lists the nodes by speed
     #[arg(long)]
     each_node: bool,
     /// Fails a job, or with --each-node a node, whose best run is slower
@@ -81,9 +81,10 @@ impl Arguments {
     pub(crate) fn of_xhpl() -> Option<Result<Self, clap::Error>> {
         let name = PathBuf::from(std::env::args_os().next()?);
         let parsed = (name.file_name()? == "xhpl").then(Self::try_parse)?;
-        Some(
-            parsed.map(|arguments| Self { file: arguments.file.or(Some(source::USUAL.into())), ..arguments }),
-        )
+        Some(parsed.map(|arguments| Self {
+            file: arguments.file.or(Some(source::DEFAULT_FILE.into())),
+            ..arguments
+        }))
     }
 
     fn overrides(&self) -> Overrides {
@@ -91,7 +92,10 @@ impl Arguments {
     }
 
     fn save(&self, input: &Input) -> Result<()> {
-        self.write_dat.as_deref().map_or(Ok(()), |path| DAT.write(path, &input.to_dat()))
+        match &self.write_dat {
+            Some(path) => DAT.write(path, &input.to_dat()),
+            None => Ok(()),
+        }
     }
 }
 
@@ -107,7 +111,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     }
     ranks::run(options, ranks, |world| {
         let file = source::share(world, arguments.file.as_deref())?;
-        let run = if arguments.each_node { nodes::rank } else { solve };
+        let run = if arguments.each_node { nodes::solve_on_each } else { solve };
         arguments.report.around(world, "hpl", || run(world, arguments, file))
     })
 }
@@ -120,7 +124,7 @@ fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
     }
     let gpus = arguments.options.gpu_count()?;
     let ranks =
-        arguments.options.ranks.or(overrides.ranks(file.as_ref())).unwrap_or(ranks::filling(gpus)).max(1);
+        arguments.options.ranks.or(overrides.ranks(file.as_ref())).unwrap_or(ranks::per_machine(gpus)).max(1);
     // Asking a GPU for its free memory would take some of that for as long as this process lives.
     if gpus > 0 && !arguments.dry_run {
         return Ok(Some(ranks));
@@ -132,22 +136,23 @@ fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
         return check_resources(&input, &memory_budget).map(|()| Some(ranks));
     }
     arguments.save(&input)?;
-    match arguments.options.json {
-        true => output::document(&json!({
+    if arguments.options.json {
+        output::document(&json!({
             "n": input.n,
             "nb": input.nb,
             "grids": input.grids,
             "threshold": input.threshold,
             "run_count": input.run_count(),
             "output": input.output.to_string(),
-        }))?,
-        false => output::say(format_args!(
+        }))?;
+    } else {
+        output::say(format_args!(
             "{}Runs: {}. Ranks needed: {}. Output: {}.",
             allfold_hpl::report::opening(&input),
             input.run_count(),
             input.ranks(),
             input.output
-        ))?,
+        ))?;
     }
     Ok(None)
 }
@@ -159,8 +164,9 @@ fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Re
     check_resources(&input, &memory_budget)?;
     let open = || arguments.save(&input).and_then(|()| Reporter::open(world, &input, arguments));
     let mut reporter = all_gather_result(world, (world.rank() == 0).then(open).transpose())?;
-    let right = sweep(world, &backend_config, &input, &mut |event| {
-        reporter.as_mut().map_or(Ok(()), |reporter| reporter.note(event))
+    let right = sweep(world, &backend_config, &input, &mut |event| match &mut reporter {
+        Some(reporter) => reporter.note(event),
+        None => Ok(()),
     })?;
     let Some(reporter) = reporter else { return Ok(results(right, &[])) };
     let runs = reporter.close()?;
@@ -187,7 +193,7 @@ fn results(passed: bool, runs: &[Value]) -> Results {
     let header = vec!["nodes", "result", "variant", "N", "NB", "P", "Q", "seconds", "GFLOP/s", "residual"];
     Results {
         passed,
-        table: Table { header, rows: runs.iter().map(row).collect(), words: 3 },
+        table: Table { header, rows: runs.iter().map(row).collect(), text_columns: 3 },
         curves: Vec::new(),
     }
 }

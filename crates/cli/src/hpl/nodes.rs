@@ -13,7 +13,11 @@ use super::{Arguments, best, is_fast_enough, results};
 use crate::output;
 use crate::report::Results;
 
-pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Result<Results> {
+pub(super) fn solve_on_each(
+    world: &Communicator,
+    arguments: &Arguments,
+    file: Option<Input>,
+) -> Result<Results> {
     let (topology, backend_config) = (raw::topology(world), BackendConfig::choose(world)?);
     let node =
         raw::split(world, Some(topology.node_of(world.rank()) as u32))?.expect("every rank has a colour");
@@ -36,7 +40,7 @@ pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Inp
             }
             Event::Grid(new) => runner = Some(new),
             Event::Finished(outcome) if node.rank() == 0 => {
-                runs.extend(runner.iter().map(|runner| record(&outcome, runner)))
+                runs.push(record(&outcome, runner.as_ref().expect("a grid comes before its runs")));
             }
             _ => {}
         }
@@ -56,10 +60,15 @@ pub(super) fn rank(world: &Communicator, arguments: &Arguments, file: Option<Inp
 
 /// Prints the ranking. It passes if every node has.
 fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Result<Results> {
-    let verdict = |(host, runs): &(&str, Vec<Value>)| match is_fast_enough(arguments, host, runs) {
-        _ if runs.iter().any(|run| run["passed"] == false) => "FAILED",
-        true => "PASSED",
-        false => "SLOW",
+    let verdict = |(host, runs): &(&str, Vec<Value>)| {
+        let is_fast = is_fast_enough(arguments, host, runs);
+        if runs.iter().any(|run| run["passed"] == false) {
+            "FAILED"
+        } else if is_fast {
+            "PASSED"
+        } else {
+            "SLOW"
+        }
     };
     let verdicts: Vec<&str> = nodes.iter().map(verdict).collect();
     let (passed, judged) = (verdicts.iter().all(|&verdict| verdict == "PASSED"), nodes.iter().zip(&verdicts));

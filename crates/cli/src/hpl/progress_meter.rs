@@ -12,7 +12,7 @@ use crate::output::note_on_stderr;
 const BAR_AFTER: Duration = Duration::from_secs(1);
 const FIRST_LINE: Duration = Duration::from_secs(10);
 /// The lines of a log get rarer, up to this interval.
-const RAREST_LINES: Duration = Duration::from_secs(300);
+const MAX_LINE_INTERVAL: Duration = Duration::from_secs(300);
 
 /// How far one run has got.
 pub(super) struct ProgressMeter {
@@ -35,15 +35,15 @@ impl ProgressMeter {
             let bar = self.bar.get_or_insert_with(|| ProgressBar::new(1000).with_style(style()));
             bar.set_message(words());
             bar.set_position((1000.0 * done) as u64);
-        } else if self.takes_a_line(elapsed) {
+        } else if self.is_line_due(elapsed) {
             note_on_stderr(words());
         }
     }
 
-    fn takes_a_line(&mut self, elapsed: Duration) -> bool {
+    fn is_line_due(&mut self, elapsed: Duration) -> bool {
         let is_due = elapsed >= self.next_line;
         if is_due {
-            self.next_line = elapsed + elapsed.min(RAREST_LINES);
+            self.next_line = elapsed + elapsed.min(MAX_LINE_INTERVAL);
         }
         is_due
     }
@@ -58,7 +58,7 @@ fn forecast(flops: f64, done: f64, elapsed: Duration) -> String {
 #[test]
 fn a_log_gets_ever_rarer_lines_with_the_rate_and_the_time_left() {
     let mut meter = ProgressMeter::new();
-    let lines: Vec<u64> = (0..1000).filter(|&at| meter.takes_a_line(Duration::from_secs(at))).collect();
+    let lines: Vec<u64> = (0..1000).filter(|&at| meter.is_line_due(Duration::from_secs(at))).collect();
     assert_eq!(lines, [10, 20, 40, 80, 160, 320, 620, 920]);
     assert_eq!(forecast(8e12, 0.25, Duration::from_secs(20)), "25% done, 100.0 GFLOP/s, 60 s left");
 }

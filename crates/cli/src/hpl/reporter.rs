@@ -83,7 +83,8 @@ impl<'a> Reporter<'a> {
     }
 
     fn write(&self, text: &str) -> Result<()> {
-        self.report.iter().try_for_each(|file| output::write_to(file, text)).context(self.action())
+        let Some(file) = &self.report else { return Ok(()) };
+        output::write_to(file, text).context(self.action())
     }
 
     /// What could not be done, if a write fails.
@@ -101,7 +102,7 @@ impl<'a> Reporter<'a> {
                     advise(&runner, self.has_file.then_some(self.input));
                     let Runner { backend, threads, .. } = &runner;
                     self.write(&format!(
-                        "Job    : {}\nBLAS   : {backend}\nThreads: {threads} a rank\n\n",
+                        "Job    : {}\nBLAS   : {backend}\nThreads: {threads} per rank\n\n",
                         self.job
                     ))?;
                 }
@@ -127,7 +128,9 @@ impl<'a> Reporter<'a> {
     pub(super) fn close(self) -> Result<Vec<Value>> {
         let failed = self.runs.iter().filter(|run| run["passed"] == false).count();
         self.write(&report::closing(self.input, self.runs.len(), failed))?;
-        self.report.iter().try_for_each(output_file::sync).context(self.action())?;
+        if let Some(file) = &self.report {
+            output_file::sync(file).context(self.action())?;
+        }
         if let Some((outcome, Runner { gemm_gflops: Some(gemm), .. })) = &self.best {
             let (Case { n, nb, grid: [p, q], .. }, gflops) = (outcome.case, outcome.gflops());
             let share = 100.0 * gflops / gemm;
@@ -138,7 +141,7 @@ impl<'a> Reporter<'a> {
                 .times
                 .named()
                 .map(|(name, time)| format!("{name} {:.1}%", 100.0 * time.as_secs_f64() / outcome.seconds));
-            note_on_stderr(format_args!("the time of rank 0: {}", phases.join(", ")));
+            note_on_stderr(format_args!("time spent on rank 0:  {}", phases.join(", ")));
         }
         Ok(self.runs)
     }

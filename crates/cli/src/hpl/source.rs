@@ -13,18 +13,18 @@ use allfold_linalg::all_gather_result;
 use crate::output;
 
 /// What `xhpl` reads.
-pub(super) const USUAL: &str = "HPL.dat";
+pub(super) const DEFAULT_FILE: &str = "HPL.dat";
 /// The variable that passes the file from the command to the ranks that it starts.
 const INPUT_VARIABLE: &str = "ALLFOLD_JOB_INPUT";
-const MOST_MIB: u64 = 16;
+const MAX_MIB: u64 = 16;
 
 /// Reads a file, and prints what its author should be told.
 pub(super) fn read(path: &Path) -> Result<Input> {
     let (name, mut bytes) = (path.display(), Vec::new());
-    let read = File::open(path).and_then(|file| file.take((MOST_MIB << 20) + 1).read_to_end(&mut bytes));
+    let read = File::open(path).and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes));
     let advice = "`allfold hpl` without a file chooses a problem";
     let length = read.map_err(|cause| error!(InvalidArgument, "cannot read {name}: {cause}; {advice}"))?;
-    ensure!(length as u64 <= MOST_MIB << 20, InvalidArgument, "{name} is longer than {MOST_MIB} MiB");
+    ensure!(length as u64 <= MAX_MIB << 20, InvalidArgument, "{name} is longer than {MAX_MIB} MiB");
     let refusal = |cause| error!(InvalidArgument, "Illegal input in file {name}: {cause}");
     let (input, notes) = Input::parse(&bytes).map_err(refusal)?;
     for note in notes.iter() {
@@ -35,7 +35,7 @@ pub(super) fn read(path: &Path) -> Result<Input> {
 
 /// Passes `input` to the ranks that this process starts. Call it before starting any thread.
 pub(super) fn pass_to_ranks(input: &Input) {
-    // SAFETY: this is the only thread.
+    // SAFETY: no other thread exists yet to read the environment.
     unsafe { std::env::set_var(INPUT_VARIABLE, input.to_dat()) };
 }
 

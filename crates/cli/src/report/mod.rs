@@ -37,7 +37,7 @@ const HIDDEN: [&str; 3] = ["ALLFOLD_JOB", "ALLFOLD_RANK", "ALLFOLD_SIZE"];
 
 const REPORT: FileKind = FileKind { name: "a report of allfold's", matches: page::is_page };
 /// The bytes that a rank needs for the measurements of a page: two buffers of the largest size.
-const LEAST_MEMORY: u64 = 32 << 20;
+const MIN_MEMORY: u64 = 32 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Report {
@@ -46,11 +46,11 @@ pub(crate) struct Report {
     report: Option<PathBuf>,
 }
 
-/// Cells under a header. The first `words` columns hold text, and the rest numbers.
+/// Cells under a header. The first `text_columns` hold text, and the rest numbers.
 pub(crate) struct Table {
     pub header: Vec<&'static str>,
     pub rows: Vec<Vec<String>>,
-    pub words: usize,
+    pub text_columns: usize,
 }
 
 /// One operation's times over a range of sizes, with its name.
@@ -77,10 +77,10 @@ impl Report {
             all_gather_result(&raw::oob(world), if world.rank() == 0 { act() } else { Ok(()) }).map(drop)
         };
         on_first(&|| REPORT.check(path))?;
-        RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("--report", LEAST_MEMORY)?;
+        RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("--report", MIN_MEMORY)?;
         let Results { passed, table, mut curves } = body()?;
         if curves.is_empty() {
-            curves = inspect(world)?;
+            curves = time_collectives(world)?;
         }
         let (job, nodes) = (ranks::describe(world), nodes(world)?);
         let page = Page { title, job, passed, results: table, curves, nodes, environment: environment() };
@@ -90,7 +90,7 @@ impl Report {
     }
 }
 
-fn inspect(world: &Communicator) -> Result<Vec<Curve>> {
+fn time_collectives(world: &Communicator) -> Result<Vec<Curve>> {
     let curve = |collective| {
         let sizes =
             (0..8).map(|power| Case::new(world, collective, DataType::F64, ReduceOp::Sum, 8 << (3 * power)));
@@ -107,7 +107,7 @@ fn inspect(world: &Communicator) -> Result<Vec<Curve>> {
 
 fn nodes(world: &Communicator) -> Result<Table> {
     let (rates, links) =
-        (check::linalg::each_node(world, &BackendConfig::choose(world)?)?.0, check::links::measure(world)?);
+        (check::linalg::each_node(world, &BackendConfig::choose(world)?)?.row, check::links::measure(world)?);
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
     let own = (allfold_sys::processor().0, kernel, allfold_sys::machine_cores(), UsableMemory::now(1).node);
     let (topology, all) = (raw::topology(world), all_gather_result(&raw::oob(world), Ok(own))?);
@@ -142,10 +142,10 @@ fn nodes(world: &Communicator) -> Result<Table> {
         "free memory",
         "ranks",
         "GEMM (GFLOP/s)",
-        "to the next (µs)",
-        "to the next (GB/s)",
+        "link to next node (µs)",
+        "link to next node (GB/s)",
     ];
-    Ok(Table { header, rows: ranks.iter().enumerate().map(row).collect(), words: 3 })
+    Ok(Table { header, rows: ranks.iter().enumerate().map(row).collect(), text_columns: 3 })
 }
 
 fn environment() -> Table {
@@ -158,5 +158,5 @@ fn environment() -> Table {
     variables.sort();
     let about = [("allfold", env!("CARGO_PKG_VERSION").to_owned()), ("command", command.join(" "))];
     let rows = about.into_iter().map(|(name, value)| vec![name.to_owned(), value]).chain(variables).collect();
-    Table { header: vec!["name", "value"], rows, words: 2 }
+    Table { header: vec!["name", "value"], rows, text_columns: 2 }
 }

@@ -62,7 +62,7 @@ fn section(page: &mut String, heading: &str, table: &Table) -> fmt::Result {
         for (column, cell) in row.iter().enumerate() {
             let class = match &**cell {
                 "FAILED" => " class=\"failed\"",
-                _ if column >= table.words => " class=\"number\"",
+                _ if column >= table.text_columns => " class=\"number\"",
                 _ => "",
             };
             write!(page, "<{tag}{class}>{}</{tag}>", encode_safe(cell))?;

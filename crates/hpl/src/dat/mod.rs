@@ -14,9 +14,9 @@ use crate::{Input, Output};
 use line::{Line, ParseError};
 
 /// The most values in a list.
-const MOST: usize = 20;
+const MAX_COUNT: usize = 20;
 /// The largest value in a list: the reference's are C `int`s.
-const LARGEST: usize = i32::MAX as usize;
+const MAX_VALUE: usize = i32::MAX as usize;
 /// Lines that are accepted and change nothing.
 const WITHOUT_EFFECT: [&str; 6] =
     ["SWAP", "swapping threshold", "L1 form", "U form", "equilibration", "alignment"];
@@ -34,8 +34,9 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn line(&mut self, name: &str) -> Result<Line<'a>> {
         let end = Line { number: self.taken + 1, text: "" };
-        let line =
-            self.lines.pop_front().map_or_else(|| end.refuse(format!("the file ends before {name}")), Ok)?;
+        let Some(line) = self.lines.pop_front() else {
+            return end.refuse(format!("the file ends before {name}"));
+        };
         self.taken = line.number;
         if line.text.contains('\0') {
             return line
@@ -46,27 +47,29 @@ impl<'a> Reader<'a> {
 
     fn count(&mut self, name: &str) -> Result<usize> {
         let name = format!("the number of {name}s");
-        Ok(self.line(&name)?.integers(&name, 1, 1..=MOST)?[0])
+        Ok(self.line(&name)?.integers(&name, 1, 1..=MAX_COUNT)?[0])
     }
 
     /// A line with a count, and a line with that many values.
     fn list(&mut self, name: &str, least: usize) -> Result<Vec<usize>> {
         let count = self.count(name)?;
-        self.line(name)?.integers(name, count, least..=LARGEST)
+        self.line(name)?.integers(name, count, least..=MAX_VALUE)
     }
 
     /// The list of Ns, which alone are long enough to be typed in groups of three digits.
     fn orders(&mut self, notes: &mut Vec<String>) -> Result<Vec<usize>> {
         let count = self.count("N")?;
         let line = self.line("N")?;
-        let orders = line.integers("N", count, 0..=LARGEST)?;
+        let orders = line.integers("N", count, 0..=MAX_VALUE)?;
         notes.extend(line.check_digit_groups(count)?);
         Ok(orders)
     }
 
     /// Whether the file goes on to the lines for `name`.
     fn has(&mut self, name: &'static str) -> bool {
-        self.missing.extend(self.lines.is_empty().then_some(name));
+        if self.lines.is_empty() {
+            self.missing.push(name);
+        }
         !self.lines.is_empty()
     }
 
@@ -90,7 +93,8 @@ fn variant(code: usize) -> Variant {
 }
 
 impl Input {
-    /// Reads an HPL.dat. Also returns what its author should be told.
+    /// Reads an HPL.dat. Also returns warnings and notes for the user. Fails with `InvalidArgument`, which
+    /// names the line.
     pub fn parse(bytes: &[u8]) -> allfold_core::Result<(Self, Vec<String>)> {
         let text = encoding_rs::UTF_8.decode(bytes).0;
         let texts = text.split('\n').flat_map(|text| text.trim_end_matches('\r').split('\r'));
@@ -117,9 +121,9 @@ impl Input {
             _ => Output::File(name.file_name()?.into()),
         };
         let (n, nb) = (file.orders(&mut notes)?, file.list("NB", 1)?);
-        let column_major = file.line("PMAP")?.integers("PMAP", 1, 0..=LARGEST)? == [1];
+        let column_major = file.line("PMAP")?.integers("PMAP", 1, 0..=MAX_VALUE)? == [1];
         let count = file.count("grid")?;
-        let [p, q] = ["P", "Q"].map(|name| file.line(name)?.integers(name, count, 1..=LARGEST));
+        let [p, q] = ["P", "Q"].map(|name| file.line(name)?.integers(name, count, 1..=MAX_VALUE));
         let grids = p?.into_iter().zip(q?).map(<[usize; 2]>::from).collect();
         let mut input = Self { output, n, nb, column_major, grids, ..Self::new(0, 1, [1, 1]) };
 

@@ -21,10 +21,16 @@ pub(super) fn clear<T: Scalar>(mut c: ViewMut<'_, T>) {
 
 /// C = beta C, without reading C if beta = 0.
 pub(super) fn scale<T: Scalar>(mut c: ViewMut<'_, T>, beta: T) {
-    for col in 0..if beta == T::ONE { 0 } else { c.cols() } {
-        match beta == T::ZERO {
-            true => c.column(col).fill(T::ZERO),
-            false => c.column(col).iter_mut().for_each(|value| *value = beta * *value),
+    if beta == T::ONE {
+        return;
+    }
+    for col in 0..c.cols() {
+        if beta == T::ZERO {
+            c.column(col).fill(T::ZERO);
+        } else {
+            for value in c.column(col) {
+                *value = beta * *value;
+            }
         }
     }
 }

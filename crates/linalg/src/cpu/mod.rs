@@ -132,7 +132,7 @@ impl Cpu {
     /// Calls `fill` with each column of `matrix` and its index, on all threads.
     pub fn for_each_column<T: Scalar>(&self, matrix: ViewMut<'_, T>, fill: impl Fn(usize, &mut [T]) + Sync) {
         self.in_parts(matrix.cols(), matrix.cols() / 16, &|cols| {
-            // SAFETY: each thread has its own columns.
+            // SAFETY: `in_parts` gives each thread a disjoint range of columns.
             let mut mine = unsafe { matrix.alias(0..matrix.rows(), cols.clone()) };
             for (index, col) in cols.enumerate() {
                 fill(col, mine.column(index));
@@ -159,7 +159,7 @@ impl Cpu {
             for first in (domains[thread] * STRIPE..matrix.cols()).step_by(count * STRIPE) {
                 let width = STRIPE.min(matrix.cols() - first);
                 let cols = share(width, peers(domains), peers(&domains[..thread]));
-                // SAFETY: each thread has its own columns.
+                // SAFETY: each stripe belongs to one NUMA node, whose threads take disjoint shares of it.
                 let mut mine =
                     unsafe { matrix.alias(0..matrix.rows(), first + cols.start..first + cols.end) };
                 for col in 0..mine.cols() {
@@ -233,7 +233,7 @@ impl Backend for Cpu {
             return self.stream(product, progress);
         }
         if matches!(blas, Blas::Vendor(vendor) if vendor.wants_cleared(&product)) {
-            // SAFETY: each thread has its own columns.
+            // SAFETY: `in_parts` gives each thread a disjoint range of columns.
             self.in_parts(n, m * n / COPY_GRAIN, &|cols| copy::clear(unsafe { product.c.alias(0..m, cols) }));
             product.coeffs.beta = T::ONE;
         }
@@ -270,7 +270,7 @@ impl Backend for Cpu {
         let end = cols.iter().map(|span| span.to + span.len).max().unwrap_or(0);
         self.in_parts(end - first, height * width / COPY_GRAIN, &|part| {
             let window = first + part.start..first + part.end;
-            // SAFETY: each thread has its own columns.
+            // SAFETY: `in_parts` gives each thread a disjoint range of columns.
             let mine = unsafe { to.alias(0..to.rows(), window.clone()) };
             copy::copy(isa, from, mine, [rows, &copy::clip(cols, window)], coeffs);
         });
@@ -286,7 +286,7 @@ impl Backend for Cpu {
         self.in_parts(x.rows().div_ceil(UNIT), x.rows() * width / COPY_GRAIN, &|units| {
             // A block is solved while the swaps still have it in the second-level cache.
             for rows in pieces(units.start * UNIT..x.rows().min(units.end * UNIT), 5 * UNIT, UNIT) {
-                // SAFETY: each thread has its own rows.
+                // SAFETY: `in_parts` gives each thread a disjoint range of rows.
                 let mut block = unsafe { x.alias(rows.clone(), 0..x.cols()) };
                 copy::swap_columns(isa, block.reborrow(), partners);
                 if let Some(lower) = lower {

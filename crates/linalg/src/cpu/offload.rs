@@ -11,10 +11,10 @@ use crate::config::GpuChoice;
 use crate::gpu::Streamer;
 use crate::{Scalar, all_gather_result};
 
-/// A GPU is used when each rank has at least `LEAST_WORK` multiply-adds to do, and there are at least
-/// `LEAST_REUSE` for each matrix element.
-const LEAST_WORK: f64 = 1e9;
-const LEAST_REUSE: f64 = 128.0;
+/// A GPU is used when each rank has at least `MIN_WORK` multiply-adds to do, and there are at least
+/// `MIN_REUSE` for each matrix element.
+const MIN_WORK: f64 = 1e9;
+const MIN_REUSE: f64 = 128.0;
 
 pub(super) struct Offload {
     /// `Cpu` once it is known that there is no GPU.
@@ -35,7 +35,10 @@ impl Offload {
 
     /// Takes the first failure since the last call.
     pub(super) fn outcome(&self) -> Result<()> {
-        self.failure.take().map_or(Ok(()), Err)
+        match self.failure.take() {
+            Some(cause) => Err(cause),
+            None => Ok(()),
+        }
     }
 }
 
@@ -54,7 +57,7 @@ impl Cpu {
     /// Whether a product of this m, n and k would be worth a GPU for each of `ranks`.
     pub(crate) fn wants_gpu(&self, shape: [usize; 3], ranks: usize) -> bool {
         let [m, n, k] = shape.map(|size| size as f64);
-        let large = m * n * k >= (LEAST_WORK * ranks as f64).max(LEAST_REUSE * (m * n + m * k + n * k));
+        let large = m * n * k >= (MIN_WORK * ranks as f64).max(MIN_REUSE * (m * n + m * k + n * k));
         self.offload.choice == DeviceChoice::Gpu || (large && self.offload.choice == DeviceChoice::Auto)
     }
 

@@ -69,7 +69,8 @@ impl<'a, T: Scalar> PanelThread<'a, T> {
     /// others wait at the barrier.
     #[inline(always)]
     fn write(&self, rows: Range<usize>, cols: Range<usize>) -> ViewMut<'a, T> {
-        // SAFETY: by that rule no other thread uses these rows, and a thread's live parts are disjoint.
+        // SAFETY: each other thread keeps to its own rows or waits at the barrier, so none uses these
+        // rows. A thread's live parts are disjoint.
         unsafe { self.panel.alias(rows, cols) }
     }
 
@@ -116,26 +117,26 @@ impl<'a, T: Scalar> PanelThread<'a, T> {
     }
 
     fn factor(&self, cols: Range<usize>, leader: &mut Option<&mut Leader<'_, T>>) {
-        let Recursion { outer, parts, narrowest, .. } = self.recursion;
-        if cols.len() <= narrowest {
+        let Recursion { rfact, ndiv, nbmin, .. } = self.recursion;
+        if cols.len() <= nbmin {
             return self.isa.run(
                 #[inline(always)]
                 || self.factor_leaf(cols, leader),
             );
         }
-        let widest = cols.len().div_ceil(narrowest).div_ceil(parts) * narrowest;
-        for part in pieces(cols.clone(), widest, narrowest) {
+        let widest = cols.len().div_ceil(nbmin).div_ceil(ndiv) * nbmin;
+        for part in pieces(cols.clone(), widest, nbmin) {
             let (before, after) = (cols.start..part.start, part.end..cols.end);
-            if outer == Variant::Left {
+            if rfact == Variant::Left {
                 self.finish_rows(0..0, before.clone(), part.clone());
             }
-            if outer != Variant::Right {
+            if rfact != Variant::Right {
                 self.update(self.rows_from(part.start), before.clone(), part.clone());
             }
             self.factor(part.clone(), leader);
-            if outer == Variant::Crout {
+            if rfact == Variant::Crout {
                 self.finish_rows(before, part, after);
-            } else if outer == Variant::Right {
+            } else if rfact == Variant::Right {
                 self.finish_rows(0..0, part.clone(), after.clone());
                 self.update(self.rows_from(part.end), part, after);
             }
@@ -151,7 +152,7 @@ impl<'a, T: Scalar> PanelThread<'a, T> {
 
     #[inline(always)]
     fn factor_leaf(&self, cols: Range<usize>, leader: &mut Option<&mut Leader<'_, T>>) {
-        let variant = self.recursion.inner;
+        let variant = self.recursion.pfact;
         for col in cols.clone() {
             if variant != Variant::Right {
                 for done in cols.start..col {
@@ -201,7 +202,7 @@ impl<'a, T: Scalar> PanelThread<'a, T> {
 
     /// Computes the elements of U that the column after `done` needs, in a leaf that stops at `end`.
     fn prepare_next(&self, done: Range<usize>, end: usize) {
-        let (rows, cols) = match self.recursion.inner {
+        let (rows, cols) = match self.recursion.pfact {
             Variant::Left => (done.clone(), done.end..end.min(done.end + 1)),
             Variant::Crout => (done.end - 1..done.end, done.end..end),
             Variant::Right => return,

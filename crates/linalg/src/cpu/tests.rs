@@ -147,11 +147,11 @@ fn every_recursion_factors_with_partial_pivoting() {
     let (a, variants) =
         (RefMatrix::<f64>::random([900, 37], 5), [Variant::Left, Variant::Crout, Variant::Right]);
     for cpu in cpus(1).chain(cpus(3).take(1)) {
-        for (index, (parts, narrowest)) in
+        for (index, (ndiv, nbmin)) in
             [(2, 1), (2, 4), (3, 5), (7, 64)].into_iter().cycle().take(36).enumerate()
         {
             let recursion =
-                Recursion { outer: variants[index / 12], inner: variants[index / 4 % 3], parts, narrowest };
+                Recursion { rfact: variants[index / 12], pfact: variants[index / 4 % 3], ndiv, nbmin };
             let (mut factors, mut permuted, mut pivots) = (a.clone(), a.clone(), vec![0; a.cols]);
             assert_eq!(cpu.getrf_panel(factors.view_mut(), recursion, &mut pivots, &mut || false), Ok(None));
             for (row, pivot) in pivots.into_iter().map(|pivot| pivot as usize).enumerate() {

@@ -63,7 +63,9 @@ mod tests {
             let mut covered = vec![0; m * n];
             for [rows, cols] in all {
                 for col in cols {
-                    rows.clone().for_each(|row| covered[row + col * m] += 1);
+                    for row in rows.clone() {
+                        covered[row + col * m] += 1;
+                    }
                 }
             }
             assert!(covered.iter().all(|&times| times == 1));

@@ -5,9 +5,25 @@ mod plan;
 mod run;
 mod strategy;
 
+pub use self::grids::Summa;
 pub use self::plan::Plan;
 use crate::gpu::Streamer;
 use crate::view::Op;
+
+/// The sizes of a rank's two buffers, in elements.
+#[derive(Clone, Copy)]
+pub(crate) struct WorkspaceSize<N> {
+    /// In the back end's memory.
+    pub(crate) backend: N,
+    /// In host staging, where messages are packed and unpacked.
+    pub(crate) staging: N,
+}
+
+impl WorkspaceSize<f64> {
+    fn total(self) -> f64 {
+        self.backend + self.staging
+    }
+}
 
 /// All that a plan depends on, besides the layouts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,7 +51,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// A plain product of `f64`, on a cluster with one thread a rank.
+    /// A plain product of `f64`, on a cluster with one thread per rank.
     pub fn new(shape: [usize; 3], ranks: usize) -> Self {
         let (ops, kc) = ([Op::None; 2], crate::cpu::KC);
         Self {

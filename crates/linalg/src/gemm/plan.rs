@@ -10,7 +10,7 @@ use super::strategy::{COPY, Partition, Strategy};
 use crate::layout::{Axis, Layout};
 
 /// A memory limit may shrink a window to this, and no further.
-const NARROWEST: usize = 8;
+const MIN_WINDOW: usize = 8;
 /// The fewest elements that are worth a step of their own.
 const STEP: usize = 1 << 17;
 
@@ -39,26 +39,30 @@ impl Strategy {
         });
         let (mut best, mut least) = (None::<(f64, [usize; 3])>, f64::INFINITY);
         for start in [[1; 3]].into_iter().chain(streams) {
-            let mut path = std::iter::successors(Some(start), |&steps| self.tighter(steps));
+            let mut path = std::iter::successors(Some(start), |&steps| self.with_less_memory(steps));
             let fits = |steps: &[usize; 3]| {
                 least = least.min(self.bytes(*steps));
                 self.bytes(*steps) <= limit
             };
-            let found = path.find(fits).map(|steps| (self.cost(steps), steps));
-            best = best.into_iter().chain(found).min_by(|a, b| a.0.total_cmp(&b.0));
+            if let Some(steps) = path.find(fits) {
+                let cost = self.cost(steps);
+                if best.is_none_or(|(lowest, _)| cost < lowest) {
+                    best = Some((cost, steps));
+                }
+            }
         }
         best.map(|(_, steps)| steps).ok_or(least)
     }
 
     /// The increase in steps that saves memory at the least cost for each byte saved.
-    fn tighter(&self, steps: [usize; 3]) -> Option<[usize; 3]> {
+    fn with_less_memory(&self, steps: [usize; 3]) -> Option<[usize; 3]> {
         let (bytes, cost) = (self.bytes(steps), self.cost(steps));
         // Two steps need two buffers of half the size, so it can take four steps to save anything.
         let options = (0..3).flat_map(|dimension| {
             [steps[dimension] + steps[dimension].div_ceil(2), 4 * steps[dimension]].map(|count| {
                 let mut next = steps;
                 next[dimension] =
-                    count.min(self.sides()[dimension].div_ceil(NARROWEST)).max(steps[dimension]);
+                    count.min(self.sides()[dimension].div_ceil(MIN_WINDOW)).max(steps[dimension]);
                 (next, bytes - self.bytes(next))
             })
         });
@@ -115,7 +119,7 @@ impl Plan {
             InvalidArgument,
             "cannot plan {m} x {n} x {k}: each matrix must have from 1 element to 2^63 bytes"
         );
-        // Matrices in the layouts that the planner advised get the plan that it advised them for.
+        // If the matrices are in the layouts that the planner itself would choose, its own plan is used.
         if let Some(layouts) = layouts.filter(|layouts| matches!(layouts[0].axes[0], Axis::Cuts(_)))
             && let Ok(own) = Self::new(problem, None)
             && own.layouts().each_ref() == layouts
@@ -135,7 +139,7 @@ impl Plan {
             2.0 * problem.shape.iter().map(|&size| size as f64).product::<f64>() / problem.ranks as f64;
         let elsewhere = work + COPY * problem.least_touched() + problem.word_cost() * problem.least_moved();
         if search.best.as_ref().is_none_or(|best| best.0 > elsewhere) {
-            for grid in problem.promising_grids() {
+            for grid in problem.candidate_grids() {
                 let partition = Partition::even(&problem, grid);
                 if let Some(layouts) = layouts {
                     search.try_partition(problem, &partition, layouts, None);

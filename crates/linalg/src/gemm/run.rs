@@ -3,8 +3,8 @@
 
 use allfold_core::Result;
 
-use super::Plan;
 use super::strategy::{Buffers, C, OperandPlan, edges};
+use super::{Plan, WorkspaceSize};
 use crate::Scalar;
 use crate::backend::{AlphaBeta, Backend, GemmArgs};
 use crate::layout::{Block, DistMatrix};
@@ -18,6 +18,7 @@ type Window = [usize; 2];
 /// What this rank sends and receives of one matrix, in each step.
 struct CommTable<'a> {
     operand: &'a OperandPlan,
+    /// Whether the matrix goes from the workers to its holders, as C does.
     outward: bool,
     dimensions: [&'a Dimension; 2],
     steps: [usize; 2],
@@ -53,9 +54,10 @@ impl<'a> CommTable<'a> {
     fn mapping(&self, window: Window) -> Mapping<'_> {
         let (OperandPlan { holders, operand_blocks, .. }, groups) =
             (self.operand, [0, 1].map(|side| &self.tables[side][window[side]][..]));
-        match self.outward {
-            true => Mapping { from: operand_blocks, to: holders, sums: true, groups },
-            false => Mapping { from: holders, to: operand_blocks, sums: false, groups },
+        if self.outward {
+            Mapping { from: operand_blocks, to: holders, sums: true, groups }
+        } else {
+            Mapping { from: holders, to: operand_blocks, sums: false, groups }
         }
     }
 
@@ -78,11 +80,11 @@ struct DoubleBuffer<'a, T> {
 }
 
 impl<'a, T: Scalar> DoubleBuffer<'a, T> {
-    fn new(table: &'a CommTable<'a>, room: &mut ViewMut<'a, T>, stagings: &mut ViewMut<'a, T>) -> Self {
+    fn new(table: &'a CommTable<'a>, memory: &mut ViewMut<'a, T>, stagings: &mut ViewMut<'a, T>) -> Self {
         let Buffers { window, slots, staging, .. } = table.buffers;
-        let first = room.take(window as usize, 1);
+        let first = memory.take(window as usize, 1);
         let second = match slots {
-            2 => room.take(window as usize, 1),
+            2 => memory.take(window as usize, 1),
             // SAFETY: with a single window, the buffer is never communicated and multiplied at the same time.
             _ => unsafe { first.alias(0..first.rows(), 0..1) },
         };
@@ -115,11 +117,10 @@ impl<'a, T: Scalar> Input<'a, T> {
     }
 
     fn targets(&self, window: Window) -> Vec<(Block, ViewMut<'a, T>)> {
-        let operand_block = self.buffer.table.operand_block.filter(|_| self.in_place(window).is_none());
-        operand_block
-            .map(|operand_block| (operand_block, self.buffer.window(1, window)))
-            .into_iter()
-            .collect()
+        match self.buffer.table.operand_block {
+            Some(block) if self.in_place(window).is_none() => vec![(block, self.buffer.window(1, window))],
+            _ => Vec::new(),
+        }
     }
 
     /// Starts to fetch a window, unless it is the current one.
@@ -227,9 +228,10 @@ impl<'a, T: Scalar> Output<'a, T> {
 }
 
 impl Plan {
-    /// The elements of back end memory, and of host staging, that [`Self::run`] needs.
-    pub(crate) fn workspace(&self) -> [usize; 2] {
-        self.strategy.workspace(self.steps).map(|words| words as usize)
+    /// The buffers that [`Self::run`] needs.
+    pub(crate) fn workspace(&self) -> WorkspaceSize<usize> {
+        let WorkspaceSize { backend, staging } = self.strategy.workspace(self.steps);
+        WorkspaceSize { backend: backend as usize, staging: staging as usize }
     }
 
     /// C = alpha op(A) op(B) + beta C. After an error, `requests` must be dropped before any buffer.
@@ -240,12 +242,12 @@ impl Plan {
         requests: &mut RequestQueue<'_>,
         inputs: [&DistMatrix<View<'_, T>>; 2],
         (mut c, coeffs): (DistMatrix<ViewMut<'_, T>>, AlphaBeta<T>),
-        [mut room, mut staging]: [ViewMut<'_, T>; 2],
+        [mut memory, mut staging]: [ViewMut<'_, T>; 2],
     ) -> Result<()> {
         let (operand_plans, rank) = (&self.strategy.operand_plans, requests.rank());
         let [mut a, mut b, mut balanced_c] = operand_plans.each_ref().map(|operand| {
             operand.rebalance.as_ref().map(|rebalance| {
-                (&rebalance.plan, DistMatrix::packed(operand.holders.clone(), rank, &mut room))
+                (&rebalance.plan, DistMatrix::packed(operand.holders.clone(), rank, &mut memory))
             })
         });
         for (rebalance, input) in [&mut a, &mut b].into_iter().zip(inputs) {
@@ -263,7 +265,7 @@ impl Plan {
             Some((_, balanced)) => operands(&balanced.view(), Op::None),
             None => operands(input, Op::None),
         });
-        let workspace = [room.reborrow(), staging.reborrow()];
+        let workspace = [memory.reborrow(), staging.reborrow()];
         let Some((plan, balanced)) = &mut balanced_c else {
             return self.multiply(backend, requests, sources, (c.reborrow().blocks, coeffs), workspace);
         };
@@ -283,26 +285,28 @@ impl Plan {
         requests: &mut RequestQueue<'_>,
         [a, b]: [Vec<(Block, Operand<'_, T>)>; 2],
         (targets, coeffs): (Vec<(Block, ViewMut<'_, T>)>, AlphaBeta<T>),
-        [mut room, mut stagings]: [ViewMut<'_, T>; 2],
+        [mut memory, mut stagings]: [ViewMut<'_, T>; 2],
     ) -> Result<()> {
         let (problem, [sm, sn, sk]) = (self.problem(), self.steps);
         let tables = [0, 1, 2].map(|matrix| CommTable::new(self, matrix, requests.rank()));
-        let (mut room, mut stagings) = (room.reborrow(), stagings.reborrow());
+        let (mut memory, mut stagings) = (memory.reborrow(), stagings.reborrow());
         let [of_a, of_b, of_c] =
-            tables.each_ref().map(|table| DoubleBuffer::new(table, &mut room, &mut stagings));
+            tables.each_ref().map(|table| DoubleBuffer::new(table, &mut memory, &mut stagings));
         let mut inputs =
             [(of_a, a), (of_b, b)].map(|(buffer, sources)| Input { buffer, sources, current: None });
         let mut output = Output { buffer: of_c, targets, coeffs };
         let step_at = |number: usize| [number / (sn * sk), number / sk % sn, number % sk];
         let window = |matrix: usize, number: usize| problem.stored(matrix).map(|d| step_at(number)[d]);
 
-        (0..2).try_for_each(|matrix| inputs[matrix].request(backend, requests, window(matrix, 0)))?;
+        for (matrix, input) in inputs.iter_mut().enumerate() {
+            input.request(backend, requests, window(matrix, 0))?;
+        }
         for number in 0..sm * sn * sk {
             let (a, b) = (inputs[0].receive(backend, requests)?, inputs[1].receive(backend, requests)?);
             if number + 1 < sm * sn * sk {
-                (0..2).try_for_each(|matrix| {
-                    inputs[matrix].request(backend, requests, window(matrix, number + 1))
-                })?;
+                for (matrix, input) in inputs.iter_mut().enumerate() {
+                    input.request(backend, requests, window(matrix, number + 1))?;
+                }
             }
             let (c, first) = output.target(window(C, number));
             let coeffs = if number % sk == 0 { first } else { AlphaBeta { beta: T::ONE, ..first } };

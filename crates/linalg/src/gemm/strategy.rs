@@ -7,8 +7,8 @@
 //!
 //! Costs are in units of the time of one flop.
 
-use super::Problem;
 use super::grids::operand_blocks;
+use super::{Problem, WorkspaceSize};
 use crate::cpu::{KC, scratch_bytes};
 use crate::layout::{Axis, Block, Layout};
 use crate::transfer::{Dimension, Edge, Load, Redistribution};
@@ -44,7 +44,12 @@ impl Partition {
     /// The partition in which `matrix` is stationary. There is none if a rank holds two of its blocks.
     pub(super) fn with_stationary(problem: &Problem, matrix: usize, layout: &Layout) -> Option<Self> {
         let mut seen = vec![false; problem.ranks];
-        layout.holdings().all(|(rank, _)| !std::mem::replace(&mut seen[rank], true)).then_some(())?;
+        for (rank, _) in layout.holdings() {
+            if seen[rank] {
+                return None;
+            }
+            seen[rank] = true;
+        }
         let stored = problem.stored(matrix);
         let parts = [0, 1, 2].map(|dimension| match stored.iter().position(|&other| other == dimension) {
             Some(side) => layout.axes[side].clone(),
@@ -154,10 +159,8 @@ pub(super) struct Rebalance {
 
 impl Rebalance {
     fn new(caller: &Layout, balanced: &Layout, outward: bool, ranks: usize) -> Self {
-        let plan = match outward {
-            true => Redistribution::new(balanced.clone(), caller.clone(), ranks),
-            false => Redistribution::new(caller.clone(), balanced.clone(), ranks),
-        };
+        let (from, to) = if outward { (balanced, caller) } else { (caller, balanced) };
+        let plan = Redistribution::new(from.clone(), to.clone(), ranks);
         let dimension = |side: usize| {
             Dimension::new(
                 balanced.axes[side].clone(),
@@ -272,18 +275,21 @@ impl Strategy {
         HAVE[dimension].iter().any(|&matrix| self.buffers(matrix, steps).in_place)
     }
 
-    /// The elements of back end memory, and of host staging.
-    pub(super) fn workspace(&self, steps: [usize; 3]) -> [f64; 2] {
+    /// The buffers that a rank needs, in elements.
+    pub(super) fn workspace(&self, steps: [usize; 3]) -> WorkspaceSize<f64> {
         let buffers = [0, 1, 2].map(|matrix| self.buffers(matrix, steps));
         let rebalances = self
             .operand_plans
             .iter()
             .flat_map(|operand| &operand.rebalance)
             .map(|rebalance| rebalance.plan.staging);
-        [
-            buffers.iter().map(|buffers| buffers.window * buffers.slots as f64 + buffers.rebalance).sum(),
-            rebalances.fold(buffers.iter().map(|buffers| buffers.staging).sum(), f64::max),
-        ]
+        WorkspaceSize {
+            backend: buffers
+                .iter()
+                .map(|buffers| buffers.window * buffers.slots as f64 + buffers.rebalance)
+                .sum(),
+            staging: rebalances.fold(buffers.iter().map(|buffers| buffers.staging).sum(), f64::max),
+        }
     }
 
     /// All the bytes that a rank takes besides its matrices and its communicator.
@@ -298,7 +304,7 @@ impl Strategy {
         });
         let window = [0, 1, 2].map(|d| self.sides()[d].div_ceil(steps[d]));
         let packing = offload_bytes + packing_threads * scratch_bytes(window, element);
-        self.workspace(steps).iter().sum::<f64>() * element as f64 + tables.sum::<f64>() + packing as f64
+        self.workspace(steps).total() * element as f64 + tables.sum::<f64>() + packing as f64
     }
 
     /// The BLAS's cost for each element of `matrix`, if `calls` calls use that element.
@@ -332,7 +338,7 @@ impl Strategy {
         };
         // Large buffers cost time: they miss the cache, and no computation overlaps the first window's
         // transfer.
-        let buffers = COPY * self.workspace(steps).iter().sum::<f64>();
+        let buffers = COPY * self.workspace(steps).total();
         2.0 * sides.iter().product::<f64>()
             + self.operand_plans.iter().enumerate().map(of_matrix).sum::<f64>()
             + buffers

@@ -51,8 +51,8 @@ pub(super) struct IndexRing {
 
 impl IndexRing {
     /// The most pairs in a table. The last two tables are always valid.
-    pub(super) const LONGEST: usize = 1 << 15;
-    const BYTES: usize = 4 * Self::LONGEST * size_of::<[usize; 2]>();
+    pub(super) const MAX_LEN: usize = 1 << 15;
+    const BYTES: usize = 4 * Self::MAX_LEN * size_of::<[usize; 2]>();
 
     pub(super) fn new(stream: &Arc<Stream>) -> Result<Self> {
         let device = Allocation::new(stream.context(), Self::BYTES)?;
@@ -61,7 +61,7 @@ impl IndexRing {
 
     /// Enqueues a copy of `pairs` to the GPU, and returns their device address.
     pub(super) fn send(&self, pairs: &[[usize; 2]]) -> Result<u64> {
-        assert!(pairs.len() <= Self::LONGEST);
+        assert!(pairs.len() <= Self::MAX_LEN);
         let (bytes, stream) = (size_of_val(pairs), &self.host.stream);
         if self.used.get() + bytes > Self::BYTES {
             stream.synchronize()?;

@@ -186,7 +186,7 @@ impl GpuBackend {
         pairs.resize(pairs.len().next_multiple_of(kernels::BATCH), [0; 2]);
         let (matrix, stride, rows, threads) =
             (x.at(0, 0) as u64, x.stride(), x.rows(), self.threads(128) as u32);
-        pairs.chunks(IndexRing::LONGEST).try_for_each(|pairs| {
+        pairs.chunks(IndexRing::MAX_LEN).try_for_each(|pairs| {
             let (batches, pairs) = ((pairs.len() / kernels::BATCH) as u32, self.tables.send(pairs)?);
             let (swap, blocks) = (
                 kernels::Swap { matrix, stride, rows, pairs, batches, threads },
@@ -230,7 +230,7 @@ impl IndexList {
         let places: Vec<_> =
             spans.iter().flat_map(|span| (0..span.len).map(|at| [span.from + at, span.to + at])).collect();
         places
-            .chunks(IndexRing::LONGEST)
+            .chunks(IndexRing::MAX_LEN)
             .map(|places| Self { first: [0; 2], len: places.len(), places: places.into() })
             .collect()
     }

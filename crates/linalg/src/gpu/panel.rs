@@ -12,18 +12,24 @@ use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Triangle};
 use crate::view::ViewMut;
 
 /// The most columns in a panel.
-const WIDEST: usize = 1 << 16;
+const MAX_WIDTH: usize = 1 << 16;
 /// Offsets in the scratch memory: after the tables come the row moves of the latest leaf, and then the
 /// pivots.
 const MOVES: usize = TABLE_BYTES;
 const PIVOTS: usize = MOVES + 2 * LEAF * size_of::<[u32; 2]>();
-pub(super) const SCRATCH_BYTES: usize = PIVOTS + WIDEST * size_of::<u32>();
+pub(super) const SCRATCH_BYTES: usize = PIVOTS + MAX_WIDTH * size_of::<u32>();
+
+struct LeafGrid {
+    blocks: usize,
+    /// In each block.
+    threads: usize,
+}
 
 impl GpuBackend {
-    /// The blocks and threads of a leaf. With one block for each multiprocessor, all are resident.
-    fn leaf_grid(&self, height: usize) -> [usize; 2] {
+    /// The launch configuration of a leaf. With one block for each multiprocessor, all are resident.
+    fn leaf_grid(&self, height: usize) -> LeafGrid {
         let threads = self.threads(MOST_THREADS);
-        [height.div_ceil(threads).min(self.properties.processors).min(threads), threads]
+        LeafGrid { blocks: height.div_ceil(threads).min(self.properties.processors).min(threads), threads }
     }
 
     fn scratch(&self, offset: usize) -> u64 {
@@ -38,12 +44,13 @@ impl GpuBackend {
         progress: Progress<'_>,
     ) -> Result<Option<usize>> {
         let (height, width) = (panel.rows(), panel.cols());
-        let tallest = self.leaf_grid(usize::MAX).iter().product::<usize>() * ROWS_PER_THREAD;
-        let fits = height <= tallest && width <= WIDEST;
+        let LeafGrid { blocks, threads } = self.leaf_grid(usize::MAX);
+        let tallest = blocks * threads * ROWS_PER_THREAD;
+        let fits = height <= tallest && width <= MAX_WIDTH;
         ensure!(
             fits,
             Unsupported,
-            "this GPU factors panels of up to {tallest} x {WIDEST}, not {height} x {width}"
+            "this GPU factors panels of up to {tallest} x {MAX_WIDTH}, not {height} x {width}"
         );
         self.recurse(&mut panel, 0..width);
         self.wait(progress)?;
@@ -75,8 +82,8 @@ impl GpuBackend {
 
     fn factor_leaf<T: Scalar>(&self, panel: &ViewMut<'_, T>, cols: Range<usize>) -> Result<()> {
         let (height, width, stride) = (panel.rows() - cols.start, cols.len() as u32, panel.stride());
-        let ([blocks, threads], moves) =
-            (self.leaf_grid(height).map(|count| count as u32), self.scratch(MOVES));
+        let grid = self.leaf_grid(height);
+        let (blocks, threads, moves) = (grid.blocks as u32, grid.threads as u32, self.scratch(MOVES));
         let leaf = Leaf {
             matrix: panel.at(cols.start, cols.start) as u64,
             stride,

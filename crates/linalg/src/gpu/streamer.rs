@@ -50,6 +50,18 @@ struct Pending<'a, T> {
     ranges: [Range<usize>; 2],
 }
 
+/// How a product is cut to fit the GPU's memory.
+struct Tiling {
+    /// The side of a tile of C.
+    tile: usize,
+    /// The columns of the part of B that stays on the GPU.
+    width: usize,
+    /// The rows of that part.
+    kc: usize,
+    /// The elements of GPU memory that all this takes.
+    len: usize,
+}
+
 impl Streamer {
     /// The inner dimension k at which the download of C is hidden.
     pub(crate) const KC: usize = 8192;
@@ -76,16 +88,15 @@ impl Streamer {
         })
     }
 
-    /// Chooses the tiling for `room` elements of GPU memory. Returns the side of a tile, the columns and rows
-    /// of the resident part of B, and the elements that all this takes.
-    fn divide(&self, [m, n, k]: [usize; 3], room: usize) -> Result<([usize; 3], usize)> {
+    /// Chooses the tiling for `room` elements of GPU memory.
+    fn tiling(&self, [m, n, k]: [usize; 3], room: usize) -> Result<Tiling> {
         let mut tile = self.limits[0];
         loop {
             let (height, side, kc) = (tile.min(m), tile.min(n), k.min(4 * tile));
             let passing = 2 * height * (kc + side);
             let width = (room.saturating_sub(passing) / kc / side * side).min(n);
             if width > 0 {
-                return Ok(([tile, width, kc], passing + width * kc));
+                return Ok(Tiling { tile, width, kc, len: passing + width * kc });
             }
             ensure!(tile > 1, OutOfMemory, "the GPU has no memory left for a product");
             tile /= 2;
@@ -102,7 +113,8 @@ impl Streamer {
         let kept = self.kept.take();
         // Half of what is free is left to the application.
         let room = context.memory()?.0 / 2 / self.sharers + kept.as_ref().map_or(0, |kept| kept.1);
-        let ([tile, width, kc], len) = self.divide(shape, (room / size_of::<T>()).min(self.limits[1]))?;
+        let Tiling { tile, width, kc, len } =
+            self.tiling(shape, (room / size_of::<T>()).min(self.limits[1]))?;
         let bytes = len * size_of::<T>();
         let memory = match kept.filter(|kept| kept.1 >= bytes) {
             Some(kept) => kept,
@@ -158,7 +170,8 @@ impl Streamer {
                         )?);
                     }
                     let coeffs = if l == 0 { AlphaBeta::REPLACE } else { AlphaBeta::ADD };
-                    // SAFETY: all three lie in `room`.
+                    // SAFETY: A, B and C all lie in the device memory `room`, and freeing it waits for the
+                    // GPU.
                     unsafe {
                         multiply(
                             &self.blas,
@@ -175,7 +188,10 @@ impl Streamer {
                 number += 1;
             }
         }
-        pending.map_or(Ok(()), |last| self.download(cpu, last, &mut product, progress))
+        if let Some(last) = pending {
+            self.download(cpu, last, &mut product, progress)?;
+        }
+        Ok(())
     }
 
     /// A matrix in a slot, once the slot's last copy has run.

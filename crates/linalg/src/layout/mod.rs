@@ -15,8 +15,8 @@ use crate::view::{View, ViewMut};
 pub(crate) type Block = [usize; 2];
 
 /// The most blocks in a layout, and the most rows or columns.
-const MOST_BLOCKS: usize = 1 << 28;
-const LONGEST: usize = 1 << 48;
+const MAX_BLOCKS: usize = 1 << 28;
+const MAX_LEN: usize = 1 << 48;
 
 /// How a matrix is distributed over ranks. Every rank describes the whole matrix, and in the same way.
 ///
@@ -67,7 +67,11 @@ impl Layout {
     ) -> Result<Self> {
         let cuts = [row_cuts, col_cuts];
         let valid = cuts.iter().all(|cuts| cuts.len() >= 2 && cuts[0] == 0 && cuts.is_sorted());
-        ensure!(valid, InvalidArgument, "cuts must start at 0, never fall, and bound at least one block");
+        ensure!(
+            valid,
+            InvalidArgument,
+            "each list of cuts must have at least two entries, start at 0 and never decrease"
+        );
         check_size(cuts.map(|cuts| cuts[cuts.len() - 1]), cuts.map(|cuts| cuts.len() - 1))?;
         Ok(Self::new(cuts.map(|cuts| Axis::Cuts(cuts.into())), 1, |[row, col], _| owner(row, col)))
     }
@@ -160,10 +164,10 @@ impl Layout {
 }
 
 fn check_size([rows, cols]: [usize; 2], [down, across]: [usize; 2]) -> Result<()> {
-    let fits = rows.max(cols) <= LONGEST && rows.checked_mul(cols).is_some();
+    let fits = rows.max(cols) <= MAX_LEN && rows.checked_mul(cols).is_some();
     ensure!(fits, InvalidArgument, "a matrix of {rows} x {cols} is too large");
-    let fits = (1..=MOST_BLOCKS).contains(&down.saturating_mul(across));
-    ensure!(fits, InvalidArgument, "a grid of {down} x {across} must have from 1 to {MOST_BLOCKS} places");
+    let fits = (1..=MAX_BLOCKS).contains(&down.saturating_mul(across));
+    ensure!(fits, InvalidArgument, "a grid of {down} x {across} must have from 1 to {MAX_BLOCKS} blocks");
     Ok(())
 }
 
@@ -195,9 +199,9 @@ impl<'a, T: Copy> DistMatrix<View<'a, T>> {
 }
 
 impl<'a, T: Copy> DistMatrix<ViewMut<'a, T>> {
-    /// The blocks of `rank`, taken from the front of the column `room`.
-    pub(crate) fn packed(layout: Layout, rank: usize, room: &mut ViewMut<'a, T>) -> Self {
-        Self::new(layout, rank, |_, [rows, cols]| room.take(rows, cols))
+    /// The blocks of `rank`, taken from the front of the column `buffer`.
+    pub(crate) fn packed(layout: Layout, rank: usize, buffer: &mut ViewMut<'a, T>) -> Self {
+        Self::new(layout, rank, |_, [rows, cols]| buffer.take(rows, cols))
     }
 
     /// A submatrix, given its rows and columns.

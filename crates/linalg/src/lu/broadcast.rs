@@ -9,7 +9,7 @@ pub struct Broadcast {
     /// The topology.
     pub topology: BcastTopology,
     /// Whether rank 1 receives first and forwards nothing: the variants that HPL calls "modified".
-    pub spares_next: bool,
+    pub is_modified: bool,
 }
 
 /// The topology of a broadcast.
@@ -31,6 +31,13 @@ pub(super) struct Hop {
     pub(super) to: Vec<usize>,
 }
 
+/// The sender of a segment.
+struct Source {
+    rank: usize,
+    /// How many ranks have forwarded the segment since its owner.
+    distance: usize,
+}
+
 impl Broadcast {
     /// How many segments a panel of `bytes` makes among `ranks`.
     pub(super) fn segments(self, bytes: usize, ranks: usize) -> usize {
@@ -44,30 +51,31 @@ impl Broadcast {
 
     /// The ranks that forward segments.
     fn ring(self, ranks: usize) -> std::ops::Range<usize> {
-        1 + usize::from(self.spares_next)..ranks
+        1 + usize::from(self.is_modified)..ranks
     }
 
-    /// The rank that sends `segment` to `rank`, and how many ranks have forwarded it since the owner.
-    fn source(self, rank: usize, ranks: usize, segment: usize) -> (usize, usize) {
+    /// Where `rank` gets `segment` from.
+    fn source(self, rank: usize, ranks: usize, segment: usize) -> Source {
         let ring = self.ring(ranks);
-        let Some(place) = rank.checked_sub(ring.start) else { return (0, 0) };
+        let Some(place) = rank.checked_sub(ring.start) else { return Source { rank: 0, distance: 0 } };
         let distance = match self.topology {
             BcastTopology::Ring => place,
             BcastTopology::TwoRings => place % ring.len().div_ceil(2),
             BcastTopology::Long => (place + ring.len() - segment % ring.len()) % ring.len(),
         };
-        (if distance == 0 { 0 } else { ring.start + (place + ring.len() - 1) % ring.len() }, distance)
+        let previous = ring.start + (place + ring.len() - 1) % ring.len();
+        Source { rank: if distance == 0 { 0 } else { previous }, distance }
     }
 
     /// The work of `rank`, in an order on which each sender and its receiver agree.
     pub(super) fn hops(self, rank: usize, ranks: usize, segments: usize) -> Vec<Hop> {
         let hop = |segment| Hop {
             segment,
-            from: (rank > 0).then(|| self.source(rank, ranks, segment).0),
-            to: (1..ranks).filter(|&other| self.source(other, ranks, segment).0 == rank).collect(),
+            from: (rank > 0).then(|| self.source(rank, ranks, segment).rank),
+            to: (1..ranks).filter(|&other| self.source(other, ranks, segment).rank == rank).collect(),
         };
         let mut hops: Vec<Hop> = (0..segments).map(hop).collect();
-        hops.sort_by_key(|hop| self.source(rank, ranks, hop.segment).1);
+        hops.sort_by_key(|hop| self.source(rank, ranks, hop.segment).distance);
         hops
     }
 }
@@ -78,7 +86,7 @@ mod tests {
 
     fn all() -> impl Iterator<Item = Broadcast> {
         let routes = [BcastTopology::Ring, BcastTopology::TwoRings, BcastTopology::Long].into_iter();
-        routes.flat_map(|topology| [false, true].map(|spares_next| Broadcast { topology, spares_next }))
+        routes.flat_map(|topology| [false, true].map(|is_modified| Broadcast { topology, is_modified }))
     }
 
     #[test]

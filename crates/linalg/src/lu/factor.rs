@@ -13,7 +13,7 @@ use allfold_core::Result;
 
 use super::pivot_search::DistributedPivot;
 use super::swap::Swapper;
-use super::{Distribution, Times, Tuning};
+use super::{Distribution, LookAhead, Times, Tuning};
 use crate::Scalar;
 use crate::backend::{AlphaBeta, Backend, GemmArgs};
 use crate::dense::{Dense, padded};
@@ -53,6 +53,14 @@ fn matrix_in<T: Scalar>(message: &mut Dense<T>, [height, width]: [usize; 2]) -> 
     message.take(padded::<T>(height), width).into_part(0..height, 0..width)
 }
 
+/// The rows of a panel that this rank holds.
+struct OwnRows {
+    /// Their local indices in the matrix.
+    stored: Range<usize>,
+    /// Their indices in the panel.
+    in_panel: Range<usize>,
+}
+
 /// A factorisation under way.
 pub(super) struct Factoring<'a, T: 'static, B> {
     /// The panel broadcasts along the process row.
@@ -84,12 +92,12 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             let shape @ [_, width] = dist.panel_shape(0);
             let resident = backend.allocate(if B::HOST { 0 } else { message_len::<T>(shape) }, 1)?;
             // A GPU that works alone needs nothing on the host but the pivots.
-            let stays = !B::HOST && dist.grid.shape() == [1, 1];
+            let is_alone = !B::HOST && dist.grid.shape() == [1, 1];
             let staging =
-                backend.host_staging(if stays { header::<T>(width) } else { message_len::<T>(shape) })?;
+                backend.host_staging(if is_alone { header::<T>(width) } else { message_len::<T>(shape) })?;
             Ok(Slot { staging, resident, uploaded: None, fence: Fence::default() })
         };
-        let (depth, slots) = tuning.depth_and_slots(dist.panels(), dist.grid.shape(), B::HOST);
+        let LookAhead { depth, slots } = tuning.look_ahead(dist.panels(), dist.grid.shape(), B::HOST);
         let parked_width = if slots == depth { dist.rows.block } else { 0 };
         Ok(Self {
             requests: RequestQueue::new(dist.grid.comm()),
@@ -114,8 +122,10 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             let cols = dist.cols.local_range(dist.col, dist.span(round));
             let beyond = cols.end..self.store.rows();
             let mut due = round.checked_sub(depth);
-            for earlier in (round.saturating_sub(depth)..round).filter(|_| !cols.is_empty()) {
-                self.update(earlier, cols.clone())?;
+            if !cols.is_empty() {
+                for earlier in round.saturating_sub(depth)..round {
+                    self.update(earlier, cols.clone())?;
+                }
             }
             if round < dist.panels() {
                 self.claim(round)?;
@@ -214,17 +224,15 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         self.backend.finish()
     }
 
-    /// The panel's rows that this rank holds: their local indices in the matrix, and their indices in the
-    /// panel.
-    fn own_rows(&self, panel: usize) -> [Range<usize>; 2] {
+    fn own_rows(&self, panel: usize) -> OwnRows {
         let first = self.dist.rows.count_below(self.dist.row, self.dist.span(panel).start);
         let (height, count) = (self.dist.panel_shape(panel)[0], self.store.cols() - first);
-        [first..first + count, height - count..height]
+        OwnRows { stored: first..first + count, in_panel: height - count..height }
     }
 
     /// Copies the panel out of the transposed matrix into its slot, which transposes it back.
     fn copy_out(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
-        let ([stored, rows], slot) = (self.own_rows(panel), self.slot(panel));
+        let (OwnRows { stored, in_panel: rows }, slot) = (self.own_rows(panel), self.slot(panel));
         let (on_device, Slot { staging, resident, .. }) = (self.factors_on_device(), &mut self.slots[slot]);
         let matrix = matrix_in(if on_device { resident } else { staging }, self.dist.panel_shape(panel));
         let target = matrix.into_part(rows, 0..cols.len());
@@ -280,7 +288,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         }
         self.broadcast(panel)?;
 
-        let [stored, rows] = self.own_rows(panel);
+        let OwnRows { stored, in_panel: rows } = self.own_rows(panel);
         let top = if top_owner == dist.row { width } else { 0 };
         let kept = if self.tuning.keeps_lower { rows.len() } else { top };
         let Slot { staging, resident, .. } = &mut self.slots[slot];
@@ -313,8 +321,10 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 if let Some(from) = hop.from {
                     self.requests.receive(&segment, peer(from))?;
                 }
-                let after = hop.from.map_or(Fence::default(), |_| self.requests.fence());
-                hop.to.iter().try_for_each(|&to| self.requests.send(segment.view(), peer(to), after))?;
+                let after = if hop.from.is_some() { self.requests.fence() } else { Fence::default() };
+                for &to in &hop.to {
+                    self.requests.send(segment.view(), peer(to), after)?;
+                }
             }
         }
         *fence = self.requests.fence();

@@ -49,8 +49,8 @@ impl<T: Scalar> Factors<T> {
             Op::Transpose => session.copy(backend, [T::ONE, T::ZERO], (a, Op::None), store)?,
             Op::Adjoint => {
                 let (rank, layout) = (grid.comm().rank(), a.layout.transposed());
-                let mut room = all_gather_result(grid.comm(), backend.allocate(layout.local_len(rank), 1))?;
-                let mut adjoint = DistMatrix::packed(layout, rank, &mut room.view_mut());
+                let mut buffer = all_gather_result(grid.comm(), backend.allocate(layout.local_len(rank), 1))?;
+                let mut adjoint = DistMatrix::packed(layout, rank, &mut buffer.view_mut());
                 session.copy(backend, [T::ONE, T::ZERO], (a, op), adjoint.reborrow())?;
                 session.copy(backend, [T::ONE, T::ZERO], (&adjoint.view(), Op::Transpose), store)?;
             }
@@ -85,14 +85,17 @@ impl<T: Scalar> Factors<T> {
                 Swapper::new(backend, dist, count.min(BATCH))?,
             ))
         };
-        let (mut room, mut swapper) = session.confirm((count, rows.len), prepare())?;
-        for batch in pieces(0..count, BATCH, 1).filter(|_| height > 0) {
+        let (mut buffer, mut swapper) = session.confirm((count, rows.len), prepare())?;
+        if height == 0 {
+            return Ok(());
+        }
+        for batch in pieces(0..count, BATCH, 1) {
             let mut b = b.reborrow().into_part([0..height, batch.clone()]);
-            let mut sums = room.view_mut().take(batch.len(), store.cols());
+            let mut sums = buffer.view_mut().take(batch.len(), store.cols());
             backend.scale(sums.reborrow(), T::ZERO);
             let whole = Cyclic::new(batch.len(), batch.len(), 1);
             let layout = Layout::cyclic([whole, rows], [1, rows.nprocs], |[_, row]| grid.rank_at(row, 0));
-            let blocks = (col == 0).then(|| ([0, row], sums.reborrow())).into_iter().collect();
+            let blocks = if col == 0 { vec![([0, row], sums.reborrow())] } else { Vec::new() };
             session.copy(
                 backend,
                 [T::ONE, T::ZERO],
@@ -100,9 +103,11 @@ impl<T: Scalar> Factors<T> {
                 DistMatrix { layout, blocks },
             )?;
             let mut sweeps = || {
-                for panel in (0..dist.panels()).filter(|_| col == 0) {
-                    let pivots = &self.system.pivots[dist.span(panel)];
-                    swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| Ok(()))?;
+                if col == 0 {
+                    for panel in 0..dist.panels() {
+                        let pivots = &self.system.pivots[dist.span(panel)];
+                        swapper.apply(sums.reborrow(), (panel, pivots), None, &mut |_, _, _| Ok(()))?;
+                    }
                 }
                 // Forward substitution leaves each block where back substitution starts with it.
                 substitute(backend, dist, Triangle::UnitLower, store, sums.reborrow())?;

@@ -46,22 +46,29 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             depth: 1,
-            broadcast: Broadcast { topology: BcastTopology::Ring, spares_next: true },
-            recursion: Recursion { outer: Variant::Right, parts: 2, inner: Variant::Crout, narrowest: 4 },
+            broadcast: Broadcast { topology: BcastTopology::Ring, is_modified: true },
+            recursion: Recursion { rfact: Variant::Right, ndiv: 2, pfact: Variant::Crout, nbmin: 4 },
             keeps_lower: true,
         }
     }
 }
 
+/// The look-ahead that a factorisation uses.
+struct LookAhead {
+    depth: usize,
+    /// How many panels need buffers: `depth` + 1, or `depth` if one is parked in the matrix.
+    slots: usize,
+}
+
 impl Tuning {
-    /// The look-ahead depth that is useful, and how many panels need buffers.
+    /// The look-ahead that is useful on this grid.
     ///
     /// Look-ahead gains nothing if one processor does all the work. Parking a panel saves a buffer, but then
     /// a rank cannot look ahead before its own first panel. That wait is too long if Q > 2.
-    fn depth_and_slots(&self, panels: usize, [p, q]: [usize; 2], host: bool) -> (usize, usize) {
+    fn look_ahead(&self, panels: usize, [p, q]: [usize; 2], host: bool) -> LookAhead {
         let depth = if q == 1 && (host || p == 1) { 0 } else { self.depth.min(panels) };
         let parks = host && !self.keeps_lower && q == 2 && depth > 0;
-        (depth, depth + usize::from(!parks))
+        LookAhead { depth, slots: depth + usize::from(!parks) }
     }
 }
 
@@ -146,6 +153,15 @@ pub struct Shape {
     pub augmented: bool,
 }
 
+/// The memory that one rank needs for a system.
+#[derive(Clone, Copy, Debug)]
+pub struct RankBytes {
+    /// In the back end's memory.
+    pub backend: u64,
+    /// In host staging.
+    pub staging: u64,
+}
+
 impl Shape {
     /// The distributions of the rows and of the columns on a P x Q grid.
     pub fn axes(&self, [p, q]: [usize; 2]) -> [Cyclic; 2] {
@@ -153,12 +169,11 @@ impl Shape {
         [rows, Cyclic { len: self.n + usize::from(self.augmented), nprocs: q, ..rows }]
     }
 
-    /// The bytes that a system of `f64` takes on the rank at `place`: in the back end's memory, and in host
-    /// staging. The counts saturate.
-    pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool) -> [u64; 2] {
+    /// The bytes that a system of `f64` takes on the rank at `place`. The counts saturate.
+    pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool) -> RankBytes {
         let [rows, cols] = self.axes(grid);
         let (height, width) = (rows.count_below(place[0], rows.len), cols.count_below(place[1], cols.len));
-        let (depth, slots) = tuning.depth_and_slots(self.n.div_ceil(rows.block), grid, host);
+        let LookAhead { depth, slots } = tuning.look_ahead(self.n.div_ceil(rows.block), grid, host);
         let tallest = height + if place[0] == 0 { 0 } else { rows.block };
         let parked_top = if slots == depth { padded::<f64>(rows.block) } else { 0 };
         let panels =
@@ -166,9 +181,9 @@ impl Shape {
         let chunk = swap::chunk_width(grid[0], width, host) as f64 * rows.block as f64;
         let matrix = padded::<f64>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.
-        let words =
-            [matrix + chunk + if host { 0.0 } else { panels }, panels + 4.0 * (chunk + self.n as f64)];
-        words.map(|words| (8.0 * words) as u64)
+        let staging = panels + 4.0 * (chunk + self.n as f64);
+        let backend = matrix + chunk + if host { 0.0 } else { panels };
+        RankBytes { backend: (8.0 * backend) as u64, staging: (8.0 * staging) as u64 }
     }
 }
 
@@ -239,15 +254,17 @@ impl<T: Scalar> System<T> {
     pub fn solution(&self, backend: &impl Backend, grid: &Grid, times: &mut Times) -> Result<Vec<T>> {
         assert!(self.shape.augmented);
         let (start, dist, store) = (Instant::now(), self.dist(grid), self.transposed(grid));
-        let mut room = all_gather_result(grid.comm(), backend.allocate(1, store.cols()))?;
-        let mut sums = room.view_mut();
+        let mut buffer = all_gather_result(grid.comm(), backend.allocate(1, store.cols()))?;
+        let mut sums = buffer.view_mut();
         if dist.cols.coord_of(self.shape.n) == dist.col {
             let rhs = store.part(store.rows() - 1..store.rows(), 0..store.cols());
             backend.assign(rhs.into(), sums.reborrow(), AlphaBeta::REPLACE);
         }
         substitute(backend, dist, Triangle::Upper, store, sums)?;
         let mut x = vec![T::ZERO; self.shape.n];
-        dist.rows.indices(dist.row).zip(backend.read(room.view())?).for_each(|(at, value)| x[at] = value);
+        for (at, value) in dist.rows.indices(dist.row).zip(backend.read(buffer.view())?) {
+            x[at] = value;
+        }
         grid.comm().all_reduce_in_place(&mut x, ReduceOp::Sum)?;
         times.substitution = start.elapsed();
         Ok(x)

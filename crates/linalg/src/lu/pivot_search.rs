@@ -21,18 +21,34 @@ pub(super) struct DistributedPivot<'a, 'p> {
     pub(super) outcome: Result<Option<usize>>,
 }
 
+/// One rank's best row for a pivot.
+#[derive(Clone, Copy)]
+struct Candidate {
+    /// The global index.
+    row: usize,
+    magnitude: f64,
+}
+
+impl Candidate {
+    /// What a rank with no rows offers. It loses even to a column of NaN, whose magnitude is -1.
+    const NONE: Self = Self { row: 0, magnitude: -2.0 };
+
+    fn beats(self, other: Self) -> bool {
+        self.magnitude > other.magnitude || (self.magnitude == other.magnitude && self.row < other.row)
+    }
+}
+
 impl DistributedPivot<'_, '_> {
-    /// Finds the best candidate of the process column. Returns its global row and its magnitude, and leaves
-    /// that row's elements in `row`.
-    fn reduce_candidates<T: Scalar>(&self, candidate: [f64; 2], row: &mut [T]) -> Result<[f64; 2]> {
+    /// Returns the best candidate of the process column, and leaves that row's elements in `row`.
+    fn reduce_candidates<T: Scalar>(&self, own: Candidate, row: &mut [T]) -> Result<Candidate> {
         let column = &self.dist.grid.column;
-        let mut candidates = vec![[0.0; 2]; column.size()];
-        column.all_gather(&candidate, candidates.as_flattened_mut())?;
-        let better = |best: [f64; 2], next: [f64; 2]| {
-            if next[1] > best[1] || (next[1] == best[1] && next[0] < best[0]) { next } else { best }
-        };
-        let winner = candidates.into_iter().reduce(better).expect("this rank took part");
-        column.broadcast(row, self.dist.rows.coord_of(winner[0] as usize))?;
+        let mut all = vec![[0.0; 2]; column.size()];
+        column.all_gather(&[own.row as f64, own.magnitude], all.as_flattened_mut())?;
+        let candidates = all.into_iter().map(|[row, magnitude]| Candidate { row: row as usize, magnitude });
+        let winner = candidates
+            .reduce(|best, next| if next.beats(best) { next } else { best })
+            .expect("this rank took part");
+        column.broadcast(row, self.dist.rows.coord_of(winner.row))?;
         Ok(winner)
     }
 }
@@ -57,14 +73,20 @@ impl<T: Scalar> PivotSearch<T> for DistributedPivot<'_, '_> {
             Some(below) => rows.global(mine, first_below + below),
             None => top.start + at,
         };
-        // A rank with no rows offers -2, which loses even to a column of NaN, whose magnitude is -1.
-        let candidate = candidate.map_or([0.0, -2.0], |(at, magnitude)| [in_matrix(at) as f64, magnitude]);
+        let candidate =
+            candidate.map_or(Candidate::NONE, |(at, magnitude)| Candidate { row: in_matrix(at), magnitude });
         let mut pivot = top.start + column;
-        self.outcome = self.outcome.clone().and_then(|singular| {
-            let [winner, magnitude] = self.reduce_candidates(candidate, row)?;
-            pivot = winner as usize;
-            Ok(singular.or((magnitude == 0.0).then_some(column)))
-        });
+        if let Ok(singular) = self.outcome {
+            match self.reduce_candidates(candidate, row) {
+                Ok(winner) => {
+                    pivot = winner.row;
+                    if winner.magnitude == 0.0 && singular.is_none() {
+                        self.outcome = Ok(Some(column));
+                    }
+                }
+                Err(cause) => self.outcome = Err(cause),
+            }
+        }
         self.pivots[column] = pivot as u64;
         if top.contains(&pivot) {
             return Some(pivot - top.start);

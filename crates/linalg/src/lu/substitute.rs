@@ -44,13 +44,13 @@ pub(super) fn substitute<T: Scalar, B: Backend>(
     let (mut staging, mut resident) = all_gather_result(grid.comm(), buffers)?;
     let mut requests = RequestQueue::new(grid.comm());
     for step in (0..=last).filter(|&step| dist.owner(block_at(step))[1] == col) {
-        let (block, mut room) = (block_at(step), staging.view_mut());
+        let (block, mut buffer) = (block_at(step), staging.view_mut());
         let (span, diagonal) = (dist.span(block), dist.owner(block)[0]);
         let neighbour = |step: usize| grid.rank_at(row, dist.owner(block_at(step))[1]);
         let (arriving, leaving) = (rows_of(step..step + ahead), rows_of(step + 1..step + 1 + ahead));
         let (mut solved, mut shared) =
-            (resident.view_mut().take(span.len(), count), room.take(span.len(), count));
-        let [inbox, mut outbox] = [&arriving, &leaving].map(|rows| room.take(count, rows.len()));
+            (resident.view_mut().take(span.len(), count), buffer.take(span.len(), count));
+        let [inbox, mut outbox] = [&arriving, &leaving].map(|rows| buffer.take(count, rows.len()));
         requests.drain()?;
         backend.finish()?;
         if step > 0 && !arriving.is_empty() {

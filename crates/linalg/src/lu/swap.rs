@@ -140,9 +140,10 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
                 [(); 2].map(|()| staging.take(cols.len(), pivots.len()).into_view());
             backend.copy(displaced_rows.into(), x.reborrow(), [&all, &batches[1].unpack], AlphaBeta::REPLACE);
             let (above, below) = x.split_cols(top.end);
-            let mut upper = match top.is_empty() {
-                true => self.upper.view_mut().take(cols.len(), pivots.len()),
-                false => above.into_part(0..cols.len(), top.clone()),
+            let mut upper = if top.is_empty() {
+                self.upper.view_mut().take(cols.len(), pivots.len())
+            } else {
+                above.into_part(0..cols.len(), top.clone())
             };
             backend.copy(pivot_rows.into(), upper.reborrow(), [&all, &batches[0].unpack], AlphaBeta::REPLACE);
             backend.laswp_trsm(upper.reborrow(), &[], lower);
@@ -176,15 +177,18 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
             let messages = [(0, other, true), (0, mine, false)].into_iter();
             let displaced =
                 [(other == top).then_some((1, mine, true)), (mine == top).then_some((1, other, false))];
-            for (batch, whose, comes) in messages.chain(displaced.into_iter().flatten()) {
+            for (batch, whose, receives) in messages.chain(displaced.into_iter().flatten()) {
                 let share = packed[batch].part(0..width, batches[batch].shares[whose].clone());
+                if share.cols() == 0 {
+                    continue;
+                }
                 // SAFETY: the shares are disjoint host memory, and `apply` waits for the fence before it uses
                 // them.
                 unsafe {
-                    match comes {
-                        _ if share.cols() == 0 => {}
-                        true => self.requests.receive(&share, peer)?,
-                        false => self.requests.send(share.view(), peer, Fence::default())?,
+                    if receives {
+                        self.requests.receive(&share, peer)?;
+                    } else {
+                        self.requests.send(share.view(), peer, Fence::default())?;
                     }
                 }
             }

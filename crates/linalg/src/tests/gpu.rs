@@ -64,10 +64,10 @@ fn multiply<B: Backend>(backend: fn() -> B) {
     let strategy = (shapes, [0..3usize, 0..3], 1..5usize, any::<[bool; 2]>(), [recipe(), recipe(), recipe()]);
     sampled(16, strategy, |(shape, ops, ranks, [reads_c, complex], recipes)| {
         let trial = Trial { shape, ops: ops.map(|op| OPS[op]), ranks, reads_c, room: None };
-        match complex {
-            true => trial
-                .run::<Complex<f32>, _>(backend, |x, reference| Sample::new(reference, ranks, recipes[x])),
-            false => trial.run::<f64, _>(backend, |x, reference| Sample::new(reference, ranks, recipes[x])),
+        if complex {
+            trial.run::<Complex<f32>, _>(backend, |x, reference| Sample::new(reference, ranks, recipes[x]))
+        } else {
+            trial.run::<f64, _>(backend, |x, reference| Sample::new(reference, ranks, recipes[x]))
         };
     });
 }

@@ -87,9 +87,10 @@ impl<T: Scalar> Sample<T> {
     fn around(&self, inner: &RefMatrix<T>) -> RefMatrix<T> {
         let [rows, cols] = &self.part;
         RefMatrix::from_fn([self.whole.rows, self.whole.cols], |row, col| {
-            match rows.contains(&row) && cols.contains(&col) {
-                true => inner.get(row - rows.start, col - cols.start),
-                false => self.whole.get(row, col),
+            if rows.contains(&row) && cols.contains(&col) {
+                inner.get(row - rows.start, col - cols.start)
+            } else {
+                self.whole.get(row, col)
             }
         })
     }
@@ -113,10 +114,9 @@ impl<T: Scalar> Sample<T> {
     /// Checks a rank's elements of the submatrix, and that those around it are unchanged.
     fn check(&self, rank: usize, local: &[T], expected: &RefMatrix<T>, terms: usize) {
         let expected = self.around(expected);
-        self.layout
-            .indices(rank)
-            .zip(local)
-            .for_each(|((row, col), &got)| assert_near(got, expected.get(row, col), terms));
+        for ((row, col), &got) in self.layout.indices(rank).zip(local) {
+            assert_near(got, expected.get(row, col), terms);
+        }
     }
 }
 
@@ -264,9 +264,10 @@ proptest! {
         shape in prop_oneof![9 => [0..60usize, 0..60], 1 => [500..900usize, 500..900]], op in 0..3usize,
         ranks in 1..10usize, recipes in [recipe(), recipe()], beta in 0..2u8, host: bool,
     ) {
-        match host {
-            true => check_copy::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes, beta.into()),
-            false => check_copy::<f32, _>(fake_device, shape, OPS[op], ranks, recipes, beta.into()),
+        if host {
+            check_copy::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes, beta.into())
+        } else {
+            check_copy::<f32, _>(fake_device, shape, OPS[op], ranks, recipes, beta.into())
         }
     }
 
@@ -274,9 +275,10 @@ proptest! {
     fn solutions_match_in_any_layouts(
         shape in [0..300usize, 0..40], op in 0..3usize, ranks in 1..10usize, recipes in [recipe(), recipe()], host: bool,
     ) {
-        match host {
-            true => check_solve::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes),
-            false => check_solve::<f32, _>(fake_device, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes),
+        if host {
+            check_solve::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes)
+        } else {
+            check_solve::<f32, _>(fake_device, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes)
         }
     }
 }

@@ -50,7 +50,9 @@ impl<'a> Mapping<'a> {
                 groups.filter(move |(_, group)| group.ends[end] == coords[side]).map(|(number, _)| number)
             });
             let rows: Vec<usize> = rows.collect();
-            cols.for_each(|col| pieces.extend(rows.iter().map(|&row| Piece { groups: [row, col], block })));
+            for col in cols {
+                pieces.extend(rows.iter().map(|&row| Piece { groups: [row, col], block }));
+            }
         }
         pieces.sort_unstable();
         pieces
@@ -87,8 +89,8 @@ impl<'a> Mapping<'a> {
 fn packed(group: &Group, end: usize) -> Vec<Span> {
     let (mut spans, mut place) = (Vec::new(), 0);
     for &span in &group.spans {
-        if end == 0 { Span { to: place, ..span } } else { Span { from: place, ..span } }
-            .push_onto(&mut spans);
+        let span = if end == 0 { Span { to: place, ..span } } else { Span { from: place, ..span } };
+        span.push_onto(&mut spans);
         place += span.len;
     }
     spans
@@ -177,15 +179,16 @@ impl<'a, T: Scalar> Exchange<'a, T> {
             unsafe { requests.send(message, peer, Fence::default()) }?;
         }
 
+        // The key is the index of the partial sum, which fixes the order of adding, and then the sender.
         let mut by_sender = BTreeMap::<(usize, usize), Vec<Piece>>::new();
         for piece in mapping.pieces(targets, 1) {
-            let (block, mut expect) =
-                (mapping.block(piece, 0), |key| by_sender.entry(key).or_default().push(piece));
-            match mapping.sums {
-                true => {
-                    mapping.from.holders(block).iter().map(|&peer| peer as usize).enumerate().for_each(expect)
+            let block = mapping.block(piece, 0);
+            if mapping.sums {
+                for (term, &peer) in mapping.from.holders(block).iter().enumerate() {
+                    by_sender.entry((term, peer as usize)).or_default().push(piece);
                 }
-                false => expect((0, mapping.from.source(block, me))),
+            } else {
+                by_sender.entry((0, mapping.from.source(block, me))).or_default().push(piece);
             }
         }
         let mut arrivals = Vec::new();
