@@ -90,7 +90,7 @@ def symmetric(rank: int, store: dist.Store) -> None:
     try:
         handle = symmetric_memory.rendezvous(values, dist.group.WORLD)
     except RuntimeError as error:
-        assert "allfold does not support NCCL's device-side API" in str(error), error
+        assert "ncclDevCommCreate" in str(error) and "invalid usage" in str(error), error
         print(f"PyTorch {torch.__version__} raised: {error}")
     else:
         dist.barrier()

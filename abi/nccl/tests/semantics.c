@@ -229,9 +229,10 @@ static void many_communicators(void) {
     FAILS(ncclBcast(&number, 1, ncclInt, 0, first, stream), ncclInvalidArgument, "destroyed");
     for (int made = 0; made < WARM_UP + MANY; made++) {
         if (made == WARM_UP) before = mallinfo2().uordblks;
-        OK(ncclCommSplit(comm, 0, 0, &child, NULL));
-        REQUIRE(child != first);
-        OK(ncclBcast(&number, 1, ncclInt, 0, child, stream));
+        /* The group fails, so the communicator has a handle but never starts. */
+        OK(ncclGroupStart() | ncclCommInitRank(&child, 1, shared->ids[0], 0));
+        REQUIRE(ncclBcast(&number, 1, ncclInt, 1, child, stream) == ncclInvalidArgument);
+        REQUIRE(ncclGroupEnd() == ncclInvalidArgument && child && child != first);
         OK(made % 2 ? ncclCommAbort(child) : ncclCommDestroy(child));
     }
     REQUIRE(mallinfo2().uordblks < before + MANY);

@@ -263,9 +263,15 @@ fn in_layout(layout: Layout, command: Command) -> Command {
 }
 
 #[test]
-fn every_call_with_several_pes_on_several_nodes() {
+fn every_call_in_kernels_with_several_pes_on_several_nodes() {
     for layout in ["2+2", "2+2 cyclic"].map(Layout::named).into_iter().filter(|_| layouts::available()) {
         passes(device("all", 4, Hardware::Simulated, &[]).map(|command| in_layout(layout, command)));
+    }
+}
+
+#[test]
+fn every_call_on_the_host_with_several_pes_on_several_nodes() {
+    for layout in ["2+2", "2+2 cyclic"].map(Layout::named).into_iter().filter(|_| layouts::available()) {
         for hardware in [Hardware::Simulated, Hardware::SimulatedHip] {
             passes(host("all", 4, Some(hardware), &[]).map(|command| in_layout(layout, command)));
         }

@@ -261,12 +261,16 @@ impl Api {
         let Functions { cuda_error_text, hip_error_text, hip_clear_error, .. } = self.functions;
         // SAFETY: each runtime gives a static string, or leaves the pointer null.
         let text = unsafe {
-            cuda_error_text.address.map(|describe| describe(status, &mut text));
+            if let Some(describe) = cuda_error_text.address {
+describe(status, &mut text);
+}
             if let Some(describe) = hip_error_text.address {
                 text = describe(status);
             }
             // HIP would otherwise hand our error to the application's next check.
-            hip_clear_error.address.map(|clear| clear());
+            if let Some(clear) = hip_clear_error.address {
+clear();
+}
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
         };
         let kind =
