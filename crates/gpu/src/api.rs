@@ -262,15 +262,15 @@ impl Api {
         // SAFETY: each runtime gives a static string, or leaves the pointer null.
         let text = unsafe {
             if let Some(describe) = cuda_error_text.address {
-describe(status, &mut text);
-}
+                describe(status, &mut text);
+            }
             if let Some(describe) = hip_error_text.address {
                 text = describe(status);
             }
             // HIP would otherwise hand our error to the application's next check.
             if let Some(clear) = hip_clear_error.address {
-clear();
-}
+                clear();
+            }
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
         };
         let kind =
