@@ -6,6 +6,8 @@ use allfold_gpu::{BorrowedStream, DevicePtr, DevicePtrMut, DeviceView, DeviceVie
 use crate::rank::Rank;
 
 pub(crate) fn memory_and_streams(on: &Rank<'_>) {
+    // Another thread may still be freeing a buffer, which would wait for a kernel that waits for that thread.
+    on.comm.barrier().unwrap();
     let (rank, size) = (on.comm.rank() as u32, on.comm.size());
     let [first, second] = on.addresses().map(|address| address as *mut u32);
     // SAFETY: the rank's buffers and streams are larger and last longer, and nothing else uses them meanwhile.
