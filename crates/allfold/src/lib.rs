@@ -14,7 +14,9 @@
 //! A reduction has the same bits wherever its ranks are. A rank that dies, leaves or disagrees is
 //! an [`Error`] that names it, never a hang.
 
-pub use allfold_coll::{Communicator, Pending, Scope, UniqueId, with_threads};
+pub use allfold_coll::{
+    Blocking, Buffer, Communicator, Config, NonBlocking, Pending, Request, Scope, UniqueId, with_threads,
+};
 pub use allfold_core::{
     Complex, DataType, Element, Error, ErrorKind, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp, Result,
     bf16, f16,

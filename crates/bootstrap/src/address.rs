@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 /// The first bytes of every encoded address and of every handshake.
 pub(crate) const MAGIC: [u8; 6] = *b"allfld";
 /// The protocol version. It covers the messages on sockets and the layout of shared memory.
-pub(crate) const VERSION: u16 = 2;
+pub(crate) const VERSION: u16 = 3;
 
 /// All that is needed to connect to one listener.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +20,8 @@ pub struct BootstrapAddress {
     pub(crate) secret: [u8; 16],
     /// Names the listener's Unix socket, and is sent in its greeting. It is not secret.
     pub(crate) listener_id: u64,
+    /// Says which of the start-ups that use the listener a connection is for.
+    pub(crate) token: u64,
     /// The node on which that socket can be reached.
     pub(crate) node: u64,
     /// Whether the listener may not exist yet, so that a refused connection is worth retrying.
@@ -35,20 +37,35 @@ impl BootstrapAddress {
 
     /// A new random address, for a listener that serves only this node.
     pub(crate) fn random() -> Result<Self> {
-        let (mut secret, mut listener_id) = ([0; 16], [0; 8]);
-        for bytes in [&mut secret[..], &mut listener_id] {
-            let flags = rustix::rand::GetRandomFlags::empty();
-            rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut *bytes, flags))
-                .context("make a secret")?;
-        }
-        let listener_id = u64::from_ne_bytes(listener_id);
-        Ok(Self { secret, listener_id, node: this_node(), opens_later: false, port: 0, ips: Vec::new() })
+        Ok(Self {
+            secret: random_bytes()?,
+            listener_id: random_id()?,
+            token: 0,
+            node: this_node(),
+            opens_later: false,
+            port: 0,
+            ips: Vec::new(),
+        })
     }
 
-    /// An address on this node that every holder of `self` can compute, without communicating.
-    pub(crate) fn derived(&self, context_id: u64, rank: usize) -> Self {
-        let listener_id = digest((self.secret, self.listener_id, context_id, rank));
-        Self { listener_id, node: this_node(), opens_later: true, port: 0, ips: Vec::new(), ..*self }
+    /// The same listener's address, for another start-up.
+    pub(crate) fn with_token(&self, token: u64) -> Self {
+        Self { token, ..self.clone() }
+    }
+
+    /// An address on this node that every holder of `self` can compute, without communicating. `number`
+    /// counts the jobs that they have formed this way.
+    pub(crate) fn derived(&self, number: u64, rank: usize) -> Self {
+        let listener_id = digest((self.secret, self.listener_id, number, rank));
+        Self {
+            listener_id,
+            token: number,
+            node: this_node(),
+            opens_later: true,
+            port: 0,
+            ips: Vec::new(),
+            ..*self
+        }
     }
 
     /// Encodes the address, with as many of its IP addresses as fit.
@@ -98,7 +115,20 @@ pub(crate) fn check_version(theirs: u16, whose: impl fmt::Display) -> Result<()>
     Ok(())
 }
 
-pub(crate) fn digest(value: impl Hash) -> u64 {
+fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags)).context("make a secret")?;
+    Ok(bytes)
+}
+
+/// A number that nothing else has, as far as chance allows.
+pub fn random_id() -> Result<u64> {
+    random_bytes().map(u64::from_ne_bytes)
+}
+
+/// A 64-bit hash that is the same on every rank.
+pub fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()

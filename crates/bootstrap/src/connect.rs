@@ -77,7 +77,7 @@ pub(crate) fn connect_to(
                 Ok(None) => attempts.push(attempt),
                 Ok(Some(version)) => {
                     // The send buffer of a new socket is empty, so the whole message is accepted.
-                    let _ = net::send(&attempt.socket, &hello.encode(&address.secret), SendFlags::NOSIGNAL);
+                    let _ = net::send(&attempt.socket, &hello.encode(address), SendFlags::NOSIGNAL);
                     check_version(version, whom)?;
                     if attempt.has_timed_out() {
                         return keep_waiting().and_then(|()| connect_to(address, hello, whom, keep_waiting));

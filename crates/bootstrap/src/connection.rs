@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -17,6 +17,8 @@ const LONGEST_MESSAGE: usize = 1 << 30;
 /// TCP keepalive: the idle time, the number of probes, and their interval. A silent node is given up after 15
 /// s. Its kernel answers the probes, so a rank that is busy or stopped is not taken for dead.
 const KEEPALIVE: (Duration, u32, Duration) = (Duration::from_secs(5), 5, Duration::from_secs(2));
+/// See [`Connection::is_abandoned`].
+const UNCLAIMED_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
 enum CloseReason {
@@ -28,6 +30,7 @@ enum CloseReason {
 #[derive(Debug)]
 pub(crate) struct Connection {
     socket: Socket,
+    opened: Instant,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
     /// How much of `outbox` has been sent.
@@ -38,7 +41,14 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn new(socket: Socket) -> Self {
-        let connection = Self { socket, inbox: Vec::new(), outbox: Vec::new(), sent: 0, ended: None };
+        let connection = Self {
+            socket,
+            opened: Instant::now(),
+            inbox: Vec::new(),
+            outbox: Vec::new(),
+            sent: 0,
+            ended: None,
+        };
         if connection.local_address().is_some() {
             let (idle, probes, interval) = KEEPALIVE;
             let _ = sockopt::set_tcp_nodelay(&connection, true);
@@ -114,9 +124,11 @@ impl Connection {
         })
     }
 
-    /// Whether the peer has closed its end, whatever is still unread.
-    pub(crate) fn has_hung_up(&self) -> bool {
-        poll(&mut [PollFd::new(self, PollFlags::RDHUP)], Some(&Default::default())) == Ok(1)
+    /// Whether the peer has closed its end, and nobody has taken the connection for a long time. Until then,
+    /// its last messages may still be wanted.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.opened.elapsed() > UNCLAIMED_TIME
+            && poll(&mut [PollFd::new(self, PollFlags::RDHUP)], Some(&Default::default())) == Ok(1)
     }
 
     /// The events to poll for, or `None` if the connection is closed.

@@ -1,10 +1,11 @@
 //! The timeout of start-up, its cancellation, and its warnings about late ranks.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use allfold_core::{Context, Result, Settings, ensure};
-use rustix::event::{PollFd, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 /// How often a rank warns that it is still waiting for another.
@@ -35,12 +36,6 @@ impl<'a> Deadline<'a> {
             connect_check: None,
             warnings: AtomicU64::new(0),
         }
-    }
-
-    /// For a communicator that is made in a running job. A late rank is then an error only if
-    /// `ALLFOLD_TIMEOUT` is set.
-    pub fn after_startup(settings: &Settings) -> Self {
-        Self { limit: settings.timeout.unwrap_or(Duration::MAX), ..Self::new(settings, None) }
     }
 
     /// Gives up as soon as `cancel_check` fails.
@@ -87,6 +82,11 @@ pub(crate) fn poll_timeout(descriptors: &mut [PollFd<'_>], timeout: Duration) ->
         Err(Errno::INTR) => Ok(()),
         polled => polled.map(drop).context("wait on a socket"),
     }
+}
+
+/// Whether `descriptor` has input now.
+pub(crate) fn is_readable(descriptor: &impl AsFd) -> bool {
+    poll(&mut [PollFd::new(descriptor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
 /// "rank 3", or "rank 3, rank 5 and 12 more".

@@ -6,10 +6,15 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use allfold_core::sync::{PerProcess, WeakList, lock};
 use allfold_core::{Context, Result};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 
 type Handler = Arc<dyn Fn() -> bool + Send + Sync>;
 
@@ -34,12 +39,29 @@ pub fn watch(
     descriptor: impl AsFd,
     handler: impl Fn() -> bool + Send + Sync + 'static,
 ) -> Result<Registration> {
+    register(descriptor.as_fd(), READY_ONCE, Arc::new(handler))
+}
+
+/// As [`watch`], but edge-triggered: `handler` runs each time that `descriptor` gets more input or more room
+/// for output, whether or not anything reads it.
+pub fn watch_edges(
+    descriptor: impl AsFd,
+    handler: impl Fn() + Send + Sync + 'static,
+) -> Result<Registration> {
+    let handler = move || {
+        handler();
+        // There is nothing to arm again.
+        false
+    };
+    register(descriptor.as_fd(), EventFlags::IN | EventFlags::OUT | EventFlags::ET, Arc::new(handler))
+}
+
+fn register(descriptor: BorrowedFd<'_>, flags: EventFlags, handler: Handler) -> Result<Registration> {
     static KEYS: AtomicU64 = AtomicU64::new(0);
     let (event_loop, key) = (EventLoop::get()?, KEYS.fetch_add(1, Relaxed));
-    let mut handlers = event_loop.handlers();
-    epoll::add(&event_loop.epoll, &descriptor, EventData::new_u64(key), READY_ONCE)
-        .context("watch a peer")?;
-    handlers.insert(key, (descriptor.as_fd().as_raw_fd(), Arc::new(handler)));
+    let mut handlers = lock(&event_loop.handlers);
+    epoll::add(&event_loop.epoll, descriptor, EventData::new_u64(key), flags).context("watch a peer")?;
+    handlers.insert(key, (descriptor.as_raw_fd(), handler));
     drop(handlers);
     Ok(Registration { event_loop, key })
 }
@@ -47,23 +69,19 @@ pub fn watch(
 /// Receives a description of the panic, worded to follow "rank 3 on node7".
 pub type PanicCallback = dyn Fn(&str) + Send + Sync;
 
-/// Each callback, with the id of the process that registered it.
-static PANIC_CALLBACKS: Mutex<Vec<(u32, Weak<PanicCallback>)>> = Mutex::new(Vec::new());
+static PANIC_CALLBACKS: PerProcess<WeakList<PanicCallback>> = PerProcess::new();
 
 /// Calls `callback`, if it still exists, when any handler panics. That handler is not run again, so
 /// whatever relies on the helper thread must fail. The thread itself goes on.
 pub fn on_helper_panic(callback: &Arc<PanicCallback>) {
-    let mut callbacks = PANIC_CALLBACKS.lock().unwrap_or_else(PoisonError::into_inner);
-    callbacks.retain(|(owner, callback)| *owner == std::process::id() && callback.strong_count() > 0);
-    callbacks.push((std::process::id(), Arc::downgrade(callback)));
+    PANIC_CALLBACKS.get().add(callback);
 }
 
 fn report_panic(payload: &(dyn std::any::Any + Send)) {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
     let what = &format!("had a panic in its helper thread: {text}");
-    let callbacks = PANIC_CALLBACKS.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    for callback in callbacks.iter().filter_map(|(_, callback)| callback.upgrade()) {
+    for callback in PANIC_CALLBACKS.get().live() {
         // A callback may run the very code that has just panicked.
         let _ = catch_unwind(AssertUnwindSafe(move || callback(what)));
     }
@@ -82,7 +100,7 @@ impl Drop for Registration {
         if self.event_loop.owner != std::process::id() {
             return;
         }
-        let entry = self.event_loop.handlers().remove(&self.key);
+        let entry = lock(&self.event_loop.handlers).remove(&self.key);
         if let Some((descriptor, _)) = &entry {
             // SAFETY: the owner of a registration keeps the descriptor open until it has dropped the
             // registration.
@@ -93,9 +111,9 @@ impl Drop for Registration {
 
 impl EventLoop {
     fn get() -> Result<Arc<Self>> {
-        static EVENT_LOOP: Mutex<Option<Arc<EventLoop>>> = Mutex::new(None);
-        let mut slot = EVENT_LOOP.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(event_loop) = slot.as_ref().filter(|event_loop| event_loop.owner == std::process::id()) {
+        static EVENT_LOOP: PerProcess<Mutex<Option<Arc<EventLoop>>>> = PerProcess::new();
+        let mut slot = lock(EVENT_LOOP.get());
+        if let Some(event_loop) = &*slot {
             return Ok(event_loop.clone());
         }
         let epoll = epoll::create(CreateFlags::CLOEXEC).context("create the helper thread's epoll")?;
@@ -105,12 +123,8 @@ impl EventLoop {
         Ok(slot.insert(event_loop).clone())
     }
 
-    fn handlers(&self) -> MutexGuard<'_, HashMap<u64, (RawFd, Handler)>> {
-        self.handlers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn arm(&self, key: u64) {
-        if let Some((descriptor, _)) = self.handlers().get(&key) {
+        if let Some((descriptor, _)) = lock(&self.handlers).get(&key) {
             // SAFETY: the descriptor is open while it is in the table, which is locked.
             let descriptor = unsafe { BorrowedFd::borrow_raw(*descriptor) };
             let _ = epoll::modify(&self.epoll, descriptor, EventData::new_u64(key), READY_ONCE);
@@ -126,7 +140,7 @@ impl EventLoop {
                 continue;
             };
             for key in ready.iter().map(|event| event.data.u64()) {
-                let handler = self.handlers().get(&key).map(|(_, handler)| handler.clone());
+                let handler = lock(&self.handlers).get(&key).map(|(_, handler)| handler.clone());
                 match catch_unwind(AssertUnwindSafe(|| handler.is_some_and(|handler| handler()))) {
                     Ok(true) => self.arm(key),
                     Ok(false) => {}
@@ -137,8 +151,37 @@ impl EventLoop {
     }
 }
 
+/// A one-shot timer, whose descriptor can be [watched](watch).
+pub struct Timer(OwnedFd);
+
+impl Timer {
+    /// A timer that is not running.
+    pub fn new() -> Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        timerfd_create(TimerfdClockId::Monotonic, flags).map(Self).context("create a timer")
+    }
+
+    /// Makes the descriptor readable after `delay`, which replaces any earlier one.
+    pub fn set(&self, delay: Duration) {
+        let once =
+            Itimerspec { it_interval: Default::default(), it_value: delay.try_into().unwrap_or_default() };
+        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once);
+    }
+
+    /// Acknowledges an expiry, so that the descriptor is no longer readable.
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Timer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// Starts a thread that none of the application's signals are delivered to.
-pub(crate) fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = allfold_sys::without_signals(|| std::thread::Builder::new().name(name.into()).spawn(body));
     started.map(drop).context("start a thread")
 }

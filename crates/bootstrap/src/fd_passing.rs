@@ -3,6 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allfold_core::{Context, Error, ErrorKind, Result, error};
@@ -13,7 +14,7 @@ use rustix::net::{
     SendFlags, recvmsg, sendmsg,
 };
 
-use crate::address::BootstrapAddress;
+use crate::address::{BootstrapAddress, random_id};
 use crate::connect::connect_to;
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
 use crate::listener::{Hello, Listener};
@@ -21,6 +22,19 @@ use crate::{OobCollective, all_gather_result};
 
 const MAX_DESCRIPTORS: usize = 4;
 const FAILURE_NEWS_TIME: Duration = Duration::from_secs(5);
+
+/// Where the other ranks ask for one set of descriptors: the process's Unix listener, with a new token.
+struct PickupPoint {
+    listener: Arc<Listener>,
+    address: BootstrapAddress,
+}
+
+impl PickupPoint {
+    fn new() -> Result<Self> {
+        let listener = Listener::shared(Vec::new())?;
+        Ok(Self { address: listener.address.with_token(random_id()?), listener })
+    }
+}
 
 /// Runs `make` on the first rank of each node, and returns its `N` descriptors on all of the node's.
 pub fn share_descriptors<const N: usize>(
@@ -30,17 +44,15 @@ pub fn share_descriptors<const N: usize>(
     const { assert!(N <= MAX_DESCRIPTORS) };
     let topology = oob.topology();
     let first = topology.local_ranks()[0];
-    let made = (topology.rank() == first)
-        .then(|| Ok((make()?, Listener::local(BootstrapAddress::random()?)?)))
-        .transpose();
+    let made = (topology.rank() == first).then(|| Ok((make()?, PickupPoint::new()?))).transpose();
     let address = made
         .as_ref()
-        .map(|made| made.as_ref().map(|(_, listener)| listener.address.clone()))
+        .map(|made| made.as_ref().map(|(_, pickup)| pickup.address.clone()))
         .map_err(Clone::clone);
     let addresses: Vec<Option<BootstrapAddress>> = all_gather_result(oob, address)?;
     let shared = match (made?, &addresses[first]) {
-        (Some((descriptors, listener)), _) => {
-            send_descriptors(&descriptors, &listener, oob).map(|()| descriptors)
+        (Some((descriptors, pickup)), _) => {
+            send_descriptors(&descriptors, &pickup, oob).map(|()| descriptors)
         }
         (None, Some(address)) => receive_descriptors(first, address, oob),
         (None, None) => Err(error!(Internal, "rank {first} did not know that it is its node's first")),
@@ -55,15 +67,13 @@ pub fn exchange_descriptors(
     own: BorrowedFd<'_>,
     mut each: impl FnMut(usize, OwnedFd) -> Result<()>,
 ) -> Result<()> {
-    let (topology, listener) = (oob.topology(), BootstrapAddress::random().and_then(Listener::local));
-    let addresses: Vec<BootstrapAddress> = all_gather_result(
-        oob,
-        listener.as_ref().map(|listener| listener.address.clone()).map_err(Clone::clone),
-    )?;
-    let listener = listener?;
+    let (topology, pickup) = (oob.topology(), PickupPoint::new());
+    let addresses: Vec<BootstrapAddress> =
+        all_gather_result(oob, pickup.as_ref().map(|pickup| pickup.address.clone()).map_err(Clone::clone))?;
+    let pickup = pickup?;
     for (local, &sender) in topology.local_ranks().iter().enumerate() {
         let passed = if sender == topology.rank() {
-            send_descriptors(&[own], &listener, oob)
+            send_descriptors(&[own], &pickup, oob)
         } else {
             receive_descriptors(sender, &addresses[sender], oob).and_then(|[theirs]| each(local, theirs))
         };
@@ -85,12 +95,12 @@ fn explain_disconnect(oob: &dyn OobCollective, rank: usize) -> Error {
     oob.topology().peer_error(rank, ErrorKind::PeerLost, "left while memory was being shared")
 }
 
-fn send_descriptors(descriptors: &[impl AsFd], listener: &Listener, oob: &dyn OobCollective) -> Result<()> {
+fn send_descriptors(descriptors: &[impl AsFd], pickup: &PickupPoint, oob: &dyn OobCollective) -> Result<()> {
     let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
     let mut served = 1;
     while served < oob.topology().local_size() {
         oob.check()?;
-        for (hello, connection) in listener.accept(0)? {
+        for (hello, connection) in pickup.listener.accept(pickup.address.token)? {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(&borrowed));
@@ -110,7 +120,7 @@ fn receive_descriptors<const N: usize>(
     oob: &dyn OobCollective,
 ) -> Result<[OwnedFd; N]> {
     let topology = oob.topology();
-    let hello = Hello { rank: topology.rank(), size: topology.size(), context_id: 0 };
+    let hello = Hello { rank: topology.rank(), size: topology.size() };
     let connection =
         connect_to(address, hello, &topology.describe(sender), &|| oob.check()).map_err(|cause| {
             if cause.kind() == ErrorKind::PeerLost { explain_disconnect(oob, sender) } else { cause }

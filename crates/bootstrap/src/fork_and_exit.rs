@@ -5,7 +5,9 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::{Mutex, Once};
+
+use allfold_core::sync::{PerProcess, lock};
 
 /// One bit for each descriptor that is a [`Socket`]. The fork handler can take no lock.
 static SOCKETS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
@@ -57,16 +59,14 @@ extern "C" fn forget_in_child() {
     }
 }
 
-/// Each handler, with the id of the process that registered it.
-type ExitHandlers = Vec<(u32, fn())>;
-static EXIT_HANDLERS: Mutex<ExitHandlers> = Mutex::new(Vec::new());
+static EXIT_HANDLERS: PerProcess<Mutex<Vec<fn()>>> = PerProcess::new();
 
 /// Runs `handler` when this process calls `exit`, but not when a child that it forked does.
 pub fn at_exit(handler: fn()) {
     extern "C" fn on_exit() {
         run_latest();
     }
-    EXIT_HANDLERS.lock().unwrap_or_else(PoisonError::into_inner).push((std::process::id(), handler));
+    lock(EXIT_HANDLERS.get()).push(handler);
     // SAFETY: this library is never unloaded.
     unsafe { libc::atexit(on_exit) };
 }
@@ -78,10 +78,8 @@ pub fn run_exit_handlers() {
 
 /// Runs the most recently registered handler. Returns false if there was none.
 fn run_latest() -> bool {
-    let latest = EXIT_HANDLERS.try_lock().ok().and_then(|mut handlers| handlers.pop());
-    let Some((owner, handler)) = latest else { return false };
-    if owner == std::process::id() {
-        handler();
-    }
+    let latest = EXIT_HANDLERS.get().try_lock().ok().and_then(|mut handlers| handlers.pop());
+    let Some(handler) = latest else { return false };
+    handler();
     true
 }

@@ -30,6 +30,11 @@ pub(crate) fn usable(settings: &Settings) -> Result<Vec<Interface>> {
     Ok(all)
 }
 
+/// The addresses of the [`usable`] interfaces.
+pub(crate) fn usable_ips(settings: &Settings) -> Result<Vec<IpAddr>> {
+    Ok(usable(settings)?.iter().map(Interface::ip).collect())
+}
+
 /// NCCL's syntax: a list of prefixes, which `=` makes whole names and `^` makes exclusions.
 fn allows(filter: &str, name: &str) -> bool {
     let (excluding, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest));

@@ -1,15 +1,17 @@
-//! Forms a connected group of ranks from their bootstrap addresses, and forms subgroups of it.
+//! Forms a job: connects a group of ranks, given their bootstrap addresses.
 
 use std::sync::Arc;
 
-use allfold_core::{Error, Result, Settings, ensure, error};
+use allfold_core::{Error, Result, Settings, ensure};
 
-use crate::address::{BootstrapAddress, digest};
+use crate::address::{BootstrapAddress, digest, random_id};
 use crate::listener::{Hello, Listener};
 use crate::oob::attribute_to;
-use crate::overlay::successors;
+use crate::overlay::{ControlOverlay, successors};
 use crate::topology::{Member, UserRanks};
-use crate::{ControlOverlay, Deadline, OobCollective, Topology, decode, encode, interfaces};
+use crate::{
+    ControlPlane, Deadline, Notice, OobCollective, Topology, all_gather_result, decode, encode, interfaces,
+};
 
 /// The most ranks in a communicator.
 const MAX_RANKS: usize = 1 << 24;
@@ -26,10 +28,12 @@ pub fn check_place(rank: usize, size: usize) -> Result<()> {
 }
 
 /// A rank that is listening, but does not yet know the addresses of the others.
-#[derive(Debug)]
 pub struct LocalEndpoint {
     listener: Arc<Listener>,
-    context_id: u64,
+    /// The listener's address, with the token of this start-up.
+    address: BootstrapAddress,
+    /// Whether the listener belongs to an earlier job, whose ranks may look for it again.
+    is_inherited: bool,
     user_ranks: UserRanks,
     /// Why this rank cannot take part. It joins only to tell the others.
     pub(crate) refusal: Option<Error>,
@@ -39,27 +43,27 @@ impl LocalEndpoint {
     /// Starts to listen: on a Unix socket, and with `network` also on TCP.
     pub fn new(settings: &Settings, network: bool) -> Result<Self> {
         let mut refusal = settings.refusal.clone();
-        let listener = if network {
-            let interfaces = interfaces::usable(settings).or_else(|cause| {
+        let mut ips = Vec::new();
+        if network {
+            ips = interfaces::usable_ips(settings).or_else(|cause| {
                 refusal.get_or_insert(cause);
-                interfaces::usable(&Settings::default())
-            });
-            Listener::public(&interfaces?)
-        } else {
-            Listener::local(BootstrapAddress::random()?)
-        };
-        Ok(Self { listener: Arc::new(listener?), context_id: 0, user_ranks: UserRanks::default(), refusal })
+                interfaces::usable_ips(&Settings::default())
+            })?;
+        }
+        let listener = Listener::shared(ips)?;
+        let address = listener.address.with_token(random_id()?);
+        Ok(Self { listener, address, is_inherited: false, user_ranks: UserRanks::default(), refusal })
     }
 
-    /// Sets the [number](Topology::user_rank) by which messages name each rank.
-    #[must_use]
-    pub fn with_user_ranks(self, user_ranks: impl IntoIterator<Item = usize>) -> Self {
-        Self { user_ranks: UserRanks::new(user_ranks), ..self }
+    /// Listens at `address`, which the other ranks of the node can compute.
+    pub(crate) fn at(address: BootstrapAddress, settings: &Settings) -> Result<Self> {
+        let (listener, refusal) = (Listener::open(address.clone())?, settings.refusal.clone());
+        Ok(Self { listener, address, is_inherited: false, user_ranks: UserRanks::default(), refusal })
     }
 
     /// The address to give to the other ranks.
     pub fn address(&self) -> &BootstrapAddress {
-        &self.listener.address
+        &self.address
     }
 
     /// Connects to the other ranks. `address_of` is called for log P of them.
@@ -74,23 +78,19 @@ impl LocalEndpoint {
         // A rank that refuses reports its own cause, whatever else has gone wrong.
         let own_cause_or = |cause| self.refusal.clone().unwrap_or(cause);
         check_place(rank, size)?;
-        let addresses = successors(rank, size)
-            .map(address_of)
-            .collect::<Result<Vec<BootstrapAddress>>>()
-            .map_err(own_cause_or)?;
-        let overlay = ControlOverlay::connect(
-            Hello { rank, size, context_id: self.context_id },
-            &self.listener,
-            &addresses,
-            &self.user_ranks,
-            deadline,
-        )
-        .map_err(own_cause_or)?;
+        let control = ControlPlane::get()?;
+        let addresses =
+            successors(rank, size).map(address_of).collect::<Result<Vec<_>>>().map_err(own_cause_or)?;
+        let accept = || self.listener.accept(self.address.token);
+        let overlay =
+            ControlOverlay::connect(Hello { rank, size }, &accept, &addresses, &self.user_ranks, deadline)
+                .map_err(own_cause_or)?;
+
         let own = match &self.refusal {
             Some(cause) => {
                 Err(attribute_to(cause.clone(), self.user_ranks.of(rank), &allfold_sys::hostname()))
             }
-            None => Ok(Member::this(self.address().clone(), overlay.working_address(), settings)),
+            None => Ok(Member::this(self.address.clone(), control.id(), overlay.working_address(), settings)),
         };
         let members = overlay.all_gather(encode(&own), deadline).map_err(own_cause_or)?;
         let members = members.iter().map(|bytes| decode::<Result<Member>>(bytes)?);
@@ -100,25 +100,58 @@ impl LocalEndpoint {
             .map_err(own_cause_or)?;
         let topology = Topology::new(rank, &members, self.user_ranks, settings)
             .inspect_err(|cause| overlay.fail(cause))?;
-        let address_book = if members.iter().all(|member| member.address.node == members[rank].address.node) {
-            AddressBook::Derived(members[0].address.clone())
-        } else {
-            AddressBook::Listed(self.listener, members.into_iter().map(|member| member.address).collect())
+
+        let processes: Vec<u64> = members.iter().map(|member| member.control_plane).collect();
+        let addresses: Arc<[BootstrapAddress]> = members.into_iter().map(|member| member.address).collect();
+        let needs_tcp =
+            !self.address.ips.is_empty() && addresses.iter().any(|address| address.node != self.address.node);
+        let mut job = Bootstrap {
+            // The tokens of a launcher's local ranks repeat from one job to the next. Their processes do not.
+            id: digest((&processes, addresses[0].token)),
+            topology: Arc::new(topology),
+            control,
+            processes,
+            address_book: AddressBook { rank, listener: self.listener, addresses },
+            overlay,
+            deadline,
         };
-        let subgroups = SubgroupFactory { rank, size, context_id: self.context_id, address_book };
-        Ok(Bootstrap { topology: Arc::new(topology), overlay, subgroups, deadline })
+        if !needs_tcp && !self.is_inherited {
+            job.move_to_unix_listener()?;
+        }
+        Ok(job)
     }
 }
 
-/// Ranks that are connected, and are setting up a communicator.
+/// Ranks that are connected, and are setting up a job.
 pub struct Bootstrap<'a> {
+    /// A number that no other job has. It is the context id of the job's first communicator.
+    pub id: u64,
     /// Where the ranks are.
     pub topology: Arc<Topology>,
-    /// The control connections.
-    pub overlay: ControlOverlay,
-    /// Forms subgroups of these ranks later.
-    pub subgroups: SubgroupFactory,
+    /// This process's control plane.
+    pub control: Arc<ControlPlane>,
+    /// By rank: the id of its process's control plane.
+    pub processes: Vec<u64>,
+    /// How to reach the ranks later.
+    pub address_book: AddressBook,
+    overlay: ControlOverlay,
     deadline: &'a Deadline<'a>,
+}
+
+impl Bootstrap<'_> {
+    /// A job on one machine keeps no TCP port open.
+    fn move_to_unix_listener(&mut self) -> Result<()> {
+        let listener = Listener::shared(Vec::new());
+        let address = listener.as_ref().map(|listener| listener.address.clone()).map_err(Clone::clone);
+        self.address_book.addresses = all_gather_result(self, address)?.into();
+        self.address_book.listener = listener?;
+        Ok(())
+    }
+
+    /// Ends start-up, and hands the connections to the control plane.
+    pub fn finish(self) -> Result<()> {
+        self.overlay.hand_over(&self.control, &self.processes)
+    }
 }
 
 impl OobCollective for Bootstrap<'_> {
@@ -137,90 +170,53 @@ impl OobCollective for Bootstrap<'_> {
 
     fn fail(&self, cause: &Error) {
         self.overlay.fail(cause);
-    }
-}
-
-/// Forms subgroups of a communicator's ranks. It needs nothing from the ranks that are left out, which may be
-/// dead.
-#[derive(Clone, Debug)]
-pub struct SubgroupFactory {
-    rank: usize,
-    size: usize,
-    context_id: u64,
-    address_book: AddressBook,
-}
-
-#[derive(Clone, Debug)]
-enum AddressBook {
-    /// On one node, every rank computes all addresses from this one, so no listener has to stay open.
-    Derived(BootstrapAddress),
-    /// TCP ports cannot be computed, so this rank's listener stays open, with the addresses of all ranks. It
-    /// accepts connections only while a subgroup is forming.
-    Listed(Arc<Listener>, Arc<[BootstrapAddress]>),
-}
-
-impl SubgroupFactory {
-    /// For ranks on one node that all have the same `address`.
-    pub(crate) fn on_one_node(rank: usize, size: usize, address: BootstrapAddress) -> Self {
-        Self { rank, size, context_id: 0, address_book: AddressBook::Derived(address) }
-    }
-
-    /// Whether the ranks are on several machines, so that new listeners need TCP.
-    pub fn spans_machines(&self) -> bool {
-        matches!(self.address_book, AddressBook::Listed(..))
-    }
-
-    /// Forms a group of all ranks except `excluded`, in their old order. Its error messages use the old rank
-    /// numbers.
-    pub fn shrink<'a>(
-        &self,
-        excluded: &[usize],
-        settings: &Settings,
-        deadline: &'a Deadline<'a>,
-    ) -> Result<Bootstrap<'a>> {
-        check_place(self.rank, self.size)?;
-        let mut staying = vec![true; self.size];
-        for &rank in excluded {
-            check_place(rank, self.size)?;
-            ensure!(rank != self.rank, InvalidArgument, "rank {rank} is excluded, so it must not take part");
-            staying[rank] = false;
+        // Some ranks may have finished start-up already.
+        if let Err(cause) = self.overlay.check() {
+            self.overlay.send_notice(Notice::Failed { context: self.id, cause });
         }
-        let survivors: Vec<usize> = (0..self.size).filter(|&rank| staying[rank]).collect();
-        self.create_group(&survivors, |rank| rank, 0, settings, deadline)
+    }
+}
+
+/// The bootstrap addresses of a job's ranks. It keeps this rank's listener open.
+#[derive(Clone)]
+pub struct AddressBook {
+    rank: usize,
+    listener: Arc<Listener>,
+    addresses: Arc<[BootstrapAddress]>,
+}
+
+impl AddressBook {
+    /// The address of `rank`.
+    pub fn address_of(&self, rank: usize) -> &BootstrapAddress {
+        &self.addresses[rank]
     }
 
-    /// Forms a group of `members`, in that order, as `MPI_Comm_create_group` does. Its error messages name
-    /// each rank by its `user_rank`. Groups of the same members that may form at the same time need different
-    /// tags.
-    pub fn create_group<'a>(
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// Forms a new job of `members`, in that order. It needs nothing from the ranks that are left out, which
+    /// may be dead. Error messages name the members by their `user_ranks`.
+    ///
+    /// All members pass the same `id`, which no other start-up may use.
+    pub fn form_job<'a>(
         &self,
         members: &[usize],
-        user_rank: impl Fn(usize) -> usize,
-        tag: u64,
+        user_ranks: &[usize],
+        id: u64,
         settings: &Settings,
         deadline: &'a Deadline<'a>,
     ) -> Result<Bootstrap<'a>> {
-        let rank = members.iter().position(|&member| member == self.rank);
-        let rank = rank.ok_or_else(|| error!(InvalidArgument, "rank {} is not a member", self.rank))?;
-        let context_id = digest((self.context_id, members, tag));
-        let listener = match &self.address_book {
-            AddressBook::Derived(address) => {
-                Arc::new(Listener::local(address.derived(context_id, self.rank))?)
-            }
-            AddressBook::Listed(listener, _) => listener.clone(),
+        let rank = members.iter().position(|&member| member == self.rank).expect("this rank is a member");
+        let address_of = |rank: usize| self.addresses[members[rank]].with_token(digest((id, rank)));
+        let endpoint = LocalEndpoint {
+            listener: self.listener.clone(),
+            address: address_of(rank),
+            is_inherited: true,
+            user_ranks: UserRanks::new(user_ranks.iter().copied()),
+            refusal: settings.refusal.clone(),
         };
-        let address_of = |rank: usize| match &self.address_book {
-            AddressBook::Derived(address) => Ok(address.derived(context_id, members[rank])),
-            AddressBook::Listed(_, addresses) => Ok(addresses[members[rank]].clone()),
-        };
-        let user_ranks = UserRanks::new(members.iter().copied().map(user_rank));
-        let refusal = settings.refusal.clone();
-        LocalEndpoint { listener, context_id, user_ranks, refusal }.join(
-            rank,
-            members.len(),
-            address_of,
-            settings,
-            deadline,
-        )
+        endpoint.join(rank, members.len(), |rank| Ok(address_of(rank)), settings, deadline)
     }
 }

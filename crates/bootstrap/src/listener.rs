@@ -1,31 +1,36 @@
-//! The bootstrap listener, and its handshake.
+//! The bootstrap listener, and its handshake. The jobs of a process share one, and the helper thread serves it.
 //!
 //! ```text
 //! listener -> caller   greeting: magic, listener id, version
-//! caller -> listener   hello:    secret, version, rank, size, context id
+//! caller -> listener   hello:    secret, version, rank, size, token
 //! ```
 //!
 //! The listener speaks first, so a caller that has reached some other service never sends the secret. The
-//! hello has a fixed size, and must arrive within [`HANDSHAKE_TIME`].
+//! hello has a fixed size, and must arrive within [`HANDSHAKE_TIME`]. Its token says which of the process's
+//! start-ups the connection is for, or that a [request](crate::request) follows.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsFd;
-use std::sync::{Mutex, PoisonError};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use allfold_core::{Context, Result};
-use if_addrs::Interface;
-use rustix::event::{PollFd, PollFlags};
+use allfold_core::sync::{PerProcess, WeakList, lock};
+use allfold_core::{Context, Error, Result, error};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 
-use crate::address::{BootstrapAddress, MAGIC, VERSION, check_version};
+use crate::address::{BootstrapAddress, MAGIC, VERSION, check_version, this_node};
 use crate::connection::Connection;
-use crate::deadline::{POLL_INTERVAL, poll_timeout};
+use crate::deadline::{POLL_INTERVAL, is_readable};
+use crate::event_loop::{Registration, Timer, watch};
 use crate::fork_and_exit::Socket;
+use crate::request;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The most connections that may be in the handshake at once. At that limit, each gets the shorter time.
@@ -38,32 +43,30 @@ pub(crate) fn greeting(listener_id: u64) -> Vec<u8> {
     [&MAGIC[..], &listener_id.to_le_bytes(), &VERSION.to_le_bytes()].concat()
 }
 
-/// The caller's message, apart from the secret and the version.
-#[derive(Clone, Copy, Debug)]
+/// Who the caller is.
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Hello {
     pub rank: usize,
     pub size: usize,
-    /// Distinguishes the communicators that are formed through one listener.
-    pub context_id: u64,
 }
 
 impl Hello {
     const BYTES: usize = 16 + 4 * 8;
 
-    pub(crate) fn encode(&self, secret: &[u8; 16]) -> Vec<u8> {
-        let words = [VERSION.into(), self.rank as u64, self.size as u64, self.context_id];
-        [secret, words.map(u64::to_le_bytes).as_flattened()].concat()
+    pub(crate) fn encode(&self, to: &BootstrapAddress) -> Vec<u8> {
+        let words = [VERSION.into(), self.rank as u64, self.size as u64, to.token];
+        [&to.secret, words.map(u64::to_le_bytes).as_flattened()].concat()
     }
 
-    /// Returns `None` if the secret is wrong.
-    fn decode(bytes: &[u8; Self::BYTES], secret: &[u8; 16]) -> Option<Result<Self>> {
+    /// Returns the hello and its token, or `None` if the secret is wrong.
+    fn decode(bytes: &[u8; Self::BYTES], secret: &[u8; 16]) -> Option<Result<(Self, u64)>> {
         let (claimed, words) = bytes.split_first_chunk()?;
-        let &[version, rank, size, context_id] = words.as_chunks().0 else { return None };
-        let [version, rank, size, context_id] = [version, rank, size, context_id].map(u64::from_le_bytes);
+        let &[version, rank, size, token] = words.as_chunks().0 else { return None };
+        let [version, rank, size, token] = [version, rank, size, token].map(u64::from_le_bytes);
         // A single 128-bit comparison takes the same time however many bytes match.
         (u128::from_ne_bytes(*claimed) == u128::from_ne_bytes(*secret)).then(|| {
             check_version(version as u16, format_args!("rank {rank}"))?;
-            Ok(Self { rank: rank as usize, size: size as usize, context_id })
+            Ok((Self { rank: rank as usize, size: size as usize }, token))
         })
     }
 }
@@ -82,124 +85,213 @@ pub(crate) fn is_own_user(unix: &Socket) -> bool {
     sockopt::socket_peercred(unix).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }
 
-#[derive(Debug)]
 pub(crate) struct Listener {
+    /// It is the first field, so that it is dropped before the descriptor that it watches.
+    registration: OnceLock<Registration>,
     pub address: BootstrapAddress,
+    /// Has an edge for every event on the sockets and the timer.
+    events: OwnedFd,
     unix: Socket,
     tcp: Option<Socket>,
-    pending: Mutex<PendingHandshakes>,
-    /// Authenticated connections for a communicator that this rank has not begun to form.
-    early: Mutex<Vec<(Hello, Connection)>>,
+    /// Ends handshakes that take too long, and retries after a lack of descriptors.
+    timer: Timer,
+    state: Mutex<State>,
+    has_news: Condvar,
 }
 
-/// Connections that have been greeted, and whose hello has not fully arrived.
-type PendingHandshakes = Vec<Incoming>;
+#[derive(Default)]
+struct State {
+    /// Connections that have been greeted, and whose hello has not fully arrived.
+    pending: Vec<Incoming>,
+    /// Authenticated connections that [`Listener::accept`] has yet to take, with their tokens.
+    admitted: Vec<(u64, Hello, Connection)>,
+    /// Authenticated connections whose request has not fully arrived.
+    requests: Vec<Connection>,
+    /// A descriptor that is given up when there is no other, so that a caller can be told of the shortage.
+    spare: Option<OwnedFd>,
+    /// Why a caller could not be admitted, and when.
+    failure: Option<(Instant, Error)>,
+}
 
-#[derive(Debug)]
 struct Incoming {
     socket: Socket,
     since: Instant,
-    answer: [u8; Hello::BYTES],
+    hello: [u8; Hello::BYTES],
     received: usize,
 }
 
 impl Listener {
-    /// Listens on the Unix socket of `address`.
-    pub(crate) fn local(address: BootstrapAddress) -> Result<Self> {
-        let unix = unix_address(address.listener_id)
-            .and_then(|socket_address| listen(AddressFamily::UNIX, &socket_address));
-        let unix = unix.context("listen on a Unix socket")?;
-        Ok(Self { address, unix, tcp: None, pending: Mutex::default(), early: Mutex::default() })
-    }
-
-    /// Listens at a new address, on a Unix socket and on TCP. The address lists `interfaces`.
-    pub(crate) fn public(interfaces: &[Interface]) -> Result<Self> {
-        let mut listener = Self::local(BootstrapAddress::random()?)?;
-        listener.address.ips = interfaces.iter().map(Interface::ip).collect();
-        let tcp = if listener.address.ips.iter().any(|socket_address| socket_address.is_ipv6()) {
-            listen(AddressFamily::INET6, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)))
-        } else {
-            listen(AddressFamily::INET, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))
-        };
-        let tcp = tcp.context("listen on a TCP port")?;
-        listener.address.port =
-            net::getsockname(&tcp).and_then(SocketAddr::try_from).context("find the port")?.port();
-        listener.tcp = Some(tcp);
+    /// The listener that this process's jobs share. It has a Unix socket, and a TCP port unless `ips` is empty.
+    pub(crate) fn shared(ips: Vec<IpAddr>) -> Result<Arc<Self>> {
+        static SHARED: PerProcess<Mutex<WeakList<Listener>>> = PerProcess::new();
+        let (shared, node) = (lock(SHARED.get()), this_node());
+        let fits = |listener: &Arc<Self>| listener.address.node == node && listener.address.ips == ips;
+        if let Some(listener) = shared.live().into_iter().find(fits) {
+            return Ok(listener);
+        }
+        let listener = Self::open(BootstrapAddress { ips, ..BootstrapAddress::random()? })?;
+        shared.add(&listener);
         Ok(listener)
     }
 
-    /// Polls once, and returns the authenticated connections that have this `context_id`.
-    pub(crate) fn accept(&self, context_id: u64) -> Result<Vec<(Hello, Connection)>> {
-        let early = || self.early.lock().unwrap_or_else(PoisonError::into_inner);
-        early().retain(|(_, connection)| !connection.has_hung_up());
-        if !early().iter().any(|(hello, _)| hello.context_id == context_id) {
-            match self.pending.try_lock() {
-                Ok(mut pending) => {
-                    self.poll_handshakes(&mut pending).map(|accepted| early().extend(accepted))?
-                }
-                // Another thread is accepting, and will put our connections in `early`.
-                Err(_) => std::thread::sleep(POLL_INTERVAL / 50),
-            }
+    /// Listens on the Unix socket of `address`. If that has IP addresses, it also listens on a new TCP port.
+    pub(crate) fn open(mut address: BootstrapAddress) -> Result<Arc<Self>> {
+        let unix = unix_address(address.listener_id)
+            .and_then(|socket_address| listen(AddressFamily::UNIX, &socket_address))
+            .context("listen on a Unix socket")?;
+        let mut tcp = None;
+        if !address.ips.is_empty() {
+            let socket = if address.ips.iter().any(IpAddr::is_ipv6) {
+                listen(AddressFamily::INET6, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)))
+            } else {
+                listen(AddressFamily::INET, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))
+            };
+            let socket = tcp.insert(socket.context("listen on a TCP port")?);
+            address.port =
+                net::getsockname(&*socket).and_then(SocketAddr::try_from).context("find the port")?.port();
         }
-        Ok(early().extract_if(.., |(hello, _)| hello.context_id == context_id).collect())
+        let listener = Arc::new(Self {
+            registration: OnceLock::new(),
+            address,
+            events: epoll::create(CreateFlags::CLOEXEC).context("create a listener's epoll")?,
+            unix,
+            tcp,
+            timer: Timer::new()?,
+            state: Mutex::new(State { spare: spare_descriptor(), ..State::default() }),
+            has_news: Condvar::new(),
+        });
+        listener.add_to_events(&listener.timer)?;
+        for socket in listener.tcp.iter().chain([&listener.unix]) {
+            listener.add_to_events(socket)?;
+        }
+        let weak = Arc::downgrade(&listener);
+        let registration = watch(&listener.events, move || {
+            let Some(listener) = weak.upgrade() else { return false };
+            listener.serve();
+            true
+        })?;
+        let _ = listener.registration.set(registration);
+        Ok(listener)
     }
 
-    fn poll_handshakes(&self, pending: &mut PendingHandshakes) -> Result<Vec<(Hello, Connection)>> {
-        let full = pending.len() >= MAX_PENDING;
-        let listening_sockets =
-            || [Some((&self.unix, true)), self.tcp.as_ref().map(|tcp| (tcp, false))].into_iter().flatten();
-        let open = listening_sockets().filter(|_| !full).map(|(listening_socket, _)| listening_socket);
-        let sockets = open.chain(pending.iter().map(|incoming| &incoming.socket));
-        poll_timeout(
-            &mut sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect::<Vec<_>>(),
-            POLL_INTERVAL,
-        )?;
-        for (listening_socket, is_unix) in listening_sockets() {
-            self.accept_and_greet(listening_socket, is_unix, pending)?;
+    fn add_to_events(&self, descriptor: impl AsFd) -> Result<()> {
+        let flags = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        epoll::add(&self.events, descriptor, EventData::new_u64(0), flags).context("watch a socket")
+    }
+
+    /// Returns the authenticated connections that have this `token`. If there are none, it waits briefly.
+    pub(crate) fn accept(&self, token: u64) -> Result<Vec<(Hello, Connection)>> {
+        let is_idle = |state: &mut State| {
+            state.failure.take_if(|(when, _)| when.elapsed() > SHORTEST_HANDSHAKE_TIME);
+            state.failure.is_none() && state.admitted.iter().all(|(other, ..)| *other != token)
+        };
+        let waited = self.has_news.wait_timeout_while(lock(&self.state), POLL_INTERVAL, is_idle);
+        let (mut state, _) = waited.unwrap_or_else(std::sync::PoisonError::into_inner);
+        if let Some((_, cause)) = state.failure.take() {
+            return Err(cause);
         }
-        let allowed = if full { SHORTEST_HANDSHAKE_TIME } else { HANDSHAKE_TIME };
-        let mut admitted = Vec::new();
-        for mut incoming in std::mem::take(pending) {
-            match net::recv(&incoming.socket, &mut incoming.answer[incoming.received..], RecvFlags::empty()) {
+        drop(state);
+        Ok(self.take_admitted(token))
+    }
+
+    /// As [`accept`](Self::accept), without waiting.
+    pub(crate) fn take_admitted(&self, token: u64) -> Vec<(Hello, Connection)> {
+        let mut accepted = Vec::new();
+        for (_, hello, connection) in lock(&self.state).admitted.extract_if(.., |(other, ..)| *other == token)
+        {
+            let _ = epoll::delete(&self.events, &connection);
+            accepted.push((hello, connection));
+        }
+        accepted
+    }
+
+    /// Does all that can be done without waiting. It runs on the helper thread.
+    fn serve(&self) {
+        let mut events = [MaybeUninit::uninit(); 64];
+        while epoll::wait(&self.events, &mut events, Some(&Timespec::default()))
+            .is_ok_and(|(_, unused)| unused.is_empty())
+        {}
+        self.timer.clear();
+        let state = &mut *lock(&self.state);
+        // A caller that has given up must not hold a descriptor for ever.
+        state.admitted.retain(|(.., connection)| !connection.is_abandoned());
+        let mut has_backlog = self.accept_and_greet(&self.unix, true, state);
+        if let Some(tcp) = &self.tcp {
+            has_backlog |= self.accept_and_greet(tcp, false, state);
+        }
+        self.read_hellos(state);
+        state.requests.retain_mut(|connection| !request::answer(connection));
+        if state.spare.is_none() {
+            state.spare = spare_descriptor();
+        }
+        if has_backlog {
+            self.timer.set(POLL_INTERVAL / 10);
+        } else if !state.pending.is_empty() || !state.admitted.is_empty() {
+            self.timer.set(SHORTEST_HANDSHAKE_TIME);
+        }
+        self.has_news.notify_all();
+    }
+
+    /// Returns whether callers may be left in the kernel's queue.
+    fn accept_and_greet(&self, listening_socket: &Socket, is_unix: bool, state: &mut State) -> bool {
+        while state.pending.len() < MAX_PENDING {
+            let socket = match net::accept_with(listening_socket, FLAGS) {
+                Ok(descriptor) => Socket::new(descriptor),
+                Err(Errno::AGAIN) => return false,
+                // The kernel reports a shortage whether or not anyone is calling.
+                Err(Errno::MFILE | Errno::NFILE) if !is_readable(listening_socket) => {
+                    return false;
+                }
+                Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
+                    let cause = error!(System, "cannot accept a rank: {}", std::io::Error::from(cause));
+                    state.failure = Some((Instant::now(), cause));
+                    if state.spare.take().is_some() {
+                        continue;
+                    }
+                    return true;
+                }
+                Err(_) => return true,
+            };
+            if (!is_unix || is_own_user(&socket))
+                && self.add_to_events(&socket).is_ok()
+                && net::send(&socket, &greeting(self.address.listener_id), SendFlags::NOSIGNAL).is_ok()
+            {
+                let hello = [0; Hello::BYTES];
+                state.pending.push(Incoming { socket, since: Instant::now(), hello, received: 0 });
+            }
+        }
+        true
+    }
+
+    fn read_hellos(&self, state: &mut State) {
+        let is_full = state.pending.len() >= MAX_PENDING;
+        let allowed = if is_full { SHORTEST_HANDSHAKE_TIME } else { HANDSHAKE_TIME };
+        for mut incoming in std::mem::take(&mut state.pending) {
+            match net::recv(&incoming.socket, &mut incoming.hello[incoming.received..], RecvFlags::empty()) {
                 Ok((length @ 1.., _)) => incoming.received += length,
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 _ => continue,
             }
-            if incoming.received == Hello::BYTES {
-                let hello = Hello::decode(&incoming.answer, &self.address.secret).transpose()?;
-                admitted.extend(hello.map(|hello| (hello, Connection::new(incoming.socket))));
-            } else if incoming.since.elapsed() < allowed {
-                pending.push(incoming);
+            if incoming.received < Hello::BYTES {
+                if incoming.since.elapsed() < allowed {
+                    state.pending.push(incoming);
+                }
+                continue;
+            }
+            match Hello::decode(&incoming.hello, &self.address.secret) {
+                Some(Ok((_, request::TOKEN))) => state.requests.push(Connection::new(incoming.socket)),
+                Some(Ok((hello, token))) => {
+                    state.admitted.push((token, hello, Connection::new(incoming.socket)))
+                }
+                Some(Err(cause)) => state.failure = Some((Instant::now(), cause)),
+                None => {}
             }
         }
-        Ok(admitted)
     }
+}
 
-    fn accept_and_greet(
-        &self,
-        listening_socket: impl AsFd,
-        is_unix: bool,
-        pending: &mut PendingHandshakes,
-    ) -> Result<()> {
-        for _ in pending.len()..MAX_PENDING {
-            let socket = match net::accept_with(&listening_socket, FLAGS) {
-                Ok(descriptor) => Socket::new(descriptor),
-                Err(cause @ (Errno::MFILE | Errno::NFILE)) => return Err(cause).context("accept a rank"),
-                Err(_) => break,
-            };
-            if (!is_unix || is_own_user(&socket))
-                && net::send(&socket, &greeting(self.address.listener_id), SendFlags::NOSIGNAL).is_ok()
-            {
-                pending.push(Incoming {
-                    socket,
-                    since: Instant::now(),
-                    answer: [0; Hello::BYTES],
-                    received: 0,
-                });
-            }
-        }
-        Ok(())
-    }
+fn spare_descriptor() -> Option<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC).ok()
 }
 
 fn listen(family: AddressFamily, socket_address: &impl SocketAddrArg) -> Result<Socket, Errno> {
@@ -220,21 +312,23 @@ mod tests {
 
     #[test]
     fn a_caller_that_was_too_slow_calls_again() {
-        let listener = Listener::local(BootstrapAddress::random().unwrap()).unwrap();
-        let stopped = std::sync::Once::new();
-        // The listener greets the caller and closes the connection, all between two of the caller's polls.
+        let address = BootstrapAddress::random().unwrap().with_token(7);
+        let impatient = listen(AddressFamily::UNIX, &unix_address(address.listener_id).unwrap()).unwrap();
+        let (impatient, listener) = (Mutex::new(Some(impatient)), OnceLock::new());
+        // A listener greets the caller and closes the connection, all between two of the caller's polls.
         let keep_waiting = || {
-            stopped.call_once(|| {
-                listener.accept_and_greet(&listener.unix, true, &mut PendingHandshakes::new()).unwrap();
+            if let Some(socket) = lock(&impatient).take() {
+                net::send(net::accept(&socket).unwrap(), &greeting(address.listener_id), SendFlags::empty())
+                    .unwrap();
+                drop(socket);
+                listener.get_or_init(|| Listener::open(address.clone()).unwrap());
                 std::thread::sleep(SHORTEST_HANDSHAKE_TIME);
-            });
-            listener.accept(0).map(drop)
+            }
+            Ok(())
         };
-        let hello = Hello { rank: 1, size: 2, context_id: 7 };
-        let connection =
-            crate::connect::connect_to(&listener.address, hello, "rank 0", &keep_waiting).unwrap();
-        assert!(!connection.has_hung_up());
-        assert_eq!(listener.accept(7).unwrap().len(), 1);
+        let hello = Hello { rank: 1, size: 2 };
+        let _connection = crate::connect::connect_to(&address, hello, "rank 0", &keep_waiting).unwrap();
+        assert!((0..1200).any(|_| listener.get().unwrap().accept(7).unwrap().len() == 1));
     }
 
     proptest! {
@@ -242,7 +336,7 @@ mod tests {
         fn only_the_secret_and_our_version_make_a_hello(
             mut bytes: [u8; Hello::BYTES],
             secret: [u8; 16],
-            version in 0..3u8,
+            version in 0..=VERSION as u8 + 1,
         ) {
             prop_assert!(Hello::decode(&bytes, &secret).is_none());
             bytes[..16].copy_from_slice(&secret);

@@ -2,41 +2,41 @@
 //! barrier.
 //!
 //! That takes 2 log P sockets on each rank, and an all-gather takes log P steps (Bruck's algorithm). The
-//! graph stays connected when a few ranks die, so a flooded report of failure reaches every survivor.
+//! graph stays connected when a few ranks die, so a flooded report of failure reaches every survivor. After
+//! start-up, the connections pass to the process's [`ControlPlane`].
 
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use allfold_core::{Context, Error, ErrorKind, Result, ensure, error, reword};
+use allfold_core::sync::lock;
+use allfold_core::{Error, ErrorKind, Result, ensure, error, reword};
 use serde::{Deserialize, Serialize};
 
 use crate::address::BootstrapAddress;
 use crate::connect::connect_to;
 use crate::connection::Connection;
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
-use crate::listener::{Hello, Listener};
+use crate::listener::Hello;
 use crate::oob::tag_resource_error;
 use crate::topology::UserRanks;
-use crate::{Deadline, name_ranks};
+use crate::{ControlPlane, Deadline, Notice, name_ranks};
 
 /// How long a rank whose start-up has failed keeps accepting connections, to pass on the cause.
 const LINGER_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
-enum Message {
+pub(crate) enum Message {
     /// The sender's host, for messages about it.
     Host(String),
     /// One step of an all-gather.
     Blocks(Vec<Vec<u8>>),
+    /// Start-up has failed.
     Failed(Error),
     /// The sender is about to close the connection, and has not failed.
     Goodbye,
-    /// The first rank cannot open a data connection to the second.
-    Unreachable(usize, usize),
+    Notice(Notice),
 }
 
 struct Neighbour {
@@ -47,6 +47,8 @@ struct Neighbour {
     connection: Connection,
     host: Option<String>,
     blocks: VecDeque<Vec<Vec<u8>>>,
+    /// What it has sent to the control plane, if it has finished start-up before this rank.
+    notices: Vec<Notice>,
     left: bool,
 }
 
@@ -56,13 +58,13 @@ struct State {
     user_ranks: UserRanks,
     /// The first cause. It has been passed on to every neighbour.
     failure: Option<Error>,
-    /// For each rank that is reported as unreachable, the first rank to report it. The report has been
-    /// forwarded.
-    unreachable: BTreeMap<usize, usize>,
 }
 
-/// One rank's control connections.
-pub struct ControlOverlay {
+/// Returns the connections that have come for this start-up. If there are none, it waits briefly.
+type Accept<'a> = &'a dyn Fn() -> Result<Vec<(Hello, Connection)>>;
+
+/// One rank's control connections during start-up.
+pub(crate) struct ControlOverlay {
     rank: usize,
     size: usize,
     state: Mutex<State>,
@@ -73,59 +75,67 @@ pub(crate) fn successors(rank: usize, size: usize) -> impl Iterator<Item = usize
     distances(size).map(move |distance| (rank + distance) % size)
 }
 
+/// The ranks that connect to `rank`.
+pub fn predecessors(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    distances(size).map(move |distance| (rank + size - distance) % size)
+}
+
 fn distances(size: usize) -> impl Iterator<Item = usize> {
     (0..size.next_power_of_two().ilog2()).map(|step| 1 << step)
 }
 
 impl ControlOverlay {
-    /// Connects to the [`successors`], which are at `addresses`, and accepts the predecessors on `listener`.
+    /// Connects to the [`successors`], which are at `addresses`, and accepts the [`predecessors`].
     pub(crate) fn connect(
         hello: Hello,
-        listener: &Listener,
+        accept: Accept<'_>,
         addresses: &[BootstrapAddress],
         user_ranks: &UserRanks,
         deadline: &Deadline<'_>,
     ) -> Result<Self> {
         let state = Mutex::new(State { user_ranks: user_ranks.clone(), ..State::default() });
         let overlay = Self { rank: hello.rank, size: hello.size, state };
-        let passing_on = |outcome: Result<()>| outcome.unwrap_or_else(|cause| overlay.give_up(cause));
-        std::thread::scope(|scope| {
-            let answering = || {
-                let mut awaited =
-                    distances(hello.size).map(|back| (hello.rank + hello.size - back) % hello.size).collect();
-                passing_on(overlay.accept_predecessors(hello, listener, &mut awaited, &|late| {
-                    overlay.check().and_then(|()| deadline.check_unconnected(|| late))
-                }));
-                // Ranks that connect slightly later are told the cause. Otherwise they would report this rank
-                // as lost.
-                let failed = Instant::now();
-                let lingering = |_| {
-                    overlay
-                        .check()
-                        .or_else(|cause| (failed.elapsed() < LINGER_TIME).then_some(()).ok_or(cause))
-                };
-                let _ = overlay.accept_predecessors(hello, listener, &mut awaited, &lingering);
-            };
-            passing_on(
-                std::thread::Builder::new()
-                    .spawn_scoped(scope, answering)
-                    .map(drop)
-                    .context("start a thread"),
-            );
-            passing_on(successors(hello.rank, hello.size).zip(addresses).try_for_each(|(rank, address)| {
-                let whom = name_ranks([user_ranks.of(rank)]);
-                let keep_waiting =
-                    || overlay.check().and_then(|()| deadline.check_unconnected(|| whom.clone()));
-                match connect_to(address, hello, &whom, &keep_waiting) {
-                    Err(cause) if cause.kind() == ErrorKind::PeerLost && cause.rank().is_none() => {
-                        Err(reword(&cause, format!("rank {} {cause}", user_ranks.of(hello.rank)))
-                            .with_rank(user_ranks.of(rank)))
-                    }
-                    connection => connection.map(|connection| overlay.add(rank, true, connection)),
-                }
-            }));
-        });
+        let keep_waiting = |late: String| overlay.check().and_then(|()| deadline.check_unconnected(|| late));
+        let mut awaited = predecessors(hello.rank, hello.size).collect();
+        let connected = overlay
+            .connect_to_successors(hello, addresses, &keep_waiting)
+            .and_then(|()| overlay.accept_predecessors(hello, accept, &mut awaited, &keep_waiting));
+        if let Err(cause) = connected {
+            let user_rank = user_ranks.of(hello.rank);
+            overlay.fail(&tag_resource_error(cause, user_rank, &allfold_sys::hostname()));
+            // Ranks that connect slightly later are told the cause. Otherwise they would report this rank as
+            // lost.
+            let failed = Instant::now();
+            let linger = |_| if failed.elapsed() < LINGER_TIME { Ok(()) } else { overlay.check() };
+            let _ = overlay.accept_predecessors(hello, accept, &mut awaited, &linger);
+        }
         overlay.check().map(|()| overlay)
+    }
+
+    /// `keep_waiting` is given the name of the rank that has yet to answer.
+    fn connect_to_successors(
+        &self,
+        own: Hello,
+        addresses: &[BootstrapAddress],
+        keep_waiting: &dyn Fn(String) -> Result<()>,
+    ) -> Result<()> {
+        let user_ranks = self.state().user_ranks.clone();
+        let mut outcome = Ok(());
+        // After a failure it still tries the others, which then learn the cause.
+        for (rank, address) in successors(own.rank, own.size).zip(addresses) {
+            let whom = name_ranks([user_ranks.of(rank)]);
+            match connect_to(address, own, &whom, &|| {
+                outcome.clone().and_then(|()| keep_waiting(whom.clone()))
+            }) {
+                Ok(connection) => self.add(rank, true, connection),
+                Err(cause) if cause.kind() == ErrorKind::PeerLost && cause.rank().is_none() => {
+                    let message = format!("rank {} {cause}", user_ranks.of(own.rank));
+                    outcome = outcome.and(Err(reword(&cause, message).with_rank(user_ranks.of(rank))));
+                }
+                Err(cause) => outcome = outcome.and(Err(cause)),
+            }
+        }
+        outcome
     }
 
     /// Accepts connections from the ranks in `awaited`. `keep_waiting` is given the names of those still
@@ -133,14 +143,14 @@ impl ControlOverlay {
     fn accept_predecessors(
         &self,
         own: Hello,
-        listener: &Listener,
+        accept: Accept<'_>,
         awaited: &mut Vec<usize>,
         keep_waiting: &dyn Fn(String) -> Result<()>,
     ) -> Result<()> {
         while !awaited.is_empty() {
             let user_ranks = self.state().user_ranks.clone();
             keep_waiting(name_ranks(awaited.iter().map(|&rank| user_ranks.of(rank))))?;
-            for (Hello { rank, size, .. }, connection) in listener.accept(own.context_id)? {
+            for (Hello { rank, size }, connection) in accept()? {
                 let (own_rank, own_size) = (own.rank, own.size);
                 ensure!(
                     size == own_size,
@@ -166,21 +176,22 @@ impl ControlOverlay {
             connection,
             host: None,
             blocks: VecDeque::new(),
+            notices: Vec::new(),
             left: false,
         });
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// Reads the neighbours' messages, and fails with the first cause that any rank has reported.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.state().receive_all()
     }
 
     /// Tells every rank of `cause`, unless there was an earlier one.
-    pub fn fail(&self, cause: &Error) {
+    pub(crate) fn fail(&self, cause: &Error) {
         let mut state = self.state();
         // A cause that has arrived but is still unread came first.
         if state.receive_all().is_ok() {
@@ -188,42 +199,24 @@ impl ControlOverlay {
         }
     }
 
-    /// Tells `rank` that this rank cannot open a data connection to it.
-    pub fn report_unreachable(&self, rank: usize) {
-        self.state().report_unreachable(self.rank, rank);
-    }
-
-    /// A rank that has reported this one as unreachable.
-    pub fn unreachable_for(&self) -> Option<usize> {
-        self.state().unreachable.get(&self.rank).copied()
-    }
-
-    /// As [`fail`](Self::fail), but a shortage of resources is attributed to this rank.
-    fn give_up(&self, cause: Error) {
-        let user_rank = self.state().user_ranks.of(self.rank);
-        self.fail(&tag_resource_error(cause, user_rank, &allfold_sys::hostname()));
-    }
-
-    /// Tells the neighbours that the connections are about to close, and that this is not a failure.
-    pub fn say_goodbye(&self) {
-        for neighbour in self.state().neighbours.iter_mut() {
-            neighbour.connection.send(&Message::Goodbye);
+    /// Sends `notice` to the neighbours, whose control planes pass it on.
+    pub(crate) fn send_notice(&self, notice: Notice) {
+        let message = Message::Notice(notice);
+        for neighbour in &mut self.state().neighbours {
+            neighbour.connection.send(&message);
         }
     }
 
-    /// Calls `each` with the index and the socket of every connection.
-    pub fn sockets<T>(&self, mut each: impl FnMut(usize, BorrowedFd<'_>) -> T) -> Vec<T> {
-        self.state()
-            .neighbours
-            .iter()
-            .enumerate()
-            .map(|(index, neighbour)| each(index, neighbour.connection.as_fd()))
-            .collect()
-    }
-
-    /// Whether more can arrive on the connection with this index.
-    pub fn is_open(&self, index: usize) -> bool {
-        self.state().neighbours[index].connection.close_reason().is_none()
+    /// Gives the connections to `control`. `processes` has the id of each rank's control plane.
+    pub(crate) fn hand_over(self, control: &Arc<ControlPlane>, processes: &[u64]) -> Result<()> {
+        let (mut connections, mut notices) = (Vec::new(), Vec::new());
+        for neighbour in std::mem::take(&mut self.state().neighbours) {
+            notices.extend(neighbour.notices);
+            if !neighbour.left {
+                connections.push((processes[neighbour.rank], neighbour.connection));
+            }
+        }
+        control.adopt(connections, notices)
     }
 
     /// An IP address of this node on which a connection to another node has succeeded.
@@ -246,6 +239,15 @@ impl ControlOverlay {
         held.reverse();
         held.rotate_right((rank + 1) % size);
         Ok(held)
+    }
+}
+
+impl Drop for ControlOverlay {
+    /// A neighbour that has finished start-up would take a closed connection for the death of this process.
+    fn drop(&mut self) {
+        for neighbour in &mut self.state().neighbours {
+            neighbour.connection.send(&Message::Goodbye);
+        }
     }
 }
 
@@ -288,7 +290,7 @@ impl State {
     }
 
     fn receive_all(&mut self) -> Result<()> {
-        let (mut told, mut seen, mut reports) = (None, None, Vec::new());
+        let (mut told, mut seen) = (None, None);
         for neighbour in &mut self.neighbours {
             while let Some(message) = neighbour.connection.receive() {
                 match message {
@@ -296,7 +298,7 @@ impl State {
                     Message::Blocks(blocks) => neighbour.blocks.push_back(blocks),
                     Message::Failed(cause) => told = told.or(Some(cause)),
                     Message::Goodbye => neighbour.left = true,
-                    Message::Unreachable(by, rank) => reports.push((by, rank)),
+                    Message::Notice(notice) => neighbour.notices.push(notice),
                 }
             }
             if let Some(close_reason) =
@@ -307,24 +309,11 @@ impl State {
                 seen = Some(error!(PeerLost, "rank {user_rank}{host} {close_reason}").with_rank(user_rank));
             }
         }
-        for (by, rank) in reports {
-            self.report_unreachable(by, rank);
-        }
         // A neighbour that reported a failure before it disconnected is not the cause.
         if let Some(cause) = told.or(seen) {
             self.fail(&cause);
         }
         self.failure.clone().map_or(Ok(()), Err)
-    }
-
-    fn report_unreachable(&mut self, by: usize, rank: usize) {
-        if let Entry::Vacant(entry) = self.unreachable.entry(rank) {
-            entry.insert(by);
-            let message = Message::Unreachable(by, rank);
-            for neighbour in &mut self.neighbours {
-                neighbour.connection.send(&message);
-            }
-        }
     }
 
     fn fail(&mut self, cause: &Error) {

@@ -2,20 +2,22 @@
 //!
 //! Each process holds the write end of a close-on-exec pipe, and never writes to it. Peers open a read
 //! end through `/proc`, and get a hang-up in either case. A process that is not dumpable cannot be
-//! opened so. It is watched through a pidfd, which shows only its end.
+//! opened so. It is watched through a pidfd, which shows only its end, and the control plane
+//! notices its `exec`.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use allfold_core::sync::{PerProcess, WeakList, lock};
 use allfold_core::{Context, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
+use crate::deadline::is_readable;
 use crate::fork_and_exit::Socket;
 use crate::{Registration, watch};
 
@@ -29,13 +31,13 @@ pub struct LivenessPipe {
 impl LivenessPipe {
     /// This process's, which is made on first use. A forked child drops its parent's.
     pub(crate) fn own() -> Option<Self> {
-        static OWN: Mutex<Option<(u32, Socket)>> = Mutex::new(None);
-        let mut own = OWN.lock().unwrap_or_else(PoisonError::into_inner);
-        if own.as_ref().is_none_or(|(owner, _)| *owner != std::process::id()) {
+        static OWN: PerProcess<Mutex<Option<Socket>>> = PerProcess::new();
+        let mut own = lock(OWN.get());
+        if own.is_none() {
             let (_, write_end) = pipe_with(PipeFlags::CLOEXEC).ok()?;
-            *own = Some((std::process::id(), Socket::new(write_end)));
+            *own = Some(Socket::new(write_end));
         }
-        let (_, write_end) = own.as_ref()?;
+        let write_end = own.as_ref()?;
         Some(Self { descriptor: write_end.as_fd().as_raw_fd(), inode: fstat(write_end).ok()?.st_ino })
     }
 
@@ -47,16 +49,15 @@ impl LivenessPipe {
 }
 
 /// Receives the id of a process that has ended.
-type ExitCallback = dyn Fn(u32) + Send + Sync;
+pub type ExitCallback = dyn Fn(u32) + Send + Sync;
 
-/// A watch on one peer process. Communicators share it, so there is one descriptor for each peer.
+/// A watch on one peer process. Jobs share it, so there is one descriptor for each peer.
 pub struct ProcessWatch {
     watch: OnceLock<Registration>,
     id: u32,
     /// The read end of its pipe, or else its pidfd.
     descriptor: OwnedFd,
-    is_pipe: bool,
-    callbacks: Mutex<Vec<Weak<ExitCallback>>>,
+    callbacks: WeakList<ExitCallback>,
 }
 
 impl ProcessWatch {
@@ -68,48 +69,32 @@ impl ProcessWatch {
         pipe: Option<LivenessPipe>,
         on_exit: &Arc<ExitCallback>,
     ) -> Result<Option<Arc<Self>>> {
-        type Table = BTreeMap<(u32, u32), Weak<ProcessWatch>>;
-        static KNOWN: Mutex<Table> = Mutex::new(BTreeMap::new());
-        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        static KNOWN: PerProcess<Mutex<BTreeMap<u32, Weak<ProcessWatch>>>> = PerProcess::new();
+        let mut known = lock(KNOWN.get());
         known.retain(|_, process| process.strong_count() > 0);
-        let key = (std::process::id(), id);
-        if let Some(process) = known.get(&key).and_then(Weak::upgrade).filter(|process| !process.has_ended())
-        {
-            let mut callbacks = process.callbacks();
-            callbacks.retain(|other| other.strong_count() > 0);
-            callbacks.push(Arc::downgrade(on_exit));
-            drop(callbacks);
+        if let Some(process) = known.get(&id).and_then(Weak::upgrade).filter(|process| !process.has_ended()) {
+            process.callbacks.add(on_exit);
             return Ok(Some(process));
         }
         let read_end = pipe.and_then(|pipe| pipe.open_in(id));
-        let is_pipe = read_end.is_some();
         let pid = Pid::from_raw(id as i32).unwrap_or(Pid::INIT);
         let descriptor = match read_end.map_or_else(|| pidfd_open(pid, PidfdFlags::empty()), Ok) {
             Err(Errno::SRCH | Errno::NOSYS | Errno::PERM) => return Ok(None),
             opened => opened.context("watch a peer process")?,
         };
-        let callbacks = Mutex::new(vec![Arc::downgrade(on_exit)]);
-        let process = Arc::new(Self { watch: OnceLock::new(), id, descriptor, is_pipe, callbacks });
+        let process =
+            Arc::new(Self { watch: OnceLock::new(), id, descriptor, callbacks: WeakList::default() });
+        process.callbacks.add(on_exit);
         let weak = Arc::downgrade(&process);
         let watch = watch(&process.descriptor, move || {
-            let callbacks = weak.upgrade().map(|process| process.callbacks().clone()).unwrap_or_default();
-            for on_exit in callbacks.iter().filter_map(Weak::upgrade) {
+            for on_exit in weak.upgrade().map(|process| process.callbacks.live()).unwrap_or_default() {
                 on_exit(id);
             }
             false
         })?;
         let _ = process.watch.set(watch);
-        known.insert(key, Arc::downgrade(&process));
+        known.insert(id, Arc::downgrade(&process));
         Ok(Some(process))
-    }
-
-    fn callbacks(&self) -> MutexGuard<'_, Vec<Weak<ExitCallback>>> {
-        self.callbacks.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Whether a call of `exec` counts as its end. If not, only a connection to it shows that.
-    pub fn sees_exec(&self) -> bool {
-        self.is_pipe
     }
 
     /// What the process did, for a message, once it has ended.
@@ -123,6 +108,6 @@ impl ProcessWatch {
 
     /// Whether the process has ended.
     pub fn has_ended(&self) -> bool {
-        poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        is_readable(&self.descriptor)
     }
 }

@@ -1,6 +1,6 @@
 //! Where the ranks of a communicator are.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
@@ -16,6 +16,8 @@ use crate::{LivenessPipe, interfaces};
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Member {
     pub address: BootstrapAddress,
+    /// The id of its process's control plane.
+    pub control_plane: u64,
     host: String,
     kernel: u64,
     process: u32,
@@ -30,10 +32,16 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub(crate) fn this(address: BootstrapAddress, working_ip: Option<IpAddr>, settings: &Settings) -> Self {
+    pub(crate) fn this(
+        address: BootstrapAddress,
+        control_plane: u64,
+        working_ip: Option<IpAddr>,
+        settings: &Settings,
+    ) -> Self {
         let cpus = allfold_sys::allowed_cpus();
         Self {
             address,
+            control_plane,
             host: allfold_sys::hostname(),
             kernel: this_kernel(),
             process: std::process::id(),
@@ -72,14 +80,14 @@ pub struct Topology {
     /// By rank. Nodes are numbered in the order of their first ranks.
     nodes: Vec<u32>,
     /// By node.
-    hosts: Vec<String>,
+    hosts: Vec<Arc<str>>,
     local_ranks: Vec<usize>,
     /// By local rank.
     processes: Vec<u32>,
     pipes: Vec<Option<LivenessPipe>>,
     oversubscribed: bool,
     shares_machine: bool,
-    interface: Option<String>,
+    interface: Option<Arc<str>>,
     user_ranks: UserRanks,
 }
 
@@ -99,7 +107,7 @@ impl Topology {
             ensure!(same, Mismatch, "rank 0 and rank {other} have different ALLFOLD_REDUCE_ORDER");
             let key = (member.address.node, member.forces_network.then_some(other));
             nodes.push(*numbers.entry(key).or_insert_with(|| {
-                hosts.push(member.host.clone());
+                hosts.push(member.host.as_str().into());
                 hosts.len() as u32 - 1
             }));
         }
@@ -132,9 +140,42 @@ impl Topology {
             pipes,
             oversubscribed: colocated().count() > cpus.len(),
             shares_machine,
-            interface,
+            interface: interface.map(Arc::from),
             user_ranks,
         })
+    }
+
+    /// The topology of `members`, in that order. One of them is this rank. With `keeps_user_ranks`, messages
+    /// go on using the present rank numbers.
+    pub fn subset(&self, members: &[usize], keeps_user_ranks: bool) -> Self {
+        let (mut numbers, mut hosts) = (BTreeMap::new(), Vec::new());
+        let mut renumber = |&member: &usize| {
+            *numbers.entry(self.nodes[member]).or_insert_with(|| {
+                hosts.push(self.hosts[self.node_of(member)].clone());
+                hosts.len() as u32 - 1
+            })
+        };
+        let nodes = members.iter().map(&mut renumber).collect();
+        let (mut local_ranks, mut processes, mut pipes) = (Vec::new(), Vec::new(), Vec::new());
+        for (rank, &member) in members.iter().enumerate() {
+            if let Some(local) = self.local_index(member) {
+                local_ranks.push(rank);
+                processes.push(self.processes[local]);
+                pipes.push(self.pipes[local]);
+            }
+        }
+        let user_ranks = members.iter().filter(|_| keeps_user_ranks).map(|&member| self.user_rank(member));
+        Self {
+            rank: members.iter().position(|&member| member == self.rank).expect("this rank is a member"),
+            nodes,
+            hosts,
+            local_ranks,
+            processes,
+            pipes,
+            interface: self.interface.clone(),
+            user_ranks: UserRanks::new(user_ranks),
+            ..*self
+        }
     }
 
     /// This rank.
@@ -243,7 +284,7 @@ impl Topology {
         self.local_index(rank).is_some_and(|index| self.processes[index] == std::process::id())
     }
 
-    /// Whether the ranks on this machine outnumber the CPUs that they may use.
+    /// Whether the job's ranks on this machine outnumber the CPUs that they may use.
     pub fn is_oversubscribed(&self) -> bool {
         self.oversubscribed
     }

@@ -28,40 +28,58 @@ fn outsiders_are_dropped_and_the_listener_closes_once_the_job_has_formed() {
             let (id, settings) = (&id, &settings);
             scope.spawn(move || {
                 let deadline = Deadline::new(settings, None);
-                let job = Bootstrap::from_id(id, rank, 3, settings, &deadline).unwrap();
+                let job =
+                    Bootstrap::from_ids(std::slice::from_ref(id), rank, 3, settings, &deadline).unwrap();
                 assert_eq!(job.all_gather(vec![rank as u8]).unwrap(), [[0], [1], [2]]);
-                job.overlay.say_goodbye();
             });
         }
     });
     let deadline = Deadline::new(&settings, None);
-    let late = Bootstrap::from_id(&id, 0, 3, &settings, &deadline).map(drop).unwrap_err();
+    let late = Bootstrap::from_ids(&[id], 0, 3, &settings, &deadline).map(drop).unwrap_err();
     assert!(late.to_string().contains("no longer listening"), "{late}");
 }
 
 /// Each address is one query to the launcher's store, so this counts PMIx's messages too.
 #[test]
-fn look_ups_and_sockets_grow_as_log_p() {
+fn look_ups_grow_as_log_p() {
     let settings = &Settings::default();
     for (size, steps) in [(2, 1), (8, 3), (33, 6)] {
-        let applicants: Vec<LocalEndpoint> =
+        let endpoints: Vec<LocalEndpoint> =
             (0..size).map(|_| LocalEndpoint::new(settings, false).unwrap()).collect();
         let addresses: &Vec<BootstrapAddress> =
-            &applicants.iter().map(|endpoint| endpoint.address().clone()).collect();
+            &endpoints.iter().map(|endpoint| endpoint.address().clone()).collect();
         std::thread::scope(|scope| {
-            for (rank, endpoint) in applicants.into_iter().enumerate() {
+            for (rank, endpoint) in endpoints.into_iter().enumerate() {
                 scope.spawn(move || {
                     let (deadline, asked) = (Deadline::new(settings, None), AtomicUsize::new(0));
                     let address_of =
                         |other: usize| (asked.fetch_add(1, Relaxed), Ok(addresses[other].clone())).1;
-                    let job = endpoint.join(rank, size, address_of, settings, &deadline).unwrap();
-                    assert_eq!(
-                        (asked.load(Relaxed), job.overlay.sockets(|_, _| ()).len()),
-                        (steps, 2 * steps)
-                    );
-                    job.overlay.say_goodbye();
+                    endpoint.join(rank, size, address_of, settings, &deadline).unwrap();
+                    assert_eq!(asked.load(Relaxed), steps);
                 });
             }
         });
+    }
+}
+
+#[test]
+fn every_id_of_a_list_serves_its_share_and_then_closes() {
+    let settings = &Settings::default();
+    for (size, count) in [(7, 3), (16, 4), (2, 5)] {
+        let ids: &Vec<UniqueId> = &(0..count).map(|_| UniqueId::new().unwrap()).collect();
+        std::thread::scope(|scope| {
+            for rank in 0..size {
+                scope.spawn(move || {
+                    let deadline = Deadline::new(settings, None);
+                    let job = Bootstrap::from_ids(ids, rank, size, settings, &deadline).unwrap();
+                    assert!(job.all_gather(vec![rank as u8]).unwrap().concat().into_iter().eq(0..size as u8));
+                });
+            }
+        });
+        // A root closes only when all of its block have come, and an unused one would form this job.
+        for id in ids {
+            let deadline = Deadline::new(settings, None);
+            Bootstrap::from_ids(std::slice::from_ref(id), 0, 1, settings, &deadline).map(drop).unwrap_err();
+        }
     }
 }

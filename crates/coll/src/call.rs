@@ -1,7 +1,6 @@
 //! A call's arguments, untyped.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
+use allfold_bootstrap::digest;
 use allfold_core::{DataType, ReduceOp, Result, ensure};
 use allfold_engine::{CollArgs, Operation, Signature};
 
@@ -17,7 +16,7 @@ use crate::plan::{Blocks, Problem};
 pub struct Call<'a> {
     pub(crate) args: CollArgs,
     /// For the calls with a count for each rank.
-    blocks: Option<[Blocks<'a>; 2]>,
+    pub(crate) blocks: Option<[Blocks<'a>; 2]>,
 }
 
 macro_rules! constructors {
@@ -45,7 +44,7 @@ impl<'a> Call<'a> {
     #[inline]
     fn new(operation: Operation, input: *const u8, output: *mut u8, data_type: DataType) -> Self {
         let signature = Signature { operation, count: 0, data_type, op: ReduceOp::Sum, root: 0 };
-        Self { args: CollArgs { signature, input, output }, blocks: None }
+        Self { args: CollArgs { signature, input, output, counts_id: None }, blocks: None }
     }
 
     constructors! {
@@ -114,9 +113,7 @@ impl<'a> Call<'a> {
         self.args.signature.count = 0;
         for blocks in blocks {
             if let (Blocks::Listed { counts, .. }, true) = (blocks, operation.digests_counts()) {
-                let mut hasher = DefaultHasher::new();
-                counts.hash(&mut hasher);
-                self.args.signature.count = hasher.finish() as usize;
+                self.args.signature.count = digest(counts) as usize;
             }
         }
         Self { blocks: Some(blocks), ..self.as_a(operation) }

@@ -1,26 +1,26 @@
 //! Forming and ending communicators.
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use allfold_bootstrap::{
-    Bootstrap, BootstrapAddress, Deadline, Launcher, LocalEndpoint, SubgroupFactory, UniqueId,
-    all_gather_result, check_place,
-};
+use allfold_bootstrap::{Deadline, OobCollective, UniqueId, all_gather_result};
 use allfold_core::ErrorKind::Aborted;
-use allfold_core::{Context, ReduceOrder, Result, Settings, ensure, error};
-use allfold_engine::Engine;
+use allfold_core::{Context, ReduceOrder, Result, ensure, error};
+use allfold_engine::{Engine, Reservation, Ticket};
+use bytemuck::{Pod, Zeroable};
 
+use crate::counts_cache::CountsCache;
 use crate::plan::{LinkModel, RankLayout};
-use crate::raw;
+use crate::{Config, raw};
 
 /// A group of ranks that make collective calls together, as one of those ranks holds it. It is like an
 /// `MPI_Comm`.
 ///
-/// Every rank must make the same collective calls in the same order. Any thread may call. Dropping a
-/// communicator needs no call from the other ranks, but it waits up to 10 s for a stopped rank on another
-/// node.
+/// Every rank must make the same collective calls in the same order. Any thread may call. A clone is
+/// another handle to the same communicator, which the rank leaves when it drops the last. That needs no call
+/// from the other ranks. The last communicator of a process waits up to 10 s for its messages to reach other
+/// nodes.
 ///
 /// ```
 /// # use allfold_coll::Communicator;
@@ -42,16 +42,50 @@ use crate::raw;
 /// A call also fails if a rank has died, has left, disagrees on the call, has aborted, or is later than
 /// `ALLFOLD_TIMEOUT`. From then on, every call on every rank returns the same error, and only
 /// [`shrink`](Self::shrink) still works.
+#[derive(Clone)]
 pub struct Communicator {
     pub(crate) engine: Arc<Engine>,
-    pub(crate) layout: RankLayout,
+    pub(crate) shared: Arc<Shared>,
     rank: usize,
-    pub(crate) subgroups: SubgroupFactory,
+    size: usize,
+}
+
+/// What a communicator's handles share, apart from the engine.
+pub(crate) struct Shared {
+    pub layout: RankLayout,
+    pub counts: Mutex<CountsCache>,
+    /// Whether this rank has called [`Communicator::revoke`].
+    is_revoked: AtomicBool,
+}
+
+/// What each rank tells all others in a split.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SplitEntry {
+    key: i64,
+    /// A [`Ticket`], if the state is [`Self::RESERVED`].
+    ticket: u64,
+    colour: u32,
+    state: u32,
+}
+
+impl SplitEntry {
+    const NO_COLOUR: u32 = 0;
+    const RESERVED: u32 = 1;
+    const FAILED: u32 = 2;
+
+    fn new(colour: Option<u32>, key: i64, reservation: &Result<Option<Reservation>>) -> Self {
+        let (state, ticket) = match reservation {
+            Ok(None) => (Self::NO_COLOUR, 0),
+            Ok(Some(reservation)) => (Self::RESERVED, reservation.ticket().to_word()),
+            Err(_) => (Self::FAILED, 0),
+        };
+        Self { key, ticket, colour: colour.unwrap_or(0), state }
+    }
 }
 
 impl Communicator {
-    pub(crate) fn new(job: Bootstrap<'_>, settings: &Settings) -> Result<Self> {
-        let (engine, subgroups) = Engine::new(job, settings)?;
+    pub(crate) fn new(engine: Arc<Engine>) -> Self {
         let topology = engine.topology();
         // All ranks must choose the same algorithm. On several nodes, a rank does not know whether the others
         // are oversubscribed.
@@ -61,26 +95,11 @@ impl Communicator {
             LinkModel::MEMORY
         };
         let inter = if engine.has_rdma() { LinkModel::RDMA } else { LinkModel::TCP };
-        let layout = RankLayout::new(
-            topology.nodes().to_vec(),
-            intra,
-            inter,
-            settings.reduce_order == ReduceOrder::Any,
-        );
-        Ok(Self { rank: topology.rank(), engine, layout, subgroups })
-    }
-
-    /// Switches error messages to this communicator's own rank numbers. While it forms, they use the
-    /// parent's.
-    fn with_own_ranks(self) -> Self {
-        self.engine.topology().reset_user_ranks();
-        self
-    }
-
-    /// Marks it as an internal communicator, which allfold uses to carry out calls on `parent`.
-    pub(crate) fn internal_to(self, parent: &Self) -> Self {
-        self.engine.add_to_related(&parent.engine);
-        self
+        let any_order = engine.settings().reduce_order == ReduceOrder::Any;
+        let layout = RankLayout::new(topology.nodes().to_vec(), intra, inter, any_order);
+        let shared =
+            Arc::new(Shared { layout, counts: Mutex::default(), is_revoked: AtomicBool::new(false) });
+        Self { rank: topology.rank(), size: topology.size(), engine, shared }
     }
 
     /// Joins all ranks that were started together by `allfold run`, srun, mpirun or mpiexec. A process that
@@ -90,8 +109,7 @@ impl Communicator {
     /// Fails if the launcher gives the ranks no way to find each other, a needed library is missing, any rank
     /// has an invalid setting, or a rank does not come within the start-up timeout.
     pub fn world() -> Result<Self> {
-        let settings = Settings::for_startup();
-        Self::new(Launcher::detect()?.join(&settings, &Deadline::new(&settings, None))?, &settings)
+        Config::from_env().world()
     }
 
     /// Joins as `rank` of the `size` processes or threads that have `id`, as `ncclCommInitRank` does.
@@ -110,7 +128,7 @@ impl Communicator {
     /// As for [`world`](Self::world). It also fails if the id has been used, the ranks disagree on `size`, or
     /// two claim the same `rank`.
     pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
-        raw::join_cancellable(id, rank, size, &AtomicBool::new(false))
+        Config::from_env().join(std::slice::from_ref(id), rank, size)
     }
 
     /// Joins as `rank` of `size` through the caller's own all-gather, such as `MPI_Allgather`.
@@ -132,22 +150,7 @@ impl Communicator {
         size: usize,
         all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        check_place(rank, size)?;
-        let settings = Settings::for_startup();
-        let endpoint = LocalEndpoint::new(&settings, true);
-        // A rank that cannot listen still takes part, so that the others are not left waiting.
-        let mine =
-            endpoint.as_ref().map_or([0; BootstrapAddress::BYTES], |endpoint| endpoint.address().to_bytes());
-        let mut all = vec![0; size * BootstrapAddress::BYTES];
-        all_gather(&mine, &mut all)?;
-        let (endpoint, (addresses, _)) = (endpoint?, all.as_chunks::<{ BootstrapAddress::BYTES }>());
-        if let Some(other) = addresses.iter().position(|address| *address == [0; BootstrapAddress::BYTES]) {
-            return Err(error!(PeerLost, "rank {other} could not start, or the all-gather left it out")
-                .with_rank(other));
-        }
-        let (address_of, deadline) =
-            (|other: usize| BootstrapAddress::from_bytes(&addresses[other]), Deadline::new(&settings, None));
-        Self::new(endpoint.join(rank, size, address_of, &settings, &deadline)?, &settings)
+        Config::from_env().join_by_all_gather(rank, size, all_gather)
     }
 
     /// This rank's number, from 0.
@@ -159,7 +162,7 @@ impl Communicator {
     /// How many ranks there are.
     #[inline]
     pub fn size(&self) -> usize {
-        self.layout.size()
+        self.size
     }
 
     /// This rank's number among those of its node, for choosing a GPU.
@@ -179,54 +182,42 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// Fails as [any collective](Self#errors) does, and on all ranks if one runs out of memory or file
-    /// descriptors.
+    /// Fails as [any collective](Self#errors) does, and on all ranks if one runs out of memory. After that
+    /// error, this communicator stays usable.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
         let _call = raw::api_call(self, "split");
+        if self.shared.is_revoked.load(Relaxed) {
+            return self.shrink(&[])?.split_with_numbering(colour, key, false);
+        }
         self.split_with_numbering(colour, key, false)
     }
 
-    /// With `inner`, the result is an internal communicator, whose error messages keep this one's rank
+    /// With `is_internal`, the result is an internal communicator, whose error messages keep this one's rank
     /// numbers.
     pub(crate) fn split_with_numbering(
         &self,
         colour: Option<u32>,
         key: i64,
-        inner: bool,
+        is_internal: bool,
     ) -> Result<Option<Self>> {
-        let settings = Settings::for_startup();
-        let endpoint =
-            colour.map(|_| LocalEndpoint::new(&settings, self.subgroups.spans_machines())).transpose();
-        let request = endpoint.as_ref().map_err(Clone::clone).map(|endpoint| {
-            colour.zip(endpoint.as_ref()).map(|(colour, endpoint)| (colour, key, endpoint.address().clone()))
-        });
-        let requests: Vec<Option<(u32, i64, BootstrapAddress)>> =
-            all_gather_result(&raw::oob(self), request)?;
-        let same_colour = |(rank, request): (usize, Option<(u32, i64, BootstrapAddress)>)| {
-            request.filter(|request| Some(request.0) == colour).map(|(_, key, address)| (key, rank, address))
-        };
-        let mut members: Vec<_> = requests.into_iter().enumerate().filter_map(same_colour).collect();
-        members.sort_by_key(|&(key, rank, _)| (key, rank));
-        let rank = members.partition_point(|member| (member.0, member.1) < (key, self.rank));
-        // If this communicator fails meanwhile, a member may never come.
-        let failure = || self.engine.health().check();
-        let deadline = Deadline::after_startup(&settings).abandon_if(&failure);
-        let form = |endpoint: LocalEndpoint| {
-            let address_of = |other: usize| Ok(members[other].2.clone());
-            let user_ranks = members.iter().map(|member| self.engine.topology().user_rank(member.1));
-            let job = endpoint.with_user_ranks(user_ranks).join(
-                rank,
-                members.len(),
-                address_of,
-                &settings,
-                &deadline,
-            )?;
-            let part = Self::new(job, &settings)?;
-            Ok(if inner { part.internal_to(self) } else { part.with_own_ranks() })
-        };
-        let formed = endpoint?.map(form).transpose();
-        // The members may have failed with different errors. This gives all of them the same one.
-        all_gather_result(&raw::oob(self), formed.as_ref().map(drop).map_err(Clone::clone)).and(formed)
+        let reservation = colour.map(|colour| self.engine.reserve_part(colour)).transpose();
+        let (own, mut entries) =
+            (SplitEntry::new(colour, key, &reservation), vec![SplitEntry::zeroed(); self.size]);
+        self.all_gather::<u64>(bytemuck::cast_slice(&[own]), bytemuck::cast_slice_mut(&mut entries))?;
+        if entries.iter().any(|entry| entry.state == SplitEntry::FAILED) {
+            all_gather_result(&raw::oob(self), reservation.as_ref().map(drop).map_err(Clone::clone))?;
+        }
+        let reserved = || entries.iter().enumerate().filter(|(_, entry)| entry.state == SplitEntry::RESERVED);
+        let tickets: Vec<Ticket> = reserved().map(|(_, entry)| Ticket::from_word(entry.ticket)).collect();
+        self.engine.runtime().map_slots(&raw::oob(self), &tickets)?;
+        let Some(reservation) = reservation? else { return Ok(None) };
+
+        let same_colour = reserved().filter(|(_, entry)| entry.colour == own.colour);
+        let mut members: Vec<(usize, Ticket)> =
+            same_colour.map(|(rank, entry)| (rank, Ticket::from_word(entry.ticket))).collect();
+        members.sort_by_key(|&(rank, _)| entries[rank].key);
+        let part = self.engine.open_part(reservation, &members, is_internal);
+        Ok(Some(Self::new(part.map_err(|cause| raw::oob(self).give_up(cause))?)))
     }
 
     /// Forms a communicator of all ranks except `excluded`, in the same order. It works after a failure, and
@@ -243,22 +234,62 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// Fails if this rank is excluded, or if a rank that is not excluded has gone too. The error has that
-    /// rank's number in this communicator.
+    /// Fails if this rank is excluded. It fails on every survivor if some survivor's list omits a rank that has
+    /// gone, and [`Error::rank`](allfold_core::Error::rank) is then that rank. Lists that differ otherwise give
+    /// [`Mismatch`](allfold_core::ErrorKind::Mismatch), which names no rank. In both cases the survivors can
+    /// call again.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
-        self.shrink_with_cancel(excluded, &AtomicBool::new(false))
+        raw::shrink_cancellable(self, excluded, &AtomicBool::new(false))
     }
 
-    pub(crate) fn shrink_with_cancel(&self, excluded: &[usize], cancel: &AtomicBool) -> Result<Self> {
-        self.engine.health().mark_reported();
-        let settings = Settings::for_startup();
-        // On one node, a rank starts to listen only when it calls `shrink`. A refused connection therefore
-        // does not show that it has gone, and its process watch must.
-        let neighbours = || self.engine.topology().local_ranks().iter().copied();
-        let absence =
-            || self.engine.health().check_present(neighbours().filter(|rank| !excluded.contains(rank)));
-        let deadline = Deadline::new(&settings, Some(cancel)).abandon_before_connected_if(&absence);
-        Self::new(self.subgroups.shrink(excluded, &settings, &deadline)?, &settings).map(Self::with_own_ranks)
+    /// Forms a communicator of `size` ranks: those of this one, with their present numbers, followed by new
+    /// ones. Every rank of this one calls it, and at least one passes `id`. The new ranks
+    /// [`join`](Self::join) with that id, with the ranks from [`size`](Self::size) on. This communicator stays
+    /// usable.
+    ///
+    /// ```
+    /// # use allfold_coll::{Communicator, UniqueId};
+    /// let (world, id) = (Communicator::world()?, UniqueId::new()?);
+    /// let size = world.size() + 1;
+    /// std::thread::scope(|threads| {
+    ///     if world.rank() == 0 {
+    ///         threads.spawn(|| Communicator::join(&id, size - 1, size)?.barrier());
+    ///     }
+    ///     world.grow((world.rank() == 0).then_some(&id), size)?.barrier()
+    /// })?;
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Fails as [any collective](Self#errors) does, so after a failure call [`shrink`](Self::shrink) first. It
+    /// also fails as `join` does, if no rank passes an id, if two pass different ones, or if `size` is too small.
+    pub fn grow(&self, id: Option<&UniqueId>, size: usize) -> Result<Self> {
+        raw::grow_cancellable(self, id, size, &AtomicBool::new(false))
+    }
+
+    pub(crate) fn grow_with_cancel(
+        &self,
+        id: Option<&UniqueId>,
+        size: usize,
+        cancel: &AtomicBool,
+    ) -> Result<Self> {
+        let _call = raw::api_call(self, "grow");
+        let own = (size >= self.size).then(|| id.map(|id| id.to_bytes().to_vec())).ok_or_else(|| {
+            error!(InvalidArgument, "a communicator of {} ranks cannot grow to {size}", self.size)
+        });
+        let ids: Vec<Vec<u8>> = all_gather_result(&raw::oob(self), own)?.into_iter().flatten().collect();
+        let bytes = ids.first().and_then(|bytes| bytes.first_chunk());
+        let bytes = bytes.ok_or_else(|| error!(InvalidArgument, "no rank has passed a unique id to grow"))?;
+        ensure!(
+            ids.iter().all(|other| other == bytes),
+            Mismatch,
+            "ranks have passed different unique ids to grow"
+        );
+
+        let config = Config::of(self.engine.settings().clone());
+        let failure = || self.engine.health().check();
+        let deadline = Deadline::new(&config.settings, Some(cancel)).abandon_if(&failure);
+        config.join_before(&[UniqueId::from_bytes(bytes)?], self.rank, size, &deadline)
     }
 
     /// Drops the communicator, and reports a disagreement that the last call could not.
@@ -282,12 +313,27 @@ impl Communicator {
     /// # Ok::<(), allfold_core::Error>(())
     /// ```
     pub fn abort(&self) {
+        self.end_calls("aborted the communicator");
+    }
+
+    /// As [`abort`](Self::abort), but [`split`](Self::split) still works afterwards, if every rank has revoked.
+    /// It is `ncclCommRevoke`.
+    ///
+    /// ```
+    /// let world = allfold_coll::Communicator::world()?;
+    /// world.revoke();
+    /// assert!(world.barrier().is_err());
+    /// world.split(Some(0), 0)?.expect("this rank has a colour").barrier()?;
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
+    pub fn revoke(&self) {
+        self.shared.is_revoked.store(true, Relaxed);
+        self.end_calls("revoked the communicator");
+    }
+
+    fn end_calls(&self, what: &str) {
         self.engine.health().mark_reported();
-        self.engine.health().fail(&self.engine.topology().peer_error(
-            self.rank,
-            Aborted,
-            "aborted the communicator",
-        ));
+        self.engine.health().fail(&self.engine.topology().peer_error(self.rank, Aborted, what));
     }
 }
 
@@ -318,7 +364,7 @@ pub fn with_threads<T: Send>(ranks: usize, body: impl Fn(Communicator) -> T + Sy
     std::thread::scope(|scope| {
         let start = |rank| std::thread::Builder::new().spawn_scoped(scope, move || as_rank(rank));
         let threads: Result<Vec<_>> = (0..ranks).map(|rank| start(rank).context("start a thread")).collect();
-        let threads = threads.inspect_err(|_| cancel.store(true, std::sync::atomic::Ordering::Relaxed))?;
+        let threads = threads.inspect_err(|_| cancel.store(true, Relaxed))?;
         let results = threads
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));

@@ -6,13 +6,18 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod buffer;
 mod call;
 mod communicator;
+mod config;
+mod counts_cache;
 pub mod plan;
 pub mod raw;
 mod scope;
 mod typed;
 
 pub use allfold_bootstrap::UniqueId;
+pub use buffer::{Blocking, Buffer, NonBlocking, Request};
 pub use communicator::{Communicator, with_threads};
+pub use config::Config;
 pub use scope::{Pending, Scope};

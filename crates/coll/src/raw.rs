@@ -4,16 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use allfold_bootstrap::{Bootstrap, Deadline, OobCollective, Topology, UniqueId};
+use allfold_bootstrap::{Deadline, OobCollective, Topology, UniqueId};
+use allfold_core::sync::lock;
 use allfold_core::{Error, Result, Settings};
 pub use allfold_engine::{ApiCallScope, Health, Request};
 use allfold_engine::{Engine, Schedule};
 
 pub use crate::call::Call;
-use crate::{Communicator, plan};
+use crate::{Communicator, Config, plan};
+
+/// Checks `call`, and lets the engine recognise its per-rank counts.
+#[inline]
+fn prepare(communicator: &Communicator, call: &mut Call<'_>) -> Result<()> {
+    call.check(communicator.rank(), communicator.size())?;
+    if let Some(blocks) = call.blocks {
+        call.args.counts_id = lock(&communicator.shared.counts).id_of(blocks);
+    }
+    Ok(())
+}
 
 fn schedule(communicator: &Communicator, call: &Call<'_>) -> Schedule {
-    let (layout, problem) = (&communicator.layout, call.problem());
+    let (layout, problem) = (&communicator.shared.layout, call.problem());
     plan::schedule(layout, communicator.rank(), &problem, plan::choose(layout, &problem))
 }
 
@@ -22,8 +33,8 @@ fn schedule(communicator: &Communicator, call: &Call<'_>) -> Schedule {
 /// # Safety
 /// Its buffers are as large as it says. Nothing else writes them, or reads the output, meanwhile.
 #[inline]
-pub unsafe fn run(communicator: &Communicator, call: Call<'_>) -> Result<()> {
-    call.check(communicator.rank(), communicator.size())?;
+pub unsafe fn run(communicator: &Communicator, mut call: Call<'_>) -> Result<()> {
+    prepare(communicator, &mut call)?;
     // SAFETY: the caller guarantees that the buffers match the call, from which the schedule is made.
     unsafe { communicator.engine.run(&call.args, || schedule(communicator, &call)) }
 }
@@ -32,8 +43,8 @@ pub unsafe fn run(communicator: &Communicator, call: Call<'_>) -> Result<()> {
 ///
 /// # Safety
 /// As for [`run`], until the request has said that it is over, or has been dropped.
-pub unsafe fn start(communicator: &Communicator, call: Call<'_>) -> Result<Request> {
-    call.check(communicator.rank(), communicator.size())?;
+pub unsafe fn start(communicator: &Communicator, mut call: Call<'_>) -> Result<Request> {
+    prepare(communicator, &mut call)?;
     // SAFETY: the caller guarantees that the buffers match the call, until the request is complete.
     unsafe { communicator.engine.start(&call.args, || schedule(communicator, &call)) }
 }
@@ -69,24 +80,31 @@ pub fn join_cancellable(
     size: usize,
     cancel: &AtomicBool,
 ) -> Result<Communicator> {
-    let settings = Settings::for_startup();
-    Communicator::new(
-        Bootstrap::from_id(id, rank, size, &settings, &Deadline::new(&settings, Some(cancel)))?,
-        &settings,
-    )
+    join_scalable_cancellable(std::slice::from_ref(id), rank, size, cancel)
+}
+
+/// As [`Config::join`], but another thread can end it by setting `cancel`.
+pub fn join_scalable_cancellable(
+    ids: &[UniqueId],
+    rank: usize,
+    size: usize,
+    cancel: &AtomicBool,
+) -> Result<Communicator> {
+    let config = Config::from_env();
+    config.join_before(ids, rank, size, &Deadline::new(&config.settings, Some(cancel)))
 }
 
 /// As [`Communicator::join`], but it gives up on a missing rank after `limit`.
 pub fn join_within(id: &UniqueId, rank: usize, size: usize, limit: Duration) -> Result<Communicator> {
-    let settings = Settings::for_startup();
-    let deadline = Deadline::new(&Settings { timeout: Some(limit), ..settings.clone() }, None);
-    Communicator::new(Bootstrap::from_id(id, rank, size, &settings, &deadline)?, &settings)
+    let config = Config::from_env();
+    let deadline = Deadline::new(&config.clone().timeout(Some(limit)).settings, None);
+    config.join_before(std::slice::from_ref(id), rank, size, &deadline)
 }
 
-/// Tells the other ranks that have `id` why this one will not join them.
-pub fn refuse_to_join(id: &UniqueId, rank: usize, size: usize, cause: &Error) {
-    let settings = Settings { timeout: Some(Duration::from_secs(10)), ..Settings::refusing(cause.clone()) };
-    let _ = Bootstrap::from_id(id, rank, size, &settings, &Deadline::new(&settings, None));
+/// Tells the other ranks that have `ids` why this one will not join them.
+pub fn refuse_to_join(ids: &[UniqueId], rank: usize, size: usize, cause: &Error) {
+    let config = Config::of(Settings::refusing(cause.clone())).timeout(Some(Duration::from_secs(10)));
+    let _ = config.join(ids, rank, size);
 }
 
 /// As [`Communicator::shrink`], but another thread can end it by setting `cancel`.
@@ -95,29 +113,41 @@ pub fn shrink_cancellable(
     excluded: &[usize],
     cancel: &AtomicBool,
 ) -> Result<Communicator> {
-    communicator.shrink_with_cancel(excluded, cancel)
+    communicator.engine.shrink(excluded, cancel).map(Communicator::new)
+}
+
+/// As [`Communicator::grow`], but another thread can end it by setting `cancel`.
+pub fn grow_cancellable(
+    communicator: &Communicator,
+    id: Option<&UniqueId>,
+    size: usize,
+    cancel: &AtomicBool,
+) -> Result<Communicator> {
+    communicator.grow_with_cancel(id, size, cancel)
 }
 
 /// A [`Communicator::split`] that makes an internal communicator. Its error messages use the user's rank
 /// numbers.
 pub fn split(communicator: &Communicator, colour: Option<u32>) -> Result<Option<Communicator>> {
-    communicator.split_with_numbering(colour, 0, true)
+    split_with_key(communicator, colour, 0)
+}
+
+/// As [`split`], with the ranks ordered by `key`.
+pub fn split_with_key(
+    communicator: &Communicator,
+    colour: Option<u32>,
+    key: i64,
+) -> Result<Option<Communicator>> {
+    communicator.split_with_numbering(colour, key, true)
 }
 
 /// Makes an internal communicator of `members`, in that order, as `MPI_Comm_create_group` does. Only they
 /// call it. Communicators of the same members need different tags.
 pub fn create_group(communicator: &Communicator, members: &[usize], tag: u64) -> Result<Communicator> {
-    let (settings, health) = (Settings::for_startup(), health(communicator));
-    // If a member finalises instead of coming, the one before it notices.
-    let next = members.iter().position(|&member| member == communicator.rank()).map_or(0, |own| own + 1);
-    let is_coming = communicator.engine.finalize_check(members[next % members.len()]);
-    let failure = || health.check();
-    let absence = || health.check_present(members.iter().copied()).and_then(|()| is_coming());
-    let deadline =
-        Deadline::after_startup(&settings).abandon_if(&failure).abandon_before_connected_if(&absence);
-    let user_rank = |rank| topology(communicator).user_rank(rank);
-    let job = communicator.subgroups.create_group(members, user_rank, tag, &settings, &deadline)?;
-    Ok(Communicator::new(job, &settings)?.internal_to(communicator))
+    // The other members could not be told in any other way.
+    let group =
+        communicator.engine.open_group(members, tag).map_err(|cause| oob(communicator).give_up(cause))?;
+    Ok(Communicator::new(group))
 }
 
 /// Out-of-band collectives on its ranks, for small exchanges and for passing descriptors. Each is a

@@ -1,59 +1,138 @@
-//! The typed, safe collectives. One table generates the blocking form of each, and its non-blocking form in a
-//! [`Scope`].
+//! The safe collectives. One table generates four forms of each: on slices, blocking and in a [`Scope`]; and on
+//! [`Buffer`]s, [`Blocking`] and [`NonBlocking`].
 
 use std::ptr::{dangling_mut, slice_from_raw_parts_mut};
 
-use allfold_core::{Element, ReduceOp, Result, ensure};
+use allfold_core::{DataType, Element, ReduceOp, Result, ensure};
 use allfold_engine::Operation;
 
+use crate::buffer::check_pair;
 use crate::plan::Blocks;
 use crate::raw::{self, Call};
-use crate::{Communicator, Pending, Scope};
+use crate::{Blocking, Buffer, Communicator, NonBlocking, Pending, Request, Scope};
 
-/// In each body `$comm` is the communicator, and `$go(call, output)` runs or starts the call. A
-/// body must have checked that the call stays within its arguments.
+/// The elements of a slice or of a [`Buffer`].
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub data: *mut u8,
+    pub len: usize,
+    pub data_type: DataType,
+}
+
+impl Span {
+    #[inline]
+    fn of<T: Element>(elements: *const [T]) -> Self {
+        Self { data: elements.cast_mut().cast(), len: elements.len(), data_type: T::TYPE }
+    }
+
+    /// The address of element `index`.
+    #[inline]
+    pub(crate) fn at(self, index: usize) -> *mut u8 {
+        self.data.wrapping_add(index * self.data_type.size())
+    }
+}
+
+/// The type of an argument in one form of a call. In the table, `In` is a buffer that the call reads, `Out` is
+/// one that it writes, and any other type is in parentheses.
+macro_rules! argument_type {
+    (slices In) => { &'b [T] };
+    (slices Out) => { &'b mut [T] };
+    (borrowed In) => { &Buffer };
+    (borrowed Out) => { &mut Buffer };
+    (owned In) => { Buffer };
+    (owned Out) => { Buffer };
+    ($form:ident ($type:ty)) => { $type };
+}
+
+/// Turns a buffer argument into its [`Span`], and keeps what the form needs of it in `$input` or `$output`.
+macro_rules! take_argument {
+    (slices In $name:ident, $input:ident, $output:ident) => {
+        Span::of($name)
+    };
+    (slices Out $name:ident, $input:ident, $output:ident) => {
+        Span::of(*$output.insert(&raw mut *$name))
+    };
+    (borrowed In $name:ident, $input:ident, $output:ident) => {
+        *$input.insert($name.for_reading())
+    };
+    (borrowed Out $name:ident, $input:ident, $output:ident) => {
+        *$output.insert($name.for_writing()?)
+    };
+    (owned In $name:ident, $input:ident, $output:ident) => {
+        $input.insert($name).for_reading()
+    };
+    (owned Out $name:ident, $input:ident, $output:ident) => {
+        $output.insert($name).for_writing()?
+    };
+    ($form:ident ($type:ty) $name:ident, $input:ident, $output:ident) => {
+        $name
+    };
+}
+
+/// In each body `$comm` is the communicator, each buffer is a [`Span`], and `$go(call)` runs or starts the call.
+/// A body must have checked that the call stays within its buffers.
 macro_rules! calls {
-    ($comm:ident, $go:ident; $($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {
+    ($comm:ident, $go:ident; $($(#[$doc:meta])* fn $name:ident($($argument:ident: $kind:tt),*) $body:block)*) => {
         /// Collectives, sends and receives. Each has a non-blocking form in [`Scope`].
         ///
         #[doc = include_str!("typed_example.md")]
+        #[allow(unused, reason = "not every call has every kind of argument")]
         impl Communicator {$(
             $(#[$doc])*
             ///
             /// # Errors
             /// Fails as [any call](Self#errors) does.
-            pub fn $name<'b, T: Element>(&self, $($argument: $type),*) -> Result<()> {
-                let $comm = self;
+            pub fn $name<'b, T: Element>(&self, $($argument: argument_type!(slices $kind)),*) -> Result<()> {
+                let ($comm, mut output) = (self, None::<*mut [T]>);
+                $(let $argument = take_argument!(slices $kind $argument, input, output);)*
                 // SAFETY: the body has checked the sizes, and the buffers are borrowed.
-                let $go = |call: Call<'_>, _: *mut [T]| unsafe { raw::run($comm, call) };
+                let $go = |call: Call<'_>| unsafe { raw::run($comm, call) };
                 $body
             }
         )*}
 
+        #[allow(unused, reason = "not every call has every kind of argument")]
         impl<'b> Scope<'b> {$(
             #[doc = concat!("Starts [`Communicator::", stringify!($name), "`].")]
-            pub fn $name<T: Element>(&self, $($argument: $type),*) -> Result<Pending<'_, 'b, T>> {
-                let $comm = self.communicator;
+            pub fn $name<T: Element>(&self, $($argument: argument_type!(slices $kind)),*) -> Result<Pending<'_, 'b, T>> {
+                let ($comm, mut output) = (self.communicator, None);
+                $(let $argument = take_argument!(slices $kind $argument, input, output);)*
                 // SAFETY: the body has checked the sizes, and the buffers are borrowed for `'b`.
-                let $go = |call: Call<'_>, output: *mut [T]| unsafe { self.start(call, output) };
-                let _ = $comm;
+                let $go = |call: Call<'_>| unsafe { self.start(call, output.unwrap_or(nothing())) };
+                $body
+            }
+        )*}
+
+        #[allow(unused, reason = "not every call has every kind of argument")]
+        impl Blocking<'_> {$(
+            #[doc = concat!("[`Communicator::", stringify!($name), "`] on [`Buffer`]s.")]
+            pub fn $name(&self, $($argument: argument_type!(borrowed $kind)),*) -> Result<()> {
+                let ($comm, mut input, mut output) = (self.0, None, None);
+                $(let $argument = take_argument!(borrowed $kind $argument, input, output);)*
+                check_pair(input, output)?;
+                // SAFETY: the body has checked the sizes, and the buffers are borrowed and do not overlap.
+                let $go = |call: Call<'_>| unsafe { raw::run($comm, call) };
+                $body
+            }
+        )*}
+
+        #[allow(unused, reason = "not every call has every kind of argument")]
+        impl NonBlocking<'_> {$(
+            #[doc = concat!("Starts [`Communicator::", stringify!($name), "`] on [`Buffer`]s.")]
+            pub fn $name(&self, $($argument: argument_type!(owned $kind)),*) -> Result<Request> {
+                let ($comm, mut input, mut output) = (self.0, None::<Buffer>, None::<Buffer>);
+                $(let $argument = take_argument!(owned $kind $argument, input, output);)*
+                check_pair(input.as_ref().map(Buffer::for_reading), output.as_ref().map(Buffer::for_reading))?;
+                // SAFETY: the body has checked the sizes. The buffers do not overlap, and the request owns them.
+                let $go = |call: Call<'_>| Ok(Request::new(unsafe { raw::start($comm, call) }?, input, output));
                 $body
             }
         )*}
     };
 }
 
-fn bytes<T>(buffer: &[T]) -> *const u8 {
-    buffer.as_ptr().cast()
-}
-
 fn nothing<T>() -> *mut [T] {
     slice_from_raw_parts_mut(dangling_mut(), 0)
-}
-
-/// The element `offset` of `buffer`.
-fn within<T>(buffer: *mut [T], offset: usize) -> *mut u8 {
-    buffer.cast::<T>().wrapping_add(offset).cast()
 }
 
 fn expect(buffer: &str, len: usize, needed: usize) -> Result<()> {
@@ -117,197 +196,184 @@ calls! {
     comm, go;
 
     /// Gives every rank the reduction of all ranks' `send`.
-    fn all_reduce(send: &'b [T], recv: &'b mut [T], op: ReduceOp) {
-        let recv: *mut [T] = recv;
-        expect("receive", recv.len(), send.len())?;
-        go(Call::all_reduce(bytes(send), recv.cast(), send.len(), T::TYPE, op), recv)
+    fn all_reduce(send: In, recv: Out, op: (ReduceOp)) {
+        expect("receive", recv.len, send.len)?;
+        go(Call::all_reduce(send.data, recv.data, send.len, send.data_type, op))
     }
 
     /// Replaces every rank's `data` by the reduction of them all.
-    fn all_reduce_in_place(data: &'b mut [T], op: ReduceOp) {
-        let data: *mut [T] = data;
-        go(Call::all_reduce(data.cast(), data.cast(), data.len(), T::TYPE, op), data)
+    fn all_reduce_in_place(data: Out, op: (ReduceOp)) {
+        go(Call::all_reduce(data.data, data.data, data.len, data.data_type, op))
     }
 
     /// Gives `root` the reduction of all ranks' `send`. Elsewhere `recv` is ignored.
-    fn reduce(send: &'b [T], recv: &'b mut [T], op: ReduceOp, root: usize) {
-        let recv: *mut [T] = recv;
+    fn reduce(send: In, recv: Out, op: (ReduceOp), root: (usize)) {
         if comm.rank() == root {
-            expect("receive", recv.len(), send.len())?;
+            expect("receive", recv.len, send.len)?;
         }
-        go(Call::reduce(bytes(send), recv.cast(), send.len(), T::TYPE, op, root), recv)
+        go(Call::reduce(send.data, recv.data, send.len, send.data_type, op, root))
     }
 
     /// Replaces the `data` of `root` by the reduction of all ranks'.
-    fn reduce_in_place(data: &'b mut [T], op: ReduceOp, root: usize) {
-        let data: *mut [T] = data;
-        go(Call::reduce(data.cast(), data.cast(), data.len(), T::TYPE, op, root), data)
+    fn reduce_in_place(data: Out, op: (ReduceOp), root: (usize)) {
+        go(Call::reduce(data.data, data.data, data.len, data.data_type, op, root))
     }
 
     /// Replaces every rank's `data` by that of `root`.
-    fn broadcast(data: &'b mut [T], root: usize) {
-        let data: *mut [T] = data;
-        go(Call::broadcast(data.cast(), data.cast(), data.len(), T::TYPE, root), data)
+    fn broadcast(data: Out, root: (usize)) {
+        go(Call::broadcast(data.data, data.data, data.len, data.data_type, root))
     }
 
     /// Gives every rank all ranks' `send`, in rank order.
-    fn all_gather(send: &'b [T], recv: &'b mut [T]) {
-        let recv: *mut [T] = recv;
-        expect("receive", recv.len(), send.len().saturating_mul(comm.size()))?;
-        go(Call::all_gather(bytes(send), recv.cast(), send.len(), T::TYPE), recv)
+    fn all_gather(send: In, recv: Out) {
+        expect("receive", recv.len, send.len.saturating_mul(comm.size()))?;
+        go(Call::all_gather(send.data, recv.data, send.len, send.data_type))
     }
 
     /// An all-gather in place. `data` has an equal block for each rank, and each rank has filled in its own.
-    fn all_gather_in_place(data: &'b mut [T]) {
-        let (count, data): (usize, *mut [T]) = (block(comm, data.len())?, data);
-        go(Call::all_gather(within(data, comm.rank() * count), data.cast(), count, T::TYPE), data)
+    fn all_gather_in_place(data: Out) {
+        let count = block(comm, data.len)?;
+        go(Call::all_gather(data.at(comm.rank() * count), data.data, count, data.data_type))
     }
 
     /// Gives each rank its block of the reduction of all ranks' `send`.
-    fn reduce_scatter(send: &'b [T], recv: &'b mut [T], op: ReduceOp) {
-        let recv: *mut [T] = recv;
-        expect("send", send.len(), recv.len().saturating_mul(comm.size()))?;
-        go(Call::reduce_scatter(bytes(send), recv.cast(), recv.len(), T::TYPE, op), recv)
+    fn reduce_scatter(send: In, recv: Out, op: (ReduceOp)) {
+        expect("send", send.len, recv.len.saturating_mul(comm.size()))?;
+        go(Call::reduce_scatter(send.data, recv.data, recv.len, send.data_type, op))
     }
 
     /// Replaces each rank's own block of `data` by the reduction of that block on all ranks.
-    fn reduce_scatter_in_place(data: &'b mut [T], op: ReduceOp) {
-        let (count, data): (usize, *mut [T]) = (block(comm, data.len())?, data);
-        go(Call::reduce_scatter(data.cast(), within(data, comm.rank() * count), count, T::TYPE, op), data)
+    fn reduce_scatter_in_place(data: Out, op: (ReduceOp)) {
+        let count = block(comm, data.len)?;
+        go(Call::reduce_scatter(data.data, data.at(comm.rank() * count), count, data.data_type, op))
     }
 
     /// Sends block `j` of the `send` of rank `i` to block `i` of the `recv` of rank `j`.
-    fn all_to_all(send: &'b [T], recv: &'b mut [T]) {
-        let recv: *mut [T] = recv;
-        expect("receive", recv.len(), send.len())?;
-        go(Call::all_to_all(bytes(send), recv.cast(), block(comm, send.len())?, T::TYPE), recv)
+    fn all_to_all(send: In, recv: Out) {
+        expect("receive", recv.len, send.len)?;
+        go(Call::all_to_all(send.data, recv.data, block(comm, send.len)?, send.data_type))
     }
 
     /// Swaps block `j` of the `data` of rank `i` with block `i` of that of rank `j`.
-    fn all_to_all_in_place(data: &'b mut [T]) {
-        let (count, data): (usize, *mut [T]) = (block(comm, data.len())?, data);
-        go(Call::all_to_all(data.cast(), data.cast(), count, T::TYPE), data)
+    fn all_to_all_in_place(data: Out) {
+        let count = block(comm, data.len)?;
+        go(Call::all_to_all(data.data, data.data, count, data.data_type))
     }
 
     /// Gives `root` all ranks' `send`, in rank order. Elsewhere `recv` is ignored.
-    fn gather(send: &'b [T], recv: &'b mut [T], root: usize) {
-        let recv: *mut [T] = recv;
+    fn gather(send: In, recv: Out, root: (usize)) {
         if comm.rank() == root {
-            expect("receive", recv.len(), send.len().saturating_mul(comm.size()))?;
+            expect("receive", recv.len, send.len.saturating_mul(comm.size()))?;
         }
-        go(Call::gather(bytes(send), recv.cast(), send.len(), T::TYPE, root), recv)
+        go(Call::gather(send.data, recv.data, send.len, send.data_type, root))
     }
 
     /// A gather in place. On `root`, `data` has a block for each rank, and the root has filled in its own. On
     /// other ranks, it is the block to send.
-    fn gather_in_place(data: &'b mut [T], root: usize) {
-        let data: *mut [T] = data;
-        let (count, own) = if comm.rank() == root { (block(comm, data.len())?, root) } else { (data.len(), 0) };
-        go(Call::gather(within(data, own * count), data.cast(), count, T::TYPE, root), data)
+    fn gather_in_place(data: Out, root: (usize)) {
+        let (count, own) = if comm.rank() == root { (block(comm, data.len)?, root) } else { (data.len, 0) };
+        go(Call::gather(data.at(own * count), data.data, count, data.data_type, root))
     }
 
     /// Gives each rank its block of the `send` of `root`. Elsewhere `send` is ignored.
-    fn scatter(send: &'b [T], recv: &'b mut [T], root: usize) {
-        let recv: *mut [T] = recv;
+    fn scatter(send: In, recv: Out, root: (usize)) {
         if comm.rank() == root {
-            expect("send", send.len(), recv.len().saturating_mul(comm.size()))?;
+            expect("send", send.len, recv.len.saturating_mul(comm.size()))?;
         }
-        go(Call::scatter(bytes(send), recv.cast(), recv.len(), T::TYPE, root), recv)
+        go(Call::scatter(send.data, recv.data, recv.len, send.data_type, root))
     }
 
     /// A scatter in place. On `root`, `data` has a block for each rank, and is left unchanged. On other
     /// ranks, it receives one block.
-    fn scatter_in_place(data: &'b mut [T], root: usize) {
-        let data: *mut [T] = data;
-        let (count, own) = if comm.rank() == root { (block(comm, data.len())?, root) } else { (data.len(), 0) };
-        go(Call::scatter(data.cast(), within(data, own * count), count, T::TYPE, root), data)
+    fn scatter_in_place(data: Out, root: (usize)) {
+        let (count, own) = if comm.rank() == root { (block(comm, data.len)?, root) } else { (data.len, 0) };
+        go(Call::scatter(data.data, data.at(own * count), count, data.data_type, root))
     }
 
     /// An all-gather in which rank `i` sends `counts[i]` elements. All give the same counts.
-    fn all_gather_v(send: &'b [T], recv: &'b mut [T], counts: &[usize]) {
-        let (packed, recv): (_, *mut [T]) = (Packed::new(comm, counts, "receive", recv.len())?, recv);
-        let call = Call::all_gather(bytes(send), recv.cast(), 0, T::TYPE);
-        go(call.with_blocks(Operation::AllGatherV, [Blocks::Even(send.len()), packed.blocks()]), recv)
+    fn all_gather_v(send: In, recv: Out, counts: (&[usize])) {
+        let packed = Packed::new(comm, counts, "receive", recv.len)?;
+        let call = Call::all_gather(send.data, recv.data, 0, send.data_type);
+        go(call.with_blocks(Operation::AllGatherV, [Blocks::Even(send.len), packed.blocks()]))
     }
 
     /// An all-gather in place, in which the block of rank `i` has `counts[i]` elements.
-    fn all_gather_v_in_place(data: &'b mut [T], counts: &[usize]) {
-        let (packed, data): (_, *mut [T]) = (Packed::new(comm, counts, "data", data.len())?, data);
-        let call = Call::all_gather(within(data, packed.start), data.cast(), 0, T::TYPE);
-        go(call.with_blocks(Operation::AllGatherV, [Blocks::Even(packed.own), packed.blocks()]), data)
+    fn all_gather_v_in_place(data: Out, counts: (&[usize])) {
+        let packed = Packed::new(comm, counts, "data", data.len)?;
+        let call = Call::all_gather(data.at(packed.start), data.data, 0, data.data_type);
+        go(call.with_blocks(Operation::AllGatherV, [Blocks::Even(packed.own), packed.blocks()]))
     }
 
     /// A reduce-scatter in which rank `i` gets `counts[i]` elements. All give the same counts.
-    fn reduce_scatter_v(send: &'b [T], recv: &'b mut [T], counts: &[usize], op: ReduceOp) {
-        let (packed, recv): (_, *mut [T]) = (Packed::new(comm, counts, "send", send.len())?, recv);
-        let call = Call::reduce_scatter(bytes(send), recv.cast(), 0, T::TYPE, op);
-        go(call.with_blocks(Operation::ReduceScatterV, [packed.blocks(), Blocks::Even(recv.len())]), recv)
+    fn reduce_scatter_v(send: In, recv: Out, counts: (&[usize]), op: (ReduceOp)) {
+        let packed = Packed::new(comm, counts, "send", send.len)?;
+        let call = Call::reduce_scatter(send.data, recv.data, 0, send.data_type, op);
+        go(call.with_blocks(Operation::ReduceScatterV, [packed.blocks(), Blocks::Even(recv.len)]))
     }
 
     /// A reduce-scatter in place, in which the block of rank `i` has `counts[i]` elements.
-    fn reduce_scatter_v_in_place(data: &'b mut [T], counts: &[usize], op: ReduceOp) {
-        let (packed, data): (_, *mut [T]) = (Packed::new(comm, counts, "data", data.len())?, data);
-        let call = Call::reduce_scatter(data.cast(), within(data, packed.start), 0, T::TYPE, op);
-        go(call.with_blocks(Operation::ReduceScatterV, [packed.blocks(), Blocks::Even(packed.own)]), data)
+    fn reduce_scatter_v_in_place(data: Out, counts: (&[usize]), op: (ReduceOp)) {
+        let packed = Packed::new(comm, counts, "data", data.len)?;
+        let call = Call::reduce_scatter(data.data, data.at(packed.start), 0, data.data_type, op);
+        go(call.with_blocks(Operation::ReduceScatterV, [packed.blocks(), Blocks::Even(packed.own)]))
     }
 
     /// A gather in which rank `i` sends `counts[i]` elements. Only `root` needs `recv` and `counts`.
-    fn gather_v(send: &'b [T], recv: &'b mut [T], counts: &[usize], root: usize) {
-        let (packed, recv): (_, *mut [T]) = (Packed::at_root(comm, root, counts, "receive", recv.len())?, recv);
-        let call = Call::gather(bytes(send), recv.cast(), 0, T::TYPE, root);
-        go(call.with_blocks(Operation::GatherV, [Blocks::Even(send.len()), Packed::or_unused(&packed)]), recv)
+    fn gather_v(send: In, recv: Out, counts: (&[usize]), root: (usize)) {
+        let packed = Packed::at_root(comm, root, counts, "receive", recv.len)?;
+        let call = Call::gather(send.data, recv.data, 0, send.data_type, root);
+        go(call.with_blocks(Operation::GatherV, [Blocks::Even(send.len), Packed::or_unused(&packed)]))
     }
 
     /// A gather in place, in which the block of rank `i` has `counts[i]` elements.
-    fn gather_v_in_place(data: &'b mut [T], counts: &[usize], root: usize) {
-        let (packed, data): (_, *mut [T]) = (Packed::at_root(comm, root, counts, "data", data.len())?, data);
-        let (own, start) = packed.as_ref().map_or((data.len(), 0), |packed| (packed.own, packed.start));
-        let call = Call::gather(within(data, start), data.cast(), 0, T::TYPE, root);
-        go(call.with_blocks(Operation::GatherV, [Blocks::Even(own), Packed::or_unused(&packed)]), data)
+    fn gather_v_in_place(data: Out, counts: (&[usize]), root: (usize)) {
+        let packed = Packed::at_root(comm, root, counts, "data", data.len)?;
+        let (own, start) = packed.as_ref().map_or((data.len, 0), |packed| (packed.own, packed.start));
+        let call = Call::gather(data.at(start), data.data, 0, data.data_type, root);
+        go(call.with_blocks(Operation::GatherV, [Blocks::Even(own), Packed::or_unused(&packed)]))
     }
 
     /// A scatter in which rank `i` gets `counts[i]` elements. Only `root` needs `send` and `counts`.
-    fn scatter_v(send: &'b [T], counts: &[usize], recv: &'b mut [T], root: usize) {
-        let (packed, recv): (_, *mut [T]) = (Packed::at_root(comm, root, counts, "send", send.len())?, recv);
-        let call = Call::scatter(bytes(send), recv.cast(), 0, T::TYPE, root);
-        go(call.with_blocks(Operation::ScatterV, [Packed::or_unused(&packed), Blocks::Even(recv.len())]), recv)
+    fn scatter_v(send: In, counts: (&[usize]), recv: Out, root: (usize)) {
+        let packed = Packed::at_root(comm, root, counts, "send", send.len)?;
+        let call = Call::scatter(send.data, recv.data, 0, send.data_type, root);
+        go(call.with_blocks(Operation::ScatterV, [Packed::or_unused(&packed), Blocks::Even(recv.len)]))
     }
 
     /// A scatter in place, in which the block of rank `i` has `counts[i]` elements.
-    fn scatter_v_in_place(data: &'b mut [T], counts: &[usize], root: usize) {
-        let (packed, data): (_, *mut [T]) = (Packed::at_root(comm, root, counts, "data", data.len())?, data);
-        let (own, start) = packed.as_ref().map_or((data.len(), 0), |packed| (packed.own, packed.start));
-        let call = Call::scatter(data.cast(), within(data, start), 0, T::TYPE, root);
-        go(call.with_blocks(Operation::ScatterV, [Packed::or_unused(&packed), Blocks::Even(own)]), data)
+    fn scatter_v_in_place(data: Out, counts: (&[usize]), root: (usize)) {
+        let packed = Packed::at_root(comm, root, counts, "data", data.len)?;
+        let (own, start) = packed.as_ref().map_or((data.len, 0), |packed| (packed.own, packed.start));
+        let call = Call::scatter(data.data, data.at(start), 0, data.data_type, root);
+        go(call.with_blocks(Operation::ScatterV, [Packed::or_unused(&packed), Blocks::Even(own)]))
     }
 
     /// An all-to-all in which `send_counts[j]` elements go to rank `j`, and `recv_counts[j]` come from it.
-    fn all_to_all_v(send: &'b [T], send_counts: &[usize], recv: &'b mut [T], recv_counts: &[usize]) {
-        let sent = Packed::new(comm, send_counts, "send", send.len())?;
-        let (received, recv): (_, *mut [T]) = (Packed::new(comm, recv_counts, "receive", recv.len())?, recv);
-        let call = Call::all_to_all(bytes(send), recv.cast(), 0, T::TYPE);
-        go(call.with_blocks(Operation::AllToAllV, [sent.blocks(), received.blocks()]), recv)
+    fn all_to_all_v(send: In, send_counts: (&[usize]), recv: Out, recv_counts: (&[usize])) {
+        let sent = Packed::new(comm, send_counts, "send", send.len)?;
+        let received = Packed::new(comm, recv_counts, "receive", recv.len)?;
+        let call = Call::all_to_all(send.data, recv.data, 0, send.data_type);
+        go(call.with_blocks(Operation::AllToAllV, [sent.blocks(), received.blocks()]))
     }
 
     /// An all-to-all in place, in which `counts[j]` elements are swapped with rank `j`.
-    fn all_to_all_v_in_place(data: &'b mut [T], counts: &[usize]) {
-        let (packed, data): (_, *mut [T]) = (Packed::new(comm, counts, "data", data.len())?, data);
-        let call = Call::all_to_all(data.cast(), data.cast(), 0, T::TYPE);
-        go(call.with_blocks(Operation::AllToAllV, [packed.blocks(); 2]), data)
+    fn all_to_all_v_in_place(data: Out, counts: (&[usize])) {
+        let packed = Packed::new(comm, counts, "data", data.len)?;
+        let call = Call::all_to_all(data.data, data.data, 0, data.data_type);
+        go(call.with_blocks(Operation::AllToAllV, [packed.blocks(); 2]))
     }
 
     /// Sends `data` to `peer`, whose next receive from this rank must have the same length and type.
     ///
     /// A long send completes only when it has been received. Two ranks that send to each other should
     /// therefore start their sends and receives in one [`scope`](Communicator::scope).
-    fn send(data: &'b [T], peer: usize) {
-        go(Call::send(bytes(data), data.len(), T::TYPE, peer), nothing())
+    fn send(data: In, peer: (usize)) {
+        go(Call::send(data.data, data.len, data.data_type, peer))
     }
 
     /// Fills `data` with the next send of `peer` to this rank.
-    fn recv(data: &'b mut [T], peer: usize) {
-        let data: *mut [T] = data;
-        go(Call::recv(data.cast(), data.len(), T::TYPE, peer), data)
+    fn recv(data: Out, peer: (usize)) {
+        go(Call::recv(data.data, data.len, data.data_type, peer))
     }
 }
 

@@ -38,7 +38,12 @@ fn verify(nodes: &[u32], operation: Operation, data_type: DataType, count: usize
     for algorithm in algorithms {
         with_threads(size, |comm| {
             let (rank, mut output) = (comm.rank(), vec![0; block]);
-            let args = CollArgs { signature, input: inputs[rank].as_ptr(), output: output.as_mut_ptr() };
+            let args = CollArgs {
+                counts_id: None,
+                signature,
+                input: inputs[rank].as_ptr(),
+                output: output.as_mut_ptr(),
+            };
             // SAFETY: the buffers have the lengths that the operation needs.
             unsafe { raw::engine(&comm).run(&args, || plan::schedule(&layout, rank, &problem, algorithm)) }
                 .unwrap();

@@ -10,6 +10,7 @@ pub mod library;
 pub mod log;
 pub mod reduce;
 mod settings;
+pub mod sync;
 
 pub use element::{DataType, Element, ReduceOp};
 pub use error::{Context, Error, ErrorKind, Result, reword};

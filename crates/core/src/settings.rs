@@ -6,9 +6,6 @@ use std::time::Duration;
 use crate::env::{self, Lookup, read};
 use crate::{Error, Result};
 
-/// A longer timeout means "never", and would overflow the clock.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 32);
-
 /// Where to compute: `ALLFOLD_DEVICE`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceChoice {
@@ -77,6 +74,9 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// A longer timeout means "never", and would overflow the clock.
+    pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 32);
+
     /// Reads the environment.
     ///
     /// An empty variable counts as unset. A value that cannot be understood is an error.
@@ -100,7 +100,7 @@ impl Settings {
         crate::log::read_filter(lookup)?;
         let seconds = |text: &str| {
             let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
-            (!timeout.is_zero()).then_some(timeout.min(LONGEST_TIMEOUT))
+            (!timeout.is_zero()).then_some(timeout.min(Self::LONGEST_TIMEOUT))
         };
         let blas = |text: &str| match &*text.to_ascii_lowercase() {
             "auto" => Some(BlasChoice::Auto),

@@ -2,7 +2,9 @@
 //! that waits on one makes progress on all.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
+
+use allfold_core::sync::lock;
 
 use crate::Engine;
 
@@ -11,7 +13,7 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// Adds an engine that is not on the list.
 pub(crate) fn register(engine: &Arc<Engine>) {
-    let mut engines = ENGINES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut engines = lock(&ENGINES);
     engines.push(Arc::downgrade(engine));
     COUNT.store(engines.len(), Relaxed);
 }

@@ -32,7 +32,7 @@ impl ApiCallScope {
     /// For a collective call on `engine`. If it moves bytes, messages count them in elements of `element_size`.
     #[inline]
     pub fn counted(engine: &Engine, name: &'static str, element_size: usize) -> Self {
-        Self::enter(|| CallName { name, number: engine.node.own().count_api_call(), element_size })
+        Self::enter(|| CallName { name, number: engine.shm.own().count_api_call(), element_size })
     }
 
     /// For a call that makes its communicator, or that has none in the program's eyes.

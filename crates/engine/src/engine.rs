@@ -1,22 +1,27 @@
 //! One rank's progress engine for one communicator: it starts operations, and waits for them.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use allfold_bootstrap::{Bootstrap, SubgroupFactory, Topology, all_gather_result, at_exit};
+use allfold_bootstrap::Topology;
+use allfold_core::sync::lock;
 use allfold_core::{Error, Result, Settings};
-use allfold_transport::{Channels, Net, ShmSegment, ZeroCopy};
+use allfold_transport::{Channels, Net, RingHolder, ShmContext, ZeroCopy};
+use rustc_hash::FxHashMap;
 
 use crate::backoff::Backoff;
+use crate::formation::{Membership, Reservation};
 use crate::queue::{Attempt, Pending, Queue, Sequence};
+use crate::recovery::Ancestry;
 use crate::related::RelatedComms;
+use crate::scratch::Scratch;
 use crate::stall::{Awaited, StallDetector};
 use crate::task::Fault;
 use crate::trace::Trace;
-use crate::{CollArgs, Health, Schedule, active_engines, mismatch};
+use crate::{CollArgs, Health, Runtime, Schedule, active_engines, mismatch};
 
-/// The longest sleep while other communicators have pending requests. Their peers cannot wake this thread.
+/// The longest sleep while other communicators have pending requests. Their peers may be unable to wake this thread.
 const SHORT_SLEEP: Duration = Duration::from_micros(200);
 /// The longest sleep while waiting for a put from the same node. That is a plain store, which wakes nobody.
 const LONGEST_POLLING_SLEEP: Duration = Duration::from_millis(1);
@@ -26,14 +31,17 @@ pub struct Engine {
     queue: Mutex<Queue>,
     health: Arc<Health>,
     topology: Arc<Topology>,
-    pub(crate) node: Arc<ShmSegment>,
+    pub(crate) shm: Arc<ShmContext>,
     pub(crate) net: Option<Arc<Net>>,
-    pub(crate) timeout: Option<Duration>,
     related: OnceLock<RelatedComms>,
+    pub(crate) ancestry: OnceLock<Ancestry>,
+    /// How often this rank has formed each [group](Self::open_group), by a digest of its members and tag.
+    pub(crate) groups_formed: Mutex<FxHashMap<u64, u64>>,
+    /// The latest collective that [`confirm_last_call`](Self::confirm_last_call) has been called for.
+    pub(crate) confirmed_call: AtomicU64,
+    has_left: AtomicBool,
     /// Whether it is on the [`active_engines`] list. Changes only while `queue` is locked.
     is_active: AtomicBool,
-    /// The process that it belongs to. A forked child has a copy, but is not the rank.
-    owner: u32,
 }
 
 /// An operation that has been started. Dropping it waits for it.
@@ -55,47 +63,60 @@ enum Poll {
 }
 
 impl Engine {
-    /// Sets up the transports and failure detection. Every rank of `job` calls this.
-    pub fn new(job: Bootstrap<'_>, settings: &Settings) -> Result<(Arc<Self>, SubgroupFactory)> {
-        let node = Arc::new(ShmSegment::join(&job)?);
-        // Other ranks may have succeeded. If they shrink the communicator, they must see that this rank has
-        // left.
-        Self::on_node(job, node.clone(), settings).inspect_err(|_| node.own().depart())
+    /// Opens the communicator that this rank has made `reservation` for.
+    pub(crate) fn open(reservation: Reservation, membership: Membership) -> Result<Arc<Self>> {
+        let Reservation { runtime, id, slot, net } = reservation;
+        let Membership { job_ranks, topology, slots, is_forming } = membership;
+        let slots = topology
+            .local_ranks()
+            .iter()
+            .zip(slots)
+            .map(|(&rank, index)| runtime.slot_of(job_ranks[rank], index));
+        let shm = ShmContext::open(slot, slots.collect(), &topology)?;
+        let net = net
+            .filter(|_| topology.node_count() > 1)
+            .map(|net| Net::open(net, job_ranks.clone(), topology.clone(), shm.clone(), is_forming));
+        let trace = runtime.settings.trace.as_ref().map(|path| Trace::new(path, &topology)).transpose()?;
+        let engine = Arc::new_cyclic(|weak: &Weak<Self>| {
+            let channels = Channels::new(topology.clone(), shm.clone(), net.clone(), weak.clone());
+            let scratch = Scratch::new(runtime.scratch.clone());
+            Self {
+                queue: Mutex::new(Queue::new(channels, shm.clone(), topology.size(), scratch, trace)),
+                health: Health::new(runtime, id, topology.clone(), job_ranks, shm.clone(), net.clone()),
+                topology,
+                shm,
+                net,
+                related: OnceLock::new(),
+                ancestry: OnceLock::new(),
+                groups_formed: Mutex::default(),
+                confirmed_call: AtomicU64::new(0),
+                has_left: AtomicBool::new(false),
+                is_active: AtomicBool::new(false),
+            }
+        });
+        engine.runtime().register(id, &engine);
+        Ok(engine)
     }
 
-    fn on_node(
-        job: Bootstrap<'_>,
-        node: Arc<ShmSegment>,
-        settings: &Settings,
-    ) -> Result<(Arc<Self>, SubgroupFactory)> {
-        let topology = job.topology.clone();
-        let health = Health::new(node.clone(), topology.clone());
-        let trace = settings.trace.as_ref().map(|path| Trace::new(path, &topology)).transpose();
-        all_gather_result(&job, health.as_ref().and(trace.as_ref()).map(drop).map_err(Clone::clone))?;
-        let (health, channels) = (health?, Channels::connect(&job, topology.clone(), node.clone())?);
-        health.adopt(job.overlay, channels.net())?;
-        let engine = Arc::new(Self {
-            net: channels.net().cloned(),
-            queue: Mutex::new(Queue::new(channels, node.clone(), topology.size(), trace?)),
-            health,
-            topology,
-            node,
-            timeout: settings.timeout,
-            related: OnceLock::new(),
-            is_active: AtomicBool::new(false),
-            owner: std::process::id(),
-        });
-        depart_at_exit(&engine);
-        Ok((engine, job.subgroups))
+    /// The runtime of its job.
+    #[inline]
+    pub fn runtime(&self) -> &Arc<Runtime> {
+        self.health.runtime()
+    }
+
+    /// The settings of its job.
+    pub fn settings(&self) -> &Settings {
+        &self.runtime().settings
     }
 
     /// Marks this new engine as an internal communicator of `parent`. Both must use the same user ranks.
-    pub fn add_to_related(&self, parent: &Self) {
-        self.related.get_or_init(|| parent.related().clone()).add(&self.node);
+    pub(crate) fn make_internal_to(&self, parent: &Self) {
+        self.related.get_or_init(|| parent.related().clone()).add(&self.shm);
+        parent.health.add_dependant(&self.health);
     }
 
     pub(crate) fn related(&self) -> &RelatedComms {
-        self.related.get_or_init(|| RelatedComms::new(&self.node))
+        self.related.get_or_init(|| RelatedComms::new(&self.shm))
     }
 
     /// Where the ranks are.
@@ -135,7 +156,7 @@ impl Engine {
 
     #[inline]
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.queue)
     }
 
     /// Runs an operation to completion. `plan` is called only if its schedule is not cached.
@@ -173,7 +194,7 @@ impl Engine {
     ) -> Result<()> {
         let mut turns = 0u32;
         // If no other request is pending, a short wait does not need the queue.
-        while queue.pending.is_empty() {
+        while queue.is_idle() {
             // Waking peers takes a memory fence, which stalls until our stores are visible. So it is done
             // only now and then.
             turns = turns.wrapping_add(1);
@@ -183,7 +204,7 @@ impl Engine {
             // SAFETY: the caller guarantees the buffers until the operation is complete.
             match unsafe { queue.advance(&mut pending) } {
                 Err(fault) => return Err(self.fail_and_cancel(&mut queue, fault)),
-                Ok(_) if pending.task.is_finished() => {
+                Ok(_) if pending.is_finished() => {
                     queue.retire(pending);
                     queue.channels.notify();
                     return Ok(());
@@ -196,7 +217,7 @@ impl Engine {
         }
         let sequence = pending.sequence;
         queue.channels.notify();
-        queue.pending.push(pending);
+        queue.enqueue(pending);
         drop(queue);
         self.wait(sequence, backoff)
     }
@@ -217,11 +238,11 @@ impl Engine {
         // SAFETY: the caller guarantees the buffers until the request is complete.
         unsafe { queue.advance(&mut pending) }.map_err(|fault| self.fail_and_cancel(&mut queue, fault))?;
         queue.channels.notify();
-        if queue.is_due(sequence) && pending.task.is_finished() {
+        if pending.is_finished() {
             queue.retire(pending);
             return Ok(Request { pending: None, stalled: None });
         }
-        queue.pending.push(pending);
+        queue.enqueue(pending);
         if !self.is_active.swap(true, Relaxed) {
             active_engines::register(self);
         }
@@ -238,9 +259,9 @@ impl Engine {
         };
         self.health.fail(&cause);
         if let Some(net) = &self.net {
-            net.close();
+            net.cancel();
         }
-        queue.pending.clear();
+        queue.cancel_all();
         self.health.check().err().unwrap_or(cause)
     }
 
@@ -252,7 +273,7 @@ impl Engine {
         let moved = moved.map_err(|fault| self.fail_and_cancel(queue, fault))?;
         if moved {
             // The operation may belong to another thread, which may be asleep.
-            self.node.own().wake();
+            self.shm.wake();
         }
         Ok(moved || arrived)
     }
@@ -260,13 +281,13 @@ impl Engine {
     /// Polls once, for a thread that is waiting on another engine. Returns whether requests are still
     /// pending.
     pub(crate) fn try_progress(&self, moved: &mut bool) -> bool {
-        if self.owner != std::process::id() {
+        if self.shm.is_inherited() {
             return false;
         }
         let Ok(mut queue) = self.queue.try_lock() else { return true };
         *moved |= self.progress_all(&mut queue).unwrap_or(true);
-        self.is_active.store(!queue.pending.is_empty(), Relaxed);
-        !queue.pending.is_empty()
+        self.is_active.store(!queue.is_idle(), Relaxed);
+        !queue.is_idle()
     }
 
     /// Polls this engine and the other active ones once, for the operation `sequence`.
@@ -345,9 +366,8 @@ impl Engine {
             let failure = self.health.check();
             if is_ready() { Ok(Poll::Complete) } else { failure.map(|()| Poll::Idle) }
         };
-        let check_stall = |detector: &mut StallDetector, waited| match detector.is_due(waited) {
-            true => detector.check_wait(self, call, awaited, waited),
-            false => Ok(()),
+        let check_stall = |detector: &mut StallDetector, waited| {
+            if detector.is_due(waited) { detector.check_wait(self, call, awaited, waited) } else { Ok(()) }
         };
         self.wait_loop(backoff, LONGEST_POLLING_SLEEP, poll, check_stall)
             .map_err(|cause| self.fail_and_cancel(&mut self.queue(), cause.into()))
@@ -363,7 +383,7 @@ impl Engine {
     ) -> Result<()> {
         let mut detector = StallDetector::default();
         // While this is set, the next poll is the last before sleeping.
-        let mut about_to_sleep = backoff.pause().map(|waited| (waited, self.node.own().prepare_to_sleep()));
+        let mut about_to_sleep = backoff.pause().map(|waited| (waited, self.shm.prepare_to_sleep()));
         loop {
             match (poll()?, about_to_sleep) {
                 (Poll::Complete, _) => return Ok(()),
@@ -374,58 +394,43 @@ impl Engine {
                 }
                 (Poll::Idle, Some((waited, token))) => {
                     check_stall(&mut detector, waited)?;
-                    if let Some(net) = &self.net {
-                        net.before_sleep();
-                    }
+                    let _sleeper = self.net.as_ref().map(|net| net.before_sleep());
                     let longest = if self.others_active() { SHORT_SLEEP } else { longest_sleep };
-                    self.node.own().sleep(token, detector.time_left(waited).min(longest));
+                    self.shm.sleep(token, detector.time_left(waited).min(longest));
                 }
                 (Poll::Idle, None) => {}
             }
-            about_to_sleep = backoff.pause().map(|waited| (waited, self.node.own().prepare_to_sleep()));
+            about_to_sleep = backoff.pause().map(|waited| (waited, self.shm.prepare_to_sleep()));
         }
     }
 
     /// Tells the others that this rank has finished with the communicator.
-    fn depart(&self) {
-        if self.owner != std::process::id() {
-            // Closing a forked child's copy would disturb the parent's connections.
-            return std::mem::forget(self.net.clone());
+    pub(crate) fn leave(&self) {
+        if self.shm.is_inherited() || self.has_left.swap(true, Relaxed) {
+            return;
         }
-        if let Some(net) = &self.net {
-            net.leave();
-        }
-        self.health.depart();
         if let Ok(mut queue) = self.queue.try_lock() {
-            self.warn_of_disagreement(&queue);
+            self.warn_of_disagreement(&mut queue);
             if let Some(trace) = &mut queue.trace {
                 trace.flush();
             }
         }
+        self.health.leave();
+        self.runtime().engine_has_left();
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.depart();
+        self.leave();
     }
 }
 
-/// Makes `exit` count as leaving the communicator, and not as a death.
-fn depart_at_exit(engine: &Arc<Engine>) {
-    /// The live engines, with the process for which the exit handler is registered.
-    static LIVE: Mutex<(u32, Vec<Weak<Engine>>)> = Mutex::new((0, Vec::new()));
-    let mut live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
-    if std::mem::replace(&mut live.0, std::process::id()) != std::process::id() {
-        at_exit(|| {
-            let live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
-            for engine in live.1.iter().filter_map(Weak::upgrade) {
-                engine.depart();
-            }
-        });
+impl RingHolder for Engine {
+    fn return_idle_rings(&self) -> bool {
+        let Ok(mut queue) = self.queue.try_lock() else { return true };
+        queue.channels.return_idle_rings()
     }
-    live.1.retain(|engine| engine.strong_count() > 0);
-    live.1.push(Arc::downgrade(engine));
 }
 
 impl Request {
@@ -443,6 +448,12 @@ impl Request {
             }
         }
         Ok(self.pending.is_none())
+    }
+
+    /// As [`test`](Self::test), for a caller that has its own stall detection.
+    pub(crate) fn poll(&mut self) -> Result<bool> {
+        let Some((engine, sequence)) = &self.pending else { return Ok(true) };
+        Ok(engine.poll(*sequence)? == Poll::Complete)
     }
 
     /// Waits until the operation is complete.

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use allfold_core::Error;
-use allfold_transport::{Identity, RankState, SegmentView};
+use allfold_transport::{Identity, RankState, SegmentView, first_failure};
 
 use crate::Signature;
 use crate::api_call::describe_call;
@@ -62,20 +62,19 @@ fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
 
 /// Every communicator that a process of this user has open.
 pub fn inspect() -> Vec<CommSnapshot> {
-    // SAFETY: it takes nothing and cannot fail.
-    let (user, mut seen) = (unsafe { libc::geteuid() }, HashSet::new());
+    let (user, mut seen) = (rustix::process::geteuid().as_raw(), HashSet::new());
     let processes =
         entries(Path::new("/proc")).filter(|entry| entry.metadata().is_ok_and(|about| about.uid() == user));
-    let links = processes.flat_map(|process| entries(&process.path().join("fd"))).map(|link| link.path());
-    let regions = links.filter_map(|link| {
-        SegmentView::open(&link).filter(|_| link.metadata().is_ok_and(|about| seen.insert(about.ino())))
-    });
-    let snapshot = |region: SegmentView| {
-        let ranks = (0..region.ranks()).map(|local| RankStatus::of(region.rank_state(local)));
-        CommSnapshot {
-            ranks: ranks.filter(|rank| rank.identity.size > 0).collect(),
-            failure: region.failure(),
+    let mut snapshots = Vec::new();
+    for link in processes.flat_map(|process| entries(&process.path().join("fd"))) {
+        let Some(segment) = SegmentView::open(&link.path()).filter(|segment| seen.insert(segment.id()))
+        else {
+            continue;
+        };
+        for states in segment.contexts() {
+            let failure = first_failure(states[0], |local| states.get(local).copied());
+            snapshots.push(CommSnapshot { ranks: states.into_iter().map(RankStatus::of).collect(), failure });
         }
-    };
-    regions.map(snapshot).filter(|snapshot| !snapshot.ranks.is_empty()).collect()
+    }
+    snapshots
 }

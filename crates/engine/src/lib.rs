@@ -1,4 +1,5 @@
-//! The progress engine: it executes schedules, waits for them, and detects failures and stalls.
+//! The [`Runtime`] of a job, and the progress [`Engine`] of each of its communicators. An engine executes
+//! schedules, waits for them, and detects failures and stalls.
 //!
 //! The engine knows no algorithm, and is given a [`Schedule`]. It has no thread of its own. Any thread that
 //! waits makes progress on every pending request of the process.
@@ -11,13 +12,17 @@ mod backoff;
 mod engine;
 mod fast_path;
 mod finalize;
+mod formation;
 mod health;
 mod inspect;
 mod mismatch;
 mod queue;
+mod recovery;
 mod related;
 mod rma;
+mod runtime;
 mod schedule;
+mod scratch;
 mod signature;
 mod stall;
 mod task;
@@ -29,10 +34,12 @@ pub use allfold_transport::{
 };
 pub use api_call::{ApiCallScope, current_api_call};
 pub use engine::{Engine, Request};
+pub use formation::{Reservation, Ticket};
 pub use health::Health;
 pub use inspect::{CommSnapshot, RankStatus, inspect};
 pub use queue::CollArgs;
 pub use rma::Completion;
+pub use runtime::Runtime;
 pub use schedule::{Action, Buffer, Operand, Place, Progress, Schedule, Step};
 pub use signature::{Operation, Signature};
 pub use stall::Awaited;

@@ -1,9 +1,10 @@
 //! Finds and describes calls on which ranks disagree, from their histories and the tags of their messages.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use allfold_core::{DataType, Error, ErrorKind, Result, error, warn};
-use allfold_transport::{ApiCall, HISTORY, MatchTag, StatusReport};
+use allfold_transport::{ApiCall, HISTORY, MatchTag, Net, StatusReport};
 
 use crate::api_call::numbered;
 use crate::queue::Queue;
@@ -16,6 +17,8 @@ const ANSWER_TIME: Duration = Duration::from_millis(200);
 /// How long [`Engine::confirm_last_call`] waits for late ranks, and how long it sleeps between looks.
 const CONFIRMATION_TIME: Duration = Duration::from_secs(2);
 const CONFIRMATION_SLEEP: Duration = Duration::from_millis(1);
+/// How long a rank that leaves without that waits for other nodes to say what they have done so far.
+const LAST_ANSWER_TIME: Duration = Duration::from_secs(1);
 
 /// One rank's view of a call.
 struct Side {
@@ -68,27 +71,35 @@ fn describe(engine: &Engine, ours: Side, mut theirs: Side) -> Option<Error> {
     Some(cause.with_rank(other))
 }
 
-/// Asks `rank`, which is on another node, for its history. Its helper thread answers.
-fn fetch_status_report(engine: &Engine, rank: usize) -> Option<StatusReport> {
-    let (net, asked) = (engine.net.as_ref()?, Instant::now());
-    if !net.has_departed(rank) {
+/// Asks `ranks`, which are on other nodes, for their histories, and waits at most `limit` for the answers of
+/// their helper threads.
+fn query_all(engine: &Engine, net: &Net, ranks: &[usize], limit: Duration) {
+    let asked = Instant::now();
+    for &rank in ranks.iter().filter(|&&rank| !net.has_departed(rank)) {
         net.query(rank);
     }
-    while net.status_report(rank).is_none()
-        && !net.has_departed(rank)
-        && !engine.node.has_failed()
-        && asked.elapsed() < ANSWER_TIME
-    {
-        net.poll();
-        std::thread::yield_now();
+    for &rank in ranks {
+        while net.status_report(rank).is_none()
+            && !net.has_departed(rank)
+            && !engine.shm.has_failed()
+            && asked.elapsed() < limit
+        {
+            net.poll();
+            std::thread::yield_now();
+        }
     }
+}
+
+fn fetch_status_report(engine: &Engine, rank: usize) -> Option<StatusReport> {
+    let net = engine.net.as_ref()?;
+    query_all(engine, net, &[rank], ANSWER_TIME);
     net.status_report(rank)
 }
 
 /// The view that `rank` has of collective `number`, which it has made with `signature`.
 fn side(engine: &Engine, rank: usize, number: u64, signature: Signature) -> Side {
     let call = match engine.topology().local_index(rank) {
-        Some(local) => engine.node.rank_state(local).api_call(number),
+        Some(local) => engine.shm.rank_state(local).api_call(number),
         None => {
             let in_history = |status_report: StatusReport| {
                 status_report.api_history.into_iter().find(|(of, _)| *of == number)
@@ -101,16 +112,16 @@ fn side(engine: &Engine, rank: usize, number: u64, signature: Signature) -> Side
 }
 
 /// The earliest recent collective on which any rank is known to differ from this one.
-pub(crate) fn first_disagreement(engine: &Engine, queue: &Queue) -> Option<Error> {
-    let (node, topology) = (&engine.node, engine.topology());
-    let calls = node.own().calls();
+pub(crate) fn first_disagreement(engine: &Engine, queue: &mut Queue) -> Option<Error> {
+    let (shm, topology) = (&engine.shm, engine.topology());
+    let calls = shm.own().calls();
     let recent = calls.saturating_sub(HISTORY as u64)..=calls;
     let histories = topology.local_ranks().iter().enumerate().flat_map(|(local, &rank)| {
-        recent.clone().filter_map(move |number| Some((rank, node.rank_state(local).tag_of_call(number)?)))
+        recent.clone().filter_map(move |number| Some((rank, shm.rank_state(local).tag_of_call(number)?)))
     });
     let differing = |(rank, tag): (usize, MatchTag)| {
         let number = call_number(&tag, calls);
-        let (ours, mut theirs) = (Signature::of(&node.own().tag_of_call(number)?)?, Signature::of(&tag)?);
+        let (ours, mut theirs) = (Signature::of(&shm.own().tag_of_call(number)?)?, Signature::of(&tag)?);
         if theirs.operation.counts_each_message() {
             theirs.count = 0;
         }
@@ -124,10 +135,10 @@ pub(crate) fn first_disagreement(engine: &Engine, queue: &Queue) -> Option<Error
 /// Explains a message that came with the wrong tag.
 pub(crate) fn explain(
     engine: &Engine,
-    queue: &Queue,
+    queue: &mut Queue,
     &Mismatch { rank, seen, expected }: &Mismatch,
 ) -> Error {
-    let (own, calls) = (engine.topology().rank(), engine.node.own().calls());
+    let (own, calls) = (engine.topology().rank(), engine.shm.own().calls());
     let number = call_number(&expected, calls);
     // The two may have parted at an earlier call, which only the other rank's history shows.
     if engine.topology().local_index(rank).is_none() {
@@ -144,7 +155,7 @@ pub(crate) fn explain(
     };
     first_disagreement(engine, queue).or_else(in_this_call).unwrap_or_else(|| {
         let [own, rank] = [own, rank].map(|rank| engine.topology().user_rank(rank));
-        let number = engine.node.own().api_call(number).map_or(number, |call| call.number);
+        let number = engine.shm.own().api_call(number).map_or(number, |call| call.number);
         error!(
             Mismatch,
             "rank {own} and rank {rank} disagreed on a call up to call {number}, too long ago to say how"
@@ -156,7 +167,7 @@ pub(crate) fn explain(
 impl Engine {
     /// Whether this rank has finished its last collective without necessarily hearing from any other.
     fn last_call_only_sent(&self) -> bool {
-        let own = self.node.own();
+        let own = self.shm.own();
         let Some(Signature { operation, root, .. }) =
             own.tag_of_call(own.calls()).as_ref().and_then(Signature::of)
         else {
@@ -177,13 +188,14 @@ impl Engine {
         if self.health().is_reported() || !self.last_call_only_sent() {
             return Ok(());
         }
-        let (number, started) = (self.node.own().calls(), Instant::now());
+        let (number, started) = (self.shm.own().calls(), Instant::now());
+        self.confirmed_call.store(number, Relaxed);
         let mut awaited = self.topology().local_ranks().to_vec();
         awaited.extend(self.net.iter().flat_map(|net| net.known_peers()));
         loop {
             awaited.retain(|&rank| self.has_yet_to_begin(rank, number));
             let mut queue = self.queue();
-            if let Some(cause) = first_disagreement(self, &queue) {
+            if let Some(cause) = first_disagreement(self, &mut queue) {
                 return Err(self.fail_and_cancel(&mut queue, cause.into()));
             }
             drop(queue);
@@ -203,15 +215,20 @@ impl Engine {
             return false;
         }
         match self.topology().local_index(rank) {
-            Some(local) => self.node.rank_state(local).calls() < number,
+            Some(local) => self.shm.rank_state(local).calls() < number,
             None => fetch_status_report(self, rank).is_none_or(|status_report| status_report.calls < number),
         }
     }
 
     /// For a rank that has left without [`confirm_last_call`](Self::confirm_last_call). Of two that
     /// disagree, at least the later to leave finds out.
-    pub(crate) fn warn_of_disagreement(&self, queue: &Queue) {
+    pub(crate) fn warn_of_disagreement(&self, queue: &mut Queue) {
         if !self.health().is_reported() && self.last_call_only_sent() {
+            if let Some(net) =
+                self.net.as_ref().filter(|_| self.confirmed_call.load(Relaxed) != self.shm.own().calls())
+            {
+                query_all(self, net, &net.known_peers(), LAST_ANSWER_TIME);
+            }
             let known = self.health().failure().filter(|cause| cause.kind() == ErrorKind::Mismatch);
             if let Some(cause) = known.or_else(|| first_disagreement(self, queue)) {
                 warn!(target: "allfold", "{cause}");

@@ -1,11 +1,15 @@
 //! A communicator's pending operations, the order in which they run, and the cache of recently used plans.
 
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport::{Channels, MatchTag, ShmSegment, ZeroCopy};
+use allfold_transport::{Channels, MatchTag, ShmContext, ZeroCopy};
+use rustc_hash::FxHashMap;
 
 use crate::fast_path::FastPath;
+use crate::scratch::Scratch;
 use crate::task::{BufferPtrs, Fault, Task};
 use crate::trace::{self, Trace};
 use crate::{Operation, Schedule, Signature, api_call};
@@ -19,22 +23,26 @@ pub struct CollArgs {
     pub input: *const u8,
     /// The start of [`Buffer::Output`](crate::Buffer::Output).
     pub output: *mut u8,
+    /// For an operation with per-rank counts: a number that stands for just those counts and offsets on this
+    /// communicator. Without one, its schedule is not cached.
+    pub counts_id: Option<NonZeroU64>,
 }
 
 impl CollArgs {
-    /// Whether the input is the output. A schedule may depend on this and on the signature, but on nothing
-    /// else here.
+    /// Whether the input is the output. A schedule may depend on this, the signature and the counts, but on
+    /// nothing else here.
     #[inline]
     pub fn is_in_place(&self) -> bool {
         self.input == self.output
     }
 
-    /// The key of its schedule in the cache, or `None` if the schedule depends on per-rank counts.
+    /// The key of its schedule in the cache, if it has one.
     #[inline]
     fn key(&self) -> Option<Key> {
         let ([count, kinds], operation) = (self.signature.words(), self.signature.operation);
-        let is_active = operation.counts_each_message() || operation.digests_counts();
-        (!is_active).then_some(Key([count, kinds | u64::from(self.is_in_place()) << 24]))
+        let has_lists = operation.counts_each_message() || operation.digests_counts();
+        let count = if has_lists { self.counts_id?.get() } else { count };
+        Some(Key([count, kinds | u64::from(self.is_in_place()) << 24]))
     }
 }
 
@@ -63,19 +71,49 @@ pub(crate) struct Sequence {
 /// The ordering domain of the collectives.
 const COLLECTIVES: usize = 0;
 
-#[derive(Clone, Copy, Default)]
-struct DomainCounts {
+fn sends_to(peer: usize) -> usize {
+    1 + 2 * peer
+}
+
+fn receives_from(peer: usize) -> usize {
+    2 + 2 * peer
+}
+
+#[derive(Default)]
+struct Domain {
     issued: u64,
     finished: u64,
+    /// Oldest first. Only the first is polled.
+    pending: VecDeque<Pending>,
 }
 
 pub(crate) struct Pending {
     pub sequence: Sequence,
-    pub task: Box<Task>,
-    key: Option<Key>,
+    args: CollArgs,
+    zero_copy: ZeroCopy,
+    /// A send or receive gets its task only when its turn comes, so a long queue of them needs just one.
+    task: Option<Box<Task>>,
     begun: bool,
     /// When it was started, if there is a trace.
     submitted: Duration,
+}
+
+// SAFETY: whoever starts an operation allows any thread to use its buffers until it is complete.
+unsafe impl Send for Pending {}
+
+impl Pending {
+    #[inline]
+    pub(crate) fn is_finished(&self) -> bool {
+        self.begun && self.task.as_ref().is_some_and(|task| task.is_finished())
+    }
+}
+
+/// An operation that makes no progress, and the ranks that it waits to receive from and to send to.
+pub(crate) struct Blocked {
+    pub signature: Signature,
+    pub number: u64,
+    pub senders: Vec<usize>,
+    pub receivers: Vec<usize>,
 }
 
 /// The outcome of trying the fast path.
@@ -92,44 +130,67 @@ fn fast_path_in(entry: &CacheEntry) -> Option<&FastPath> {
 
 pub(crate) struct Queue {
     pub channels: Channels,
-    pub pending: Vec<Pending>,
     pub trace: Option<Trace>,
-    node: Arc<ShmSegment>,
+    shm: Arc<ShmContext>,
     ranks: usize,
-    /// The counts of each ordering domain.
-    domains: Vec<DomainCounts>,
+    collectives: Domain,
+    /// The other domains that have been used.
+    point_to_point: FxHashMap<usize, Domain>,
+    /// The domains that have pending operations.
+    busy: Vec<usize>,
     /// A running digest of the signatures of all collectives so far.
     digest: u32,
     /// A two-way set-associative cache of tasks. The more recently used one comes first.
     cache: [[CacheEntry; 2]; CACHE_SETS],
-    /// The scratch memory of the collective that is running. Only one runs at a time.
-    scratch: Vec<u8>,
+    scratch: Scratch,
 }
 
 impl Queue {
-    pub(crate) fn new(channels: Channels, node: Arc<ShmSegment>, ranks: usize, trace: Option<Trace>) -> Self {
+    pub(crate) fn new(
+        channels: Channels,
+        shm: Arc<ShmContext>,
+        ranks: usize,
+        scratch: Scratch,
+        trace: Option<Trace>,
+    ) -> Self {
         Self {
             channels,
-            pending: Vec::new(),
             trace,
-            node,
+            shm,
             ranks,
-            domains: vec![DomainCounts::default(); 1 + 2 * ranks],
+            collectives: Domain::default(),
+            point_to_point: FxHashMap::default(),
+            busy: Vec::new(),
             digest: 0,
             cache: [const { [None, None] }; CACHE_SETS],
-            scratch: Vec::new(),
+            scratch,
         }
+    }
+
+    #[inline(always)]
+    fn domain(&mut self, domain: usize) -> &mut Domain {
+        if domain == COLLECTIVES {
+            &mut self.collectives
+        } else {
+            self.point_to_point.entry(domain).or_default()
+        }
+    }
+
+    /// Whether no operation is pending.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.busy.is_empty()
     }
 
     /// The sequence number and the tag that the next operation with this signature will get.
     #[inline(always)]
-    fn next(&self, signature: &Signature) -> (Sequence, MatchTag) {
+    fn next(&mut self, signature: &Signature) -> (Sequence, MatchTag) {
         let domain = match signature.operation {
-            Operation::Send => 1 + 2 * signature.root,
-            Operation::Receive => 2 + 2 * signature.root,
+            Operation::Send => sends_to(signature.root),
+            Operation::Receive => receives_from(signature.root),
             _ => COLLECTIVES,
         };
-        let number = self.domains[domain].issued + 1;
+        let number = self.domain(domain).issued + 1;
         let tag =
             if domain == COLLECTIVES { signature.tag(number, self.digest) } else { signature.p2p_tag() };
         (Sequence { domain, number }, tag)
@@ -138,14 +199,35 @@ impl Queue {
     /// Commits the values that [`next`](Self::next) has returned.
     #[inline(always)]
     fn issue(&mut self, signature: &Signature, sequence: Sequence, tag: MatchTag) {
-        self.domains[sequence.domain].issued = sequence.number;
+        self.domain(sequence.domain).issued = sequence.number;
         if sequence.domain == COLLECTIVES {
             self.digest = signature.digest(self.digest);
-            self.node.own().begin(sequence.number, tag, api_call::current());
+            self.shm.own().begin(sequence.number, tag, api_call::current());
         }
     }
 
-    /// Numbers an operation and makes it ready to run.
+    /// A task for `args` that is ready to run: from the cache, or else from `plan`.
+    #[inline]
+    fn task_for(
+        &mut self,
+        args: &CollArgs,
+        tag: MatchTag,
+        zero_copy: ZeroCopy,
+        plan: impl FnOnce() -> Schedule,
+    ) -> Box<Task> {
+        let cached = args.key().and_then(|key| {
+            let mut entries = self.cache[key.set()].iter_mut();
+            entries.find_map(|entry| entry.take_if(|(other, _)| *other == key))
+        });
+        let mut task = match cached {
+            Some((_, task)) => task,
+            None => Box::new(Task::new(args.signature, plan(), &self.channels, self.ranks)),
+        };
+        task.prepare(tag, args.input, args.output, zero_copy);
+        task
+    }
+
+    /// Numbers an operation, and plans it if it is a collective.
     #[inline(never)]
     pub(crate) fn submit(
         &mut self,
@@ -153,20 +235,21 @@ impl Queue {
         plan: impl FnOnce() -> Schedule,
         zero_copy: ZeroCopy,
     ) -> Pending {
-        let (signature, key) = (&args.signature, args.key());
-        let cached = key.and_then(|key| {
-            let mut entries = self.cache[key.set()].iter_mut();
-            entries.find_map(|entry| entry.take_if(|(other, _)| *other == key))
-        });
-        let mut task = match cached {
-            Some((_, task)) => task,
-            None => Box::new(Task::new(*signature, plan(), &self.channels, self.ranks)),
-        };
-        let (sequence, tag) = self.next(signature);
-        self.issue(signature, sequence, tag);
-        task.prepare(tag, args.input, args.output, zero_copy);
+        let (sequence, tag) = self.next(&args.signature);
+        let task = (sequence.domain == COLLECTIVES).then(|| self.task_for(args, tag, zero_copy, plan));
+        self.issue(&args.signature, sequence, tag);
         let submitted = if self.trace.is_some() { trace::now() } else { Duration::ZERO };
-        Pending { sequence, task, key, begun: false, submitted }
+        Pending { sequence, args: *args, zero_copy, task, begun: false, submitted }
+    }
+
+    /// Leaves a submitted operation to [`progress_all`](Self::progress_all).
+    pub(crate) fn enqueue(&mut self, pending: Pending) {
+        let domain = pending.sequence.domain;
+        let queue = &mut self.domain(domain).pending;
+        queue.push_back(pending);
+        if queue.len() == 1 {
+            self.busy.push(domain);
+        }
     }
 
     /// Tries to run the operation on the [fast path](crate::fast_path). It waits for as long as `spin`
@@ -176,7 +259,7 @@ impl Queue {
     /// The buffers are as large as the schedule assumes.
     #[inline(always)]
     pub(crate) unsafe fn try_fast_path(&mut self, args: &CollArgs, spin: impl FnMut() -> bool) -> Attempt {
-        let Some(key) = args.key().filter(|_| self.pending.is_empty() && self.trace.is_none()) else {
+        let Some(key) = args.key().filter(|_| self.is_idle() && self.trace.is_none()) else {
             return Attempt::NotBegun;
         };
         let Some(entry) = self.cache[key.set()]
@@ -207,14 +290,22 @@ impl Queue {
         let (_, mut task) = entry.take().expect("it has just been found");
         task.prepare(tag, args.input, args.output, ZeroCopy::Never);
         task.skip_sends();
-        Attempt::Begun(Pending { sequence, task, key: Some(key), begun: false, submitted: Duration::ZERO })
+        let (zero_copy, submitted) = (ZeroCopy::Never, Duration::ZERO);
+        Attempt::Begun(Pending {
+            sequence,
+            args: *args,
+            zero_copy,
+            task: Some(task),
+            begun: false,
+            submitted,
+        })
     }
 
     #[inline(always)]
     fn close(&mut self, sequence: Sequence) {
-        self.domains[sequence.domain].finished = sequence.number;
+        self.domain(sequence.domain).finished = sequence.number;
         if sequence.domain == COLLECTIVES {
-            self.node.own().finish(sequence.number);
+            self.shm.own().finish(sequence.number);
         }
     }
 
@@ -225,25 +316,34 @@ impl Queue {
     /// Its buffers are as large as its schedule assumes.
     #[inline]
     pub(crate) unsafe fn advance(&mut self, pending: &mut Pending) -> Result<bool, Fault> {
-        if !pending.begun {
-            if !self.is_due(pending.sequence) {
-                return Ok(false);
-            }
-            pending.task.provide(&mut self.scratch)?;
-            pending.begun = true;
+        if !pending.begun && self.domain(pending.sequence.domain).finished + 1 != pending.sequence.number {
+            return Ok(false);
+        }
+        let Pending { args, zero_copy, task, begun, .. } = pending;
+        let task = task.get_or_insert_with(|| {
+            self.task_for(args, args.signature.p2p_tag(), *zero_copy, || {
+                Schedule::point_to_point(&args.signature)
+            })
+        });
+        if !*begun {
+            task.provide(&mut self.scratch)?;
+            *begun = true;
         }
         // SAFETY: the caller guarantees the buffers, and `provide` has given the task its scratch memory.
-        unsafe { pending.task.advance(&mut self.channels) }
+        unsafe { task.advance(&mut self.channels) }
     }
 
     /// Records that an operation is complete, and puts its task in the cache.
     #[inline]
-    pub(crate) fn retire(&mut self, Pending { sequence, task, key, submitted, .. }: Pending) {
+    pub(crate) fn retire(&mut self, Pending { sequence, args, task, submitted, .. }: Pending) {
         self.close(sequence);
-        if let Some(trace) = &mut self.trace {
-            trace.record(task.signature, sequence.number, submitted);
+        if sequence.domain == COLLECTIVES {
+            self.scratch.release();
         }
-        if let Some(key) = key {
+        if let Some(trace) = &mut self.trace {
+            trace.record(args.signature, sequence.number, submitted);
+        }
+        if let Some((key, task)) = args.key().zip(task) {
             let [first, second] = &mut self.cache[key.set()];
             if let Some(older) = first.replace((key, task)) {
                 *second = Some(older);
@@ -251,39 +351,67 @@ impl Queue {
         }
     }
 
-    /// Polls every pending operation once, and returns whether any made progress.
+    /// Polls the oldest pending operation of each domain, and the next whenever one completes. Returns whether
+    /// any made progress.
     pub(crate) fn progress_all(&mut self) -> Result<bool, Fault> {
-        let (mut pending, mut outcome) = (std::mem::take(&mut self.pending), Ok(false));
+        let mut outcome = Ok(false);
         let mut index = 0;
-        while let (Some(next), Ok(moved)) = (pending.get_mut(index), &outcome) {
-            // SAFETY: the thread that started the operation guarantees its buffers while it is pending.
-            outcome = unsafe { self.advance(next) }.map(|this| this || *moved);
-            if next.begun && next.task.is_finished() {
-                self.retire(pending.remove(index));
-                outcome = Ok(true);
+        while let (Some(&domain), Ok(moved)) = (self.busy.get(index), &outcome) {
+            let mut pending = std::mem::take(&mut self.domain(domain).pending);
+            outcome = self.progress_domain(&mut pending).map(|this| this || *moved);
+            if pending.is_empty() {
+                self.busy.swap_remove(index);
             } else {
                 index += 1;
             }
+            // A long queue's memory is freed as soon as it is empty.
+            if !pending.is_empty() || pending.capacity() <= 4 {
+                self.domain(domain).pending = pending;
+            }
         }
-        self.pending = pending;
         self.channels.notify();
         outcome
     }
 
-    /// Whether `sequence` is the oldest incomplete operation of its domain.
-    #[inline]
-    pub(crate) fn is_due(&self, sequence: Sequence) -> bool {
-        self.domains[sequence.domain].finished + 1 == sequence.number
+    fn progress_domain(&mut self, pending: &mut VecDeque<Pending>) -> Result<bool, Fault> {
+        let mut moved = false;
+        while let Some(head) = pending.front_mut() {
+            // SAFETY: the thread that started the operation guarantees its buffers while it is pending.
+            moved |= unsafe { self.advance(head) }?;
+            if !head.is_finished() {
+                break;
+            }
+            self.retire(pending.pop_front().expect("it is the head"));
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    /// Forgets all pending operations, after a failure.
+    pub(crate) fn cancel_all(&mut self) {
+        while let Some(domain) = self.busy.pop() {
+            self.domain(domain).pending = VecDeque::new();
+        }
     }
 
     #[inline]
-    pub(crate) fn is_finished(&self, sequence: Sequence) -> bool {
-        self.domains[sequence.domain].finished >= sequence.number
+    pub(crate) fn is_finished(&mut self, sequence: Sequence) -> bool {
+        self.domain(sequence.domain).finished >= sequence.number
     }
 
-    /// The index and the number of the oldest pending operation in the domain of `sequence`.
-    pub(crate) fn head_of(&self, sequence: Sequence) -> Option<(usize, u64)> {
-        let index = self.pending.iter().position(|pending| pending.sequence.domain == sequence.domain)?;
-        Some((index, self.pending[index].sequence.number))
+    /// What the oldest pending operation in the domain of `sequence` waits for.
+    pub(crate) fn blocked(&mut self, sequence: Sequence) -> Option<Blocked> {
+        let domain = match sequence.domain {
+            COLLECTIVES => &self.collectives,
+            other => self.point_to_point.get(&other)?,
+        };
+        let head = domain.pending.front()?;
+        let (senders, receivers) = head.task.as_ref()?.awaited(&mut self.channels);
+        Some(Blocked { signature: head.args.signature, number: head.sequence.number, senders, receivers })
+    }
+
+    /// Whether both a send to `peer` and a receive from it are pending.
+    pub(crate) fn has_both_halves_for(&self, peer: usize) -> bool {
+        self.busy.contains(&sends_to(peer)) && self.busy.contains(&receives_from(peer))
     }
 }

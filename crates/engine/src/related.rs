@@ -3,46 +3,42 @@
 //! Ranks that are in the same user call may be waiting in different internal communicators. So a stall is
 //! published in all of them, and all name ranks by their user rank.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use allfold_core::Error;
-use allfold_transport::ShmSegment;
+use allfold_core::sync::WeakList;
+use allfold_transport::ShmContext;
 
 /// The related communicators that this rank is a member of.
 #[derive(Clone)]
 pub(crate) struct RelatedComms {
     /// The caller's communicator.
-    root: Weak<ShmSegment>,
-    nodes: Arc<Mutex<Vec<Weak<ShmSegment>>>>,
+    root: Weak<ShmContext>,
+    members: Arc<WeakList<ShmContext>>,
 }
 
 impl RelatedComms {
-    pub(crate) fn new(root: &Arc<ShmSegment>) -> Self {
-        let root = Arc::downgrade(root);
-        Self { nodes: Arc::new(Mutex::new(vec![root.clone()])), root }
+    pub(crate) fn new(root: &Arc<ShmContext>) -> Self {
+        let related = Self { root: Arc::downgrade(root), members: Arc::default() };
+        related.add(root);
+        related
     }
 
-    pub(crate) fn add(&self, node: &Arc<ShmSegment>) {
-        let mut nodes = self.nodes.lock().unwrap_or_else(PoisonError::into_inner);
-        nodes.retain(|node| node.strong_count() > 0);
-        nodes.push(Arc::downgrade(node));
-    }
-
-    fn members(&self) -> Vec<Arc<ShmSegment>> {
-        self.nodes.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).collect()
+    pub(crate) fn add(&self, shm: &Arc<ShmContext>) {
+        self.members.add(shm);
     }
 
     /// Publishes in all of them which rank this one is blocked on.
     pub(crate) fn set_blocked_on(&self, user_rank: Option<usize>) {
-        for node in self.members().iter() {
-            node.own().set_blocked_on(user_rank);
+        for shm in self.members.live() {
+            shm.own().set_blocked_on(user_rank);
         }
     }
 
     /// Shows in all of them that this rank finalises with call `number` of the caller's communicator.
     pub(crate) fn set_final_call(&self, number: u64) {
-        for node in self.members().iter() {
-            node.own().set_final_call(number);
+        for shm in self.members.live() {
+            shm.own().set_final_call(number);
         }
     }
 
@@ -53,6 +49,6 @@ impl RelatedComms {
 
     /// The first cause of one that has failed.
     pub(crate) fn failure(&self) -> Option<Error> {
-        self.members().iter().find_map(|node| node.failure())
+        self.members.live().iter().find_map(|shm| shm.failure())
     }
 }

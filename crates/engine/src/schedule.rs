@@ -1,7 +1,7 @@
 //! A schedule: one rank's part in an operation, as plain data. Offsets and counts are in elements, whatever
 //! their type.
 
-use crate::VirtualChannel;
+use crate::{Operation, Signature, VirtualChannel};
 
 /// The memory that a schedule works on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -116,4 +116,16 @@ pub struct Schedule {
     pub scratch: usize,
     /// Elements in [`Buffer::Partials`].
     pub partials: usize,
+}
+
+impl Schedule {
+    /// The one step of a send or a receive.
+    pub fn point_to_point(&Signature { operation, count, root: peer, .. }: &Signature) -> Self {
+        let vchannel = VirtualChannel::P2p;
+        let action = match operation {
+            Operation::Send => Action::Send { from: Buffer::Input.at(0), to: vec![peer], vchannel },
+            _ => Action::Receive { from: peer, to: Buffer::Output.at(0), vchannel },
+        };
+        Self { rounds: vec![vec![Step { action, count, depends_on: None }]], ..Self::default() }
+    }
 }

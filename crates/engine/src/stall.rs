@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use allfold_bootstrap::{WARNING_INTERVAL, name_ranks};
 use allfold_core::{Error, ErrorKind, Result, error};
-use allfold_transport::ShmSegment;
+use allfold_transport::ShmContext;
 
 use crate::api_call::describe_call;
 use crate::mismatch::first_disagreement;
-use crate::queue::{Queue, Sequence};
+use crate::queue::{Blocked, Queue, Sequence};
 use crate::related::RelatedComms;
 use crate::threads::{StuckThread, is_only_thread};
 use crate::{Engine, Signature};
@@ -37,7 +37,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
 /// The least time before, and between, status queries to ranks of other nodes.
 const QUERY_INTERVAL: Duration = Duration::from_millis(40);
 /// How long a departure is held back before it is reported. It may be the result of a failure whose report is
-/// still on the control overlay.
+/// still on the control plane.
 const GRACE: Duration = Duration::from_millis(200);
 /// The most ranks that are asked at once.
 const QUERIES: usize = 8;
@@ -58,16 +58,16 @@ pub(crate) struct StallDetector {
     stuck: Option<StuckThread>,
     warnings: u64,
     /// Where the wait has been published, so that it can be withdrawn.
-    published: Option<(Arc<ShmSegment>, RelatedComms)>,
+    published: Option<(Arc<ShmContext>, RelatedComms)>,
 }
 
 impl Drop for StallDetector {
     fn drop(&mut self) {
-        if let Some((node, related)) = &self.published {
-            node.own().set_wait_note("");
+        if let Some((shm, related)) = &self.published {
+            shm.own().set_wait_note("");
             // After a failure, `blocked_on` stays set until it expires. Ranks that wait in a related
             // communicator then still name the right rank.
-            if !node.has_failed() {
+            if !shm.has_failed() {
                 related.set_blocked_on(None);
             }
         }
@@ -91,29 +91,27 @@ impl StallDetector {
         sequence: Sequence,
         waited: Duration,
     ) -> Result<()> {
-        let Some((index, number)) = queue.head_of(sequence) else { return Ok(()) };
-        let (task, topology) = (&queue.pending[index].task, engine.topology());
-        let signature = Signature { root: topology.user_rank(task.signature.root), ..task.signature };
-        let call = describe_call(engine.node.own(), number, &signature);
-        let (senders, receivers) = task.awaited(&mut queue.channels);
+        let Some(Blocked { signature: own_signature, number, senders, receivers }) = queue.blocked(sequence)
+        else {
+            return Ok(());
+        };
+        let topology = engine.topology();
+        let signature = Signature { root: topology.user_rank(own_signature.root), ..own_signature };
+        let call = describe_call(engine.shm.own(), number, &signature);
         if let Some(cause) = first_disagreement(engine, queue) {
             return Err(cause);
         }
         let own = topology.rank();
-        let to_itself = |signature: &Signature| signature.operation.is_p2p() && signature.root == own;
-        let other_half = |other: &Signature| to_itself(other) && other.operation != task.signature.operation;
-        if to_itself(&task.signature) && !queue.pending.iter().any(|other| other_half(&other.task.signature))
-        {
+        if signature.operation.is_p2p() && own_signature.root == own && !queue.has_both_halves_for(own) {
             return Err(error!(
                 InvalidUsage,
                 "rank {own} waits for itself in {call}: start both halves together"
             ));
         }
         // A rank of this node that has not even begun a collective is the likelier cause.
-        let neighbours =
-            topology.local_ranks().iter().enumerate().filter(|_| !task.signature.operation.is_p2p());
+        let neighbours = topology.local_ranks().iter().enumerate().filter(|_| !signature.operation.is_p2p());
         let absent = neighbours
-            .filter(|(local, _)| engine.node.rank_state(*local).calls() < number)
+            .filter(|(local, _)| engine.shm.rank_state(*local).calls() < number)
             .map(|(_, &rank)| rank);
         let awaited = [&senders[..], &receivers].concat();
         let late = [absent.collect(), senders, receivers].into_iter().find(|ranks| !ranks.is_empty());
@@ -211,9 +209,6 @@ impl StallDetector {
         let own_user_rank = topology.user_rank(own);
         let departed = awaited.iter().copied().find(|&rank| engine.health().has_departed(rank));
         if departed != self.gone.map(|(rank, _)| rank) {
-            if let Some(rank) = departed {
-                engine.health().report_unreachable(rank);
-            }
             self.gone = departed.map(|rank| (rank, waited));
         }
         if let Some((rank, _)) = self.gone.filter(|&(_, since)| waited >= since + GRACE) {
@@ -228,7 +223,7 @@ impl StallDetector {
             name_ranks(root_causes.iter().copied())
         };
         let wait = |seconds: f64| format!("rank {own_user_rank} has waited {seconds} s for {whom} in {call}");
-        if let Some(limit) = engine.timeout.filter(|&limit| waited >= limit) {
+        if let Some(limit) = engine.settings().timeout.filter(|&limit| waited >= limit) {
             let cause = error!(Timeout, "{} (ALLFOLD_TIMEOUT)", wait(limit.as_secs_f64()));
             return Err(root_causes.first().copied().into_iter().fold(cause, Error::with_rank));
         }
@@ -237,9 +232,9 @@ impl StallDetector {
             allfold_core::warn!(target: "allfold", "{}", wait(waited.as_secs() as f64));
         }
         let note = format!("for {whom} in {call}, for {:.1} s", waited.as_secs_f64());
-        let (node, related) =
-            self.published.get_or_insert_with(|| (engine.node.clone(), engine.related().clone()));
-        node.own().set_wait_note(&note);
+        let (shm, related) =
+            self.published.get_or_insert_with(|| (engine.shm.clone(), engine.related().clone()));
+        shm.own().set_wait_note(&note);
         related.set_blocked_on(root_causes.first().copied());
         if let Some(net) = &engine.net
             && waited >= self.last_query + (waited / 8).clamp(QUERY_INTERVAL, Duration::from_secs(1))
@@ -262,7 +257,7 @@ impl StallDetector {
 fn root_causes(engine: &Engine, late: &[usize]) -> BTreeSet<usize> {
     let topology = engine.topology();
     let blocker_of = |rank| match topology.local_index(rank) {
-        Some(local) => engine.node.rank_state(local).blocked_on(),
+        Some(local) => engine.shm.rank_state(local).blocked_on(),
         None => engine.net.as_ref()?.status_report(rank)?.blocked_on,
     };
     let own = topology.user_rank(topology.rank());

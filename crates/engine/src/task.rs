@@ -8,6 +8,7 @@ use allfold_transport::{
 };
 
 use crate::fast_path::{FastPath, MAX_INLINE_RECEIVES, Origin};
+use crate::scratch::Scratch;
 use crate::{Action, Buffer, Operand, Place, Progress, Schedule, Signature, Step, VirtualChannel};
 
 /// The most bytes that a local copy or reduction handles before the other steps are polled.
@@ -226,13 +227,13 @@ impl Task {
 
     /// Gives the task its scratch `memory`, which nothing else may use until the task has finished.
     #[inline]
-    pub(crate) fn provide(&mut self, memory: &mut Vec<u8>) -> Result<()> {
+    pub(crate) fn provide(&mut self, memory: &mut Scratch) -> Result<()> {
         let needed = self.scratch[0] + self.scratch[1];
         if needed > 0 {
-            memory
-                .try_reserve_exact(needed + 64)
-                .map_err(|_| error!(OutOfMemory, "cannot allocate {needed} bytes for {}", self.signature))?;
-            let start = memory.as_mut_ptr().wrapping_add(memory.as_ptr().align_offset(64));
+            let start = memory.acquire(needed + 64).ok_or_else(|| {
+                error!(OutOfMemory, "cannot allocate {needed} bytes for {}", self.signature)
+            })?;
+            let start = start.wrapping_add(start.align_offset(64));
             self.buffers.0[Buffer::Scratch as usize] = start;
             self.buffers.0[Buffer::Partials as usize] = start.wrapping_add(self.scratch[0]);
         }

@@ -9,11 +9,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use allfold_bootstrap::Topology;
-use allfold_core::{Context, Result};
+use allfold_core::{Context, Result, sync};
 use serde_json::{Value, json};
 
 use crate::Signature;
@@ -78,18 +78,24 @@ pub(crate) struct Trace {
 }
 
 impl Trace {
-    pub(crate) fn new(path: &Path, topology: &Topology) -> Result<Self> {
+    /// Opens the process's file, unless that has been done. Only then can [`new`](Self::new) not fail.
+    pub(crate) fn open_file(path: &Path) -> Result<()> {
+        Self::shared_file(path).map(drop)
+    }
+
+    fn shared_file(path: &Path) -> Result<Arc<Mutex<File>>> {
         static FILE: Mutex<Option<Arc<Mutex<File>>>> = Mutex::new(None);
+        let mut shared = sync::lock(&FILE);
+        if let Some(file) = &*shared {
+            return Ok(file.clone());
+        }
+        let file = open(path).context(format_args!("write {} (ALLFOLD_TRACE)", path.display()))?;
+        Ok(shared.insert(Arc::new(Mutex::new(file))).clone())
+    }
+
+    pub(crate) fn new(path: &Path, topology: &Topology) -> Result<Self> {
         static COMMUNICATORS: AtomicU32 = AtomicU32::new(0);
-        let mut shared = FILE.lock().unwrap_or_else(PoisonError::into_inner);
-        let first = shared.is_none();
-        let file = match &*shared {
-            Some(file) => file.clone(),
-            None => {
-                let file = open(path).context(format_args!("write {} (ALLFOLD_TRACE)", path.display()))?;
-                shared.insert(Arc::new(Mutex::new(file))).clone()
-            }
-        };
+        let file = Self::shared_file(path)?;
         // Process ids repeat between nodes.
         let host = topology.host_of(topology.rank()).bytes();
         let process = host.fold(0u32, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into())) << 22
@@ -97,7 +103,7 @@ impl Trace {
         let [pid, tid] = [process & i32::MAX as u32, 1 + COMMUNICATORS.fetch_add(1, Relaxed)].map(u64::from);
         let name = |what: &str, name: String| json!({ "ph": "M", "name": what, "pid": pid, "tid": tid, "args": { "name": name } });
         let thread = name("thread_name", format!("rank {} of {}", topology.rank(), topology.size()));
-        let process = first.then(|| name("process_name", topology.describe(topology.rank())));
+        let process = (tid == 1).then(|| name("process_name", topology.describe(topology.rank())));
         let trace = Self { file, track: [pid, tid], calls: Vec::new() };
         trace.append(process.into_iter().chain([thread]));
         Ok(trace)
@@ -126,7 +132,7 @@ impl Trace {
 
     fn append(&self, events: impl Iterator<Item = Value>) {
         let text: String = events.map(|event| format!(",\n{event}")).chain([CLOSING.into()]).collect();
-        let file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let file = sync::lock(&self.file);
         lock(&file, Lock::Writing, libc::F_WRLCK, libc::F_OFD_SETLKW);
         let end = file.metadata().map(|about| about.len().saturating_sub(CLOSING.len() as u64));
         let write = |end| {

@@ -63,6 +63,6 @@ impl GdrBuffer {
 
 impl Drop for GdrBuffer {
     fn drop(&mut self) {
-        self.net.close();
+        self.net.cancel();
     }
 }

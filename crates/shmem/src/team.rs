@@ -1,9 +1,7 @@
 //! OpenSHMEM teams: evenly spaced ranks with a communicator of their own. Also the collectives that only
 //! OpenSHMEM has.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call};
@@ -76,16 +74,15 @@ pub type Combine<'a> = &'a dyn Fn(&mut [u8], &[u8]);
 pub struct Team<'c> {
     world: &'c Communicator,
     members: Members,
-    /// Distinguishes it from other teams of the same members. The world's is 0.
+    /// For a team that forms at its first collective: distinguishes it from others of the same members.
     tag: u64,
-    splits: AtomicU64,
     own: OnceLock<Result<Communicator>>,
 }
 
 impl<'c> Team<'c> {
     /// All ranks.
     pub fn world(world: &'c Communicator) -> Self {
-        Self::tagged(world, Members::all(world.size()), 0)
+        Self { world, members: Members::all(world.size()), tag: 0, own: Ok(world.clone()).into() }
     }
 
     /// The team of an active set. Its communicator is formed at its first collective, by its members alone.
@@ -106,7 +103,7 @@ impl<'c> Team<'c> {
     }
 
     fn tagged(world: &'c Communicator, members: Members, tag: u64) -> Self {
-        Self { world, members, tag, splits: AtomicU64::new(0), own: OnceLock::new() }
+        Self { world, members, tag, own: OnceLock::new() }
     }
 
     /// Its members, as ranks of the world.
@@ -123,9 +120,6 @@ impl<'c> Team<'c> {
     /// Its communicator. The first call is collective.
     #[inline]
     pub fn communicator(&self) -> Result<&Communicator> {
-        if self.tag == 0 {
-            return Ok(self.world);
-        }
         let form = || {
             let ranks: Vec<usize> =
                 (0..self.members.size).filter_map(|index| self.members.rank(index)).collect();
@@ -142,12 +136,16 @@ impl<'c> Team<'c> {
             ["new team's start", "new team's stride", "new team's size"],
             arguments,
         )?;
-        let mut tag = DefaultHasher::new();
-        (self.tag, self.members, self.splits.fetch_add(1, Relaxed)).hash(&mut tag);
-        let joined = members.filter(|members| members.index(self.world.rank()).is_some());
-        let team = joined.map(|members| Self::tagged(self.world, members, tag.finish() | 4));
-        team.iter().try_for_each(|team| team.communicator().map(drop))?;
-        Ok(team)
+        let index = members.and_then(|members| members.index(self.world.rank()));
+        // The teams of one split have no member in common, so the first member tells them apart.
+        let colour = index.and(members).and_then(|members| members.rank(0)).map(|first| first as u32);
+        let part = raw::split_with_key(self.communicator()?, colour, index.unwrap_or(0) as i64)?;
+        Ok(members.zip(part).map(|(members, part)| Self {
+            world: self.world,
+            members,
+            tag: 0,
+            own: Ok(part).into(),
+        }))
     }
 
     /// `shmem_collect`: an all-gather in which the lengths may differ, and are not known beforehand.

@@ -1,13 +1,15 @@
-//! One rank's channels to all other ranks. It dispatches each call to shared memory or to the network.
+//! One rank's channels to the other ranks of a communicator. It dispatches each call to shared memory or to the network.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use allfold_bootstrap::{OobCollective, Topology};
+use allfold_bootstrap::Topology;
 use allfold_core::Result;
 
 use crate::message::VCHANNELS;
 use crate::shm::Rings;
-use crate::{InlinePeek, MatchTag, Net, Received, RecvBuffer, ShmSegment, VirtualChannel, ZeroCopy};
+use crate::{
+    InlinePeek, MatchTag, Net, Received, RecvBuffer, RingHolder, ShmContext, VirtualChannel, ZeroCopy,
+};
 
 /// One peer and one virtual channel: this rank's end for both sending and receiving.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,12 +46,19 @@ pub struct Channels {
 }
 
 impl Channels {
-    /// Sets up the transports. Every rank of `oob` calls this.
-    pub fn connect(oob: &dyn OobCollective, topology: Arc<Topology>, node: Arc<ShmSegment>) -> Result<Self> {
-        let net = (topology.node_count() > 1)
-            .then(|| Net::connect(oob, topology.clone(), node.clone()))
-            .transpose()?;
-        Ok(Self { topology, rings: Rings::new(node, oob)?, net })
+    /// `net` is needed if the communicator has several nodes. `holder` must lead back to the result.
+    pub fn new(
+        topology: Arc<Topology>,
+        shm: Arc<ShmContext>,
+        net: Option<Arc<Net>>,
+        holder: Weak<dyn RingHolder>,
+    ) -> Self {
+        Self { topology, rings: Rings::new(shm, holder), net }
+    }
+
+    /// Gives back the shared-memory rings whose messages have all been read, and returns whether any are left.
+    pub fn return_idle_rings(&mut self) -> bool {
+        self.rings.return_idle_rings()
     }
 
     /// The transport between nodes, if there are several. The caller must poll it while it waits.
@@ -92,7 +101,7 @@ impl Channels {
     ///
     /// # Safety
     /// `data` is readable for `len` bytes. Unless `zero_copy` is `Never`, it stays readable and unchanged
-    /// until the send is complete, or until both [`ShmSegment::fail`] and [`Net::close`] have been called.
+    /// until the send is complete, or until both [`ShmContext::fail`] and [`Net::cancel`] have been called.
     #[inline]
     pub unsafe fn send(
         &mut self,
@@ -107,10 +116,8 @@ impl Channels {
             return unsafe { self.network().send(stream, tag, data, len, zero_copy != ZeroCopy::Never) };
         }
         let zero_copy = zero_copy == ZeroCopy::Prefer && self.rings.prefers_cma(&to.shm, len);
-        let len = self.rings.room(&to.shm, len, zero_copy)?;
-        // SAFETY: `room` has just allowed `len` bytes, and the caller guarantees that `data` has them.
-        unsafe { self.rings.send(&to.shm, tag, data, len, zero_copy) };
-        Some(len)
+        // SAFETY: the caller keeps `data` readable for as long as `zero_copy` allows it to be read.
+        unsafe { self.rings.send(&to.shm, tag, data, len, zero_copy) }
     }
 
     /// Whether all zero-copy sends to `to` have finished reading their buffers.
@@ -131,7 +138,7 @@ impl Channels {
     }
 
     /// Whether no message from `endpoint` is waiting.
-    pub fn is_empty(&self, endpoint: Endpoint) -> bool {
+    pub fn is_empty(&mut self, endpoint: Endpoint) -> bool {
         match endpoint.0 {
             Path::Shm(endpoint) => self.rings.is_empty(endpoint),
             Path::Net(stream) => self.network().is_empty(stream),
@@ -142,7 +149,7 @@ impl Channels {
     /// into `target`.
     ///
     /// # Safety
-    /// `target` stays writable until it is full, or until [`Net::close`]. Until then, each later call passes
+    /// `target` stays writable until it is full, or until [`Net::cancel`]. Until then, each later call passes
     /// its unfilled rest.
     #[inline]
     pub unsafe fn receive(
@@ -201,7 +208,7 @@ impl Channels {
 
     /// Looks for the inline message `inline`, with `tag`.
     #[inline(always)]
-    pub fn peek_inline(&self, inline: InlineMessage, tag: &MatchTag) -> InlinePeek {
+    pub fn peek_inline(&mut self, inline: InlineMessage, tag: &MatchTag) -> InlinePeek {
         self.rings.read_cell(inline.endpoint, tag, inline.len as usize)
     }
 
@@ -219,12 +226,14 @@ impl Channels {
     }
 
     /// The tags of collectives that other ranks are known to have made, each with its rank.
-    pub fn observed_tags(&self) -> Vec<(usize, MatchTag)> {
+    pub fn observed_tags(&mut self) -> Vec<(usize, MatchTag)> {
         let vchannels = [VirtualChannel::Inputs as usize, VirtualChannel::Results as usize];
-        let heads = |(local, &rank): (usize, &usize)| {
-            vchannels.map(|vchannel| Some((rank, self.rings.peek((local * VCHANNELS + vchannel) as u32)?)))
-        };
-        let shm = self.topology.local_ranks().iter().enumerate().flat_map(heads).flatten();
-        shm.chain(self.net.iter().flat_map(|net| net.observed_tags(vchannels))).collect()
+        let mut tags = self.net.as_ref().map_or(Vec::new(), |net| net.observed_tags(vchannels));
+        for (local, &rank) in self.topology.local_ranks().iter().enumerate() {
+            for vchannel in vchannels {
+                tags.extend(self.rings.peek((local * VCHANNELS + vchannel) as u32).map(|tag| (rank, tag)));
+            }
+        }
+        tags
     }
 }

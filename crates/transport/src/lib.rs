@@ -21,8 +21,9 @@ pub use channels::{Channels, Destinations, Endpoint, InlineMessage};
 pub use copy::copy_untorn;
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{InlinePeek, MatchTag, Received, RecvBuffer, VirtualChannel, ZeroCopy};
-pub use net::{Net, check_descriptors, rdma_ports, ucx_offers};
+pub use net::{JobNetwork, Net, NetReservation, Sleeper, rdma_ports, ucx_offers};
 pub use shm::{
-    ApiCall, CallName, HISTORY, Identity, RankState, SegmentView, ShmSegment, StatusReport, copy_nontemporal,
+    AlarmCallback, ApiCall, CallName, HISTORY, Identity, RankState, RingHolder, SegmentView, ShmContext,
+    ShmSegment, Slot, SlotId, StatusReport, copy_nontemporal, first_failure,
 };
 pub use window::{RmaOp, Window};

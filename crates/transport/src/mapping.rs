@@ -11,13 +11,18 @@ use rustix::process::{Resource, getrlimit};
 
 /// A zeroed memfd that other users cannot open. Its pages are allocated on first touch.
 pub fn anonymous_file(name: &str, len: usize) -> Result<OwnedFd> {
-    // Exceeding the limit would raise SIGXFSZ.
-    let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
-    ensure!(len as u64 <= limit, OutOfMemory, "`ulimit -f` allows {limit} bytes of shared memory, not {len}");
+    check_file_size(len)?;
     let file = memfd_create(name, MemfdFlags::CLOEXEC).context("create shared memory")?;
     fchmod(&file, Mode::RUSR | Mode::WUSR).context("protect shared memory")?;
     ftruncate(&file, len as u64).context(format_args!("make {len} bytes of shared memory"))?;
     Ok(file)
+}
+
+/// Fails if a file of `len` bytes would exceed the process's limit, which would raise SIGXFSZ.
+pub(crate) fn check_file_size(len: usize) -> Result<()> {
+    let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+    ensure!(len as u64 <= limit, OutOfMemory, "`ulimit -f` allows {limit} bytes of shared memory, not {len}");
+    Ok(())
 }
 
 /// A shared mapping of a file.
@@ -35,10 +40,15 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Maps the first `len` bytes of `file`.
     pub fn new(file: impl AsFd, len: usize) -> Result<Self> {
+        Self::at_offset(file, 0, len)
+    }
+
+    /// Maps `len` bytes of `file` from `offset`, which is a multiple of the page size.
+    pub(crate) fn at_offset(file: impl AsFd, offset: usize, len: usize) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start =
-            unsafe { mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0) }
-                .context(format_args!("map {len} bytes of shared memory"))?;
+        let start = unsafe { mmap(null_mut(), len, access, MapFlags::SHARED, file, offset as u64) }
+            .context(format_args!("map {len} bytes of shared memory"))?;
         Ok(Self { start: NonNull::new(start.cast()).expect("a mapping is never at 0"), len })
     }
 

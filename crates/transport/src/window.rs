@@ -47,7 +47,7 @@ pub struct Window {
 
 impl Window {
     /// Every rank of `oob` calls this with the same `len`. `net` is the group's network, which keeps the
-    /// memory mapped until it is closed.
+    /// memory mapped until it is dropped.
     pub fn new(oob: &dyn OobCollective, net: Option<&Arc<Net>>, len: usize) -> Result<Self> {
         let (topology, lengths) = (oob.topology(), all_gather_result(oob, Ok(len))?);
         if let Some(other) = lengths.iter().position(|&other| other != lengths[0]) {
@@ -148,7 +148,7 @@ impl Window {
     /// they read has arrived.
     ///
     /// # Safety
-    /// The operation's local memory stays valid until it is complete, or until [`Net::close`].
+    /// The operation's local memory stays valid until it is complete, or until [`Net::cancel`].
     pub unsafe fn start(&self, rank: usize, offset: usize, access: RmaOp) -> Option<(usize, u64)> {
         let (net, number) = self.remote.as_ref()?;
         // SAFETY: the caller keeps the local memory valid until the operation is complete.

@@ -1,14 +1,14 @@
 //! What every transport must do, with ranks as threads and as processes.
 
-use std::sync::Arc;
+use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
-use allfold_bootstrap::{Bootstrap, Deadline, OobCollective, UniqueId};
+use allfold_bootstrap::{Bootstrap, Deadline, OobCollective, UniqueId, all_gather_result};
 use allfold_core::{Settings, TransportChoice};
 use allfold_testkit::{have_ucx, jobs};
 use allfold_transport::{
-    AmoOp, Atomic, Channels, MatchTag, Received, RecvBuffer, RmaOp, ShmSegment, VirtualChannel, Window,
-    ZeroCopy,
+    AmoOp, Atomic, Channels, JobNetwork, MatchTag, Net, NetReservation, Received, RecvBuffer, RingHolder,
+    RmaOp, ShmContext, ShmSegment, Slot, SlotId, VirtualChannel, Window, ZeroCopy,
 };
 
 const RANKS: usize = 3;
@@ -213,13 +213,34 @@ impl Rank<'_> {
     }
 }
 
+struct KeepsItsRings;
+
+impl RingHolder for KeepsItsRings {
+    fn return_idle_rings(&self) -> bool {
+        true
+    }
+}
+
 fn take_part(id: &UniqueId, own: usize, transport: TransportChoice) {
     let settings = Settings { transport, ..Settings::default() };
     let deadline = Deadline::new(&settings, None);
-    let job = Bootstrap::from_id(id, own, RANKS, &settings, &deadline).unwrap();
-    let channels =
-        Channels::connect(&job, job.topology.clone(), Arc::new(ShmSegment::join(&job).unwrap())).unwrap();
-    assert_eq!(channels.net().is_some(), transport == TransportChoice::Ucx);
+    let job = Bootstrap::from_ids(std::slice::from_ref(id), own, RANKS, &settings, &deadline).unwrap();
+    let (topology, (segment, members)) = (&job.topology, ShmSegment::attach(&job).unwrap());
+    let network = (transport == TransportChoice::Ucx)
+        .then(|| JobNetwork::connect(&job, &job.processes, &job.address_book).unwrap());
+    let slot = Slot::reserve(&segment, job.id.wrapping_add(topology.node_of(own) as u64)).unwrap();
+    let reservation = network.as_ref().map(|network| NetReservation::new(network, job.id));
+    let indices = all_gather_result(&job, Ok(slot.index())).unwrap();
+    let slots = topology
+        .local_ranks()
+        .iter()
+        .zip(members)
+        .map(|(&rank, member)| SlotId { member, index: indices[rank] });
+    let shm = ShmContext::open(slot, slots.collect(), topology).unwrap();
+    let net = reservation.map(|reservation| {
+        Net::open(reservation, (0..RANKS).collect(), topology.clone(), shm.clone(), false)
+    });
+    let channels = Channels::new(topology.clone(), shm, net, Weak::<KeepsItsRings>::new());
     let mut rank =
         Rank { job: &job, channels, own, next: (own + 1) % RANKS, previous: (own + RANKS - 1) % RANKS };
     rank.streams_arrive_whole_and_in_order();
@@ -227,7 +248,6 @@ fn take_part(id: &UniqueId, own: usize, transport: TransportChoice) {
     rank.windows_keep_order_and_serve_a_rank_that_computes();
     rank.meet();
     rank.channels.net().inspect(|net| net.leave());
-    job.overlay.say_goodbye();
 }
 
 fn as_threads(transport: TransportChoice) {

@@ -5,6 +5,7 @@ use loom::sync::atomic::{self, AtomicU32, Ordering::Relaxed};
 use loom::sync::{Arc, Condvar, Mutex};
 
 #[path = "../src/shm/spsc.rs"]
+#[allow(dead_code, reason = "the models use only the concurrent parts")]
 mod spsc;
 use spsc::{Consumer, Producer, WakeFlag};
 
@@ -59,7 +60,7 @@ fn cells_are_reused_without_a_race_or_a_lost_waking() {
         let ring = Arc::new(Ring::default());
         let theirs = ring.clone();
         let reading = loom::thread::spawn(move || {
-            let mut consumer = Consumer::NEW;
+            let mut consumer = Consumer::starting_at(Producer::NEW.next());
             for expected in 1..=3 {
                 let (sequence, body) = &theirs.cells[consumer.next() as usize % 2];
                 theirs.consumer.wait_until(|| consumer.is_ready(sequence));
@@ -88,7 +89,7 @@ fn a_chunk_is_rewritten_only_after_its_release() {
         let ring = Arc::new(Ring::default());
         let theirs = ring.clone();
         let reading = loom::thread::spawn(move || {
-            let mut consumer = Consumer::NEW;
+            let mut consumer = Consumer::starting_at(Producer::NEW.next());
             theirs.consumer.wait_until(|| consumer.is_ready(&theirs.cells[0].0));
             // SAFETY: loom checks this.
             assert_eq!(theirs.cells[1].1.with(|chunk| unsafe { *chunk }), 7);

@@ -4,12 +4,13 @@ mod detect;
 mod pmi;
 mod pmix;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use allfold_core::sync::{PerProcess, lock};
 use allfold_core::{Result, Settings, error};
 
-use crate::address::BootstrapAddress;
-use crate::{Bootstrap, Deadline, LocalEndpoint, SubgroupFactory};
+use crate::address::{BootstrapAddress, digest};
+use crate::{AddressBook, Bootstrap, Deadline, LocalEndpoint};
 pub use detect::local_job_variable;
 pub use pmix::pmix_version;
 
@@ -22,6 +23,15 @@ trait Store {
     fn publish(&self, address: &str, deadline: &Deadline<'_>) -> Result<()>;
     /// The address of `rank`. It waits until that rank has published one.
     fn look_up(&self, rank: usize, deadline: &Deadline<'_>) -> Result<String>;
+}
+
+/// The jobs that this process has formed with the ranks of its launcher.
+#[derive(Default)]
+struct Joined {
+    count: u64,
+    /// The id and the addresses of the first. A launcher's store is used only once, so later jobs start from
+    /// these.
+    first: Option<(u64, AddressBook)>,
 }
 
 /// What started this process.
@@ -56,27 +66,27 @@ impl Launcher {
 
     /// Joins all the ranks that were started together. They may do so any number of times.
     pub fn join<'a>(self, settings: &Settings, deadline: &'a Deadline<'a>) -> Result<Bootstrap<'a>> {
-        // The launcher's store is used only once. Later communicators are formed from the addresses that are
-        // then known.
-        static JOINED: Mutex<Option<SubgroupFactory>> = Mutex::new(None);
-        let mut joined = JOINED.lock().unwrap_or_else(PoisonError::into_inner);
-        let store: &dyn Store = match (self, &*joined) {
-            (Self::None, _) => {
-                return SubgroupFactory::on_one_node(0, 1, BootstrapAddress::random()?).shrink(
-                    &[],
-                    settings,
-                    deadline,
-                );
+        static JOINED: PerProcess<Mutex<Joined>> = PerProcess::new();
+        let mut joined = lock(JOINED.get());
+        joined.count += 1;
+        if let Some((first_id, address_book)) = &joined.first {
+            let all: Vec<usize> = (0..address_book.size()).collect();
+            return address_book.form_job(&all, &all, digest((first_id, joined.count)), settings, deadline);
+        }
+        let store: &dyn Store = match self {
+            Self::None => {
+                let no_other = |other| Err(error!(Internal, "a job of one rank has no rank {other}"));
+                return LocalEndpoint::new(settings, false)?.join(0, 1, no_other, settings, deadline);
             }
-            (Self::Local, _) => {
-                let address = detect::local_job_address()?;
-                let ranks =
-                    SubgroupFactory::on_one_node(number("ALLFOLD_RANK")?, number("ALLFOLD_SIZE")?, address);
-                return ranks.shrink(&[], settings, deadline);
+            Self::Local => {
+                let (rank, size) = (number("ALLFOLD_RANK")?, number("ALLFOLD_SIZE")?);
+                let job_address = detect::local_job_address()?;
+                let address_of = |rank| job_address.derived(joined.count, rank);
+                let endpoint = LocalEndpoint::at(address_of(rank), settings)?;
+                return endpoint.join(rank, size, |other| Ok(address_of(other)), settings, deadline);
             }
-            (_, Some(ranks)) => return ranks.shrink(&[], settings, deadline),
-            (Self::Pmix, None) => pmix::Client::get()?,
-            (Self::Pmi, None) => pmi::Client::get(deadline)?,
+            Self::Pmix => pmix::Client::get()?,
+            Self::Pmi => pmi::Client::get(deadline)?,
         };
         let (rank, size) = store.place();
         let endpoint = LocalEndpoint::new(settings, true)?;
@@ -88,7 +98,7 @@ impl Launcher {
             settings,
             deadline,
         )?;
-        *joined = Some(job.subgroups.clone());
+        joined.first = Some((job.id, job.address_book.clone()));
         Ok(job)
     }
 }

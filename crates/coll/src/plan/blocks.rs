@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// One range of elements for each rank.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blocks<'a> {
     /// This many elements each, in rank order.
     Even(usize),

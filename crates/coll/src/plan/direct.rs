@@ -5,14 +5,6 @@ use allfold_engine::{Operand, Operation, VirtualChannel};
 
 use super::{Blocks, Problem, ScheduleBuilder};
 
-pub(super) fn send(plan: &mut ScheduleBuilder<'_>, count: usize, peer: usize) {
-    plan.send(Input.at(0), count, peer, VirtualChannel::P2p, None);
-}
-
-pub(super) fn receive(plan: &mut ScheduleBuilder<'_>, count: usize, peer: usize) {
-    plan.receive(peer, Output.at(0), count, VirtualChannel::P2p, None);
-}
-
 /// Any collective on a communicator of one rank.
 pub(super) fn alone(plan: &mut ScheduleBuilder<'_>, problem: &Problem<'_>) {
     let [sent, received] = problem.blocks.map(|blocks| blocks.of(0));

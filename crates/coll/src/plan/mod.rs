@@ -63,8 +63,7 @@ pub fn schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, algorit
     let mut builder = ScheduleBuilder::new(layout, rank, problem);
     let plan = &mut builder;
     match (operation, algorithm) {
-        (Op::Send, _) => direct::send(plan, count, root),
-        (Op::Receive, _) => direct::receive(plan, count, root),
+        (Op::Send | Op::Receive, _) => return Schedule::point_to_point(&problem.signature),
         (_, _) if layout.size() == 1 => direct::alone(plan, problem),
         (Op::Barrier, Tree(radix)) => tree::all_reduce(plan, 0, radix),
         (Op::AllReduce, Tree(radix)) => tree::all_reduce(plan, count, radix),

@@ -5,8 +5,12 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use allfold_bootstrap::Topology;
-use allfold_core::{Context, Result};
+use allfold_core::Result;
+use serde::{Deserialize, Serialize};
+
+/// A number that no other worker has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct WorkerId(pub u64);
 
 /// Identifies a send or a rendezvous get that is in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,12 +32,12 @@ pub(super) enum Event<'a> {
     Message { header: &'a [u8], body: Body<'a> },
     /// The transfer's memory is no longer in use.
     Completion { transfer: Transfer, succeeded: bool },
-    /// The connection to this rank has broken.
-    Lost(usize),
+    /// The connection to this worker has broken.
+    Lost(WorkerId),
 }
 
 /// The message sizes at which a network changes protocol.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Limits {
     /// The longest eager message.
     pub eager: usize,
@@ -41,37 +45,51 @@ pub(super) struct Limits {
     pub min_rndv: usize,
 }
 
-/// One rank's access to a network. It connects to a rank on first use, and no call blocks.
+/// The outcome of registering device memory.
+pub(super) struct Trial {
+    /// An error, with the reason, unless the memory can be sent without the help of the GPU or its driver.
+    pub verdict: Result<()>,
+    /// The transfer that has shown this, if it is still in flight.
+    pub transfer: Option<Transfer>,
+}
+
+/// One worker's access to a network. No call blocks.
 ///
 /// Once it has been dropped, it touches no memory that it was given.
 pub(super) trait Network: Send {
-    /// What the other ranks need to reach this one.
+    /// What other workers need to reach this one.
     fn address(&self) -> Vec<u8>;
 
-    /// Takes the addresses of all ranks, and returns the names of the transports that lead to the rank
-    /// `sample`.
-    fn set_peer_addresses(&mut self, addresses: Vec<Vec<u8>>, sample: usize) -> Result<Vec<String>>;
+    /// Starts to connect to `peer`, which does the same. Call it at most once for each.
+    fn connect(&mut self, peer: WorkerId, address: &[u8]) -> Result<()>;
 
-    /// Declares that some rank has only TCP. All ranks call this before any of them sends.
-    fn expect_tcp(&mut self);
+    /// Breaks the connection to `peer`, without its help. The next polls report its transfers as failed.
+    fn disconnect(&mut self, peer: WorkerId);
+
+    /// The names of the transports that lead to `peer`, to which there is a connection.
+    fn transports_to(&mut self, peer: WorkerId) -> Result<Vec<String>>;
 
     /// Whether it can tell CUDA's memory from the host's.
     fn knows_cuda(&self) -> bool;
 
-    /// Registers `range` as a source and target of rendezvous. Fails, with the reason, unless `piece` bytes
-    /// of it can reach `rank` without the help of the GPU or its driver. Call it at most once.
+    /// Registers `range` as a source and target of rendezvous, and tries sending `piece` bytes of it to `peer`,
+    /// to which there is a connection.
     ///
     /// # Safety
-    /// The range is CUDA device memory, and stays allocated until the network has been dropped.
-    unsafe fn register(&mut self, range: Range<usize>, piece: usize, rank: usize) -> Result<()>;
+    /// The range is CUDA device memory, and stays allocated until it is deregistered.
+    unsafe fn register(&mut self, range: Range<usize>, piece: usize, peer: WorkerId) -> Result<Trial>;
 
-    /// Sends `len` bytes, eagerly or by rendezvous. `None` means that the send is already complete.
+    /// Ends a registration that no transfer uses.
+    fn deregister(&mut self, range: Range<usize>);
+
+    /// Sends `len` bytes, eagerly or by rendezvous. `None` means that the send is already complete. If
+    /// there is no connection to `peer` yet, the send waits for one.
     ///
     /// # Safety
     /// `header` and `data` stay readable until the transfer is complete.
     unsafe fn send(
         &mut self,
-        rank: usize,
+        peer: WorkerId,
         header: &[u8],
         data: *const u8,
         len: usize,
@@ -83,6 +101,9 @@ pub(super) trait Network: Send {
     /// # Safety
     /// `to` stays writable until the transfer is complete.
     unsafe fn rndv_get(&mut self, rndv: RndvRequest, to: *mut u8, len: usize) -> Result<Option<Transfer>>;
+
+    /// Tells the sender of a rendezvous request that its data will not be fetched.
+    fn rndv_release(&mut self, rndv: RndvRequest);
 
     /// Polls once, passes the events to `sink`, and returns whether there was any activity.
     fn progress(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> bool;
@@ -97,11 +118,4 @@ pub(super) trait Network: Send {
 /// Fails unless this process has the few descriptors that a connection takes.
 pub(super) fn probe_descriptors() -> io::Result<()> {
     (0..4).map(|_| File::open("/dev/null")).collect::<io::Result<Vec<File>>>().map(drop)
-}
-
-/// Fails if this process is out of descriptors, which may be why the connection to `rank` broke. Network
-/// libraries do not report that cause.
-pub fn check_descriptors(topology: &Topology, rank: usize) -> Result<()> {
-    let action = format_args!("connect to rank {}", topology.user_rank(rank));
-    probe_descriptors().context(action).map_err(|cause| topology.local_error(cause))
 }

@@ -1,7 +1,9 @@
-//! The protocol state for one peer on another node: credits, sequence numbers, and unconsumed messages.
+//! The state of one communicator's streams to one peer on another node: credits and unconsumed messages.
 
-use std::collections::{HashMap, VecDeque};
-use std::time::Instant;
+use std::collections::VecDeque;
+
+use allfold_bootstrap::decode;
+use allfold_core::Error;
 
 use super::network::{Body, RndvRequest, Transfer};
 use super::wire::{Header, Kind, REPLIES, STREAMS};
@@ -9,8 +11,6 @@ use crate::{MatchTag, RecvBuffer, StatusReport, copy_untorn};
 
 /// The credit of a stream, in bytes. It bounds the receiver's memory for unconsumed messages.
 pub(super) const CREDIT: u32 = 2 << 20;
-/// The first sequence number. Numbers wrap around, and start near the limit so that every job tests that.
-const FIRST: u32 = 1024u32.wrapping_neg();
 
 /// The credit that a message uses.
 pub(super) fn cost(len: usize, is_rndv: bool) -> u32 {
@@ -20,12 +20,22 @@ pub(super) fn cost(len: usize, is_rndv: bool) -> u32 {
 /// Where a message's bytes are.
 pub(super) enum Contents {
     Rendezvous(RndvRequest),
-    /// A rendezvous get is in flight, into this buffer or else into the posted receive buffer.
-    Fetching(Transfer, Option<Vec<u8>>),
+    /// A rendezvous get is in flight.
+    Fetching(Transfer),
     Buffered(Vec<u8>),
     Placed,
-    /// The sender was lost before the bytes could be fetched.
+    /// The sender was lost, or gave up, before the bytes could be fetched.
     Missing,
+}
+
+impl Contents {
+    /// After a rendezvous get of `len` bytes, into `buffer` or else into the posted receive buffer.
+    pub(super) fn fetched(buffer: Option<Vec<u8>>, len: usize) -> Self {
+        let Some(mut buffer) = buffer else { return Self::Placed };
+        // SAFETY: the buffer was taken with room for the bytes, and the network has written them.
+        unsafe { buffer.set_len(len) };
+        Self::Buffered(buffer)
+    }
 }
 
 pub(super) struct Fragment {
@@ -35,6 +45,27 @@ pub(super) struct Fragment {
     pub contents: Contents,
 }
 
+impl Fragment {
+    /// Keeps a message that has arrived.
+    pub(super) fn new(header: Header, body: Body<'_>, buffers: &mut BufferPool) -> Self {
+        match body {
+            Body::Rendezvous(request, len) => {
+                Self { header, len, cost: cost(len, true), contents: Contents::Rendezvous(request) }
+            }
+            Body::Bytes(bytes) => {
+                let mut buffer = buffers.take(bytes.len());
+                buffer.extend_from_slice(bytes);
+                Self {
+                    header,
+                    len: bytes.len(),
+                    cost: cost(bytes.len(), false),
+                    contents: Contents::Buffered(buffer),
+                }
+            }
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct RecvStream {
     pub fragments: VecDeque<Fragment>,
@@ -42,6 +73,37 @@ pub(super) struct RecvStream {
     pub taken: usize,
     /// The posted receive: where the next message goes, if it has this tag.
     pub posted: Option<(MatchTag, RecvBuffer)>,
+}
+
+impl RecvStream {
+    /// Whether the bytes of the first fragment have arrived.
+    pub(super) fn has_data(&self) -> bool {
+        self.fragments
+            .front()
+            .is_some_and(|head| matches!(head.contents, Contents::Buffered(_) | Contents::Placed))
+    }
+
+    /// Consumes `len` bytes of the first fragment, and returns that if none are left.
+    pub(super) fn take(&mut self, len: usize) -> Option<Fragment> {
+        self.taken += len;
+        if self.fragments.front()?.len != self.taken {
+            return None;
+        }
+        self.taken = 0;
+        let fragment = self.fragments.pop_front();
+        // A burst of messages must not leave an idle communicator with a long queue's memory.
+        if self.fragments.is_empty() && self.fragments.capacity() > 32 {
+            self.fragments = VecDeque::new();
+        }
+        fragment
+    }
+
+    pub(super) fn finish_get(&mut self, transfer: Transfer, buffer: Option<Vec<u8>>) {
+        let is_fetching = |fragment: &&mut Fragment| matches!(fragment.contents, Contents::Fetching(other) if other == transfer);
+        if let Some(fragment) = self.fragments.iter_mut().find(is_fetching) {
+            fragment.contents = Contents::fetched(buffer, fragment.len);
+        }
+    }
 }
 
 /// The sending end of a stream.
@@ -73,6 +135,9 @@ impl BufferPool {
     }
 
     pub(super) fn give(&mut self, mut buffer: Vec<u8>) {
+        if buffer.capacity() == 0 {
+            return;
+        }
         if self.0.len() == 16 {
             self.0.remove(0);
         }
@@ -81,17 +146,18 @@ impl BufferPool {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Peer {
+    /// Its rank in the communicator.
+    pub rank: usize,
     pub recv_streams: [RecvStream; STREAMS],
     pub send_streams: [SendStream; STREAMS],
     /// For each stream: the credit of the messages that we have consumed, and how much of it we have returned
     /// to the peer.
     pub consumed: [u32; REPLIES],
     pub credit_reported: [u32; REPLIES],
-    pub next_sent: u32,
-    next_received: u32,
-    /// Messages that have overtaken others, by sequence number.
-    out_of_order: HashMap<u32, Fragment>,
+    /// The connection's sequence number after the last data that was sent to it.
+    pub data_ends_before: Option<u32>,
     /// The destination of each get and fetching atomic that awaits its reply, oldest first.
     pub outstanding_reads: VecDeque<RecvBuffer>,
     /// How many replies have arrived.
@@ -100,119 +166,58 @@ pub(super) struct Peer {
     pub needs_flush: bool,
     pub wants_report: bool,
     pub status_report: Option<StatusReport>,
-    pub sent_fin: bool,
-    pub received_fin: bool,
-    /// When the connection broke.
-    pub lost: Option<Instant>,
+    /// A cause of failure that it has sent, and that this rank has yet to record.
+    pub failure: Option<Error>,
+    pub has_left: bool,
 }
 
 impl Peer {
-    pub(super) fn new() -> Box<Self> {
-        Box::new(Self {
-            recv_streams: Default::default(),
-            send_streams: Default::default(),
-            consumed: [0; REPLIES],
-            credit_reported: [0; REPLIES],
-            next_sent: FIRST,
-            next_received: FIRST,
-            out_of_order: HashMap::new(),
-            outstanding_reads: VecDeque::new(),
-            reads_completed: 0,
-            needs_flush: false,
-            wants_report: false,
-            status_report: None,
-            sent_fin: false,
-            received_fin: false,
-            lost: None,
-        })
-    }
-
     /// How many gets and fetching atomics have been sent.
     pub(super) fn reads_issued(&self) -> u64 {
         self.reads_completed + self.outstanding_reads.len() as u64
     }
 
-    /// Delivers a message if it is the next in sequence, followed by any that arrived ahead of it.
-    pub(super) fn accept(&mut self, header: Header, body: Body<'_>, buffers: &mut BufferPool) {
-        let is_next = header.sequence == self.next_received;
-        let (len, contents) = match body {
-            Body::Rendezvous(rndv, len) => (len, Contents::Rendezvous(rndv)),
-            Body::Bytes(bytes) if is_next && self.place(&header, bytes) => (bytes.len(), Contents::Placed),
-            Body::Bytes(bytes) => {
-                let mut buffer = buffers.take(bytes.len());
-                buffer.extend_from_slice(bytes);
-                (bytes.len(), Contents::Buffered(buffer))
-            }
-        };
-        let fragment =
-            Fragment { header, len, cost: cost(len, matches!(body, Body::Rendezvous(..))), contents };
-        if !is_next {
-            self.out_of_order.insert(header.sequence, fragment);
-            return;
-        }
-        self.deliver(fragment);
-        while !self.out_of_order.is_empty()
-            && let Some(fragment) = self.out_of_order.remove(&self.next_received)
-        {
-            self.deliver(fragment);
-        }
-    }
-
-    /// Copies `bytes` to the posted receive buffer, if there is a matching one.
-    fn place(&mut self, header: &Header, bytes: &[u8]) -> bool {
-        let Some(posted) = header.stream().map(|stream| &mut self.recv_streams[stream].posted) else {
-            return false;
-        };
-        let Some((tag, target)) = posted.take_if(|(tag, to)| *tag == header.words && bytes.len() <= to.len)
-        else {
-            return false;
-        };
-        // SAFETY: a posted buffer stays writable until it is full or the network is closed, and its length
+    /// Copies `bytes` to the posted receive buffer, if there is a matching one, and returns their fragment.
+    pub(super) fn place(&mut self, header: Header, bytes: &[u8]) -> Option<Fragment> {
+        let posted = &mut self.recv_streams[header.stream()?].posted;
+        let (tag, target) = posted.take_if(|(tag, to)| *tag == header.words && bytes.len() <= to.len)?;
+        // SAFETY: a posted buffer stays writable until it is full or the traffic is cancelled, and its length
         // was checked above.
         unsafe { copy_untorn(bytes.as_ptr(), target.data, bytes.len()) };
         *posted = target.after(bytes.len()).map(|rest| (tag, rest));
-        true
+        Some(Fragment {
+            header,
+            len: bytes.len(),
+            cost: cost(bytes.len(), false),
+            contents: Contents::Placed,
+        })
     }
 
-    fn deliver(&mut self, fragment: Fragment) {
-        self.next_received = self.next_received.wrapping_add(1);
-        for (outgoing, consumed) in self.send_streams.iter_mut().zip(fragment.header.consumed) {
-            outgoing.consumed = consumed;
+    /// Queues a fragment in its stream, or acts on a control message.
+    pub(super) fn deliver(&mut self, fragment: Fragment) {
+        if fragment.header.kind != Kind::Left {
+            for (outgoing, consumed) in self.send_streams.iter_mut().zip(fragment.header.consumed) {
+                outgoing.consumed = consumed;
+            }
         }
         match (fragment.header.stream(), fragment.header.kind, &fragment.contents) {
             (Some(stream), _, contents) => {
                 let incoming = &mut self.recv_streams[stream];
-                incoming.posted.take_if(|_| !matches!(contents, Contents::Placed));
+                if !matches!(contents, Contents::Placed) {
+                    incoming.posted = None;
+                }
                 incoming.fragments.push_back(fragment);
             }
             (_, Kind::Query, _) => self.wants_report = true,
             (_, Kind::Report, Contents::Buffered(bytes)) => {
-                self.status_report = allfold_bootstrap::decode(bytes).ok()
+                self.status_report = decode(bytes).ok();
+                self.failure = self.status_report.as_mut().and_then(|report| report.failure.take());
             }
-            (_, Kind::Fin, _) => self.received_fin = true,
+            (_, Kind::Left, Contents::Buffered(bytes)) => {
+                self.has_left = true;
+                self.failure = self.failure.take().or(decode(bytes).unwrap_or(None));
+            }
             _ => {}
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #[test]
-        fn messages_are_filed_in_the_order_in_which_they_were_sent(
-            order in Just((0..1100u32).collect::<Vec<_>>()).prop_shuffle(),
-        ) {
-            let mut peer = Peer::new();
-            for number in order {
-                let mut header = Header::new(Kind::Data, 0, MatchTag([number.into(); 3]));
-                header.sequence = FIRST.wrapping_add(number);
-                peer.accept(header, Body::Bytes(&[]), &mut BufferPool::default());
-            }
-            prop_assert!(peer.recv_streams[0].fragments.iter().map(|fragment| fragment.header.words.0[0]).eq(0..1100));
         }
     }
 }

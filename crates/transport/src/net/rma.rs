@@ -8,21 +8,23 @@ use std::sync::atomic::{Ordering::Release, fence};
 
 use allfold_core::{Result, error};
 
-use super::reliable::{MAX_RNDV, Protocol, SendMode};
+use super::context::WindowPart;
+use super::network::WorkerId;
+use super::streams::{MAX_RNDV, Streams};
 use super::wire::{Header, Kind, REPLIES, RMA_REQUESTS};
 use crate::{Atomic, MatchTag, Received, RecvBuffer, RmaOp, copy_untorn};
 
 /// The most replies that a rank awaits from one peer.
 const MAX_OUTSTANDING_READS: usize = 64;
 
-impl Protocol {
+impl Streams<'_> {
     /// Sends as much of `access` as flow control allows, and returns how many of its bytes that covers.
     ///
     /// # Safety
     /// As for [`Window::start`](crate::Window::start).
     pub(super) unsafe fn access(
         &mut self,
-        rank: usize,
+        worker: WorkerId,
         window: u32,
         offset: usize,
         access: RmaOp,
@@ -35,8 +37,8 @@ impl Protocol {
         let (header, reply_buffer, len) = match access {
             RmaOp::Put { from, len, zero_copy } => {
                 // SAFETY: the caller keeps the source readable until the put is locally complete.
-                let sent = unsafe { self.send(rank, header(Kind::Put, 0, [0; 2]), from, len, zero_copy) }?;
-                self.peer(rank).needs_flush = true;
+                let sent = unsafe { self.send(worker, header(Kind::Put, 0, [0; 2]), from, len, zero_copy) }?;
+                self.peer(worker).needs_flush = true;
                 return Some(sent);
             }
             RmaOp::Get(target) => {
@@ -53,20 +55,24 @@ impl Protocol {
                 )
             }
         };
-        if reply_buffer.is_some() && self.peer(rank).outstanding_reads.len() >= MAX_OUTSTANDING_READS {
+        if reply_buffer.is_some() && self.peer(worker).outstanding_reads.len() >= MAX_OUTSTANDING_READS {
             return None;
         }
         // SAFETY: no bytes follow.
-        unsafe { self.send(rank, header, std::ptr::dangling(), 0, false) }?;
-        let peer = self.peer(rank);
+        unsafe { self.send(worker, header, std::ptr::dangling(), 0, false) }?;
+        let peer = self.peer(worker);
         peer.needs_flush = reply_buffer.is_none();
         peer.outstanding_reads.extend(reply_buffer);
         Some(len)
     }
 
-    /// Applies the RMA requests that have arrived from `rank`, and receives its replies.
-    pub(super) fn serve(&mut self, rank: usize) -> Result<()> {
-        while let Some((header, len)) = self.head(rank, RMA_REQUESTS) {
+    /// Applies the RMA requests that have arrived from `worker`, and receives its replies.
+    pub(super) fn serve_rma(&mut self, worker: WorkerId) -> Result<()> {
+        if self.context.is_cancelled {
+            return Ok(());
+        }
+        let rank = self.peer(worker).rank;
+        while let Some((header, len)) = self.head(worker, RMA_REQUESTS) {
             let [offset, first, second] = header.words.0;
             let atomic = Atomic::decode(header.detail, [first, second]);
             let span = match header.kind {
@@ -81,17 +87,17 @@ impl Protocol {
                 .ok_or_else(|| error!(Mismatch, "rank {rank} reached outside a window").with_rank(rank))?;
             // A thread that sees this access, and acquires, sees the earlier ones.
             fence(Release);
-            // SAFETY: the place is in a window, whose memory outlives the network.
+            // SAFETY: the place is in a window, whose memory the context keeps until its transfers have ended.
             unsafe {
-                if !self.take_into(rank, RMA_REQUESTS, &header.words, place) {
+                if !self.take_into(worker, RMA_REQUESTS, &header.words, place) {
                     break;
                 }
                 match (header.kind, atomic) {
-                    (Kind::Get, _) => self.reply(rank, place),
+                    (Kind::Get, _) => self.reply(worker, place),
                     (Kind::Atomic, Some(atomic)) => _ = atomic.apply(place.data),
                     (Kind::Fetch, Some(atomic)) => {
                         self.send_control(
-                            rank,
+                            worker,
                             Kind::Reply,
                             &atomic.apply(place.data).to_le_bytes()[..place.len],
                         );
@@ -100,29 +106,32 @@ impl Protocol {
                 }
             }
         }
-        while let Some((header, len)) = self.head(rank, REPLIES) {
+        while let Some((header, len)) = self.head(worker, REPLIES) {
             let target =
-                self.peer(rank).outstanding_reads.front().copied().filter(|target| target.len == len);
+                self.peer(worker).outstanding_reads.front().copied().filter(|target| target.len == len);
             let target =
-                target.ok_or_else(|| error!(Mismatch, "rank {rank} answered no question").with_rank(rank))?;
+                target.ok_or_else(|| error!(Mismatch, "rank {rank} replied to no read").with_rank(rank))?;
             // SAFETY: the thread that issued the read keeps its destination writable until the reply has
             // arrived.
-            if !unsafe { self.take_into(rank, REPLIES, &header.words, target) } {
+            if !unsafe { self.take_into(worker, REPLIES, &header.words, target) } {
                 break;
             }
-            let peer = self.peer(rank);
+            let peer = self.peer(worker);
             peer.outstanding_reads.pop_front();
             peer.reads_completed += 1;
         }
         Ok(())
     }
 
-    fn head(&mut self, rank: usize, stream: usize) -> Option<(Header, usize)> {
-        self.peer(rank).recv_streams[stream].fragments.front().map(|fragment| (fragment.header, fragment.len))
+    fn head(&mut self, worker: WorkerId, stream: usize) -> Option<(Header, usize)> {
+        self.peer(worker).recv_streams[stream]
+            .fragments
+            .front()
+            .map(|fragment| (fragment.header, fragment.len))
     }
 
     fn place(&self, window: u32, offset: u64, len: usize) -> Option<RecvBuffer> {
-        let (memory, start, size) = self.windows.get(window as usize)?;
+        let WindowPart { memory, start, len: size } = self.context.windows.get(window as usize)?;
         let offset = usize::try_from(offset).ok().filter(|&offset| len <= *size && offset <= size - len)?;
         Some(RecvBuffer { data: memory.at(start + offset), len })
     }
@@ -131,15 +140,21 @@ impl Protocol {
     ///
     /// # Safety
     /// `target` has room for them, and stays writable until they have arrived.
-    unsafe fn take_into(&mut self, rank: usize, stream: usize, tag: &MatchTag, target: RecvBuffer) -> bool {
+    unsafe fn take_into(
+        &mut self,
+        worker: WorkerId,
+        stream: usize,
+        tag: &MatchTag,
+        target: RecvBuffer,
+    ) -> bool {
         // The posted buffer must end with this message. The next one may have the same tag.
-        let exact = self.head(rank, stream).map(|(_, len)| RecvBuffer { len, ..target });
+        let exact = self.head(worker, stream).map(|(_, len)| RecvBuffer { len, ..target });
         // SAFETY: the caller guarantees that `target` has room for this message, and stays writable.
         unsafe {
-            match self.receive(rank, stream, tag, exact) {
+            match self.receive(worker, stream, tag, exact) {
                 Received::Bytes(bytes, len) => {
                     copy_untorn(bytes, target.data, len);
-                    self.consume(rank, stream, len);
+                    self.consume(worker, stream, len);
                     true
                 }
                 Received::Placed(_) => true,
@@ -150,16 +165,16 @@ impl Protocol {
 
     /// # Safety
     /// `place` is in a window.
-    unsafe fn reply(&mut self, rank: usize, place: RecvBuffer) {
+    unsafe fn reply(&mut self, worker: WorkerId, place: RecvBuffer) {
         let (header, mut word) = (Header::bare(Kind::Reply), [0; 8]);
-        // SAFETY: `place` is in a window, whose memory outlives the network.
+        // SAFETY: `place` is in a window, whose memory the context keeps until its transfers have ended.
         unsafe {
             if place.len <= word.len() {
                 copy_untorn(place.data, word.as_mut_ptr(), place.len);
-                return self.send_control(rank, Kind::Reply, &word[..place.len]);
+                return self.send_control(worker, Kind::Reply, &word[..place.len]);
             }
-            let mode = if place.len > self.limits.eager { SendMode::Rendezvous } else { SendMode::Bcopy };
-            self.dispatch(rank, header, place.data, place.len, mode);
+            let is_rndv = place.len > self.context.owner().directory.limits.eager;
+            self.dispatch(worker, header, place.data, place.len, is_rndv);
         }
     }
 }

@@ -31,39 +31,88 @@ pub(super) enum Kind {
     Query,
     /// The sender's [`StatusReport`](crate::StatusReport).
     Report,
-    /// The sender's last message. It keeps the connection open until it has received a `Fin` too.
+    /// The sender does not have this context, or no longer. It may be followed by the cause of a failure.
+    Left,
+    /// Only acknowledges messages. It belongs to no context.
+    Ack,
+    /// The sending worker's last message. It keeps the connection open until it has received a `Fin` too.
     Fin,
 }
+
+impl Kind {
+    /// Whether the sender may wait for ever unless it is told that nobody is there.
+    pub(super) fn expects_receiver(self) -> bool {
+        !matches!(self, Self::Reply | Self::Credit | Self::Report | Self::Left | Self::Ack | Self::Fin)
+    }
+}
+
+/// The `from` of a worker that has forgotten the context.
+pub(super) const UNKNOWN_RANK: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, NoUninit, CheckedBitPattern)]
 #[repr(C)]
 pub(super) struct Header {
     pub words: MatchTag,
+    /// The id of the communicator, and that of the sender's worker.
+    pub context: u64,
+    pub worker: u64,
     /// For each stream: the total credit of the receiver's messages that the sender has consumed.
     pub consumed: [u32; REPLIES],
+    /// The sender's rank in the communicator.
     pub from: u32,
-    /// Counts the messages from the sender to the receiver.
+    /// Counts the messages from the sender's worker to the receiver's.
     pub sequence: u32,
+    /// The sequence number of the next message that the sender's worker expects.
+    pub acknowledged: u32,
     pub window: u32,
     pub kind: Kind,
     pub detail: u8,
-    unused: [u8; 2],
+    /// Not 0 if the receiver may not have reserved the context yet.
+    forming: u8,
+    unused: [u8; 5],
 }
 
 impl Header {
     pub(super) fn new(kind: Kind, detail: u8, words: MatchTag) -> Self {
-        Self { words, consumed: [0; REPLIES], from: 0, sequence: 0, window: 0, kind, detail, unused: [0; 2] }
+        Self {
+            words,
+            context: 0,
+            worker: 0,
+            consumed: [0; REPLIES],
+            from: UNKNOWN_RANK,
+            sequence: 0,
+            acknowledged: 0,
+            window: 0,
+            kind,
+            detail,
+            forming: 0,
+            unused: [0; 5],
+        }
     }
 
     pub(super) fn bare(kind: Kind) -> Self {
         Self::new(kind, 0, MatchTag::default())
     }
 
-    /// `None` unless `bytes` are a header from one of `ranks`.
-    pub(super) fn read(bytes: &[u8], ranks: usize) -> Option<Self> {
+    /// The reply to a message for a context that this worker does not have.
+    pub(super) fn left(context: u64) -> Self {
+        Self { context, ..Self::bare(Kind::Left) }
+    }
+
+    /// Fills in the context, and the sender's rank in it.
+    pub(super) fn address(&mut self, context: u64, from: usize, is_forming: bool) {
+        (self.context, self.from) = (context, from as u32);
+        self.forming = (is_forming && self.kind.expects_receiver()).into();
+    }
+
+    pub(super) fn is_forming(&self) -> bool {
+        self.forming != 0
+    }
+
+    /// `None` unless `bytes` are a valid header.
+    pub(super) fn read(bytes: &[u8]) -> Option<Self> {
         let header: Self = bytemuck::checked::try_pod_read_unaligned(bytes).ok()?;
-        let has_vchannel = header.kind != Kind::Data || usize::from(header.detail) < VCHANNELS;
-        (has_vchannel && (header.from as usize) < ranks).then_some(header)
+        (header.kind != Kind::Data || usize::from(header.detail) < VCHANNELS).then_some(header)
     }
 
     /// The stream in which the message is queued, or `None` for a control message, which is handled on
@@ -73,7 +122,7 @@ impl Header {
             Kind::Data => Some(self.detail.into()),
             Kind::Put | Kind::Get | Kind::Atomic | Kind::Fetch => Some(RMA_REQUESTS),
             Kind::Reply => Some(REPLIES),
-            Kind::Credit | Kind::Query | Kind::Report | Kind::Fin => None,
+            Kind::Credit | Kind::Query | Kind::Report | Kind::Left | Kind::Ack | Kind::Fin => None,
         }
     }
 }
@@ -86,12 +135,11 @@ mod tests {
 
     proptest! {
         #[test]
-        fn any_bytes_are_refused_or_name_a_rank_and_a_stream(
-            mut bytes in prop::collection::vec(0u8..12, size_of::<Header>() - 1..=size_of::<Header>() + 1),
+        fn any_bytes_are_refused_or_name_a_stream(
+            bytes in prop::collection::vec(0u8..14, size_of::<Header>() - 1..=size_of::<Header>() + 1),
         ) {
-            bytes[41..44].fill(0);
-            if let Some(header) = Header::read(&bytes, 5) {
-                prop_assert!(header.from < 5 && header.stream().is_none_or(|stream| stream < STREAMS));
+            if let Some(header) = Header::read(&bytes) {
+                prop_assert!(header.stream().is_none_or(|stream| stream < STREAMS));
                 prop_assert_eq!(bytemuck::bytes_of(&header), &bytes[..]);
             }
         }

@@ -28,10 +28,10 @@ pub(super) struct ChunkPool {
 }
 
 impl ChunkPool {
-    /// The pool of the rank at `place` among `ranks`, which start with `chunks` each.
-    pub(super) fn new(place: usize, ranks: usize, chunks: usize) -> Self {
-        let cold = (place * chunks..(place + 1) * chunks).rev().map(|number| number as u32).collect();
-        Self { warm: Vec::new(), cold, holders: vec![0; ranks * chunks], transferable: chunks / 2 }
+    /// The pool of `member`, of a segment's `members`, which start with `chunks` each.
+    pub(super) fn new(member: usize, members: usize, chunks: usize) -> Self {
+        let cold = (member * chunks..(member + 1) * chunks).rev().map(|number| number as u32).collect();
+        Self { warm: Vec::new(), cold, holders: vec![0; members * chunks], transferable: chunks / 2 }
     }
 
     #[inline]
@@ -44,9 +44,10 @@ impl ChunkPool {
     pub(super) fn take(&mut self, readers: usize) -> Option<Chunk> {
         let (is_warm, transfers_ownership) = (!self.warm.is_empty(), readers == 1 && self.transferable > 0);
         let number = self.warm.pop().or_else(|| self.cold.pop())?;
-        match transfers_ownership {
-            true => self.transferable -= 1,
-            false => self.holders[number as usize] = readers as u16,
+        if transfers_ownership {
+            self.transferable -= 1;
+        } else {
+            self.holders[number as usize] = readers as u16;
         }
         Some(Chunk { number, is_warm, transfers_ownership })
     }
@@ -71,7 +72,7 @@ impl ChunkPool {
 
 #[test]
 fn adopted_chunks_are_warm_and_a_rank_keeps_half_of_its_own() {
-    let [mut sender, mut consumer] = [0, 1].map(|place| ChunkPool::new(place, 2, 4));
+    let [mut sender, mut consumer] = [0, 1].map(|member| ChunkPool::new(member, 2, 4));
     let sent: Vec<Chunk> = std::iter::from_fn(|| sender.take(1)).collect();
     assert_eq!(
         sent.iter().map(|chunk| chunk.transfers_ownership).collect::<Vec<_>>(),

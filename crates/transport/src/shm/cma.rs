@@ -4,7 +4,7 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{RankState, ShmSegment};
+use super::SegmentView;
 
 /// Copies `len` bytes from `address` in `process`.
 ///
@@ -22,12 +22,11 @@ pub(super) unsafe fn read(process: u32, address: u64, to: *mut u8, len: usize) -
 }
 
 /// Whether this rank may read the memory of all others on the node. Containers and Yama often forbid it.
-pub(super) fn can_read_peers(node: &ShmSegment, processes: &[u32]) -> bool {
-    processes.iter().enumerate().all(|(local, &process)| {
-        let page = node.rank_state(local).address.load(Relaxed);
-        let field = page + std::mem::offset_of!(RankState, address) as u64;
+pub(super) fn can_read_peers(segment: &SegmentView, processes: &[u32]) -> bool {
+    processes.iter().enumerate().all(|(member, &process)| {
+        let address = segment.member(member).address.load(Relaxed);
         let mut seen = 0u64;
         // SAFETY: `seen` has eight bytes.
-        unsafe { read(process, field, (&raw mut seen).cast(), 8) }.is_ok() && seen == page
+        unsafe { read(process, address, (&raw mut seen).cast(), 8) }.is_ok() && seen == address
     })
 }

@@ -1,14 +1,18 @@
 //! The shared-memory transport, between the ranks of one node.
 
 mod adaptive_copy;
+mod arena;
 mod call_names;
 mod chunk_pool;
 mod cma;
+mod context;
 mod layout;
 mod rank_state;
 mod rings;
 mod segment;
 mod segment_view;
+mod send_buffers;
+mod slots;
 mod spsc;
 
 /// The atomics that [`spsc`] uses. The loom test substitutes its own.
@@ -16,7 +20,10 @@ use std::sync::atomic;
 
 pub use adaptive_copy::copy_nontemporal;
 pub use call_names::{ApiCall, CallName};
-pub use rank_state::{HISTORY, Identity, RankState, StatusReport};
+pub use context::ShmContext;
+pub use rank_state::{HISTORY, Identity, RankState, StatusReport, first_failure};
 pub(crate) use rings::Rings;
-pub use segment::ShmSegment;
+pub use segment::{AlarmCallback, ShmSegment};
 pub use segment_view::SegmentView;
+pub use send_buffers::RingHolder;
+pub use slots::{Slot, SlotId};

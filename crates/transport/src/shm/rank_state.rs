@@ -1,17 +1,15 @@
-//! The state that a rank publishes to the other ranks of its node: its calls, what it waits for, and whether
-//! it has left or failed. Only the rank itself writes it, apart from the wake flag.
+//! The state that a rank publishes to the other ranks of its node, for one communicator: its calls, what it
+//! waits for, and whether it has left or failed. Only the rank itself writes it, apart from the failure mark.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
-use std::time::Duration;
 
-use allfold_core::Error;
-use rustix::thread::futex;
+use allfold_bootstrap::{decode, encode};
+use allfold_core::{Error, reword};
 use serde::{Deserialize, Serialize};
 
 use super::call_names::{ApiCall, CallName, CallSlot};
 use super::layout::RANK_STATE;
-use super::spsc::WakeFlag;
 use crate::MatchTag;
 
 /// How many of a rank's latest collective calls the others can see.
@@ -34,9 +32,12 @@ struct CachePadded<T>(T);
 /// One rank's state in the shared segment.
 #[repr(C)]
 pub struct RankState {
-    wake_flag: CachePadded<WakeFlag>,
-    /// The address of this struct in the rank's own process, for testing CMA.
-    pub(super) address: AtomicU64,
+    /// Used only in the state of the node's first rank: one more than the local rank whose cause came first, or
+    /// 0 while all is well. Every call reads it, so nothing that changes shares its cache line.
+    failure_mark: CachePadded<AtomicU32>,
+    /// The key of the communicator, and that again until the rank has released the slot. Then it is 0.
+    key: AtomicU64,
+    held_key: AtomicU64,
     departed: AtomicBool,
     /// The encoded error with which this rank failed the communicator.
     cause: [AtomicU8; CAUSE],
@@ -93,30 +94,38 @@ pub struct StatusReport {
 const _: () = assert!(size_of::<RankState>() <= RANK_STATE);
 
 impl RankState {
-    /// Announces that this thread is about to sleep. Poll once more, and then pass the result to
-    /// [`sleep`](Self::sleep).
-    pub fn prepare_to_sleep(&self) -> u32 {
-        self.wake_flag.0.prepare_to_sleep()
-    }
-
-    /// Sleeps for at most `limit`, unless the rank has been woken since
-    /// [`prepare_to_sleep`](Self::prepare_to_sleep).
-    pub fn sleep(&self, token: u32, limit: Duration) {
-        let _ =
-            futex::wait(&self.wake_flag.0.0, futex::Flags::empty(), token, limit.try_into().ok().as_ref());
-    }
-
-    /// Wakes the rank's sleeping threads. Call it after writing what they wait for.
-    pub fn wake(&self) {
-        WakeFlag::fence_before_wake();
-        self.wake_if_asleep();
-    }
-
-    #[inline]
-    pub(super) fn wake_if_asleep(&self) {
-        if self.wake_flag.0.has_sleeper() {
-            let _ = futex::wake(&self.wake_flag.0.0, futex::Flags::empty(), i32::MAX as u32);
+    /// Makes a free slot that of the communicator `key`. It writes only what differs, because peers may still
+    /// have the lines in their caches.
+    pub(super) fn reset(&self, key: u64) {
+        for word in [&self.failure_mark.0, &self.blocked_on, &self.identity[1]] {
+            if word.load(Relaxed) != 0 {
+                word.store(0, Relaxed);
+            }
         }
+        for word in [&self.calls, &self.finished, &self.final_call, &self.api_calls] {
+            word.store(0, Relaxed);
+        }
+        self.note[0].store(0, Relaxed);
+        self.departed.store(false, Relaxed);
+        self.key.store(key, Relaxed);
+        // Pairs with the Acquire in `holds`.
+        self.held_key.store(key, Release);
+    }
+
+    pub(super) fn key(&self) -> u64 {
+        self.key.load(Relaxed)
+    }
+
+    /// Whether the rank has this slot for the communicator `key`, and may still use the slots of the others.
+    pub(super) fn holds(&self, key: u64) -> bool {
+        self.held_key.load(Acquire) == key
+    }
+
+    /// Records that the rank has left, and will touch no memory of the communicator again.
+    pub(super) fn release(&self) {
+        self.depart();
+        // Pairs with the Acquire in `holds`.
+        self.held_key.store(0, Release);
     }
 
     /// Records that the rank has left normally, and will send nothing more.
@@ -204,13 +213,12 @@ impl RankState {
     }
 
     pub(super) fn set_identity(&self, Identity { rank, size, process }: Identity) {
-        self.identity
-            .iter()
-            .zip([rank as u32, size as u32, process])
-            .for_each(|(cell, word)| cell.store(word, Relaxed));
+        for (cell, word) in self.identity.iter().zip([rank as u32, size as u32, process]) {
+            cell.store(word, Relaxed);
+        }
     }
 
-    /// Which rank this is. All fields are 0 until the rank has mapped the segment.
+    /// Which rank this is. The size is 0 until the rank has opened the communicator.
     pub fn identity(&self) -> Identity {
         let [rank, size, process] = self.identity.each_ref().map(|word| word.load(Relaxed));
         Identity { rank: rank as usize, size: size as usize, process }
@@ -256,27 +264,37 @@ impl RankState {
         }
     }
 
-    /// Writes as much of an encoded error as fits. [`ShmSegment::fail`](super::ShmSegment::fail) then
-    /// publishes it.
-    pub(super) fn write_cause(&self, bytes: &[u8]) {
-        for (cell, &byte) in self.cause.iter().zip(bytes) {
+    /// Writes as much of `cause` as fits. [`mark_failure`](Self::mark_failure) then publishes it.
+    pub(super) fn write_cause(&self, cause: &Error) {
+        let text = cause.to_string();
+        let end = (0..=LONGEST_CAUSE.min(text.len())).rfind(|&end| text.is_char_boundary(end));
+        for (cell, byte) in self.cause.iter().zip(encode(&reword(cause, &text[..end.unwrap_or(0)]))) {
             cell.store(byte, Relaxed);
         }
     }
 
-    pub(super) fn read_cause(&self) -> Vec<u8> {
-        self.cause.iter().map(|cell| cell.load(Relaxed)).collect()
+    /// On the state of the node's first rank: records that `local` has the first cause, unless another has.
+    pub(super) fn mark_failure(&self, local: usize) {
+        // Pairs with the Acquire in `first_failure`.
+        let _ = self.failure_mark.0.compare_exchange(0, local as u32 + 1, Release, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn has_failure_mark(&self) -> bool {
+        self.failure_mark.0.load(Relaxed) != 0
     }
 }
 
-/// The start of the shared segment.
-#[repr(C)]
-pub(super) struct Header {
-    /// One more than the local rank whose cause came first, or 0 while all is well.
-    pub failed: AtomicU32,
-    /// How many ranks the node has.
-    pub ranks: AtomicU32,
-}
-
 /// The most bytes of a message that [`RankState::write_cause`] has room for.
-pub(super) const LONGEST_CAUSE: usize = CAUSE - 32;
+const LONGEST_CAUSE: usize = CAUSE - 64;
+
+/// The first cause that any rank of a node has recorded. `first` is the state of the node's first rank, and
+/// `state_of` gives that of any local rank.
+pub fn first_failure<'a>(
+    first: &RankState,
+    state_of: impl Fn(usize) -> Option<&'a RankState>,
+) -> Option<Error> {
+    let local = (first.failure_mark.0.load(Acquire) as usize).checked_sub(1)?;
+    let bytes: Vec<u8> = state_of(local)?.cause.iter().map(|cell| cell.load(Relaxed)).collect();
+    Some(decode(&bytes).unwrap_or_else(|garbled| garbled))
+}

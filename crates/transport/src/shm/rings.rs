@@ -6,20 +6,22 @@
 //! | Inline | In the cell | 2 |
 //! | Chunk | In a chunk of the sender's pool, which several readers can share | 2 |
 //! | CMA | In the sender's own buffer, which the receiver reads with `process_vm_readv` | 1 |
+//!
+//! The sender [leases](super::send_buffers) a channel's ring. The receiver follows the lease word.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::{Arc, Weak};
 
-use allfold_bootstrap::{OobCollective, all_gather_result};
+use allfold_core::sync::lock;
 use allfold_core::{Context, Result};
 
 use super::adaptive_copy::AdaptiveCopy;
-use super::chunk_pool::{Chunk, ChunkPool};
+use super::chunk_pool::Chunk;
 use super::layout::{LINE, ShmLayout};
+use super::send_buffers::{ChunkGrant, Lease, LeasedRing, RingHolder, SendBuffers};
 use super::spsc::{Consumer, Producer, WakeFlag};
-use super::{ShmSegment, cma};
+use super::{ShmContext, cma};
 use crate::message::VCHANNELS;
 use crate::{InlinePeek, MatchTag, Received, RecvBuffer, copy_untorn};
 
@@ -38,8 +40,6 @@ struct Cell {
 const HEADER: usize = size_of::<Cell>();
 const CMA: u32 = 1 << 31;
 const TRANSFERS_OWNERSHIP: u64 = 1 << 32;
-/// The most chunks in flight on one channel. More would only evict the first from the cache.
-const MAX_CHUNKS_IN_FLIGHT: usize = 8;
 /// One copy by the kernel is no faster than two of ours, so CMA is not used for what the channel can buffer.
 const MIN_ZERO_COPY: usize = 256 << 10;
 const MAX_CMA: usize = 1 << 30;
@@ -67,14 +67,16 @@ unsafe fn fill(body: *mut u8, data: *const u8, len: usize) {
     }
 }
 
-/// A ring in the shared segment.
+/// A ring in the shared segment. It is null for a channel that has no lease.
 #[derive(Clone, Copy)]
 struct Ring(*mut u8);
 
 impl Ring {
+    const NONE: Self = Self(std::ptr::null_mut());
+
     #[inline]
     fn consumer_index(&self) -> &AtomicU32 {
-        // SAFETY: a ring starts with its consumer index, and `Rings` keeps the segment mapped.
+        // SAFETY: only a leased ring is used. It starts with this index, and `Rings` keeps the segment mapped.
         unsafe { &*self.0.cast() }
     }
 
@@ -86,142 +88,143 @@ impl Ring {
 
 struct SendRing {
     ring: Ring,
+    /// The ring's index among this member's.
+    index: u32,
     producer: Producer,
-    /// Messages that hold a chunk, with that chunk, oldest first.
-    held: VecDeque<(u32, Chunk)>,
     last_cma: Option<u32>,
     copier: AdaptiveCopy,
 }
 
 impl SendRing {
-    fn reclaim(&mut self, pool: &mut ChunkPool) {
-        self.producer.refresh(self.ring.consumer_index());
-        while let Some(&(_, chunk)) =
-            self.held.front().filter(|(number, _)| self.producer.is_released(*number))
-        {
-            if !chunk.transfers_ownership {
-                pool.release(chunk.number);
-            }
-            self.held.pop_front();
-        }
+    /// Ends the lease, if there is one.
+    fn take_ring(&mut self) -> Option<LeasedRing> {
+        let ring = std::mem::replace(&mut self.ring, Ring::NONE);
+        self.last_cma = None;
+        (!ring.0.is_null())
+            .then(|| LeasedRing { index: self.index as usize, producer: self.producer.clone() })
     }
 }
 
 struct RecvRing {
+    /// The sender's lease word, and the value of it that `ring` and `consumer` are for.
+    lease_word: *const AtomicU64,
+    lease: Lease,
     ring: Ring,
     consumer: Consumer,
     /// Bytes of the head message that have been consumed.
-    consumed: usize,
-    /// The latest piece of a CMA message that had no posted buffer. It ends `fetched` bytes into the message.
+    consumed: u32,
+    cma: Option<Box<CmaState>>,
+}
+
+/// The state of reading one CMA message.
+#[derive(Default)]
+struct CmaState {
+    /// The latest piece, if there was no posted buffer. It ends `fetched` bytes into the message.
     bounce_buffer: Vec<u8>,
     fetched: usize,
-    /// Whether the next message needs CMA, but the sender's process has ended.
     sender_has_ended: bool,
 }
 
-/// One rank's ends of all rings on its node. An endpoint is `VCHANNELS * local rank + vchannel`.
+/// One rank's ends of a communicator's channels on its node. An endpoint is `VCHANNELS * local rank + vchannel`.
 pub(crate) struct Rings {
-    node: Arc<ShmSegment>,
+    context: Arc<ShmContext>,
     layout: ShmLayout,
     send_rings: Vec<SendRing>,
     recv_rings: Vec<RecvRing>,
-    pool: ChunkPool,
     /// The node's first chunk.
     chunks: *mut u8,
-    processes: Vec<u32>,
-    uses_cma: bool,
+    /// Through which other communicators ask for idle rings, and whether they know of it.
+    holder: Weak<dyn RingHolder>,
+    is_listed_as_holder: bool,
     /// Endpoints whose peer has a new message or new room, and may be asleep.
     needs_wakeup: Vec<u32>,
 }
 
-// SAFETY: the pointers lead into the segment, which `node` keeps mapped and any thread may use.
+// SAFETY: the pointers lead into the segment, which `context` keeps mapped and any thread may use.
 unsafe impl Send for Rings {}
 
 impl Rings {
-    pub(crate) fn new(node: Arc<ShmSegment>, oob: &dyn OobCollective) -> Result<Self> {
-        let (layout, own, topology) = (node.layout, node.local_rank, oob.topology());
-        // A barrier: after it, every rank has initialised its state.
-        all_gather_result(oob, Ok(()))?;
-        let cma_allowed = all_gather_result(oob, Ok(cma::can_read_peers(&node, topology.local_processes())))?;
-        let ring = |from, to, endpoint| Ring(node.memory.at(layout.ring(from, to, endpoint % VCHANNELS)));
-        let send_ring = |endpoint| SendRing {
-            ring: ring(own, endpoint / VCHANNELS, endpoint),
+    pub(crate) fn new(context: Arc<ShmContext>, holder: Weak<dyn RingHolder>) -> Self {
+        let (layout, endpoints) = (context.segment().layout, 0..VCHANNELS * context.local_size());
+        let send_ring = |_| SendRing {
+            ring: Ring::NONE,
+            index: 0,
             producer: Producer::NEW,
-            held: VecDeque::new(),
             last_cma: None,
             copier: AdaptiveCopy::default(),
         };
         let recv_ring = |endpoint| RecvRing {
-            ring: ring(endpoint / VCHANNELS, own, endpoint),
-            consumer: Consumer::NEW,
+            lease_word: context
+                .lease_word(endpoint / VCHANNELS, VCHANNELS * context.local_rank + endpoint % VCHANNELS),
+            lease: Lease::default(),
+            ring: Ring::NONE,
+            consumer: Consumer::starting_at(0),
             consumed: 0,
-            bounce_buffer: Vec::new(),
-            fetched: 0,
-            sender_has_ended: false,
+            cma: None,
         };
-        Ok(Self {
+        Self {
             layout,
-            send_rings: (0..VCHANNELS * layout.ranks).map(send_ring).collect(),
-            recv_rings: (0..VCHANNELS * layout.ranks).map(recv_ring).collect(),
-            pool: ChunkPool::new(own, layout.ranks, layout.chunks()),
-            chunks: node.memory.at(layout.pool(0)),
-            processes: topology.local_processes().to_vec(),
-            uses_cma: topology.local_ranks().iter().all(|&rank| cma_allowed[rank]),
+            send_rings: endpoints.clone().map(send_ring).collect(),
+            recv_rings: endpoints.map(recv_ring).collect(),
+            chunks: context.segment().memory.at(layout.first_chunk()),
+            holder,
+            is_listed_as_holder: false,
             needs_wakeup: Vec::new(),
-            node,
-        })
+            context,
+        }
+    }
+
+    /// Leases a ring for `endpoint`. If there is no memory for one, it fails the communicator and returns false.
+    #[cold]
+    fn lease(&mut self, endpoint: u32) -> bool {
+        let segment = self.context.segment();
+        let Ok((leased, address, lease)) =
+            SendBuffers::lease(segment).inspect_err(|cause| self.context.fail(cause))
+        else {
+            return false;
+        };
+        if !std::mem::replace(&mut self.is_listed_as_holder, true) {
+            lock(&segment.send_buffers).add_holder(self.holder.clone());
+        }
+        let send_ring = &mut self.send_rings[endpoint as usize];
+        (send_ring.ring, send_ring.index, send_ring.producer) =
+            (Ring(address), leased.index as u32, leased.producer);
+        // Pairs with the Acquire in `follow_lease`, after which the ring's earlier use is over for the receiver too.
+        self.context.lease_word(self.context.local_rank, endpoint as usize).store(lease.0, Release);
+        true
+    }
+
+    /// Gives back the rings whose messages have all been read, and returns whether any are left.
+    pub(crate) fn return_idle_rings(&mut self) -> bool {
+        let mut has_unread = false;
+        for (endpoint, send_ring) in self.send_rings.iter_mut().enumerate() {
+            if send_ring.ring.0.is_null() {
+                continue;
+            }
+            if !send_ring.producer.is_drained(send_ring.ring.consumer_index()) {
+                has_unread = true;
+            } else if let Some(ring) = send_ring.take_ring() {
+                // A receiver that sees a message of the next lease also sees this, and so leaves it alone.
+                self.context.lease_word(self.context.local_rank, endpoint).store(0, Relaxed);
+                lock(&self.context.segment().send_buffers).give_back(ring);
+            }
+        }
+        self.is_listed_as_holder = has_unread;
+        has_unread
     }
 
     /// Whether CMA is better than copying for `len` bytes to `endpoints`.
     #[inline]
     pub(crate) fn prefers_cma(&self, endpoints: &[u32], len: usize) -> bool {
         // Several readers would contend for the lock on the sender's page tables.
-        len >= MIN_ZERO_COPY && self.uses_cma && endpoints.len() == 1
+        len >= MIN_ZERO_COPY && self.context.segment().uses_cma && endpoints.len() == 1
     }
 
-    /// How many of `wanted` bytes can be sent to all of `endpoints` now, by CMA if `zero_copy` is set.
-    #[inline]
-    pub(crate) fn room(&mut self, endpoints: &[u32], wanted: usize, zero_copy: bool) -> Option<usize> {
-        if !endpoints.iter().all(|&endpoint| self.has_cell(endpoint)) {
-            return None;
-        }
-        match wanted {
-            _ if zero_copy => Some(wanted.min(MAX_CMA)),
-            _ if wanted <= self.layout.cell - HEADER => Some(wanted),
-            _ => self.room_in_pool(endpoints).map(|room| room.min(wanted)),
-        }
-    }
-
-    fn room_in_pool(&mut self, endpoints: &[u32]) -> Option<usize> {
-        for &endpoint in endpoints {
-            let send_ring = &mut self.send_rings[endpoint as usize];
-            if send_ring.held.len() >= MAX_CHUNKS_IN_FLIGHT {
-                send_ring.reclaim(&mut self.pool);
-                if send_ring.held.len() >= MAX_CHUNKS_IN_FLIGHT {
-                    return None;
-                }
-            }
-        }
-        if self.pool.is_empty() {
-            let holding = self.send_rings.iter_mut().filter(|send_ring| !send_ring.held.is_empty());
-            for send_ring in holding {
-                send_ring.reclaim(&mut self.pool);
-            }
-        }
-        if !self.pool.is_empty() {
-            return Some(self.layout.chunk);
-        }
-        // Other channels may hold all chunks until this one makes progress. To avoid a deadlock, it falls
-        // back to inline messages.
-        let starved = endpoints.iter().all(|&endpoint| self.send_rings[endpoint as usize].held.is_empty());
-        starved.then_some(self.layout.cell - HEADER)
-    }
-
-    /// Sends one message to each of `endpoints`.
+    /// Sends as many of `len` bytes as possible to all of `endpoints`, by CMA if `zero_copy` is set. Returns how
+    /// many, or `None` if there is no room for a message.
     ///
     /// # Safety
-    /// [`room`](Self::room) has just allowed at least `len` bytes with the same `zero_copy`, and `data`
-    /// is readable for that many.
+    /// `data` is readable for `len` bytes. With `zero_copy`, it stays so until the send is complete.
     #[inline]
     pub(crate) unsafe fn send(
         &mut self,
@@ -230,45 +233,91 @@ impl Rings {
         data: *const u8,
         len: usize,
         zero_copy: bool,
-    ) {
-        if !zero_copy && len <= self.cell_capacity() {
-            // SAFETY: `room` has found a free cell on each endpoint, `len` fits it, and the caller guarantees
-            // `data`.
-            return endpoints
-                .iter()
-                .for_each(|&endpoint| unsafe { self.write_cell(endpoint, tag, data, len) });
+    ) -> Option<usize> {
+        if !endpoints.iter().all(|&endpoint| self.has_cell(endpoint)) {
+            return None;
         }
-        let chunk = (!zero_copy).then(|| self.pool.take(endpoints.len()).expect("there was room"));
-        if let Some(chunk) = chunk {
-            // SAFETY: the chunk is ours, every reader has released it, and `len` fits it.
-            unsafe {
-                let start = self.chunks.add(self.layout.chunk_offset(chunk.number as usize));
-                match chunk.is_warm {
-                    true => copy_untorn(data, start, len),
-                    false => self.send_rings[endpoints[0] as usize].copier.write(data, start, len),
+        if zero_copy {
+            let len = len.min(MAX_CMA);
+            for &endpoint in endpoints {
+                let send_ring = &mut self.send_rings[endpoint as usize];
+                send_ring.last_cma = Some(send_ring.producer.next());
+                // SAFETY: the endpoint has a free cell.
+                unsafe { self.write_reference(endpoint, tag, len as u32 | CMA, data as u64) };
+            }
+            return Some(len);
+        }
+        if len > self.cell_capacity() {
+            let next_message = |&endpoint: &u32| {
+                let send_ring = &self.send_rings[endpoint as usize];
+                (send_ring.index as usize, send_ring.producer.next())
+            };
+            let grant =
+                lock(&self.context.segment().send_buffers).take_chunk(endpoints.iter().map(next_message));
+            match grant {
+                // SAFETY: each endpoint has a free cell, and the caller guarantees `data`.
+                ChunkGrant::Taken(chunk) => {
+                    return Some(unsafe { self.send_chunk(endpoints, tag, data, len, chunk) });
                 }
+                ChunkGrant::Wait => return None,
+                // Waiting could deadlock, so the bytes go in inline messages.
+                ChunkGrant::NoneLeft => {}
             }
         }
-        let place = chunk.map_or(data as u64, |chunk| {
-            u64::from(chunk.number) | if chunk.transfers_ownership { TRANSFERS_OWNERSHIP } else { 0 }
-        });
+        let len = len.min(self.cell_capacity());
         for &endpoint in endpoints {
-            let send_ring = &mut self.send_rings[endpoint as usize];
-            let number = send_ring.producer.next();
-            match chunk {
-                Some(chunk) => send_ring.held.push_back((number, chunk)),
-                None => send_ring.last_cma = Some(number),
-            }
-            let cell = send_ring.ring.cell(number, &self.layout);
-            // SAFETY: the consumer has released the cell, and reads only its sequence number until it is
-            // published.
-            unsafe {
-                cell.add(1).cast::<u64>().write(place);
-                ((*cell).len, (*cell).tag) = (len as u32 | if zero_copy { CMA } else { 0 }, *tag);
-                send_ring.producer.publish(&(*cell).sequence);
-            }
-            self.needs_wakeup.push(endpoint);
+            // SAFETY: the endpoint has a free cell, `len` fits it, and the caller guarantees `data`.
+            unsafe { self.write_cell(endpoint, tag, data, len) };
         }
+        Some(len)
+    }
+
+    /// Sends as many of `len` bytes as fit `chunk`, and returns how many.
+    ///
+    /// # Safety
+    /// Each endpoint has a free cell, and `data` is readable for `len` bytes.
+    #[inline]
+    unsafe fn send_chunk(
+        &mut self,
+        endpoints: &[u32],
+        tag: &MatchTag,
+        data: *const u8,
+        len: usize,
+        chunk: Chunk,
+    ) -> usize {
+        let len = len.min(self.layout.chunk);
+        let reference =
+            u64::from(chunk.number) | if chunk.transfers_ownership { TRANSFERS_OWNERSHIP } else { 0 };
+        // SAFETY: the chunk is ours, every reader has released it, and `len` fits it.
+        unsafe {
+            let start = self.chunks.add(self.layout.chunk_offset(chunk.number as usize));
+            if chunk.is_warm {
+                copy_untorn(data, start, len);
+            } else {
+                self.send_rings[endpoints[0] as usize].copier.write(data, start, len);
+            }
+            for &endpoint in endpoints {
+                self.write_reference(endpoint, tag, len as u32, reference);
+            }
+        }
+        len
+    }
+
+    /// Sends a message whose bytes are elsewhere. `len` and `reference` are as [`Cell`] describes them.
+    ///
+    /// # Safety
+    /// The endpoint has a free cell.
+    #[inline]
+    unsafe fn write_reference(&mut self, endpoint: u32, tag: &MatchTag, len: u32, reference: u64) {
+        let send_ring = &mut self.send_rings[endpoint as usize];
+        let cell = send_ring.ring.cell(send_ring.producer.next(), &self.layout);
+        // SAFETY: the consumer has released the cell, and reads only its sequence number until it is published.
+        unsafe {
+            cell.add(1).cast::<u64>().write(reference);
+            ((*cell).len, (*cell).tag) = (len, *tag);
+            send_ring.producer.publish(&(*cell).sequence);
+        }
+        self.needs_wakeup.push(endpoint);
     }
 
     /// Whether the consumer has finished every CMA read.
@@ -282,29 +331,56 @@ impl Rings {
     }
 
     /// The cell of the next message, if one has arrived. It belongs to the consumer until that releases it.
-    #[inline]
-    fn head(&self, endpoint: u32) -> Option<*const Cell> {
-        let recv_ring = &self.recv_rings[endpoint as usize];
-        let cell = recv_ring.ring.cell(recv_ring.consumer.next(), &self.layout);
-        // SAFETY: the sequence number is an atomic in the mapped segment.
-        recv_ring.consumer.is_ready(unsafe { &(*cell).sequence }).then_some(cell.cast_const())
+    #[inline(always)]
+    fn head(&mut self, endpoint: u32) -> Option<*const Cell> {
+        loop {
+            let recv_ring = &self.recv_rings[endpoint as usize];
+            let cell = recv_ring.ring.cell(recv_ring.consumer.next(), &self.layout);
+            // SAFETY: the lease word, and the sequence numbers of any ring, are atomics in the mapped segment.
+            let (is_ready, lease) = unsafe {
+                let is_ready = !recv_ring.ring.0.is_null() && recv_ring.consumer.is_ready(&(*cell).sequence);
+                // It is loaded second, so a message of another channel is never taken for one of this.
+                (is_ready, Lease((*recv_ring.lease_word).load(Relaxed)))
+            };
+            if lease == recv_ring.lease {
+                return is_ready.then_some(cell.cast_const());
+            }
+            self.follow_lease(endpoint)?;
+        }
+    }
+
+    /// Switches to the ring that the sender now uses. If that cannot be mapped, it fails the communicator.
+    #[cold]
+    fn follow_lease(&mut self, endpoint: u32) -> Option<()> {
+        let recv_ring = &mut self.recv_rings[endpoint as usize];
+        // SAFETY: the lease word is an atomic in the mapped segment.
+        let lease = Lease(unsafe { (*recv_ring.lease_word).load(Acquire) });
+        let sender = self.context.member_of(endpoint as usize / VCHANNELS);
+        let address = lease.ring().map(|index| self.context.segment().rings.item(sender, index)).transpose();
+        recv_ring.ring = address.inspect_err(|cause| self.context.fail(cause)).ok()?.map_or(Ring::NONE, Ring);
+        (recv_ring.lease, recv_ring.consumer) = (lease, Consumer::starting_at(lease.first_message()));
+        Some(())
     }
 
     #[inline(always)]
     pub(crate) fn prefetch(&self, endpoint: u32) {
         let recv_ring = &self.recv_rings[endpoint as usize];
-        // SAFETY: the sequence number is an atomic in the mapped segment.
-        let sequence = unsafe { &(*recv_ring.ring.cell(recv_ring.consumer.next(), &self.layout)).sequence };
-        std::hint::black_box(sequence.load(std::sync::atomic::Ordering::Relaxed));
+        if !recv_ring.ring.0.is_null() {
+            // SAFETY: the sequence number is an atomic in the mapped segment.
+            let sequence =
+                unsafe { &(*recv_ring.ring.cell(recv_ring.consumer.next(), &self.layout)).sequence };
+            std::hint::black_box(sequence.load(Relaxed));
+        }
     }
 
     /// Whether there is no message that can be read.
-    pub(crate) fn is_empty(&self, endpoint: u32) -> bool {
-        self.head(endpoint).is_none() || self.recv_rings[endpoint as usize].sender_has_ended
+    pub(crate) fn is_empty(&mut self, endpoint: u32) -> bool {
+        self.head(endpoint).is_none()
+            || self.recv_rings[endpoint as usize].cma.as_ref().is_some_and(|cma| cma.sender_has_ended)
     }
 
     /// The tag of the next message.
-    pub(crate) fn peek(&self, endpoint: u32) -> Option<MatchTag> {
+    pub(crate) fn peek(&mut self, endpoint: u32) -> Option<MatchTag> {
         // SAFETY: a published cell belongs to the consumer, which is this rank.
         self.head(endpoint).map(|cell| unsafe { (*cell).tag })
     }
@@ -319,7 +395,7 @@ impl Rings {
         target: Option<RecvBuffer>,
     ) -> Result<Received> {
         let Some(cell) = self.head(endpoint) else { return Ok(Received::Nothing) };
-        let recv_ring = &self.recv_rings[endpoint as usize];
+        let consumed = self.recv_rings[endpoint as usize].consumed as usize;
         // SAFETY: a published cell, and the chunk that it names, belong to this rank until it releases the
         // cell.
         unsafe {
@@ -332,7 +408,7 @@ impl Rings {
                 0 => self.chunks.add(self.layout.chunk_offset(body.cast::<u64>().read() as u32 as usize)),
                 _ => return self.cma_read(endpoint, body.cast::<u64>().read(), len, target),
             };
-            Ok(Received::Bytes(data.add(recv_ring.consumed), len - recv_ring.consumed))
+            Ok(Received::Bytes(data.add(consumed), len - consumed))
         }
     }
 
@@ -346,30 +422,27 @@ impl Rings {
         target: Option<RecvBuffer>,
     ) -> Result<Received> {
         let recv_ring = &mut self.recv_rings[endpoint as usize];
-        if recv_ring.fetched <= recv_ring.consumed {
-            let left = len - recv_ring.consumed;
+        let (consumed, state) = (recv_ring.consumed as usize, recv_ring.cma.get_or_insert_default());
+        if state.fetched <= consumed {
+            let left = len - consumed;
             let piece = match target {
                 Some(target) => RecvBuffer { len: left.min(target.len).min(PLACED_PIECE), ..target },
                 None => {
-                    recv_ring.bounce_buffer.resize(left.min(BOUNCE_PIECE), 0);
-                    RecvBuffer {
-                        data: recv_ring.bounce_buffer.as_mut_ptr(),
-                        len: recv_ring.bounce_buffer.len(),
-                    }
+                    state.bounce_buffer.resize(left.min(BOUNCE_PIECE), 0);
+                    RecvBuffer { data: state.bounce_buffer.as_mut_ptr(), len: state.bounce_buffer.len() }
                 }
             };
-            let process = self.processes[endpoint as usize / VCHANNELS];
+            let process = self.context.process_of(endpoint as usize / VCHANNELS);
             // SAFETY: the piece lies in the target, or in our own buffer.
-            let read =
-                unsafe { cma::read(process, address + recv_ring.consumed as u64, piece.data, piece.len) };
+            let read = unsafe { cma::read(process, address + consumed as u64, piece.data, piece.len) };
             // A sender that gives up records a failure before it reuses its buffer. So if there is no failure
             // after the read, the bytes were right.
             fence(SeqCst);
-            self.node.failure().map_or(Ok(()), Err)?;
+            self.context.failure().map_or(Ok(()), Err)?;
             match read {
                 // The sender has died or left. Its process watch or the stall detector will report which.
                 Err(cause) if cause.raw_os_error() == Some(libc::ESRCH) => {
-                    recv_ring.sender_has_ended = true;
+                    state.sender_has_ended = true;
                     return Ok(Received::Nothing);
                 }
                 read => read.context("read the buffer of a rank on this node")?,
@@ -378,27 +451,30 @@ impl Rings {
                 self.consume(endpoint, piece.len);
                 return Ok(Received::Placed(piece.len));
             }
-            recv_ring.fetched = recv_ring.consumed + piece.len;
+            state.fetched = consumed + piece.len;
         }
-        let left = recv_ring.fetched - recv_ring.consumed;
-        Ok(Received::Bytes(recv_ring.bounce_buffer[recv_ring.bounce_buffer.len() - left..].as_ptr(), left))
+        let left = state.fetched - consumed;
+        Ok(Received::Bytes(state.bounce_buffer[state.bounce_buffer.len() - left..].as_ptr(), left))
     }
 
     /// Consumes `len` of the bytes that [`receive`](Self::receive) has returned.
     #[inline]
     pub(crate) fn consume(&mut self, endpoint: u32, len: usize) {
         let recv_ring = &mut self.recv_rings[endpoint as usize];
-        recv_ring.consumed += len;
+        recv_ring.consumed += len as u32;
         let cell = recv_ring.ring.cell(recv_ring.consumer.next(), &self.layout);
         // SAFETY: `receive` has returned this message, so its cell is published and belongs to this rank.
-        let (marked, place) = unsafe { ((*cell).len, cell.add(1).cast::<u64>().read()) };
-        let whole = (marked & !CMA) as usize;
-        if recv_ring.consumed == whole {
-            (recv_ring.consumed, recv_ring.fetched) = (0, 0);
-            if marked & CMA == 0 && whole > self.cell_capacity() && place & TRANSFERS_OWNERSHIP != 0 {
-                self.pool.adopt(place as u32);
-            }
-            self.release(endpoint, whole);
+        let (marked, reference) = unsafe { ((*cell).len, cell.add(1).cast::<u64>().read()) };
+        let whole = marked & !CMA;
+        if recv_ring.consumed < whole {
+            return;
+        }
+        (recv_ring.consumed, recv_ring.cma) = (0, None);
+        // The cell is released first. The sender takes back the chunks of unreleased cells if this rank dies.
+        self.release(endpoint, whole as usize);
+        if marked & CMA == 0 && whole as usize > self.cell_capacity() && reference & TRANSFERS_OWNERSHIP != 0
+        {
+            lock(&self.context.segment().send_buffers).pool.adopt(reference as u32);
         }
     }
 
@@ -421,6 +497,9 @@ impl Rings {
 
     #[inline(always)]
     pub(crate) fn has_cell(&mut self, endpoint: u32) -> bool {
+        if self.send_rings[endpoint as usize].ring.0.is_null() && !self.lease(endpoint) {
+            return false;
+        }
         let send_ring = &mut self.send_rings[endpoint as usize];
         send_ring.producer.has_room(self.layout.cells, send_ring.ring.consumer_index())
     }
@@ -445,7 +524,7 @@ impl Rings {
 
     /// Looks for an inline message with this tag and length.
     #[inline(always)]
-    pub(crate) fn read_cell(&self, endpoint: u32, tag: &MatchTag, len: usize) -> InlinePeek {
+    pub(crate) fn read_cell(&mut self, endpoint: u32, tag: &MatchTag, len: usize) -> InlinePeek {
         let Some(cell) = self.head(endpoint) else { return InlinePeek::Empty };
         // SAFETY: a published cell belongs to the consumer, which is this rank.
         unsafe {
@@ -462,9 +541,20 @@ impl Rings {
     pub(crate) fn notify(&mut self) {
         if !self.needs_wakeup.is_empty() {
             WakeFlag::fence_before_wake();
-            self.needs_wakeup
-                .drain(..)
-                .for_each(|endpoint| self.node.rank_state(endpoint as usize / VCHANNELS).wake_if_asleep());
+            for endpoint in self.needs_wakeup.drain(..) {
+                self.context.wake_if_asleep(endpoint as usize / VCHANNELS);
+            }
         }
+    }
+}
+
+impl Drop for Rings {
+    fn drop(&mut self) {
+        if self.context.slot.is_inherited() || !self.return_idle_rings() {
+            return;
+        }
+        let unread = self.send_rings.iter_mut().enumerate();
+        let unread = unread.filter_map(|(endpoint, send_ring)| Some((endpoint, send_ring.take_ring()?)));
+        lock(&self.context.slot.unread_rings).extend(unread);
     }
 }

@@ -55,6 +55,26 @@ impl Producer {
         self.next.wrapping_sub(number) > self.next.wrapping_sub(self.released)
     }
 
+    /// Whether every message has been released.
+    pub(super) fn is_drained(&mut self, consumer_index: &AtomicU32) -> bool {
+        self.refresh(consumer_index);
+        self.released == self.next
+    }
+
+    /// Releases the unread messages of a ring whose consumer has gone for good.
+    pub(super) fn drop_unread(&mut self, consumer_index: &AtomicU32) {
+        self.released = self.next;
+        consumer_index.store(self.next ^ FIRST, Relaxed);
+    }
+
+    /// Loads the consumer index, and returns a test for whether a message that has been sent is released.
+    #[inline]
+    pub(super) fn released_messages(consumer_index: &AtomicU32, cells: u32) -> impl Fn(u32) -> bool + use<> {
+        // Pairs with the Release in `Consumer::release`.
+        let first_unreleased = consumer_index.load(Acquire) ^ FIRST;
+        move |number| number.wrapping_sub(first_unreleased) >= cells
+    }
+
     /// Publishes the next cell, whose `sequence` this is, and the data that it points to.
     #[inline]
     pub(super) fn publish(&mut self, sequence: &AtomicU32) {
@@ -71,7 +91,10 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
-    pub(super) const NEW: Self = Self { next: FIRST };
+    /// A consumer whose first message has this number.
+    pub(super) const fn starting_at(next: u32) -> Self {
+        Self { next }
+    }
 
     /// The number of the next message.
     #[inline]

@@ -17,22 +17,17 @@ pub(super) struct PendingSend {
     pub rndv: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Connection {
-    pub endpoint: Handle,
+    /// `None` until the peer's address is known.
+    pub endpoint: Option<Handle>,
+    /// Whether either end has only TCP.
+    pub needs_greetings: bool,
     /// Whether our greeting has been sent, and whether the peer's has arrived.
     pub greeted: bool,
     pub heard: bool,
-    /// Sends that wait for both greetings. Each is boxed, because its address serves as its
+    pub is_open: bool,
+    /// Sends that wait until it is open. Each is boxed, because its address serves as its
     /// [`Transfer`](super::Transfer).
     pub backlog: VecDeque<Box<PendingSend>>,
-}
-
-impl Connection {
-    pub(super) fn new(endpoint: Handle) -> Self {
-        Self { endpoint, greeted: false, heard: false, backlog: VecDeque::new() }
-    }
-
-    pub(super) fn is_open(&self) -> bool {
-        self.greeted && self.heard
-    }
 }

@@ -1,20 +1,19 @@
-//! UCX's context: which devices it may use, and how it is tuned. Communicators share it.
+//! UCX's context: which devices it may use, and how it is tuned. Workers share it.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use allfold_core::Result;
+use allfold_core::sync::{PerProcess, lock};
 
 use super::api::*;
 
 /// The context whose TCP transport uses only `interface`. It lasts as long as the process.
 pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
-    type Contexts = BTreeMap<(u32, Option<String>), usize>;
-    static CONTEXTS: Mutex<Contexts> = Mutex::new(BTreeMap::new());
-    let mut contexts = CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner);
-    let key = (std::process::id(), interface.map(str::to_owned));
+    static CONTEXTS: PerProcess<Mutex<BTreeMap<Option<String>, usize>>> = PerProcess::new();
+    let (mut contexts, key) = (lock(CONTEXTS.get()), interface.map(str::to_owned));
     if let Some(&context) = contexts.get(&key) {
         return Ok(context as Handle);
     }
@@ -53,7 +52,7 @@ fn defaults(api: &Api, interface: Option<&str>) -> Vec<(&'static str, String)> {
     // UCX warns of settings for a transport that the user has turned off.
     if ports.is_empty() || !(is_set("TLS") || is_set("NET_DEVICES")) {
         // A blocking connect takes minutes to a node that is cut off. A segment holds our longest message.
-        let segment = (crate::net::TCP.eager + 1024).to_string();
+        let segment = (crate::net::job::TCP.eager + 1024).to_string();
         let tcp = [("TCP_CONN_NB", "y"), ("TCP_TX_SEG_SIZE", &segment), ("TCP_RX_SEG_SIZE", &segment)];
         let prefix = if api.version() < [1, 17, 0] { "TCP_" } else { "" };
         let ours = tcp.into_iter().filter(|(name, _)| !is_set(name));

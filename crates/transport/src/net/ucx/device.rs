@@ -10,9 +10,10 @@ use std::ptr::null_mut;
 
 use allfold_core::{Result, error, function_table};
 
+use super::Network;
 use super::api::*;
 use super::connection::PendingSend;
-use super::{Transfer, Ucx};
+use super::{Transfer, Trial, Ucx, WorkerId};
 
 function_table! {
     struct Since1_11 {
@@ -42,8 +43,8 @@ impl Ucx {
         &mut self,
         range: Range<usize>,
         piece: usize,
-        rank: usize,
-    ) -> Result<()> {
+        peer: WorkerId,
+    ) -> Result<Trial> {
         // SAFETY: the table follows UCX's header.
         let newer =
             unsafe { Since1_11::load(LIBRARY) }.map_err(|cause| error!(Unsupported, "UCX: {cause}"))?;
@@ -56,7 +57,7 @@ impl Ucx {
             memory_type: UCS_MEMORY_TYPE_CUDA,
             ..MapParams::default()
         };
-        let (endpoint, mut handle, mut text) = (self.connection(rank)?.endpoint, null_mut(), [0; 512]);
+        let (endpoint, mut handle, mut text) = (self.endpoint(peer)?, null_mut(), [0; 512]);
         // The peer ignores a request that has no header, so no data moves.
         let trial = PendingSend { header: &[], data: range.start as *const u8, len: piece, rndv: true };
         let mut attributes = RequestAttributes {
@@ -65,17 +66,24 @@ impl Ucx {
             debug_string_size: text.len() - 1,
         };
         // SAFETY: the caller vouches for the range. The request is freed only in `progress`.
-        unsafe {
+        let transfer = unsafe {
             let status = (self.api.ucp_mem_map)(self.context, &params, &mut handle);
             self.api.check(status, "register a GPU's memory")?;
-            self.registration = Some(RegisteredRange { range, handle });
-            if let Some(Transfer(request)) = self.start(endpoint, &trial)? {
+            self.registrations.push(RegisteredRange { range: range.clone(), handle });
+            let transfer = self.start(endpoint, &trial).inspect_err(|_| self.deregister(range))?;
+            if let Some(Transfer(request)) = transfer {
                 (newer.ucp_request_query)(request as Handle, &mut attributes);
             }
-        }
+            transfer
+        };
         let protocol = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
         allfold_core::debug!(target: "allfold", "UCX's way for a GPU's memory: {protocol}");
-        is_direct(&protocol).then_some(()).ok_or_else(|| error!(Unsupported, "UCX would copy: {protocol}"))
+        let verdict = if is_direct(&protocol) {
+            Ok(())
+        } else {
+            Err(error!(Unsupported, "UCX would copy: {protocol}"))
+        };
+        Ok(Trial { verdict, transfer })
     }
 }
 

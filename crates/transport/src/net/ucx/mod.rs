@@ -9,16 +9,16 @@ mod report;
 mod tests;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::slice::from_raw_parts;
 
-use allfold_core::{Context, Result, ensure};
+use allfold_core::{Context, Result, ensure, error};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::network::{Body, Event, Network, RndvRequest, Transfer, probe_descriptors};
+use super::network::{Body, Event, Network, RndvRequest, Transfer, Trial, WorkerId, probe_descriptors};
 use api::*;
 use connection::{Connection, PendingSend};
 pub use context::rdma_ports;
@@ -35,10 +35,10 @@ struct Shared {
     sink: Cell<Handle>,
     finished: RefCell<Vec<(Handle, Status)>>,
     broken: RefCell<Vec<Handle>>,
-    /// Ranks whose greetings have come.
-    greeters: RefCell<Vec<usize>>,
+    /// Workers whose greetings have come.
+    greeters: RefCell<Vec<WorkerId>>,
     /// The rendezvous requests that have been reported, and not yet fetched.
-    rndv_requests: RefCell<HashSet<usize>>,
+    rndv_requests: RefCell<FxHashSet<usize>>,
 }
 
 pub(super) struct Ucx {
@@ -47,20 +47,22 @@ pub(super) struct Ucx {
     worker: Handle,
     descriptor: c_int,
     shared: Box<Shared>,
+    /// UCX's address of the worker.
     address: Vec<u8>,
-    addresses: Vec<Vec<u8>>,
-    /// The greeting, which is just this rank's number.
-    greeting: Box<[u8; 4]>,
-    /// Whether connections start with greetings. See [`connection`].
-    greets: bool,
-    connections: HashMap<usize, Connection>,
-    /// The ranks whose greetings are not complete.
-    opening: Vec<usize>,
+    has_rdma: bool,
+    /// The greeting, which is just this worker's id. See [`connection`].
+    greeting: Box<[u8; 8]>,
+    connections: FxHashMap<WorkerId, Connection>,
+    /// The peers whose connections have an endpoint, but are not open yet.
+    opening: Vec<WorkerId>,
+    /// Sends that were still in a backlog when their connection ended.
+    #[allow(clippy::vec_box, reason = "the address of each is its name")]
+    undeliverable: Vec<Box<PendingSend>>,
     /// For each UCX request that came from a backlog, the send that it carries out.
-    deferred: HashMap<usize, Box<PendingSend>>,
+    deferred: FxHashMap<usize, Box<PendingSend>>,
     /// How many UCX requests are in flight.
     under_way: usize,
-    registration: Option<RegisteredRange>,
+    registrations: Vec<RegisteredRange>,
 }
 
 // SAFETY: the worker is in `UCS_THREAD_MODE_SERIALIZED`, and `&mut self` serialises the calls.
@@ -68,7 +70,7 @@ unsafe impl Send for Ucx {}
 
 impl Ucx {
     /// Creates a worker. If `interface` is given, TCP uses only that one.
-    pub(super) fn open(rank: usize, interface: Option<&str>) -> Result<Self> {
+    pub(super) fn open(id: WorkerId, interface: Option<&str>) -> Result<Self> {
         let api = Api::get()?;
         let [major, minor, _] = api.version();
         ensure!(
@@ -91,14 +93,14 @@ impl Ucx {
                 descriptor: -1,
                 shared: Box::default(),
                 address: Vec::new(),
-                addresses: Vec::new(),
-                greeting: Box::new((rank as u32).to_le_bytes()),
-                greets: false,
-                connections: HashMap::new(),
+                has_rdma: false,
+                greeting: Box::new(id.0.to_le_bytes()),
+                undeliverable: Vec::new(),
+                connections: FxHashMap::default(),
                 opening: Vec::new(),
-                deferred: HashMap::new(),
+                deferred: FxHashMap::default(),
                 under_way: 0,
-                registration: None,
+                registrations: Vec::new(),
             };
             let handler = HandlerParams {
                 field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -116,6 +118,7 @@ impl Ucx {
             api.check((api.ucp_worker_get_address)(worker, &mut address, &mut len), "give its address")?;
             ucx.address = from_raw_parts(address, len).to_vec();
             (api.ucp_worker_release_address)(worker, address);
+            ucx.has_rdma = report::has_rdma(api, context)?;
             Ok(ucx)
         }
     }
@@ -124,22 +127,20 @@ impl Ucx {
         std::ptr::from_ref(&*self.shared).cast_mut().cast()
     }
 
-    fn connection(&mut self, rank: usize) -> Result<&mut Connection> {
-        if !self.connections.contains_key(&rank) {
-            self.connections.insert(rank, Connection::new(self.connect(rank)?));
-            self.opening.extend(self.greets.then_some(rank));
-        }
-        Ok(self.connections.get_mut(&rank).expect("it has just been made"))
+    /// The endpoint of a connection that has been made.
+    fn endpoint(&self, peer: WorkerId) -> Result<Handle> {
+        let endpoint = self.connections.get(&peer).and_then(|connection| connection.endpoint);
+        endpoint.ok_or_else(|| error!(PeerLost, "the connection to another node has ended"))
     }
 
-    fn connect(&self, rank: usize) -> Result<Handle> {
+    fn create_endpoint(&self, address: &[u8]) -> Result<Handle> {
         // UCX may abort the process if it runs out of descriptors.
         probe_descriptors().context("open a connection")?;
         let params = EndpointParams {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
                 | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-            address: self.addresses[rank].as_ptr(),
+            address: address.as_ptr(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
             err_handler: ErrorHandler { cb: Some(on_error), arg: self.shared() },
             ..EndpointParams::default()
@@ -147,7 +148,7 @@ impl Ucx {
         let mut endpoint = null_mut();
         // SAFETY: the address is one that UCX made.
         let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
-        self.api.check(status, format_args!("reach rank {rank}"))?;
+        self.api.check(status, "reach another node")?;
         Ok(endpoint)
     }
 
@@ -181,25 +182,28 @@ impl Ucx {
         self.started(request, "send").map(|_| true)
     }
 
-    /// Greets `rank`, if that is possible without queuing. Once both greetings are done, triggers the
-    /// handshake and sends the backlog. Returns whether it must be called again.
-    fn open_connection(&mut self, rank: usize, sink: Sink<'_>) -> Result<bool> {
-        let Some(&Connection { endpoint, mut greeted, .. }) = self.connections.get(&rank) else {
+    /// Greets `peer`, if that is needed and is possible without queuing. Once both greetings are done, triggers
+    /// the handshake and sends the backlog. Returns whether it must be called again.
+    fn open_connection(&mut self, peer: WorkerId, sink: Sink<'_>) -> Result<bool> {
+        let Some(&Connection { endpoint: Some(endpoint), needs_greetings, mut greeted, heard, .. }) =
+            self.connections.get(&peer)
+        else {
             return Ok(false);
         };
-        if !greeted {
+        if needs_greetings && !greeted {
             // Before 1.15, a UCX with GPU support never completes a send immediately, even if the memory type
             // is given.
             let able = self.api.version() >= [1, 15, 0] || self.memory_types() == 1 << UCS_MEMORY_TYPE_HOST;
             greeted = self.greet(endpoint, if able { UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL } else { 0 })?;
         }
-        let connection = self.connections.get_mut(&rank).expect("it has just been found");
-        connection.greeted = greeted;
-        if !connection.is_open() {
+        let connection = self.connections.get_mut(&peer).expect("it has just been found");
+        (connection.greeted, connection.is_open) = (greeted, !needs_greetings || (greeted && heard));
+        if !connection.is_open {
             return Ok(true);
         }
         let backlog = std::mem::take(&mut connection.backlog);
-        let shaken = self.greet(endpoint, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        let shaken =
+            if needs_greetings { self.greet(endpoint, UCP_OP_ATTR_FLAG_NO_IMM_CMPL) } else { Ok(true) };
         for pending in backlog {
             // SAFETY: the caller of `send` keeps the memory readable until the transfer is reported complete.
             match unsafe { self.start(endpoint, &pending) } {
@@ -212,7 +216,7 @@ impl Ucx {
 
     /// The parameters of a request on the memory at `data`. `callback` reports its completion.
     fn params(&self, flags: u32, callback: Handle, data: *const u8) -> RequestParams {
-        let registered = self.registration.as_ref().filter(|memory| memory.range.contains(&data.addr()));
+        let registered = self.registrations.iter().find(|memory| memory.range.contains(&data.addr()));
         let (known, memory_type, memh) = match registered {
             Some(memory) => (UCP_OP_ATTR_FIELD_MEMH, UCS_MEMORY_TYPE_CUDA, memory.handle),
             None => (0, UCS_MEMORY_TYPE_HOST, null_mut()),
@@ -272,45 +276,78 @@ fn name_of(pending: &PendingSend) -> Transfer {
 }
 
 impl Network for Ucx {
+    /// UCX's address, after a byte that says whether this worker has more than TCP.
     fn address(&self) -> Vec<u8> {
-        self.address.clone()
+        [&[self.has_rdma.into()], &self.address[..]].concat()
     }
 
-    fn set_peer_addresses(&mut self, addresses: Vec<Vec<u8>>, sample: usize) -> Result<Vec<String>> {
-        self.addresses = addresses;
-        report::lanes(self.api, self.connection(sample)?.endpoint)
+    fn connect(&mut self, peer: WorkerId, address: &[u8]) -> Result<()> {
+        let (&peer_has_rdma, address) =
+            address.split_first().ok_or_else(|| error!(Mismatch, "a rank sent no address"))?;
+        let endpoint = self.create_endpoint(address)?;
+        let connection = self.connections.entry(peer).or_default();
+        connection.endpoint = Some(endpoint);
+        connection.needs_greetings = !self.has_rdma || peer_has_rdma == 0;
+        self.opening.push(peer);
+        Ok(())
     }
 
-    fn expect_tcp(&mut self) {
-        (self.greets, self.opening) = (true, self.connections.keys().copied().collect());
+    fn disconnect(&mut self, peer: WorkerId) {
+        let Some(connection) = self.connections.remove(&peer) else { return };
+        self.undeliverable.extend(connection.backlog);
+        if let Some(endpoint) = connection.endpoint {
+            let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle, null_mut());
+            // SAFETY: the endpoint is given up once, and forced closing needs no peer.
+            let _ = self.started(unsafe { (self.api.ucp_ep_close_nbx)(endpoint, &params) }, "close");
+            self.shared.broken.borrow_mut().retain(|&broken| broken != endpoint);
+        }
+    }
+
+    fn transports_to(&mut self, peer: WorkerId) -> Result<Vec<String>> {
+        report::lanes(self.api, self.endpoint(peer)?)
     }
 
     fn knows_cuda(&self) -> bool {
         self.memory_types() >> UCS_MEMORY_TYPE_CUDA & 1 == 1
     }
 
-    unsafe fn register(&mut self, range: Range<usize>, piece: usize, rank: usize) -> Result<()> {
-        // SAFETY: the caller guarantees that the range is CUDA memory, and outlives the network.
-        unsafe { self.register_cuda(range, piece, rank) }
+    unsafe fn register(&mut self, range: Range<usize>, piece: usize, peer: WorkerId) -> Result<Trial> {
+        // SAFETY: the caller guarantees that the range is CUDA memory, and stays allocated while registered.
+        unsafe { self.register_cuda(range, piece, peer) }
+    }
+
+    fn deregister(&mut self, range: Range<usize>) {
+        for memory in self.registrations.extract_if(.., |memory| memory.range == range) {
+            // SAFETY: no request uses the handle, and it is given up once.
+            unsafe { (self.api.ucp_mem_unmap)(self.context, memory.handle) };
+        }
     }
 
     unsafe fn send(
         &mut self,
-        rank: usize,
+        peer: WorkerId,
         header: &[u8],
         data: *const u8,
         len: usize,
         rndv: bool,
     ) -> Result<Option<Transfer>> {
-        let (pending, greets) = (PendingSend { header, data, len, rndv }, self.greets);
-        let connection = self.connection(rank)?;
-        if greets && !connection.is_open() {
-            connection.backlog.push_back(Box::new(pending));
-            return Ok(connection.backlog.back().map(|pending| name_of(pending)));
+        let (pending, connection) =
+            (PendingSend { header, data, len, rndv }, self.connections.entry(peer).or_default());
+        match connection.endpoint.filter(|_| connection.is_open) {
+            // SAFETY: the caller keeps the header and the data readable until the transfer is complete.
+            Some(endpoint) => unsafe { self.start(endpoint, &pending) },
+            None => {
+                connection.backlog.push_back(Box::new(pending));
+                Ok(connection.backlog.back().map(|pending| name_of(pending)))
+            }
         }
-        let endpoint = connection.endpoint;
-        // SAFETY: the caller keeps the header and the data readable until the transfer is complete.
-        unsafe { self.start(endpoint, &pending) }
+    }
+
+    fn rndv_release(&mut self, rndv: RndvRequest) {
+        if self.shared.rndv_requests.borrow_mut().remove(&rndv.0) {
+            // SAFETY: it has been neither fetched nor released.
+            unsafe { (self.api.ucp_am_data_release)(self.worker, rndv.0 as Handle) };
+        }
     }
 
     unsafe fn rndv_get(&mut self, rndv: RndvRequest, to: *mut u8, len: usize) -> Result<Option<Transfer>> {
@@ -329,29 +366,25 @@ impl Network for Ucx {
         let mut moved = unsafe { (self.api.ucp_worker_progress)(self.worker) } > 0;
         self.shared.sink.set(null_mut());
         moved |= self.reap(sink);
-        for broken in self.shared.broken.borrow_mut().drain(..) {
-            for (&rank, connection) in
-                self.connections.iter_mut().filter(|(_, connection)| connection.endpoint == broken)
-            {
-                self.opening.retain(|&other| other != rank);
-                connection.backlog.drain(..).for_each(|pending| {
-                    sink(Event::Completion { transfer: name_of(&pending), succeeded: false })
-                });
-                sink(Event::Lost(rank));
+        for broken in self.shared.broken.take() {
+            let is_broken = |(_, connection): &(&WorkerId, &Connection)| connection.endpoint == Some(broken);
+            if let Some((&peer, _)) = self.connections.iter().find(is_broken) {
+                self.opening.retain(|&other| other != peer);
+                sink(Event::Lost(peer));
             }
         }
-        for rank in self.shared.greeters.take() {
-            match (rank < self.addresses.len()).then(|| self.connection(rank)) {
-                Some(Ok(connection)) => connection.heard = true,
-                Some(Err(_)) => sink(Event::Lost(rank)),
-                None => {}
-            }
+        for pending in self.undeliverable.drain(..) {
+            sink(Event::Completion { transfer: name_of(&pending), succeeded: false });
+        }
+        for peer in self.shared.greeters.take() {
+            self.connections.entry(peer).or_default().heard = true;
         }
         if !self.opening.is_empty() {
-            let mut opening = std::mem::take(&mut self.opening);
-            opening.retain(|&rank| {
-                self.open_connection(rank, sink).inspect_err(|_| sink(Event::Lost(rank))).unwrap_or(false)
+            let (before, mut opening) = (self.opening.len(), std::mem::take(&mut self.opening));
+            opening.retain(|&peer| {
+                self.open_connection(peer, sink).inspect_err(|_| sink(Event::Lost(peer))).unwrap_or(false)
             });
+            moved |= opening.len() < before;
             self.opening = opening;
         }
         moved
@@ -360,6 +393,7 @@ impl Network for Ucx {
     fn arm(&mut self) -> bool {
         // SAFETY: the worker is ours.
         self.shared.finished.borrow().is_empty()
+            && self.undeliverable.is_empty()
             && unsafe { (self.api.ucp_worker_arm)(self.worker) } == UCS_OK
     }
 
@@ -371,13 +405,11 @@ impl Network for Ucx {
 
 impl Drop for Ucx {
     fn drop(&mut self) {
-        let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle, null_mut());
-        // SAFETY: each endpoint and the worker is given up once. Forced closing needs no peer.
+        // SAFETY: the worker and each registration is given up once.
         unsafe {
             self.release_rndv_requests();
-            self.addresses.clear();
-            for Connection { endpoint, .. } in std::mem::take(&mut self.connections).into_values() {
-                let _ = self.started((self.api.ucp_ep_close_nbx)(endpoint, &params), "close");
+            for peer in self.connections.keys().copied().collect::<Vec<WorkerId>>() {
+                self.disconnect(peer);
             }
             // Over TCP, closing cancels the requests at once. Other transports take a few polls, and any
             // request that is left is freed with the worker. An unnecessary poll may read a peer's handshake.
@@ -391,7 +423,9 @@ impl Drop for Ucx {
             }
             self.release_rndv_requests();
             (self.api.ucp_worker_destroy)(self.worker);
-            self.registration.as_ref().map(|memory| (self.api.ucp_mem_unmap)(self.context, memory.handle));
+            for memory in &self.registrations {
+                (self.api.ucp_mem_unmap)(self.context, memory.handle);
+            }
         }
     }
 }
@@ -411,8 +445,8 @@ unsafe extern "C" fn on_message(
             return UCS_OK;
         };
         let header = from_raw_parts(header, header_len);
-        if let Ok(rank) = header.try_into() {
-            shared.greeters.borrow_mut().push(u32::from_le_bytes(rank) as usize);
+        if let Ok(id) = header.try_into() {
+            shared.greeters.borrow_mut().push(WorkerId(u64::from_le_bytes(id)));
             return UCS_OK;
         }
         if arrival.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {

@@ -10,14 +10,25 @@ use super::api::{Api, Handle};
 /// The version of the UCX that a job on several nodes would use, and the transports that it has.
 pub fn ucx_offers() -> Result<(String, Vec<String>)> {
     let api = Api::get()?;
-    let context = super::context::context(api, None)?;
+    let transports = transports_of(api, super::context::context(api, None)?)?;
+    Ok((api.version().map(|number| number.to_string()).join("."), transports))
+}
+
+/// The transports of `context` that lead out of a worker.
+fn transports_of(api: &Api, context: Handle) -> Result<Vec<String>> {
     // SAFETY: the context is never released.
     let text = printed(|stream| unsafe { (api.ucp_context_print_info)(context, stream) })?;
     // Like `#  resource 1  :  md 1  dev 1  flags -- tcp/eth0`.
     let resources =
         text.lines().filter(|line| line.contains("resource")).filter_map(|line| line.rsplit(' ').next());
-    let between_nodes = resources.filter(|name| !name.starts_with("self/")).map(str::to_owned);
-    Ok((api.version().map(|number| number.to_string()).join("."), between_nodes.collect()))
+    Ok(resources.filter(|name| !name.starts_with("self/")).map(str::to_owned).collect())
+}
+
+/// Whether `context` has a network other than TCP.
+pub(super) fn has_rdma(api: &Api, context: Handle) -> Result<bool> {
+    let is_rdma =
+        |name: &String| ["rc_", "dc_", "ud_", "srd", "ugni"].iter().any(|prefix| name.starts_with(prefix));
+    Ok(transports_of(api, context)?.iter().any(is_rdma))
 }
 
 /// The transports that `endpoint` uses.

@@ -12,11 +12,10 @@ fn until(mut done: impl FnMut() -> bool) {
 
 /// A pair on the loopback interface that have begun to connect.
 fn pair() -> [Ucx; 2] {
-    let mut ends = [0, 1].map(|rank| Ucx::open(rank, Some("lo")).unwrap());
+    let mut ends = [0, 1].map(|rank| Ucx::open(WorkerId(rank), Some("lo")).unwrap());
     let addresses: Vec<Vec<u8>> = ends.iter().map(Network::address).collect();
     for (rank, end) in ends.iter_mut().enumerate() {
-        end.set_peer_addresses(addresses.clone(), 1 - rank).unwrap();
-        end.expect_tcp();
+        end.connect(WorkerId(1 - rank as u64), &addresses[1 - rank]).unwrap();
     }
     ends
 }
@@ -35,7 +34,9 @@ fn settle(ends: &mut [Ucx; 2], turns: usize) -> bool {
 fn send(ends: &mut [Ucx; 2], rank: usize, len: usize) -> bool {
     static MESSAGE: [u8; LONG] = [0; LONG];
     // SAFETY: the message is static.
-    unsafe { ends[rank].send(1 - rank, &MESSAGE[..8], MESSAGE.as_ptr(), len, false) }.unwrap().is_none()
+    unsafe { ends[rank].send(WorkerId(1 - rank as u64), &MESSAGE[..8], MESSAGE.as_ptr(), len, false) }
+        .unwrap()
+        .is_none()
 }
 
 /// Closes rank 1, which rank 0 must then report.
@@ -43,7 +44,7 @@ fn close_one([mut survivor, closer]: [Ucx; 2]) {
     drop(closer);
     let mut lost = false;
     until(|| {
-        survivor.progress(&mut |event| lost |= matches!(event, Event::Lost(1)));
+        survivor.progress(&mut |event| lost |= matches!(event, Event::Lost(WorkerId(1))));
         lost
     });
 }
@@ -77,7 +78,7 @@ fn a_peer_that_leaves_a_full_socket_is_a_loss_and_no_abort() {
     for count in 0..200 {
         let mut ends = pair();
         settle(&mut ends, usize::MAX);
-        let had_room = (0..count).all(|_| send(&mut ends, 0, crate::net::TCP.eager));
+        let had_room = (0..count).all(|_| send(&mut ends, 0, crate::net::job::TCP.eager));
         send(&mut ends, 1, LONG);
         for _ in 0..10 {
             _ = ends[0].progress(&mut |_| {});

@@ -1,0 +1,252 @@
+//! A process's network worker, which its jobs share, and its progress engine.
+//!
+//! A thread that waits polls the network itself, and the helper thread then stays out of its way. If no
+//! thread has polled for a while, the helper takes over (asynchronous progress). Peers are thus served while
+//! this rank computes or sleeps.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use allfold_bootstrap::{Registration, Timer, random_id, serve_requests, watch};
+use allfold_core::Result;
+use allfold_core::sync::{PerProcess, lock};
+
+use super::lookup::{self, Resolver};
+use super::network::{Network, WorkerId};
+use super::protocol::Protocol;
+use super::ucx::Ucx;
+
+/// How long the helper thread waits before it checks whether another thread is still polling. Each check
+/// disturbs that thread, so checks are frequent only if peers may be waiting for RMA.
+const DEFERRAL: Duration = Duration::from_millis(8);
+const DEFERRAL_WITH_WINDOWS: Duration = Duration::from_millis(1);
+/// The delay when there is more to do at once, but other threads need the lock or the helper.
+const SOON: Duration = Duration::from_micros(20);
+/// The longest that a closing worker waits for its last messages to be acknowledged.
+const DELIVERY_TIME: Duration = Duration::from_secs(10);
+/// The longest that it waits for the peers' `Fin` if there are no such messages.
+const FIN_TIME: Duration = Duration::from_millis(200);
+
+/// A worker that is open, with the number of jobs that use it.
+struct PoolEntry {
+    interface: Option<String>,
+    ordinal: usize,
+    jobs: usize,
+    worker: Arc<Worker>,
+}
+
+static POOL: PerProcess<Mutex<Vec<PoolEntry>>> = PerProcess::new();
+
+pub(super) struct Worker {
+    pub id: WorkerId,
+    /// What a peer needs to reach it.
+    pub address: Vec<u8>,
+    state: Mutex<State>,
+    timer: Timer,
+    has_windows: AtomicBool,
+    /// The process that it belongs to.
+    owner: u32,
+}
+
+struct State {
+    /// For the network's descriptor and for the timer. They come before `protocol`, so that they are dropped
+    /// first.
+    watches: Vec<Registration>,
+    protocol: Protocol,
+    /// Whether a thread has polled the network since the helper last checked.
+    driven: bool,
+    is_deferred: bool,
+    /// How many threads sleep until the network has something for them.
+    sleepers: usize,
+}
+
+/// A thread that relies on the helper thread to wake it.
+pub struct Sleeper<'a>(&'a Worker);
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.state).sleepers -= 1;
+    }
+}
+
+impl Worker {
+    /// The worker on `interface` for a job's `ordinal`-th rank in this process. The job must
+    /// [release](Self::release) it.
+    pub(super) fn acquire(interface: Option<&str>, ordinal: usize) -> Result<Arc<Self>> {
+        let mut pool = lock(POOL.get());
+        // A connection that has broken stays so. A new job may need it, so it gets a new worker.
+        let fits = |entry: &&mut PoolEntry| {
+            (entry.interface.as_deref(), entry.ordinal) == (interface, ordinal)
+                && entry.jobs > 0
+                && !lock(&entry.worker.state).protocol.connections.has_broken
+        };
+        if let Some(entry) = pool.iter_mut().find(fits) {
+            entry.jobs += 1;
+            return Ok(entry.worker.clone());
+        }
+        let worker = Self::open(interface)?;
+        pool.push(PoolEntry {
+            interface: interface.map(str::to_owned),
+            ordinal,
+            jobs: 1,
+            worker: worker.clone(),
+        });
+        Ok(worker)
+    }
+
+    pub(super) fn find(id: WorkerId) -> Option<Arc<Self>> {
+        lock(POOL.get()).iter().find(|entry| entry.worker.id == id).map(|entry| entry.worker.clone())
+    }
+
+    fn open(interface: Option<&str>) -> Result<Arc<Self>> {
+        serve_requests(lookup::answer);
+        let id = WorkerId(random_id()?);
+        // UCX starts a thread of its own.
+        let network = Box::new(allfold_sys::without_signals(|| Ucx::open(id, interface))?);
+        let (address, timer) = (network.address(), Timer::new()?);
+        let worker = Arc::new_cyclic(|weak| {
+            let protocol = Protocol::new(id, network, Resolver::new(weak.clone()));
+            let state =
+                State { watches: Vec::new(), protocol, driven: false, is_deferred: false, sleepers: 0 };
+            let (state, has_windows) = (Mutex::new(state), AtomicBool::new(false));
+            Self { id, address, state, timer, has_windows, owner: std::process::id() }
+        });
+        let (for_events, for_timer) = (Arc::downgrade(&worker), Arc::downgrade(&worker));
+        let on_event = move || {
+            if let Some(worker) = for_events.upgrade() {
+                worker.async_progress();
+            }
+            // `progress_and_arm` resumes the registration once the network is idle.
+            false
+        };
+        let on_timer = move || {
+            let Some(worker) = for_timer.upgrade() else { return false };
+            worker.timer.clear();
+            worker.async_progress();
+            true
+        };
+        let mut state = lock(&worker.state);
+        let descriptor =
+            state.protocol.connections.network.as_ref().expect("it has just been opened").descriptor();
+        state.watches = vec![watch(descriptor, on_event)?, watch(&worker.timer, on_timer)?];
+        worker.defer(&mut state);
+        drop(state);
+        Ok(worker)
+    }
+
+    /// Whether this is a forked child's copy. Using or closing it would disturb the parent's connections.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.owner != std::process::id()
+    }
+
+    /// Ends one job's use. After the last, it delivers the remaining messages and closes.
+    pub(super) fn release(&self) {
+        if self.is_inherited() {
+            // The pool of the parent is never dropped, and so keeps this copy from being closed.
+            return;
+        }
+        let mut pool = lock(POOL.get());
+        let entry = pool.iter_mut().find(|entry| entry.worker.id == self.id).expect("a job has acquired it");
+        entry.jobs -= 1;
+        if entry.jobs == 0 {
+            drop(pool);
+            // Peers can still look it up meanwhile.
+            self.close();
+            lock(POOL.get()).retain(|entry| entry.worker.id != self.id);
+        }
+    }
+
+    /// Exchanges a `Fin` with each peer. Their helper threads reply, so their programs need not make a call.
+    fn close(&self) {
+        let started = Instant::now();
+        loop {
+            let mut state = lock(&self.state);
+            let was_active = state.protocol.progress();
+            let connections = &mut state.protocol.connections;
+            let limit = if connections.has_undelivered() { DELIVERY_TIME } else { FIN_TIME };
+            if connections.send_fins() || started.elapsed() > limit {
+                state.watches.clear();
+                state.protocol.connections.network = None;
+                return;
+            }
+            drop(state);
+            if !was_active {
+                std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(5)));
+            }
+        }
+    }
+
+    /// Locks the protocol for an action that may leave work pending, and makes sure that the helper thread
+    /// will come back for it.
+    pub(super) fn with<T>(&self, action: impl FnOnce(&mut Protocol) -> T) -> T {
+        let mut state = lock(&self.state);
+        if !state.is_deferred {
+            self.defer(&mut state);
+        }
+        action(&mut state.protocol)
+    }
+
+    /// Makes the helper thread check on the network more often from now on.
+    pub(super) fn expect_rma(&self) {
+        self.has_windows.store(true, Relaxed);
+    }
+
+    /// Makes the helper thread poll at once, unless another thread is doing so.
+    pub(super) fn progress_soon(&self) {
+        self.timer.set(SOON);
+    }
+
+    fn defer(&self, state: &mut State) {
+        state.is_deferred = true;
+        self.timer.set(if self.has_windows.load(Relaxed) { DEFERRAL_WITH_WINDOWS } else { DEFERRAL });
+    }
+
+    /// Runs on the helper thread, when its timer expires or the network has an event.
+    fn async_progress(&self) {
+        let Ok(mut state) = self.state.try_lock() else { return self.timer.set(DEFERRAL_WITH_WINDOWS) };
+        state.protocol.connections.send_due_acks();
+        if std::mem::take(&mut state.driven) && state.sleepers == 0 {
+            return self.defer(&mut state);
+        }
+        self.progress_and_arm(&mut state);
+    }
+
+    /// Polls until the network is idle, and then arms it, so that its next event wakes the helper thread.
+    fn progress_and_arm(&self, state: &mut State) {
+        for _ in 0..64 {
+            if !state.protocol.progress()
+                && state.protocol.connections.network.as_mut().is_none_or(|network| network.arm())
+            {
+                state.is_deferred = false;
+                if let Some(events) = state.watches.first() {
+                    events.resume();
+                }
+                if let Some(delay) = state.protocol.connections.time_to_next_ack() {
+                    self.timer.set(delay.max(SOON));
+                }
+                return;
+            }
+        }
+        state.is_deferred = true;
+        self.timer.set(SOON);
+    }
+
+    /// Polls the network once, and returns whether that may have helped a waiting call of the context `id`.
+    pub(super) fn poll(&self, id: u64) -> bool {
+        let mut state = lock(&self.state);
+        state.driven = true;
+        if !state.is_deferred {
+            self.defer(&mut state);
+        }
+        state.protocol.progress() && state.protocol.had_news_for(id)
+    }
+
+    pub(super) fn before_sleep(&self) -> Sleeper<'_> {
+        let mut state = lock(&self.state);
+        state.driven = false;
+        state.sleepers += 1;
+        self.progress_and_arm(&mut state);
+        Sleeper(self)
+    }
+}
