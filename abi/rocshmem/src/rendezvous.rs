@@ -67,7 +67,7 @@ impl Rendezvous {
     /// Joins the others only to tell them why this PE cannot take part.
     pub(crate) fn refuse(&self, cause: &Error) {
         if let Self::UniqueId { id, rank, size } = self {
-            raw::refuse_to_join(id, *rank, *size, cause);
+            raw::refuse_to_join(std::slice::from_ref(id), *rank, *size, cause);
         } else if let Ok(world) = self.join(None) {
             raw::oob(&world).give_up(cause.clone());
         }

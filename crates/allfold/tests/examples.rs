@@ -45,17 +45,23 @@ fn jacobi_matches_one_rank_on_a_simulated_gpu() {
     }
 }
 
-#[test]
-fn survivors_shrink_and_go_on() {
+/// Checks the first and last words of an example that loses rank 1 of 4, on one node and on two.
+fn assert_recovers(name: &str, first: &str, last: &str) {
     let Some(prefix) = prefix() else { return };
     let mut local = Command::new(prefix.join("bin/allfold"));
     local.args(["run", "--keep-going", "-n", "4"]);
     for mut launcher in [local].into_iter().chain(slurm(2, r#"srun --mpi=pmi2 -N 2 -n 4 "$1""#)) {
-        let ended = Outputs::of(launcher.arg(example("survive")));
-        assert!(
-            ended.stdout.starts_with("going on because rank 1 on ")
-                && ended.stdout.ends_with("3 ranks finished\n"),
-            "{ended:?}"
-        );
+        let ended = Outputs::of(launcher.arg(example(name)));
+        assert!(ended.stdout.starts_with(first) && ended.stdout.ends_with(last), "{ended:?}");
     }
+}
+
+#[test]
+fn survivors_shrink_and_go_on() {
+    assert_recovers("survive", "going on because rank 1 on ", "3 ranks finished\n");
+}
+
+#[test]
+fn survivors_grow_back_with_a_replacement() {
+    assert_recovers("replace", "starting a replacement because rank 1 on ", "4 ranks finished\n");
 }

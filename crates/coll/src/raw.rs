@@ -73,18 +73,8 @@ pub fn engine(communicator: &Communicator) -> &Arc<Engine> {
     &communicator.engine
 }
 
-/// As [`Communicator::join`], but another thread can end it by setting `cancel`.
-pub fn join_cancellable(
-    id: &UniqueId,
-    rank: usize,
-    size: usize,
-    cancel: &AtomicBool,
-) -> Result<Communicator> {
-    join_scalable_cancellable(std::slice::from_ref(id), rank, size, cancel)
-}
-
 /// As [`Config::join`], but another thread can end it by setting `cancel`.
-pub fn join_scalable_cancellable(
+pub fn join_cancellable(
     ids: &[UniqueId],
     rank: usize,
     size: usize,

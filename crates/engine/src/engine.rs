@@ -111,12 +111,11 @@ impl Engine {
 
     /// Marks this new engine as an internal communicator of `parent`. Both must use the same user ranks.
     pub(crate) fn make_internal_to(&self, parent: &Self) {
-        self.related.get_or_init(|| parent.related().clone()).add(&self.shm);
-        parent.health.add_dependant(&self.health);
+        self.related.get_or_init(|| parent.related().clone()).add(&self.shm, &self.health);
     }
 
     pub(crate) fn related(&self) -> &RelatedComms {
-        self.related.get_or_init(|| RelatedComms::new(&self.shm))
+        self.related.get_or_init(|| RelatedComms::new(&self.shm, &self.health))
     }
 
     /// Where the ranks are.

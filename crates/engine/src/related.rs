@@ -9,23 +9,34 @@ use allfold_core::Error;
 use allfold_core::sync::WeakList;
 use allfold_transport::ShmContext;
 
+use crate::Health;
+
 /// The related communicators that this rank is a member of.
 #[derive(Clone)]
 pub(crate) struct RelatedComms {
     /// The caller's communicator.
     root: Weak<ShmContext>,
+    root_health: Weak<Health>,
     members: Arc<WeakList<ShmContext>>,
 }
 
 impl RelatedComms {
-    pub(crate) fn new(root: &Arc<ShmContext>) -> Self {
-        let related = Self { root: Arc::downgrade(root), members: Arc::default() };
-        related.add(root);
+    pub(crate) fn new(root: &Arc<ShmContext>, root_health: &Arc<Health>) -> Self {
+        let related = Self {
+            root: Arc::downgrade(root),
+            root_health: Arc::downgrade(root_health),
+            members: Arc::default(),
+        };
+        related.members.add(root);
         related
     }
 
-    pub(crate) fn add(&self, shm: &Arc<ShmContext>) {
+    /// Adds an internal communicator, which from then on fails when the caller's does.
+    pub(crate) fn add(&self, shm: &Arc<ShmContext>, health: &Arc<Health>) {
         self.members.add(shm);
+        if let Some(root) = self.root_health.upgrade() {
+            root.add_dependant(health);
+        }
     }
 
     /// Publishes in all of them which rank this one is blocked on.

@@ -37,13 +37,11 @@ impl GdrBuffer {
         }
         let memory = Allocation::new(context, BYTES)?;
         let mut gdr_buffer = Self { in_use: false, memory, net: net.clone(), topology: topology.clone() };
-        let (start, rank) = (gdr_buffer.memory.address() as usize, comm.rank());
-        let remote =
-            (rank..comm.size()).chain(0..rank).find(|&other| gdr_buffer.serves(other)).unwrap_or(rank);
-        // SAFETY: `drop` closes the network before the memory is freed. Both ends of a message check
+        let start = gdr_buffer.memory.address() as usize;
+        // SAFETY: `drop` cancels the traffic before the memory is freed. Both ends of a message check
         // `serves`.
         let registered =
-            unsafe { net.register(start..start + BYTES, PROXY_SLOT_BYTES, remote) }.inspect_err(|cause| {
+            unsafe { net.register(start..start + BYTES, PROXY_SLOT_BYTES) }.inspect_err(|cause| {
                 allfold_core::info!("messages between nodes go through host memory: {cause}")
             });
         gdr_buffer.in_use = all(Ok(registered.is_ok()))?;

@@ -66,7 +66,7 @@ pub(crate) unsafe fn init_rank(
         ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
         let (rank, size) = (rank as usize, size as usize);
         let ids = ids.iter().map(|id| UniqueId::from_bytes(&id.0)).collect::<Result<Vec<_>>>()?;
-        let gpu = current_gpu().inspect_err(|cause| raw::refuse_to_join(&ids[0], rank, size, cause))?;
+        let gpu = current_gpu().inspect_err(|cause| raw::refuse_to_join(&ids, rank, size, cause))?;
         Ok((AsyncComm::new(rank, size, config, gpu), ids))
     };
     let (comm, ids) = translate().inspect_err(group::fail)?;

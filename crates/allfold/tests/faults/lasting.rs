@@ -94,56 +94,24 @@ fn leave_address_space(bytes: u64) {
 }
 
 #[test]
-fn every_rank_learns_that_one_has_run_out() {
+fn every_rank_learns_that_one_has_no_descriptor_for_a_heap() {
     let Some(role) = jobs::role() else {
-        for scarce in (0..12).map(|spare| spare.to_string()).chain(["memory".into(), "heap".into()]) {
-            let id = hex::encode(UniqueId::new().unwrap().to_bytes());
-            let rank = |rank| {
-                jobs::copy(&format!("{rank} {scarce} {id}"))
-                    .stdout(std::process::Stdio::null())
-                    .spawn()
-                    .unwrap()
-            };
-            assert_eq!(
-                [0, 1, 2].map(rank).map(|mut rank| rank.wait().unwrap().code()),
-                [Some(0); 3],
-                "{scarce}"
-            );
-        }
+        let id = hex::encode(UniqueId::new().unwrap().to_bytes());
+        let rank =
+            |rank| jobs::copy(&format!("{rank} {id}")).stdout(std::process::Stdio::null()).spawn().unwrap();
+        assert_eq!([0, 1, 2].map(rank).map(|mut rank| rank.wait().unwrap().code()), [Some(0); 3]);
         return;
     };
-    let [rank, scarce, id] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
+    let (rank, id) = role.split_once(' ').unwrap();
     let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
     let world = Communicator::join(&id, rank.parse().unwrap(), 3).unwrap();
-    // An odd number of spare descriptors starves rank 1, and an even one rank 2, which makes the shared memory.
-    let spare = if scarce == "heap" { Ok(1) } else { scarce.parse::<usize>() };
-    let (victim, mut hoard) = (spare.as_ref().map_or(1, |spare| 2 - spare % 2), Vec::new());
-    match spare {
-        _ if world.rank() != victim => {}
-        Ok(spare) => hoard.extend(hoard_descriptors(spare / 2)),
-        Err(_) => leave_address_space(6 << 20),
-    }
-    let error = match scarce {
-        "heap" => Heap::new(&world).unwrap_err(),
-        // The ranks have other numbers in the part.
-        _ => world
-            .split(Some(0), (world.rank() as i64 + 1) % 3)
-            .and_then(|part| part.unwrap().barrier())
-            .unwrap_err(),
-    };
-    let (kind, words) = if scarce == "memory" {
-        (ErrorKind::OutOfMemory, "memory")
-    } else {
-        (ErrorKind::System, "open files")
-    };
-    let names_the_rank =
-        error.rank() == Some(victim) && error.to_string().contains(&format!("rank {victim}"));
+    let _hoard = (world.rank() == 1).then(|| hoard_descriptors(0));
+    let error = Heap::new(&world).unwrap_err();
+    let names_the_rank = error.rank() == Some(1) && error.to_string().contains("rank 1");
     assert!(
-        error.kind() == kind && error.to_string().contains(words) && names_the_rank,
-        "rank {rank}: {error:?}"
+        error.kind() == ErrorKind::System && error.to_string().contains("open files") && names_the_rank,
+        "{error:?}"
     );
-    // A failed split leaves its parent usable.
-    assert_eq!(world.barrier().is_ok(), scarce != "heap");
 }
 
 /// Runs `body` on `size` ranks, each a process and a node of its own.

@@ -32,13 +32,7 @@ impl AsyncComm {
     ) -> Result<Progress> {
         ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
         self.submit(move |this| {
-            let (rank, cancel) = (this.rank(), &this.is_closing);
-            this.start_checked(raw::join_cancellable(&ids[0], rank, this.size(), cancel)?)?;
-            // The first id serves any number of ranks. The bootstrap roots of the other ids listen until those
-            // are used, so use each once.
-            if let Some(spare) = ids.get(rank).filter(|_| rank > 0) {
-                let _ = raw::join_cancellable(spare, 0, 1, cancel);
-            }
+            this.start_checked(raw::join_cancellable(&ids, this.rank(), this.size(), &this.is_closing)?)?;
             on_start(this)
         })
     }
