@@ -61,6 +61,7 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     rank: Option<usize>,
+    exit_status: Option<i32>,
     message: String,
 }
 
@@ -68,7 +69,7 @@ impl Error {
     /// An error of `kind` that reads `message`.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, rank: None, message: message.into() }))
+        Self(Box::new(Details { kind, rank: None, exit_status: None, message: message.into() }))
     }
 
     /// Names the rank that is the cause.
@@ -89,9 +90,25 @@ impl Error {
     }
 }
 
-/// An error with the kind and rank of `cause`, and a new message.
+/// An error like `cause`, with a new message.
 pub fn reword(cause: &Error, message: impl Into<String>) -> Error {
     Error(Box::new(Details { message: message.into(), ..*cause.0 }))
+}
+
+/// The error with which `rank` makes every process of its job exit with `status`.
+pub fn job_exit(rank: usize, status: i32) -> Error {
+    let message = format!("PE {rank} ended the job with status {status}");
+    Error(Box::new(Details {
+        kind: ErrorKind::Aborted,
+        rank: Some(rank),
+        exit_status: Some(status),
+        message,
+    }))
+}
+
+/// The status of an error that [`job_exit`] has made.
+pub fn exit_status_of(cause: &Error) -> Option<i32> {
+    cause.0.exit_status
 }
 
 /// This is what a `main` that returns the error prints.

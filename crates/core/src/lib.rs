@@ -13,7 +13,7 @@ mod settings;
 pub mod sync;
 
 pub use element::{DataType, Element, ReduceOp};
-pub use error::{Context, Error, ErrorKind, Result, reword};
+pub use error::{Context, Error, ErrorKind, Result, exit_status_of, job_exit, reword};
 pub use fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;

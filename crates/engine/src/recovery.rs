@@ -22,6 +22,8 @@ use crate::{Engine, Runtime};
 
 /// How long a survivor that has seen trouble waits for evidence of its cause.
 const GRACE: Duration = Duration::from_millis(300);
+/// How long the news may take that an earlier attempt has ended differently on another survivor.
+const DIVISION_TIME: Duration = Duration::from_secs(1);
 /// How often a survivor asks its overlay predecessors on other nodes whether they have left.
 const QUERY_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -46,6 +48,8 @@ pub(crate) struct Ancestry {
     lineage: Arc<Lineage>,
     /// By rank: the member that it is.
     members: Vec<usize>,
+    /// The number of the attempt that made it, or 0 for the first of the lineage.
+    made_by_attempt: u64,
 }
 
 /// What a survivor tells the others.
@@ -80,6 +84,8 @@ struct Attempt<'a> {
     number: u64,
     /// When a step first showed that this one cannot succeed.
     trouble_since: OnceLock<Instant>,
+    /// When a survivor was first seen to have dropped the communicator.
+    departure_since: OnceLock<Instant>,
     last_query: Mutex<Instant>,
 }
 
@@ -98,9 +104,11 @@ impl Engine {
             Ok(engine) => {
                 *history.succeeded.entry(attempt.excluded.clone()).or_default() += 1;
                 let members = attempt.survivors.iter().map(|&rank| attempt.ancestry.members[rank]).collect();
-                engine
-                    .ancestry
-                    .get_or_init(|| Ancestry { lineage: attempt.ancestry.lineage.clone(), members });
+                engine.ancestry.get_or_init(|| Ancestry {
+                    lineage: attempt.ancestry.lineage.clone(),
+                    members,
+                    made_by_attempt: attempt.number,
+                });
                 engine.topology().reset_user_ranks();
                 attempt.publish(State::Succeeded);
             }
@@ -126,7 +134,7 @@ impl<'a> Attempt<'a> {
         }
         let ancestry = engine.ancestry.get_or_init(|| {
             let lineage = Lineage { id: engine.health().context_id(), size, history: Mutex::default() };
-            Ancestry { lineage: Arc::new(lineage), members: (0..size).collect() }
+            Ancestry { lineage: Arc::new(lineage), members: (0..size).collect(), made_by_attempt: 0 }
         });
         let survivors: Vec<usize> = (0..size).filter(|&rank| is_staying[rank]).collect();
         let staying: BTreeSet<usize> = survivors.iter().map(|&rank| ancestry.members[rank]).collect();
@@ -138,6 +146,7 @@ impl<'a> Attempt<'a> {
             excluded: (0..ancestry.lineage.size).filter(|member| !staying.contains(member)).collect(),
             number: lock(&ancestry.lineage.history).attempts,
             trouble_since: OnceLock::new(),
+            departure_since: OnceLock::new(),
             last_query: Mutex::new(Instant::now()),
         })
     }
@@ -269,9 +278,6 @@ impl<'a> Attempt<'a> {
     /// Fails if a survivor has dropped the communicator. That means nothing once this rank is connected, since
     /// the other may have finished first.
     fn check_departures(&self) -> Result<()> {
-        if self.last_attempt_was_divided() {
-            return Ok(());
-        }
         let (health, topology) = (self.engine.health(), self.engine.topology());
         let own = self.survivors.binary_search(&topology.rank()).expect("this rank survives");
         let neighbours: Vec<usize> =
@@ -285,16 +291,23 @@ impl<'a> Attempt<'a> {
         }
         let local = topology.local_ranks().iter().filter(|rank| self.survivors.binary_search(rank).is_ok());
         // A connection that has merely broken shows nothing: its rank may have cancelled a transfer.
-        match local.chain(&neighbours).find(|&&rank| health.has_left(rank)) {
-            Some(&rank) => self.check_steps().and(Err(self.gone(rank, "has left"))),
-            None => Ok(()),
+        let Some(&rank) = local.chain(&neighbours).find(|&&rank| health.has_left(rank)) else {
+            return Ok(());
+        };
+        let may_be_divided = || {
+            self.departure_since.get_or_init(Instant::now).elapsed() < DIVISION_TIME
+                || (self.ancestry.made_by_attempt..self.number).any(|number| self.was_divided(number))
+        };
+        if self.number > 0 && may_be_divided() {
+            return Ok(());
         }
+        self.check_steps().and(Err(self.gone(rank, "has left")))
     }
 
-    /// Whether the previous attempt succeeded on only some survivors. They are then in different communicators
-    /// of the lineage, so leaving one is no sign of absence.
-    fn last_attempt_was_divided(&self) -> bool {
-        let steps = self.number.checked_sub(1).map_or(Vec::new(), |previous| self.steps(previous));
+    /// Whether an attempt has succeeded on only some survivors. They are then in different communicators of the
+    /// lineage, so leaving one is no sign of absence.
+    fn was_divided(&self, number: u64) -> bool {
+        let steps = self.steps(number);
         let mut succeeded = steps.iter().filter(|step| matches!(step.state, State::Succeeded));
         succeeded.any(|success| {
             steps

@@ -9,11 +9,9 @@ use std::io::Write;
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
-use allfold_core::{Error, ErrorKind, error};
+use allfold_core::{Error, ErrorKind, exit_status_of, job_exit};
 use allfold_engine::Health;
 
-/// How a PE that ends the job tells the others, which then end in silence. The status follows.
-const NOTICE: &str = " ended the job with status ";
 /// The others wait this long, so that a launcher names the PE that was the cause.
 pub const EXIT_DELAY: Duration = Duration::from_millis(100);
 /// Ending may need a lock that a blocked thread holds. After this many seconds a signal ends the process.
@@ -91,19 +89,15 @@ fn leave_abruptly<J: Job>(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
+/// The other PEs then end with `status` too, in silence.
 fn tell_the_others<J: Job>(status: i32) {
     if let Some((pe, health)) = J::pe() {
-        health.fail(&error!(Aborted, "PE {pe}{NOTICE}{status}").with_rank(pe));
+        health.fail(&job_exit(pe, status));
     }
 }
 
 fn first_cause<J: Job>() -> Option<Error> {
     J::pe()?.1.failure()
-}
-
-/// The status that another PE has asked for, if `cause` is its notice.
-fn asked_status(cause: &Error) -> Option<i32> {
-    cause.to_string().split_once(NOTICE).filter(|_| cause.kind() == ErrorKind::Aborted)?.1.parse().ok()
 }
 
 /// Prints why `call`, which may be "", has failed.
@@ -128,7 +122,7 @@ pub fn fail<J: Job>(call: &str, cause: &Error) -> ! {
     let own =
         matches!(cause.kind(), ErrorKind::InvalidArgument | ErrorKind::InvalidUsage | ErrorKind::Mismatch);
     let cause = first.as_ref().filter(|_| !own).unwrap_or(cause);
-    let asked = asked_status(cause);
+    let asked = exit_status_of(cause);
     let status = asked.unwrap_or(1);
     begin::<J>(status);
     if asked.is_none() {
@@ -156,7 +150,7 @@ fn end_after_failure<J: Job>() {
     // A thread that is in a call reports first, since it can name the call.
     std::thread::sleep(EXIT_DELAY);
     let Some(cause) = first_cause::<J>().filter(|_| J::is_live()) else { return };
-    let asked = asked_status(&cause);
+    let asked = exit_status_of(&cause);
     begin::<J>(asked.unwrap_or(1));
     if asked.is_none() {
         report::<J>(J::blocked_call(), &cause);

@@ -5,7 +5,7 @@
 //! this rank computes or sleeps.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{Registration, Timer, random_id, serve_requests, watch};
@@ -15,7 +15,7 @@ use allfold_core::sync::{PerProcess, lock};
 use super::lookup::{self, Resolver};
 use super::network::{Network, WorkerId};
 use super::protocol::Protocol;
-use super::ucx::Ucx;
+use super::ucx::{self, Ucx};
 
 /// How long the helper thread waits before it checks whether another thread is still polling. Each check
 /// disturbs that thread, so checks are frequent only if peers may be waiting for RMA.
@@ -126,13 +126,19 @@ impl Worker {
             worker.async_progress();
             true
         };
-        let mut state = lock(&worker.state);
+        let mut state = worker.state();
         let descriptor =
             state.protocol.connections.network.as_ref().expect("it has just been opened").descriptor();
         state.watches = vec![watch(descriptor, on_event)?, watch(&worker.timer, on_timer)?];
         worker.defer(&mut state);
         drop(state);
         Ok(worker)
+    }
+
+    /// Locks the worker for calls into the network library.
+    fn state(&self) -> MutexGuard<'_, State> {
+        ucx::prepare_thread();
+        lock(&self.state)
     }
 
     /// Whether this is a forked child's copy. Using or closing it would disturb the parent's connections.
@@ -161,7 +167,7 @@ impl Worker {
     fn close(&self) {
         let started = Instant::now();
         loop {
-            let mut state = lock(&self.state);
+            let mut state = self.state();
             let was_active = state.protocol.progress();
             let connections = &mut state.protocol.connections;
             let limit = if connections.has_undelivered() { DELIVERY_TIME } else { FIN_TIME };
@@ -180,7 +186,7 @@ impl Worker {
     /// Locks the protocol for an action that may leave work pending, and makes sure that the helper thread
     /// will come back for it.
     pub(super) fn with<T>(&self, action: impl FnOnce(&mut Protocol) -> T) -> T {
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         if !state.is_deferred {
             self.defer(&mut state);
         }
@@ -205,6 +211,7 @@ impl Worker {
     /// Runs on the helper thread, when its timer expires or the network has an event.
     fn async_progress(&self) {
         let Ok(mut state) = self.state.try_lock() else { return self.timer.set(DEFERRAL_WITH_WINDOWS) };
+        ucx::prepare_thread();
         state.protocol.connections.send_due_acks();
         if std::mem::take(&mut state.driven) && state.sleepers == 0 {
             return self.defer(&mut state);
@@ -234,7 +241,7 @@ impl Worker {
 
     /// Polls the network once, and returns whether that may have helped a waiting call of the context `id`.
     pub(super) fn poll(&self, id: u64) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         state.driven = true;
         if !state.is_deferred {
             self.defer(&mut state);
@@ -243,7 +250,7 @@ impl Worker {
     }
 
     pub(super) fn before_sleep(&self) -> Sleeper<'_> {
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         state.driven = false;
         state.sleepers += 1;
         self.progress_and_arm(&mut state);

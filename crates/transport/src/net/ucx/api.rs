@@ -5,12 +5,11 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
+use allfold_core::sync::PerProcess;
 use allfold_core::{Result, error, function_table};
 
 pub(super) type Handle = *mut c_void;
 pub(super) type Status = i8;
-
-pub(super) const LIBRARY: &[&str] = &["libucp.so.0"];
 
 macro_rules! constants {
     ($($name:ident: $type:ty = $value:expr;)*) => {
@@ -176,11 +175,12 @@ function_table! {
 }
 
 impl Api {
-    /// Loads UCX, once.
+    /// Finds UCX's functions, once in each process.
     pub(super) fn get() -> Result<&'static Self> {
-        static API: OnceLock<Result<Api, String>> = OnceLock::new();
+        static API: PerProcess<OnceLock<Result<Api, String>>> = PerProcess::new();
         // SAFETY: the table follows UCX's headers.
-        let api = API.get_or_init(|| keeping_signal_handlers(|| unsafe { Self::load(LIBRARY) }));
+        let api = API.get().get_or_init(|| unsafe { Self::find_in(super::load::library()?) });
+        super::load::prepare_thread();
         api.as_ref().map_err(|cause| {
             error!(
                 Unavailable,
@@ -204,24 +204,6 @@ impl Api {
         // SAFETY: every status has a static name.
         let cause = unsafe { CStr::from_ptr((self.ucs_status_string)(status)) };
         Err(error!(System, "UCX cannot {action}: {}", cause.to_string_lossy()))
-    }
-}
-
-/// Loading UCX installs handlers for these signals. This restores the application's.
-fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
-    let signals = [libc::SIGHUP, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
-    // SAFETY: each action is plain data that one call fills and another puts back.
-    unsafe {
-        let saved = signals.map(|signal| {
-            let mut action = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut action);
-            (signal, action)
-        });
-        let loaded = load();
-        for (signal, action) in saved.iter() {
-            _ = libc::sigaction(*signal, action, std::ptr::null_mut());
-        }
-        loaded
     }
 }
 

@@ -46,8 +46,9 @@ impl Ucx {
         peer: WorkerId,
     ) -> Result<Trial> {
         // SAFETY: the table follows UCX's header.
-        let newer =
-            unsafe { Since1_11::load(LIBRARY) }.map_err(|cause| error!(Unsupported, "UCX: {cause}"))?;
+        let newer = super::load::library()
+            .and_then(|library| unsafe { Since1_11::find_in(library) })
+            .map_err(|cause| error!(Unsupported, "UCX: {cause}"))?;
         let params = MapParams {
             field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
                 | UCP_MEM_MAP_PARAM_FIELD_LENGTH

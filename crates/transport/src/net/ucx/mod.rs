@@ -4,6 +4,7 @@ mod api;
 mod connection;
 mod context;
 mod device;
+mod load;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ use connection::{Connection, PendingSend};
 pub use context::rdma_ports;
 use device::RegisteredRange;
 pub(super) use device::may_map_gpus;
+pub(super) use load::prepare_thread;
 pub use report::ucx_offers;
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
