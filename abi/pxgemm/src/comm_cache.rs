@@ -11,11 +11,13 @@
 //! If the guesses add up to the key times the number of members, every member has the communicator.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 
-use allfold_coll::{Communicator, raw};
+use allfold_bootstrap::exit;
+use allfold_coll::{Communicator, agree, raw};
+use allfold_core::sync::lock;
 use allfold_core::{Error, Result, ensure};
-use allfold_linalg::{Blas, Cpu, Session, all_gather_result};
+use allfold_linalg::{Blas, Cpu, Session};
 
 use crate::application;
 use crate::messages::{say, stop};
@@ -53,7 +55,7 @@ struct Entry {
 /// The cache, most recently used first. An entry is removed while it is in use.
 fn entries() -> MutexGuard<'static, Vec<Entry>> {
     static ENTRIES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-    ENTRIES.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&ENTRIES)
 }
 
 fn take(wanted: impl Fn(&Entry) -> bool) -> Option<Entry> {
@@ -123,8 +125,7 @@ fn connect(members: &impl Members, routine: &str) -> Result<CachedComm> {
                 .or_else(|| application::blas().map(Blas::Vendor))
                 .map_or_else(Blas::from_env, Ok)
         };
-        let (cpu, settings) =
-            (Cpu::for_rank(&comm, all_gather_result(&comm, ready())?)?, Settings::get(routine));
+        let (cpu, settings) = (Cpu::for_rank(&comm, agree(&comm, ready())?)?, Settings::get(routine));
         let mut session = Session::new(comm, &cpu)?;
         session.set_limit(settings.limit);
         session.adapts = settings.adapts;
@@ -163,10 +164,11 @@ pub(crate) fn with(
 /// Reports `cause` and ends the process. The first rank to exit ends the job, so each waits briefly for the
 /// others to print their messages.
 fn fail(comm: &Communicator, routine: &str, cause: &Error) -> ! {
+    exit::begin(1, || ());
     say(format_args!("{routine} on rank {}: {cause}", comm.rank()));
     raw::health(comm).fail(cause);
-    std::thread::sleep(std::time::Duration::from_millis(500));
-    std::process::exit(1)
+    std::thread::sleep(5 * exit::EXIT_DELAY);
+    exit::normally()
 }
 
 /// Falls back to ScaLAPACK's own routine, with one warning.

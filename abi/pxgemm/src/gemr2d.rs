@@ -1,7 +1,8 @@
 //! `p?gemr2d`: a copy between two grids, of which a process may be in both, one or neither.
 
+use allfold_coll::agree;
 use allfold_core::{Result, ensure, error};
-use allfold_linalg::{Op, Scalar, all_gather_result};
+use allfold_linalg::{Op, Scalar};
 
 use crate::Address;
 use crate::comm_cache::{CachedComm, Members};
@@ -53,7 +54,7 @@ impl Call<'_> {
                 }
                 None => Ok(()),
             };
-            all_gather_result(comm, checked)?;
+            agree(comm, checked)?;
             let mut records = vec![[[0; RECORD]; 2]; comm.size()];
             comm.all_gather(mine.as_flattened(), records.as_flattened_mut().as_flattened_mut())?;
             let [from, to] = [0, 1].map(|end| SubgridMatrix::new(&records, end, matrices[end], all.rank()));

@@ -16,7 +16,7 @@ const COMPARISONS: [Comparison; 6] = {
 
 /// # Safety
 /// The addresses that need not be symmetric are valid.
-pub(crate) unsafe fn run(space: &SymmetricMemory<'_>, teams: &Teams, operation: &Operation) -> Result<()> {
+pub(crate) unsafe fn run(space: &SymmetricMemory, teams: &Teams, operation: &Operation) -> Result<()> {
     let Operation { kind, bytes, operand, expected, op, .. } = *operation;
     let (dest, source, signal) =
         (operation.dest as *mut u8, operation.source as *const u8, operation.signal as *mut u8);

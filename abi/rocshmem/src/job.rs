@@ -20,16 +20,15 @@ const TEAMS: u64 = 40;
 const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
 
 pub(crate) enum Memory {
-    Host(Box<SymmetricMemory<'static>>),
-    Gpu(Box<DeviceMemory<'static>>),
+    Host(Box<SymmetricMemory>),
+    Gpu(Box<DeviceMemory>),
 }
 
-/// The fields that borrow `world` come before it, and so are dropped first.
 pub(crate) struct Job {
     pub teams: Teams,
     pub memory: Memory,
     state: State,
-    pub world: Box<Communicator>,
+    pub world: Communicator,
 }
 
 static JOB: RwLock<Option<Job>> = RwLock::new(None);
@@ -79,20 +78,19 @@ pub(crate) fn start(layout: u32, rendezvous: &Rendezvous) -> Result<()> {
         Ok((setting(TIMEOUT, 1..=u32::MAX.into())?, choose_gpu()?))
     };
     let (seconds, gpu) = prepare().inspect_err(|cause| rendezvous.refuse(cause))?;
-    let world = Box::new(rendezvous.join(seconds)?);
-    // SAFETY: the box is dropped after all that borrows it, here and in `Job`.
-    let lent: &'static Communicator = unsafe { &*std::ptr::from_ref(&*world) };
-    let (memory, teams) = init_heap(lent, gpu).map_err(|cause| raw::oob(lent).give_up(cause))?;
+    let world = &rendezvous.join(seconds)?;
+    let (memory, teams) = init_heap(world, gpu).map_err(|cause| raw::oob(world).give_up(cause))?;
     let (state, kernels) = match &memory {
-        Memory::Host(_) => (State::new(lent.rank(), lent.size(), Team::shared(lent).members()), None),
+        Memory::Host(_) => (State::new(world.rank(), world.size(), Team::shared(world).members()), None),
         Memory::Gpu(space) => {
             let must_end_first = gpu.is_some_and(may_be_under_mps);
             (*space.state(), Some(ending::Kernels { release: space.release(), must_end_first }))
         }
     };
     modules::forget();
-    *JOB.write().unwrap_or_else(PoisonError::into_inner) = Some(Job { teams, memory, state, world });
-    ending::watch(lent, kernels, || with(Job::check));
+    *JOB.write().unwrap_or_else(PoisonError::into_inner) =
+        Some(Job { teams, memory, state, world: world.clone() });
+    ending::watch(world, kernels, || with(Job::check));
     // Copying the state into the modules can wait for kernels, so no PE may start a kernel that waits for us
     // before that.
     with(|job| job.world.barrier())
@@ -115,7 +113,7 @@ fn may_be_under_mps(gpu: Gpu) -> bool {
     context.vendor() == Vendor::Cuda && !context.properties().is_ok_and(|properties| properties.time_sliced)
 }
 
-fn init_heap(world: &'static Communicator, gpu: Option<Gpu>) -> Result<(Memory, Teams)> {
+fn init_heap(world: &Communicator, gpu: Option<Gpu>) -> Result<(Memory, Teams)> {
     let teams = setting("ROCSHMEM_MAX_NUM_TEAMS", 1..=MOST_TEAMS as u64 - 2)?.unwrap_or(TEAMS) as usize + 2;
     check_same(
         world,
@@ -171,7 +169,7 @@ pub(crate) fn finish() -> Result<()> {
 }
 
 impl Job {
-    pub(crate) fn gpu(&self) -> Result<&DeviceMemory<'static>> {
+    pub(crate) fn gpu(&self) -> Result<&DeviceMemory> {
         match &self.memory {
             Memory::Gpu(space) => Ok(space),
             Memory::Host(_) => {

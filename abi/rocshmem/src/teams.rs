@@ -24,29 +24,33 @@ pub(crate) enum Split {
 }
 
 pub(crate) struct Teams {
-    world: &'static Communicator,
+    world: Communicator,
     sync_areas: usize,
-    all: Mutex<HashMap<u64, Arc<Team<'static>>>>,
+    all: Mutex<HashMap<u64, Arc<Team>>>,
 }
 
 impl Teams {
-    pub(crate) fn new(world: &'static Communicator, sync_areas: usize) -> Self {
+    pub(crate) fn new(world: &Communicator, sync_areas: usize) -> Self {
         let all = [(WORLD, Team::world(world)), (SHARED, Team::shared(world))];
-        Self { world, sync_areas, all: Mutex::new(all.map(|(handle, team)| (handle, Arc::new(team))).into()) }
+        Self {
+            world: world.clone(),
+            sync_areas,
+            all: Mutex::new(all.map(|(handle, team)| (handle, Arc::new(team))).into()),
+        }
     }
 
-    fn all(&self) -> MutexGuard<'_, HashMap<u64, Arc<Team<'static>>>> {
+    fn all(&self) -> MutexGuard<'_, HashMap<u64, Arc<Team>>> {
         self.all.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn get(&self, handle: u64) -> Result<Arc<Team<'static>>> {
+    pub(crate) fn get(&self, handle: u64) -> Result<Arc<Team>> {
         let (mut all, TeamFields { sync_area, start, stride, size }) = (self.all(), TeamFields::of(handle));
         // An active set has no sync area, and is created when it is first named.
         if sync_area == MOST_TEAMS
             && let Some(members) = Members::all(self.world.size()).subset(start, stride, size)
             && members.index(self.world.rank()).is_some()
         {
-            all.entry(handle).or_insert_with(|| Arc::new(Team::of(self.world, members)));
+            all.entry(handle).or_insert_with(|| Arc::new(Team::of(&self.world, members)));
         }
         let rank = self.world.rank();
         all.get(&handle)
@@ -124,7 +128,7 @@ impl Teams {
 }
 
 /// Makes the collectives that follow part of the program's current call on `team`.
-fn name_call_on(team: &Team<'_>, element_size: usize) -> Result<ApiCallScope> {
+fn name_call_on(team: &Team, element_size: usize) -> Result<ApiCallScope> {
     let communicator = {
         // A team's first call makes its communicator.
         let _call = ApiCallScope::uncounted(call_name::current());

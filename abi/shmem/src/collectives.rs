@@ -8,13 +8,13 @@ use crate::teams::{ActiveSet, TeamHandle};
 use crate::transfers::{bytes, strides};
 
 #[inline(never)]
-unsafe fn broadcast(team: &Team<'_>, to: *mut u8, from: *const u8, len: usize, root: i32) -> Result<()> {
+unsafe fn broadcast(team: &Team, to: *mut u8, from: *const u8, len: usize, root: i32) -> Result<()> {
     // SAFETY: the program's buffers have this length.
     unsafe { raw::run(team.communicator()?, Call::broadcast(from, to, len, DataType::U8, root as usize)) }
 }
 
 #[inline(never)]
-unsafe fn all_gather(team: &Team<'_>, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
+unsafe fn all_gather(team: &Team, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
     // SAFETY: the program's source has this length, and its destination as much for each PE.
     unsafe { raw::run(team.communicator()?, Call::all_gather(from, to, len, DataType::U8)) }
 }
@@ -51,7 +51,7 @@ macro_rules! on_active_sets {
         export! {
             ["shmem_broadcast", $size] (to: *mut u8, from: *const u8, count: usize, root: i32, start: i32, log_stride: i32, size: i32) = |call| {
                 // Unlike a team's, this broadcast leaves the root's destination alone.
-                let to = |team: &Team<'_>| if team.index() == root as usize { from.cast_mut() } else { to };
+                let to = |team: &Team| if team.index() == root as usize { from.cast_mut() } else { to };
                 ActiveSet(start, log_stride, size).run(call, size_of::<$type>(), |team| broadcast(team, to(team), from, bytes::<$type>(count), root))
             };
             ["shmem_collect", $size] (to: *mut u8, from: *const u8, count: usize, start: i32, log_stride: i32, size: i32) = |call| {

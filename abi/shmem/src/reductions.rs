@@ -28,7 +28,7 @@ type Kind = (Option<DataType>, ReduceOp, Prefix);
 
 #[inline(never)]
 unsafe fn reduce(
-    team: &Team<'_>,
+    team: &Team,
     to: *mut u8,
     from: *const u8,
     count: usize,

@@ -1,7 +1,6 @@
 //! Initialisation, finalisation, and queries about the PE.
 
 use std::ffi::c_char;
-use std::sync::OnceLock;
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
@@ -32,13 +31,13 @@ pub(crate) fn runtime(call: Name) -> &'static Runtime {
 }
 
 #[inline(always)]
-pub(crate) fn space(call: Name) -> &'static SymmetricMemory<'static> {
+pub(crate) fn space(call: Name) -> &'static SymmetricMemory {
     &runtime(call).space
 }
 
 /// Runs a collective of all PEs, under the name of the program's call. A failure ends the job.
 #[inline(always)]
-pub(crate) fn on_all_pes<T>(call: Name, body: impl FnOnce(&SymmetricMemory<'static>) -> Result<T>) -> T {
+pub(crate) fn on_all_pes<T>(call: Name, body: impl FnOnce(&SymmetricMemory) -> Result<T>) -> T {
     let space = space(call);
     let _call = raw::api_call(space.world(), call);
     body(space).or_end(call)
@@ -51,9 +50,7 @@ fn too_early_or_late(call: Name) -> ! {
 }
 
 fn start() -> Result<Runtime> {
-    static WORLD: OnceLock<Communicator> = OnceLock::new();
-    let joined = Communicator::world()?;
-    let world = WORLD.get_or_init(|| joined);
+    let world = &Communicator::world()?;
     let size = HeapSize::negotiate(world, &["SHMEM_SYMMETRIC_SIZE", "SMA_SYMMETRIC_SIZE"])?;
     let mut space = SymmetricMemory::new(world, size)?;
     // SAFETY: the runtime is made once and kept.
@@ -64,7 +61,7 @@ fn start() -> Result<Runtime> {
 }
 
 /// Prints what the standard variables ask for.
-fn announce(space: &SymmetricMemory<'_>) {
+fn announce(space: &SymmetricMemory) {
     let is_set =
         |name| ["SHMEM", "SMA"].iter().any(|prefix| allfold_core::env::is_set(&format!("{prefix}_{name}")));
     let (world, heap, [major, minor]) = (space.world(), space.heap(), VERSION);

@@ -13,7 +13,7 @@ use crate::table::Name;
 use crate::team_table::Teams;
 
 pub(crate) struct Runtime {
-    pub space: SymmetricMemory<'static>,
+    pub space: SymmetricMemory,
     pub teams: Teams,
 }
 

@@ -15,19 +15,19 @@ pub(crate) struct Config {
 
 /// A team that the program has made.
 pub(crate) struct Split {
-    pub team: Team<'static>,
+    pub team: Team,
     pub config: Config,
 }
 
 pub(crate) struct Teams {
-    pub world: Team<'static>,
-    pub shared: Team<'static>,
+    pub world: Team,
+    pub shared: Team,
     splits: Mutex<HashMap<usize, Box<Split>>>,
-    active_sets: Mutex<HashMap<Members, Arc<Team<'static>>>>,
+    active_sets: Mutex<HashMap<Members, Arc<Team>>>,
 }
 
 impl Teams {
-    pub(crate) fn new(world: &'static Communicator) -> Self {
+    pub(crate) fn new(world: &Communicator) -> Self {
         Self {
             world: Team::world(world),
             shared: Team::shared(world),
@@ -48,7 +48,7 @@ impl Teams {
     }
 
     /// The team of an active set, which is made when it is first named.
-    pub(crate) fn active_set(&self, world: &'static Communicator, members: Members) -> Arc<Team<'static>> {
+    pub(crate) fn active_set(&self, world: &Communicator, members: Members) -> Arc<Team> {
         let mut sets = self.active_sets.lock().unwrap_or_else(PoisonError::into_inner);
         sets.entry(members).or_insert_with(|| Arc::new(Team::of(world, members))).clone()
     }

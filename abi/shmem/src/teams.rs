@@ -47,11 +47,11 @@ pub(crate) struct Context(*const TeamHandle);
 /// Runs a collective on `team`, under the name of the program's call. A failure ends the job. If the
 /// collective moves bytes, messages count them in elements of `element_size`.
 #[inline(always)]
-fn on_team<'c, T>(
-    team: &Team<'c>,
+fn on_team<T>(
+    team: &Team,
     call: Name,
     element_size: usize,
-    body: impl FnOnce(&Team<'c>) -> allfold_core::Result<T>,
+    body: impl FnOnce(&Team) -> allfold_core::Result<T>,
 ) -> T {
     let engine = raw::engine(team.communicator().or_end(call));
     let _call = ApiCallScope::counted(engine, call, element_size);
@@ -66,7 +66,7 @@ impl TeamHandle {
     /// # Safety
     /// The team has not been destroyed, and is not destroyed while the result is in use.
     #[inline]
-    pub(crate) unsafe fn get(self, call: Name) -> Option<&'static Team<'static>> {
+    pub(crate) unsafe fn get(self, call: Name) -> Option<&'static Team> {
         let teams = &runtime(call).teams;
         match self.0.addr() {
             1 => Some(&teams.world),
@@ -85,7 +85,7 @@ impl TeamHandle {
         self,
         call: Name,
         element_size: usize,
-        body: impl FnOnce(&Team<'_>) -> allfold_core::Result<()>,
+        body: impl FnOnce(&Team) -> allfold_core::Result<()>,
     ) -> i32 {
         // SAFETY: the caller does not destroy the team during the call.
         let Some(team) = (unsafe { self.get(call) }) else { return 1 };
@@ -105,7 +105,7 @@ impl ActiveSet {
         self,
         call: Name,
         element_size: usize,
-        body: impl FnOnce(&Team<'_>) -> allfold_core::Result<()>,
+        body: impl FnOnce(&Team) -> allfold_core::Result<()>,
     ) {
         let world = &runtime(call).teams.world;
         let other =
@@ -113,7 +113,7 @@ impl ActiveSet {
         on_team(other.as_deref().unwrap_or(world), call, element_size, body);
     }
 
-    fn team(self, call: Name) -> Arc<Team<'static>> {
+    fn team(self, call: Name) -> Arc<Team> {
         let (Self(start, log_stride, size), runtime) = (self, runtime(call));
         let (world, stride) = (runtime.space.world(), (0..32).contains(&log_stride).then(|| 1 << log_stride));
         let members = Members::all(world.size()).subset(start.into(), stride.unwrap_or(0), size.into());
@@ -188,7 +188,7 @@ struct SplitRequest<'a> {
 /// `arguments` are the caller's, on which all members must agree.
 fn split(
     call: Name,
-    parent: Option<&Team<'static>>,
+    parent: Option<&Team>,
     arguments: [i32; 3],
     SplitRequest { shape, config, mask, new }: SplitRequest<'_>,
 ) -> i32 {
@@ -204,7 +204,7 @@ fn split(
 }
 
 /// The row and the column of this PE when its team is laid out in rows of `width`.
-fn axes(parent: Option<&Team<'_>>, width: i32) -> [[i64; 3]; 2] {
+fn axes(parent: Option<&Team>, width: i32) -> [[i64; 3]; 2] {
     let Some(parent) = parent.filter(|_| width > 0) else { return [[0; 3]; 2] };
     let (index, size) = (parent.index() as i64, parent.members().size() as i64);
     let width = size.min(width.into());

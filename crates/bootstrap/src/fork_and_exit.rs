@@ -59,7 +59,8 @@ extern "C" fn forget_in_child() {
     }
 }
 
-static EXIT_HANDLERS: PerProcess<Mutex<Vec<fn()>>> = PerProcess::new();
+type ExitHandler = fn();
+static EXIT_HANDLERS: PerProcess<Mutex<Vec<ExitHandler>>> = PerProcess::new();
 
 /// Runs `handler` when this process calls `exit`, but not when a child that it forked does.
 pub fn at_exit(handler: fn()) {
@@ -72,7 +73,7 @@ pub fn at_exit(handler: fn()) {
 }
 
 /// Runs the exit handlers now, for a process that is about to end without calling `exit`.
-pub fn run_exit_handlers() {
+pub(crate) fn run_exit_handlers() {
     while run_latest() {}
 }
 

@@ -13,6 +13,7 @@ mod connection;
 mod control;
 mod deadline;
 mod event_loop;
+pub mod exit;
 mod fd_passing;
 mod fork_and_exit;
 mod interfaces;
@@ -34,7 +35,7 @@ pub use event_loop::{
     PanicCallback, Registration, Timer, on_helper_panic, spawn_without_signals, watch, watch_edges,
 };
 pub use fd_passing::{exchange_descriptors, share_descriptors};
-pub use fork_and_exit::{at_exit, run_exit_handlers};
+pub use fork_and_exit::at_exit;
 pub use job::{AddressBook, Bootstrap, LocalEndpoint, check_place};
 pub use launcher::{Launcher, local_job_variable, pmix_version};
 pub use oob::{OobCollective, all_gather_result, decode, encode};

@@ -4,11 +4,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
 
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{Complex, DataType, ReduceOp, Result};
-use allfold_linalg::{
-    Backend, BackendConfig, Layout, Plan, Problem, Sample, Scalar, Session, all_gather_result, with_backend,
-};
+use allfold_linalg::{Backend, BackendConfig, Layout, Plan, Problem, Sample, Scalar, Session, with_backend};
 use serde_json::{Value, json};
 
 use crate::memory::RankMemory;
@@ -88,7 +86,7 @@ impl Trial {
             }
         }
         let sample = |matrix: usize| {
-            all_gather_result(world, Sample::<T>::new(backend, layouts[matrix].clone(), rank, matrix as u64))
+            agree(world, Sample::<T>::new(backend, layouts[matrix].clone(), rank, matrix as u64))
         };
         let (a, b, mut c) = (sample(0)?, sample(1)?, sample(2)?);
 

@@ -23,7 +23,7 @@ pub(crate) fn choose(world: &Communicator) -> Result<Option<Gpu>> {
 pub(crate) struct OnGpu<'a> {
     world: &'a Communicator,
     gpu: Gpu,
-    comm: DeviceCommunicator<'a>,
+    comm: DeviceCommunicator,
     stream: Stream,
 }
 

@@ -6,6 +6,7 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod agreement;
 mod buffer;
 mod call;
 mod communicator;
@@ -16,6 +17,7 @@ pub mod raw;
 mod scope;
 mod typed;
 
+pub use agreement::{Dissenter, agree, agree_on};
 pub use allfold_bootstrap::UniqueId;
 pub use buffer::{Blocking, Buffer, NonBlocking, Request};
 pub use communicator::{Communicator, with_threads};

@@ -1,7 +1,8 @@
-//! The error type, the settings, logging, element types and reduction loops.
+//! The error type, the settings, logging, element types, reduction loops, and how threads wait.
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod backoff;
 mod element;
 pub mod env;
 mod error;
@@ -12,6 +13,7 @@ pub mod reduce;
 mod settings;
 pub mod sync;
 
+pub use backoff::Backoff;
 pub use element::{DataType, Element, ReduceOp};
 pub use error::{Context, Error, ErrorKind, Result, exit_status_of, job_exit, reword};
 pub use fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 
 use allfold_bootstrap::Topology;
 use allfold_core::sync::lock;
-use allfold_core::{Error, Result, Settings};
+use allfold_core::{Backoff, Error, Result, Settings};
 use allfold_transport::{Channels, Net, RingHolder, ShmContext, ZeroCopy};
 use rustc_hash::FxHashMap;
 
-use crate::backoff::Backoff;
 use crate::formation::{Membership, Reservation};
 use crate::queue::{Attempt, Pending, Queue, Sequence};
 use crate::recovery::Ancestry;

@@ -8,7 +8,6 @@
 
 mod active_engines;
 mod api_call;
-mod backoff;
 mod engine;
 mod fast_path;
 mod finalize;

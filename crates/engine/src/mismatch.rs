@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use allfold_core::{DataType, Error, ErrorKind, Result, error, warn};
+use allfold_core::{Backoff, DataType, Error, ErrorKind, Result, error, warn};
 use allfold_transport::{ApiCall, HISTORY, MatchTag, Net, StatusReport};
 
 use crate::api_call::numbered;
@@ -74,7 +74,7 @@ fn describe(engine: &Engine, ours: Side, mut theirs: Side) -> Option<Error> {
 /// Asks `ranks`, which are on other nodes, for their histories, and waits at most `limit` for the answers of
 /// their helper threads.
 fn query_all(engine: &Engine, net: &Net, ranks: &[usize], limit: Duration) {
-    let asked = Instant::now();
+    let (asked, mut backoff) = (Instant::now(), Backoff::yielding());
     for &rank in ranks.iter().filter(|&&rank| !net.has_departed(rank)) {
         net.query(rank);
     }
@@ -84,8 +84,7 @@ fn query_all(engine: &Engine, net: &Net, ranks: &[usize], limit: Duration) {
             && !engine.shm.has_failed()
             && asked.elapsed() < limit
         {
-            net.poll();
-            std::thread::yield_now();
+            backoff.after_poll(net.poll());
         }
     }
 }

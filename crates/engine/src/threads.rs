@@ -5,15 +5,16 @@
 //! PMIx's), which polls with all signals blocked. Any other thread, or one that cannot be read, may.
 
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
+use allfold_core::sync::lock;
 use rustix::thread::{Pid, gettid};
 
 /// The threads that have a [`StuckThread`].
 static STUCK: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
 fn stuck_threads() -> MutexGuard<'static, Vec<Pid>> {
-    STUCK.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&STUCK)
 }
 
 /// How many looks in a row must agree. A stuck thread tests its own condition between any two of its

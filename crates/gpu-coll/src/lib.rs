@@ -12,7 +12,6 @@
 //! Internal to allfold: programs depend on the `allfold` crate.
 
 mod async_comm;
-mod backoff;
 mod call;
 mod comm;
 mod gdr;
@@ -39,7 +38,6 @@ mod window;
 mod window_memory;
 
 pub use async_comm::{AsyncComm, AsyncConfig, InUse, Progress, Started, group};
-pub use backoff::ProxyBackoff;
 pub use call::{Call, Kind, Pieces, PreMulScalar, Signature, Transfer};
 pub use comm::GpuComm;
 pub use host_memory::HostMemory;

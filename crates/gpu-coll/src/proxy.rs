@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use allfold_bootstrap::OobCollective;
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call, Request};
-use allfold_core::{Context as _, DataType, Result, ensure, error};
+use allfold_core::{Backoff, Context as _, DataType, Result, ensure, error};
 use allfold_gpu::Context;
 
 use crate::call::{Signature, describe_mismatch};
@@ -21,7 +21,7 @@ use crate::gdr::{self, GdrBuffer};
 use crate::layout::{Flag128, PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFifo, Staging, Status};
 use crate::monitor::KernelMonitor;
 use crate::plan::staged_chunk;
-use crate::{HostMemory, ProxyBackoff, supervise};
+use crate::{HostMemory, supervise};
 
 /// A chunk that has not been sent in this time is waiting for its receiver.
 const SOON: Duration = Duration::from_millis(500);
@@ -74,7 +74,7 @@ impl Proxy {
             let step = fifo.drained.count();
             fifo.filled[step as usize % 2].raised(step.wrapping_add(1)).is_none()
         };
-        let (start, mut backoff) = (Instant::now(), ProxyBackoff::default());
+        let (start, mut backoff) = (Instant::now(), Backoff::yielding());
         while !self.shared.staging().fifos[..PROXY_FIFOS].iter().all(is_empty) {
             if start.elapsed() > SOON || self.shared.monitor.check().is_err() {
                 return false;
@@ -119,7 +119,7 @@ impl Shared {
         let staging = self.staging();
         let mut collectives = Collectives::default();
         let mut messages: Vec<Message> = staging.fifos.iter().map(|_| Message::default()).collect();
-        let mut backoff = ProxyBackoff::default();
+        let mut backoff = Backoff::yielding();
         let mut poll = || -> Result<bool> {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);

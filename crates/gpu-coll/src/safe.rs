@@ -56,10 +56,10 @@ use crate::{Call, GpuComm, Kind, Signature, Transfer};
 ///     on_gpu.all_reduce_in_place(&mut tensor, ReduceOp::Sum, &stream)
 /// }
 /// ```
-pub struct DeviceCommunicator<'a> {
+pub struct DeviceCommunicator {
     device: GpuComm,
     /// The host communicator, which detects the failure of other ranks.
-    comm: &'a Communicator,
+    comm: Communicator,
 }
 
 /// Defines methods from lines of `name(further arguments) = Kind(operator, root);`.
@@ -74,12 +74,12 @@ macro_rules! from_send_to_recv {
     )*};
 }
 
-impl<'a> DeviceCommunicator<'a> {
+impl DeviceCommunicator {
     /// Collective over `comm`. Each rank passes its own GPU, and ranks may share one.
     ///
     /// It fails on every rank if one cannot compile the kernels or allocate their memory.
-    pub fn new(comm: &'a Communicator, gpu: &Gpu) -> Result<Self> {
-        Ok(Self { device: GpuComm::new(comm, gpu.context(), None)?, comm })
+    pub fn new(comm: &Communicator, gpu: &Gpu) -> Result<Self> {
+        Ok(Self { device: GpuComm::new(comm, gpu.context(), None)?, comm: comm.clone() })
     }
 
     /// The GPU that it was made for.
@@ -347,7 +347,7 @@ impl<'a> DeviceCommunicator<'a> {
     }
 }
 
-impl fmt::Debug for DeviceCommunicator<'_> {
+impl fmt::Debug for DeviceCommunicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("DeviceCommunicator");
         fields.field("rank", &self.comm.rank()).field("size", &self.comm.size()).field("gpu", &self.gpu());

@@ -11,14 +11,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{OobCollective, all_gather_result, share_descriptors};
-use allfold_core::{Error, ErrorKind, Result};
+use allfold_core::{Backoff, Error, ErrorKind, Result};
 use allfold_gpu::{Allocation, Context, Export, Mapping, Stream};
 use allfold_transport::anonymous_file;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
-
-use crate::ProxyBackoff;
 
 /// How long an owner waits for peers that are ending the communicator at about the same time.
 const UNMAP_TIME: Duration = Duration::from_millis(250);
@@ -86,7 +84,7 @@ impl Drop for SharedMemory {
         own.importers.own_flag().store(0, Release);
         // Peers that are behind by a whole communicator are not worth waiting for.
         if free_unmapped() == 0 {
-            let (start, mut backoff) = (Instant::now(), ProxyBackoff::default());
+            let (start, mut backoff) = (Instant::now(), Backoff::yielding());
             while !own.importers.have_unmapped() && start.elapsed() < UNMAP_TIME {
                 backoff.after_poll(false);
             }

@@ -4,23 +4,20 @@
 //! graphs, sees no hang. It must not pass for a success either.
 
 use std::io::Write;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
+use allfold_bootstrap::exit;
 use allfold_core::Error;
 
 use crate::monitor::KernelMonitor;
 
 /// How long a program may go on replaying graphs before it must have asked for the error.
 const REPLAY_LIMIT: Duration = Duration::from_secs(10);
-/// How long ending waits for C's streams, whose locks a blocked thread may hold.
-const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 /// The monitors of the live communicators, and of those that were destroyed with an unreported failed call.
 static MONITORS: Mutex<Vec<Arc<KernelMonitor>>> = Mutex::new(Vec::new());
-static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 fn monitors() -> MutexGuard<'static, Vec<Arc<KernelMonitor>>> {
     MONITORS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -65,33 +62,25 @@ fn check_at_exit() {
     let unreported =
         monitors().iter().find_map(|monitor| Some((monitor.rank(), unreported_failure(monitor)?)));
     let Some((rank, cause)) = unreported else { return };
-    if !IS_ENDING.swap(true, Relaxed) {
+    if exit::try_begin(1) {
         print(&format!(
             "rank {rank} exits with status 1, since it was never given the error of a failed GPU call: {cause}"
         ));
-        // SAFETY: in an exit handler, glibc's `exit` runs the remaining handlers and ends with the new status.
-        unsafe { libc::exit(1) }
+        exit::normally()
     }
 }
 
 /// Called when a graph's call has failed, `elapsed` after the first that did. Past `REPLAY_LIMIT` it ends the
 /// process.
 pub(crate) fn check_replay(monitor: &KernelMonitor, cause: &Error, elapsed: Duration) {
-    if elapsed < REPLAY_LIMIT || monitor.health.is_reported() || IS_ENDING.swap(true, Relaxed) {
+    if elapsed < REPLAY_LIMIT || monitor.health.is_reported() || !exit::try_begin(1) {
         return;
     }
     let (rank, seconds) = (monitor.rank(), elapsed.as_secs());
-    // The program's threads are still running, so its exit handlers must not. Its output is kept.
-    let (flushed, has_flushed) = mpsc::channel();
-    let _ = std::thread::Builder::new().spawn(move || {
-        // SAFETY: any thread may flush all of C's streams.
-        flushed.send(unsafe { libc::fflush(std::ptr::null_mut()) })
-    });
-    let _ = has_flushed.recv_timeout(FLUSH_LIMIT);
-    print(&format!(
-        "rank {rank} ends with status 1, since it still replays graphs {seconds} s after a GPU call failed, and \
-         was never given the error: {cause}"
-    ));
-    // SAFETY: any thread may end the process.
-    unsafe { libc::_exit(1) }
+    exit::abruptly(|| {
+        print(&format!(
+            "rank {rank} ends with status 1, since it still replays graphs {seconds} s after a GPU call failed, and \
+             was never given the error: {cause}"
+        ));
+    })
 }

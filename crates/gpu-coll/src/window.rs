@@ -67,7 +67,7 @@ impl GpuComm {
     /// until it has been deregistered and the calls that use it have run. Safe code cannot promise that:
     ///
     /// ```compile_fail,E0133
-    /// fn register(gpu: &allfold_gpu_coll::DeviceCommunicator<'_>, comm: &allfold_coll::Communicator) {
+    /// fn register(gpu: &allfold_gpu_coll::DeviceCommunicator, comm: &allfold_coll::Communicator) {
     ///     let _ = gpu.raw().register(comm, 0x1000, 4096);
     /// }
     /// ```

@@ -30,7 +30,7 @@ impl HostCallContext {
     }
 }
 
-impl DeviceMemory<'_> {
+impl DeviceMemory {
     /// Runs `work` with a stream that no other thread is using, and waits for that stream. Fails if the job
     /// has.
     pub(crate) fn with_call_context(&self, work: impl FnOnce(&HostCallContext) -> Result<()>) -> Result<()> {

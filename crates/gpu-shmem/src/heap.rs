@@ -39,8 +39,8 @@ pub struct Config {
 /// One PE's symmetric memory on its GPU, by raw addresses. Any thread may use it.
 ///
 /// Dropping it ends the waits of its kernels, and waits for all work on the GPU.
-pub struct DeviceMemory<'c> {
-    pub(crate) world: &'c Communicator,
+pub struct DeviceMemory {
+    pub(crate) world: Communicator,
     pub(crate) context: Context,
     pub(crate) state: State,
     /// The host call contexts that no call is using.
@@ -56,13 +56,13 @@ pub struct DeviceMemory<'c> {
     pub(crate) monitor: Arc<KernelMonitor>,
 }
 
-impl<'c> DeviceMemory<'c> {
+impl DeviceMemory {
     /// Collective over `world`. Each rank passes its own GPU. From then on, a failure of either fails both.
-    pub fn new(world: &'c Communicator, context: Context, config: Config) -> Result<Self> {
+    pub fn new(world: &Communicator, context: Context, config: Config) -> Result<Self> {
         Self::connect(world, context, config).map_err(|cause| raw::oob(world).give_up(cause))
     }
 
-    fn connect(world: &'c Communicator, context: Context, config: Config) -> Result<Self> {
+    fn connect(world: &Communicator, context: Context, config: Config) -> Result<Self> {
         let Config { size: HeapSize { bytes, variable }, teams, contexts, on_host, holds_kernels } = config;
         let (rank, size) = (world.rank(), world.size());
         ensure!(size <= MOST_PES, Unsupported, "kernels can tell {MOST_PES} PEs apart, but there are {size}");
@@ -134,7 +134,7 @@ impl<'c> DeviceMemory<'c> {
         let mut arena = Arena::new(whole);
         assert_eq!(arena.allocate(sync_areas, 1), Some(0));
         let memory = Self {
-            world,
+            world: world.clone(),
             context,
             state,
             call_contexts: Mutex::new(vec![call_context]),
@@ -248,7 +248,7 @@ impl<'c> DeviceMemory<'c> {
 
     fn sync_and_check(&self, offset: i64, bytes: usize) -> Result<()> {
         self.quiet()?;
-        check_same(self.world, ["block's offset", "size"], [offset, bytes as i64])
+        check_same(&self.world, ["block's offset", "size"], [offset, bytes as i64])
     }
 
     /// Zeroes a sync area for a new team. Its members must pass a barrier before any uses it.
@@ -265,7 +265,7 @@ impl<'c> DeviceMemory<'c> {
     }
 }
 
-impl Drop for DeviceMemory<'_> {
+impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.monitor.release();
         let _ = self.context.synchronize();

@@ -48,35 +48,37 @@ use crate::{Config, DeviceMemory, program};
 /// }
 /// # Ok::<(), allfold_core::Error>(())
 /// ```
-pub struct DeviceHeap<'c> {
-    memory: DeviceMemory<'c>,
+#[derive(Clone)]
+pub struct DeviceHeap {
+    memory: Arc<DeviceMemory>,
 }
 
-/// A buffer of a [`DeviceHeap`]. Its memory is kept until the heap is dropped.
+/// A buffer of a [`DeviceHeap`]. Its memory is kept as long as the heap, which lasts until all of its clones,
+/// buffers and kernels have been dropped.
 ///
 /// A method fails with `InvalidArgument` if a slice has another length or the stream is on another GPU, and
 /// with the cause if the job has failed. See [`DeviceHeap`] for an example.
-pub struct DeviceSymmetric<'h, T> {
-    heap: &'h DeviceHeap<'h>,
+pub struct DeviceSymmetric<T> {
+    heap: DeviceHeap,
     address: u64,
     len: usize,
     element: PhantomData<T>,
 }
 
 /// A kernel that can reach the buffers of a [`DeviceHeap`], where there is an example.
-pub struct DeviceKernel<'h> {
-    heap: &'h DeviceHeap<'h>,
+pub struct DeviceKernel {
     kernel: Kernel,
     _module: Arc<Module>,
+    heap: DeviceHeap,
 }
 
-impl<'c> DeviceHeap<'c> {
+impl DeviceHeap {
     /// Collective over `world`. Each rank passes its own GPU and the same `bytes`. Each buffer takes a
     /// multiple of 256 bytes.
     ///
     /// It fails on every rank if the ranks pass different sizes, or if one cannot compile the library's kernels
     /// or allocate its heap.
-    pub fn new(world: &'c Communicator, gpu: &Gpu, bytes: usize) -> Result<Self> {
+    pub fn new(world: &Communicator, gpu: &Gpu, bytes: usize) -> Result<Self> {
         let config = Config {
             size: HeapSize { bytes, variable: "its size" },
             teams: 2,
@@ -84,21 +86,21 @@ impl<'c> DeviceHeap<'c> {
             on_host: false,
             holds_kernels: false,
         };
-        Ok(Self { memory: DeviceMemory::new(world, gpu.context(), config)? })
+        Ok(Self { memory: Arc::new(DeviceMemory::new(world, gpu.context(), config)?) })
     }
 
     /// A buffer of `len` zeros. Every rank calls this with the same `len`.
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<DeviceSymmetric<'_, T>> {
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<DeviceSymmetric<T>> {
         let bytes = len.saturating_mul(size_of::<T>());
         let address = self.memory.allocate(bytes, 256, true)?;
         let address = address
             .ok_or_else(|| error!(OutOfMemory, "the GPU's heap has no room for {bytes} more bytes"))?;
-        Ok(DeviceSymmetric { heap: self, address, len, element: PhantomData })
+        Ok(DeviceSymmetric { heap: self.clone(), address, len, element: PhantomData })
     }
 
     /// Compiles C++17, unless the cache on disk has it, and loads the `extern "C"` kernels `names`.
     /// Each takes one argument. Loading may wait for running kernels, so do it before any waits for a peer.
-    pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<[DeviceKernel<'_>; N]> {
+    pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<[DeviceKernel; N]> {
         let module = Arc::new(Module::new(self.memory.context, program(source.into()))?);
         self.memory.install_now(&module)?;
         let kernels = names.map(|name| {
@@ -107,7 +109,7 @@ impl<'c> DeviceHeap<'c> {
         });
         let kernels = kernels.into_iter().collect::<Result<Vec<_>>>()?;
         Ok(std::array::from_fn(|index| DeviceKernel {
-            heap: self,
+            heap: self.clone(),
             kernel: kernels[index],
             _module: module.clone(),
         }))
@@ -135,7 +137,7 @@ impl<'c> DeviceHeap<'c> {
     }
 }
 
-impl<T: Element> DeviceSymmetric<'_, T> {
+impl<T: Element> DeviceSymmetric<T> {
     /// The device pointer to this rank's buffer, by which kernels name the others' too.
     pub fn as_ptr(&self) -> *mut T {
         self.address as *mut T
@@ -169,7 +171,7 @@ impl<T: Element> DeviceSymmetric<'_, T> {
     }
 }
 
-impl DeviceKernel<'_> {
+impl DeviceKernel {
     /// Enqueues `blocks` blocks of `threads` threads. Blocks that wait for each other must all fit on
     /// the GPU at once. Between nodes, a grid that leaves no multiprocessor free is reached slowly.
     ///
@@ -188,7 +190,7 @@ impl DeviceKernel<'_> {
     }
 }
 
-impl fmt::Debug for DeviceHeap<'_> {
+impl fmt::Debug for DeviceHeap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (world, gpu) = (&self.memory.world, &self.memory.context);
         let mut fields = f.debug_struct("DeviceHeap");
@@ -200,15 +202,15 @@ impl fmt::Debug for DeviceHeap<'_> {
     }
 }
 
-impl<T> fmt::Debug for DeviceSymmetric<'_, T> {
+impl<T> fmt::Debug for DeviceSymmetric<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("DeviceSymmetric");
         fields.field("ptr", &(self.address as *const T)).field("len", &self.len).finish_non_exhaustive()
     }
 }
 
-impl fmt::Debug for DeviceKernel<'_> {
+impl fmt::Debug for DeviceKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DeviceKernel").field("heap", self.heap).finish_non_exhaustive()
+        f.debug_struct("DeviceKernel").field("heap", &self.heap).finish_non_exhaustive()
     }
 }

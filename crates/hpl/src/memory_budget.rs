@@ -1,8 +1,8 @@
 //! The memory budget: how large a problem fits.
 
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{Error, ReduceOp, Result, Settings, TransportChoice, ensure, error};
-use allfold_linalg::{BackendConfig, Grid, RankBytes, all_gather_result};
+use allfold_linalg::{BackendConfig, Grid, RankBytes};
 use allfold_sys::UsableMemory;
 
 use crate::{Case, Input, MemoryTarget};
@@ -76,10 +76,7 @@ impl<'a> MemoryBudget<'a> {
             GRID_COMMUNICATORS,
             is_networked,
         );
-        all_gather_result(
-            comm,
-            memory.and_then(|memory| Self::new(Some(comm), comm.size(), backend_config, memory)),
-        )
+        agree(comm, memory.and_then(|memory| Self::new(Some(comm), comm.size(), backend_config, memory)))
     }
 
     fn new(
@@ -194,7 +191,7 @@ impl<'a> MemoryBudget<'a> {
             None => Ok(()),
         };
         match self.comm {
-            Some(comm) => all_gather_result(comm, verdict),
+            Some(comm) => agree(comm, verdict),
             None => verdict,
         }
     }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call};
+use allfold_coll::{Communicator, agree};
 use allfold_core::{ReduceOp, Result, ensure};
-use allfold_linalg::{Backend, BackendConfig, Grid, all_gather_result, with_backend};
+use allfold_linalg::{Backend, BackendConfig, Grid, with_backend};
 
 use crate::{Case, Input, MemoryBudget, Outcome};
 
@@ -48,10 +48,8 @@ type Observer<'a> = &'a mut dyn FnMut(Event<'_>) -> Result<()>;
 pub(crate) fn measure_gemm<B: Backend>(comm: &Communicator, backend: &B, n: usize) -> Result<f64> {
     let order = (n as f64 / (2.0 * comm.size() as f64).sqrt()) as usize;
     comm.barrier()?;
-    let rates = all_gather_result(
-        comm,
-        backend.gemm_rates(order.min(backend.full_rate_order()), Duration::from_millis(250)),
-    )?;
+    let rates =
+        agree(comm, backend.gemm_rates(order.min(backend.full_rate_order()), Duration::from_millis(250)))?;
     // Ranks that share a GPU are time-sliced, so adding their best rates would count the GPU several times.
     let mut rate = [if B::HOST { rates.best } else { rates.mean } / 1e9];
     comm.all_reduce_in_place(&mut rate, ReduceOp::Sum)?;

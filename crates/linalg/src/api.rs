@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, DeviceBuffer};
 
-use crate::agreement::all_gather_result;
 use crate::backend::Backend;
 use crate::cpu::{Blas, Cpu};
 use crate::dense::Dense;
@@ -136,9 +135,7 @@ impl<T: Scalar> Input<'_, T> {
             return Ok((DistMatrix { layout: layout.clone(), blocks: blocks.clone() }, op));
         }
         let (rank, layout) = (session.comm().rank(), self.stored.layout.transposed());
-        let copy = self
-            .adjoint
-            .insert(all_gather_result(session.comm(), backend.allocate(layout.local_len(rank), 1))?);
+        let copy = self.adjoint.insert(agree(session.comm(), backend.allocate(layout.local_len(rank), 1))?);
         let target = DistMatrix::packed(layout.clone(), rank, &mut copy.view_mut());
         session.copy(backend, [T::ONE, T::ZERO], (&self.stored, Op::Adjoint), target)?;
         Ok((DistMatrix::packed_view(layout, rank, copy.view()), Op::Transpose))
@@ -236,7 +233,7 @@ impl Linalg {
     /// Fails if `ALLFOLD_BLAS` names a library that cannot be loaded, or `OMP_NUM_THREADS` is invalid.
     pub fn new(comm: &Communicator) -> Result<Self> {
         let _call = raw::api_call(comm, "Linalg::new");
-        let cpu = Cpu::for_rank(comm, all_gather_result(comm, Blas::from_env())?)?;
+        let cpu = Cpu::for_rank(comm, agree(comm, Blas::from_env())?)?;
         let session = Session::new(raw::split(comm, Some(0))?.expect("this rank has a colour"), &cpu)?;
         Ok(Self { session, cpu, device: None })
     }
@@ -310,8 +307,7 @@ impl Linalg {
         if let Some(context) = place
             && known.is_none()
         {
-            self.device =
-                Some(all_gather_result(comm, GpuBackend::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
+            self.device = Some(agree(comm, GpuBackend::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
         }
         Ok(operands)
     }

@@ -1,11 +1,10 @@
 //! The choice of back end for a job's ranks: the CPU with a BLAS, or a GPU for each rank.
 
-use allfold_coll::Communicator;
+use allfold_coll::{Communicator, agree};
 use allfold_core::{DeviceChoice, ReduceOp, Result, Settings};
 use allfold_gpu::{Context, Gpu, Stream};
 use allfold_sys::UsableMemory;
 
-use crate::agreement::all_gather_result;
 use crate::cpu::requested_threads;
 use crate::gpu::Streamer;
 use crate::{Blas, Cpu, GpuBackend};
@@ -41,7 +40,7 @@ impl GpuChoice {
             _ if BackendConfig::gpu_count()? == 0 => Ok(None),
             _ => Ok(open().inspect_err(|cause| allfold_core::warn!("the GPU is not used: {cause}")).ok()),
         };
-        let gpu = all_gather_result(comm, choose())?;
+        let gpu = agree(comm, choose())?;
         let mut all_have = [u8::from(gpu.is_some())];
         comm.all_reduce_in_place(&mut all_have, ReduceOp::Min)?;
         let Some((context, uuid)) = gpu.filter(|_| all_have == [1]) else { return Ok(None) };
@@ -108,11 +107,7 @@ impl BackendConfig {
 
     /// Chooses the configuration of each rank of `comm`. Collective.
     pub fn choose(comm: &Communicator) -> Result<Self> {
-        Ok(Self {
-            blas: all_gather_result(comm, Blas::from_env())?,
-            gpu: GpuChoice::choose(comm)?,
-            host_matrices: false,
-        })
+        Ok(Self { blas: agree(comm, Blas::from_env())?, gpu: GpuChoice::choose(comm)?, host_matrices: false })
     }
 
     /// Sets whether matrices stay in host memory even if a GPU multiplies them.
@@ -172,6 +167,6 @@ impl BackendConfig {
                 .map(|streamer| AnyBackend::Cpu(cpu.streaming(streamer).into())),
             Some(gpu) => GpuBackend::new(gpu.context, cpu).map(|device| AnyBackend::Gpu(device.into())),
         };
-        all_gather_result(comm, any_backend)
+        agree(comm, any_backend)
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
-mod agreement;
 mod api;
 mod backend;
 mod config;
@@ -25,7 +24,6 @@ mod tests;
 mod transfer;
 mod view;
 
-pub use agreement::all_gather_result;
 pub use api::{Linalg, Lu, Matrix, MatrixMut};
 pub use backend::Backend;
 pub use config::{AnyBackend, BackendConfig};

@@ -4,11 +4,11 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use allfold_coll::{Communicator, raw};
-use allfold_core::{ReduceOp, Result, ensure, reword};
+use allfold_bootstrap::digest;
+use allfold_coll::{Communicator, agree, agree_on, raw};
+use allfold_core::{ReduceOp, Result, ensure, error, reword};
 
 use crate::Scalar;
-use crate::agreement::{all_gather_result, confirm};
 use crate::backend::{AlphaBeta, Backend};
 use crate::dense::Dense;
 use crate::gemm::{Plan, Problem, WorkspaceSize};
@@ -165,12 +165,18 @@ impl Session {
             plan = Arc::new(smaller.map_err(explain)?);
         }
         let workspace = self.reserve::<T, _>(backend, plan.workspace());
-        Ok((all_gather_result(&self.comm, workspace)?, plan))
+        Ok((agree(&self.comm, workspace)?, plan))
     }
 
     /// Fails on every rank unless all ranks are `ready` and pass the same `call`.
     pub fn confirm<V>(&self, call: impl Hash, ready: Result<V>) -> Result<V> {
-        confirm(&self.comm, call, ready)
+        agree_on(&self.comm, &[digest(call) as i64], ready, |_, [first, other]| {
+            let (first, other) = (first.rank, other.rank);
+            error!(
+                Mismatch,
+                "rank {first} and rank {other} differ in the call, or in its sizes, layouts, type or limit"
+            )
+        })
     }
 
     /// Runs `work`, and returns the elements that it received.

@@ -2,12 +2,12 @@
 //! completes all earlier RMA.
 
 use std::ops::Range;
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 
-use allfold_bootstrap::all_gather_result;
-use allfold_coll::{Communicator, raw};
-use allfold_core::{ReduceOp, Result, ensure, error};
-use allfold_engine::{Window, current_api_call};
+use allfold_coll::{Communicator, agree_on};
+use allfold_core::sync::lock;
+use allfold_core::{Result, ensure, error};
+use allfold_engine::Window;
 use rustix::mm::{Advice, madvise};
 
 use crate::SymmetricMemory;
@@ -31,34 +31,30 @@ impl AllocatorState {
 
 /// A barrier that fails on every rank unless all have the same `values`.
 pub fn check_same<const N: usize>(ranks: &Communicator, names: [&str; N], values: [i64; N]) -> Result<()> {
-    let mut extremes = values.map(|value| [value, !value]);
-    ranks.all_reduce_in_place(extremes.as_flattened_mut(), ReduceOp::Max)?;
-    let Some(field) = extremes.iter().position(|[most, not_least]| *most != !not_least) else {
-        return Ok(());
-    };
-    let own = (current_api_call().unwrap_or_default().to_owned(), values[field]);
-    let all: Vec<(String, i64)> = all_gather_result(&raw::oob(ranks), Ok(own))?;
-    let other = all.iter().position(|(_, value)| *value != all[0].1).unwrap_or(0);
-    let ((call_a, value_a), (call_b, value_b)) = (&all[0], &all[other]);
-    let [a, b] = [0, other].map(|rank| raw::topology(ranks).user_rank(rank));
-    let cause = if call_a == call_b {
-        error!(Mismatch, "PEs disagree on the {}: PE {a} has {value_a}, PE {b} has {value_b}", names[field])
-    } else {
-        error!(Mismatch, "PEs disagree on the operation: PE {a} has {call_a}, PE {b} has {call_b}")
-    };
-    Err(cause.with_rank(b))
+    agree_on(ranks, &values, Ok(()), |index, [a, b]| {
+        let (what, of_a, of_b) = if a.call == b.call {
+            (names[index], a.value.to_string(), b.value.to_string())
+        } else {
+            ("operation", a.call, b.call)
+        };
+        error!(Mismatch, "PEs disagree on the {what}: PE {} has {of_a}, PE {} has {of_b}", a.rank, b.rank)
+    })
 }
 
-impl SymmetricMemory<'_> {
+impl SymmetricMemory {
     fn allocator(&self) -> MutexGuard<'_, AllocatorState> {
-        self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.allocator)
     }
 
     /// Completes all RMA, and checks that the ranks have the same arguments. `block` is an offset, or -1 for
     /// a new block.
     fn sync_and_check(&self, call: &str, block: i64, len: usize, alignment: usize) -> Result<()> {
         self.quiet(call)?;
-        check_same(self.world, ["block's offset", "size", "alignment"], [block, len as i64, alignment as i64])
+        check_same(
+            &self.world,
+            ["block's offset", "size", "alignment"],
+            [block, len as i64, alignment as i64],
+        )
     }
 
     fn block(&self, allocator: &AllocatorState, address: *mut u8) -> Result<Range<usize>> {

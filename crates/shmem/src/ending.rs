@@ -3,23 +3,14 @@
 //! Most of their calls cannot return an error. So a failure prints its cause and ends every PE with status 1,
 //! whatever its program is doing.
 
-use std::cell::Cell;
 use std::ffi::c_void;
 use std::io::Write;
-use std::sync::{Arc, Once, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Once};
 
+use allfold_bootstrap::exit;
+pub use allfold_bootstrap::exit::{EXIT_DELAY, has_begun};
 use allfold_core::{Error, ErrorKind, exit_status_of, job_exit};
 use allfold_engine::Health;
-
-/// The others wait this long, so that a launcher names the PE that was the cause.
-pub const EXIT_DELAY: Duration = Duration::from_millis(100);
-/// Ending may need a lock that a blocked thread holds. After this many seconds a signal ends the process.
-const LAST_RESORT: u32 = 10;
-
-/// The status with which this process is ending.
-static STATUS: OnceLock<i32> = OnceLock::new();
-thread_local!(static IS_ENDING_THREAD: Cell<bool> = const { Cell::new(false) });
 
 unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(i32, *mut c_void), argument: *mut c_void) -> i32;
@@ -50,43 +41,12 @@ pub trait Job: 'static {
     }
 }
 
-/// Whether this process is ending.
-pub fn has_begun() -> bool {
-    STATUS.get().is_some()
-}
-
-/// Claims the ending of this process. It returns only to the first thread that calls it, and only the first
-/// time.
 fn begin<J: Job>(status: i32) {
-    if STATUS.set(status).is_ok() {
-        IS_ENDING_THREAD.set(true);
-        // SAFETY: it only sets a timer.
-        unsafe { libc::alarm(LAST_RESORT) };
-        return;
-    }
-    while !IS_ENDING_THREAD.get() {
-        std::thread::park();
-    }
-    // An exit handler of the program has called us again.
-    leave_abruptly::<J>(*STATUS.wait())
+    exit::begin(status, J::before_abrupt_exit);
 }
 
-fn leave<J: Job>(status: i32) -> ! {
-    if J::holds_kernels() {
-        leave_abruptly::<J>(status);
-    }
-    // SAFETY: glibc allows this inside an exit handler too, which `std::process::exit` does not.
-    unsafe { libc::exit(status) }
-}
-
-/// Ends without the program's exit handlers, for when its threads or kernels are still running.
-fn leave_abruptly<J: Job>(status: i32) -> ! {
-    // SAFETY: any thread may flush the streams.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
-    allfold_bootstrap::run_exit_handlers();
-    J::before_abrupt_exit();
-    // SAFETY: any thread may end the process.
-    unsafe { libc::_exit(status) }
+fn leave<J: Job>() -> ! {
+    if J::holds_kernels() { exit::abruptly(J::before_abrupt_exit) } else { exit::normally() }
 }
 
 /// The other PEs then end with `status` too, in silence.
@@ -111,7 +71,7 @@ pub fn report<J: Job>(call: &str, cause: &Error) {
 pub fn end_job<J: Job>(status: i32) -> ! {
     begin::<J>(status);
     tell_the_others::<J>(status);
-    leave::<J>(status)
+    leave::<J>()
 }
 
 /// Ends every PE because `call` has failed.
@@ -132,7 +92,7 @@ pub fn fail<J: Job>(call: &str, cause: &Error) -> ! {
     if !own {
         std::thread::sleep(EXIT_DELAY);
     }
-    leave::<J>(status)
+    leave::<J>()
 }
 
 /// Ends this PE when `health` fails, whatever it is doing, and the job when this PE exits with an error.
@@ -155,12 +115,12 @@ fn end_after_failure<J: Job>() {
     if asked.is_none() {
         report::<J>(J::blocked_call(), &cause);
     }
-    leave_abruptly::<J>(asked.unwrap_or(1));
+    exit::abruptly(J::before_abrupt_exit);
 }
 
 /// The `on_exit` handler. `owner` is the process that registered it, so that a forked child does nothing.
 extern "C" fn exiting<J: Job>(status: i32, owner: *mut c_void) {
-    if owner.addr() != std::process::id() as usize || IS_ENDING_THREAD.get() {
+    if owner.addr() != std::process::id() as usize || exit::is_ending_thread() {
         return;
     }
     if has_begun() || (status != 0 && J::is_live()) {

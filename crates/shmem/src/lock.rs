@@ -17,7 +17,7 @@ const GRANTED: u32 = 1 << 30;
 const NEXT: u32 = GRANTED - 1;
 
 struct Lock<'s> {
-    memory: &'s SymmetricMemory<'s>,
+    memory: &'s SymmetricMemory,
     call: &'s str,
     word: *mut u8,
     /// The rank that holds the tail.
@@ -59,7 +59,7 @@ impl Lock<'_> {
     }
 }
 
-impl SymmetricMemory<'_> {
+impl SymmetricMemory {
     fn lock_at<'s>(&'s self, call: &'s str, word: *mut u8) -> Result<Lock<'s>> {
         self.check(word, 8)?;
         let offset = self.find(word, 8).map_or(0, |(_, offset)| offset);

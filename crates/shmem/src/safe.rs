@@ -5,10 +5,11 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
+use allfold_core::sync::lock;
 use allfold_core::{Element, Result, ensure, error};
 use allfold_engine::{AmoOp, Atomic, Completion};
 
@@ -16,6 +17,8 @@ use crate::{Comparison, Condition, HeapSize, SymmetricMemory, Values};
 
 /// A symmetric heap, as in OpenSHMEM: every rank allocates the same buffers, and can access those of the
 /// others.
+///
+/// It lasts, and keeps its communicator, until all of its clones and buffers have been dropped.
 ///
 /// Its size is `SHMEM_SYMMETRIC_SIZE`, or else an equal share of the node's memory. Pages are allocated on
 /// first touch. On several nodes, the memory is kept until the communicator is dropped.
@@ -37,8 +40,11 @@ use crate::{Comparison, Condition, HeapSize, SymmetricMemory, Values};
 /// assert!(all.into_iter().eq(0..world.size() as u32));
 /// # Ok::<(), allfold_core::Error>(())
 /// ```
-pub struct Heap<'c> {
-    memory: SymmetricMemory<'c>,
+#[derive(Clone)]
+pub struct Heap(Arc<HeapState>);
+
+struct HeapState {
+    memory: SymmetricMemory,
     /// The offsets of buffers that this rank has dropped. One is freed when all ranks have.
     dropped: Mutex<Vec<usize>>,
 }
@@ -67,8 +73,8 @@ pub struct Heap<'c> {
 /// # Errors
 /// Every access fails with `InvalidArgument` if the rank or the elements do not exist. It also fails once the
 /// communicator has failed.
-pub struct Symmetric<'h, T> {
-    heap: &'h Heap<'h>,
+pub struct Symmetric<T> {
+    heap: Heap,
     offset: usize,
     len: usize,
     element: PhantomData<T>,
@@ -82,16 +88,19 @@ impl Word for u32 {}
 impl Word for i64 {}
 impl Word for u64 {}
 
-impl<'c> Heap<'c> {
+impl Heap {
     /// Creates the heap. Every rank of `world` calls this.
     ///
     /// # Errors
     /// Fails as any collective does, and on all ranks if `SHMEM_SYMMETRIC_SIZE` is invalid or cannot be
     /// mapped.
-    pub fn new(world: &'c Communicator) -> Result<Self> {
+    pub fn new(world: &Communicator) -> Result<Self> {
         let _call = raw::api_call(world, "Heap::new");
         let size = HeapSize::negotiate(world, &["SHMEM_SYMMETRIC_SIZE"])?;
-        Ok(Self { memory: SymmetricMemory::new(world, size)?, dropped: Mutex::default() })
+        Ok(Self(Arc::new(HeapState {
+            memory: SymmetricMemory::new(world, size)?,
+            dropped: Mutex::default(),
+        })))
     }
 
     /// Allocates a buffer of `len` zeros. Every rank calls this with the same `len`.
@@ -99,31 +108,36 @@ impl<'c> Heap<'c> {
     /// # Errors
     /// Fails as any collective does, with `Mismatch` if the lengths differ, and with `OutOfMemory` if the
     /// heap is full.
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<'_, T>> {
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<T>> {
         // The lock is held throughout, so that threads allocate in the order of their collectives.
-        let mut dropped = self.dropped.lock().unwrap_or_else(PoisonError::into_inner);
-        let _call = raw::api_call(self.memory.world, "Heap::allocate");
-        self.memory.quiet("allocate")?;
-        let all = all_gather_result(&raw::oob(self.memory.world), Ok(dropped.clone()))?;
+        let mut dropped = lock(&self.0.dropped);
+        let _call = raw::api_call(&self.0.memory.world, "Heap::allocate");
+        self.0.memory.quiet("allocate")?;
+        let all = all_gather_result(&raw::oob(&self.0.memory.world), Ok(dropped.clone()))?;
         for offset in dropped.extract_if(.., |offset| all.iter().all(|theirs| theirs.contains(offset))) {
             // SAFETY: every rank has dropped the buffer, and has completed its accesses since.
-            unsafe { self.memory.free_unused(self.memory.heap().own().add(offset)) };
+            unsafe { self.0.memory.free_unused(self.0.memory.heap().own().add(offset)) };
         }
         let bytes = len.saturating_mul(size_of::<T>());
-        let start = self.memory.allocate("allocate", bytes, align_of::<T>(), true)?.ok_or_else(|| {
-            let size = self.memory.heap().size();
+        let start = self.0.memory.allocate("allocate", bytes, align_of::<T>(), true)?.ok_or_else(|| {
+            let size = self.0.memory.heap().size();
             error!(
                 OutOfMemory,
                 "a symmetric heap of {size} bytes has no room for {bytes} more: raise SHMEM_SYMMETRIC_SIZE"
             )
         })?;
-        Ok(Symmetric { heap: self, offset: start.addr() - self.memory.heap.start, len, element: PhantomData })
+        Ok(Symmetric {
+            heap: self.clone(),
+            offset: start.addr() - self.0.memory.heap.start,
+            len,
+            element: PhantomData,
+        })
     }
 
     /// Orders this rank's later puts and atomics after its earlier ones to the same rank, as `shmem_fence`
     /// does.
     pub fn fence(&self) {
-        self.memory.fence();
+        self.0.memory.fence();
     }
 
     /// Waits until this rank's puts and atomics have reached their targets, as `shmem_quiet` does.
@@ -131,8 +145,8 @@ impl<'c> Heap<'c> {
     /// # Errors
     /// Fails if the communicator has failed.
     pub fn quiet(&self) -> Result<()> {
-        self.memory.engine.health().check()?;
-        self.memory.quiet("quiet")
+        self.0.memory.engine.health().check()?;
+        self.0.memory.quiet("quiet")
     }
 
     /// Waits until the puts and atomics of all ranks have reached their targets, as `shmem_barrier_all` does.
@@ -141,11 +155,11 @@ impl<'c> Heap<'c> {
     /// # Errors
     /// Fails as any collective does.
     pub fn barrier(&self) -> Result<()> {
-        self.memory.barrier("barrier")
+        self.0.memory.barrier("barrier")
     }
 }
 
-impl<T: Element> Symmetric<'_, T> {
+impl<T: Element> Symmetric<T> {
     /// Elements in each rank's buffer.
     pub fn len(&self) -> usize {
         self.len
@@ -159,14 +173,14 @@ impl<T: Element> Symmetric<'_, T> {
     /// The start of this rank's buffer. It may be read or written, also through a slice, while no
     /// other access to the same elements is under way on any rank.
     pub fn as_ptr(&self) -> *mut T {
-        self.heap.memory.heap().own().wrapping_add(self.offset).cast()
+        self.heap.0.memory.heap().own().wrapping_add(self.offset).cast()
     }
 
     /// The local address of `count` elements from `start` on, after checking them.
     #[inline]
     fn at(&self, start: usize, count: usize) -> Result<*mut u8> {
         // A dead rank's memory can still be read on its node, and a caller may be polling it.
-        self.heap.memory.engine.health().check()?;
+        self.heap.0.memory.engine.health().check()?;
         let len = self.len;
         ensure!(
             start <= len && count <= len - start,
@@ -183,7 +197,14 @@ impl<T: Element> Symmetric<'_, T> {
         // SAFETY: local completion means that `data` is read before this returns, and no reference to a
         // symmetric buffer exists.
         unsafe {
-            self.heap.memory.put("put", to, data.as_ptr().cast(), size_of_val(data), rank, Completion::Local)
+            self.heap.0.memory.put(
+                "put",
+                to,
+                data.as_ptr().cast(),
+                size_of_val(data),
+                rank,
+                Completion::Local,
+            )
         }
     }
 
@@ -193,7 +214,7 @@ impl<T: Element> Symmetric<'_, T> {
         let (from, len) = (self.at(start, data.len())?, size_of_val(data));
         // SAFETY: local completion means that `data` is written before this returns. Any bytes are a valid
         // `T`, and no reference to a symmetric buffer exists.
-        unsafe { self.heap.memory.get("get", data.as_mut_ptr().cast(), from, len, rank, Completion::Local) }
+        unsafe { self.heap.0.memory.get("get", data.as_mut_ptr().cast(), from, len, rank, Completion::Local) }
     }
 
     /// A [`put`](Self::put) that then adds 1 to element `index` of `signals` on `rank`. Once that rank has
@@ -204,10 +225,10 @@ impl<T: Element> Symmetric<'_, T> {
         rank: usize,
         start: usize,
         data: &[T],
-        signals: &Symmetric<'_, u64>,
+        signals: &Symmetric<u64>,
         index: usize,
     ) -> Result<()> {
-        let together = std::ptr::addr_eq(self.heap, signals.heap);
+        let together = Arc::ptr_eq(&self.heap.0, &signals.heap.0);
         ensure!(together, InvalidArgument, "a signal must be in the same heap as its data");
         signals.at(index, 1)?;
         self.put(rank, start, data).and_then(|()| signals.add(rank, index, 1))
@@ -243,14 +264,15 @@ macro_rules! fetching {
 /// assert_eq!(word.load(me, 0)?, 1);
 /// # Ok::<(), allfold_core::Error>(())
 /// ```
-impl<T: Word> Symmetric<'_, T> {
+impl<T: Word> Symmetric<T> {
     #[inline(always)]
     fn update(&self, call: &str, rank: usize, index: usize, atomic: Atomic, fetch: bool) -> Result<T> {
         let (word, mut old) = (self.at(index, 1)?, T::zeroed());
         let answer = fetch.then_some((&raw mut old).cast());
         // SAFETY: local completion means that `old` is written before this returns, and no reference to a
         // symmetric buffer exists.
-        unsafe { self.heap.memory.atomic(call, word, atomic, answer, rank, Completion::Local) }.map(|()| old)
+        unsafe { self.heap.0.memory.atomic(call, word, atomic, answer, rank, Completion::Local) }
+            .map(|()| old)
     }
 
     /// Reads the element.
@@ -297,25 +319,25 @@ impl<T: Word> Symmetric<'_, T> {
     /// Also fails if every other rank has left, and no other thread of this process can run.
     #[inline]
     pub fn wait_until(&self, index: usize, comparison: Comparison, value: T) -> Result<T> {
-        let (memory, word) = (&self.heap.memory, self.at(index, 1)?.cast());
+        let (memory, word) = (&self.heap.0.memory, self.at(index, 1)?.cast());
         let condition = Condition::new(memory, word, 1, None, comparison, Values::One(value))?;
         memory.wait("wait_until", || condition.holds(0))
     }
 }
 
-impl<T> Drop for Symmetric<'_, T> {
+impl<T> Drop for Symmetric<T> {
     fn drop(&mut self) {
-        self.heap.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(self.offset);
+        lock(&self.heap.0.dropped).push(self.offset);
     }
 }
 
-impl fmt::Debug for Heap<'_> {
+impl fmt::Debug for Heap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Heap").field("bytes", &self.memory.heap().size()).finish_non_exhaustive()
+        f.debug_struct("Heap").field("bytes", &self.0.memory.heap().size()).finish_non_exhaustive()
     }
 }
 
-impl<T> fmt::Debug for Symmetric<'_, T> {
+impl<T> fmt::Debug for Symmetric<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Symmetric").field("len", &self.len).finish_non_exhaustive()
     }

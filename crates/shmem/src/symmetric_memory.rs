@@ -1,8 +1,8 @@
 //! RMA on symmetric addresses. On a node, an access is a load, a store or a CPU atomic. Between nodes, it is
 //! a message.
 
-use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex};
 
 use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
@@ -45,20 +45,20 @@ pub struct Strides {
 ///
 /// Any thread may use it. The argument `call` of its methods is the name of the user's call, for error
 /// messages.
-pub struct SymmetricMemory<'c> {
+pub struct SymmetricMemory {
     pub(crate) heap: Segment,
     /// The executable's variables.
     statics: Option<Segment>,
     /// In order, the ranks that run another executable, and so have other variables.
     foreign: Vec<usize>,
-    pub(crate) engine: &'c Engine,
-    pub(crate) world: &'c Communicator,
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) world: Communicator,
     pub(crate) allocator: Mutex<AllocatorState>,
 }
 
-impl<'c> SymmetricMemory<'c> {
+impl SymmetricMemory {
     /// Every rank of `world` calls this.
-    pub fn new(world: &'c Communicator, HeapSize { bytes, variable }: HeapSize) -> Result<Self> {
+    pub fn new(world: &Communicator, HeapSize { bytes, variable }: HeapSize) -> Result<Self> {
         let engine = raw::engine(world);
         let window = engine.window(&raw::oob(world), bytes).map_err(|cause| match cause.kind() {
             ErrorKind::OutOfMemory => reword(
@@ -74,8 +74,8 @@ impl<'c> SymmetricMemory<'c> {
             heap,
             statics: None,
             foreign: Vec::new(),
-            engine,
-            world,
+            engine: engine.clone(),
+            world: world.clone(),
             allocator: Mutex::new(AllocatorState::new(bytes)),
         })
     }
@@ -85,10 +85,10 @@ impl<'c> SymmetricMemory<'c> {
     /// # Safety
     /// It is called once in a process, and `self` is never dropped.
     pub unsafe fn share_statics(&mut self) -> Result<()> {
-        let identities = all_gather_result(&raw::oob(self.world), executable::identity())?;
+        let identities = all_gather_result(&raw::oob(&self.world), executable::identity())?;
         let own = &identities[self.world.rank()];
         self.foreign = (0..identities.len()).filter(|&rank| identities[rank] != *own).collect();
-        self.statics = Some(statics::share(self.world, &self.heap.window)?);
+        self.statics = Some(statics::share(&self.world, &self.heap.window)?);
         Ok(())
     }
 
@@ -100,8 +100,8 @@ impl<'c> SymmetricMemory<'c> {
 
     /// The communicator of all ranks.
     #[inline]
-    pub fn world(&self) -> &'c Communicator {
-        self.world
+    pub fn world(&self) -> &Communicator {
+        &self.world
     }
 
     /// The window that holds the heaps.

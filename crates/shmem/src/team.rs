@@ -71,27 +71,32 @@ pub enum Prefix {
 pub type Combine<'a> = &'a dyn Fn(&mut [u8], &[u8]);
 
 /// A team, as one of its members has it.
-pub struct Team<'c> {
-    world: &'c Communicator,
+pub struct Team {
+    world: Communicator,
     members: Members,
     /// For a team that forms at its first collective: distinguishes it from others of the same members.
     tag: u64,
     own: OnceLock<Result<Communicator>>,
 }
 
-impl<'c> Team<'c> {
+impl Team {
     /// All ranks.
-    pub fn world(world: &'c Communicator) -> Self {
-        Self { world, members: Members::all(world.size()), tag: 0, own: Ok(world.clone()).into() }
+    pub fn world(world: &Communicator) -> Self {
+        Self {
+            world: world.clone(),
+            members: Members::all(world.size()),
+            tag: 0,
+            own: Ok(world.clone()).into(),
+        }
     }
 
     /// The team of an active set. Its communicator is formed at its first collective, by its members alone.
-    pub fn of(world: &'c Communicator, members: Members) -> Self {
+    pub fn of(world: &Communicator, members: Members) -> Self {
         Self::tagged(world, members, 1)
     }
 
     /// `SHMEM_TEAM_SHARED`: the ranks of this node if they are evenly spaced, and otherwise this rank alone.
-    pub fn shared(world: &'c Communicator) -> Self {
+    pub fn shared(world: &Communicator) -> Self {
         let (ranks, all) = (raw::topology(world).local_ranks(), Members::all(world.size()));
         let stride = ranks.get(1).map_or(1, |second| second - ranks[0]);
         let even = ranks.windows(2).all(|pair| pair[1] - pair[0] == stride);
@@ -102,8 +107,8 @@ impl<'c> Team<'c> {
         Self::tagged(world, members.expect("they are ranks of the world"), 2)
     }
 
-    fn tagged(world: &'c Communicator, members: Members, tag: u64) -> Self {
-        Self { world, members, tag, own: OnceLock::new() }
+    fn tagged(world: &Communicator, members: Members, tag: u64) -> Self {
+        Self { world: world.clone(), members, tag, own: OnceLock::new() }
     }
 
     /// Its members, as ranks of the world.
@@ -123,7 +128,7 @@ impl<'c> Team<'c> {
         let form = || {
             let ranks: Vec<usize> =
                 (0..self.members.size).filter_map(|index| self.members.rank(index)).collect();
-            raw::create_group(self.world, &ranks, self.tag)
+            raw::create_group(&self.world, &ranks, self.tag)
         };
         self.own.get_or_init(form).as_ref().map_err(Clone::clone)
     }
@@ -141,7 +146,7 @@ impl<'c> Team<'c> {
         let colour = index.and(members).and_then(|members| members.rank(0)).map(|first| first as u32);
         let part = raw::split_with_key(self.communicator()?, colour, index.unwrap_or(0) as i64)?;
         Ok(members.zip(part).map(|(members, part)| Self {
-            world: self.world,
+            world: self.world.clone(),
             members,
             tag: 0,
             own: Ok(part).into(),

@@ -51,7 +51,7 @@ impl<'a, T: Pod + PartialOrd> Condition<'a, T> {
     /// A condition on `count` symmetric words. Those whose entry in `mask` is not zero are ignored.
     #[inline]
     pub fn new(
-        memory: &'a SymmetricMemory<'_>,
+        memory: &'a SymmetricMemory,
         words: *const T,
         count: usize,
         mask: Option<&'a [i32]>,
@@ -117,7 +117,7 @@ impl<'a, T: Pod + PartialOrd> Condition<'a, T> {
     }
 }
 
-impl SymmetricMemory<'_> {
+impl SymmetricMemory {
     /// Waits until `probe` finds something, or the job fails.
     #[inline(always)]
     pub fn wait<T>(&self, call: &str, mut probe: impl FnMut() -> Option<T>) -> Result<T> {

@@ -1,5 +1,6 @@
 //! Many communicators in one job: what they cost, that they do not disturb each other, and recovery.
 
+mod bindings;
 mod cost;
 mod isolation;
 mod recovery;

@@ -23,7 +23,7 @@ impl RmaOp {
     pub(crate) fn measure(
         self,
         world: &Communicator,
-        heap: &Heap<'_>,
+        heap: &Heap,
         bytes: usize,
         budget: Duration,
     ) -> Result<Sample> {

@@ -33,7 +33,7 @@ struct BulkPut {
 
 struct Bench<'a> {
     world: &'a Communicator,
-    heap: &'a DeviceHeap<'a>,
+    heap: &'a DeviceHeap,
     stream: Stream,
     /// Whether the two ends are on one node.
     is_intra_node: bool,
@@ -62,7 +62,7 @@ pub(super) fn rows(world: &Communicator, gpu: &Gpu) -> Result<Vec<Row>> {
 }
 
 impl Bench<'_> {
-    fn latency(&self, with_signal: &DeviceKernel<'_>, bare_flag: &DeviceKernel<'_>) -> Result<Row> {
+    fn latency(&self, with_signal: &DeviceKernel, bare_flag: &DeviceKernel) -> Result<Row> {
         let (Self { world, heap, stream, .. }, words) = (self, self.heap.allocate::<u64>(96)?);
         let mut ping_pong = PingPong {
             words: [0, 32, 64].map(|index| words.as_ptr().wrapping_add(index)),
@@ -70,7 +70,7 @@ impl Bench<'_> {
             count: 0,
             is_fenced: false,
         };
-        let mut one_way = |kernel: &DeviceKernel<'_>, is_fenced| {
+        let mut one_way = |kernel: &DeviceKernel, is_fenced| {
             ping_pong.is_fenced = is_fenced;
             let round_trips = |count| {
                 (ping_pong.first, ping_pong.count) = (ping_pong.first + ping_pong.count, count as u64);
@@ -96,7 +96,7 @@ impl Bench<'_> {
         })
     }
 
-    fn bandwidth(&self, kernel: &DeviceKernel<'_>, words: usize, [blocks, threads]: [u32; 2]) -> Result<Row> {
+    fn bandwidth(&self, kernel: &DeviceKernel, words: usize, [blocks, threads]: [u32; 2]) -> Result<Row> {
         let Self { world, heap, stream, .. } = self;
         let (to, from, bytes) = (heap.allocate::<u64>(words)?, heap.allocate::<u64>(words)?, 8 * words);
         let pattern = || (1..=words as u64).map(|index| index.wrapping_mul(0x9e37_79b9_7f4a_7c15));

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{DataType, Result};
 use allfold_hpl::{Event, Input, sweep};
-use allfold_linalg::{Backend, BackendConfig, Grid, Op, all_gather_result, default_block, with_backend};
+use allfold_linalg::{Backend, BackendConfig, Grid, Op, default_block, with_backend};
 use serde_json::{Value, json};
 
 use super::Row;
@@ -76,7 +76,7 @@ pub(crate) fn each_node(world: &Communicator, backend_config: &BackendConfig) ->
     let (own, backend) = with_backend!(backend_config.start(world), |backend| {
         world.barrier()?;
         let order = fitting.min(backend.full_rate_order() / 2);
-        let rates = all_gather_result(world, backend.gemm_rates(order, Duration::from_millis(400)))?;
+        let rates = agree(world, backend.gemm_rates(order, Duration::from_millis(400)))?;
         // Nodes may have different numbers of ranks and threads, so they are compared by the core.
         let workers = if backend_config.has_gpu() {
             1.0 / backend_config.sharers() as f64

@@ -50,7 +50,7 @@ pub(super) fn barrier_waits_for_late_ranks(world: &Communicator) -> Result<bool>
 }
 
 /// A late rank puts to every rank just before a barrier, after which each must have the data.
-fn puts_before_a_barrier(world: &Communicator, heap: &Heap<'_>) -> Result<Row> {
+fn puts_before_a_barrier(world: &Communicator, heap: &Heap) -> Result<Row> {
     let (turns, mut stale) = (late_ranks(world), 0);
     let tokens = heap.allocate::<u64>(turns.len())?;
     for (round, &late) in turns.iter().enumerate() {

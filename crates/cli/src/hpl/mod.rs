@@ -10,10 +10,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use allfold_bootstrap::Launcher;
-use allfold_coll::Communicator;
+use allfold_coll::{Communicator, agree};
 use allfold_core::Result;
 use allfold_hpl::{Input, MemoryBudget, MemoryTarget, Overrides, check_resources, sweep};
-use allfold_linalg::{BackendConfig, all_gather_result};
+use allfold_linalg::BackendConfig;
 use clap::Parser;
 use serde_json::{Value, json};
 
@@ -163,7 +163,7 @@ fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Re
     let input = arguments.overrides().resolve(file, &memory_budget)?;
     check_resources(&input, &memory_budget)?;
     let open = || arguments.save(&input).and_then(|()| Reporter::open(world, &input, arguments));
-    let mut reporter = all_gather_result(world, (world.rank() == 0).then(open).transpose())?;
+    let mut reporter = agree(world, (world.rank() == 0).then(open).transpose())?;
     let right = sweep(world, &backend_config, &input, &mut |event| match &mut reporter {
         Some(reporter) => reporter.note(event),
         None => Ok(()),

@@ -1,10 +1,10 @@
 //! `--each-node`: the same problem on every node at once, and the nodes in order of speed.
 
 use allfold_bootstrap::OobCollective;
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{ReduceOp, Result};
 use allfold_hpl::{Event, Input, MemoryBudget, check_resources, idle_barrier, sweep};
-use allfold_linalg::{BackendConfig, all_gather_result};
+use allfold_linalg::BackendConfig;
 use serde_json::{Value, json};
 
 use super::advice::advise;
@@ -21,16 +21,16 @@ pub(super) fn solve_on_each(
     let (topology, backend_config) = (raw::topology(world), BackendConfig::choose(world)?);
     let node =
         raw::split(world, Some(topology.node_of(world.rank()) as u32))?.expect("every rank has a colour");
-    let memory_budget = all_gather_result(world, MemoryBudget::of_node(&node, &backend_config))?;
-    let mut input = all_gather_result(world, arguments.overrides().resolve(file, &memory_budget))?;
+    let memory_budget = agree(world, MemoryBudget::of_node(&node, &backend_config))?;
+    let mut input = agree(world, arguments.overrides().resolve(file, &memory_budget))?;
     // Scores compare only at one size. Where nodes have chosen their own, the smallest fits all.
     for list in [&mut input.n, &mut input.nb] {
         let mut least: Vec<u64> = list.iter().map(|&value| value as u64).collect();
         world.all_reduce_in_place(&mut least, ReduceOp::Min)?;
         *list = least.into_iter().map(|value| value as usize).collect();
     }
-    all_gather_result(world, check_resources(&input, &memory_budget))?;
-    all_gather_result(world, if world.rank() == 0 { arguments.save(&input) } else { Ok(()) })?;
+    agree(world, check_resources(&input, &memory_budget))?;
+    agree(world, if world.rank() == 0 { arguments.save(&input) } else { Ok(()) })?;
 
     let (mut runner, mut runs) = (None, Vec::new());
     sweep(&node, &backend_config, &input, &mut |event| {

@@ -5,10 +5,9 @@ use std::io::Read;
 use std::path::Path;
 
 use allfold_bootstrap::OobCollective;
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{Result, ensure, error};
 use allfold_hpl::Input;
-use allfold_linalg::all_gather_result;
 
 use crate::output;
 
@@ -45,7 +44,7 @@ pub(super) fn share(world: &Communicator, path: Option<&Path>) -> Result<Option<
         Some(text) => Ok(text.to_string_lossy().into_owned()),
         None => read(path).map(|input| input.to_dat()),
     };
-    let text = all_gather_result(world, path.filter(|_| world.rank() == 0).map(text).transpose())?;
+    let text = agree(world, path.filter(|_| world.rank() == 0).map(text).transpose())?;
     let bytes = raw::oob(world).all_gather(text.unwrap_or_default().into())?.swap_remove(0);
     (!bytes.is_empty()).then(|| Ok(Input::parse(&bytes)?.0)).transpose()
 }

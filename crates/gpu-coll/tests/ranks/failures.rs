@@ -12,7 +12,7 @@ use allfold_gpu_coll::{DeviceCommunicator, Watchdog};
 use crate::rank::{ON_PURPOSE, Rank};
 
 /// Enqueues a few sums of `count` elements, and gives the failure that ends them.
-fn failing_sums(on: &Rank<'_>, gpu: &DeviceCommunicator<'_>, count: usize) -> Error {
+fn failing_sums(on: &Rank<'_>, gpu: &DeviceCommunicator, count: usize) -> Error {
     let mut buffer = DeviceBuffer::from_slice(&vec![1f32; count], &on.streams[0]).unwrap();
     let enqueued =
         (0..3).try_for_each(|_| gpu.all_reduce_in_place(&mut buffer, ReduceOp::Sum, &on.streams[0]));

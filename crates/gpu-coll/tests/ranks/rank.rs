@@ -19,7 +19,7 @@ pub(crate) const ON_PURPOSE: i32 = 77;
 pub(crate) struct Rank<'a> {
     pub comm: &'a Communicator,
     pub gpu: Gpu,
-    pub on_gpu: DeviceCommunicator<'a>,
+    pub on_gpu: DeviceCommunicator,
     pub streams: [Stream; 2],
     /// Bytes in a piece that takes several rounds.
     pub large: usize,

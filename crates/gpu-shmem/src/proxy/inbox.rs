@@ -87,7 +87,7 @@ impl Inbox {
     }
 
     /// Moves the oldest waiting batch into a staging slot, and returns whether it could.
-    pub(super) fn deliver(&mut self, buffers: &RecvBuffers<'_>) -> Result<bool> {
+    pub(super) fn deliver(&mut self, buffers: &RecvBuffers) -> Result<bool> {
         let Some(&rank) = self.waiting.front() else { return Ok(false) };
         // It stays in the list until the end: dropping it on an error would wait for the kernels.
         let Some(staging_slot) = self.free.last() else { return Ok(false) };
@@ -154,7 +154,7 @@ impl Inbox {
     }
 
     /// Replies to the oldest batch if it has been applied, and returns whether it has.
-    pub(super) fn reply(&mut self, buffers: &RecvBuffers<'_>) -> Result<bool> {
+    pub(super) fn reply(&mut self, buffers: &RecvBuffers) -> Result<bool> {
         // Acquires the last fence of the kernel `deliver`, or of `apply_overdue`.
         let is_applied = self.busy.front().is_some_and(|busy| applied(&busy.staging_slot).load(Acquire) != 0);
         if !is_applied {

@@ -24,9 +24,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::JoinHandle;
 
 use allfold_coll::{Communicator, raw};
-use allfold_core::{Context as _, Result};
+use allfold_core::{Backoff, Context as _, Result};
 use allfold_gpu::Context;
-use allfold_gpu_coll::{ProxyBackoff, supervise};
+use allfold_gpu_coll::supervise;
 use allfold_shmem::{Completion, HeapSize, SymmetricMemory};
 use allfold_transport::{AmoOp, Atomic};
 
@@ -59,7 +59,7 @@ impl Proxy {
             let mut buffers = None;
             supervise("proxy", &[&monitor.health, raw::health(&proxy_comm)], || {
                 let (buffers, mut backoff) =
-                    (buffers.insert(RecvBuffers::new(&proxy_comm)?), ProxyBackoff::default());
+                    (buffers.insert(RecvBuffers::new(&proxy_comm)?), Backoff::yielding());
                 while !stopped.load(Relaxed) {
                     monitor.check()?;
                     backoff.after_poll(progress(buffers, &mut outbox, &mut inbox, &monitor)?);
@@ -94,7 +94,7 @@ impl Drop for Proxy {
 
 /// Makes all the progress that it can, and returns whether there was any.
 fn progress(
-    buffers: &RecvBuffers<'_>,
+    buffers: &RecvBuffers,
     outbox: &mut Outbox,
     inbox: &mut Inbox,
     monitor: &KernelMonitor,
@@ -123,15 +123,15 @@ enum Message {
 
 /// Every PE's receive buffers, in a symmetric heap in host memory. A bitmap of the full buffers is followed
 /// by two buffers for each PE: one for its batch and one for its reply. Untouched buffers cost no memory.
-struct RecvBuffers<'c> {
-    memory: SymmetricMemory<'c>,
+struct RecvBuffers {
+    memory: SymmetricMemory,
     words: usize,
 }
 
-impl<'c> RecvBuffers<'c> {
+impl RecvBuffers {
     const CALL: &'static str = "a kernel's request";
 
-    fn new(proxy_comm: &'c Communicator) -> Result<Self> {
+    fn new(proxy_comm: &Communicator) -> Result<Self> {
         let words = (2 * proxy_comm.size()).div_ceil(64);
         let bytes = (8 * words).next_multiple_of(BATCH_BYTES) + 2 * proxy_comm.size() * BATCH_BYTES;
         Ok(Self {

@@ -103,7 +103,7 @@ impl Outbox {
     }
 
     /// Sends a batch to each PE that has replied to the previous one.
-    pub(super) fn send(&mut self, buffers: &RecvBuffers<'_>) -> Result<()> {
+    pub(super) fn send(&mut self, buffers: &RecvBuffers) -> Result<()> {
         let is_due = |rank, pending: &PendingBatch| {
             !self.sent.contains_key(rank) && pending.lingers_until < Some(Instant::now())
         };
@@ -123,7 +123,7 @@ impl Outbox {
     }
 
     /// Copies the results in the reply from `rank` into the slots that await them.
-    pub(super) fn take_reply(&mut self, rank: usize, buffers: &RecvBuffers<'_>) -> Result<()> {
+    pub(super) fn take_reply(&mut self, rank: usize, buffers: &RecvBuffers) -> Result<()> {
         let pending = self.sent.remove(&rank);
         let pending =
             pending.ok_or_else(|| error!(Mismatch, "rank {rank} replied to no request").with_rank(rank))?;

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{Result, env};
 use allfold_sys::Core;
 
@@ -26,7 +26,7 @@ pub(super) fn of_rank(comm: &Communicator) -> Result<Vec<CoreBinding>> {
     let mine = hasher.finish();
     let mut masks = vec![0; comm.size()];
     comm.all_gather(&[mine], &mut masks)?;
-    let threads = crate::all_gather_result(comm, requested_threads())?;
+    let threads = agree(comm, requested_threads())?;
     let sharers = |masks: &[u64]| masks.iter().filter(|&&mask| mask == mine).count();
     Ok(assign(&allfold_sys::cores(), sharers(&masks[..comm.rank()]), sharers(&masks), threads))
 }

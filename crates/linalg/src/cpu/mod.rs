@@ -19,7 +19,7 @@ mod vendor;
 
 use std::ops::Range;
 
-use allfold_coll::Communicator;
+use allfold_coll::{Communicator, agree};
 use allfold_core::{BlasChoice, Result, Settings};
 
 pub(crate) use self::bindings::requested_threads;
@@ -83,7 +83,7 @@ impl Cpu {
     /// Starts one thread for each core of this rank's share of its CPU mask, or `OMP_NUM_THREADS` threads.
     /// Collective.
     pub fn for_rank(comm: &Communicator, blas: Blas) -> Result<Self> {
-        crate::all_gather_result(comm, Self::with_bindings(blas, bindings::of_rank(comm)?))
+        agree(comm, Self::with_bindings(blas, bindings::of_rank(comm)?))
     }
 
     /// Starts `threads` threads, for a rank that has its CPU mask to itself.

@@ -2,14 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 
-use allfold_coll::Communicator;
+use allfold_coll::{Communicator, agree};
 use allfold_core::{DeviceChoice, Error, Result};
 
 use super::Cpu;
+use crate::Scalar;
 use crate::backend::{GemmArgs, Progress};
 use crate::config::GpuChoice;
 use crate::gpu::Streamer;
-use crate::{Scalar, all_gather_result};
 
 /// A GPU is used when each rank has at least `MIN_WORK` multiply-adds to do, and there are at least
 /// `MIN_REUSE` for each matrix element.
@@ -68,8 +68,7 @@ impl Cpu {
         if wanted && self.offload.streamer.is_none() {
             match GpuChoice::choose(comm)? {
                 Some(gpu) => {
-                    self.offload.streamer =
-                        Some(all_gather_result(comm, Streamer::new(gpu.context, gpu.sharers))?.into())
+                    self.offload.streamer = Some(agree(comm, Streamer::new(gpu.context, gpu.sharers))?.into())
                 }
                 None => self.offload.choice = DeviceChoice::Cpu,
             }

@@ -1,12 +1,11 @@
 //! LU factorisation of a matrix in any layout, and solves with the factors (`getrs`).
 
-use allfold_coll::raw;
+use allfold_coll::{agree, raw};
 use allfold_core::{Result, ensure};
 
 use super::substitute::substitute;
 use super::swap::Swapper;
 use super::{Distribution, Grid, Shape, System, Tuning, default_block};
-use crate::agreement::all_gather_result;
 use crate::backend::{Backend, Triangle};
 use crate::layout::{Axis, Cyclic, DistMatrix, Layout};
 use crate::ranges::pieces;
@@ -49,7 +48,7 @@ impl<T: Scalar> Factors<T> {
             Op::Transpose => session.copy(backend, [T::ONE, T::ZERO], (a, Op::None), store)?,
             Op::Adjoint => {
                 let (rank, layout) = (grid.comm().rank(), a.layout.transposed());
-                let mut buffer = all_gather_result(grid.comm(), backend.allocate(layout.local_len(rank), 1))?;
+                let mut buffer = agree(grid.comm(), backend.allocate(layout.local_len(rank), 1))?;
                 let mut adjoint = DistMatrix::packed(layout, rank, &mut buffer.view_mut());
                 session.copy(backend, [T::ONE, T::ZERO], (a, op), adjoint.reborrow())?;
                 session.copy(backend, [T::ONE, T::ZERO], (&adjoint.view(), Op::Transpose), store)?;

@@ -14,6 +14,7 @@ mod swap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use allfold_coll::agree;
 use allfold_core::{ReduceOp, Result, ensure};
 
 pub use self::broadcast::{BcastTopology, Broadcast};
@@ -22,7 +23,6 @@ pub(crate) use self::factors::Factors;
 pub use self::grid::Grid;
 use self::substitute::substitute;
 use crate::Scalar;
-use crate::agreement::all_gather_result;
 use crate::backend::{AlphaBeta, Backend, Triangle};
 use crate::dense::{Dense, padded};
 use crate::layout::Cyclic;
@@ -202,7 +202,7 @@ impl<T: Scalar> System<T> {
         let ([rows, cols], [row, col]) = (shape.axes(grid.shape()), grid.here());
         let store =
             backend.allocate(padded::<T>(cols.count_below(col, cols.len)), rows.count_below(row, rows.len));
-        Ok(Self { shape, store: all_gather_result(grid.comm(), store)?, pivots: Vec::new() })
+        Ok(Self { shape, store: agree(grid.comm(), store)?, pivots: Vec::new() })
     }
 
     fn dist<'a>(&self, grid: &'a Grid) -> Distribution<'a> {
@@ -237,7 +237,7 @@ impl<T: Scalar> System<T> {
     ) -> Result<Times> {
         let dist = self.dist(grid);
         let mut factoring =
-            all_gather_result(grid.comm(), Factoring::new(backend, dist, tuning, self.transposed_mut(grid)))?;
+            agree(grid.comm(), Factoring::new(backend, dist, tuning, self.transposed_mut(grid)))?;
         // The other ranks learn the cause, and not just that this one has stopped.
         factoring.run(progress).inspect_err(|cause| grid.fail(cause))?;
         let (times, pivots) = (factoring.times, std::mem::take(&mut factoring.pivots));
@@ -254,7 +254,7 @@ impl<T: Scalar> System<T> {
     pub fn solution(&self, backend: &impl Backend, grid: &Grid, times: &mut Times) -> Result<Vec<T>> {
         assert!(self.shape.augmented);
         let (start, dist, store) = (Instant::now(), self.dist(grid), self.transposed(grid));
-        let mut buffer = all_gather_result(grid.comm(), backend.allocate(1, store.cols()))?;
+        let mut buffer = agree(grid.comm(), backend.allocate(1, store.cols()))?;
         let mut sums = buffer.view_mut();
         if dist.cols.coord_of(self.shape.n) == dist.col {
             let rhs = store.part(store.rows() - 1..store.rows(), 0..store.cols());

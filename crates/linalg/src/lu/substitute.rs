@@ -6,11 +6,11 @@
 
 use std::ops::Range;
 
+use allfold_coll::agree;
 use allfold_core::Result;
 
 use super::Distribution;
 use crate::Scalar;
-use crate::agreement::all_gather_result;
 use crate::backend::{AlphaBeta, Backend, GemmArgs, Triangle};
 use crate::requests::{Fence, RequestQueue};
 use crate::view::{Op, View, ViewMut};
@@ -41,7 +41,7 @@ pub(super) fn substitute<T: Scalar, B: Backend>(
     let widest = (ahead.div_ceil(rows.nprocs) * rows.block).min(sums.cols());
     let buffers = backend.host_staging(count * (rows.block + 2 * widest));
     let buffers = buffers.and_then(|staging| Ok((staging, backend.allocate(count * rows.block, 1)?)));
-    let (mut staging, mut resident) = all_gather_result(grid.comm(), buffers)?;
+    let (mut staging, mut resident) = agree(grid.comm(), buffers)?;
     let mut requests = RequestQueue::new(grid.comm());
     for step in (0..=last).filter(|&step| dist.owner(block_at(step))[1] == col) {
         let (block, mut buffer) = (block_at(step), staging.view_mut());

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::Topology;
-use allfold_core::{Result, error};
+use allfold_core::{Backoff, Result, error};
 
 use crate::{Mapping, MatchTag, Received, RecvBuffer, RmaOp, ShmContext, StatusReport};
 use context::{Owner, WindowPart};
@@ -331,16 +331,14 @@ impl Net {
     /// Only a rendezvous can take any time to end. If a stopped peer holds one up, the connection to that peer
     /// is broken, which the other communicators that use it see as a loss.
     pub fn cancel(&self) {
-        let started = Instant::now();
+        let (started, mut backoff) = (Instant::now(), Backoff::yielding());
         self.streams(|streams| streams.cancel());
         while self.streams(|streams| streams.context.rendezvous_in_flight > 0) {
             if started.elapsed() > CANCEL_TIME {
                 self.job().worker.with(|protocol| protocol.abandon_rendezvous(self.reservation.id));
                 break;
             }
-            if !self.poll() {
-                std::thread::sleep(started.elapsed() / 8);
-            }
+            backoff.after_poll(self.poll());
         }
         self.streams(|streams| streams.deregister());
     }

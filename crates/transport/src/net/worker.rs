@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{Registration, Timer, random_id, serve_requests, watch};
-use allfold_core::Result;
 use allfold_core::sync::{PerProcess, lock};
+use allfold_core::{Backoff, Result};
 
 use super::lookup::{self, Resolver};
 use super::network::{Network, WorkerId};
@@ -165,7 +165,7 @@ impl Worker {
 
     /// Exchanges a `Fin` with each peer. Their helper threads reply, so their programs need not make a call.
     fn close(&self) {
-        let started = Instant::now();
+        let (started, mut backoff) = (Instant::now(), Backoff::yielding());
         loop {
             let mut state = self.state();
             let was_active = state.protocol.progress();
@@ -177,9 +177,7 @@ impl Worker {
                 return;
             }
             drop(state);
-            if !was_active {
-                std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(5)));
-            }
+            backoff.after_poll(was_active);
         }
     }
 

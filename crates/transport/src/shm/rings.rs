@@ -255,8 +255,8 @@ impl Rings {
             let grant =
                 lock(&self.context.segment().send_buffers).take_chunk(endpoints.iter().map(next_message));
             match grant {
-                // SAFETY: each endpoint has a free cell, and the caller guarantees `data`.
                 ChunkGrant::Taken(chunk) => {
+                    // SAFETY: each endpoint has a free cell, and the caller guarantees `data`.
                     return Some(unsafe { self.send_chunk(endpoints, tag, data, len, chunk) });
                 }
                 ChunkGrant::Wait => return None,

@@ -6,8 +6,11 @@ use std::time::{Duration, Instant};
 const SPINS: u32 = 1000;
 /// How long a thread yields before it sleeps. Waking a sleeper is too slow to be worth it for shorter waits.
 const YIELDING: Duration = Duration::from_millis(2);
+/// The longest sleep of a thread that nothing can wake.
+const POLLING_SLEEP: Duration = Duration::from_micros(200);
 
-pub(crate) struct Backoff {
+/// The state of one wait.
+pub struct Backoff {
     /// 0 if the node is oversubscribed, because the awaited rank may need this CPU.
     spins: u32,
     idle: u32,
@@ -15,20 +18,21 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
+    /// A thread on an `oversubscribed` node does not spin.
     #[inline]
-    pub(crate) fn new(oversubscribed: bool) -> Self {
+    pub fn new(oversubscribed: bool) -> Self {
         Self { spins: if oversubscribed { 0 } else { SPINS }, idle: 0, since: None }
     }
 
     /// Starts again, after progress.
     #[inline]
-    pub(crate) fn reset(&mut self) {
+    pub fn reset(&mut self) {
         (self.idle, self.since) = (0, None);
     }
 
     /// Spins once. Returns false if the spins are used up.
     #[inline]
-    pub(crate) fn spin(&mut self) -> bool {
+    pub fn spin(&mut self) -> bool {
         let spinning = self.idle < self.spins;
         if spinning {
             self.idle += 1;
@@ -38,7 +42,7 @@ impl Backoff {
     }
 
     /// Spins or yields once. If it is time to sleep instead, returns how long there has been no progress.
-    pub(crate) fn pause(&mut self) -> Option<Duration> {
+    pub fn pause(&mut self) -> Option<Duration> {
         if self.spin() {
             return None;
         }
@@ -48,5 +52,20 @@ impl Backoff {
             return None;
         }
         Some(waited)
+    }
+
+    /// A back-off that does not spin, for a thread that is not on the critical path or shares a core with it.
+    pub fn yielding() -> Self {
+        Self::new(true)
+    }
+
+    /// For a thread that nothing can wake, such as one that waits for a kernel. Call it after each poll, with
+    /// whether that made progress.
+    pub fn after_poll(&mut self, made_progress: bool) {
+        if made_progress {
+            self.reset();
+        } else if self.pause().is_some() {
+            std::thread::sleep(POLLING_SLEEP);
+        }
     }
 }
