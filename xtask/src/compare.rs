@@ -15,6 +15,8 @@ enum Suite {
     Crowded,
     /// All-reduce between two Slurm nodes on this machine, against Open MPI over TCP (as root)
     Tcp,
+    /// Splits, and groups of many sends and receives, on 2 ranks, against MPI
+    Communicators,
     /// Against Open MPI's OpenSHMEM
     Shmem,
     /// Against ScaLAPACK
@@ -71,6 +73,10 @@ fn scripts(suite: Suite) -> Scripts {
             &[r#"SLURM_PMIX_FENCE=ring OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
                  "$SOURCES/../tools/with-slurm" 2 -- \
                  srun --mpi=pmix -N 2 sh -c 'exec taskset -c $SLURM_PROCID ./a.out 1'"#],
+        ),
+        Suite::Communicators => (
+            r#"mpicc -O2 "$SOURCES/communicators.c" -I"$OURS/include" -L"$OURS/lib" -Wl,-rpath,"$OURS/lib" -lnccl"#,
+            &["mpirun -n 2 ./a.out"],
         ),
         Suite::Shmem => (
             r#"oshcc -O2 "$SOURCES/openshmem.c" -o theirs; "$OURS/bin/oshcc" -O2 "$SOURCES/openshmem.c""#,

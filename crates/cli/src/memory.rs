@@ -12,8 +12,6 @@ use crate::output::rounded_size;
 
 /// What a rank takes besides a command's buffers: code, its part of the communicators, and small allocations.
 const OVERHEAD: u64 = 16 << 20;
-/// The most communicators that a command makes beside the first.
-const COMMUNICATORS: u64 = 3;
 
 /// Keeps glibc from reserving a 64 MiB arena for each thread under `ulimit -v`, which it does at
 /// unpredictable moments.
@@ -48,7 +46,7 @@ impl RankMemory {
         let (ranks, is_networked) = (topology.local_size(), topology.node_count() > 1);
         Self::least(
             world,
-            backend_config.memory_after_start(UsableMemory::now(ranks), ranks, COMMUNICATORS, is_networked),
+            backend_config.memory_after_start(UsableMemory::now(ranks), ranks, true, is_networked),
         )
     }
 

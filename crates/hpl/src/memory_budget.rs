@@ -15,8 +15,6 @@ const GPU_OVERHEAD: u64 = 256 << 20;
 const PROCESS_OVERHEAD: u64 = 16 << 20;
 /// What a rank has mapped when it starts, beyond its launcher and its first communicator.
 const START_MAPPINGS: u64 = 8 << 20;
-/// The most communicators that a grid creates.
-const GRID_COMMUNICATORS: u64 = 3;
 /// The most ranks that one machine is asked to start.
 const MAX_RANKS: usize = 1 << 14;
 
@@ -61,8 +59,7 @@ impl<'a> MemoryBudget<'a> {
     pub fn of_machine(ranks: usize, backend_config: &'a BackendConfig) -> Result<Self> {
         let memory = UsableMemory::now(1).after_mapping(START_MAPPINGS, 0);
         let is_networked = Settings::from_env()?.transport == TransportChoice::Ucx;
-        let memory =
-            backend_config.memory_after_start(memory, ranks, 1 + GRID_COMMUNICATORS, is_networked)?;
+        let memory = backend_config.memory_after_start(memory, ranks, false, is_networked)?;
         Self::new(None, ranks, backend_config, memory)
     }
 
@@ -70,12 +67,7 @@ impl<'a> MemoryBudget<'a> {
     pub fn of_node(comm: &'a Communicator, backend_config: &'a BackendConfig) -> Result<Self> {
         let topology = raw::topology(comm);
         let (ranks, is_networked) = (topology.local_size(), topology.node_count() > 1);
-        let memory = backend_config.memory_after_start(
-            UsableMemory::now(ranks),
-            ranks,
-            GRID_COMMUNICATORS,
-            is_networked,
-        );
+        let memory = backend_config.memory_after_start(UsableMemory::now(ranks), ranks, true, is_networked);
         agree(comm, memory.and_then(|memory| Self::new(Some(comm), comm.size(), backend_config, memory)))
     }
 

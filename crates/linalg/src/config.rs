@@ -12,7 +12,8 @@ use crate::{Blas, Cpu, GpuBackend};
 /// The address space that a thread maps: a stack and packing buffers, and the buffers of a BLAS library.
 const THREAD_MAPPINGS: u64 = 14 << 20;
 const VENDOR_MAPPINGS: u64 = 128 << 20;
-/// The address space that a communicator maps: for each rank of the node, and for a network.
+/// The address space that a job maps when it starts, and at most as much again as its buffers grow: for each
+/// rank of the node, and for a network.
 const SEGMENT_MAPPINGS: u64 = 8 << 20;
 const NETWORK_MAPPINGS: u64 = 32 << 20;
 
@@ -141,21 +142,22 @@ impl BackendConfig {
         Ok(requested_threads()?.unwrap_or((allfold_sys::cores().len() / local_ranks).max(1)))
     }
 
-    /// What will be left of `memory` once one of `local_ranks` has started its back end and created
-    /// `communicators` more communicators.
+    /// What will be left of `memory` once one of `local_ranks` has joined its job, unless it `has_joined`,
+    /// and has started its back end.
     pub fn memory_after_start(
         &self,
         memory: UsableMemory,
         local_ranks: usize,
-        communicators: u64,
+        has_joined: bool,
         networked: bool,
     ) -> Result<UsableMemory> {
         let library = if matches!(self.blas, Blas::Vendor(_)) { VENDOR_MAPPINGS } else { 0 };
         // A launcher may have bound the rank to its share already, or left it the whole machine.
         let cores = (allfold_sys::machine_cores() / local_ranks.max(1)).min(allfold_sys::cores().len());
         let threads = requested_threads()?.unwrap_or(cores.max(1)) as u64 * (THREAD_MAPPINGS + library);
-        let network = if networked { communicators * NETWORK_MAPPINGS } else { 0 };
-        Ok(memory.after_mapping(threads + network, communicators * local_ranks as u64 * SEGMENT_MAPPINGS))
+        let times = if has_joined { 1 } else { 2 };
+        let network = if networked { times * NETWORK_MAPPINGS } else { 0 };
+        Ok(memory.after_mapping(threads + network, times * local_ranks as u64 * SEGMENT_MAPPINGS))
     }
 
     /// Starts the back end of each rank of `comm`, which divide their cores. Collective.

@@ -260,8 +260,11 @@ impl Rings {
                     return Some(unsafe { self.send_chunk(endpoints, tag, data, len, chunk) });
                 }
                 ChunkGrant::Wait => return None,
-                // Waiting could deadlock, so the bytes go in inline messages.
-                ChunkGrant::NoneLeft => {}
+                // Waiting could deadlock, so the bytes go in inline messages. The chunks may be in the unread
+                // messages of communicators that have since been dropped.
+                ChunkGrant::NoneLeft => {
+                    lock(&self.context.segment().slot_pool).recycle(self.context.segment())
+                }
             }
         }
         let len = len.min(self.cell_capacity());

@@ -119,8 +119,8 @@ impl Drop for Slot {
 }
 
 impl SlotPool {
-    /// Frees the oldest released slots, if no rank can read them any more.
-    fn recycle(&mut self, segment: &ShmSegment) {
+    /// Frees the oldest released slots, with their rings and chunks, if no rank can read them any more.
+    pub(super) fn recycle(&mut self, segment: &ShmSegment) {
         for _ in 0..self.released.len().min(EXAMINED) {
             let Some(slot) = self.released.pop_front() else { return };
             if !slot.is_unused(segment) {
