@@ -141,7 +141,7 @@ impl<'a> Reporter<'a> {
                 .times
                 .named()
                 .map(|(name, time)| format!("{name} {:.1}%", 100.0 * time.as_secs_f64() / outcome.seconds));
-            note_on_stderr(format_args!("time spent on rank 0:  {}", phases.join(", ")));
+            note_on_stderr(format_args!("time spent on rank 0: {}", phases.join(", ")));
         }
         Ok(self.runs)
     }

@@ -74,7 +74,7 @@ fn bad_input_is_status_2_and_spoils_no_report() {
 fn a_chosen_problem_fits_its_budget_and_can_be_saved() {
     let folder = Folder::new();
     let ran = folder.run("./allfold hpl --ranks 2 --memory 128M --write-dat saved.dat --json").ending(0);
-    let run = &ran.saying("measured for GEMM").saying("the time of rank 0: products").json()["runs"][0];
+    let run = &ran.saying("measured for GEMM").saying("time spent on rank 0: products").json()["runs"][0];
     assert!((2000..4096).contains(&run["n"].as_u64().unwrap()), "{run}");
     assert!(run["peak_bytes"].as_u64().unwrap() <= 64 << 20, "{run}");
     let saved = folder.run("./allfold hpl saved.dat --dry-run --json").ending(0).json();
