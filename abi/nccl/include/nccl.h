@@ -110,6 +110,7 @@ typedef enum {
 #define NCCL_SPLIT_NOCOLOR -1
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1
+#define NCCL_REVOKE_DEFAULT 0
 #define NCCL_SUSPEND_MEM 1
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
@@ -166,6 +167,14 @@ ALLFOLD_FUNCTION(ncclCommSplit, (ncclComm_t comm, int color, int key, ncclComm_t
 /* Every rank but the excluded calls it. It works after a failure too. */
 ALLFOLD_FUNCTION(ncclCommShrink,
                  (ncclComm_t comm, int *excluded, int excludedCount, ncclComm_t *child, ncclConfig_t *config, int flags));
+/* Ends every rank's calls. Afterwards the communicator can only be split, shrunk, destroyed or aborted. */
+ALLFOLD_FUNCTION(ncclCommRevoke, (ncclComm_t comm, int flags));
+/* An id for one ncclCommGrow. */
+ALLFOLD_FUNCTION(ncclCommGetUniqueId, (ncclComm_t comm, ncclUniqueId *id));
+/* Every rank of `comm` passes -1 as its rank, and at least one passes the id. Each new rank passes a null `comm`, the
+ * id, and a rank from the size of `comm` upwards. */
+ALLFOLD_FUNCTION(ncclCommGrow,
+                 (ncclComm_t comm, int size, const ncclUniqueId *id, int rank, ncclComm_t *grown, ncclConfig_t *config));
 ALLFOLD_FUNCTION(ncclCommCount, (const ncclComm_t comm, int *size));
 ALLFOLD_FUNCTION(ncclCommUserRank, (const ncclComm_t comm, int *rank));
 ALLFOLD_FUNCTION(ncclCommCuDevice, (const ncclComm_t comm, int *device));

@@ -40,6 +40,11 @@ static void exit_after_shrinking(void) {
     OK(ncclCommShrink(comm, &excluded, 1, &child, NULL, NCCL_SHRINK_DEFAULT));
 }
 
+static void exit_after_revoking(void) {
+    fail_a_sum();
+    OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+}
+
 /* A peer dies, but only after the last call. */
 static void exit_with_no_failed_call(void) {
     sums_ranks(comm, 2, 1);

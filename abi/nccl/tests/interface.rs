@@ -18,6 +18,7 @@ impl Program {
             ("semantics.c", include_str!("semantics.c")),
             ("failed_calls.h", include_str!("failed_calls.h")),
             ("properties.h", include_str!("properties.h")),
+            ("recovery.h", include_str!("recovery.h")),
             ("windows.h", include_str!("windows.h")),
         ] {
             std::fs::write(folder.path().join(name), text).unwrap();
@@ -112,9 +113,9 @@ fn freed_communicators_leave_stale_handles_and_no_memory() {
 cases! {
     anywhere: collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
         death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory
-        suspend_and_resume properties one_rank_refuses_a_setting;
+        suspend_and_resume properties one_rank_refuses_a_setting revoke_and_split shrink_and_grow abort_a_grow;
     on_gpus: abort_with_a_window window_in_a_capture window_pointers
-        exit_aware exit_after_aborting exit_after_shrinking replay_aware failed_group;
+        exit_aware exit_after_aborting exit_after_shrinking exit_after_revoking replay_aware failed_group;
     ended: exit_unaware "exits with status 1" exit_unaware_after_destroying "exits with status 1"
         replay_unaware "still replays graphs";
 }

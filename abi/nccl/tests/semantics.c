@@ -219,7 +219,7 @@ static void split_and_shrink(void) {
 
 /* No handle is given out twice, and none keeps memory. */
 static void many_communicators(void) {
-    enum { WARM_UP = 200, MANY = 3000 };
+    enum { WARM_UP = 2000, MANY = 100000 };
     ncclComm_t first, child;
     size_t before = 0;
     int number;
@@ -229,10 +229,9 @@ static void many_communicators(void) {
     FAILS(ncclBcast(&number, 1, ncclInt, 0, first, stream), ncclInvalidArgument, "destroyed");
     for (int made = 0; made < WARM_UP + MANY; made++) {
         if (made == WARM_UP) before = mallinfo2().uordblks;
-        /* The group fails, so the communicator has a handle but never starts. */
-        OK(ncclGroupStart() | ncclCommInitRank(&child, 1, shared->ids[0], 0));
-        REQUIRE(ncclBcast(&number, 1, ncclInt, 1, child, stream) == ncclInvalidArgument);
-        REQUIRE(ncclGroupEnd() == ncclInvalidArgument && child && child != first);
+        OK(ncclCommSplit(comm, 0, 0, &child, NULL));
+        REQUIRE(child != first);
+        OK(ncclBcast(&number, 1, ncclInt, 0, child, stream));
         OK(made % 2 ? ncclCommAbort(child) : ncclCommDestroy(child));
     }
     REQUIRE(mallinfo2().uordblks < before + MANY);
@@ -411,6 +410,7 @@ static void one_rank_refuses_a_setting(void) {
 
 #include "failed_calls.h"
 #include "properties.h"
+#include "recovery.h"
 #include "windows.h"
 
 #define CASE(name, ranks) {#name, name, ranks}
@@ -426,10 +426,13 @@ static const struct {
     CASE(many_communicators, 1),
     /* failed_calls.h */
     CASE(exit_unaware, 2), CASE(exit_unaware_after_destroying, 2), CASE(exit_aware, 2), CASE(exit_after_aborting, 2),
-    CASE(exit_after_shrinking, 2), CASE(exit_with_no_failed_call, 2), CASE(replay_unaware, 2), CASE(replay_aware, 2),
+    CASE(exit_after_shrinking, 2), CASE(exit_after_revoking, 2),
+    CASE(exit_with_no_failed_call, 2), CASE(replay_unaware, 2), CASE(replay_aware, 2),
     CASE(failed_group, 2), CASE(runtime_without_a_gpu, 0),
     /* properties.h */
     CASE(suspend_and_resume, 2), CASE(properties, 2),
+    /* recovery.h */
+    CASE(revoke_and_split, 3), CASE(shrink_and_grow, 3), CASE(abort_a_grow, 2),
     /* windows.h */
     CASE(abort_with_a_window, 2), CASE(window_in_a_capture, 2), CASE(window_pointers, 3),
 };

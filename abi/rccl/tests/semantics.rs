@@ -56,7 +56,7 @@ cases!({
     pass: collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all death disagreement
         abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory suspend_and_resume
         properties abort_with_a_window window_in_a_capture exit_aware exit_after_aborting exit_after_shrinking
-        exit_with_no_failed_call failed_group;
+        exit_with_no_failed_call failed_group exit_after_revoking revoke_and_split shrink_and_grow abort_a_grow;
     ended: exit_unaware "exits with status 1" exit_unaware_after_destroying "exits with status 1"
         replay_unaware "still replays graphs";
 });

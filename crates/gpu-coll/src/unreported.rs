@@ -42,8 +42,8 @@ pub(crate) fn untrack(monitor: &Arc<KernelMonitor>) {
     }
 }
 
-/// Notes that the program has been given an error, or has aborted or shrunk a communicator. That covers every
-/// communicator of the process that has failed so far, but no later failure.
+/// Notes that the program has been given an error, or has aborted, revoked or shrunk a communicator. That
+/// covers every communicator of the process that has failed so far, but no later failure.
 #[cold]
 pub fn mark_failures_reported() {
     monitors().retain(|monitor| {

@@ -16,6 +16,9 @@ use crate::VENDOR;
 const SPLIT_NOCOLOR: c_int = -1;
 const SHRINK_DEFAULT: c_int = 0;
 const SHRINK_ABORT: c_int = 1;
+const REVOKE_DEFAULT: c_int = 0;
+/// What the ranks of a growing communicator pass as their rank.
+const EXISTING_RANK: c_int = -1;
 
 /// Prints the version line that `NCCL_DEBUG` asks for.
 fn announce(comm: &Arc<AsyncComm>) -> Result<()> {
@@ -100,6 +103,29 @@ unsafe fn init_all(out: *mut Comm, size: usize, devices: *const c_int) -> Result
     group::end()
 }
 
+/// `ncclCommGrow` on a rank of the communicator that grows.
+///
+/// # Safety
+/// `out` must be null or writable, and `config` null or a valid `ncclConfig_t`.
+unsafe fn grow(
+    parent: Comm,
+    size: c_int,
+    id: Option<&Id>,
+    rank: c_int,
+    out: *mut Comm,
+    config: *const RawConfig,
+) -> Result<Progress> {
+    // SAFETY: `out` is null or writable.
+    let out = unsafe { output(out) }?.write(Comm::NULL);
+    let parent = parent.get_open()?.comm.clone();
+    ensure!(rank == EXISTING_RANK, InvalidArgument, "an existing rank must pass -1 as its rank, not {rank}");
+    // SAFETY: `config` is null or as large as its header says.
+    let config = unsafe { read_config(config, parent.config()) }?;
+    let id = id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?;
+    let comm = AsyncComm::new(parent.rank(), natural("the number of ranks", size)?, config, parent.gpu());
+    start_with_handle(out, &comm, || comm.grow_from(parent, id, announce))
+}
+
 /// What writes the handle of a split's or a shrink's new communicator, once that has started.
 fn publish(out: LateOutput<Comm>) -> impl FnOnce(&Arc<AsyncComm>) -> Result<()> + Send + 'static {
     move |child| {
@@ -169,6 +195,25 @@ exports! {
         let excluded = list("the list of ranks", excluded, count)?;
         let excluded = excluded.iter().map(|&rank| natural("a rank to exclude", rank)).collect::<Result<_>>()?;
         parent.shrink(excluded, shrink_aborts(flags)?, config, publish(out))
+    }
+
+    fn ncclCommGetUniqueId(comm: Comm, out: *mut Id) {
+        comm.get_open()?;
+        output(out)?.write(Id(UniqueId::new()?.to_bytes()));
+        Ok(())
+    }
+
+    fn ncclCommGrow(comm: Comm, size: c_int, id: Option<&Id>, rank: c_int, out: *mut Comm, config: *const RawConfig) {
+        if comm == Comm::NULL {
+            init_rank(out, size, id.copied().as_slice(), rank, config)
+        } else {
+            grow(comm, size, id, rank, out, config).inspect_err(group::fail)
+        }
+    }
+
+    fn ncclCommRevoke(comm: Comm, flags: c_int) {
+        ensure!(flags == REVOKE_DEFAULT, InvalidArgument, "{flags} is not NCCL_REVOKE_DEFAULT");
+        if comm == Comm::NULL { Ok(Progress::Done) } else { comm.get()?.comm.revoke() }
     }
 
     fn ncclCommFinalize(comm: Comm) { comm.get()?.comm.finalize() }

@@ -21,8 +21,6 @@ refusals! {
         ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
         ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
     "NCCL's one-sided calls": ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr;
-    "growing a communicator": ncclCommGetUniqueId ncclCommGrow;
-    "revoking a communicator: abort it, or shrink it with NCCL_SHRINK_ABORT": ncclCommRevoke;
     "encryption": ncclSetEncryption;
     "NCCL's parameters": ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter
         ncclParamGetStr ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64

@@ -4,6 +4,7 @@
 //! For a non-blocking communicator it runs in the background, and [`AsyncComm::status`] gives its outcome.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use allfold_coll::{Communicator, UniqueId, raw};
 use allfold_core::{Result, ensure};
@@ -33,6 +34,27 @@ impl AsyncComm {
         ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
         self.submit(move |this| {
             this.start_checked(raw::join_cancellable(&ids, this.rank(), this.size(), &this.is_closing)?)?;
+            on_start(this)
+        })
+    }
+
+    /// Starts as what `parent` grows into, as [`Communicator::grow`] does, and then calls `on_start`. The new
+    /// ranks [`join`](Self::join) with `id`. This is a job of the new communicator: if it is aborted while it
+    /// waits for the new ranks, `parent` stays usable.
+    ///
+    /// It fails at once unless this has the same rank as `parent`, and more ranks.
+    pub fn grow_from(
+        self: &Arc<Self>,
+        parent: Arc<Self>,
+        id: Option<UniqueId>,
+        on_start: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) -> Result<Progress> {
+        let (old, new) = (parent.size(), self.size());
+        ensure!(old < new, InvalidArgument, "a communicator of {old} ranks cannot grow to {new}");
+        ensure!(self.rank() == parent.rank(), InvalidArgument, "a rank keeps its number when it grows");
+        self.submit(move |this| {
+            let comm = raw::grow_cancellable(&parent.started()?.comm, id.as_ref(), new, &this.is_closing)?;
+            this.start_checked(comm)?;
             on_start(this)
         })
     }
@@ -93,14 +115,40 @@ impl AsyncComm {
         Ok(child)
     }
 
-    /// Waits for this rank's kernels. It fails if the ranks disagreed on the last call.
+    /// Waits for this rank's kernels. It fails if the ranks disagreed on the last call, or if this rank has
+    /// revoked the communicator.
     pub fn finalize(self: &Arc<Self>) -> Result<Progress> {
+        ensure!(
+            !self.is_revoked.load(Relaxed),
+            InvalidArgument,
+            "a revoked communicator cannot be finalized"
+        );
         self.submit(|this| {
-            if let Some(device) = &this.started()?.device {
-                device.drain()?;
-            }
+            this.drain()?;
             this.confirm_last_call()
         })
+    }
+
+    /// Ends the calls of every rank at once, as [`Communicator::revoke`] does, and then waits for this rank's
+    /// kernels to end. The communicator can still be split, shrunk, destroyed or aborted.
+    ///
+    /// It fails if the communicator has not started, or if this rank has revoked it already.
+    pub fn revoke(self: &Arc<Self>) -> Result<Progress> {
+        {
+            let started = self.started()?;
+            let was_revoked = self.is_revoked.swap(true, Relaxed);
+            ensure!(!was_revoked, InvalidArgument, "the communicator has been revoked already");
+            self.mark_reported();
+            started.comm.revoke();
+        }
+        self.submit(|this| this.drain())
+    }
+
+    fn drain(&self) -> Result<()> {
+        match &self.started()?.device {
+            Some(device) => device.drain(),
+            None => Ok(()),
+        }
     }
 
     /// Waits for this rank's work and frees the communicator: now, or at the end of the open group.

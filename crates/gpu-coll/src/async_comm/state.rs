@@ -58,6 +58,8 @@ pub struct AsyncComm {
     started: RwLock<Option<Started>>,
     /// Set by destroy and abort. It also cancels a start-up.
     pub(super) is_closing: AtomicBool,
+    /// Set by revoke. The failure that it causes is then no news to the program.
+    pub(super) is_revoked: AtomicBool,
     /// Set before `started` is, so that the GPU's part of start-up can be aborted.
     health: Mutex<Option<Arc<raw::Health>>>,
     pub(super) jobs: Arc<AsyncJobs>,
@@ -89,7 +91,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl AsyncComm {
-    /// Rank `rank` of `size`, which has yet to [`join`](Self::join). Without a `gpu`, buffers are host memory.
+    /// Rank `rank` of `size`, which has yet to [`join`](Self::join) or [`grow_from`](Self::grow_from). Without
+    /// a `gpu`, buffers are host memory.
     pub fn new(rank: usize, size: usize, config: AsyncConfig, gpu: Option<Context>) -> Arc<Self> {
         Arc::new(Self {
             rank,
@@ -98,6 +101,7 @@ impl AsyncComm {
             gpu,
             started: RwLock::new(None),
             is_closing: AtomicBool::new(false),
+            is_revoked: AtomicBool::new(false),
             health: Mutex::new(None),
             jobs: Arc::default(),
             on_close: Mutex::new(None),
@@ -160,7 +164,8 @@ impl AsyncComm {
     }
 
     /// Whether a call is still running in the background. Fails if that call, a kernel or the communicator
-    /// has. It makes no call to the GPU's runtime that a graph capture forbids.
+    /// has, unless this rank has revoked the communicator. It makes no call to the GPU's runtime that a graph
+    /// capture forbids.
     pub fn status(&self) -> Result<Progress> {
         if self.jobs.is_busy() {
             return Ok(Progress::InProgress);
@@ -170,6 +175,7 @@ impl AsyncComm {
         }
         let started = self.started()?;
         match &started.device {
+            _ if self.is_revoked.load(Relaxed) => {}
             Some(device) => device.check()?,
             None => raw::health(&started.comm).check()?,
         }
@@ -229,7 +235,7 @@ impl AsyncComm {
         started.device.as_ref().is_none_or(GpuComm::is_idle) && !self.jobs.is_busy()
     }
 
-    /// A program that aborts or shrinks a communicator knows that calls may have failed.
+    /// A program that aborts, revokes or shrinks a communicator knows that calls may have failed.
     pub(super) fn mark_reported(&self) {
         if let Some(health) = &*lock(&self.health) {
             health.mark_reported();
