@@ -115,7 +115,7 @@ pub(crate) fn check_version(theirs: u16, whose: impl fmt::Display) -> Result<()>
     Ok(())
 }
 
-fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     let flags = rustix::rand::GetRandomFlags::empty();
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags)).context("make a secret")?;

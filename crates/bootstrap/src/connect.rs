@@ -13,7 +13,8 @@ use crate::address::{BootstrapAddress, check_version, this_node};
 use crate::connection::Connection;
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
 use crate::fork_and_exit::Socket;
-use crate::listener::{Hello, SHORTEST_HANDSHAKE_TIME, greeting, is_own_user, stream_socket, unix_address};
+use crate::handshake::{GREETING_BYTES, GREETING_PREFIX_BYTES, Hello, greeting_name};
+use crate::listener::{SHORTEST_HANDSHAKE_TIME, is_own_user, stream_socket, unix_address};
 
 /// How long an address is tried alone before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -35,8 +36,8 @@ pub(crate) fn connect_to(
     keep_waiting: &dyn Fn() -> Result<()>,
 ) -> Result<Connection> {
     let (mut attempts, mut failures) = (Vec::new(), Vec::new());
-    let mut untried = address.ips.iter().map(|&ip| SocketAddr::new(ip, address.port)).collect::<Vec<_>>();
-    untried.reverse();
+    let all_addresses = || address.ips.iter().rev().map(|&ip| SocketAddr::new(ip, address.port)).collect();
+    let mut untried: Vec<SocketAddr> = all_addresses();
     // A listener with no IP address belongs to a rank of `allfold run`. Such ranks share a machine, but may
     // have different host names.
     if address.node == this_node() || address.ips.is_empty() {
@@ -60,6 +61,12 @@ pub(crate) fn connect_to(
             }
             last_started = Instant::now();
         }
+        if attempts.is_empty() && address.opens_later && !address.ips.is_empty() {
+            keep_waiting()?;
+            std::thread::sleep(POLL_INTERVAL);
+            (untried, failures) = (all_addresses(), Vec::new());
+            continue;
+        }
         if attempts.is_empty() {
             let detail =
                 if failures.is_empty() { "it is no longer listening".into() } else { failures.join("; ") };
@@ -76,13 +83,18 @@ pub(crate) fn connect_to(
             match attempt.read_greeting(address) {
                 Ok(None) => attempts.push(attempt),
                 Ok(Some(version)) => {
-                    // The send buffer of a new socket is empty, so the whole message is accepted.
-                    let _ = net::send(&attempt.socket, &hello.encode(address), SendFlags::NOSIGNAL);
                     check_version(version, whom)?;
+                    let Ok(greeting) = attempt.received[..].try_into() else {
+                        attempts.push(attempt);
+                        continue;
+                    };
+                    let (response, keystreams) = hello.respond(address, greeting)?;
+                    // The send buffer of a new socket is empty, so the whole message is accepted.
+                    let _ = net::send(&attempt.socket, &response, SendFlags::NOSIGNAL);
                     if attempt.has_timed_out() {
                         return keep_waiting().and_then(|()| connect_to(address, hello, whom, keep_waiting));
                     }
-                    return Ok(Connection::new(attempt.socket));
+                    return Ok(Connection::new(attempt.socket, keystreams));
                 }
                 Err(cause) => failures.push(format!("{}: {cause}", attempt.target)),
             }
@@ -128,25 +140,23 @@ impl Attempt {
             && !matches!(next(), Ok((1.., _)) | Err(Errno::AGAIN))
     }
 
-    /// Reads more of the greeting. Once it is complete, returns the listener's protocol version.
+    /// Reads more of the greeting. Returns the listener's protocol version, once that has arrived.
     fn read_greeting(&mut self, address: &BootstrapAddress) -> Result<Option<u16>, String> {
-        let expected = greeting(address.listener_id);
-        let mut bytes = vec![0; expected.len() - self.received.len()];
+        let mut bytes = vec![0; GREETING_BYTES - self.received.len()];
         match net::recv(&self.socket, &mut bytes[..], RecvFlags::empty()) {
             Ok((0, _)) => return Err("the connection was closed".into()),
             Ok((length, _)) => self.received.extend(&bytes[..length]),
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(cause) => return Err(cause.to_string()),
         }
-        match self.received.split_last_chunk() {
-            Some((name, version)) if self.received.len() == expected.len() => {
-                let version = Some(u16::from_le_bytes(*version));
-                expected
-                    .starts_with(name)
-                    .then_some(version)
-                    .ok_or_else(|| "something else listens there".into())
-            }
-            _ => Ok(None),
+        let Some((name, version)) =
+            self.received.get(..GREETING_PREFIX_BYTES).and_then(<[u8]>::split_last_chunk)
+        else {
+            return Ok(None);
+        };
+        if name != greeting_name(address.listener_id) {
+            return Err("something else listens there".into());
         }
+        Ok(Some(u16::from_le_bytes(*version)))
     }
 }

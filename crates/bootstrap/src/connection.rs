@@ -1,4 +1,5 @@
-//! An authenticated, non-blocking connection that carries length-prefixed messages.
+//! An authenticated, non-blocking connection that carries length-prefixed messages. They are encrypted
+//! with the keystreams of the [handshake](crate::handshake).
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,12 +12,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::fork_and_exit::Socket;
+use crate::handshake::Keystreams;
 
 /// A longer message ends the connection.
 const LONGEST_MESSAGE: usize = 1 << 30;
 /// TCP keepalive: the idle time, the number of probes, and their interval. A silent node is given up after 15
 /// s. Its kernel answers the probes, so a rank that is busy or stopped is not taken for dead.
 const KEEPALIVE: (Duration, u32, Duration) = (Duration::from_secs(5), 5, Duration::from_secs(2));
+/// Each end's first message starts with this. Only an end that knows the secret can encrypt it.
+const PROOF: [u8; 16] = [0; 16];
 /// See [`Connection::is_abandoned`].
 const UNCLAIMED_TIME: Duration = Duration::from_secs(10);
 
@@ -27,9 +31,22 @@ enum CloseReason {
     Failed(Errno),
 }
 
+/// An authenticated socket that is no longer used for messages.
+#[derive(Debug)]
+pub struct Stream {
+    /// It is non-blocking.
+    pub socket: Socket,
+    /// The bytes that had been read after the last message.
+    pub read_ahead: Vec<u8>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Connection {
     socket: Socket,
+    keystreams: Box<Keystreams>,
+    /// Whether this end has sent its [`PROOF`], and whether it has received the other's.
+    has_proved: bool,
+    is_proven: bool,
     opened: Instant,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
@@ -40,9 +57,12 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(socket: Socket) -> Self {
+    pub(crate) fn new(socket: Socket, keystreams: Keystreams) -> Self {
         let connection = Self {
             socket,
+            keystreams: Box::new(keystreams),
+            has_proved: false,
+            is_proven: false,
             opened: Instant::now(),
             inbox: Vec::new(),
             outbox: Vec::new(),
@@ -67,7 +87,11 @@ impl Connection {
 
     /// Queues `message`, and sends what the kernel will take.
     pub(crate) fn send(&mut self, message: &impl Serialize) {
-        let bytes = crate::encode(message);
+        let mut bytes = crate::encode(message);
+        if !std::mem::replace(&mut self.has_proved, true) {
+            bytes.splice(..0, PROOF);
+        }
+        self.keystreams.outgoing.apply(&mut bytes);
         self.outbox.extend((bytes.len() as u32).to_le_bytes());
         self.outbox.extend(bytes);
         self.flush();
@@ -93,7 +117,7 @@ impl Connection {
             if let Some((length, body)) = self.inbox.split_first_chunk() {
                 let length = u32::from_le_bytes(*length) as usize;
                 if length > LONGEST_MESSAGE || body.len() >= length {
-                    let message = body.get(..length).and_then(|body| postcard::from_bytes(body).ok());
+                    let message = self.decrypt(length);
                     if message.is_some() {
                         self.inbox = self.inbox.split_off(4 + length);
                     } else {
@@ -113,6 +137,20 @@ impl Connection {
                 Err(cause) => self.ended = Some(CloseReason::Failed(cause)),
             }
         }
+    }
+
+    /// Decodes the first message of the inbox, which claims to have `length` bytes.
+    fn decrypt<T: DeserializeOwned>(&mut self, length: usize) -> Option<T> {
+        let body = self.inbox.get_mut(4..4 + length)?;
+        self.keystreams.incoming.apply(body);
+        let body = if self.is_proven { body } else { body.strip_prefix(&PROOF)? };
+        self.is_proven = true;
+        postcard::from_bytes(body).ok()
+    }
+
+    /// Ends the exchange of messages. All that were sent must have been flushed.
+    pub(crate) fn into_stream(self) -> Stream {
+        Stream { socket: self.socket, read_ahead: self.inbox }
     }
 
     /// What happened to the peer, in words, once [`Self::receive`] has found the connection closed.
@@ -146,23 +184,48 @@ impl AsFd for Connection {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
     use std::os::unix::net::UnixStream;
 
     use proptest::prelude::*;
 
     use super::*;
+    use crate::BootstrapAddress;
+    use crate::handshake::{CLAIM_BYTES, Hello, greeting, keystreams};
+
+    /// A listener's and a caller's end of a socket pair. The caller believes in `secret`.
+    fn pair(address: &BootstrapAddress, secret: [u8; 16]) -> [Connection; 2] {
+        let (greeting, (ours, theirs)) =
+            (greeting(address.listener_id).unwrap(), UnixStream::pair().unwrap());
+        let (hello, _) = Hello::default().respond(address, &greeting).unwrap();
+        let listener =
+            Hello::verify(&hello.clone().try_into().unwrap(), &address.secret, &greeting).unwrap().unwrap();
+        let [outgoing, incoming] = keystreams(&secret, &greeting, &hello[..CLAIM_BYTES]);
+        [(ours, listener.keystreams), (theirs, Keystreams { outgoing, incoming })]
+            .map(|(socket, keystreams)| Connection::new(Socket::new(socket.into()), keystreams))
+    }
+
+    #[test]
+    fn messages_are_hidden_and_a_listener_with_another_secret_is_not_believed() {
+        let address = BootstrapAddress::random().unwrap();
+        let [mut listener, mut caller] = pair(&address, [1; 16]);
+        listener.send(&"a secret");
+        let mut wire = [0; 100];
+        let (len, _) = recv(&caller, &mut wire, RecvFlags::PEEK).unwrap();
+        assert!(len > 8 && !wire.windows(6).any(|window| window == b"secret"));
+        assert_eq!((caller.receive::<u8>(), caller.close_reason()), (None, Some("sent a malformed message")));
+    }
 
     proptest! {
         #[test]
         fn junk_after_a_message_only_ends_the_connection(junk: Vec<u8>) {
-            let (mut theirs, ours) = UnixStream::pair().unwrap();
-            theirs.write_all(&[&[3, 0, 0, 0, 2, b'h', b'i'][..], &junk].concat()).unwrap();
-            drop(theirs);
-            let mut connection = Connection::new(Socket::new(ours.into()));
-            prop_assert_eq!(connection.receive::<String>(), Some("hi".into()));
-            while connection.receive::<String>().is_some() {}
-            prop_assert!(connection.close_reason().is_some());
+            let address = BootstrapAddress::random().unwrap();
+            let [mut listener, mut caller] = pair(&address, address.secret);
+            caller.send(&"hi");
+            send(&caller, &junk, SendFlags::empty()).unwrap();
+            drop(caller);
+            prop_assert_eq!(listener.receive::<String>(), Some("hi".into()));
+            while listener.receive::<String>().is_some() {}
+            prop_assert!(listener.close_reason().is_some());
         }
     }
 }

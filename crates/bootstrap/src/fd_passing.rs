@@ -17,7 +17,8 @@ use rustix::net::{
 use crate::address::{BootstrapAddress, random_id};
 use crate::connect::connect_to;
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
-use crate::listener::{Hello, Listener};
+use crate::handshake::Hello;
+use crate::listener::Listener;
 use crate::{OobCollective, all_gather_result};
 
 const MAX_DESCRIPTORS: usize = 4;

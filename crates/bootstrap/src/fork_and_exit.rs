@@ -14,8 +14,9 @@ static SOCKETS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 /// The words of [`SOCKETS`] that have ever been used.
 static WORDS: AtomicUsize = AtomicUsize::new(0);
 
+/// A descriptor that a forked child does not keep.
 #[derive(Debug)]
-pub(crate) struct Socket(OwnedFd);
+pub struct Socket(OwnedFd);
 
 impl Socket {
     pub(crate) fn new(descriptor: OwnedFd) -> Self {

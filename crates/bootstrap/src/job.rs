@@ -5,7 +5,8 @@ use std::sync::Arc;
 use allfold_core::{Error, Result, Settings, ensure};
 
 use crate::address::{BootstrapAddress, digest, random_id};
-use crate::listener::{Hello, Listener};
+use crate::handshake::Hello;
+use crate::listener::Listener;
 use crate::oob::attribute_to;
 use crate::overlay::{ControlOverlay, successors};
 use crate::topology::{Member, UserRanks};

@@ -16,6 +16,7 @@ mod event_loop;
 pub mod exit;
 mod fd_passing;
 mod fork_and_exit;
+mod handshake;
 mod interfaces;
 mod job;
 mod launcher;
@@ -29,18 +30,19 @@ mod topology;
 mod unique_id;
 
 pub use address::{BootstrapAddress, digest, random_id};
+pub use connection::Stream;
 pub use control::{ControlPlane, Notice, NoticeCallback};
 pub use deadline::{Deadline, WARNING_INTERVAL, name_ranks};
 pub use event_loop::{
     PanicCallback, Registration, Timer, on_helper_panic, spawn_without_signals, watch, watch_edges,
 };
 pub use fd_passing::{exchange_descriptors, share_descriptors};
-pub use fork_and_exit::at_exit;
+pub use fork_and_exit::{Socket, at_exit};
 pub use job::{AddressBook, Bootstrap, LocalEndpoint, check_place};
 pub use launcher::{Launcher, local_job_variable, pmix_version};
 pub use oob::{OobCollective, all_gather_result, decode, encode};
 pub use overlay::predecessors;
 pub use process_watch::{ExitCallback, LivenessPipe, ProcessWatch};
-pub use request::{RequestHandler, request, serve_requests};
+pub use request::{Caller, Request, serve_requests};
 pub use topology::Topology;
 pub use unique_id::UniqueId;

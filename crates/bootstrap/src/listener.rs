@@ -1,16 +1,10 @@
-//! The bootstrap listener, and its handshake. The jobs of a process share one, and the helper thread serves it.
+//! The bootstrap listener. The jobs of a process share one, and the helper thread serves it.
 //!
-//! ```text
-//! listener -> caller   greeting: magic, listener id, version
-//! caller -> listener   hello:    secret, version, rank, size, token
-//! ```
-//!
-//! The listener speaks first, so a caller that has reached some other service never sends the secret. The
-//! hello has a fixed size, and must arrive within [`HANDSHAKE_TIME`]. Its token says which of the process's
-//! start-ups the connection is for, or that a [request](crate::request) follows.
+//! A caller must complete the [handshake](crate::handshake) within [`HANDSHAKE_TIME`]. The token in its hello says
+//! which of the process's start-ups the connection is for, or that a [request](crate::request) follows.
 
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -25,51 +19,21 @@ use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 
-use crate::address::{BootstrapAddress, MAGIC, VERSION, check_version, this_node};
+use crate::address::{BootstrapAddress, this_node};
 use crate::connection::Connection;
 use crate::deadline::{POLL_INTERVAL, is_readable};
 use crate::event_loop::{Registration, Timer, watch};
 use crate::fork_and_exit::Socket;
-use crate::request;
+use crate::handshake::{Admitted, Greeting, HELLO_BYTES, Hello, greeting};
+use crate::request::{self, Request};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The most connections that may be in the handshake at once. At that limit, each gets the shorter time.
 const MAX_PENDING: usize = 256;
 pub(crate) const SHORTEST_HANDSHAKE_TIME: Duration = Duration::from_secs(1);
+/// The most IP addresses that a listener uses. No more fit a unique id.
+const MAX_IPS: usize = 12;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-/// The listener's first message.
-pub(crate) fn greeting(listener_id: u64) -> Vec<u8> {
-    [&MAGIC[..], &listener_id.to_le_bytes(), &VERSION.to_le_bytes()].concat()
-}
-
-/// Who the caller is.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Hello {
-    pub rank: usize,
-    pub size: usize,
-}
-
-impl Hello {
-    const BYTES: usize = 16 + 4 * 8;
-
-    pub(crate) fn encode(&self, to: &BootstrapAddress) -> Vec<u8> {
-        let words = [VERSION.into(), self.rank as u64, self.size as u64, to.token];
-        [&to.secret, words.map(u64::to_le_bytes).as_flattened()].concat()
-    }
-
-    /// Returns the hello and its token, or `None` if the secret is wrong.
-    fn decode(bytes: &[u8; Self::BYTES], secret: &[u8; 16]) -> Option<Result<(Self, u64)>> {
-        let (claimed, words) = bytes.split_first_chunk()?;
-        let &[version, rank, size, token] = words.as_chunks().0 else { return None };
-        let [version, rank, size, token] = [version, rank, size, token].map(u64::from_le_bytes);
-        // A single 128-bit comparison takes the same time however many bytes match.
-        (u128::from_ne_bytes(*claimed) == u128::from_ne_bytes(*secret)).then(|| {
-            check_version(version as u16, format_args!("rank {rank}"))?;
-            Ok((Self { rank: rank as usize, size: size as usize }, token))
-        })
-    }
-}
 
 pub(crate) fn stream_socket(family: AddressFamily) -> Result<Socket, Errno> {
     net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Socket::new)
@@ -92,7 +56,10 @@ pub(crate) struct Listener {
     /// Has an edge for every event on the sockets and the timer.
     events: OwnedFd,
     unix: Socket,
-    tcp: Option<Socket>,
+    /// One for each IP address, all with the same port.
+    tcp: Vec<Socket>,
+    /// The addresses that it was asked to listen on.
+    wanted_ips: Vec<IpAddr>,
     /// Ends handshakes that take too long, and retries after a lack of descriptors.
     timer: Timer,
     state: Mutex<State>,
@@ -116,7 +83,8 @@ struct State {
 struct Incoming {
     socket: Socket,
     since: Instant,
-    hello: [u8; Hello::BYTES],
+    greeting: Greeting,
+    hello: [u8; HELLO_BYTES],
     received: usize,
 }
 
@@ -125,7 +93,7 @@ impl Listener {
     pub(crate) fn shared(ips: Vec<IpAddr>) -> Result<Arc<Self>> {
         static SHARED: PerProcess<Mutex<WeakList<Listener>>> = PerProcess::new();
         let (shared, node) = (lock(SHARED.get()), this_node());
-        let fits = |listener: &Arc<Self>| listener.address.node == node && listener.address.ips == ips;
+        let fits = |listener: &Arc<Self>| listener.address.node == node && listener.wanted_ips == ips;
         if let Some(listener) = shared.live().into_iter().find(fits) {
             return Ok(listener);
         }
@@ -134,28 +102,21 @@ impl Listener {
         Ok(listener)
     }
 
-    /// Listens on the Unix socket of `address`. If that has IP addresses, it also listens on a new TCP port.
+    /// Listens on the Unix socket of `address`. It also listens on each of its IP addresses, and on no other.
+    /// Their port is a new one, unless `address` has one.
     pub(crate) fn open(mut address: BootstrapAddress) -> Result<Arc<Self>> {
         let unix = unix_address(address.listener_id)
             .and_then(|socket_address| listen(AddressFamily::UNIX, &socket_address))
             .context("listen on a Unix socket")?;
-        let mut tcp = None;
-        if !address.ips.is_empty() {
-            let socket = if address.ips.iter().any(IpAddr::is_ipv6) {
-                listen(AddressFamily::INET6, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)))
-            } else {
-                listen(AddressFamily::INET, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))
-            };
-            let socket = tcp.insert(socket.context("listen on a TCP port")?);
-            address.port =
-                net::getsockname(&*socket).and_then(SocketAddr::try_from).context("find the port")?.port();
-        }
+        let wanted_ips = address.ips.clone();
+        let tcp = listen_on_all(&mut address).context("listen on a TCP port")?;
         let listener = Arc::new(Self {
             registration: OnceLock::new(),
             address,
             events: epoll::create(CreateFlags::CLOEXEC).context("create a listener's epoll")?,
             unix,
             tcp,
+            wanted_ips,
             timer: Timer::new()?,
             state: Mutex::new(State { spare: spare_descriptor(), ..State::default() }),
             has_news: Condvar::new(),
@@ -216,11 +177,20 @@ impl Listener {
         // A caller that has given up must not hold a descriptor for ever.
         state.admitted.retain(|(.., connection)| !connection.is_abandoned());
         let mut has_backlog = self.accept_and_greet(&self.unix, true, state);
-        if let Some(tcp) = &self.tcp {
+        for tcp in &self.tcp {
             has_backlog |= self.accept_and_greet(tcp, false, state);
         }
         self.read_hellos(state);
-        state.requests.retain_mut(|connection| !request::answer(connection));
+        for mut connection in std::mem::take(&mut state.requests) {
+            match connection.receive() {
+                Some(message) => {
+                    let _ = epoll::delete(&self.events, &connection);
+                    Request::handle(message, connection);
+                }
+                None if connection.close_reason().is_none() => state.requests.push(connection),
+                None => {}
+            }
+        }
         if state.spare.is_none() {
             state.spare = spare_descriptor();
         }
@@ -254,10 +224,11 @@ impl Listener {
             };
             if (!is_unix || is_own_user(&socket))
                 && self.add_to_events(&socket).is_ok()
-                && net::send(&socket, &greeting(self.address.listener_id), SendFlags::NOSIGNAL).is_ok()
+                && let Ok(greeting) = greeting(self.address.listener_id)
+                && net::send(&socket, &greeting, SendFlags::NOSIGNAL).is_ok()
             {
-                let hello = [0; Hello::BYTES];
-                state.pending.push(Incoming { socket, since: Instant::now(), hello, received: 0 });
+                let hello = [0; HELLO_BYTES];
+                state.pending.push(Incoming { socket, since: Instant::now(), greeting, hello, received: 0 });
             }
         }
         true
@@ -272,16 +243,20 @@ impl Listener {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 _ => continue,
             }
-            if incoming.received < Hello::BYTES {
+            if incoming.received < HELLO_BYTES {
                 if incoming.since.elapsed() < allowed {
                     state.pending.push(incoming);
                 }
                 continue;
             }
-            match Hello::decode(&incoming.hello, &self.address.secret) {
-                Some(Ok((_, request::TOKEN))) => state.requests.push(Connection::new(incoming.socket)),
-                Some(Ok((hello, token))) => {
-                    state.admitted.push((token, hello, Connection::new(incoming.socket)))
+            match Hello::verify(&incoming.hello, &self.address.secret, &incoming.greeting) {
+                Some(Ok(Admitted { hello, token, keystreams })) => {
+                    let connection = Connection::new(incoming.socket, keystreams);
+                    if token == request::TOKEN {
+                        state.requests.push(connection);
+                    } else {
+                        state.admitted.push((token, hello, connection));
+                    }
                 }
                 Some(Err(cause)) => state.failure = Some((Instant::now(), cause)),
                 None => {}
@@ -290,14 +265,38 @@ impl Listener {
     }
 }
 
+/// Listens on those of the IP addresses of `address` that are up, and corrects `address` to match.
+fn listen_on_all(address: &mut BootstrapAddress) -> Result<Vec<Socket>, Errno> {
+    let (mut sockets, mut bound, mut port) = (Vec::new(), Vec::new(), address.port);
+    for &ip in address.ips.iter().take(MAX_IPS) {
+        let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = match listen(family, &SocketAddr::new(ip, port)) {
+            // An IPv6 address cannot be used until duplicate address detection is over.
+            Err(Errno::ADDRNOTAVAIL) => continue,
+            // The port that the kernel has chosen is free only on the first address.
+            Err(Errno::ADDRINUSE) if address.port == 0 && port != 0 => return listen_on_all(address),
+            socket => socket?,
+        };
+        port = net::getsockname(&socket).and_then(SocketAddr::try_from)?.port();
+        sockets.push(socket);
+        bound.push(ip);
+    }
+    if sockets.is_empty() && !address.ips.is_empty() {
+        return Err(Errno::ADDRNOTAVAIL);
+    }
+    (address.ips, address.port) = (bound, port);
+    Ok(sockets)
+}
+
 fn spare_descriptor() -> Option<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC).ok()
 }
 
 fn listen(family: AddressFamily, socket_address: &impl SocketAddrArg) -> Result<Socket, Errno> {
     let socket = stream_socket(family)?;
-    if family == AddressFamily::INET6 {
-        sockopt::set_ipv6_v6only(&socket, false)?;
+    if family != AddressFamily::UNIX {
+        // A fixed port must be usable again at once.
+        sockopt::set_socket_reuseaddr(&socket, true)?;
     }
     net::bind(&socket, socket_address)?;
     net::listen(&socket, i32::MAX)?;
@@ -306,8 +305,6 @@ fn listen(family: AddressFamily, socket_address: &impl SocketAddrArg) -> Result<
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     #[test]
@@ -318,8 +315,12 @@ mod tests {
         // A listener greets the caller and closes the connection, all between two of the caller's polls.
         let keep_waiting = || {
             if let Some(socket) = lock(&impatient).take() {
-                net::send(net::accept(&socket).unwrap(), &greeting(address.listener_id), SendFlags::empty())
-                    .unwrap();
+                net::send(
+                    net::accept(&socket).unwrap(),
+                    &greeting(address.listener_id).unwrap(),
+                    SendFlags::empty(),
+                )
+                .unwrap();
                 drop(socket);
                 listener.get_or_init(|| Listener::open(address.clone()).unwrap());
                 std::thread::sleep(SHORTEST_HANDSHAKE_TIME);
@@ -329,25 +330,5 @@ mod tests {
         let hello = Hello { rank: 1, size: 2 };
         let _connection = crate::connect::connect_to(&address, hello, "rank 0", &keep_waiting).unwrap();
         assert!((0..1200).any(|_| listener.get().unwrap().accept(7).unwrap().len() == 1));
-    }
-
-    proptest! {
-        #[test]
-        fn only_the_secret_and_our_version_make_a_hello(
-            mut bytes: [u8; Hello::BYTES],
-            secret: [u8; 16],
-            version in 0..=VERSION as u8 + 1,
-        ) {
-            prop_assert!(Hello::decode(&bytes, &secret).is_none());
-            bytes[..16].copy_from_slice(&secret);
-            bytes[16..18].copy_from_slice(&[version, 0]);
-            match Hello::decode(&bytes, &secret).unwrap() {
-                Ok(_) => prop_assert_eq!(u16::from(version), VERSION),
-                Err(cause) => {
-                    let names = |version: u16| cause.to_string().contains(&format!("version {version}"));
-                    prop_assert!(names(version.into()) && names(VERSION));
-                }
-            }
-        }
     }
 }

@@ -18,7 +18,7 @@ use crate::address::BootstrapAddress;
 use crate::connect::connect_to;
 use crate::connection::Connection;
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
-use crate::listener::Hello;
+use crate::handshake::Hello;
 use crate::oob::tag_resource_error;
 use crate::topology::UserRanks;
 use crate::{ControlPlane, Deadline, Notice, name_ranks};

@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 use crate::address::BootstrapAddress;
 use crate::connection::Connection;
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
+use crate::handshake::Hello;
 use crate::job::check_place;
-use crate::listener::{Hello, Listener};
+use crate::listener::Listener;
 use crate::name_ranks;
 use crate::overlay::successors;
 

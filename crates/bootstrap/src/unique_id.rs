@@ -2,17 +2,19 @@
 //! sends its own address to a root, and gets back those of its overlay neighbours.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Instant;
 
-use allfold_core::{Error, Result, Settings, ensure, error, reword};
+use allfold_core::{Error, Result, Settings, ensure, env, error, reword};
 
 use crate::address::BootstrapAddress;
 use crate::connect::connect_to;
 use crate::connection::Connection;
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
 use crate::event_loop::spawn_without_signals;
+use crate::handshake::Hello;
 use crate::job::check_place;
-use crate::listener::{Hello, Listener};
+use crate::listener::Listener;
 use crate::overlay::predecessors;
 use crate::root::{self, REPORT_INTERVAL, Registration, Reply, RootShare};
 use crate::{Bootstrap, Deadline, LocalEndpoint, interfaces};
@@ -47,6 +49,53 @@ impl UniqueId {
         Ok(id)
     }
 
+    /// The id that `NCCL_COMM_ID` and `ALLFOLD_SECRET` describe, if the first is set. Every rank can make it, so
+    /// it need not be passed on. Rank 0 listens at that address while it joins.
+    ///
+    /// # Errors
+    /// Fails if the address is invalid, or if there is no secret of at least 16 characters.
+    pub fn from_env() -> Result<Option<Self>> {
+        let resolve = |text: &str| Some(text.to_socket_addrs().ok()?.collect::<Vec<SocketAddr>>());
+        let expected = "HOST:PORT, with a host that can be resolved and a port above 0";
+        let valid =
+            |text: &str| resolve(text).filter(|all| all.first().is_some_and(|first| first.port() != 0));
+        let Some(addresses) = env::parse("NCCL_COMM_ID", expected, valid)? else { return Ok(None) };
+        let text = env::text("ALLFOLD_SECRET").unwrap_or_default();
+        ensure!(
+            text.len() >= 16,
+            InvalidArgument,
+            "ranks that meet by NCCL_COMM_ID need a secret, or anyone could join them: set ALLFOLD_SECRET on all \
+             ranks to the same 16 or more random characters, such as the output of `openssl rand -hex 16`"
+        );
+        let port = addresses[0].port();
+        let address = BootstrapAddress {
+            secret: *blake3::derive_key("allfold secret", text.as_bytes())
+                .first_chunk()
+                .expect("a key is longer"),
+            listener_id: port.into(),
+            token: 0,
+            node: 0,
+            opens_later: true,
+            port,
+            ips: addresses.iter().map(SocketAddr::ip).collect(),
+        };
+        BootstrapAddress::from_bytes(&address.to_bytes()).map(|address| Some(Self(address)))
+    }
+
+    /// Starts the root of an id that [`from_env`](Self::from_env) has made.
+    fn start_root(&self, settings: &Settings) -> Result<()> {
+        // On its own node, a host's name may resolve to a loopback address.
+        let mut ips = self.0.ips.clone();
+        let is_literal = env::text("NCCL_COMM_ID").is_some_and(|text| text.parse::<SocketAddr>().is_ok());
+        if ips.iter().all(|ip| ip.is_loopback()) && !is_literal && settings.refusal.is_none() {
+            ips.extend(interfaces::usable_ips(settings)?.into_iter().filter(|ip| !ip.is_loopback()));
+        }
+        let listener = Listener::open(BootstrapAddress { ips, ..self.0.clone() }).map_err(|cause| {
+            reword(&cause, format!("{cause} (rank 0 must run at NCCL_COMM_ID, on a free port)"))
+        })?;
+        spawn_without_signals("allfold-id", move || root::run(listener))
+    }
+
     /// The id as bytes, to send to the other ranks.
     pub fn to_bytes(&self) -> [u8; 128] {
         self.0.to_bytes()
@@ -72,6 +121,9 @@ impl<'a> Bootstrap<'a> {
     ) -> Result<Self> {
         check_place(rank, size)?;
         ensure!(!ids.is_empty(), InvalidArgument, "a communicator needs at least one unique id");
+        if rank == 0 && ids[0].0.opens_later {
+            ids[0].start_root(settings)?;
+        }
         let endpoint = LocalEndpoint::new(settings, true).and_then(|endpoint| match endpoint.refusal {
             Some(cause) => Err(cause),
             None => Ok(endpoint),
@@ -145,7 +197,7 @@ fn await_addresses(
                 ensure!(
                     connection.close_reason().is_none(),
                     PeerLost,
-                    "{ROOT} ended or refused rank {rank} before all had joined"
+                    "{ROOT} ended before all ranks had joined, or refused rank {rank} for having another secret"
                 );
                 deadline.check(|| missing.clone()).inspect_err(|cause| give_up(&mut connection, cause))?;
                 poll_timeout(connection.interest().as_mut_slice(), POLL_INTERVAL)?;

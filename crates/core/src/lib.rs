@@ -19,4 +19,4 @@ pub use error::{Context, Error, ErrorKind, Result, exit_status_of, job_exit, rew
 pub use fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use settings::{BlasChoice, DeviceChoice, ReduceOrder, Settings, TransportChoice};
+pub use settings::{BlasChoice, DeviceChoice, NetworkChoice, ReduceOrder, Settings, TransportChoice};

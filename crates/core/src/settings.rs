@@ -24,7 +24,19 @@ pub enum TransportChoice {
     /// Through shared memory.
     #[default]
     Auto,
-    /// Through UCX, as if each rank were a node.
+    /// As if each rank were a node: through UCX, unless `ALLFOLD_NETWORK` names another network.
+    Ucx,
+}
+
+/// What carries data between nodes: `ALLFOLD_NETWORK`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum NetworkChoice {
+    /// UCX if it gives every rank RDMA, and otherwise TCP.
+    #[default]
+    Auto,
+    /// allfold's own authenticated connections.
+    Tcp,
+    /// UCX, with any transport that it has.
     Ucx,
 }
 
@@ -59,6 +71,8 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     /// `ALLFOLD_TRANSPORT`.
     pub transport: TransportChoice,
+    /// `ALLFOLD_NETWORK`.
+    pub network: NetworkChoice,
     /// `ALLFOLD_REDUCE_ORDER`.
     pub reduce_order: ReduceOrder,
     /// `ALLFOLD_BLAS`.
@@ -109,11 +123,14 @@ impl Settings {
         };
         let devices = [("auto", DeviceChoice::Auto), ("cpu", DeviceChoice::Cpu), ("gpu", DeviceChoice::Gpu)];
         let transports = [("auto", TransportChoice::Auto), ("ucx", TransportChoice::Ucx)];
+        let networks =
+            [("auto", NetworkChoice::Auto), ("tcp", NetworkChoice::Tcp), ("ucx", NetworkChoice::Ucx)];
         let orders = [("fixed", ReduceOrder::Fixed), ("any", ReduceOrder::Any)];
         Ok(Self {
             device: choice(lookup, "ALLFOLD_DEVICE", &devices)?,
             timeout: read(lookup, "ALLFOLD_TIMEOUT", "a number of seconds above 0", seconds)?,
             transport: choice(lookup, "ALLFOLD_TRANSPORT", &transports)?,
+            network: choice(lookup, "ALLFOLD_NETWORK", &networks)?,
             reduce_order: choice(lookup, "ALLFOLD_REDUCE_ORDER", &orders)?,
             blas: read(lookup, "ALLFOLD_BLAS", "auto, builtin or a path", blas)?.unwrap_or_default(),
             heap_on_host: choice(lookup, "ALLFOLD_HEAP", &[("device", false), ("host", true)])?,

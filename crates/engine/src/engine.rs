@@ -131,7 +131,7 @@ impl Engine {
 
     /// The transports in use, in words.
     pub fn transports(&self) -> String {
-        let far = self.net.as_ref().map(|net| format!("UCX ({})", net.transports().join(", ")));
+        let far = self.net.as_ref().map(|net| net.description().to_owned());
         let shares = far.is_none() || self.topology.node_count() < self.topology.size();
         shares.then(|| "shared memory".to_owned()).into_iter().chain(far).collect::<Vec<_>>().join(" and ")
     }

@@ -74,7 +74,7 @@ impl Runtime {
         let topology = job.topology.clone();
         let (segment, members) = ShmSegment::attach(job)?;
         let network = (topology.node_count() > 1)
-            .then(|| JobNetwork::connect(job, &job.processes, &job.address_book))
+            .then(|| JobNetwork::connect(job, &job.processes, &job.address_book, settings))
             .transpose()?;
         let runtime = Arc::new(Self {
             settings: settings.clone(),

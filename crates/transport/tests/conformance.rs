@@ -4,7 +4,7 @@ use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 use allfold_bootstrap::{Bootstrap, Deadline, OobCollective, UniqueId, all_gather_result};
-use allfold_core::{Settings, TransportChoice};
+use allfold_core::{NetworkChoice, Settings, TransportChoice};
 use allfold_testkit::{have_ucx, jobs};
 use allfold_transport::{
     AmoOp, Atomic, Channels, JobNetwork, MatchTag, Net, NetReservation, Received, RecvBuffer, RingHolder,
@@ -221,13 +221,14 @@ impl RingHolder for KeepsItsRings {
     }
 }
 
-fn take_part(id: &UniqueId, own: usize, transport: TransportChoice) {
-    let settings = Settings { transport, ..Settings::default() };
+fn take_part(id: &UniqueId, own: usize, network: Option<NetworkChoice>) {
+    let transport = if network.is_some() { TransportChoice::Ucx } else { TransportChoice::Auto };
+    let settings = Settings { transport, network: network.unwrap_or_default(), ..Settings::default() };
     let deadline = Deadline::new(&settings, None);
     let job = Bootstrap::from_ids(std::slice::from_ref(id), own, RANKS, &settings, &deadline).unwrap();
     let (topology, (segment, members)) = (&job.topology, ShmSegment::attach(&job).unwrap());
     let network = (transport == TransportChoice::Ucx)
-        .then(|| JobNetwork::connect(&job, &job.processes, &job.address_book).unwrap());
+        .then(|| JobNetwork::connect(&job, &job.processes, &job.address_book, &settings).unwrap());
     let slot = Slot::reserve(&segment, job.id.wrapping_add(topology.node_of(own) as u64)).unwrap();
     let reservation = network.as_ref().map(|network| NetReservation::new(network, job.id));
     let indices = all_gather_result(&job, Ok(slot.index())).unwrap();
@@ -250,18 +251,18 @@ fn take_part(id: &UniqueId, own: usize, transport: TransportChoice) {
     rank.channels.net().inspect(|net| net.leave());
 }
 
-fn as_threads(transport: TransportChoice) {
+fn as_threads(network: Option<NetworkChoice>) {
     let id = &UniqueId::new().unwrap();
     std::thread::scope(|scope| {
-        (0..RANKS).for_each(|own| _ = scope.spawn(move || take_part(id, own, transport)))
+        (0..RANKS).for_each(|own| _ = scope.spawn(move || take_part(id, own, network)))
     });
 }
 
-fn as_processes(transport: TransportChoice, libraries: Option<std::path::PathBuf>) {
+fn as_processes(network: Option<NetworkChoice>, libraries: Option<std::path::PathBuf>) {
     if let Some(role) = jobs::role() {
         let (own, id) = role.split_once(' ').unwrap();
         let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
-        return take_part(&id, own.parse().unwrap(), transport);
+        return take_part(&id, own.parse().unwrap(), network);
     }
     let id = hex::encode(UniqueId::new().unwrap().to_bytes());
     let start = |own| {
@@ -278,28 +279,38 @@ fn as_processes(transport: TransportChoice, libraries: Option<std::path::PathBuf
 
 #[test]
 fn shared_memory_between_threads() {
-    as_threads(TransportChoice::Auto);
+    as_threads(None);
 }
 
 #[test]
 fn shared_memory_between_processes() {
-    as_processes(TransportChoice::Auto, None);
+    as_processes(None, None);
+}
+
+#[test]
+fn tcp_between_threads() {
+    as_threads(Some(NetworkChoice::Tcp));
+}
+
+#[test]
+fn tcp_between_processes() {
+    as_processes(Some(NetworkChoice::Tcp), None);
 }
 
 #[test]
 fn ucx_between_threads() {
-    have_ucx().then(|| as_threads(TransportChoice::Ucx));
+    have_ucx().then(|| as_threads(Some(NetworkChoice::Ucx)));
 }
 
 #[test]
 fn ucx_between_processes() {
-    have_ucx().then(|| as_processes(TransportChoice::Ucx, None));
+    have_ucx().then(|| as_processes(Some(NetworkChoice::Ucx), None));
 }
 
 #[test]
 fn a_current_ucx_between_processes() {
     if let Some(libraries) = jobs::current_libraries() {
-        as_processes(TransportChoice::Ucx, Some(libraries));
+        as_processes(Some(NetworkChoice::Ucx), Some(libraries));
     }
 }
 
@@ -315,7 +326,7 @@ fn ucx_leaves_signal_handlers_alone() {
     };
     if jobs::role().is_some() {
         let before: Vec<usize> = handlers().collect();
-        as_threads(TransportChoice::Ucx);
+        as_threads(Some(NetworkChoice::Ucx));
         assert_eq!(handlers().collect::<Vec<_>>(), before);
     } else if let Some(libraries) = jobs::current_libraries().filter(|_| have_ucx()) {
         allfold_testkit::stdout_of(&mut jobs::copy("ranks"));

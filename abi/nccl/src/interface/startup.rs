@@ -162,7 +162,7 @@ exports! {
     }
 
     fn ncclGetUniqueId(out: *mut Id) {
-        output(out)?.write(Id(UniqueId::new()?.to_bytes()));
+        output(out)?.write(Id(UniqueId::from_env()?.map_or_else(UniqueId::new, Ok)?.to_bytes()));
         Ok(())
     }
 

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allfold_bootstrap::BootstrapAddress;
-use allfold_core::{Result, error};
+use allfold_bootstrap::{BootstrapAddress, Stream};
+use allfold_core::{Error, Result, error};
 use rustc_hash::FxHashMap;
 
-use super::lookup::Resolver;
+use super::lookup::{Answer, Resolver};
 use super::network::{Network, Transfer, WorkerId};
 use super::peer::{BufferPool, Fragment};
 use super::wire::{Header, Kind};
@@ -58,6 +58,8 @@ pub(super) struct Connection {
     owes_ack: bool,
     has_address: bool,
     is_looking_up: bool,
+    /// Why the lookup has failed.
+    pub failure: Option<Error>,
     sent_fin: bool,
     pub received_fin: bool,
     /// When it broke.
@@ -75,6 +77,7 @@ impl Connection {
             owes_ack: false,
             has_address: false,
             is_looking_up: false,
+            failure: None,
             sent_fin: false,
             received_fin: false,
             lost: None,
@@ -187,26 +190,42 @@ impl Connections {
         self.resolver.start(peer, listener().clone())
     }
 
-    pub(super) fn has_address(&self, peer: WorkerId) -> bool {
-        self.by_peer.get(&peer).is_some_and(|connection| connection.has_address)
-    }
-
     /// Whether a lookup of `peer` is still of any use.
     pub(super) fn needs_address(&self, peer: WorkerId) -> bool {
         let is_needed = |connection: &Connection| !connection.has_address && connection.lost.is_none();
         self.network.is_some() && self.by_peer.get(&peer).is_some_and(is_needed)
     }
 
-    /// Connects to `peer`, unless its address was known.
-    pub(super) fn set_address(&mut self, peer: WorkerId, address: &[u8]) -> Result<()> {
-        if self.by_peer.get(&peer).is_some_and(|connection| connection.lost.is_some()) {
-            return Err(error!(System, "an earlier connection has broken"));
+    /// The answer to a lookup by `peer`, unless it is to be accepted.
+    pub(super) fn refusal_of(&self, peer: WorkerId) -> Option<Answer> {
+        let Some(network) = &self.network else { return Some(Answer::Closed) };
+        match self.by_peer.get(&peer) {
+            Some(Connection { lost: Some(_), failure, .. }) => Some(Answer::Refused(
+                failure.clone().unwrap_or_else(|| error!(System, "an earlier connection has broken")),
+            )),
+            Some(connection)
+                if connection.has_address || (connection.is_looking_up && self.own.0 < peer.0) =>
+            {
+                Some(Answer::Crossed)
+            }
+            _ => network.check_resources().err().map(Answer::Refused),
         }
-        if !self.has_address(peer) {
-            self.network()?.connect(peer, address)?;
-            connection_to(&mut self.by_peer, peer).has_address = true;
-        }
+    }
+
+    /// Connects to `peer`, after a lookup by either end.
+    pub(super) fn connect(&mut self, peer: WorkerId, address: &[u8], stream: Stream) -> Result<()> {
+        self.network()?.connect(peer, address, stream)?;
+        connection_to(&mut self.by_peer, peer).has_address = true;
         Ok(())
+    }
+
+    /// Whether the lookup of `peer` has succeeded. It is an error if it has failed.
+    pub(super) fn is_connected(&self, peer: WorkerId) -> Result<bool> {
+        match self.by_peer.get(&peer) {
+            Some(Connection { failure: Some(cause), .. }) => Err(cause.clone()),
+            Some(connection) if connection.lost.is_none() => Ok(connection.has_address),
+            _ => Err(error!(PeerLost, "it has left the network")),
+        }
     }
 
     pub(super) fn transports_to(&mut self, peer: WorkerId) -> Result<Vec<String>> {
@@ -251,18 +270,21 @@ impl Connections {
         let Some(network) = self.network.as_mut().filter(|_| connection.is_open()) else {
             return Dispatched::Dropped;
         };
+        let is_incomplete = network.is_receiving_from(peer);
         (header.worker, header.sequence, header.acknowledged) =
-            (self.own.0, connection.next_sent, connection.next_received);
+            (self.own.0, connection.next_sent, connection.next_received.wrapping_sub(is_incomplete.into()));
+        header.is_rendezvous = rndv.into();
         connection.next_sent = connection.next_sent.wrapping_add(1);
-        (connection.owes_ack, connection.sent_fin) = (false, header.kind == Kind::Fin);
-        let copied = if rndv { 0 } else { len };
+        (connection.owes_ack, connection.sent_fin) = (is_incomplete, header.kind == Kind::Fin);
+        let needs_copy = !rndv && !network.copies_eager_sends();
+        let copied = if needs_copy { len } else { 0 };
         let mut buffer = self.buffers.take(size_of::<Header>() + copied);
         buffer.extend_from_slice(bytemuck::bytes_of(&header));
         // SAFETY: the buffer has room for the copy, and is kept until the transfer is over.
         let started = unsafe {
             let copy = buffer.as_mut_ptr().add(buffer.len());
             copy_untorn(data, copy, copied);
-            network.send(peer, &buffer, if rndv { data } else { copy }, len, rndv)
+            network.send(peer, &buffer, if needs_copy { copy } else { data }, len, rndv)
         };
         match started {
             Ok(Some(transfer)) if rndv => return Dispatched::InFlight(transfer, buffer),
@@ -299,6 +321,9 @@ impl Connections {
         if self.acks_due.take_if(|due| *due <= Instant::now()).is_some() {
             for peer in self.peers_where(|connection| connection.owes_ack) {
                 self.send_copy(peer, Header::bare(Kind::Ack), &[]);
+            }
+            if self.by_peer.values().any(|connection| connection.owes_ack && connection.is_open()) {
+                schedule_acks(&mut self.acks_due);
             }
         }
     }

@@ -1,13 +1,14 @@
-//! Looks up a worker's network address when a message is first sent to it. No rank holds those of all others.
+//! Looks up a worker when a message is first sent to it. No rank holds the network addresses of all others.
 //!
 //! The request goes to the peer's bootstrap listener, whose helper thread answers. It carries the sender's own
-//! address, so one exchange serves both directions.
+//! address, so one exchange serves both directions. Over TCP, its socket then becomes the connection. If two
+//! workers look each other up at once, only the request of the one with the lower id is accepted.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use allfold_bootstrap::{BootstrapAddress, decode, encode, request, spawn_without_signals};
+use allfold_bootstrap::{BootstrapAddress, Caller, Request, spawn_without_signals};
 use allfold_core::sync::lock;
 use allfold_core::{Error, ErrorKind, Result, ensure, error};
 use serde::{Deserialize, Serialize};
@@ -17,14 +18,26 @@ use super::worker::Worker;
 
 /// The most lookups that a worker has in progress. Each takes a thread and a socket.
 const MAX_THREADS: usize = 16;
-/// A lookup that takes longer makes room for those that are waiting, since its peer may be stopped.
+/// A lookup whose peer has not answered in this time makes room for others, since the peer may be stopped.
 const TIME_SLICE: Duration = Duration::from_secs(1);
+/// How long a worker whose request has crossed its peer's waits for that one, before it asks again.
+const RETRY_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Serialize, Deserialize)]
-struct Request {
+struct Question {
     target: WorkerId,
     sender: WorkerId,
     sender_address: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Answer {
+    Address(Vec<u8>),
+    /// The target has made a request of its own, which goes first.
+    Crossed,
+    /// The target is closed.
+    Closed,
+    Refused(Error),
 }
 
 /// Why a lookup has failed.
@@ -32,7 +45,7 @@ pub(super) enum LookupFailure {
     /// The process cannot be reached.
     Gone(Error),
     /// The process has answered that the worker is closed.
-    Closed(Error),
+    Closed,
     /// This process lacks a resource.
     Here(Error),
     /// The peer's process does.
@@ -40,58 +53,19 @@ pub(super) enum LookupFailure {
 }
 
 /// Answers another process's lookup.
-pub(super) fn answer(bytes: &[u8]) -> Vec<u8> {
-    let reply = decode(bytes).and_then(|request: Request| {
-        let worker =
-            Worker::find(request.target).ok_or_else(|| error!(PeerLost, "it has left the network"))?;
-        worker.with(|protocol| protocol.connections.set_address(request.sender, &request.sender_address))?;
-        worker.progress_soon();
-        Ok(worker.address.clone())
-    });
-    encode(&reply)
-}
-
-fn exchange(
-    worker: &Worker,
-    target: WorkerId,
-    listener: &BootstrapAddress,
-    whom: &str,
-    keep_waiting: &dyn Fn() -> Result<()>,
-) -> Result<(), LookupFailure> {
-    let message = encode(&Request { target, sender: worker.id, sender_address: worker.address.clone() });
-    let reply = request(listener, whom, &message, keep_waiting).map_err(|cause| match cause.kind() {
-        ErrorKind::PeerLost => LookupFailure::Gone(cause),
-        _ => LookupFailure::Here(cause),
-    })?;
-    let address: Vec<u8> =
-        decode::<Result<Vec<u8>>>(&reply).and_then(|reply| reply).map_err(|cause| match cause.kind() {
-            ErrorKind::PeerLost => LookupFailure::Closed(cause),
-            _ => LookupFailure::There(cause),
-        })?;
-    worker
-        .with(|protocol| protocol.connections.set_address(target, &address))
-        .map_err(LookupFailure::Here)?;
-    worker.progress_soon();
-    Ok(())
-}
-
-/// Connects `worker` to `target` on the calling thread, unless it has the address already.
-pub(super) fn look_up_now(
-    worker: &Worker,
-    target: WorkerId,
-    listener: &BootstrapAddress,
-    whom: &str,
-    keep_waiting: &dyn Fn() -> Result<()>,
-) -> Result<()> {
-    if worker.with(|protocol| protocol.connections.has_address(target)) {
-        return Ok(());
-    }
-    exchange(worker, target, listener, whom, keep_waiting).map_err(|failure| match failure {
-        LookupFailure::Gone(cause) | LookupFailure::Here(cause) => cause,
-        LookupFailure::Closed(cause) | LookupFailure::There(cause) => {
-            allfold_core::reword(&cause, format!("{whom}: {cause}"))
+pub(super) fn answer(request: Request) {
+    let Some(question) = request.message::<Question>() else { return };
+    let Some(worker) = Worker::find(question.target) else { return drop(request.reply(&Answer::Closed)) };
+    worker.with(|protocol| {
+        if let Some(refusal) = protocol.connections.refusal_of(question.sender) {
+            return drop(request.reply(&refusal));
         }
-    })
+        let stream = request.reply(&Answer::Address(worker.address.clone()));
+        if let Err(cause) = protocol.connections.connect(question.sender, &question.sender_address, stream) {
+            protocol.lookup_failed(question.sender, LookupFailure::Here(cause));
+        }
+    });
+    worker.progress_soon();
 }
 
 /// Runs one worker's lookups in the background. Its threads end when there are none left.
@@ -129,20 +103,18 @@ impl Resolver {
     fn run(&self) {
         while let Some((target, listener)) = self.next() {
             let Some(worker) = self.worker.upgrade() else { continue };
-            let started = Instant::now();
             let is_wanted = || worker.with(|protocol| protocol.connections.needs_address(target));
-            let keep_waiting = || {
-                let must_yield = started.elapsed() > TIME_SLICE && !lock(&self.state).waiting.is_empty();
-                ensure!(is_wanted() && !must_yield, Aborted, "the lookup was interrupted");
-                Ok(())
-            };
-            match exchange(&worker, target, &listener, "the rank", &keep_waiting) {
-                Err(_) if !is_wanted() => {}
-                Err(LookupFailure::Here(cause)) if cause.kind() == ErrorKind::Aborted => {
-                    lock(&self.state).waiting.push_back((target, listener));
-                }
-                Err(failure) => worker.with(|protocol| protocol.lookup_failed(target, failure)),
-                Ok(()) => {}
+            if !is_wanted() {
+                continue;
+            }
+            match self.ask(&worker, target, &listener, &is_wanted) {
+                Ok(true) => worker.progress_soon(),
+                Ok(false) => lock(&self.state).waiting.push_back((target, listener)),
+                Err(failure) => worker.with(|protocol| {
+                    if protocol.connections.needs_address(target) {
+                        protocol.lookup_failed(target, failure);
+                    }
+                }),
             }
         }
     }
@@ -153,5 +125,45 @@ impl Resolver {
         let next = state.waiting.pop_front();
         state.threads -= usize::from(next.is_none());
         next
+    }
+
+    /// Asks once, and returns whether that has connected the two workers. If not, it must be tried again.
+    fn ask(
+        &self,
+        worker: &Worker,
+        target: WorkerId,
+        listener: &BootstrapAddress,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<bool, LookupFailure> {
+        let started = Instant::now();
+        let while_wanted =
+            || if is_wanted() { Ok(()) } else { Err(error!(Aborted, "the lookup is not needed")) };
+        let until_others_wait = || {
+            let must_yield = started.elapsed() > TIME_SLICE && !lock(&self.state).waiting.is_empty();
+            ensure!(!must_yield, Aborted, "the lookup makes room for others");
+            while_wanted()
+        };
+        let question = Question { target, sender: worker.id, sender_address: worker.address.clone() };
+        // Once it has asked it must take the answer, since the peer may be using the socket by then.
+        let exchanged = Caller::connect(listener, &until_others_wait)
+            .and_then(|caller| caller.ask(&question, &while_wanted));
+        match exchanged {
+            Ok((Answer::Address(address), stream)) => {
+                let connected =
+                    worker.with(|protocol| protocol.connections.connect(target, &address, stream));
+                connected.map(|()| true).map_err(LookupFailure::Here)
+            }
+            Ok((Answer::Crossed, _)) => {
+                std::thread::sleep(RETRY_TIME);
+                Ok(false)
+            }
+            Ok((Answer::Closed, _)) => Err(LookupFailure::Closed),
+            Ok((Answer::Refused(cause), _)) => Err(LookupFailure::There(cause)),
+            Err(cause) => match cause.kind() {
+                ErrorKind::Aborted => Ok(false),
+                ErrorKind::PeerLost => Err(LookupFailure::Gone(cause)),
+                _ => Err(LookupFailure::Here(cause)),
+            },
+        }
     }
 }

@@ -4,7 +4,7 @@
 //! Net          one communicator: a context id, with streams to each peer   context, streams, rma
 //! JobNetwork   one job: which worker each rank uses                        job
 //! Worker       one process: the connections, and their progress            worker, protocol, connection, lookup
-//! Network      the library: unordered messages and rendezvous              network, ucx
+//! Network      the library: unordered messages and rendezvous              network, tcp, ucx
 //! ```
 
 mod connection;
@@ -16,6 +16,7 @@ mod peer;
 mod protocol;
 mod rma;
 mod streams;
+mod tcp;
 mod ucx;
 mod wire;
 mod worker;
@@ -113,9 +114,9 @@ impl Net {
         })
     }
 
-    /// UCX's names for what carries the data, such as `tcp/eth0`.
-    pub fn transports(&self) -> &[String] {
-        &self.job().transports
+    /// What carries the data, such as `TCP (eth0)`.
+    pub fn description(&self) -> &str {
+        &self.job().description
     }
 
     /// Whether every rank of the job has more than TCP.

@@ -1,10 +1,11 @@
-//! The interface that a network library must implement. UCX is the only implementation so far.
+//! The interface that a network library must implement. UCX and TCP do.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
+use allfold_bootstrap::Stream;
 use allfold_core::Result;
 use serde::{Deserialize, Serialize};
 
@@ -16,9 +17,12 @@ pub(super) struct WorkerId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Transfer(pub usize);
 
-/// A rendezvous request. The data stays in the sender's buffer until the receiver fetches it.
+/// A rendezvous request. The data stays with the sender, or in the network, until the receiver fetches it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct RndvRequest(pub usize);
+pub(super) struct RndvRequest {
+    pub peer: WorkerId,
+    pub handle: usize,
+}
 
 /// What follows a message's header.
 #[derive(Clone, Copy)]
@@ -34,6 +38,16 @@ pub(super) enum Event<'a> {
     Completion { transfer: Transfer, succeeded: bool },
     /// The connection to this worker has broken.
     Lost(WorkerId),
+}
+
+/// A network, and how it is opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum NetworkKind {
+    Tcp,
+    /// UCX with only its RDMA transports, so that it opens no TCP port.
+    UcxRdma,
+    /// UCX with all of its transports. TCP uses only this interface, if one is given.
+    Ucx(Option<String>),
 }
 
 /// The message sizes at which a network changes protocol.
@@ -60,8 +74,12 @@ pub(super) trait Network: Send {
     /// What other workers need to reach this one.
     fn address(&self) -> Vec<u8>;
 
-    /// Starts to connect to `peer`, which does the same. Call it at most once for each.
-    fn connect(&mut self, peer: WorkerId, address: &[u8]) -> Result<()>;
+    /// Fails if this process lacks what another connection takes.
+    fn check_resources(&self) -> Result<()>;
+
+    /// Starts to connect to `peer`, which does the same. `stream` leads to it, and may be kept. Call it at most
+    /// once for each peer.
+    fn connect(&mut self, peer: WorkerId, address: &[u8], stream: Stream) -> Result<()>;
 
     /// Breaks the connection to `peer`, without its help. The next polls report its transfers as failed.
     fn disconnect(&mut self, peer: WorkerId);
@@ -81,6 +99,11 @@ pub(super) trait Network: Send {
 
     /// Ends a registration that no transfer uses.
     fn deregister(&mut self, range: Range<usize>);
+
+    /// Whether an eager send never needs the caller's memory after it has returned.
+    fn copies_eager_sends(&self) -> bool {
+        false
+    }
 
     /// Sends `len` bytes, eagerly or by rendezvous. `None` means that the send is already complete. If
     /// there is no connection to `peer` yet, the send waits for one.
@@ -104,6 +127,14 @@ pub(super) trait Network: Send {
 
     /// Tells the sender of a rendezvous request that its data will not be fetched.
     fn rndv_release(&mut self, rndv: RndvRequest);
+
+    /// Ends a get at the next poll, without the peer's help, if the network can.
+    fn cancel_get(&mut self, _peer: WorkerId, _transfer: Transfer) {}
+
+    /// Whether the latest message from `peer` is an eager one that has been reported, but has not fully arrived.
+    fn is_receiving_from(&self, _peer: WorkerId) -> bool {
+        false
+    }
 
     /// Polls once, passes the events to `sink`, and returns whether there was any activity.
     fn progress(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> bool;

@@ -49,9 +49,12 @@ impl Fragment {
     /// Keeps a message that has arrived.
     pub(super) fn new(header: Header, body: Body<'_>, buffers: &mut BufferPool) -> Self {
         match body {
-            Body::Rendezvous(request, len) => {
-                Self { header, len, cost: cost(len, true), contents: Contents::Rendezvous(request) }
-            }
+            Body::Rendezvous(request, len) => Self {
+                header,
+                len,
+                cost: cost(len, header.is_rendezvous != 0),
+                contents: Contents::Rendezvous(request),
+            },
             Body::Bytes(bytes) => {
                 let mut buffer = buffers.take(bytes.len());
                 buffer.extend_from_slice(bytes);

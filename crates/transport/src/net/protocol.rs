@@ -175,7 +175,7 @@ impl Protocol {
     pub(super) fn lookup_failed(&mut self, peer: WorkerId, failure: LookupFailure) {
         let explain = |topology: &Topology, rank: usize| -> Option<Error> {
             match &failure {
-                LookupFailure::Gone(_) | LookupFailure::Closed(_) => None,
+                LookupFailure::Gone(_) | LookupFailure::Closed => None,
                 LookupFailure::Here(cause) => {
                     let message = format!("{cause} (for a connection to rank {})", topology.user_rank(rank));
                     Some(topology.local_error(reword(cause, message)))
@@ -194,11 +194,16 @@ impl Protocol {
                 owner.shm.fail(&cause);
             }
         }
-        if matches!(failure, LookupFailure::Closed(_)) {
-            connection_to(&mut self.connections.by_peer, peer).received_fin = true;
-            self.lose(peer);
-        } else {
-            self.connections.close(peer);
+        let connection = connection_to(&mut self.connections.by_peer, peer);
+        match failure {
+            LookupFailure::Closed => {
+                connection.received_fin = true;
+                self.lose(peer);
+            }
+            LookupFailure::Gone(cause) | LookupFailure::Here(cause) | LookupFailure::There(cause) => {
+                connection.failure = Some(cause);
+                self.connections.close(peer);
+            }
         }
     }
 

@@ -11,8 +11,8 @@
 //! A message is cut into fragments. Every header also returns credit to its receiver. Each stream has its own
 //! credit, so unread messages never hold up another stream or another communicator.
 //!
-//! An eager fragment is always copied. The network has no way to take back a buffer, and a communicator that
-//! fails must return its caller's at once.
+//! An eager fragment is always copied, by us or by the kernel. A network library has no way to take back a
+//! buffer, and a communicator that fails must return its caller's at once.
 
 use allfold_bootstrap::encode;
 
@@ -142,7 +142,7 @@ impl Streams<'_> {
         let Some(peer) = self.context.peers.get_mut(&worker) else { return };
         if peer.has_left || peer.failure.is_some() {
             // The peer is waiting to get its buffers back.
-            self.release_rendezvous_requests(worker);
+            self.release_rendezvous_requests(worker, |header| header.is_rendezvous != 0);
         }
         let Some(shm) = self.context.owner.as_ref().map(|owner| owner.shm.clone()) else { return };
         if let Some(cause) = self.peer(worker).failure.take() {
@@ -161,9 +161,10 @@ impl Streams<'_> {
         self.send_control(worker, Kind::Report, &encode(&shm.own().status_report(shm.failure())));
     }
 
-    fn release_rendezvous_requests(&mut self, worker: WorkerId) {
+    fn release_rendezvous_requests(&mut self, worker: WorkerId, is_unwanted: impl Fn(&Header) -> bool) {
         let Some(peer) = self.context.peers.get_mut(&worker) else { return };
-        for fragment in peer.recv_streams.iter_mut().flat_map(|stream| &mut stream.fragments) {
+        let fragments = peer.recv_streams.iter_mut().flat_map(|stream| &mut stream.fragments);
+        for fragment in fragments.filter(|fragment| is_unwanted(&fragment.header)) {
             if let (Contents::Rendezvous(request), Some(network)) =
                 (&fragment.contents, &mut self.connections.network)
             {
@@ -195,11 +196,18 @@ impl Streams<'_> {
             return;
         }
         for worker in self.context.peers.keys().copied().collect::<Vec<WorkerId>>() {
-            self.release_rendezvous_requests(worker);
-            let peer = self.peer(worker);
+            self.release_rendezvous_requests(worker, |_| true);
+            let peer = self.context.peers.get_mut(&worker).expect("it has just been listed");
             peer.outstanding_reads.clear();
             for stream in &mut peer.recv_streams {
                 stream.posted = None;
+                for fragment in &stream.fragments {
+                    if let (Contents::Fetching(transfer), Some(network)) =
+                        (&fragment.contents, &mut self.connections.network)
+                    {
+                        network.cancel_get(worker, *transfer);
+                    }
+                }
             }
             if peer.send_streams.iter().any(|stream| stream.zero_copy_sends > 0) {
                 self.send_report(worker);

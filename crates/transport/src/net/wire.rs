@@ -69,7 +69,10 @@ pub(super) struct Header {
     pub detail: u8,
     /// Not 0 if the receiver may not have reserved the context yet.
     forming: u8,
-    unused: [u8; 5],
+    /// Not 0 if the sender waits until the data has been fetched. The network may announce an eager message
+    /// like such a one.
+    pub is_rendezvous: u8,
+    unused: [u8; 4],
 }
 
 impl Header {
@@ -86,7 +89,8 @@ impl Header {
             kind,
             detail,
             forming: 0,
-            unused: [0; 5],
+            is_rendezvous: 0,
+            unused: [0; 4],
         }
     }
 

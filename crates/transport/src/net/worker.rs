@@ -13,8 +13,9 @@ use allfold_core::sync::{PerProcess, lock};
 use allfold_core::{Backoff, Result};
 
 use super::lookup::{self, Resolver};
-use super::network::{Network, WorkerId};
+use super::network::{Network, NetworkKind, WorkerId};
 use super::protocol::Protocol;
+use super::tcp::Tcp;
 use super::ucx::{self, Ucx};
 
 /// How long the helper thread waits before it checks whether another thread is still polling. Each check
@@ -30,7 +31,7 @@ const FIN_TIME: Duration = Duration::from_millis(200);
 
 /// A worker that is open, with the number of jobs that use it.
 struct PoolEntry {
-    interface: Option<String>,
+    kind: NetworkKind,
     ordinal: usize,
     jobs: usize,
     worker: Arc<Worker>,
@@ -71,13 +72,13 @@ impl Drop for Sleeper<'_> {
 }
 
 impl Worker {
-    /// The worker on `interface` for a job's `ordinal`-th rank in this process. The job must
+    /// The worker of this `kind` for a job's `ordinal`-th rank in this process. The job must
     /// [release](Self::release) it.
-    pub(super) fn acquire(interface: Option<&str>, ordinal: usize) -> Result<Arc<Self>> {
+    pub(super) fn acquire(kind: &NetworkKind, ordinal: usize) -> Result<Arc<Self>> {
         let mut pool = lock(POOL.get());
         // A connection that has broken stays so. A new job may need it, so it gets a new worker.
         let fits = |entry: &&mut PoolEntry| {
-            (entry.interface.as_deref(), entry.ordinal) == (interface, ordinal)
+            (&entry.kind, entry.ordinal) == (kind, ordinal)
                 && entry.jobs > 0
                 && !lock(&entry.worker.state).protocol.connections.has_broken
         };
@@ -85,13 +86,8 @@ impl Worker {
             entry.jobs += 1;
             return Ok(entry.worker.clone());
         }
-        let worker = Self::open(interface)?;
-        pool.push(PoolEntry {
-            interface: interface.map(str::to_owned),
-            ordinal,
-            jobs: 1,
-            worker: worker.clone(),
-        });
+        let worker = Self::open(kind)?;
+        pool.push(PoolEntry { kind: kind.clone(), ordinal, jobs: 1, worker: worker.clone() });
         Ok(worker)
     }
 
@@ -99,11 +95,14 @@ impl Worker {
         lock(POOL.get()).iter().find(|entry| entry.worker.id == id).map(|entry| entry.worker.clone())
     }
 
-    fn open(interface: Option<&str>) -> Result<Arc<Self>> {
+    fn open(kind: &NetworkKind) -> Result<Arc<Self>> {
         serve_requests(lookup::answer);
         let id = WorkerId(random_id()?);
-        // UCX starts a thread of its own.
-        let network = Box::new(allfold_sys::without_signals(|| Ucx::open(id, interface))?);
+        let network: Box<dyn Network> = match kind {
+            NetworkKind::Tcp => Box::new(Tcp::open()?),
+            // UCX starts a thread of its own.
+            _ => Box::new(allfold_sys::without_signals(|| Ucx::open(id, kind))?),
+        };
         let (address, timer) = (network.address(), Timer::new()?);
         let worker = Arc::new_cyclic(|weak| {
             let protocol = Protocol::new(id, network, Resolver::new(weak.clone()));

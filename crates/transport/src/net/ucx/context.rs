@@ -1,6 +1,5 @@
 //! UCX's context: which devices it may use, and how it is tuned. Workers share it.
 
-use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
 use std::sync::Mutex;
@@ -8,13 +7,14 @@ use std::sync::Mutex;
 use allfold_core::Result;
 use allfold_core::sync::{PerProcess, lock};
 
+use super::NetworkKind;
 use super::api::*;
 
-/// The context whose TCP transport uses only `interface`. It lasts as long as the process.
-pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
-    static CONTEXTS: PerProcess<Mutex<BTreeMap<Option<String>, usize>>> = PerProcess::new();
-    let (mut contexts, key) = (lock(CONTEXTS.get()), interface.map(str::to_owned));
-    if let Some(&context) = contexts.get(&key) {
+/// The context with the transports of `kind`. It lasts as long as the process.
+pub(super) fn context(api: &Api, kind: &NetworkKind) -> Result<Handle> {
+    static CONTEXTS: PerProcess<Mutex<Vec<(NetworkKind, usize)>>> = PerProcess::new();
+    let mut contexts = lock(CONTEXTS.get());
+    if let Some(&(_, context)) = contexts.iter().find(|(other, _)| other == kind) {
         return Ok(context as Handle);
     }
     let params = Params {
@@ -27,7 +27,7 @@ pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
     // SAFETY: the configuration is used between being read and released, and UCX copies the strings.
     unsafe {
         api.check((api.ucp_config_read)(null(), null(), &mut config), "read its UCX_ variables")?;
-        for (name, value) in defaults(api, interface) {
+        for (name, value) in defaults(api, kind) {
             if let (None, Ok(name), Ok(value)) =
                 (allfold_core::env::raw(&format!("UCX_{name}")), CString::new(name), CString::new(value))
             {
@@ -39,20 +39,21 @@ pub(super) fn context(api: &Api, interface: Option<&str>) -> Result<Handle> {
         (api.ucp_config_release)(config);
         api.check(status, "start")?;
     }
-    contexts.insert(key, context as usize);
+    contexts.push((kind.clone(), context as usize));
     Ok(context)
 }
 
 /// Our defaults for UCX's settings. The user's `UCX_` variable overrides each.
-fn defaults(api: &Api, interface: Option<&str>) -> Vec<(&'static str, String)> {
+fn defaults(api: &Api, kind: &NetworkKind) -> Vec<(&'static str, String)> {
     // allfold has its own transports within a node, for GPUs too. UCX's leave files behind when a rank is
     // killed.
-    let mut settings = vec![("TLS", "^sm,cuda_ipc".into()), ("WARN_INVALID_CONFIG", "n".into())];
+    let excluded = if *kind == NetworkKind::UcxRdma { "^sm,cuda_ipc,tcp" } else { "^sm,cuda_ipc" };
+    let mut settings = vec![("TLS", excluded.into()), ("WARN_INVALID_CONFIG", "n".into())];
     let (ports, is_set) = (rdma_ports(), |name: &str| allfold_core::env::is_set(&format!("UCX_{name}")));
     // UCX warns of settings for a transport that the user has turned off.
-    if ports.is_empty() || !(is_set("TLS") || is_set("NET_DEVICES")) {
+    if *kind != NetworkKind::UcxRdma && (ports.is_empty() || !(is_set("TLS") || is_set("NET_DEVICES"))) {
         // A blocking connect takes minutes to a node that is cut off. A segment holds our longest message.
-        let segment = (crate::net::job::TCP.eager + 1024).to_string();
+        let segment = (crate::net::job::UCX_TCP.eager + 1024).to_string();
         let tcp = [("TCP_CONN_NB", "y"), ("TCP_TX_SEG_SIZE", &segment), ("TCP_RX_SEG_SIZE", &segment)];
         let prefix = if api.version() < [1, 17, 0] { "TCP_" } else { "" };
         let ours = tcp.into_iter().filter(|(name, _)| !is_set(name));
@@ -67,7 +68,10 @@ fn defaults(api: &Api, interface: Option<&str>) -> Vec<(&'static str, String)> {
         // Otherwise choosing a protocol allocates and frees device memory, which waits for running kernels.
         settings.push(("RNDV_FRAG_MEM_TYPES", "host".into()));
     }
-    if let Some(interface) = interface {
+    if *kind == NetworkKind::UcxRdma {
+        // This holds even if the user's `UCX_TLS` has TCP.
+        settings.push(("NET_DEVICES", ports.join(",")));
+    } else if let NetworkKind::Ucx(Some(interface)) = kind {
         // By default, UCX assumes that every interface reaches every node.
         let devices: Vec<String> = ports.into_iter().chain([interface.to_owned()]).collect();
         settings.push(("NET_DEVICES", devices.join(",")));

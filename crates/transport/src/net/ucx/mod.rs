@@ -16,10 +16,13 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::slice::from_raw_parts;
 
+use allfold_bootstrap::Stream;
 use allfold_core::{Context, Result, ensure, error};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::network::{Body, Event, Network, RndvRequest, Transfer, Trial, WorkerId, probe_descriptors};
+use super::network::{
+    Body, Event, Network, NetworkKind, RndvRequest, Transfer, Trial, WorkerId, probe_descriptors,
+};
 use api::*;
 use connection::{Connection, PendingSend};
 pub use context::rdma_ports;
@@ -71,8 +74,8 @@ pub(super) struct Ucx {
 unsafe impl Send for Ucx {}
 
 impl Ucx {
-    /// Creates a worker. If `interface` is given, TCP uses only that one.
-    pub(super) fn open(id: WorkerId, interface: Option<&str>) -> Result<Self> {
+    /// Creates a worker with the transports of `kind`.
+    pub(super) fn open(id: WorkerId, kind: &NetworkKind) -> Result<Self> {
         let api = Api::get()?;
         let [major, minor, _] = api.version();
         ensure!(
@@ -80,7 +83,7 @@ impl Ucx {
             Unavailable,
             "UCX {major}.{minor} is too old: install 1.10 or later"
         );
-        let (context, mut worker) = (context::context(api, interface)?, null_mut());
+        let (context, mut worker) = (context::context(api, kind)?, null_mut());
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
@@ -121,6 +124,7 @@ impl Ucx {
             ucx.address = from_raw_parts(address, len).to_vec();
             (api.ucp_worker_release_address)(worker, address);
             ucx.has_rdma = report::has_rdma(api, context)?;
+            ensure!(ucx.has_rdma || *kind != NetworkKind::UcxRdma, Unavailable, "UCX has no RDMA transport");
             Ok(ucx)
         }
     }
@@ -135,9 +139,19 @@ impl Ucx {
         endpoint.ok_or_else(|| error!(PeerLost, "the connection to another node has ended"))
     }
 
+    fn connect_to(&mut self, peer: WorkerId, address: &[u8]) -> Result<()> {
+        let (&peer_has_rdma, address) =
+            address.split_first().ok_or_else(|| error!(Mismatch, "a rank sent no address"))?;
+        let endpoint = self.create_endpoint(address)?;
+        let connection = self.connections.entry(peer).or_default();
+        connection.endpoint = Some(endpoint);
+        connection.needs_greetings = !self.has_rdma || peer_has_rdma == 0;
+        self.opening.push(peer);
+        Ok(())
+    }
+
     fn create_endpoint(&self, address: &[u8]) -> Result<Handle> {
-        // UCX may abort the process if it runs out of descriptors.
-        probe_descriptors().context("open a connection")?;
+        self.check_resources()?;
         let params = EndpointParams {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -283,15 +297,14 @@ impl Network for Ucx {
         [&[self.has_rdma.into()], &self.address[..]].concat()
     }
 
-    fn connect(&mut self, peer: WorkerId, address: &[u8]) -> Result<()> {
-        let (&peer_has_rdma, address) =
-            address.split_first().ok_or_else(|| error!(Mismatch, "a rank sent no address"))?;
-        let endpoint = self.create_endpoint(address)?;
-        let connection = self.connections.entry(peer).or_default();
-        connection.endpoint = Some(endpoint);
-        connection.needs_greetings = !self.has_rdma || peer_has_rdma == 0;
-        self.opening.push(peer);
-        Ok(())
+    fn check_resources(&self) -> Result<()> {
+        // UCX may abort the process if it runs out of descriptors.
+        probe_descriptors().context("open a connection")
+    }
+
+    fn connect(&mut self, peer: WorkerId, address: &[u8], stream: Stream) -> Result<()> {
+        drop(stream);
+        self.connect_to(peer, address)
     }
 
     fn disconnect(&mut self, peer: WorkerId) {
@@ -346,19 +359,19 @@ impl Network for Ucx {
     }
 
     fn rndv_release(&mut self, rndv: RndvRequest) {
-        if self.shared.rndv_requests.borrow_mut().remove(&rndv.0) {
+        if self.shared.rndv_requests.borrow_mut().remove(&rndv.handle) {
             // SAFETY: it has been neither fetched nor released.
-            unsafe { (self.api.ucp_am_data_release)(self.worker, rndv.0 as Handle) };
+            unsafe { (self.api.ucp_am_data_release)(self.worker, rndv.handle as Handle) };
         }
     }
 
     unsafe fn rndv_get(&mut self, rndv: RndvRequest, to: *mut u8, len: usize) -> Result<Option<Transfer>> {
-        self.shared.rndv_requests.borrow_mut().remove(&rndv.0);
+        self.shared.rndv_requests.borrow_mut().remove(&rndv.handle);
         let params = self.params(0, on_fetched as Handle, to);
         // SAFETY: the caller keeps `to` writable. UCX keeps a rendezvous request valid until it is fetched or
         // released.
         let request =
-            unsafe { (self.api.ucp_am_recv_data_nbx)(self.worker, rndv.0 as Handle, to, len, &params) };
+            unsafe { (self.api.ucp_am_recv_data_nbx)(self.worker, rndv.handle as Handle, to, len, &params) };
         self.started(request, "receive")
     }
 
@@ -452,8 +465,12 @@ unsafe extern "C" fn on_message(
             return UCS_OK;
         }
         if arrival.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
+            // UCX finds the peer by the handle.
             shared.rndv_requests.borrow_mut().insert(data as usize);
-            sink(Event::Message { header, body: Body::Rendezvous(RndvRequest(data as usize), len) });
+            sink(Event::Message {
+                header,
+                body: Body::Rendezvous(RndvRequest { peer: WorkerId(0), handle: data as usize }, len),
+            });
             return UCS_INPROGRESS;
         }
         sink(Event::Message {

@@ -10,7 +10,7 @@ use super::api::{Api, Handle};
 /// The version of the UCX that a job on several nodes would use, and the transports that it has.
 pub fn ucx_offers() -> Result<(String, Vec<String>)> {
     let api = Api::get()?;
-    let transports = transports_of(api, super::context::context(api, None)?)?;
+    let transports = transports_of(api, super::context::context(api, &super::NetworkKind::Ucx(None))?)?;
     Ok((api.version().map(|number| number.to_string()).join("."), transports))
 }
 
