@@ -120,7 +120,7 @@ fn connect(members: &impl Members, routine: &str) -> Result<CachedComm> {
     let cached = Communicator::from_all_gather(members.rank(), members.size(), all_gather).and_then(|comm| {
         let ready = || {
             let slow = raw::engine(&comm).net().is_some_and(|net| !net.is_rdma()) && has_fast_network();
-            ensure!(!slow, Unavailable, "UCX offers only TCP, though this machine has a faster network");
+            ensure!(!slow, Unavailable, "allfold has only TCP, though this machine has a faster network");
             Blas::requested()?
                 .or_else(|| application::blas().map(Blas::Vendor))
                 .map_or_else(Blas::from_env, Ok)

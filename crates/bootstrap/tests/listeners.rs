@@ -12,16 +12,17 @@ fn outsiders_are_dropped_and_the_listener_closes_once_the_job_has_formed() {
     let (id, settings) = (UniqueId::new().unwrap(), Settings::default());
     let described = format!("{id:?}");
     let port: u16 = described.split("port: ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
-    let call = || TcpStream::connect(("127.0.0.1", port));
+    let ip = described.split("ips: [").nth(1).unwrap().split([',', ']']).next().unwrap();
+    let call = || TcpStream::connect((ip, port));
     let silent = call().unwrap();
-    for junk in [vec![0; 48], b"GET / HTTP/1.0\r\n\r\n".repeat(3), vec![0xff; 4 << 20]] {
+    for junk in [vec![0; 80], b"GET / HTTP/1.0\r\n\r\n".repeat(5), vec![0xff; 4 << 20]] {
         let (mut outsider, mut received) = (call().unwrap(), Vec::new());
         let _ = outsider.write_all(&junk);
         let _ = outsider.read_to_end(&mut received);
-        assert!(received.len() <= 16, "it got more than the greeting");
+        assert!(received.len() <= 32, "it got more than the greeting");
     }
     // One that says nothing is dropped after a while, with no rank having come.
-    assert_eq!(std::io::copy(&mut &silent, &mut std::io::sink()).unwrap(), 16);
+    assert_eq!(std::io::copy(&mut &silent, &mut std::io::sink()).unwrap(), 32);
     let _slow: Vec<_> = (0..300).map(|_| call().unwrap()).collect();
     std::thread::scope(|scope| {
         for rank in 0..3 {

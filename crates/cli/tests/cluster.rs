@@ -25,24 +25,24 @@ fn documents(nodes: usize, script: &str) -> Option<Vec<Value>> {
     Some(documents)
 }
 
-/// For a script that runs `both` once for each of `shapes`, which are ranks and nodes.
-fn passes(nodes: usize, script: &str, shapes: &[[u64; 2]]) {
-    let Some(documents) = documents(nodes, script) else { return };
+/// For a script that runs `both` over `network` once for each of `shapes`, which are ranks and nodes.
+fn passes(network: &str, script: &str, shapes: &[[u64; 2]]) {
+    let Some(documents) = documents(2, script) else { return };
     assert_eq!(documents.len(), 2 * shapes.len());
     for (pair, &[ranks, nodes]) in documents.chunks(2).zip(shapes) {
         let (check, run) = (&pair[0], &pair[1]["runs"][0]);
         assert!(check["ranks"] == ranks && check["nodes"] == nodes, "{check}");
-        assert!(check["transport"].as_str().unwrap().ends_with("UCX (tcp/eth0)"), "{check}");
+        assert!(check["transport"].as_str().unwrap().ends_with(network), "{check}");
         assert_eq!(run["p"].as_u64().unwrap() * run["q"].as_u64().unwrap(), ranks);
     }
 }
 
 #[test]
 fn srun_with_pmix_and_pmi2() {
-    passes(2, "both srun --mpi=pmix -N 2 -n 4; both srun --mpi=pmi2 -N 2", &[[4, 2], [2, 2]]);
+    passes("TCP (eth0)", "both srun --mpi=pmix -N 2 -n 4; both srun --mpi=pmi2 -N 2", &[[4, 2], [2, 2]]);
 }
 
-/// Slurm 22.05's tree fence does not wait for other nodes, so cards are asked for before they exist.
+/// Slurm 22.05's tree fence does not wait for other nodes, so addresses are asked for before they exist.
 #[test]
 fn either_node_may_start_late() {
     let script = r#"
@@ -52,7 +52,7 @@ fn either_node_may_start_late() {
         done"#;
     let Some(documents) = documents(2, script) else { return };
     let jobs: Vec<_> = documents.iter().map(|document| &document["job"]).collect();
-    assert_eq!(jobs, ["4 ranks on 2 nodes, over shared memory and UCX (tcp/eth0)"; 2]);
+    assert_eq!(jobs, ["4 ranks on 2 nodes, over shared memory and TCP (eth0)"; 2]);
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn mpirun_and_mpiexec() {
     if have(&["mpirun.openmpi", "mpiexec.mpich"]) {
         let script = "both salloc -Q -N 2 -n 2 mpirun.openmpi --bind-to none
                       both mpiexec.mpich -launcher rsh -launcher-exec $(command -v on-node) -hosts node1,node2 -n 3";
-        passes(2, script, &[[2, 2], [3, 2]]);
+        passes("TCP (eth0)", script, &[[2, 2], [3, 2]]);
     }
 }
 
@@ -109,9 +109,9 @@ fn uneven_nodes_with_a_short_name_and_a_decoy_interface() {
         printf 'node%s\n' 1 2 2 3 3 3 >hosts
         SLURM_HOSTFILE=hosts srun --mpi=pmix -n 6 -m arbitrary allfold check --json
         SLURM_HOSTFILE=hosts srun --mpi=pmi2 -n 6 -m arbitrary allfold hpl --n 700 --json
-        NCCL_SOCKET_IFNAME=^decoy srun --mpi=pmi2 -N 3 allfold bench barrier --json"#;
+        ALLFOLD_NETWORK=ucx NCCL_SOCKET_IFNAME=^decoy srun --mpi=pmi2 -N 3 allfold bench barrier --json"#;
     let Some(documents) = documents(3, script) else { return };
-    assert!(documents[0]["nodes"] == 3 && documents[0]["transport"] == "shared memory and UCX (tcp/fabric)");
+    assert!(documents[0]["nodes"] == 3 && documents[0]["transport"] == "shared memory and TCP (fabric)");
     assert_eq!(documents[2]["job"], "3 ranks on 3 nodes, over UCX (tcp/fabric)");
 }
 
@@ -119,8 +119,11 @@ fn uneven_nodes_with_a_short_name_and_a_decoy_interface() {
 fn a_current_ucx_and_pmix() {
     if let Some(libraries) = current_libraries() {
         passes(
-            2,
-            &format!("both srun --mpi=pmix -N 2 -n 3 env LD_LIBRARY_PATH='{}'", libraries.display()),
+            "UCX (tcp/eth0)",
+            &format!(
+                "both srun --mpi=pmix -N 2 -n 3 env ALLFOLD_NETWORK=ucx LD_LIBRARY_PATH='{}'",
+                libraries.display()
+            ),
             &[[3, 2]],
         );
     }
@@ -150,12 +153,29 @@ fn check_names_a_slow_node_and_a_slow_link() {
 }
 
 #[test]
+fn tcp_beside_a_faster_adapter_is_a_warning() {
+    // A node claims to have an active InfiniBand port, which UCX will not find.
+    let script = r#"
+        mkdir -p class/infiniband/mlx5_0/ports/1; echo '4: ACTIVE' >class/infiniband/mlx5_0/ports/1/state
+        job() { srun --mpi=pmi2 -N 2 "$@" allfold bench barrier; }
+        on-node node1 mount --bind $PWD/class /sys/class; job
+        on-node node2 mount --bind $PWD/class /sys/class; job
+        job env NCCL_IB_DISABLE=1; job env NCCL_IB_HCA=^mlx5; job env ALLFOLD_NETWORK=tcp"#;
+    let Some((mut command, _folder)) = cluster(2, script) else { return };
+    let ended = Outputs::of(&mut command);
+    let warnings: Vec<_> = ended.stderr.lines().filter(|line| line.contains("data goes over TCP")).collect();
+    assert_eq!((warnings.len(), ended.stdout.matches("over TCP (eth0)").count()), (2, 5), "{ended:?}");
+    assert!(warnings[0].contains("node2") && warnings[1].contains("Install UCX"), "{ended:?}");
+}
+
+#[test]
 fn what_is_missing_is_named() {
     let script = r#"
         ! srun --mpi=none -N 2 allfold check
         ! NCCL_SOCKET_IFNAME=ib0 srun --mpi=pmi2 -N 2 allfold check
         mkdir broken; : >broken/libucp.so.0
-        ! srun --mpi=pmi2 -N 2 env LD_LIBRARY_PATH=broken allfold check
+        ! srun --mpi=pmi2 -N 2 env LD_LIBRARY_PATH=broken ALLFOLD_NETWORK=ucx allfold check
+        ! srun --mpi=pmi2 -N 2 sh -c 'test $SLURM_PROCID = 1 || export ALLFOLD_NETWORK=tcp; exec allfold check'
         ! ALLFOLD_TIMEOUT=2 srun --mpi=pmix -N 2 sh -c 'test $SLURM_PROCID = 1 || exec allfold check'
         allfold doctor"#;
     let Some((mut command, _folder)) = cluster(2, script) else { return };
@@ -164,6 +184,7 @@ fn what_is_missing_is_named() {
         "use `srun --mpi=pmix`",
         "NCCL_SOCKET_IFNAME=ib0 matches none of",
         "Install libucx0",
+        "have different ALLFOLD_NETWORK",
         "start-up gave up on",
     ] {
         assert!(ended.stderr.contains(words), "{words}: {ended:?}");

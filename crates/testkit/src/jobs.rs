@@ -92,15 +92,18 @@ pub fn again(mut launcher: Command, role: &str) -> Command {
 }
 
 /// Runs the current test's `body` in a process of its own for each transport, with `variables` set.
-/// It is told whether it runs over UCX.
+/// It is told whether it runs over a network.
 pub fn on_each_transport(variables: &[(&str, &str)], body: impl FnOnce(bool)) {
     if let Some(transport) = role() {
-        return body(transport == "ucx");
+        return body(transport != "shm");
     }
     std::thread::scope(|scope| {
-        for transport in ["auto"].into_iter().chain(have_ucx().then_some("ucx")) {
+        for transport in ["shm", "tcp"].into_iter().chain(have_ucx().then_some("ucx")) {
             let mut copy = copy(transport);
-            copy.env("ALLFOLD_TRANSPORT", transport).envs(variables.iter().copied());
+            if transport != "shm" {
+                copy.envs([("ALLFOLD_TRANSPORT", "ucx"), ("ALLFOLD_NETWORK", transport)]);
+            }
+            copy.envs(variables.iter().copied());
             scope.spawn(move || print!("{}", stdout_of(&mut copy)));
         }
     });

@@ -5,7 +5,6 @@
 use std::fmt;
 use std::process::Command;
 
-use crate::have_ucx;
 use crate::jobs::am_root;
 
 /// Which node each rank is on.
@@ -36,7 +35,7 @@ pub const LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
 
 /// Whether layouts of several nodes can be made. Records a skip if not.
 pub fn available() -> bool {
-    am_root() && have_ucx()
+    am_root()
 }
 
 impl Layout {

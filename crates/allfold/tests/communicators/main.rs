@@ -3,6 +3,7 @@
 mod bindings;
 mod cost;
 mod isolation;
+mod ports;
 mod recovery;
 mod start_up;
 

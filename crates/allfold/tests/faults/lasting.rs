@@ -15,7 +15,7 @@ fn count(folder: &str) -> usize {
 
 #[test]
 fn creating_and_destroying_leaks_nothing() {
-    on_each_transport(&[], |over_ucx| {
+    on_each_transport(&[], |over_network| {
         let cycle = |number: usize| {
             let used = with_threads(2, |comm| match number % 10 {
                 0 => Heap::new(&comm)?.allocate::<u8>(100).and(comm.barrier()),
@@ -34,7 +34,7 @@ fn creating_and_destroying_leaks_nothing() {
                 unsafe { libc::mallinfo2() }.uordblks,
             )
         };
-        let cycles = if over_ucx { 500 } else { 10_000 };
+        let cycles = if over_network { 500 } else { 10_000 };
         (0..100).for_each(cycle);
         let before = held();
         (0..cycles).for_each(cycle);

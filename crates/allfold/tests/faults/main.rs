@@ -95,6 +95,16 @@ fn a_death_on_either_of_two_nodes_is_named() {
 }
 
 #[test]
+fn a_death_is_named_over_ucx() {
+    let over_ucx = |rank| {
+        let (mut launcher, node) = on_node(rank);
+        launcher.args(["env", "ALLFOLD_NETWORK=ucx"]);
+        (launcher, node)
+    };
+    in_cluster(|| strike(TRIALS / 3, over_ucx));
+}
+
+#[test]
 fn a_stopped_rank_is_only_late_but_a_node_that_is_cut_off_is_lost() {
     in_cluster(|| {
         let jobs = ["collectives", "one-sided", "lu"]

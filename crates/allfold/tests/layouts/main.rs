@@ -16,6 +16,16 @@ fn collectives() {
 }
 
 #[test]
+fn collectives_and_one_sided_ordering_over_ucx() {
+    if allfold_testkit::have_ucx() {
+        in_each_layout(vec![("ALLFOLD_NETWORK", "ucx".into())], |rank| {
+            collectives::all(rank);
+            one_sided::ordering(rank);
+        });
+    }
+}
+
+#[test]
 fn subcommunicators() {
     in_each_layout(Vec::new(), collectives::in_subcommunicators);
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use allfold_bootstrap::{AddressBook, OobCollective, all_gather_result};
 use allfold_core::{Backoff, NetworkChoice, Result, Settings, TransportChoice, ensure, reword};
 
+use super::adapters::{has_slingshot, is_rdma_disabled, rdma_ports};
 use super::network::{Limits, NetworkKind, WorkerId};
-use super::ucx::rdma_ports;
 use super::worker::Worker;
 
 const TCP: Limits = Limits { eager: 256 << 10, min_rndv: usize::MAX };
@@ -63,20 +63,30 @@ impl JobNetwork {
         let differing = all.iter().position(|&(other, _)| other != all[0].0).unwrap_or(0);
         ensure!(differing == 0, Mismatch, "rank 0 and rank {differing} have different ALLFOLD_NETWORK");
         match choice {
-            NetworkChoice::Ucx => open(NetworkKind::Ucx(topology.interface().map(str::to_owned))),
-            NetworkChoice::Auto if all.iter().all(|&(_, has_port)| has_port) => open(NetworkKind::UcxRdma).or_else(|cause| {
-                oob.check()?;
-                if rank == 0 {
-                    allfold_core::warn!(
-                        target: "allfold",
-                        "every node has an active RDMA port, but data goes over TCP: {cause}. Install UCX with \
-                         InfiniBand support and rdma-core, or set ALLFOLD_NETWORK=tcp"
-                    );
-                }
-                open(NetworkKind::Tcp)
-            }),
-            _ => open(NetworkKind::Tcp),
+            NetworkChoice::Ucx => return open(NetworkKind::Ucx(topology.interface().map(str::to_owned))),
+            NetworkChoice::Tcp => return open(NetworkKind::Tcp),
+            NetworkChoice::Auto => {}
         }
+        let why_tcp = match all.iter().position(|&(_, has_port)| !has_port) {
+            None => match open(NetworkKind::UcxRdma) {
+                Ok(network) => return Ok(network),
+                Err(cause) => Some(format!("{cause}. Install UCX with InfiniBand support, and rdma-core")),
+            },
+            Some(lacking) if all.iter().any(|&(_, has_port)| has_port) => {
+                Some(format!("{} has no active RDMA port", topology.describe(lacking)))
+            }
+            Some(_) if has_slingshot() && !is_rdma_disabled() => Some("allfold cannot use Slingshot".into()),
+            Some(_) => None,
+        };
+        oob.check()?;
+        if let Some(cause) = why_tcp.filter(|_| rank == 0) {
+            allfold_core::warn!(
+                target: "allfold",
+                "data goes over TCP, though there is a faster network: {cause}. ALLFOLD_NETWORK=tcp turns this \
+                 warning off"
+            );
+        }
+        open(NetworkKind::Tcp)
     }
 
     fn with_worker(

@@ -7,6 +7,7 @@
 //! Network      the library: unordered messages and rendezvous              network, tcp, ucx
 //! ```
 
+mod adapters;
 mod connection;
 mod context;
 mod job;
@@ -29,11 +30,12 @@ use allfold_bootstrap::Topology;
 use allfold_core::{Backoff, Result, error};
 
 use crate::{Mapping, MatchTag, Received, RecvBuffer, RmaOp, ShmContext, StatusReport};
+pub use adapters::rdma_ports;
 use context::{Owner, WindowPart};
 pub use job::JobNetwork;
 use network::WorkerId;
 use streams::Streams;
-pub use ucx::{rdma_ports, ucx_offers};
+pub use ucx::ucx_offers;
 use wire::{Header, Kind, RMA_REQUESTS};
 pub use worker::Sleeper;
 

@@ -9,6 +9,7 @@ use allfold_core::sync::{PerProcess, lock};
 
 use super::NetworkKind;
 use super::api::*;
+use crate::net::adapters::{NCCL_TO_UCX, rdma_ports};
 
 /// The context with the transports of `kind`. It lasts as long as the process.
 pub(super) fn context(api: &Api, kind: &NetworkKind) -> Result<Handle> {
@@ -19,7 +20,8 @@ pub(super) fn context(api: &Api, kind: &NetworkKind) -> Result<Handle> {
     }
     let params = Params {
         field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-        features: UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+        // No tag is ever sent. But UCX insists on transports that can wake a worker only if tags are asked for.
+        features: UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | UCP_FEATURE_TAG,
         mt_workers_shared: 1,
         ..Params::default()
     };
@@ -60,7 +62,15 @@ fn defaults(api: &Api, kind: &NetworkKind) -> Vec<(&'static str, String)> {
         // Older releases know them only without the prefix.
         settings.extend(ours.map(|(name, value)| (&name[prefix.len()..], value.into())));
     }
-    if ports.is_empty() {
+    if !ports.is_empty() {
+        let prefix = if api.version() < [1, 17, 0] { "IB_" } else { "" };
+        for (nccl, ucx) in NCCL_TO_UCX {
+            // NCCL's -1 asks for the default.
+            if let Some(value) = allfold_core::env::text(nccl).filter(|value| value != "-1" && !is_set(ucx)) {
+                settings.push((&ucx[prefix.len()..], value));
+            }
+        }
+    } else {
         // The kernel copies anyway, and this way UCX has no request to lose when a peer dies.
         settings.extend([("ZCOPY_THRESH", "inf".into()), ("RNDV_THRESH", "inf".into())]);
     }
@@ -77,16 +87,4 @@ fn defaults(api: &Api, kind: &NetworkKind) -> Vec<(&'static str, String)> {
         settings.push(("NET_DEVICES", devices.join(",")));
     }
     settings
-}
-
-/// The InfiniBand and RoCE ports that are up, as UCX names them.
-pub fn rdma_ports() -> Vec<String> {
-    let entries = |path: std::path::PathBuf| path.read_dir().into_iter().flatten().flatten();
-    let ports = entries("/sys/class/infiniband".into()).flat_map(|device| {
-        let active = entries(device.path().join("ports")).filter(|port| {
-            std::fs::read_to_string(port.path().join("state")).is_ok_and(|state| state.contains("ACTIVE"))
-        });
-        active.map(move |port| format!("{}:{}", device.file_name().display(), port.file_name().display()))
-    });
-    ports.collect()
 }

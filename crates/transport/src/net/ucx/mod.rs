@@ -25,7 +25,6 @@ use super::network::{
 };
 use api::*;
 use connection::{Connection, PendingSend};
-pub use context::rdma_ports;
 use device::RegisteredRange;
 pub(super) use device::may_map_gpus;
 pub(super) use load::prepare_thread;
