@@ -38,7 +38,7 @@ pub struct Config {
 
 /// One PE's symmetric memory on its GPU, by raw addresses. Any thread may use it.
 ///
-/// Dropping it ends the waits of its kernels, and waits for all work on the GPU.
+/// Dropping it ends the waits of its kernels, and waits for all work on the GPU and for the kernels' requests.
 pub struct DeviceMemory {
     pub(crate) world: Communicator,
     pub(crate) context: Context,

@@ -19,6 +19,14 @@ extern "C" __global__ void waits(int* word) {
 }
 
 extern "C" __global__ void strays(int* word) { rocshmem_int_p(word, 1, 7); }
+
+extern "C" __global__ void counts(int* words) {
+    rocshmem_putmem_nbi(words + 1, words + 1, 4 << 20, 1);
+    rocshmem_fence();
+    rocshmem_int_atomic_inc(words, 1);
+}
+
+extern "C" __global__ void awaits_count(int* words) { rocshmem_int_wait_until(words, ROCSHMEM_CMP_EQ, 1); }
 "#;
 
 /// Rank 0's kernel waits for ever, and rank 1's names a PE that does not exist.
@@ -51,6 +59,34 @@ fn a_fault_ends_every_wait_and_is_returned(hardware: Hardware) {
         }
         let cause = heap.synchronize(&stream).unwrap_err().to_string();
         assert!(cause.contains("rank 1 names PE 7, but there are 2"), "{cause}");
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| as_rank(1));
+        as_rank(0);
+    });
+}
+
+#[test]
+fn the_last_requests_of_a_rank_that_drops_its_heap_arrive() {
+    if jobs::role().is_none() {
+        let Some(variables) = Hardware::Simulated.variables() else { return };
+        let mut copy = jobs::copy("two nodes");
+        copy.envs(variables).envs([("ALLFOLD_TRANSPORT", "ucx"), ("ALLFOLD_NETWORK", "tcp")]);
+        return assert!(stdout_of(&mut copy).contains("1 passed"));
+    }
+    let id = UniqueId::new().unwrap();
+    let as_rank = |rank| {
+        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
+        for _ in 0..5 {
+            let (heap, stream) =
+                (DeviceHeap::new(&world, &gpu, 5 << 20).unwrap(), Stream::new(&gpu).unwrap());
+            let words = heap.allocate::<i32>(1 + (1 << 20)).unwrap();
+            let kernels = heap.compile(KERNELS, ["counts", "awaits_count"]).unwrap();
+            heap.barrier().unwrap();
+            // SAFETY: each kernel takes one pointer, and we wait for it below.
+            unsafe { kernels[rank].launch(1, 1, &words.as_ptr(), &stream) }.unwrap();
+            heap.synchronize(&stream).unwrap();
+        }
     };
     std::thread::scope(|scope| {
         scope.spawn(|| as_rank(1));

@@ -86,6 +86,11 @@ impl Inbox {
         self.waiting.push_back(rank);
     }
 
+    /// Whether every batch that has arrived has been replied to.
+    pub(super) fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.busy.is_empty()
+    }
+
     /// Moves the oldest waiting batch into a staging slot, and returns whether it could.
     pub(super) fn deliver(&mut self, buffers: &RecvBuffers) -> Result<bool> {
         let Some(&rank) = self.waiting.front() else { return Ok(false) };

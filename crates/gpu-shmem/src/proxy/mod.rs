@@ -22,6 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use allfold_coll::{Communicator, raw};
 use allfold_core::{Backoff, Context as _, Result};
@@ -35,6 +36,9 @@ use crate::monitor::KernelMonitor;
 use batch::BATCH_BYTES;
 use inbox::Inbox;
 use outbox::Outbox;
+
+/// How long a proxy that is stopping waits for the replies of a PE that is alive.
+const DRAIN_TIME: Duration = Duration::from_secs(10);
 
 pub(crate) struct Proxy {
     slots: u64,
@@ -64,7 +68,7 @@ impl Proxy {
                     monitor.check()?;
                     backoff.after_poll(progress(buffers, &mut outbox, &mut inbox, &monitor)?);
                 }
-                Ok(())
+                drain(buffers, &mut outbox, &mut inbox, &monitor)
             });
             drop(buffers);
             // After a failure, kernels may still be using the slots.
@@ -90,6 +94,27 @@ impl Drop for Proxy {
             let _ = thread.join();
         }
     }
+}
+
+/// Completes the requests of kernels that have ended. Other PEs may be waiting for them, as for the flags of
+/// a kernel's last barrier.
+fn drain(
+    buffers: &RecvBuffers,
+    outbox: &mut Outbox,
+    inbox: &mut Inbox,
+    monitor: &KernelMonitor,
+) -> Result<()> {
+    let (proxy_comm, start) = (raw::health(buffers.memory.world()), Instant::now());
+    let mut backoff = Backoff::yielding();
+    while start.elapsed() < DRAIN_TIME {
+        monitor.check()?;
+        let moved = progress(buffers, outbox, inbox, monitor)?;
+        if !moved && inbox.is_idle() && outbox.targets().all(|rank| proxy_comm.has_departed(rank)) {
+            break;
+        }
+        backoff.after_poll(moved);
+    }
+    Ok(())
 }
 
 /// Makes all the progress that it can, and returns whether there was any.

@@ -140,6 +140,11 @@ impl Outbox {
         Ok(())
     }
 
+    /// The PEs for which requests are outstanding.
+    pub(super) fn targets(&self) -> impl Iterator<Item = usize> {
+        self.sent.keys().chain(self.building.keys()).copied()
+    }
+
     /// Tells the kernels which tickets have taken effect.
     pub(super) fn publish(&self, status: &Status) {
         let open = self.sent.values().chain(self.building.values().map(|(_, pending)| pending));
