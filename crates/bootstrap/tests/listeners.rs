@@ -12,7 +12,7 @@ fn outsiders_are_dropped_and_the_listener_closes_once_the_job_has_formed() {
     let (id, settings) = (UniqueId::new().unwrap(), Settings::default());
     let described = format!("{id:?}");
     let port: u16 = described.split("port: ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
-    let ip = described.split("ips: [").nth(1).unwrap().split([',', ']']).next().unwrap();
+    let ip = described.split('[').nth(1).unwrap().split([',', ']']).next().unwrap();
     let call = || TcpStream::connect((ip, port));
     let silent = call().unwrap();
     for junk in [vec![0; 80], b"GET / HTTP/1.0\r\n\r\n".repeat(5), vec![0xff; 4 << 20]] {
