@@ -243,7 +243,10 @@ static int refuses_an_id() {
     rocshmem_getmem(&id, shared, sizeof id, me);
     rocshmem_finalize();
     if (me == 1) setenv("ROCSHMEM_BOOTSTRAP_TIMEOUT", "soon", 1);
-    return join(id, me, pes) == ROCSHMEM_ERROR ? 0 : 2;
+    const int status = join(id, me, pes);
+    // Only the id's maker can tell a PE that comes late.
+    if (me == 0) sleep(3);
+    return status == ROCSHMEM_ERROR ? 0 : 2;
 }
 
 int main(int, char** argv) {
