@@ -73,7 +73,11 @@ fn lay_out(product: &Product, built: &Path, prefix: &Path) -> Result<()> {
         let folder = own.join("lib");
         copy(&built.join(product.file()), &folder.join(soname))?;
         if product.target.is_staticlib() {
-            copy(&built.join(format!("lib{name}.a")), &folder.join(format!("lib{name}.a")))?;
+            let mut archive = built.join(format!("lib{name}.a"));
+            if product.install.hide_symbols {
+                archive = link::hide_symbols(&archive, &built.join(product.file()))?;
+            }
+            copy(&archive, &folder.join(format!("lib{name}.a")))?;
         }
         for alias in &product.install.links {
             symlink(soname.clone(), &folder.join(alias))?;

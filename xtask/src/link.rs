@@ -53,3 +53,19 @@ pub(crate) fn glibc_needed(file: &Path) -> Result<u32> {
         .max()
         .with_context(|| format!("{} uses no glibc", file.display()))
 }
+
+/// Makes a copy of `archive` whose only global symbols are those that the library `shared` exports.
+pub(crate) fn hide_symbols(archive: &Path, shared: &Path) -> Result<PathBuf> {
+    let listed = Command::new("nm").args(["--dynamic", "--defined-only"]).arg(shared).output();
+    let listed = String::from_utf8(listed.context("cannot start nm")?.stdout)?;
+    let exports = || listed.lines().filter_map(|line| line.split(' ').next_back());
+    let (object, hidden) = (archive.with_extension("o"), archive.with_extension("hidden.a"));
+    let mut merge = Command::new("ld");
+    merge.args(["--relocatable", "--force-group-allocation", "-o"]).arg(&object);
+    crate::run(merge.args(exports().map(|name| format!("--undefined={name}"))).arg(archive))?;
+    let mut localise = Command::new("objcopy");
+    localise.args(["--remove-section=.llvmbc", "--remove-section=.llvmcmd"]);
+    crate::run(localise.args(exports().map(|name| format!("--keep-global-symbol={name}"))).arg(&object))?;
+    crate::run(Command::new("ar").arg("rcs").arg(&hidden).arg(&object))?;
+    Ok(hidden)
+}

@@ -20,6 +20,9 @@ pub(crate) struct InstallTable {
     pub link_names: Vec<String>,
     /// The name of its pkg-config file: `allfold-`, then the name of its CMake target.
     pub pkg_config: Option<String>,
+    /// Whether the static library hides all but its interface, so that it links beside another Rust library.
+    #[serde(default)]
+    pub hide_symbols: bool,
     /// Other names for the command, in `lib/allfold/bin`.
     #[serde(default)]
     pub aliases: Vec<String>,

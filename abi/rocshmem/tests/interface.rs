@@ -309,6 +309,15 @@ fn odd_and_even_ranks_of_one_mpirun_are_two_jobs() {
     }
 }
 
+#[test]
+fn the_static_library_links_beside_libpxgemm_s() {
+    let flags = "-std=c++17 host.cc -o host_static -Wl,-u,pdgemm_,--unresolved-symbols=ignore-all";
+    let Some(mut build) = compiler("c++", flags) else { return };
+    stdout_of(build.args(["libpxgemm.a", "librocshmem.a"].map(|name| home().join("lib").join(name))));
+    let program = build_folder().unwrap().join("host_static");
+    stdout_of(launch(&program, 2, None, &[]).unwrap().arg("all"));
+}
+
 /// With rocSHMEM's own link line.
 #[test]
 fn the_device_tests_link_for_amd() {

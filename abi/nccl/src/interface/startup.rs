@@ -25,9 +25,12 @@ fn announce(comm: &Arc<AsyncComm>) -> Result<()> {
     let level = allfold_core::env::text("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
     let (rank, size, version) = (comm.rank(), comm.size(), env!("CARGO_PKG_VERSION"));
     if matches!((level.as_str(), rank), ("INFO" | "TRACE", _) | ("VERSION" | "WARN", 0)) {
-        let memory = comm.started()?.device.as_ref().map_or("host memory".into(), GpuComm::describe);
+        let started = comm.started()?;
+        let memory = started.device.as_ref().map_or("host memory".into(), GpuComm::describe);
+        let transports = allfold_coll::raw::engine(&started.comm).transports();
         let line = format!(
-            "NCCL INFO This is allfold {version}, serving NCCL's interface: rank {rank} of {size} on {memory}\n"
+            "NCCL INFO This is allfold {version}, serving NCCL's interface: rank {rank} of {size} on {memory}, \
+             over {transports}\n"
         );
         let _ = std::io::stdout().write_all(line.as_bytes());
     }

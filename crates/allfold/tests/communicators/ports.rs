@@ -49,16 +49,15 @@ fn ranks_meet_by_nccl_comm_id_only_with_the_same_secret() {
     }
     let meet = |secrets: [&str; 2], timeout| {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-        let run = |rank: usize| {
-            let variables = [
-                ("NCCL_COMM_ID", &*address),
-                ("ALLFOLD_SECRET", secrets[rank]),
-                ("ALLFOLD_TIMEOUT", timeout),
-            ];
-            Outputs::of(jobs::copy(&rank.to_string()).envs(variables).envs([LOOPBACK]))
-        };
+        let commands = [1, 0].map(|rank: usize| {
+            let mut command = jobs::copy(&rank.to_string());
+            command.envs([LOOPBACK, ("NCCL_COMM_ID", &address), ("ALLFOLD_TIMEOUT", timeout)]);
+            command.env("ALLFOLD_SECRET", secrets[rank]);
+            command
+        });
         std::thread::scope(|scope| {
-            [1, 0].map(|rank| scope.spawn(move || run(rank))).map(|rank| rank.join().unwrap())
+            let ranks = commands.map(|mut command| scope.spawn(move || Outputs::of(&mut command)));
+            ranks.map(|rank| rank.join().unwrap())
         })
     };
     for ended in meet([SECRET; 2], "60") {

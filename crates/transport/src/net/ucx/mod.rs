@@ -67,6 +67,8 @@ pub(super) struct Ucx {
     /// How many UCX requests are in flight.
     under_way: usize,
     registrations: Vec<RegisteredRange>,
+    /// Whether an endpoint could not be closed, so that the worker cannot be destroyed either.
+    has_abandoned_endpoint: bool,
 }
 
 // SAFETY: the worker is in `UCS_THREAD_MODE_SERIALIZED`, and `&mut self` serialises the calls.
@@ -105,6 +107,7 @@ impl Ucx {
                 deferred: FxHashMap::default(),
                 under_way: 0,
                 registrations: Vec::new(),
+                has_abandoned_endpoint: false,
             };
             let handler = HandlerParams {
                 field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -144,7 +147,7 @@ impl Ucx {
         let endpoint = self.create_endpoint(address)?;
         let connection = self.connections.entry(peer).or_default();
         connection.endpoint = Some(endpoint);
-        connection.needs_greetings = !self.has_rdma || peer_has_rdma == 0;
+        connection.is_tcp = !self.has_rdma || peer_has_rdma == 0;
         self.opening.push(peer);
         Ok(())
     }
@@ -197,28 +200,28 @@ impl Ucx {
         self.started(request, "send").map(|_| true)
     }
 
-    /// Greets `peer`, if that is needed and is possible without queuing. Once both greetings are done, triggers
+    /// Greets `peer`, over TCP only if that is possible without queuing. Once both greetings are done, triggers
     /// the handshake and sends the backlog. Returns whether it must be called again.
     fn open_connection(&mut self, peer: WorkerId, sink: Sink<'_>) -> Result<bool> {
-        let Some(&Connection { endpoint: Some(endpoint), needs_greetings, mut greeted, heard, .. }) =
+        let Some(&Connection { endpoint: Some(endpoint), is_tcp, mut greeted, heard, .. }) =
             self.connections.get(&peer)
         else {
             return Ok(false);
         };
-        if needs_greetings && !greeted {
+        if !greeted {
             // Before 1.15, a UCX with GPU support never completes a send immediately, even if the memory type
             // is given.
             let able = self.api.version() >= [1, 15, 0] || self.memory_types() == 1 << UCS_MEMORY_TYPE_HOST;
-            greeted = self.greet(endpoint, if able { UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL } else { 0 })?;
+            greeted =
+                self.greet(endpoint, if is_tcp && able { UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL } else { 0 })?;
         }
         let connection = self.connections.get_mut(&peer).expect("it has just been found");
-        (connection.greeted, connection.is_open) = (greeted, !needs_greetings || (greeted && heard));
+        (connection.greeted, connection.is_open) = (greeted, greeted && heard);
         if !connection.is_open {
             return Ok(true);
         }
         let backlog = std::mem::take(&mut connection.backlog);
-        let shaken =
-            if needs_greetings { self.greet(endpoint, UCP_OP_ATTR_FLAG_NO_IMM_CMPL) } else { Ok(true) };
+        let shaken = if is_tcp { self.greet(endpoint, UCP_OP_ATTR_FLAG_NO_IMM_CMPL) } else { Ok(true) };
         for pending in backlog {
             // SAFETY: the caller of `send` keeps the memory readable until the transfer is reported complete.
             match unsafe { self.start(endpoint, &pending) } {
@@ -310,6 +313,10 @@ impl Network for Ucx {
         let Some(connection) = self.connections.remove(&peer) else { return };
         self.undeliverable.extend(connection.backlog);
         if let Some(endpoint) = connection.endpoint {
+            if !connection.is_tcp && !connection.is_open {
+                self.has_abandoned_endpoint = true;
+                return;
+            }
             let params = self.params(UCP_EP_CLOSE_FLAG_FORCE, on_sent as Handle, null_mut());
             // SAFETY: the endpoint is given up once, and forced closing needs no peer.
             let _ = self.started(unsafe { (self.api.ucp_ep_close_nbx)(endpoint, &params) }, "close");
@@ -436,7 +443,12 @@ impl Drop for Ucx {
                 self.progress(&mut |_| {});
             }
             self.release_rndv_requests();
-            (self.api.ucp_worker_destroy)(self.worker);
+            if self.has_abandoned_endpoint {
+                // The worker is never polled again, but it keeps pointers to these.
+                std::mem::forget((std::mem::take(&mut self.shared), std::mem::take(&mut self.greeting)));
+            } else {
+                (self.api.ucp_worker_destroy)(self.worker);
+            }
             for memory in &self.registrations {
                 (self.api.ucp_mem_unmap)(self.context, memory.handle);
             }
