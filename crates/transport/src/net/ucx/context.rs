@@ -63,11 +63,12 @@ fn defaults(api: &Api, kind: &NetworkKind) -> Vec<(&'static str, String)> {
         settings.extend(ours.map(|(name, value)| (&name[prefix.len()..], value.into())));
     }
     if !ports.is_empty() {
-        let prefix = if api.version() < [1, 17, 0] { "IB_" } else { "" };
         for (nccl, ucx) in NCCL_TO_UCX {
             // NCCL's -1 asks for the default.
             if let Some(value) = allfold_core::env::text(nccl).filter(|value| value != "-1" && !is_set(ucx)) {
-                settings.push((&ucx[prefix.len()..], value));
+                // Older releases know the GID index only without the prefix.
+                let is_bare = ucx == "IB_GID_INDEX" && api.version() < [1, 17, 0];
+                settings.push((if is_bare { "GID_INDEX" } else { ucx }, value));
             }
         }
     } else {
