@@ -62,6 +62,16 @@ pub fn slurm(nodes: usize, script: &str) -> Option<Command> {
     })
 }
 
+/// Runs a command in an emulated machine that has a Soft-RoCE adapter and a copy of `program`. The command's
+/// words are further arguments, and all of its output goes to stdout. Records a skip if there is no emulator.
+pub fn soft_roce(program: impl AsRef<std::ffi::OsStr>) -> Option<Command> {
+    (have(&["qemu-system-x86_64", "busybox", "ibv_devinfo"]) && have_ucx()).then(|| {
+        let mut command = Command::new(workspace().join("tools/with-soft-roce"));
+        command.arg(program).arg("--");
+        command
+    })
+}
+
 /// The folder with a current UCX and PMIx. Records a skip if there is none.
 pub fn current_libraries() -> Option<PathBuf> {
     let folder = Some(tools().join("current/lib")).filter(|folder| folder.join("libucp.so.0").exists());

@@ -307,6 +307,17 @@ fn ucx_between_processes() {
     have_ucx().then(|| as_processes(Some(NetworkChoice::Ucx), None));
 }
 
+/// Long messages go by rendezvous here.
+#[test]
+fn ucx_on_soft_roce() {
+    if jobs::role().is_some() {
+        as_threads(Some(NetworkChoice::Ucx));
+    } else if let Some(mut machine) = jobs::soft_roce(std::env::current_exe().unwrap()) {
+        machine.args(["env", "ALLFOLD_TEST_ROLE=guest", "UCX_TLS=ib"]);
+        assert!(allfold_testkit::stdout_of(&mut jobs::again(machine, "guest")).contains("1 passed"));
+    }
+}
+
 #[test]
 fn a_current_ucx_between_processes() {
     if let Some(libraries) = jobs::current_libraries() {
