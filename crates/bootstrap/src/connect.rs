@@ -57,6 +57,10 @@ pub(crate) fn connect_to(
                 });
             match started {
                 Ok(socket) => attempts.push(Attempt::new(socket, socket_address.to_string())),
+                // The shortage is this process's, so it must not be taken for the peer's absence.
+                Err(cause @ (Errno::MFILE | Errno::NFILE)) if attempts.is_empty() => {
+                    return Err(cause).context("open a socket");
+                }
                 Err(cause) => failures.push(format!("{socket_address}: {cause}")),
             }
             last_started = Instant::now();

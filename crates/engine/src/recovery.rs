@@ -38,9 +38,10 @@ pub(crate) struct Lineage {
 #[derive(Default)]
 struct History {
     attempts: u64,
+    /// How many have failed in a way that every surviving member learns of.
     failed: u64,
-    /// How many have succeeded with each set of excluded members.
-    succeeded: BTreeMap<BTreeSet<usize>, u64>,
+    /// How many others there have been with each set of excluded members, who know nothing of them.
+    by_excluded: BTreeMap<BTreeSet<usize>, u64>,
 }
 
 /// A communicator's place in its lineage.
@@ -64,12 +65,21 @@ struct Step {
 #[derive(Serialize, Deserialize)]
 enum State {
     Proposed,
-    Succeeded,
+    /// If the communicator was sound, the excluded members may be alive, and have not counted the attempt.
+    Succeeded {
+        was_sound: bool,
+    },
     /// `absent` is the member that the cause names as gone.
     Failed {
         absent: Option<usize>,
         cause: Error,
     },
+}
+
+impl Step {
+    fn has_shrunk_sound_communicator(&self) -> bool {
+        matches!(self.state, State::Succeeded { was_sound: true })
+    }
 }
 
 /// One call of `shrink` on one survivor.
@@ -80,7 +90,7 @@ struct Attempt<'a> {
     survivors: Vec<usize>,
     own_member: usize,
     excluded: BTreeSet<usize>,
-    /// How many attempts this rank has made before.
+    /// How many attempts there have been before, as far as this rank knows.
     number: u64,
     /// When a step first showed that this one cannot succeed.
     trouble_since: OnceLock<Instant>,
@@ -93,16 +103,16 @@ impl Engine {
     /// Forms a communicator of all ranks except `excluded`. Another thread can end the call by setting `cancel`.
     pub fn shrink(&self, excluded: &[usize], cancel: &AtomicBool) -> Result<Arc<Self>> {
         self.health().mark_reported();
-        let attempt = Attempt::new(self, excluded)?;
+        let (was_sound, attempt) = (self.health().failure().is_none(), Attempt::new(self, excluded)?);
         attempt.publish(State::Proposed);
         let formed =
             attempt.check_steps().and_then(|()| attempt.form(cancel)).map_err(|cause| attempt.explain(cause));
 
         let mut history = lock(&attempt.ancestry.lineage.history);
-        history.attempts += 1;
+        history.attempts = attempt.number + 1;
         match &formed {
             Ok(engine) => {
-                *history.succeeded.entry(attempt.excluded.clone()).or_default() += 1;
+                *history.by_excluded.entry(attempt.excluded.clone()).or_default() += 1;
                 let members = attempt.survivors.iter().map(|&rank| attempt.ancestry.members[rank]).collect();
                 engine.ancestry.get_or_init(|| Ancestry {
                     lineage: attempt.ancestry.lineage.clone(),
@@ -110,10 +120,14 @@ impl Engine {
                     made_by_attempt: attempt.number,
                 });
                 engine.topology().reset_user_ranks();
-                attempt.publish(State::Succeeded);
+                attempt.publish(State::Succeeded { was_sound });
             }
             Err(cause) => {
-                history.failed += 1;
+                if was_sound && matches!(cause.kind(), ErrorKind::Timeout | ErrorKind::Aborted) {
+                    *history.by_excluded.entry(attempt.excluded.clone()).or_default() += 1;
+                } else {
+                    history.failed += 1;
+                }
                 let rank = cause.rank().filter(|_| cause.kind() == ErrorKind::PeerLost);
                 let absent = rank.and_then(|rank| attempt.ancestry.members.get(rank).copied());
                 attempt.publish(State::Failed { absent, cause: cause.clone() });
@@ -138,7 +152,7 @@ impl<'a> Attempt<'a> {
         });
         let survivors: Vec<usize> = (0..size).filter(|&rank| is_staying[rank]).collect();
         let staying: BTreeSet<usize> = survivors.iter().map(|&rank| ancestry.members[rank]).collect();
-        Ok(Self {
+        let mut attempt = Self {
             engine,
             ancestry,
             survivors,
@@ -148,7 +162,11 @@ impl<'a> Attempt<'a> {
             trouble_since: OnceLock::new(),
             departure_since: OnceLock::new(),
             last_query: Mutex::new(Instant::now()),
-        })
+        };
+        while attempt.steps(attempt.number).iter().any(Step::has_shrunk_sound_communicator) {
+            attempt.number += 1;
+        }
+        Ok(attempt)
     }
 
     fn runtime(&self) -> &Runtime {
@@ -158,7 +176,7 @@ impl<'a> Attempt<'a> {
     /// The id of the new job. It counts only the earlier attempts that all survivors have taken part in.
     fn job_id(&self) -> u64 {
         let history = lock(&self.ancestry.lineage.history);
-        let shared = history.succeeded.iter().filter(|(excluded, _)| excluded.is_subset(&self.excluded));
+        let shared = history.by_excluded.iter().filter(|(excluded, _)| excluded.is_subset(&self.excluded));
         let earlier = history.failed + shared.map(|(_, count)| count).sum::<u64>();
         digest((self.ancestry.lineage.id, &self.excluded, earlier))
     }
@@ -185,8 +203,13 @@ impl<'a> Attempt<'a> {
     fn publish(&self, state: State) {
         let key = match &state {
             State::Proposed => digest(("proposed", &self.excluded)),
-            State::Succeeded => digest(("succeeded", &self.excluded)),
-            State::Failed { absent, .. } => digest(("failed", &self.excluded, absent)),
+            State::Succeeded { .. } => digest(("succeeded", &self.excluded)),
+            State::Failed { absent, .. } => {
+                // A survivor that excludes this rank ignores its steps, so they must not stand for the others'.
+                let is_disputed =
+                    self.steps(self.number).iter().any(|step| step.excluded.contains(&self.own_member));
+                digest(("failed", &self.excluded, absent, is_disputed.then_some(self.own_member)))
+            }
         };
         let body = encode(&Step { by: self.own_member, excluded: self.excluded.clone(), state });
         self.runtime().control.publish(Notice::Agreement {
@@ -228,7 +251,11 @@ impl<'a> Attempt<'a> {
             }
         }
         let mut steps = self.steps(self.number);
-        steps.retain(|step| !self.excluded.contains(&step.by));
+        // The news may come late that this number was used by a call in which this rank had no part.
+        let finished = steps.iter().filter(|step| step.has_shrunk_sound_communicator());
+        let other_lists: Vec<_> =
+            finished.map(|step| step.excluded.clone()).filter(|list| *list != self.excluded).collect();
+        steps.retain(|step| !self.excluded.contains(&step.by) && !other_lists.contains(&step.excluded));
         // On a sound communicator, ranks that exclude this one are making a call that it has no part in.
         if health.failure().is_none() {
             steps.retain(|step| !step.excluded.contains(&self.own_member));
@@ -308,7 +335,7 @@ impl<'a> Attempt<'a> {
     /// lineage, so leaving one is no sign of absence.
     fn was_divided(&self, number: u64) -> bool {
         let steps = self.steps(number);
-        let mut succeeded = steps.iter().filter(|step| matches!(step.state, State::Succeeded));
+        let mut succeeded = steps.iter().filter(|step| matches!(step.state, State::Succeeded { .. }));
         succeeded.any(|success| {
             steps
                 .iter()

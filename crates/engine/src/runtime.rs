@@ -155,7 +155,6 @@ impl Runtime {
     }
 
     fn on_process_exit(&self, process: u32) {
-        self.segment.mark_ended(process);
         let local = self.topology.local_ranks().iter().zip(self.topology.local_processes());
         for (&rank, _) in local.filter(|(_, id)| **id == process) {
             self.record_loss(rank, "died", false);

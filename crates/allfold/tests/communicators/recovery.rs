@@ -100,10 +100,13 @@ fn a_short_list_fails_on_every_survivor_with_the_rank_that_it_lacks() {
 #[test]
 fn lists_that_differ_in_a_live_rank_fail_on_all_and_blame_none() {
     in_layouts(LAYOUTS, &[], |world, _| {
-        let error = world.shrink(if world.rank() == 0 { &[3] } else { &[] }).unwrap_err();
-        assert_eq!((error.kind(), error.rank()), (ErrorKind::Mismatch, None), "{error}");
-        assert!(error.to_string().contains("rank 0 excludes rank 3"), "{error}");
-        use_once(&world.shrink(&[]).unwrap());
+        // The outcome must not depend on which rank reports the failure first.
+        for _ in 0..5 {
+            let error = world.shrink(if world.rank() == 0 { &[3] } else { &[] }).unwrap_err();
+            assert_eq!((error.kind(), error.rank()), (ErrorKind::Mismatch, None), "{error}");
+            assert!(error.to_string().contains("rank 0 excludes rank 3"), "{error}");
+            use_once(&world.shrink(&[]).unwrap());
+        }
         use_once(&world);
     });
 }
@@ -168,5 +171,21 @@ fn a_revoked_communicator_ends_its_calls_and_can_be_split() {
         assert_eq!(half.size(), 2);
         use_once(&half);
         use_once(&world);
+    });
+}
+
+#[test]
+fn a_live_rank_that_was_excluded_takes_part_in_later_shrinks() {
+    in_layouts(&["5", "2+2"], &[], |world, _| {
+        for excluded in [&[3][..], &[0], &[], &[1], &[1], &[2], &[]] {
+            world.barrier().unwrap();
+            if world.rank() == 2 {
+                // This is longer than a survivor waits when it has seen a differing list.
+                std::thread::sleep(Duration::from_millis(600));
+            }
+            if !excluded.contains(&world.rank()) {
+                use_once(&world.shrink(excluded).unwrap());
+            }
+        }
     });
 }

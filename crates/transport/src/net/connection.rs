@@ -187,7 +187,7 @@ impl Connections {
         if connection.has_address || std::mem::replace(&mut connection.is_looking_up, true) {
             return Ok(());
         }
-        self.resolver.start(peer, listener().clone())
+        self.resolver.start(peer, listener().clone()).inspect_err(|_| connection.is_looking_up = false)
     }
 
     /// Whether a lookup of `peer` is still of any use.

@@ -24,7 +24,7 @@ const DEFERRAL: Duration = Duration::from_millis(8);
 const DEFERRAL_WITH_WINDOWS: Duration = Duration::from_millis(1);
 /// The delay when there is more to do at once, but other threads need the lock or the helper.
 const SOON: Duration = Duration::from_micros(20);
-/// The longest that a closing worker waits for its last messages to be acknowledged.
+/// The longest that a closing worker waits without progress for its last messages to be acknowledged.
 const DELIVERY_TIME: Duration = Duration::from_secs(10);
 /// The longest that it waits for the peers' `Fin` if there are no such messages.
 const FIN_TIME: Duration = Duration::from_millis(200);
@@ -164,13 +164,24 @@ impl Worker {
 
     /// Exchanges a `Fin` with each peer. Their helper threads reply, so their programs need not make a call.
     fn close(&self) {
-        let (started, mut backoff) = (Instant::now(), Backoff::yielding());
+        let (mut last_active, mut backoff) = (Instant::now(), Backoff::yielding());
         loop {
             let mut state = self.state();
             let was_active = state.protocol.progress();
             let connections = &mut state.protocol.connections;
-            let limit = if connections.has_undelivered() { DELIVERY_TIME } else { FIN_TIME };
-            if connections.send_fins() || started.elapsed() > limit {
+            let has_undelivered = connections.has_undelivered();
+            if was_active && has_undelivered {
+                last_active = Instant::now();
+            }
+            let is_over = connections.send_fins();
+            if is_over || last_active.elapsed() > if has_undelivered { DELIVERY_TIME } else { FIN_TIME } {
+                if !is_over && has_undelivered {
+                    allfold_core::warn!(
+                        target: "allfold",
+                        "a rank on another node has not responded for {DELIVERY_TIME:?}, and may miss this \
+                         process's last messages"
+                    );
+                }
                 state.watches.clear();
                 state.protocol.connections.network = None;
                 return;
@@ -223,11 +234,12 @@ impl Worker {
                 && state.protocol.connections.network.as_mut().is_none_or(|network| network.arm())
             {
                 state.is_deferred = false;
-                if let Some(events) = state.watches.first() {
-                    events.resume();
-                }
                 if let Some(delay) = state.protocol.connections.time_to_next_ack() {
                     self.timer.set(delay.max(SOON));
+                }
+                // This comes last, since the helper thread may wake at once, find the lock taken, and set the timer.
+                if let Some(events) = state.watches.first() {
+                    events.resume();
                 }
                 return;
             }

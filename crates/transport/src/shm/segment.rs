@@ -10,7 +10,8 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use allfold_bootstrap::{
-    OobCollective, Registration, all_gather_result, random_id, share_descriptors, watch_edges,
+    ExitCallback, OobCollective, ProcessWatch, Registration, Topology, all_gather_result, random_id,
+    share_descriptors, watch_edges,
 };
 use allfold_core::sync::{PerProcess, WeakList};
 use allfold_core::{Context, Result, ensure};
@@ -33,6 +34,8 @@ static SEGMENTS: PerProcess<WeakList<ShmSegment>> = PerProcess::new();
 pub struct ShmSegment {
     /// It is the first field, so that it is dropped before the descriptor that it watches.
     alarm_watch: OnceLock<Registration>,
+    /// The segment watches its members itself, since it can outlive the last job that had one of them.
+    process_watches: OnceLock<(Arc<ExitCallback>, Vec<Arc<ProcessWatch>>)>,
     view: SegmentView,
     pub(super) rings: Arena,
     /// Which member this is.
@@ -121,6 +124,7 @@ impl ShmSegment {
         let can_read = all_gather_result(oob, Ok(cma::can_read_peers(&view, topology.local_processes())))?;
         let segment = Arc::new(Self {
             alarm_watch: OnceLock::new(),
+            process_watches: OnceLock::new(),
             view,
             rings,
             own,
@@ -138,8 +142,25 @@ impl ShmSegment {
             }
         };
         let watch = watch_edges(&segment.alarm, on_alarm).map(|watch| _ = segment.alarm_watch.set(watch));
-        all_gather_result(oob, watch)?;
+        all_gather_result(oob, watch.and_then(|()| segment.watch_members(topology)))?;
         Ok(segment)
+    }
+
+    fn watch_members(self: &Arc<Self>, topology: &Topology) -> Result<()> {
+        let weak = Arc::downgrade(self);
+        let on_exit: Arc<ExitCallback> = Arc::new(move |process| {
+            if let Some(segment) = weak.upgrade() {
+                segment.mark_ended(process);
+            }
+        });
+        let mut watches = Vec::new();
+        for (&process, &pipe) in self.processes.iter().zip(topology.local_pipes()) {
+            if process != std::process::id() {
+                watches.extend(ProcessWatch::watch(process, pipe, &on_exit)?);
+            }
+        }
+        let _ = self.process_watches.set((on_exit, watches));
+        Ok(())
     }
 
     /// Calls `callback` after each failure of a communicator, for as long as it exists. One call may stand for
@@ -153,7 +174,7 @@ impl ShmSegment {
     }
 
     /// Records that `process` has ended, so that no context slot is kept for its sake.
-    pub fn mark_ended(&self, process: u32) {
+    fn mark_ended(&self, process: u32) {
         for member in (0..self.processes.len()).filter(|&member| self.processes[member] == process) {
             self.member(member).has_ended.store(true, Release);
         }
