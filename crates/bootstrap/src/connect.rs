@@ -4,13 +4,13 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use allfold_core::{Context, Result, error};
+use allfold_core::{Context, Error, Result, error};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags};
 
 use crate::address::{BootstrapAddress, check_version, this_node};
-use crate::connection::Connection;
+use crate::connection::{Connection, is_cut_off};
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
 use crate::fork_and_exit::Socket;
 use crate::handshake::{GREETING_BYTES, GREETING_PREFIX_BYTES, Hello, greeting_name};
@@ -19,11 +19,52 @@ use crate::listener::{SHORTEST_HANDSHAKE_TIME, is_own_user, stream_socket, unix_
 /// How long an address is tried alone before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(100);
 
+/// Why there is no connection.
+#[derive(Debug)]
+pub enum ConnectError {
+    /// No address of the peer's node answers, so nothing is known of its process.
+    CutOff(Error),
+    /// Its node refuses the connection (the kind is then `PeerLost`), or the cause is in this process.
+    Other(Error),
+}
+
+impl From<Error> for ConnectError {
+    fn from(cause: Error) -> Self {
+        Self::Other(cause)
+    }
+}
+
+impl From<ConnectError> for Error {
+    fn from(failure: ConnectError) -> Self {
+        let (ConnectError::CutOff(cause) | ConnectError::Other(cause)) = failure;
+        cause
+    }
+}
+
+/// Why an attempt has failed.
+#[derive(Clone, Copy)]
+enum Failure {
+    Closed,
+    Stranger,
+    System(Errno),
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Closed => formatter.write_str("the connection was closed"),
+            Self::Stranger => formatter.write_str("something else listens there"),
+            Self::System(cause) => cause.fmt(formatter),
+        }
+    }
+}
+
 /// A connection whose greeting has not fully arrived.
 struct Attempt {
     socket: Socket,
     target: String,
     received: Vec<u8>,
+    /// A time before the listener can have accepted it, however long this process was stopped since.
     started: Instant,
 }
 
@@ -34,7 +75,7 @@ pub(crate) fn connect_to(
     hello: Hello,
     whom: &str,
     keep_waiting: &dyn Fn() -> Result<()>,
-) -> Result<Connection> {
+) -> Result<Connection, ConnectError> {
     let (mut attempts, mut failures) = (Vec::new(), Vec::new());
     let all_addresses = || address.ips.iter().rev().map(|&ip| SocketAddr::new(ip, address.port)).collect();
     let mut untried: Vec<SocketAddr> = all_addresses();
@@ -50,20 +91,20 @@ pub(crate) fn connect_to(
             untried.pop_if(|_| attempts.is_empty() || last_started.elapsed() > HEAD_START)
         {
             let family = if socket_address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+            last_started = Instant::now();
             let started =
                 stream_socket(family).and_then(|socket| match net::connect(&socket, &socket_address) {
                     Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
                     Err(cause) => Err(cause),
                 });
             match started {
-                Ok(socket) => attempts.push(Attempt::new(socket, socket_address.to_string())),
+                Ok(socket) => attempts.push(Attempt::new(socket, socket_address.to_string(), last_started)),
                 // The shortage is this process's, so it must not be taken for the peer's absence.
                 Err(cause @ (Errno::MFILE | Errno::NFILE)) if attempts.is_empty() => {
-                    return Err(cause).context("open a socket");
+                    Err(cause).context("open a socket")?;
                 }
-                Err(cause) => failures.push(format!("{socket_address}: {cause}")),
+                Err(cause) => failures.push((socket_address.to_string(), Failure::System(cause))),
             }
-            last_started = Instant::now();
         }
         if attempts.is_empty() && address.opens_later && !address.ips.is_empty() {
             keep_waiting()?;
@@ -72,9 +113,7 @@ pub(crate) fn connect_to(
             continue;
         }
         if attempts.is_empty() {
-            let detail =
-                if failures.is_empty() { "it is no longer listening".into() } else { failures.join("; ") };
-            return Err(error!(PeerLost, "cannot reach {whom}: {detail}"));
+            return Err(explain(whom, &failures));
         }
         poll_timeout(
             &mut attempts
@@ -96,15 +135,29 @@ pub(crate) fn connect_to(
                     // The send buffer of a new socket is empty, so the whole message is accepted.
                     let _ = net::send(&attempt.socket, &response, SendFlags::NOSIGNAL);
                     if attempt.has_timed_out() {
-                        return keep_waiting().and_then(|()| connect_to(address, hello, whom, keep_waiting));
+                        keep_waiting()?;
+                        return connect_to(address, hello, whom, keep_waiting);
                     }
                     return Ok(Connection::new(attempt.socket, keystreams));
                 }
-                Err(cause) => failures.push(format!("{}: {cause}", attempt.target)),
+                Err(failure) => failures.push((attempt.target, failure)),
             }
         }
         keep_waiting()?;
     }
+}
+
+/// The error once every address has failed.
+fn explain(whom: &str, failures: &[(String, Failure)]) -> ConnectError {
+    if failures.is_empty() {
+        return error!(PeerLost, "cannot reach {whom}: it is no longer listening").into();
+    }
+    let details: Vec<String> =
+        failures.iter().map(|(target, failure)| format!("{target}: {failure}")).collect();
+    let cause = error!(PeerLost, "cannot reach {whom}: {}", details.join("; "));
+    let is_silent =
+        |(_, failure): &(String, Failure)| matches!(failure, Failure::System(errno) if is_cut_off(*errno));
+    if failures.iter().all(is_silent) { ConnectError::CutOff(cause) } else { cause.into() }
 }
 
 /// Connects to the Unix socket. `None` means that no process of this user listens there, or will.
@@ -114,12 +167,13 @@ fn connect_locally(
 ) -> Result<Option<Attempt>> {
     let mut delay = Duration::from_micros(100);
     loop {
-        let socket = stream_socket(AddressFamily::UNIX).context("open a socket")?;
+        let (socket, started) =
+            (stream_socket(AddressFamily::UNIX).context("open a socket")?, Instant::now());
         match unix_address(address.listener_id)
             .and_then(|socket_address| net::connect(&socket, &socket_address))
         {
             Ok(()) if is_own_user(&socket) => {
-                return Ok(Some(Attempt::new(socket, "its Unix socket".into())));
+                return Ok(Some(Attempt::new(socket, "its Unix socket".into(), started)));
             }
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(Errno::CONNREFUSED) if address.opens_later => {}
@@ -132,8 +186,8 @@ fn connect_locally(
 }
 
 impl Attempt {
-    fn new(socket: Socket, target: String) -> Self {
-        Self { socket, target, received: Vec::new(), started: Instant::now() }
+    fn new(socket: Socket, target: String, started: Instant) -> Self {
+        Self { socket, target, received: Vec::new(), started }
     }
 
     /// Whether the listener may have closed the connection because our reply was late, for example because
@@ -145,13 +199,13 @@ impl Attempt {
     }
 
     /// Reads more of the greeting. Returns the listener's protocol version, once that has arrived.
-    fn read_greeting(&mut self, address: &BootstrapAddress) -> Result<Option<u16>, String> {
+    fn read_greeting(&mut self, address: &BootstrapAddress) -> Result<Option<u16>, Failure> {
         let mut bytes = vec![0; GREETING_BYTES - self.received.len()];
         match net::recv(&self.socket, &mut bytes[..], RecvFlags::empty()) {
-            Ok((0, _)) => return Err("the connection was closed".into()),
+            Ok((0, _)) => return Err(Failure::Closed),
             Ok((length, _)) => self.received.extend(&bytes[..length]),
             Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(cause) => return Err(cause.to_string()),
+            Err(cause) => return Err(Failure::System(cause)),
         }
         let Some((name, version)) =
             self.received.get(..GREETING_PREFIX_BYTES).and_then(<[u8]>::split_last_chunk)
@@ -159,7 +213,7 @@ impl Attempt {
             return Ok(None);
         };
         if name != greeting_name(address.listener_id) {
-            return Err("something else listens there".into());
+            return Err(Failure::Stranger);
         }
         Ok(Some(u16::from_le_bytes(*version)))
     }

@@ -24,6 +24,18 @@ const PROOF: [u8; 16] = [0; 16];
 /// See [`Connection::is_abandoned`].
 const UNCLAIMED_TIME: Duration = Duration::from_secs(10);
 
+/// Follows the name of a rank whose node does not answer.
+pub const CUT_OFF: &str = "is cut off from the network";
+
+/// Whether a socket's error means that the other node does not answer. Any other comes from that node, or from
+/// this one.
+pub fn is_cut_off(cause: Errno) -> bool {
+    matches!(
+        cause,
+        Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::HOSTDOWN | Errno::NETUNREACH | Errno::NETDOWN
+    )
+}
+
 #[derive(Clone, Copy, Debug)]
 enum CloseReason {
     EndOfStream,
@@ -52,6 +64,7 @@ pub(crate) struct Connection {
     outbox: Vec<u8>,
     /// How much of `outbox` has been sent.
     sent: usize,
+    send_error: Option<Errno>,
     /// Set once nothing more can arrive.
     ended: Option<CloseReason>,
 }
@@ -67,6 +80,7 @@ impl Connection {
             inbox: Vec::new(),
             outbox: Vec::new(),
             sent: 0,
+            send_error: None,
             ended: None,
         };
         if connection.local_address().is_some() {
@@ -103,8 +117,12 @@ impl Connection {
             match send(&self.socket, &self.outbox[self.sent..], SendFlags::NOSIGNAL) {
                 Ok(length) => self.sent += length,
                 Err(Errno::AGAIN | Errno::INTR) => return false,
-                // The error is reported by `receive`, after any messages that the peer sent before it.
-                Err(_) => break,
+                // The error is reported by `receive`, after any messages that the peer sent before it. The kernel
+                // gives it only once.
+                Err(cause) => {
+                    self.send_error.get_or_insert(cause);
+                    break;
+                }
             }
         }
         (self.outbox, self.sent) = (Vec::new(), 0);
@@ -131,7 +149,9 @@ impl Connection {
             }
             let mut buffer = [std::mem::MaybeUninit::uninit(); 16384];
             match recv(&self.socket, &mut buffer, RecvFlags::empty()) {
-                Ok((_, 0)) => self.ended = Some(CloseReason::EndOfStream),
+                Ok((_, 0)) => {
+                    self.ended = Some(self.send_error.map_or(CloseReason::EndOfStream, CloseReason::Failed))
+                }
                 Ok(((bytes, _), _)) => self.inbox.extend_from_slice(bytes),
                 Err(Errno::AGAIN | Errno::INTR) => return None,
                 Err(cause) => self.ended = Some(CloseReason::Failed(cause)),
@@ -156,9 +176,9 @@ impl Connection {
     /// What happened to the peer, in words, once [`Self::receive`] has found the connection closed.
     pub(crate) fn close_reason(&self) -> Option<&'static str> {
         self.ended.map(|cause| match cause {
-            CloseReason::EndOfStream | CloseReason::Failed(Errno::CONNRESET | Errno::PIPE) => "died",
+            CloseReason::Failed(cause) if is_cut_off(cause) => CUT_OFF,
+            CloseReason::EndOfStream | CloseReason::Failed(_) => "died",
             CloseReason::Malformed => "sent a malformed message",
-            CloseReason::Failed(_) => "is cut off from the network",
         })
     }
 

@@ -123,9 +123,11 @@ fn receive_descriptors<const N: usize>(
     let topology = oob.topology();
     let hello = Hello { rank: topology.rank(), size: topology.size() };
     let connection =
-        connect_to(address, hello, &topology.describe(sender), &|| oob.check()).map_err(|cause| {
-            if cause.kind() == ErrorKind::PeerLost { explain_disconnect(oob, sender) } else { cause }
-        })?;
+        connect_to(address, hello, &topology.describe(sender), &|| oob.check())
+            .map_err(Error::from)
+            .map_err(|cause| {
+                if cause.kind() == ErrorKind::PeerLost { explain_disconnect(oob, sender) } else { cause }
+            })?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     loop {

@@ -30,7 +30,8 @@ mod topology;
 mod unique_id;
 
 pub use address::{BootstrapAddress, digest, random_id};
-pub use connection::Stream;
+pub use connect::ConnectError;
+pub use connection::{CUT_OFF, Stream, is_cut_off};
 pub use control::{ControlPlane, Notice, NoticeCallback};
 pub use deadline::{Deadline, WARNING_INTERVAL, name_ranks};
 pub use event_loop::{
@@ -43,6 +44,6 @@ pub use launcher::{Launcher, local_job_variable, pmix_version};
 pub use oob::{OobCollective, all_gather_result, decode, encode};
 pub use overlay::predecessors;
 pub use process_watch::{ExitCallback, LivenessPipe, ProcessWatch};
-pub use request::{Caller, Request, serve_requests};
+pub use request::{Request, ask, serve_requests};
 pub use topology::Topology;
 pub use unique_id::UniqueId;

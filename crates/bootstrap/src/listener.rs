@@ -292,7 +292,7 @@ fn spare_descriptor() -> Option<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC).ok()
 }
 
-fn listen(family: AddressFamily, socket_address: &impl SocketAddrArg) -> Result<Socket, Errno> {
+pub(crate) fn listen(family: AddressFamily, socket_address: &impl SocketAddrArg) -> Result<Socket, Errno> {
     let socket = stream_socket(family)?;
     if family != AddressFamily::UNIX {
         // A fixed port must be usable again at once.

@@ -126,7 +126,9 @@ impl ControlOverlay {
             let whom = name_ranks([user_ranks.of(rank)]);
             match connect_to(address, own, &whom, &|| {
                 outcome.clone().and_then(|()| keep_waiting(whom.clone()))
-            }) {
+            })
+            .map_err(Error::from)
+            {
                 Ok(connection) => self.add(rank, true, connection),
                 Err(cause) if cause.kind() == ErrorKind::PeerLost && cause.rank().is_none() => {
                     let message = format!("rank {} {cause}", user_ranks.of(own.rank));

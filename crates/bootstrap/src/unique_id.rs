@@ -156,7 +156,7 @@ fn register(
     let (Hello { rank, size }, roots) = (hello, ids.len());
     let send_to = |index: usize| {
         let connection = connect_to(&ids[index].0, hello, ROOT, &|| deadline.check(|| ROOT.into()));
-        let mut connection = connection.map_err(|cause| {
+        let mut connection = connection.map_err(Error::from).map_err(|cause| {
             reword(&cause, format!("{cause} (an id serves one communicator, while its maker runs)"))
         })?;
         connection.send(&Registration { share: RootShare { index, roots }, address: address.clone() });

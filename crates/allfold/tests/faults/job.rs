@@ -1,6 +1,6 @@
 //! Ranks as processes that the test starts, signals and hears from.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
@@ -14,6 +14,8 @@ use crate::workload::{Random, work};
 const HANG: Duration = Duration::from_secs(90);
 /// Sets a rank's lines apart from those of the test harness.
 const MARK: &str = "rank says: ";
+/// The workload of a rank that sends nothing before [`Job::tell`], and then runs collectives.
+pub(crate) const WHEN_TOLD: &str = "when-told";
 
 pub(crate) struct Job {
     ranks: Vec<(Child, Receiver<String>)>,
@@ -49,6 +51,10 @@ impl Job {
         assert_eq!(unsafe { libc::kill(self.ranks[rank].0.id() as i32, signal) }, 0);
     }
 
+    pub(crate) fn tell(&mut self, rank: usize) {
+        self.ranks[rank].0.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    }
+
     /// The rank's next line.
     pub(crate) fn hear(&self, rank: usize) -> String {
         self.ranks[rank].1.recv_timeout(HANG).unwrap_or_else(|why| panic!("rank {rank} says nothing: {why}"))
@@ -71,7 +77,9 @@ impl Drop for Job {
 /// Takes part, if this process has been started as a rank.
 pub(crate) fn serve() {
     let role = jobs::role().unwrap_or_default();
-    let ["rank", rank, size, workload, seed, id] = role.split(' ').collect::<Vec<_>>()[..] else { return };
+    let ["rank", rank, size, mut workload, seed, id] = role.split(' ').collect::<Vec<_>>()[..] else {
+        return;
+    };
     let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
     let seed: u64 = seed.parse().unwrap();
     let comm = Communicator::join(&id, rank.parse().unwrap(), size.parse().unwrap()).unwrap();
@@ -83,6 +91,10 @@ pub(crate) fn serve() {
         }
     }
     println!("{MARK}ready");
+    if workload == WHEN_TOLD {
+        std::io::stdin().read_exact(&mut [0]).unwrap();
+        workload = "collectives";
+    }
     let error = work(&comm, workload, &mut Random(seed)).unwrap_err();
     drop(comm);
     println!("{MARK}{:?} {:?} {error}", error.kind(), error.rank());

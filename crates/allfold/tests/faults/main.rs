@@ -104,6 +104,28 @@ fn a_death_is_named_over_ucx() {
     in_cluster(|| strike(TRIALS / 3, over_ucx));
 }
 
+/// The cluster's first process holds its bridge. Neither node hears of this.
+fn cut_off_node2() {
+    stdout_of(Command::new("nsenter").args("-t 1 -n ip link set node2 nomaster".split(' ')));
+}
+
+#[test]
+fn a_node_that_is_cut_off_before_the_first_message_to_it_is_named() {
+    in_cluster(|| {
+        let mut job = Job::start((0..2).map(|rank| on_node(rank).0).collect(), job::WHEN_TOLD, 2);
+        cut_off_node2();
+        // Without the other's hardware address, a connection fails long before the control plane's keepalive.
+        for rank in 0..2 {
+            stdout_of(on_node(rank).0.args(["ip", "neighbour", "flush", "all"]));
+            job.tell(rank);
+        }
+        for (rank, other) in [(0, "node2"), (1, "node1")] {
+            let said = job.hear(rank);
+            assert!(said.contains(&format!("on {other}.cluster.test is cut off")), "{said}");
+        }
+    });
+}
+
 #[test]
 fn a_stopped_rank_is_only_late_but_a_node_that_is_cut_off_is_lost() {
     in_cluster(|| {
@@ -113,8 +135,7 @@ fn a_stopped_rank_is_only_late_but_a_node_that_is_cut_off_is_lost() {
         // Longer than it takes to give up a silent node.
         std::thread::sleep(Duration::from_secs(25));
         jobs.iter().for_each(|job| (job.assert_silent(), job.signal(1, libc::SIGCONT)).0);
-        // The cluster's first process holds its bridge. Neither node hears of this.
-        stdout_of(Command::new("nsenter").args("-t 1 -n ip link set node2 nomaster".split(' ')));
+        cut_off_node2();
         let cut = Instant::now();
         for (job, rank) in jobs.iter().flat_map(|job| (0..3).map(move |rank| (job, rank))) {
             let said = job.hear(rank);

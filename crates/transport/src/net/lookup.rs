@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use allfold_bootstrap::{BootstrapAddress, Caller, Request, spawn_without_signals};
+use allfold_bootstrap::{BootstrapAddress, ConnectError, Request, ask, spawn_without_signals};
 use allfold_core::sync::lock;
 use allfold_core::{Error, ErrorKind, Result, ensure, error};
 use serde::{Deserialize, Serialize};
@@ -40,10 +40,12 @@ pub(super) enum Answer {
     Refused(Error),
 }
 
-/// Why a lookup has failed.
-pub(super) enum LookupFailure {
-    /// The process cannot be reached.
+/// Why a worker cannot be reached.
+pub(super) enum ConnectionFailure {
+    /// The process no longer listens.
     Gone(Error),
+    /// Its node does not answer.
+    CutOff(Error),
     /// The process has answered that the worker is closed.
     Closed,
     /// This process lacks a resource.
@@ -62,7 +64,7 @@ pub(super) fn answer(request: Request) {
         }
         let stream = request.reply(&Answer::Address(worker.address.clone()));
         if let Err(cause) = protocol.connections.connect(question.sender, &question.sender_address, stream) {
-            protocol.lookup_failed(question.sender, LookupFailure::Here(cause));
+            protocol.give_up(question.sender, ConnectionFailure::Here(cause));
         }
     });
     worker.progress_soon();
@@ -112,7 +114,7 @@ impl Resolver {
                 Ok(false) => lock(&self.state).waiting.push_back((target, listener)),
                 Err(failure) => worker.with(|protocol| {
                     if protocol.connections.needs_address(target) {
-                        protocol.lookup_failed(target, failure);
+                        protocol.give_up(target, failure);
                     }
                 }),
             }
@@ -134,7 +136,7 @@ impl Resolver {
         target: WorkerId,
         listener: &BootstrapAddress,
         is_wanted: &dyn Fn() -> bool,
-    ) -> Result<bool, LookupFailure> {
+    ) -> Result<bool, ConnectionFailure> {
         let started = Instant::now();
         let while_wanted =
             || if is_wanted() { Ok(()) } else { Err(error!(Aborted, "the lookup is not needed")) };
@@ -145,24 +147,23 @@ impl Resolver {
         };
         let question = Question { target, sender: worker.id, sender_address: worker.address.clone() };
         // Once it has asked it must take the answer, since the peer may be using the socket by then.
-        let exchanged = Caller::connect(listener, &until_others_wait)
-            .and_then(|caller| caller.ask(&question, &while_wanted));
-        match exchanged {
+        match ask(listener, &question, &until_others_wait, &while_wanted) {
             Ok((Answer::Address(address), stream)) => {
                 let connected =
                     worker.with(|protocol| protocol.connections.connect(target, &address, stream));
-                connected.map(|()| true).map_err(LookupFailure::Here)
+                connected.map(|()| true).map_err(ConnectionFailure::Here)
             }
             Ok((Answer::Crossed, _)) => {
                 std::thread::sleep(RETRY_TIME);
                 Ok(false)
             }
-            Ok((Answer::Closed, _)) => Err(LookupFailure::Closed),
-            Ok((Answer::Refused(cause), _)) => Err(LookupFailure::There(cause)),
-            Err(cause) => match cause.kind() {
+            Ok((Answer::Closed, _)) => Err(ConnectionFailure::Closed),
+            Ok((Answer::Refused(cause), _)) => Err(ConnectionFailure::There(cause)),
+            Err(ConnectError::CutOff(cause)) => Err(ConnectionFailure::CutOff(cause)),
+            Err(ConnectError::Other(cause)) => match cause.kind() {
                 ErrorKind::Aborted => Ok(false),
-                ErrorKind::PeerLost => Err(LookupFailure::Gone(cause)),
-                _ => Err(LookupFailure::Here(cause)),
+                ErrorKind::PeerLost => Err(ConnectionFailure::Gone(cause)),
+                _ => Err(ConnectionFailure::Here(cause)),
             },
         }
     }

@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 
 use allfold_bootstrap::Stream;
 use allfold_core::Result;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 /// A number that no other worker has.
@@ -38,6 +39,8 @@ pub(super) enum Event<'a> {
     Completion { transfer: Transfer, succeeded: bool },
     /// The connection to this worker has broken.
     Lost(WorkerId),
+    /// As `Lost`, because its node no longer answers.
+    CutOff(WorkerId, Errno),
 }
 
 /// A network, and how it is opened.

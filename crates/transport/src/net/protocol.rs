@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use allfold_bootstrap::Topology;
-use allfold_core::{Context as _, Error, reword};
+use allfold_bootstrap::{CUT_OFF, Topology};
+use allfold_core::{Context as _, Error, error, reword};
 use rustc_hash::FxHashMap;
 
 use super::connection::{Connections, InFlight, RendezvousRole, connection_to, schedule_acks};
 use super::context::{Context, Owner};
-use super::lookup::{LookupFailure, Resolver};
+use super::lookup::{ConnectionFailure, Resolver};
 use super::network::{Body, Event, Network, RndvRequest, Transfer, WorkerId, probe_descriptors};
 use super::peer::{BufferPool, Contents, Fragment};
 use super::streams::Streams;
@@ -36,6 +36,7 @@ struct Inbox {
     replies: Vec<(WorkerId, Header)>,
     unwanted: Vec<RndvRequest>,
     lost: Vec<WorkerId>,
+    cut_off: Vec<(WorkerId, Error)>,
 }
 
 impl Protocol {
@@ -107,6 +108,7 @@ impl Protocol {
                     None => {}
                 },
                 Event::Lost(peer) => inbox.lost.push(peer),
+                Event::CutOff(peer, cause) => inbox.cut_off.push((peer, error!(PeerLost, "{cause}"))),
             }
         });
         if !had_event && self.connections.failed_sends.is_empty() {
@@ -130,6 +132,9 @@ impl Protocol {
             for request in self.inbox.unwanted.drain(..) {
                 network.rndv_release(request);
             }
+        }
+        while let Some((peer, cause)) = self.inbox.cut_off.pop() {
+            self.give_up(peer, ConnectionFailure::CutOff(cause));
         }
         while let Some(peer) = self.inbox.lost.pop().or_else(|| self.connections.failed_sends.pop()) {
             self.lose(peer);
@@ -156,7 +161,7 @@ impl Protocol {
         let was_expected = self.connections.close(peer);
         // Network libraries do not report a lack of descriptors as the cause.
         if !was_expected && let Err(cause) = probe_descriptors().context("connect") {
-            self.lookup_failed(peer, LookupFailure::Here(cause));
+            self.give_up(peer, ConnectionFailure::Here(cause));
         }
         let mut ended = Vec::new();
         for context in self.inbox.contexts.values_mut() {
@@ -170,17 +175,21 @@ impl Protocol {
         }
     }
 
-    /// Gives up on `peer`. If a process lacks resources, that fails the communicators that need the peer.
+    /// Gives up on `peer`. Unless its process has gone, which the control plane explains, that fails the
+    /// communicators that need the peer.
     #[cold]
-    pub(super) fn lookup_failed(&mut self, peer: WorkerId, failure: LookupFailure) {
+    pub(super) fn give_up(&mut self, peer: WorkerId, failure: ConnectionFailure) {
         let explain = |topology: &Topology, rank: usize| -> Option<Error> {
             match &failure {
-                LookupFailure::Gone(_) | LookupFailure::Closed => None,
-                LookupFailure::Here(cause) => {
+                ConnectionFailure::Gone(_) | ConnectionFailure::Closed => None,
+                ConnectionFailure::CutOff(cause) => {
+                    Some(topology.peer_error(rank, cause.kind(), format_args!("{CUT_OFF} ({cause})")))
+                }
+                ConnectionFailure::Here(cause) => {
                     let message = format!("{cause} (for a connection to rank {})", topology.user_rank(rank));
                     Some(topology.local_error(reword(cause, message)))
                 }
-                LookupFailure::There(cause) => Some(topology.peer_error(
+                ConnectionFailure::There(cause) => Some(topology.peer_error(
                     rank,
                     cause.kind(),
                     format_args!("takes no connection: {cause}"),
@@ -189,6 +198,7 @@ impl Protocol {
         };
         for context in self.inbox.contexts.values() {
             if let (Some(owner), Some(state)) = (&context.owner, context.peers.get(&peer))
+                && !state.has_left
                 && let Some(cause) = explain(&owner.topology, state.rank)
             {
                 owner.shm.fail(&cause);
@@ -196,11 +206,14 @@ impl Protocol {
         }
         let connection = connection_to(&mut self.connections.by_peer, peer);
         match failure {
-            LookupFailure::Closed => {
+            ConnectionFailure::Closed => {
                 connection.received_fin = true;
                 self.lose(peer);
             }
-            LookupFailure::Gone(cause) | LookupFailure::Here(cause) | LookupFailure::There(cause) => {
+            ConnectionFailure::Gone(cause)
+            | ConnectionFailure::CutOff(cause)
+            | ConnectionFailure::Here(cause)
+            | ConnectionFailure::There(cause) => {
                 connection.failure = Some(cause);
                 self.connections.close(peer);
             }

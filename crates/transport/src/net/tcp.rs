@@ -15,7 +15,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use allfold_bootstrap::{Socket, Stream};
+use allfold_bootstrap::{Socket, Stream, is_cut_off};
 use allfold_core::{Context, Result, error};
 use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
@@ -67,6 +67,8 @@ struct Link {
     backlog: VecDeque<Vec<u8>>,
     flushed: usize,
     awaits_room: bool,
+    /// The first error of a write. The kernel gives it only once.
+    write_error: Option<Errno>,
 }
 
 /// The long payloads that have been announced, and are neither fetched nor released.
@@ -118,11 +120,15 @@ impl Tcp {
         {
             self.unsettled.push(peer);
         }
-        outcome.map(|has_received| has_sent || has_received).unwrap_or_else(|Closed| {
-            self.disconnect(peer);
-            sink(Event::Lost(peer));
-            true
-        })
+        match outcome {
+            Ok(has_received) => has_sent || has_received,
+            Err(Closed(read_error)) => {
+                let timeout = link.write_error.or(read_error).filter(|&cause| is_cut_off(cause));
+                self.disconnect(peer);
+                sink(timeout.map_or(Event::Lost(peer), |cause| Event::CutOff(peer, cause)));
+                true
+            }
+        }
     }
 
     /// The link on which the payload of `request` is still arriving.
@@ -133,16 +139,16 @@ impl Tcp {
     }
 }
 
-/// The peer has closed the connection, or it has broken.
-struct Closed;
+/// The peer has closed the connection, or it has broken with this error.
+struct Closed(Option<Errno>);
 
 /// Reads into `buffer`, and returns how many bytes there were.
 fn read(socket: &Socket, buffer: &mut [MaybeUninit<u8>]) -> Result<usize, Closed> {
     match recv(socket, buffer, RecvFlags::empty()) {
-        Ok((_, 0)) => Err(Closed),
+        Ok((_, 0)) => Err(Closed(None)),
         Ok((_, len)) => Ok(len),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        Err(_) => Err(Closed),
+        Err(cause) => Err(Closed(Some(cause))),
     }
 }
 
@@ -157,12 +163,15 @@ fn read_more(socket: &Socket, bytes: &mut Vec<u8>, len: usize) -> Result<usize, 
 impl Link {
     /// Hands the kernel as much of `pieces` as it takes, and returns how much that is. After an error it
     /// takes everything, and reading reports the error once the peer's last messages have been read.
-    fn write(&self, pieces: &[IoSlice<'_>]) -> usize {
-        let Some(socket) = &self.socket else { return 0 };
+    fn write(socket: Option<&Socket>, first_error: &mut Option<Errno>, pieces: &[IoSlice<'_>]) -> usize {
+        let Some(socket) = socket else { return 0 };
         match sendmsg(socket, pieces, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
             Ok(len) => len,
             Err(Errno::AGAIN | Errno::INTR) => 0,
-            Err(_) => pieces.iter().map(|piece| piece.len()).sum(),
+            Err(cause) => {
+                first_error.get_or_insert(cause);
+                pieces.iter().map(|piece| piece.len()).sum()
+            }
         }
     }
 
@@ -170,7 +179,8 @@ impl Link {
     fn flush(&mut self) -> bool {
         let mut has_sent = false;
         while let Some(piece) = self.backlog.front() {
-            let (len, whole) = (self.write(&[IoSlice::new(&piece[self.flushed..])]), piece.len());
+            let (rest, whole) = (IoSlice::new(&piece[self.flushed..]), piece.len());
+            let len = Self::write(self.socket.as_ref(), &mut self.write_error, &[rest]);
             has_sent |= len > 0;
             self.flushed += len;
             if self.flushed < whole {
@@ -218,7 +228,7 @@ impl Link {
             return Ok(true);
         }
         let (socket, room) =
-            (self.socket.as_ref().ok_or(Closed)?, STAGING_BYTES + PREFIX_BYTES - self.staged.len());
+            (self.socket.as_ref().ok_or(Closed(None))?, STAGING_BYTES + PREFIX_BYTES - self.staged.len());
         self.staged.reserve_exact(room);
         if read_more(socket, &mut self.staged, room)? == 0 {
             return Ok(false);
@@ -256,7 +266,7 @@ impl Link {
                 continue;
             }
             if len > MAX_PAYLOAD {
-                return Err(Closed);
+                return Err(Closed(None));
             }
             if len > STAGING_BYTES {
                 payloads.last_request += 1;
@@ -341,7 +351,11 @@ impl Network for Tcp {
         let (link, length) = (self.links.entry(peer).or_default(), (len as u32).to_le_bytes());
         let pieces = [&length[..], header, payload];
         link.flush();
-        let mut sent = if link.backlog.is_empty() { link.write(&pieces.map(IoSlice::new)) } else { 0 };
+        let mut sent = if link.backlog.is_empty() {
+            Link::write(link.socket.as_ref(), &mut link.write_error, &pieces.map(IoSlice::new))
+        } else {
+            0
+        };
         if sent < PREFIX_BYTES + len {
             let mut rest = Vec::with_capacity(PREFIX_BYTES + len - sent);
             for piece in pieces {
