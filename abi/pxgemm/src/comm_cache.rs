@@ -98,11 +98,6 @@ fn identify(members: &impl Members, routine: &str) -> Entry {
 }
 
 /// Whether this machine has InfiniBand, RoCE, Omni-Path or Slingshot.
-fn has_fast_network() -> bool {
-    let has_devices = |class| std::fs::read_dir(class).is_ok_and(|mut devices| devices.next().is_some());
-    ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().any(has_devices)
-}
-
 /// Creates the communicator of `members`. Their all-reduce stands in for an all-gather. Collective.
 fn connect(members: &impl Members, routine: &str) -> Result<CachedComm> {
     let all_gather = |mine: &[u8], all: &mut [u8]| {
@@ -119,7 +114,7 @@ fn connect(members: &impl Members, routine: &str) -> Result<CachedComm> {
     };
     let cached = Communicator::from_all_gather(members.rank(), members.size(), all_gather).and_then(|comm| {
         let ready = || {
-            let slow = raw::engine(&comm).net().is_some_and(|net| !net.is_rdma()) && has_fast_network();
+            let slow = raw::engine(&comm).net().is_some_and(|net| !net.is_rdma()) && raw::has_fast_network();
             ensure!(!slow, Unavailable, "allfold has only TCP, though this machine has a faster network");
             Blas::requested()?
                 .or_else(|| application::blas().map(Blas::Vendor))

@@ -24,12 +24,13 @@ pub(crate) unsafe fn run(space: &SymmetricMemory, teams: &Teams, operation: &Ope
     // SAFETY: the local addresses are valid, the heap checks the symmetric ones, and every access has
     // finished with its memory when it returns.
     unsafe {
+        let on_word = |update, operand| Atomic { update, wide: bytes == 8, operand, expected };
         let atomic = |update| {
-            let (atomic, old) = (
-                Atomic { update, wide: bytes == 8, operand, expected },
-                (!signal.is_null()).then_some(signal),
-            );
-            space.atomic(name, dest, atomic, old, pe, Completion::Local)
+            let old = (!signal.is_null()).then_some(signal);
+            space.atomic(name, dest, on_word(update, operand), old, pe, Completion::Local)
+        };
+        let is_remote_word = |at: *const u8| {
+            matches!(bytes, 4 | 8) && at.addr().is_multiple_of(bytes) && space.heap().local(pe).is_none()
         };
         let collective = |call| {
             let element_size = if kind == Kind::Broadcast { operand.max(1) as usize } else { 1 };
@@ -47,6 +48,20 @@ pub(crate) unsafe fn run(space: &SymmetricMemory, teams: &Teams, operation: &Ope
             Kind::And => atomic(AmoOp::And),
             Kind::Or => atomic(AmoOp::Or),
             Kind::Xor => atomic(AmoOp::Xor),
+            // The header makes a put or a get of an atomic store or load. An adapter's would not be atomic.
+            Kind::Put if is_remote_word(dest) => {
+                let mut operand = 0u64;
+                source.copy_to((&raw mut operand).cast(), bytes);
+                space.atomic(name, dest, on_word(AmoOp::Swap, operand), None, pe, Completion::Local)
+            }
+            Kind::Get if is_remote_word(source) => space.atomic(
+                name,
+                source.cast_mut(),
+                on_word(AmoOp::Load, 0),
+                Some(dest),
+                pe,
+                Completion::Local,
+            ),
             Kind::Put => space.put(name, dest, source, bytes, pe, Completion::Local),
             Kind::Get => space.get(name, dest, source, bytes, pe, Completion::Local),
             Kind::PutSignal => {

@@ -129,5 +129,12 @@ exports! {
         or_end(engine.wait_until(call_name::current(), writers, || ready(argument)))
     }
 
+    fn fence() {
+        or_end(job::with(|job| {
+            raw::engine(&job.world).fence();
+            Ok(())
+        }))
+    }
+
     fn progress_or_yield() { or_end(job::with(|job| raw::engine(&job.world).progress_or_yield())) }
 }

@@ -6,9 +6,8 @@ use std::mem::MaybeUninit;
 
 use allfold_core::error;
 
-use allfold_shmem::{AmoOp, Completion, Strides};
+use allfold_shmem::{AmoOp, Atomic, Completion, Strides};
 
-use crate::atomics;
 use crate::ending::{OrEnd, fail};
 use crate::runtime::space;
 use crate::table::Name;
@@ -74,12 +73,15 @@ unsafe fn get_strided(to: *mut u8, from: *const u8, strides: Strides, rank: usiz
 
 /// Updates a signal. An atomic is ordered after earlier puts to the same PE, so no fence is needed.
 #[inline(never)]
-unsafe fn signal(word: *mut u64, value: u64, operator: i32, rank: usize, call: Name) {
+unsafe fn signal(word: *mut u64, value: u64, operator: i32, rank: usize, call: Name, completion: Completion) {
     let Some(&update) = [AmoOp::Swap, AmoOp::Add].get(operator as usize) else {
         fail(call, &error!(InvalidArgument, "{operator} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD"));
     };
     // SAFETY: OpenSHMEM allows a signal word to change at any time.
-    unsafe { atomics::apply(word, value, rank, call, update) };
+    unsafe {
+        space(call).atomic(call, word.cast(), Atomic::of(update, value, value), None, rank, completion)
+    }
+    .or_end(call);
 }
 
 /// `$size` is empty for a type, and otherwise a number of bits or "mem".
@@ -98,7 +100,7 @@ macro_rules! contiguous {
             };
             [$name, "_put", $size, "_signal", $nbi] (to: *mut u8, from: *const u8, count: usize, word: *mut u64, value: u64, operator: i32) = |call, rank| {
                 put(to, from, bytes::<$type>(count), rank, call, Completion::$completion);
-                signal(word, value, operator, rank, call)
+                signal(word, value, operator, rank, call, Completion::$completion)
             };
         }
     };
@@ -144,6 +146,6 @@ arrays!("", "64", u64);
 arrays!("", "128", u128);
 
 export_with_context! {
-    ["_signal_set"] (word: *mut u64, value: u64) = |call, rank| signal(word, value, 0, rank, call);
-    ["_signal_add"] (word: *mut u64, value: u64) = |call, rank| signal(word, value, 1, rank, call);
+    ["_signal_set"] (word: *mut u64, value: u64) = |call, rank| signal(word, value, 0, rank, call, Completion::Local);
+    ["_signal_add"] (word: *mut u64, value: u64) = |call, rank| signal(word, value, 1, rank, call, Completion::Local);
 }

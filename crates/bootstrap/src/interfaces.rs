@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
+use allfold_core::env::passes_nccl_filter;
 use allfold_core::{Context, Result, Settings, ensure};
 use if_addrs::{IfAddr, Interface};
 
@@ -13,7 +14,7 @@ pub(crate) fn usable(settings: &Settings) -> Result<Vec<Interface>> {
     if let Some(filter) = &settings.interfaces {
         let mut names: Vec<_> = all.iter().map(|interface| interface.name.clone()).collect();
         names.dedup();
-        all.retain(|interface| allows(filter, &interface.name));
+        all.retain(|interface| passes_nccl_filter(filter, &interface.name, None));
         let names = names.join(", ");
         ensure!(!all.is_empty(), InvalidArgument, "NCCL_SOCKET_IFNAME={filter} matches none of {names}");
     }
@@ -35,14 +36,6 @@ pub(crate) fn usable_ips(settings: &Settings) -> Result<Vec<IpAddr>> {
     Ok(usable(settings)?.iter().map(Interface::ip).collect())
 }
 
-/// NCCL's syntax: a list of prefixes, which `=` makes whole names and `^` makes exclusions.
-fn allows(filter: &str, name: &str) -> bool {
-    let (excluding, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest));
-    let (exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
-    let mut entries = filter.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-    entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) }) != excluding
-}
-
 /// Whether `address` is on the interface's subnet.
 pub(crate) fn reaches(interface: &Interface, address: IpAddr) -> bool {
     match (&interface.addr, address) {
@@ -59,7 +52,10 @@ mod tests {
     #[test]
     fn filters_follow_nccl() {
         let chosen = |filter| {
-            ["eth0", "eth10", "ib0"].into_iter().filter(|name| allows(filter, name)).collect::<Vec<_>>()
+            ["eth0", "eth10", "ib0"]
+                .into_iter()
+                .filter(|name| passes_nccl_filter(filter, name, None))
+                .collect::<Vec<_>>()
         };
         assert_eq!(chosen("eth"), ["eth0", "eth10"]);
         assert_eq!(chosen("=eth1,ib0"), ["ib0"]);

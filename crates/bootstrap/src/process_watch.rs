@@ -111,3 +111,31 @@ impl ProcessWatch {
         is_readable(&self.descriptor)
     }
 }
+
+/// A pidfd does not show an `exec`.
+#[test]
+fn a_process_that_calls_exec_has_ended() {
+    use std::io::{BufRead, BufReader, Read, Write};
+    use std::os::unix::process::CommandExt;
+    use std::process::{Command, Stdio};
+
+    if allfold_testkit::jobs::role().is_some() {
+        let LivenessPipe { descriptor, inode } = LivenessPipe::own().unwrap();
+        eprintln!("{descriptor} {inode}");
+        std::io::stdin().read_exact(&mut [0]).unwrap();
+        panic!("{}", Command::new("cat").exec());
+    }
+    let mut child =
+        allfold_testkit::jobs::copy("peer").stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(child.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let (descriptor, inode) = line.split_once(' ').unwrap();
+    let pipe = LivenessPipe { descriptor: descriptor.parse().unwrap(), inode: inode.parse().unwrap() };
+    let (sender, ended) = std::sync::mpsc::channel();
+    let on_exit: Arc<ExitCallback> = Arc::new(move |id| _ = sender.send(id));
+    let process = ProcessWatch::watch(child.id(), Some(pipe), &on_exit).unwrap().unwrap();
+    assert!(!process.has_ended());
+    child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    assert_eq!(ended.recv_timeout(std::time::Duration::from_secs(60)), Ok(child.id()));
+    assert!(process.describe_end().starts_with("called exec"));
+    assert!(child.wait().unwrap().success());
+}

@@ -42,6 +42,37 @@ fn srun_with_pmix_and_pmi2() {
     passes("TCP (eth0)", "both srun --mpi=pmix -N 2 -n 4; both srun --mpi=pmi2 -N 2", &[[4, 2], [2, 2]]);
 }
 
+/// Slurm's PMI-2 library stands in for Cray's. The shell makes PALS the innermost launcher.
+#[test]
+fn pals_through_its_pmi2_library_and_over_libfabric() {
+    let script =
+        r#"both srun --mpi=pmi2 -N 2 -n 3 sh -c 'ALLFOLD_NETWORK=ofi PALS_RANKID=$PMI_RANK "$@"; exit' sh"#;
+    if allfold_testkit::have_libfabric() {
+        passes("/eth0)", script, &[[3, 2]]);
+    }
+}
+
+#[test]
+fn nodes_with_only_ipv6_or_with_an_alias_and_a_second_address() {
+    // Only the second IPv4 address, which is an alias's, is on the other node's subnet.
+    let script = r#"
+        for i in 1 2; do
+            on-node node$i "ip address add fd00:78::$i/64 dev eth0 nodad; ip link add link eth0 name v6 type macvlan mode bridge
+                            ip address add fd00:79::$i/64 dev v6 nodad; ip link set v6 up
+                            ip link add link eth0 name two type macvlan mode bridge; ip address add 10.9$i.0.1/24 dev two
+                            ip address add 10.99.0.$i/24 dev two label two:1; ip link set two up"
+        done
+        for interface in v6 two =two:1; do
+            NCCL_SOCKET_IFNAME=$interface srun --mpi=pmi2 -N 2 -n 3 allfold bench all-reduce --max 1M --factor 1024 --json
+        done"#;
+    let Some(documents) = documents(2, script) else { return };
+    let networks: Vec<_> = documents
+        .iter()
+        .map(|document| document["job"].as_str().unwrap().rsplit(' ').next().unwrap())
+        .collect();
+    assert_eq!(networks, ["(v6)", "(two:1)", "(two:1)"]);
+}
+
 /// Slurm 22.05's tree fence does not wait for other nodes, so addresses are asked for before they exist.
 #[test]
 fn either_node_may_start_late() {

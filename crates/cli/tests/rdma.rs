@@ -29,8 +29,7 @@ fn rdma_is_chosen_by_default_and_follows_nccl_s_variables() {
     ]) else {
         return;
     };
-    for (printed, network) in [(default, "UCX (rc_verbs/rxe0:1"), (disabled, "TCP"), (tuned, "UCX (rc_verbs")]
-    {
+    for (printed, network) in [(default, "UCX (rxe0:1)"), (disabled, "TCP"), (tuned, "UCX (rxe0:1)")] {
         assert!(printed.contains(network) && printed.contains("status 0"), "{printed}");
         assert!(!printed.contains("WARN") && !printed.contains("tcp/"), "{printed}");
     }

@@ -360,7 +360,7 @@ impl fmt::Debug for Communicator {
 pub fn with_threads<T: Send>(ranks: usize, body: impl Fn(Communicator) -> T + Sync) -> Result<Vec<T>> {
     ensure!(ranks > 0, InvalidArgument, "a communicator needs at least one rank");
     let (ids, cancel) = ([UniqueId::new()?], AtomicBool::new(false));
-    let as_rank = |rank| raw::join_cancellable(&ids, rank, ranks, &cancel).map(&body);
+    let as_rank = |rank| raw::join_cancellable(&ids, rank, ranks, None, &cancel).map(&body);
     std::thread::scope(|scope| {
         let start = |rank| std::thread::Builder::new().spawn_scoped(scope, move || as_rank(rank));
         let threads: Result<Vec<_>> = (0..ranks).map(|rank| start(rank).context("start a thread")).collect();

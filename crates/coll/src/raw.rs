@@ -7,7 +7,7 @@ use std::time::Duration;
 use allfold_bootstrap::{Deadline, OobCollective, Topology, UniqueId};
 use allfold_core::sync::lock;
 use allfold_core::{Error, Result, Settings};
-pub use allfold_engine::{ApiCallScope, Health, Request};
+pub use allfold_engine::{ApiCallScope, Health, Request, has_fast_network};
 use allfold_engine::{Engine, Schedule};
 
 pub use crate::call::Call;
@@ -78,9 +78,10 @@ pub fn join_cancellable(
     ids: &[UniqueId],
     rank: usize,
     size: usize,
+    gpu_bus_id: Option<String>,
     cancel: &AtomicBool,
 ) -> Result<Communicator> {
-    let config = Config::from_env();
+    let config = Config::of(Settings { gpu_bus_id, ..Settings::for_startup() });
     config.join_before(ids, rank, size, &Deadline::new(&config.settings, Some(cancel)))
 }
 

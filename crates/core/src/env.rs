@@ -48,3 +48,18 @@ pub(crate) fn read<T>(
     let refusal = || error!(InvalidArgument, "{name} is {text:?}, but must be {expected}");
     parse(text.trim()).ok_or_else(refusal).map(Some)
 }
+
+/// Whether a name passes `filter`, which has the syntax of `NCCL_SOCKET_IFNAME` and `NCCL_IB_HCA`: a list of
+/// prefixes, which `=` makes whole names and `^` makes exclusions. With a `port`, an entry may end in `:PORT`.
+pub fn passes_nccl_filter(filter: &str, name: &str, port: Option<&str>) -> bool {
+    let (excluding, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest));
+    let (exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
+    let matches = |entry: &str| {
+        // An interface's alias has a colon in its name.
+        let mut parts = entry.splitn(if port.is_some() { 3 } else { 1 }, ':');
+        let (prefix, wanted_port) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+        let is_named = if exact { name == prefix } else { name.starts_with(prefix) };
+        is_named && (wanted_port.is_empty() || port == Some(wanted_port))
+    };
+    filter.split(',').map(str::trim).filter(|entry| !entry.is_empty()).any(matches) != excluding
+}

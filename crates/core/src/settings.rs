@@ -31,13 +31,15 @@ pub enum TransportChoice {
 /// What carries data between nodes: `ALLFOLD_NETWORK`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum NetworkChoice {
-    /// UCX if it gives every rank RDMA, and otherwise TCP.
+    /// UCX or libfabric if one gives every rank RDMA, and otherwise TCP.
     #[default]
     Auto,
     /// allfold's own authenticated connections.
     Tcp,
-    /// UCX, with any transport that it has.
+    /// UCX: over RDMA if every rank has that, and otherwise over its TCP.
     Ucx,
+    /// libfabric: over RDMA if every rank has that, and otherwise over its TCP provider.
+    Ofi,
 }
 
 /// Which orders of reduction are allowed: `ALLFOLD_REDUCE_ORDER`.
@@ -83,6 +85,8 @@ pub struct Settings {
     pub trace: Option<PathBuf>,
     /// `NCCL_SOCKET_IFNAME`: the interfaces that may carry traffic between nodes.
     pub interfaces: Option<String>,
+    /// The PCI address of this rank's GPU, if the caller knows it. The rank takes the adapter nearest to that.
+    pub gpu_bus_id: Option<String>,
     /// Why this rank cannot take part. See [`Settings::for_startup`].
     pub refusal: Option<Error>,
 }
@@ -123,8 +127,12 @@ impl Settings {
         };
         let devices = [("auto", DeviceChoice::Auto), ("cpu", DeviceChoice::Cpu), ("gpu", DeviceChoice::Gpu)];
         let transports = [("auto", TransportChoice::Auto), ("ucx", TransportChoice::Ucx)];
-        let networks =
-            [("auto", NetworkChoice::Auto), ("tcp", NetworkChoice::Tcp), ("ucx", NetworkChoice::Ucx)];
+        let networks = [
+            ("auto", NetworkChoice::Auto),
+            ("tcp", NetworkChoice::Tcp),
+            ("ucx", NetworkChoice::Ucx),
+            ("ofi", NetworkChoice::Ofi),
+        ];
         let orders = [("fixed", ReduceOrder::Fixed), ("any", ReduceOrder::Any)];
         Ok(Self {
             device: choice(lookup, "ALLFOLD_DEVICE", &devices)?,
@@ -138,6 +146,7 @@ impl Settings {
             interfaces: read(lookup, "NCCL_SOCKET_IFNAME", "names of interfaces", |names| {
                 Some(names.into())
             })?,
+            gpu_bus_id: None,
             refusal: None,
         })
     }

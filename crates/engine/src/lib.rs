@@ -30,6 +30,7 @@ mod trace;
 
 pub use allfold_transport::{
     AmoOp, Atomic, Mapping, RecvBuffer, RmaOp, VirtualChannel, Window, anonymous_file, copy_untorn,
+    has_fast_network,
 };
 pub use api_call::{ApiCallScope, current_api_call};
 pub use engine::{Engine, Request};

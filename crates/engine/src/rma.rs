@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allfold_bootstrap::OobCollective;
 use allfold_core::Result;
-use allfold_transport::{Net, RecvBuffer, RmaOp, Window};
+use allfold_transport::{Net, RecvBuffer, RmaMark, RmaOp, Window};
 
 use crate::{Awaited, Engine};
 
@@ -13,8 +13,8 @@ use crate::{Awaited, Engine};
 pub enum Completion {
     /// None. The local buffer stays in use until [`Engine::quiet`].
     None,
-    /// Local completion: a put's source can be reused, and the data of a get or a fetching atomic has
-    /// arrived.
+    /// Local completion: a put's source can be reused, the data of a get or a fetching atomic has arrived, and any
+    /// other atomic has been sent.
     Local,
 }
 
@@ -39,12 +39,12 @@ impl Engine {
         completion: Completion,
     ) -> Result<()> {
         let net: &Arc<_> = self.net.as_ref().expect("the rank is on another node");
-        let mut reads_completed = 0;
+        let mut mark = RmaMark::default();
         self.wait_until(call, Awaited::Progress(rank), || {
             // SAFETY: the caller keeps the local memory valid for as long as `completion` says, and the rest
             // lies within it.
             while let Some((covered, needed)) = unsafe { window.start(rank, offset, access) } {
-                (offset, reads_completed) = (offset + covered, needed);
+                (offset, mark) = (offset + covered, needed);
                 access = match access {
                     RmaOp::Put { from, len, zero_copy } if covered < len => {
                         RmaOp::Put { from: from.wrapping_add(covered), len: len - covered, zero_copy }
@@ -58,13 +58,20 @@ impl Engine {
             false
         })?;
         match (completion, access) {
-            (Completion::None, _)
-            | (_, RmaOp::Atomic { old: None, .. } | RmaOp::Put { zero_copy: false, .. }) => Ok(()),
+            (Completion::None, _) | (_, RmaOp::Put { zero_copy: false, .. }) => Ok(()),
             (_, RmaOp::Put { .. }) => {
                 self.wait_until(call, Awaited::Progress(rank), || net.has_read_sources(rank))
             }
-            _ => self
-                .wait_until(call, Awaited::Progress(rank), || net.reads_completed(rank) >= reads_completed),
+            _ if mark == RmaMark::default() => Ok(()),
+            _ => self.wait_until(call, Awaited::Progress(rank), || net.has_completed(rank, mark)),
+        }
+    }
+
+    /// Orders the later accesses to each rank of another node after the earlier puts and atomics to it.
+    #[inline]
+    pub fn fence(&self) {
+        if let Some(net) = &self.net {
+            net.fence();
         }
     }
 
@@ -76,15 +83,15 @@ impl Engine {
 
     fn flush(&self, call: &str, window: &Window, net: &Net) -> Result<()> {
         let nothing = RmaOp::Get(RecvBuffer { data: std::ptr::dangling_mut(), len: 0 });
-        let unflushed = net.unflushed();
+        let unflushed = net.start_flushes();
         for &(rank, _) in unflushed.iter().filter(|(_, unconfirmed)| *unconfirmed) {
             // SAFETY: a get of no bytes touches no memory.
             unsafe { self.access(call, window, (rank, 0), nothing, Completion::None) }?;
         }
         unflushed.into_iter().try_for_each(|(rank, _)| {
-            let asked = net.reads_issued(rank);
+            let mark = net.mark(rank);
             self.wait_until(call, Awaited::Progress(rank), || {
-                net.reads_completed(rank) >= asked && net.has_read_sources(rank)
+                net.has_completed(rank, mark) && net.has_read_sources(rank)
             })
         })
     }

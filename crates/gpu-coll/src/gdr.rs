@@ -40,10 +40,11 @@ impl GdrBuffer {
         let start = gdr_buffer.memory.address() as usize;
         // SAFETY: `drop` cancels the traffic before the memory is freed. Both ends of a message check
         // `serves`.
-        let registered =
-            unsafe { net.register(start..start + BYTES, PROXY_SLOT_BYTES) }.inspect_err(|cause| {
-                allfold_core::info!("messages between nodes go through host memory: {cause}")
-            });
+        let register = || unsafe { net.register(start..start + BYTES, PROXY_SLOT_BYTES) };
+        // Before 1.19, UCX asks the driver about the memory in whichever context is current.
+        let registered = context.while_current(register).inspect_err(|cause| {
+            allfold_core::info!("messages between nodes go through host memory: {cause}")
+        });
         gdr_buffer.in_use = all(Ok(registered.is_ok()))?;
         Ok(Some(gdr_buffer))
     }

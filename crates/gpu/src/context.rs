@@ -234,6 +234,12 @@ impl Context {
         if status == self.api.constant(api::PEER_ENABLED) { Ok(()) } else { outcome }
     }
 
+    /// Runs `action` with this context current, for another library that calls the driver.
+    pub fn while_current<T>(self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _current = self.enter()?;
+        action()
+    }
+
     /// Makes this context current until the guard is dropped.
     #[inline]
     pub(crate) fn enter(self) -> Result<Current> {

@@ -64,22 +64,20 @@ impl SymmetricMemory {
             .ok_or_else(|| error!(InvalidArgument, "{address:p} is not a block of the symmetric heap"))
     }
 
-    fn advise(&self, pages: Range<usize>, advice: Advice) -> bool {
-        // SAFETY: the pages are in this rank's heap. Those that are removed are free, or to be zeroed.
-        unsafe { madvise(self.heap().own().add(pages.start).cast(), pages.len(), advice) }.is_ok()
-    }
-
     /// Gives the whole pages of a large block back to the system, and returns those that now read as zeros.
     fn release(&self, block: &Range<usize>) -> Option<Range<usize>> {
         let page = rustix::param::page_size();
         let pages = block.start.next_multiple_of(page)..block.end / page * page;
-        (block.len() >= LARGE && self.advise(pages.clone(), Advice::LinuxRemove)).then_some(pages)
+        // SAFETY: the block is in this rank's heap, and is free or to be zeroed.
+        (block.len() >= LARGE && unsafe { self.heap().discard(pages.clone()) }).then_some(pages)
     }
 
     fn raise_high_water_mark(&self, allocator: &mut AllocatorState, end: usize) {
         if end > allocator.high_water_mark {
             allocator.high_water_mark = end.next_multiple_of(2 << 20);
-            self.advise(0..allocator.high_water_mark, Advice::LinuxDoDump);
+            // SAFETY: the advice only puts these pages of the heap in core dumps.
+            let _ =
+                unsafe { madvise(self.heap().own().cast(), allocator.high_water_mark, Advice::LinuxDoDump) };
         }
     }
 
@@ -169,7 +167,8 @@ impl SymmetricMemory {
     /// No rank is accessing the heap, and nothing uses a block afterwards.
     pub unsafe fn free_all(&self) {
         let mut allocator = self.allocator();
-        let cleared = self.advise(0..allocator.high_water_mark, Advice::LinuxRemove);
+        // SAFETY: the caller gives up all blocks.
+        let cleared = unsafe { self.heap().discard(0..allocator.high_water_mark) };
         *allocator = AllocatorState {
             high_water_mark: if cleared { 0 } else { allocator.high_water_mark },
             ..AllocatorState::new(self.heap().size())

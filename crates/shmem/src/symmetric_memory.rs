@@ -1,5 +1,5 @@
 //! RMA on symmetric addresses. On a node, an access is a load, a store or a CPU atomic. Between nodes, it is
-//! a message.
+//! the network's put or get, or a message.
 
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex};
@@ -336,9 +336,10 @@ impl SymmetricMemory {
         Ok(())
     }
 
-    /// Orders later puts and atomics to a rank after earlier ones. Between nodes, they are always ordered.
+    /// Orders later puts and atomics to a rank after earlier ones.
     #[inline]
     pub fn fence(&self) {
+        self.engine.fence();
         // Pairs with the Acquire in `Condition::holds`, and in `Atomic::apply`.
         fence(Ordering::Release);
     }

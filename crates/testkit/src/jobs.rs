@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{have, have_ucx, skip, stdout_of, tools, workspace};
+use crate::{have, have_libfabric, have_ucx, skip, stdout_of, tools, workspace};
 
 const ROLE: &str = "ALLFOLD_TEST_ROLE";
 
@@ -65,7 +65,7 @@ pub fn slurm(nodes: usize, script: &str) -> Option<Command> {
 /// Runs a command in an emulated machine that has a Soft-RoCE adapter and a copy of `program`. The command's
 /// words are further arguments, and all of its output goes to stdout. Records a skip if there is no emulator.
 pub fn soft_roce(program: impl AsRef<std::ffi::OsStr>) -> Option<Command> {
-    (have(&["qemu-system-x86_64", "busybox", "ibv_devinfo"]) && have_ucx()).then(|| {
+    (have(&["qemu-system-x86_64", "busybox", "ibv_devinfo"]) && have_ucx() && have_libfabric()).then(|| {
         let mut command = Command::new(workspace().join("tools/with-soft-roce"));
         command.arg(program).arg("--");
         command
@@ -108,7 +108,8 @@ pub fn on_each_transport(variables: &[(&str, &str)], body: impl FnOnce(bool)) {
         return body(transport != "shm");
     }
     std::thread::scope(|scope| {
-        for transport in ["shm", "tcp"].into_iter().chain(have_ucx().then_some("ucx")) {
+        let libraries = have_ucx().then_some("ucx").into_iter().chain(have_libfabric().then_some("ofi"));
+        for transport in ["shm", "tcp"].into_iter().chain(libraries) {
             let mut copy = copy(transport);
             if transport != "shm" {
                 copy.envs([("ALLFOLD_TRANSPORT", "ucx"), ("ALLFOLD_NETWORK", transport)]);

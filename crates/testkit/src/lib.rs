@@ -3,9 +3,11 @@
 pub mod gpu;
 pub mod jobs;
 pub mod layouts;
+pub mod networks;
 mod simulator;
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -42,6 +44,20 @@ pub fn tools() -> PathBuf {
     std::env::home_dir().expect("a home folder").join(".cache/allfold/tools")
 }
 
+/// A folder that `build` has filled. It runs once for each value of `inputs`, however many tests ask.
+fn built_once(name: &str, inputs: impl Hash, build: impl FnOnce(&Path)) -> PathBuf {
+    let version = BuildHasherDefault::<DefaultHasher>::new().hash_one(inputs);
+    let folder = workspace().join(format!("target/tmp/{name}-{version:016x}"));
+    std::fs::create_dir_all(&folder).expect("the build folder is writable");
+    let lock = File::create(folder.join("lock")).expect("the build folder is writable");
+    lock.lock().expect("files can be locked");
+    if !folder.join("complete").exists() {
+        build(&folder);
+        File::create(folder.join("complete")).expect("there is room");
+    }
+    folder
+}
+
 /// The prefix that `cargo xtask test` installed this build into. Records a skip if there is none.
 pub fn prefix() -> Option<PathBuf> {
     let prefix = std::env::var_os("ALLFOLD_TEST_PREFIX").map(PathBuf::from);
@@ -61,10 +77,19 @@ pub fn have(programs: &[&str]) -> bool {
 
 /// Whether UCX is installed. Records a skip if not.
 pub fn have_ucx() -> bool {
+    have_library("libucp.so.0")
+}
+
+/// Whether libfabric is installed. Records a skip if not.
+pub fn have_libfabric() -> bool {
+    have_library("libfabric.so.1")
+}
+
+fn have_library(name: &str) -> bool {
     let known = Command::new("/sbin/ldconfig").arg("-p").output();
-    let found = known.is_ok_and(|known| String::from_utf8_lossy(&known.stdout).contains("libucp.so.0"));
+    let found = known.is_ok_and(|known| String::from_utf8_lossy(&known.stdout).contains(name));
     if !found {
-        skip("UCX is not installed: run `cargo xtask setup`");
+        skip(&format!("{name} is not installed: run `cargo xtask setup`"));
     }
     found
 }
@@ -81,19 +106,20 @@ pub fn stdout_of(command: &mut Command) -> String {
     stdout
 }
 
-/// Asserts C expressions about `header`, which pkg-config finds in `package`. Records a skip without it.
+/// Asserts C expressions about `headers`, which pkg-config finds in `package`. Records a skip without them.
 ///
 /// # Panics
 /// With the compiler's words, if a claim is false.
-pub fn assert_header(package: &str, header: &str, claims: impl IntoIterator<Item = String>) {
+pub fn assert_header(package: &str, headers: &str, claims: impl IntoIterator<Item = String>) {
     let found = Command::new("pkg-config").args(["--cflags", package]).output();
     let Some(found) = found.ok().filter(|found| found.status.success()) else {
-        return skip(&format!("{header} is not installed: run `cargo xtask setup`"));
+        return skip(&format!("{headers} is not installed: run `cargo xtask setup`"));
     };
     let claims = claims.into_iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n"));
     let mut source = tempfile::Builder::new().suffix(".c").tempfile().expect("a temporary file");
-    write!(source, "#include <stddef.h>\n#include <{header}>\n{}", claims.collect::<String>())
-        .expect("it is writable");
+    let includes =
+        ["stddef.h"].into_iter().chain(headers.split(' ')).map(|name| format!("#include <{name}>\n"));
+    write!(source, "{}", includes.chain(claims).collect::<String>()).expect("it is writable");
     let flags = String::from_utf8_lossy(&found.stdout).into_owned();
     stdout_of(Command::new("cc").arg("-fsyntax-only").args(flags.split_whitespace()).arg(source.path()));
 }

@@ -1,12 +1,11 @@
 //! Builds the simulated GPU, whose source is in `simulator/`.
 
-use std::fs::{self, File};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
 use crate::gpu::{Hardware, toolchain};
-use crate::{have, stdout_of, workspace};
+use crate::{built_once, have, stdout_of};
 
 macro_rules! sources {
     ($($name:literal)*) => { &[$(($name, include_str!(concat!("../simulator/", $name)))),*] };
@@ -42,26 +41,20 @@ pub(crate) fn built(hardware: Hardware) -> Option<PathBuf> {
     if !have(&["c++"]) {
         return None;
     }
-    let version = BuildHasherDefault::<DefaultHasher>::new().hash_one((SOURCES, libraries));
-    let folder = workspace().join(format!("target/tmp/gpu-simulator-{version:016x}"));
-    fs::create_dir_all(&folder).expect("the build folder is writable");
-    let lock = File::create(folder.join("lock")).expect("the build folder is writable");
-    lock.lock().expect("files can be locked");
-    if folder.join("complete").exists() {
-        return Some(folder);
-    }
-    for (name, text) in SOURCES.iter().chain([&("hip.map", HIP_EXPORTS)]) {
-        fs::write(folder.join(name), text).expect("there is room");
-    }
-    for (library, inputs) in libraries {
-        let mut compile = Command::new("c++");
-        compile.args(["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-L."]).args(inputs.split(' '));
-        compile.args(["-ldl", "-o", library]).arg(format!("-Wl,-soname,{library}"));
-        if let Some(headers) = &headers {
-            compile.arg("-isystem").arg(headers);
+    Some(built_once("gpu-simulator", (SOURCES, libraries), |folder| {
+        for (name, text) in SOURCES.iter().chain([&("hip.map", HIP_EXPORTS)]) {
+            fs::write(folder.join(name), text).expect("there is room");
         }
-        stdout_of(compile.current_dir(&folder));
-    }
-    File::create(folder.join("complete")).expect("there is room");
-    Some(folder)
+        for (library, inputs) in libraries {
+            let mut compile = Command::new("c++");
+            compile
+                .args(["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-L."])
+                .args(inputs.split(' '));
+            compile.args(["-ldl", "-o", library]).arg(format!("-Wl,-soname,{library}"));
+            if let Some(headers) = &headers {
+                compile.arg("-isystem").arg(headers);
+            }
+            stdout_of(compile.current_dir(folder));
+        }
+    }))
 }

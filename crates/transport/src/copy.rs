@@ -126,20 +126,26 @@ fn a_copy_is_right_at_any_distance_with_or_without_overlap() {
 /// With a plain load, the compiler reads the word once, before the loop.
 #[test]
 fn a_loop_that_polls_an_unaligned_word_sees_it_change() {
+    /// The compiler can see that the source is unaligned, so it would reuse the first read in the loop.
+    #[inline(never)]
+    fn sees_change(memory: &AtomicU64) -> bool {
+        let read = || {
+            let mut seen = 0u64;
+            // SAFETY: the four bytes lie in `memory`, which only such copies touch, and in `seen`.
+            unsafe {
+                copy_untorn(memory.as_ptr().cast::<u8>().add(1), (&raw mut seen).cast::<u8>().add(1), 4)
+            };
+            seen
+        };
+        read() != 0 || (0..1u64 << 36).any(|_| read() != 0)
+    }
     let memory = AtomicU64::new(0);
-    let word = || memory.as_ptr().cast::<u8>().wrapping_add(1);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             std::thread::sleep(std::time::Duration::from_millis(50));
-            // SAFETY: the four bytes lie in `memory`, which only such copies touch.
-            unsafe { copy_untorn([7u8; 4].as_ptr(), word(), 4) };
+            // SAFETY: as above.
+            unsafe { copy_untorn([7u8; 4].as_ptr(), memory.as_ptr().cast::<u8>().add(1), 4) };
         });
-        let mut seen = std::mem::MaybeUninit::<[u8; 5]>::zeroed();
-        let to = seen.as_mut_ptr().cast::<u8>();
-        let (from, to) = (word(), to.wrapping_add(usize::from(to.cast::<u32>().is_aligned())));
-        assert!(!from.cast::<u32>().is_aligned());
-        // SAFETY: as above, and `to` has four bytes of `seen`.
-        let has_changed = |_| unsafe { (copy_untorn(from, to, 4), to.read() == 7).1 };
-        assert!((0..1u64 << 36).any(has_changed));
+        assert!(sees_change(&memory));
     });
 }

@@ -21,7 +21,9 @@ pub use channels::{Channels, Destinations, Endpoint, InlineMessage};
 pub use copy::copy_untorn;
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{InlinePeek, MatchTag, Received, RecvBuffer, VirtualChannel, ZeroCopy};
-pub use net::{JobNetwork, Net, NetReservation, Sleeper, rdma_ports, ucx_offers};
+pub use net::{
+    JobNetwork, Net, NetReservation, RmaMark, Sleeper, has_fast_network, ofi_offers, rdma_ports, ucx_offers,
+};
 pub use shm::{
     AlarmCallback, ApiCall, CallName, HISTORY, Identity, RankState, RingHolder, SegmentView, ShmContext,
     ShmSegment, Slot, SlotId, StatusReport, copy_nontemporal, first_failure,

@@ -1,12 +1,14 @@
 //! RMA windows: memory on every rank that all ranks can put to, get from and update atomically.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use allfold_bootstrap::{OobCollective, all_gather_result, exchange_descriptors, share_descriptors};
 use allfold_core::{Result, ensure, error};
+use rustix::mm::{Advice, madvise};
 
-use crate::{Atomic, Mapping, Net, RecvBuffer, anonymous_file};
+use crate::{Atomic, Mapping, Net, RecvBuffer, RmaMark, anonymous_file};
 
 /// One RMA operation on a rank of another node.
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +35,8 @@ pub enum RmaOp {
 
 /// One rank's view of a window. It starts as zeros, and its pages are allocated on first touch.
 ///
-/// The parts of this node's ranks are mapped, and accessed as plain memory. Operations on a rank of another
-/// node are applied in the order in which they were started.
+/// The parts of this node's ranks are mapped, and accessed as plain memory. On a rank of another node, an atomic
+/// follows all earlier puts and atomics. Any other order takes a [`Net::fence`].
 pub struct Window {
     memory: Arc<Mapping>,
     file: OwnedFd,
@@ -141,15 +143,31 @@ impl Window {
         (self.file.as_fd(), self.own() as usize - self.memory.at(0) as usize)
     }
 
+    /// Gives `pages`, which are offsets in this rank's part, back to the system. Returns whether they all read
+    /// as zeros now. Those that a network adapter accesses must stay, since it would keep using the old pages.
+    ///
+    /// # Safety
+    /// The range is whole pages of the part, and nothing needs their contents.
+    pub unsafe fn discard(&self, pages: Range<usize>) -> bool {
+        // SAFETY: the caller gives up the pages.
+        let remove = |pages: Range<usize>| unsafe {
+            madvise(self.own().add(pages.start).cast(), pages.len(), Advice::LinuxRemove).is_ok()
+        };
+        match &self.remote {
+            Some((net, number)) => net.discard(*number, pages, remove),
+            None => remove(pages),
+        }
+    }
+
     /// Starts as much of `access` as flow control allows, at `offset` in the part of `rank`, which is on
     /// another node.
     ///
-    /// Returns the bytes that were started, and the value of [`Net::reads_completed`] at which any data that
-    /// they read has arrived.
+    /// Returns the bytes that were started, and the mark for [`Net::has_completed`] at which any data that they
+    /// read has arrived, and an atomic has been sent.
     ///
     /// # Safety
     /// The operation's local memory stays valid until it is complete, or until [`Net::cancel`].
-    pub unsafe fn start(&self, rank: usize, offset: usize, access: RmaOp) -> Option<(usize, u64)> {
+    pub unsafe fn start(&self, rank: usize, offset: usize, access: RmaOp) -> Option<(usize, RmaMark)> {
         let (net, number) = self.remote.as_ref()?;
         // SAFETY: the caller keeps the local memory valid until the operation is complete.
         unsafe { net.access(rank, *number, offset, access) }

@@ -94,14 +94,51 @@ fn a_death_on_either_of_two_nodes_is_named() {
     in_cluster(|| strike(TRIALS, on_node));
 }
 
-#[test]
-fn a_death_is_named_over_ucx() {
-    let over_ucx = |rank| {
+fn strike_over(network: &str) {
+    let place = |rank| {
         let (mut launcher, node) = on_node(rank);
-        launcher.args(["env", "ALLFOLD_NETWORK=ucx"]);
+        launcher.args(["env", &format!("ALLFOLD_NETWORK={network}")]);
         (launcher, node)
     };
-    in_cluster(|| strike(TRIALS / 3, over_ucx));
+    in_cluster(|| strike(TRIALS / 3, place));
+}
+
+#[test]
+fn a_death_is_named_over_ucx() {
+    strike_over("ucx");
+}
+
+#[test]
+fn a_death_is_named_over_libfabric() {
+    if allfold_testkit::have_libfabric() {
+        strike_over("ofi");
+    }
+}
+
+#[test]
+fn a_death_is_named_over_a_mock_of_cxi() {
+    job::serve();
+    let Some(variables) = allfold_testkit::networks::mock() else { return };
+    strike(TRIALS / 6, |rank| {
+        let (mut launcher, node) = here(rank);
+        launcher.envs(variables.clone()).env("ALLFOLD_TRANSPORT", "ucx");
+        (launcher, node)
+    });
+}
+
+#[test]
+fn a_put_that_the_network_fails_is_an_error() {
+    job::serve();
+    let Some(variables) = allfold_testkit::networks::mock() else { return };
+    let launcher = |rank| {
+        let mut launcher = here(rank).0;
+        launcher.envs(variables.clone()).envs([("ALLFOLD_TRANSPORT", "ucx"), ("MOCK_FAILS", "write")]);
+        launcher
+    };
+    let job = Job::start((0..2).map(launcher).collect(), "one-sided", 2);
+    for said in [job.hear(0), job.hear(1)] {
+        assert!(said.starts_with("PeerLost Some("), "{said}");
+    }
 }
 
 /// The cluster's first process holds its bridge. Neither node hears of this.

@@ -8,20 +8,36 @@ mod one_sided;
 mod rank;
 
 use allfold_testkit::gpu::Hardware;
-use rank::in_each_layout;
+use rank::{Rank, in_each_layout};
 
 #[test]
 fn collectives() {
     in_each_layout(Vec::new(), collectives::all);
 }
 
+fn collectives_and_one_sided_ordering(rank: &Rank) {
+    collectives::all(rank);
+    one_sided::ordering(rank);
+}
+
 #[test]
-fn collectives_and_one_sided_ordering_over_ucx() {
+fn over_ucx() {
     if allfold_testkit::have_ucx() {
-        in_each_layout(vec![("ALLFOLD_NETWORK", "ucx".into())], |rank| {
-            collectives::all(rank);
-            one_sided::ordering(rank);
-        });
+        in_each_layout(vec![("ALLFOLD_NETWORK", "ucx".into())], collectives_and_one_sided_ordering);
+    }
+}
+
+#[test]
+fn over_libfabric() {
+    if allfold_testkit::have_libfabric() {
+        in_each_layout(vec![("ALLFOLD_NETWORK", "ofi".into())], collectives_and_one_sided_ordering);
+    }
+}
+
+#[test]
+fn one_sided_ordering_on_a_network_that_reorders() {
+    if let Some(variables) = allfold_testkit::networks::mock() {
+        in_each_layout(variables, one_sided::ordering);
     }
 }
 

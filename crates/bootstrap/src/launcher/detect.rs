@@ -28,7 +28,7 @@ const LAUNCH_IDS: [&str; 7] = [
 
 const SRUN: &str =
     "use `srun --mpi=pmix` or `srun --mpi=pmi2` (`srun --mpi=list` shows what this cluster has)";
-const PALS: &str = "use `mpiexec --pmi=pmix` (Cray PALS 1.5 or later), or set PALS_PMI=pmix";
+pub(super) const PALS: &str = "use `mpiexec --pmi=pmix` (Cray PALS 1.5 or later), or set PALS_PMI=pmix";
 const HYDRA: &str = "run `mpiexec` without `-pmi-port`";
 const FLUX: &str = "use `flux run -o pmi=simple`";
 const ANY: &str = "start them with `allfold run`, srun or mpirun, or pass them a unique id";
@@ -45,10 +45,9 @@ enum Sign {
 }
 
 /// The variables of launchers that cannot be joined, with what to do about each.
-const SIGNS: [(&str, Sign, &str); 17] = [
+const SIGNS: [(&str, Sign, &str); 16] = [
     ("SLURM_STEP_NUM_TASKS", Sign::Size, SRUN),
     ("SLURM_PROCID", Sign::Rank, SRUN),
-    ("PALS_RANKID", Sign::Present, PALS),
     ("ALPS_APP_PE", Sign::Present, ANY),
     ("PMI_PORT", Sign::Present, HYDRA),
     ("FLUX_JOB_SIZE", Sign::Size, FLUX),
@@ -129,6 +128,10 @@ fn choose(lookup: Lookup<'_>, age: &dyn Fn(&str) -> usize) -> Result<Launcher> {
     if lookup("PMI_FD").is_some() {
         launchers.push(("PMI_FD", Ok(Launcher::Pmi)));
     }
+    // It comes after PMIx, which is thus preferred if PALS has set both.
+    if lookup("PALS_RANKID").is_some() {
+        launchers.push(("PALS_RANKID", Ok(Launcher::Pals)));
+    }
     // These two run inside a task of another launcher, whose identity all their ranks then share.
     if lookup("PMI_PORT").is_some() {
         launchers.push(("PMI_PORT", Err(refusal("PMI_PORT", HYDRA))));
@@ -184,6 +187,8 @@ mod tests {
         assert_eq!(detect(&["SLURM_STEP_ID=0 PMI_FD=6", "PMIX_NAMESPACE=1234"]), Ok(Launcher::Pmix));
         // The daemon that starts a step's tasks has none of the variables, so they seem equally old.
         assert_eq!(detect(&["PMIX_NAMESPACE=slurm.pmix.1.0 SLURM_STEP_ID=1 PMI_FD=6"]), Ok(Launcher::Pmi));
+        assert_eq!(detect(&["PALS_RANKID=0"]), Ok(Launcher::Pals));
+        assert_eq!(detect(&["PALS_RANKID=0 PMIX_NAMESPACE=1234"]), Ok(Launcher::Pmix));
         assert_eq!(detect(&[SRUN_PMIX, "WORLD_SIZE=4"]), Ok(Launcher::Pmix));
     }
 
@@ -200,7 +205,6 @@ mod tests {
     fn ranks_that_cannot_meet_are_told_what_to_use() {
         assert_refused(&["SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4"], "--mpi=pmix");
         assert_refused(&[SRUN_PMIX, "SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=2"], "--mpi=pmix");
-        assert_refused(&["PALS_RANKID=0"], "--pmi=pmix");
         assert_refused(&[SRUN_PMIX, "PMI_PORT=node1:4000"], "-pmi-port");
         assert_refused(&[SRUN_PMIX, "TORCHELASTIC_RUN_ID=none LOCAL_WORLD_SIZE=8"], "unique id");
         assert_refused(&["FLUX_JOB_SIZE=2"], "pmi=simple");

@@ -1,7 +1,9 @@
 //! Joins the ranks that a launcher has started, through its key-value store.
 
+mod blocking;
 mod detect;
 mod pmi;
+mod pmi2;
 mod pmix;
 
 use std::sync::Mutex;
@@ -45,6 +47,8 @@ pub enum Launcher {
     Pmix,
     /// `srun --mpi=pmi2` or MPICH's `mpiexec`.
     Pmi,
+    /// The `mpiexec` or `aprun` of Cray's PALS, without PMIx.
+    Pals,
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -87,6 +91,7 @@ impl Launcher {
             }
             Self::Pmix => pmix::Client::get()?,
             Self::Pmi => pmi::Client::get(deadline)?,
+            Self::Pals => pmi2::Client::get(deadline)?,
         };
         let (rank, size) = store.place();
         let endpoint = LocalEndpoint::new(settings, true)?;

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use super::blocking::ALL_RANKS;
 use super::{Store, number};
 use crate::deadline::{POLL_INTERVAL, poll_timeout};
 use crate::{Deadline, at_exit};
@@ -57,7 +58,7 @@ impl Client {
             .context("write to PMI_FD")?;
         let mut reply = Vec::new();
         while !reply.ends_with(b"\n") {
-            deadline.check(|| "the launcher, which waits for every rank to start".into())?;
+            deadline.check(|| ALL_RANKS.into())?;
             poll_timeout(&mut [PollFd::new(&self.socket, PollFlags::IN)], POLL_INTERVAL)?;
             let mut bytes = [0; 1024];
             match recv(&self.socket, &mut bytes, RecvFlags::DONTWAIT) {

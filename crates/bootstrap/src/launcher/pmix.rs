@@ -6,14 +6,11 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{RecvTimeoutError, channel};
 
 use allfold_core::{Result, ensure, error, function_table};
 
+use super::blocking::{ALL_RANKS, is_stuck, with_deadline};
 use super::{Store, variable};
-use crate::deadline::POLL_INTERVAL;
-use crate::event_loop::spawn_without_signals;
 use crate::{Deadline, at_exit, name_ranks};
 
 const KEY: &CStr = c"allfold.address";
@@ -119,7 +116,7 @@ impl Client {
         // A launcher treats an exit without `PMIx_Finalize` as a crash. PMIx counts initialisations, so this
         // does not disturb an MPI library in the same process.
         at_exit(|| {
-            if let Some(Ok(client)) = CLIENT.get().filter(|_| !STUCK.load(Relaxed)) {
+            if let Some(Ok(client)) = CLIENT.get().filter(|_| !is_stuck()) {
                 // SAFETY: pairs with the `PMIx_Init` above.
                 unsafe { (client.api.PMIx_Finalize)(ptr::null(), 0) };
             }
@@ -151,28 +148,6 @@ impl Client {
     }
 }
 
-/// Whether a call has been given up, and still blocks inside PMIx.
-static STUCK: AtomicBool = AtomicBool::new(false);
-
-/// Runs `call` on a thread of its own, because PMIx waits for ever for a rank that has not started.
-fn with_deadline<T: Send + 'static>(
-    deadline: &Deadline<'_>,
-    awaited: String,
-    call: impl FnOnce(&Client) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let (client, (sender, receiver)) = (Client::get()?, channel());
-    spawn_without_signals("allfold-pmix", move || _ = sender.send(call(client)))?;
-    loop {
-        match receiver.recv_timeout(POLL_INTERVAL) {
-            Ok(outcome) => return outcome,
-            Err(RecvTimeoutError::Disconnected) => return Err(error!(Internal, "a call of PMIx panicked")),
-            Err(RecvTimeoutError::Timeout) => {
-                deadline.check(|| awaited.clone()).inspect_err(|_| STUCK.store(true, Relaxed))?
-            }
-        }
-    }
-}
-
 impl Store for Client {
     fn place(&self) -> (usize, usize) {
         (self.own.rank as usize, self.size)
@@ -188,7 +163,8 @@ impl Store for Client {
         // The fence normally collects no data, and each rank then fetches only the addresses that it needs.
         // But once an MPI library has run a collecting fence, the PMIx server fetches nothing more, so ours
         // must collect too.
-        with_deadline(deadline, "the launcher, which waits for every rank to start".into(), |client| {
+        with_deadline(deadline, ALL_RANKS, || {
+            let client = Self::get()?;
             let all = Proc { rank: RANK_WILDCARD, ..client.own };
             let value = Value { kind: TYPE_BOOL, data: Data { flag: true } };
             let mut collect = Info { key: [0; 512], flags: 0, value };
@@ -201,9 +177,9 @@ impl Store for Client {
     }
 
     fn look_up(&self, rank: usize, deadline: &Deadline<'_>) -> Result<String> {
-        with_deadline(deadline, name_ranks([rank]), move |client| {
+        with_deadline(deadline, &name_ranks([rank]), move || {
             // SAFETY: `read` has checked that the union holds a string, which is from `malloc` and ours.
-            client.read(rank as u32, KEY, TYPE_STRING, |data| unsafe {
+            Self::get()?.read(rank as u32, KEY, TYPE_STRING, |data| unsafe {
                 let string = (*data).string;
                 let address = CStr::from_ptr(string).to_string_lossy().into_owned();
                 libc::free(string.cast());

@@ -33,7 +33,14 @@ impl AsyncComm {
     ) -> Result<Progress> {
         ensure!(!ids.is_empty(), InvalidArgument, "there is no unique id");
         self.submit(move |this| {
-            this.start_checked(raw::join_cancellable(&ids, this.rank(), this.size(), &this.is_closing)?)?;
+            let bus_id = this.gpu().and_then(|gpu| gpu.bus_id().ok());
+            this.start_checked(raw::join_cancellable(
+                &ids,
+                this.rank(),
+                this.size(),
+                bus_id,
+                &this.is_closing,
+            )?)?;
             on_start(this)
         })
     }

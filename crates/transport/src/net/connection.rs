@@ -9,8 +9,9 @@ use allfold_core::{Error, Result, error};
 use rustc_hash::FxHashMap;
 
 use super::lookup::{Answer, Resolver};
-use super::network::{Network, Transfer, WorkerId};
+use super::network::{Network, RemoteKey, Rma, Transfer, WorkerId};
 use super::peer::{BufferPool, Fragment};
+use super::regions::Regions;
 use super::wire::{Header, Kind};
 use crate::copy_untorn;
 
@@ -21,17 +22,25 @@ const ACK_DELAY: Duration = Duration::from_millis(50);
 
 /// What a transfer is for.
 pub(super) enum InFlight {
-    /// An eager send. The buffer holds the header and the data.
-    Eager { buffer: Vec<u8> },
-    /// A rendezvous of `context` with the worker `peer`.
-    Rendezvous { context: u64, peer: WorkerId, role: RendezvousRole },
+    /// An eager send or a put, from this buffer of our own.
+    Copied { buffer: Vec<u8> },
+    /// A transfer of `context` with the worker `peer`, on memory that is not the worker's own.
+    ZeroCopy { context: u64, peer: WorkerId, role: ZeroCopyRole },
+    /// A flush of the puts of `context` to `peer`, up to the position `end`.
+    Flush { context: u64, peer: WorkerId, end: u64 },
+    /// The last flush of a context that has ended, after which these keys are given up.
+    LastFlush { context: u64, peer: WorkerId, keys: Vec<RemoteKey> },
 }
 
-pub(super) enum RendezvousRole {
-    /// The peer reads the caller's buffer.
+pub(super) enum ZeroCopyRole {
+    /// A rendezvous, in which the peer reads the caller's buffer.
     Send { header: Vec<u8>, stream: usize },
-    /// This rank reads the peer's, into `buffer` or else into the posted receive buffer.
-    Get { buffer: Option<Vec<u8>>, stream: usize },
+    /// A rendezvous, in which this rank reads the peer's into `buffer`, or else into the posted receive buffer.
+    Fetch { buffer: Option<Vec<u8>>, stream: usize },
+    /// The network's own put.
+    Put,
+    /// The network's own get, with this number.
+    Get(u64),
     /// It only shows which protocol the network would use.
     Trial,
 }
@@ -132,6 +141,7 @@ impl Connection {
 pub(super) struct Connections {
     /// It is the first field, so that it is dropped before the buffers that it uses. `None` once closed.
     pub network: Option<Box<dyn Network>>,
+    pub regions: Regions,
     own: WorkerId,
     pub by_peer: FxHashMap<WorkerId, Connection>,
     pub in_flight: FxHashMap<Transfer, InFlight>,
@@ -162,6 +172,7 @@ impl Connections {
     pub(super) fn new(own: WorkerId, network: Box<dyn Network>, resolver: Arc<Resolver>) -> Self {
         Self {
             network: Some(network),
+            regions: Regions::default(),
             own,
             by_peer: FxHashMap::default(),
             in_flight: FxHashMap::default(),
@@ -228,8 +239,31 @@ impl Connections {
         }
     }
 
-    pub(super) fn transports_to(&mut self, peer: WorkerId) -> Result<Vec<String>> {
-        self.network()?.transports_to(peer)
+    /// The network's own puts and gets, if it has any and is open.
+    pub(super) fn rma(&mut self) -> Option<&mut dyn Rma> {
+        self.network.as_mut()?.rma()
+    }
+
+    /// Whether messages to `peer` can still be sent.
+    pub(super) fn is_open(&self, peer: WorkerId) -> bool {
+        self.by_peer.get(&peer).is_some_and(Connection::is_open)
+    }
+
+    /// Gives up `keys`, and tells `peer` that it may deregister its regions of `context`.
+    pub(super) fn release_keys(&mut self, context: u64, peer: WorkerId, keys: Vec<RemoteKey>) {
+        if let Some(rma) = self.rma() {
+            for key in keys {
+                rma.close_key(key);
+            }
+        }
+        if self.is_open(peer) {
+            self.send_copy(peer, Header::about(context, Kind::KeyRelease), &[]);
+        }
+    }
+
+    /// Deregisters the regions that neither their communicator nor any peer still uses.
+    pub(super) fn deregister_unused(&mut self) {
+        self.regions.remove_unused(self.network.as_mut().and_then(|network| network.rma()));
     }
 
     /// Whether `peer` has closed, or the connection to it has been broken for `grace`.
@@ -244,6 +278,8 @@ impl Connections {
         if let Some(network) = &mut self.network {
             network.disconnect(peer);
         }
+        self.regions.remove_holder(peer, None);
+        self.deregister_unused();
         let connection = connection_to(&mut self.by_peer, peer);
         if connection.received_fin {
             self.by_peer.remove(&peer);
@@ -276,7 +312,7 @@ impl Connections {
         header.is_rendezvous = rndv.into();
         connection.next_sent = connection.next_sent.wrapping_add(1);
         (connection.owes_ack, connection.sent_fin) = (is_incomplete, header.kind == Kind::Fin);
-        let needs_copy = !rndv && !network.copies_eager_sends();
+        let needs_copy = !rndv && !network.capabilities().copies_eager_sends;
         let copied = if needs_copy { len } else { 0 };
         let mut buffer = self.buffers.take(size_of::<Header>() + copied);
         buffer.extend_from_slice(bytemuck::bytes_of(&header));
@@ -288,7 +324,7 @@ impl Connections {
         };
         match started {
             Ok(Some(transfer)) if rndv => return Dispatched::InFlight(transfer, buffer),
-            Ok(Some(transfer)) => _ = self.in_flight.insert(transfer, InFlight::Eager { buffer }),
+            Ok(Some(transfer)) => _ = self.in_flight.insert(transfer, InFlight::Copied { buffer }),
             Ok(None) => self.buffers.give(buffer),
             Err(cause) => {
                 allfold_core::debug!(target: "allfold", "{cause}");

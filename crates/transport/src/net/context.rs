@@ -46,7 +46,7 @@ pub(super) struct Context {
     /// Addresses of a GPU's memory, which only the network can read.
     pub on_gpu: Range<usize>,
     /// How many transfers may be touching memory that is not the worker's own.
-    pub rendezvous_in_flight: usize,
+    pub zero_copy_in_flight: usize,
 }
 
 impl Context {

@@ -3,17 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use allfold_bootstrap::{AddressBook, OobCollective, all_gather_result};
-use allfold_core::{Backoff, NetworkChoice, Result, Settings, TransportChoice, ensure, reword};
+use allfold_bootstrap::{AddressBook, OobCollective, Topology, all_gather_result};
+use allfold_core::{Backoff, Result, Settings, error, reword};
 
-use super::adapters::{has_slingshot, is_rdma_disabled, rdma_ports};
+use super::choice::open_fastest;
 use super::network::{Limits, NetworkKind, WorkerId};
 use super::worker::Worker;
-
-const TCP: Limits = Limits { eager: 256 << 10, min_rndv: usize::MAX };
-/// Over TCP, rendezvous saves little, and some releases of UCX abort if the peer dies during one.
-pub(super) const UCX_TCP: Limits = Limits { eager: 128 << 10, min_rndv: usize::MAX };
-const RDMA: Limits = Limits { eager: 8 << 10, min_rndv: 32 << 10 };
 
 /// How to reach each rank of a job.
 pub(super) struct Directory {
@@ -28,9 +23,9 @@ pub(super) struct Directory {
 pub struct JobNetwork {
     pub(super) worker: Arc<Worker>,
     pub(super) directory: Arc<Directory>,
-    /// What carries the data, such as `UCX (rc_mlx5/mlx5_0:1)`.
+    /// What carries the data, such as `UCX (mlx5_0:1)`.
     pub(super) description: String,
-    /// A worker on another node. With UCX, there is a connection to it.
+    /// A worker on another node. Except over our own TCP, there is a connection to it.
     pub(super) sample: WorkerId,
     is_closed: AtomicBool,
 }
@@ -47,84 +42,54 @@ impl JobNetwork {
         let rank = topology.rank();
         // Ranks of one job never share a worker, so a context id is enough to address a message.
         let ordinal = processes[..rank].iter().filter(|&&process| process == processes[rank]).count();
-        let open = |kind: NetworkKind| {
-            let worker = Worker::acquire(&kind, ordinal);
-            let job = Self::with_worker(oob, &kind, &worker, address_book);
-            if let (Ok(worker), Err(_)) = (&worker, &job) {
+        open_fastest(oob, settings, |kind| {
+            let peers = topology.size() - topology.local_size();
+            let acquired = kind.and_then(|kind| Ok((Worker::acquire(&kind, ordinal, peers)?, kind)));
+            let job = Self::with_worker(oob, &acquired, address_book);
+            if let (Ok((worker, _)), Err(_)) = (&acquired, &job) {
                 worker.release();
             }
             job
-        };
-        let choice = match (settings.network, settings.transport) {
-            (NetworkChoice::Auto, TransportChoice::Ucx) => NetworkChoice::Ucx,
-            (choice, _) => choice,
-        };
-        let all: Vec<(NetworkChoice, bool)> = all_gather_result(oob, Ok((choice, !rdma_ports().is_empty())))?;
-        let differing = all.iter().position(|&(other, _)| other != all[0].0).unwrap_or(0);
-        ensure!(differing == 0, Mismatch, "rank 0 and rank {differing} have different ALLFOLD_NETWORK");
-        match choice {
-            NetworkChoice::Ucx => return open(NetworkKind::Ucx(topology.interface().map(str::to_owned))),
-            NetworkChoice::Tcp => return open(NetworkKind::Tcp),
-            NetworkChoice::Auto => {}
-        }
-        let why_tcp = match all.iter().position(|&(_, has_port)| !has_port) {
-            None => match open(NetworkKind::UcxRdma) {
-                Ok(network) => return Ok(network),
-                Err(cause) => Some(format!("{cause}. Install UCX with InfiniBand support, and rdma-core")),
-            },
-            Some(lacking) if all.iter().any(|&(_, has_port)| has_port) => {
-                Some(format!("{} has no active RDMA port", topology.describe(lacking)))
-            }
-            Some(_) if has_slingshot() && !is_rdma_disabled() => Some("allfold cannot use Slingshot".into()),
-            Some(_) => None,
-        };
-        oob.check()?;
-        if let Some(cause) = why_tcp.filter(|_| rank == 0) {
-            allfold_core::warn!(
-                target: "allfold",
-                "data goes over TCP, though there is a faster network: {cause}. ALLFOLD_NETWORK=tcp turns this \
-                 warning off"
-            );
-        }
-        open(NetworkKind::Tcp)
+        })
     }
 
     fn with_worker(
         oob: &dyn OobCollective,
-        kind: &NetworkKind,
-        worker: &Result<Arc<Worker>>,
+        acquired: &Result<(Arc<Worker>, NetworkKind)>,
         address_book: &AddressBook,
     ) -> Result<Arc<Self>> {
         let topology = oob.topology();
-        let workers = all_gather_result(oob, worker.as_ref().map(|worker| worker.id).map_err(Clone::clone))?;
-        let (worker, rank) = (worker.clone()?, topology.rank());
+        let own = acquired.as_ref().map(|(worker, kind)| (worker.id, provider(kind).to_owned()));
+        let (workers, providers): (Vec<WorkerId>, Vec<String>) =
+            all_gather_result(oob, own.map_err(Clone::clone))?.into_iter().unzip();
+        if let Some(other) = providers.iter().position(|provider| *provider != providers[0]) {
+            let (first, theirs) = (&providers[0], &providers[other]);
+            return Err(error!(
+                Mismatch,
+                "rank 0 has libfabric's provider {first}, but rank {other} has {theirs}"
+            ));
+        }
+        let ((worker, kind), rank) = (acquired.clone()?, topology.rank());
         let mut others = (rank..topology.size()).chain(0..rank);
         let sample =
             others.find(|&other| topology.local_index(other).is_none()).expect("there are several nodes");
-        let (description, limits) = if *kind == NetworkKind::Tcp {
-            (topology.interface().map_or("TCP".into(), |interface| format!("TCP ({interface})")), TCP)
-        } else {
-            // Only an endpoint shows which transports UCX has chosen.
-            let transports = transports_to(&worker, workers[sample], sample, oob, address_book);
-            let has_rdma = |names: &Vec<String>| names.iter().any(|name| !name.starts_with("tcp"));
-            let findings = all_gather_result(oob, transports.as_ref().map(has_rdma).map_err(Clone::clone))?;
-            (
-                format!("UCX ({})", transports?.join(", ")),
-                if findings.contains(&false) { UCX_TCP } else { RDMA },
-            )
-        };
+        if kind != NetworkKind::Tcp {
+            // Only an endpoint shows whether the library can reach another node.
+            all_gather_result(oob, connect_to(&worker, workers[sample], sample, oob, address_book))?;
+        }
+        let limits = worker.capabilities.limits;
         Ok(Arc::new(Self {
             worker,
             sample: workers[sample],
             directory: Arc::new(Directory { workers, address_book: address_book.clone(), limits }),
-            description,
+            description: describe(&kind, topology),
             is_closed: AtomicBool::new(false),
         }))
     }
 
     /// Whether every rank has more than TCP.
     pub fn is_rdma(&self) -> bool {
-        self.directory.limits == RDMA
+        self.worker.capabilities.is_rdma
     }
 
     /// Ends this job's use of the worker. If it was the last, this waits until the last messages of its
@@ -136,14 +101,30 @@ impl JobNetwork {
     }
 }
 
-/// Connects to `peer`, which `rank` uses, and returns the names of the transports that lead there.
-fn transports_to(
+/// The libfabric provider, or nothing for another network.
+fn provider(kind: &NetworkKind) -> &str {
+    if let NetworkKind::Ofi(domain) = kind { &domain.provider } else { "" }
+}
+
+fn describe(kind: &NetworkKind, topology: &Topology) -> String {
+    match (kind, topology.interface()) {
+        (NetworkKind::Tcp, Some(interface)) => format!("TCP ({interface})"),
+        (NetworkKind::Tcp, None) => "TCP".into(),
+        (NetworkKind::UcxRdma(ports), _) => format!("UCX ({})", ports.join(", ")),
+        (NetworkKind::UcxTcp(Some(interface)), _) => format!("UCX (tcp/{interface})"),
+        (NetworkKind::UcxTcp(None), _) => "UCX (tcp)".into(),
+        (NetworkKind::Ofi(domain), _) => format!("libfabric ({}/{})", domain.provider, domain.name),
+    }
+}
+
+/// Connects to `peer`, which `rank` uses.
+fn connect_to(
     worker: &Worker,
     peer: WorkerId,
     rank: usize,
     oob: &dyn OobCollective,
     address_book: &AddressBook,
-) -> Result<Vec<String>> {
+) -> Result<()> {
     worker.with(|protocol| protocol.connections.look_up(peer, || address_book.address_of(rank)))?;
     let explain =
         |cause| reword(&cause, format!("cannot connect to {}: {cause}", oob.topology().describe(rank)));
@@ -152,7 +133,7 @@ fn transports_to(
         oob.check()?;
         backoff.after_poll(false);
     }
-    worker.with(|protocol| protocol.connections.transports_to(peer))
+    Ok(())
 }
 
 impl Drop for JobNetwork {

@@ -1,20 +1,25 @@
 //! The transport between nodes.
 //!
 //! ```text
-//! Net          one communicator: a context id, with streams to each peer   context, streams, rma
-//! JobNetwork   one job: which worker each rank uses                        job
+//! Net          one communicator: a context id, with streams to each peer   context, streams, rma, hardware_rma
+//! JobNetwork   one job: its network, and which worker each rank uses       job, choice, adapters
 //! Worker       one process: the connections, and their progress            worker, protocol, connection, lookup
-//! Network      the library: unordered messages and rendezvous              network, tcp, ucx
+//! Network      the library: unordered messages, rendezvous, put and get    network, tcp, ucx, ofi
 //! ```
 
 mod adapters;
+mod c_library;
+mod choice;
 mod connection;
 mod context;
+mod hardware_rma;
 mod job;
 mod lookup;
 mod network;
+mod ofi;
 mod peer;
 mod protocol;
+mod regions;
 mod rma;
 mod streams;
 mod tcp;
@@ -24,19 +29,22 @@ mod worker;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::Topology;
 use allfold_core::{Backoff, Result, error};
 
 use crate::{Mapping, MatchTag, Received, RecvBuffer, RmaOp, ShmContext, StatusReport};
-pub use adapters::rdma_ports;
+pub use adapters::{has_fast_network, rdma_ports};
 use context::{Owner, WindowPart};
+pub use hardware_rma::RmaMark;
 pub use job::JobNetwork;
 use network::WorkerId;
+pub use ofi::ofi_offers;
 use streams::Streams;
 pub use ucx::ucx_offers;
-use wire::{Header, Kind, RMA_REQUESTS};
+use wire::{Header, Kind};
 pub use worker::Sleeper;
 
 /// A broken connection counts as a normal departure if no failure is reported within this time.
@@ -71,6 +79,8 @@ pub struct Net {
     reservation: NetReservation,
     /// By rank: its rank in the job.
     job_ranks: Arc<[usize]>,
+    /// How many fences this rank has made.
+    fences: AtomicU64,
 }
 
 impl Net {
@@ -86,7 +96,7 @@ impl Net {
         let job = &reservation.job;
         let owner = Owner { shm, topology, directory: job.directory.clone(), job_ranks: job_ranks.clone() };
         job.worker.with(|protocol| protocol.open_context(reservation.id, owner, is_forming));
-        Arc::new(Self { reservation, job_ranks })
+        Arc::new(Self { reservation, job_ranks, fences: AtomicU64::new(0) })
     }
 
     /// Records that every rank has reserved the id.
@@ -129,9 +139,7 @@ impl Net {
     /// Whether [`register`](Self::register) is worth trying.
     pub fn may_reach_gpus(&self) -> bool {
         self.streams(|streams| {
-            if !self.is_rdma()
-                || !streams.connections.network.as_ref().is_some_and(|network| network.knows_cuda())
-            {
+            if !self.is_rdma() || !self.job().worker.capabilities.knows_cuda {
                 return false;
             }
             let could_hang = streams.context.owner().topology.shares_machine() && ucx::may_map_gpus();
@@ -157,7 +165,7 @@ impl Net {
                 .as_mut()
                 .ok_or_else(|| error!(Aborted, "the network is closed"))?;
             // SAFETY: the caller guarantees that the range is CUDA memory, and `cancel` deregisters it.
-            let trial = unsafe { network.register(range.clone(), piece, self.job().sample) }?;
+            let trial = unsafe { network.register_cuda(range.clone(), piece, self.job().sample) }?;
             streams.context.on_gpu = range;
             if let Some(transfer) = trial.transfer {
                 streams.track_trial(self.job().sample, transfer);
@@ -277,9 +285,21 @@ impl Net {
         self.streams(|streams| streams.context.windows.truncate(window as usize));
     }
 
-    /// Returns the bytes that were started, and the value of [`reads_completed`](Self::reads_completed) at
-    /// which their data has arrived.
-    ///
+    /// Calls `discard` for each piece of `bytes`, which are offsets in this rank's part of `window`, whose pages
+    /// the network has not pinned. Returns whether there were no others, and `discard` has succeeded.
+    pub(crate) fn discard(
+        &self,
+        window: u32,
+        bytes: Range<usize>,
+        discard: impl Fn(Range<usize>) -> bool,
+    ) -> bool {
+        self.streams(|streams| {
+            let pieces = streams.connections.regions.unregistered(streams.context.id, window, bytes.clone());
+            let discarded = pieces.into_iter().filter(|piece| discard(piece.clone()));
+            discarded.map(|piece| piece.len()).sum::<usize>() == bytes.len()
+        })
+    }
+
     /// # Safety
     /// As for [`Window::start`](crate::Window::start).
     pub(crate) unsafe fn access(
@@ -288,37 +308,39 @@ impl Net {
         window: u32,
         offset: usize,
         access: RmaOp,
-    ) -> Option<(usize, u64)> {
-        self.with_peer(rank, |streams, peer| {
-            // SAFETY: the caller keeps the local memory valid until the operation is complete.
-            let len = unsafe { streams.access(peer, window, offset, access) }?;
-            Some((len, streams.peer(peer).reads_issued()))
+    ) -> Option<(usize, RmaMark)> {
+        let fences = self.fences.load(Relaxed);
+        // SAFETY: the caller keeps the local memory valid until the operation is complete.
+        self.with_peer(rank, |streams, peer| unsafe {
+            streams.access(peer, (window, offset), access, fences)
         })
     }
 
-    /// How many gets and fetching atomics have been sent to `rank`.
-    pub fn reads_issued(&self, rank: usize) -> u64 {
-        self.with_peer(rank, |streams, peer| streams.peer(peer).reads_issued())
+    /// Orders the later accesses to each rank after the earlier puts and atomics to it.
+    #[inline]
+    pub fn fence(&self) {
+        self.fences.fetch_add(1, Relaxed);
     }
 
-    /// How many of those `rank` has replied to.
-    pub fn reads_completed(&self, rank: usize) -> u64 {
-        self.with_peer(rank, |streams, peer| streams.peer(peer).reads_completed)
+    /// The mark after all accesses to `rank` so far.
+    pub fn mark(&self, rank: usize) -> RmaMark {
+        self.with_peer(rank, |streams, peer| streams.mark(peer))
+    }
+
+    /// Whether the reads and the flushed puts to `rank` have reached `mark`.
+    pub fn has_completed(&self, rank: usize, mark: RmaMark) -> bool {
+        self.with_peer(rank, |streams, peer| streams.has_completed(peer, mark))
     }
 
     /// Whether all puts to `rank` have finished reading their source buffers.
     pub fn has_read_sources(&self, rank: usize) -> bool {
-        self.send_complete((rank, RMA_REQUESTS))
+        self.with_peer(rank, |streams, peer| streams.has_read_sources(peer))
     }
 
-    /// The ranks on which RMA may be incomplete, each with whether it takes another read to confirm
-    /// completion.
-    pub fn unflushed(&self) -> Vec<(usize, bool)> {
-        self.streams(|streams| {
-            let peers = streams.context.peers.values();
-            let open = peers.filter(|peer| peer.needs_flush || !peer.outstanding_reads.is_empty());
-            open.map(|peer| (peer.rank, peer.needs_flush)).collect()
-        })
+    /// Starts to flush all puts. Returns the ranks on which RMA may be incomplete, each with whether it takes a
+    /// get of no bytes to confirm completion.
+    pub fn start_flushes(&self) -> Vec<(usize, bool)> {
+        self.streams(|streams| streams.start_flushes())
     }
 
     /// Tells the peers that this rank has left the communicator. It does not wait for them: the worker goes on
@@ -331,18 +353,21 @@ impl Net {
     /// Ends this communicator's traffic, and no other's. Afterwards the network touches none of its zero-copy
     /// send buffers and posted receive buffers. Status queries are still answered.
     ///
-    /// Only a rendezvous can take any time to end. If a stopped peer holds one up, the connection to that peer
+    /// Only a zero-copy transfer can take any time to end. If a stopped peer holds one up, the connection to that peer
     /// is broken, which the other communicators that use it see as a loss.
     pub fn cancel(&self) {
         let (started, mut backoff) = (Instant::now(), Backoff::yielding());
         self.streams(|streams| streams.cancel());
-        while self.streams(|streams| streams.context.rendezvous_in_flight > 0) {
+        while self.streams(|streams| streams.context.zero_copy_in_flight > 0) {
             if started.elapsed() > CANCEL_TIME {
-                self.job().worker.with(|protocol| protocol.abandon_rendezvous(self.reservation.id));
+                self.job().worker.with(|protocol| protocol.abandon_zero_copy(self.reservation.id));
                 break;
             }
             backoff.after_poll(self.poll());
         }
-        self.streams(|streams| streams.deregister());
+        self.streams(|streams| {
+            streams.deregister_cuda();
+            streams.release_keys();
+        });
     }
 }

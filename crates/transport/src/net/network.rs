@@ -1,12 +1,13 @@
-//! The interface that a network library must implement. UCX and TCP do.
+//! The interface that a network library must implement. UCX, libfabric and TCP do.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use allfold_bootstrap::Stream;
-use allfold_core::Result;
+use allfold_core::{Context, Result, error};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct WorkerId(pub u64);
 
-/// Identifies a send or a rendezvous get that is in flight.
+/// Identifies a send, a rendezvous get, or an [`Rma`] operation that is in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Transfer(pub usize);
 
@@ -47,10 +48,44 @@ pub(super) enum Event<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum NetworkKind {
     Tcp,
-    /// UCX with only its RDMA transports, so that it opens no TCP port.
-    UcxRdma,
-    /// UCX with all of its transports. TCP uses only this interface, if one is given.
-    Ucx(Option<String>),
+    /// UCX on these RDMA ports alone, so that it opens no TCP port.
+    UcxRdma(Vec<String>),
+    /// UCX's TCP, on this interface if one is given.
+    UcxTcp(Option<String>),
+    /// One domain of a libfabric provider.
+    Ofi(OfiDomain),
+}
+
+/// Names a libfabric domain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct OfiDomain {
+    /// Such as `cxi` or `verbs;ofi_rxm`.
+    pub provider: String,
+    /// The adapter or the interface, such as `cxi0`.
+    pub name: String,
+}
+
+/// What a network can do. Whether it has puts and gets is up to [`Network::rma`].
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Capabilities {
+    pub limits: Limits,
+    /// Whether an adapter moves the data, and not the kernel's TCP.
+    pub is_rdma: bool,
+    /// Whether [`Network::register_cuda`] is worth trying.
+    pub knows_cuda: bool,
+    /// Whether an eager send never needs the caller's memory after it has returned.
+    pub copies_eager_sends: bool,
+}
+
+/// When an idle network must be polled again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Wakeup {
+    /// Events are pending already.
+    Now,
+    /// When its descriptor is readable.
+    OnEvent,
+    /// When its descriptor is readable, and at the latest after this time.
+    Within(Duration),
 }
 
 /// The message sizes at which a network changes protocol.
@@ -77,8 +112,17 @@ pub(super) trait Network: Send {
     /// What other workers need to reach this one.
     fn address(&self) -> Vec<u8>;
 
+    fn capabilities(&self) -> Capabilities;
+
+    /// Its puts and gets, if it has any of its own.
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+
     /// Fails if this process lacks what another connection takes.
-    fn check_resources(&self) -> Result<()>;
+    fn check_resources(&self) -> Result<()> {
+        probe_descriptors().context("open a connection")
+    }
 
     /// Starts to connect to `peer`, which does the same. `stream` leads to it, and may be kept. Call it at most
     /// once for each peer.
@@ -87,26 +131,22 @@ pub(super) trait Network: Send {
     /// Breaks the connection to `peer`, without its help. The next polls report its transfers as failed.
     fn disconnect(&mut self, peer: WorkerId);
 
-    /// The names of the transports that lead to `peer`, to which there is a connection.
-    fn transports_to(&mut self, peer: WorkerId) -> Result<Vec<String>>;
-
-    /// Whether it can tell CUDA's memory from the host's.
-    fn knows_cuda(&self) -> bool;
-
     /// Registers `range` as a source and target of rendezvous, and tries sending `piece` bytes of it to `peer`,
     /// to which there is a connection.
     ///
     /// # Safety
     /// The range is CUDA device memory, and stays allocated until it is deregistered.
-    unsafe fn register(&mut self, range: Range<usize>, piece: usize, peer: WorkerId) -> Result<Trial>;
+    unsafe fn register_cuda(
+        &mut self,
+        _range: Range<usize>,
+        _piece: usize,
+        _peer: WorkerId,
+    ) -> Result<Trial> {
+        Err(error!(Unsupported, "this network cannot send device memory"))
+    }
 
     /// Ends a registration that no transfer uses.
-    fn deregister(&mut self, range: Range<usize>);
-
-    /// Whether an eager send never needs the caller's memory after it has returned.
-    fn copies_eager_sends(&self) -> bool {
-        false
-    }
+    fn deregister_cuda(&mut self, _range: Range<usize>) {}
 
     /// Sends `len` bytes, eagerly or by rendezvous. `None` means that the send is already complete. If
     /// there is no connection to `peer` yet, the send waits for one.
@@ -142,11 +182,59 @@ pub(super) trait Network: Send {
     /// Polls once, passes the events to `sink`, and returns whether there was any activity.
     fn progress(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> bool;
 
-    /// Makes [`descriptor`](Self::descriptor) readable at the next event. Returns false if events are pending
-    /// already.
-    fn arm(&mut self) -> bool;
+    /// Makes [`descriptor`](Self::descriptor) readable at the next event.
+    fn arm(&mut self) -> Wakeup;
 
-    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// `None` if the network can only be polled.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+}
+
+/// Identifies memory that this worker has registered for its peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct RegionId(pub usize);
+
+/// Identifies a peer's registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct RemoteKey(pub usize);
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RemoteAddress {
+    pub key: RemoteKey,
+    pub offset: usize,
+}
+
+/// Registered host memory, with puts and gets that the target's program takes no part in. They keep no order,
+/// among themselves or with messages. In each result, `None` means that the operation is already complete.
+pub(super) trait Rma {
+    /// Registers `range`, and returns the packed key with which any peer can read and write it.
+    ///
+    /// # Safety
+    /// The range keeps its pages until it is deregistered.
+    unsafe fn register(&mut self, range: Range<usize>) -> Result<(RegionId, Vec<u8>)>;
+
+    fn deregister(&mut self, region: RegionId);
+
+    /// Unpacks a key that `peer` has sent.
+    fn open_key(&mut self, peer: WorkerId, packed: &[u8]) -> Result<RemoteKey>;
+
+    /// Gives up a key that no transfer uses.
+    fn close_key(&mut self, key: RemoteKey);
+
+    /// Writes `len` bytes. The transfer is complete when `from` may be reused.
+    ///
+    /// # Safety
+    /// `from` stays readable until then, and the bytes at `to` lie within their region.
+    unsafe fn put(&mut self, to: RemoteAddress, from: *const u8, len: usize) -> Result<Option<Transfer>>;
+
+    /// Reads `len` bytes.
+    ///
+    /// # Safety
+    /// `to` stays writable until the transfer is complete, and the bytes at `from` lie within their region.
+    unsafe fn get(&mut self, from: RemoteAddress, to: *mut u8, len: usize) -> Result<Option<Transfer>>;
+
+    /// The transfer is complete when all earlier puts to `peer` are visible there.
+    fn flush(&mut self, peer: WorkerId) -> Result<Option<Transfer>>;
 }
 
 /// Fails unless this process has the few descriptors that a connection takes.

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use allfold_bootstrap::decode;
 use allfold_core::Error;
 
+use super::hardware_rma::HardwareRma;
 use super::network::{Body, RndvRequest, Transfer};
 use super::wire::{Header, Kind, REPLIES, STREAMS};
 use crate::{MatchTag, RecvBuffer, StatusReport, copy_untorn};
@@ -167,6 +168,10 @@ pub(super) struct Peer {
     pub reads_completed: u64,
     /// Whether a put or atomic has been sent after the last read, so that no reply will confirm it.
     pub needs_flush: bool,
+    /// `None` until the network's own puts and gets are first tried.
+    pub hardware: Option<Box<HardwareRma>>,
+    /// Requests for keys, and keys, that have arrived and are yet to be served.
+    pub key_messages: Vec<(Header, Vec<u8>)>,
     pub wants_report: bool,
     pub status_report: Option<StatusReport>,
     /// A cause of failure that it has sent, and that this rank has yet to record.
@@ -175,6 +180,10 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    pub(super) fn hardware(&mut self) -> &mut HardwareRma {
+        self.hardware.get_or_insert_default()
+    }
+
     /// How many gets and fetching atomics have been sent.
     pub(super) fn reads_issued(&self) -> u64 {
         self.reads_completed + self.outstanding_reads.len() as u64
@@ -210,6 +219,9 @@ impl Peer {
                     incoming.posted = None;
                 }
                 incoming.fragments.push_back(fragment);
+            }
+            (_, Kind::KeyRequest | Kind::Key, Contents::Buffered(bytes)) => {
+                self.key_messages.push((fragment.header, bytes.clone()));
             }
             (_, Kind::Query, _) => self.wants_report = true,
             (_, Kind::Report, Contents::Buffered(bytes)) => {

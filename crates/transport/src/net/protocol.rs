@@ -6,10 +6,10 @@ use allfold_bootstrap::{CUT_OFF, Topology};
 use allfold_core::{Context as _, Error, error, reword};
 use rustc_hash::FxHashMap;
 
-use super::connection::{Connections, InFlight, RendezvousRole, connection_to, schedule_acks};
+use super::connection::{Connections, InFlight, ZeroCopyRole, connection_to, schedule_acks};
 use super::context::{Context, Owner};
 use super::lookup::{ConnectionFailure, Resolver};
-use super::network::{Body, Event, Network, RndvRequest, Transfer, WorkerId, probe_descriptors};
+use super::network::{Body, Event, Network, RemoteKey, RndvRequest, Transfer, WorkerId, probe_descriptors};
 use super::peer::{BufferPool, Contents, Fragment};
 use super::streams::Streams;
 use super::wire::{Header, Kind, UNKNOWN_RANK};
@@ -35,6 +35,10 @@ struct Inbox {
     /// Messages that are due to workers: `Left` for a context that this rank does not have, or `Fin`.
     replies: Vec<(WorkerId, Header)>,
     unwanted: Vec<RndvRequest>,
+    /// The keys that this worker has finished with, by context and peer.
+    unused_keys: Vec<(u64, WorkerId, Vec<RemoteKey>)>,
+    /// The contexts and peers that have finished with this worker's keys.
+    key_releases: Vec<(u64, WorkerId)>,
     lost: Vec<WorkerId>,
     cut_off: Vec<(WorkerId, Error)>,
 }
@@ -65,7 +69,10 @@ impl Protocol {
 
     pub(super) fn remove_context(&mut self, id: u64) {
         self.streams(id).cancel();
+        self.streams(id).release_keys();
         self.inbox.contexts.remove(&id);
+        self.connections.regions.retire(id);
+        self.connections.deregister_unused();
     }
 
     /// Whether the latest poll may have helped a waiting call of the context `id`.
@@ -101,9 +108,16 @@ impl Protocol {
                     }
                 }
                 Event::Completion { transfer, succeeded } => match in_flight.remove(&transfer) {
-                    Some(InFlight::Eager { buffer }) => buffers.give(buffer),
-                    Some(InFlight::Rendezvous { context, peer, role }) => {
-                        inbox.complete_rendezvous(context, peer, transfer, role, succeeded, buffers);
+                    Some(InFlight::Copied { buffer }) => buffers.give(buffer),
+                    Some(InFlight::ZeroCopy { context, peer, role }) => {
+                        inbox.complete_zero_copy(context, peer, transfer, role, succeeded, buffers);
+                    }
+                    Some(InFlight::Flush { context, peer, end }) if succeeded => {
+                        inbox.complete_flush(context, peer, end)
+                    }
+                    Some(InFlight::Flush { peer, .. }) => inbox.lost.push(peer),
+                    Some(InFlight::LastFlush { context, peer, keys }) => {
+                        inbox.unused_keys.push((context, peer, keys))
                     }
                     None => {}
                 },
@@ -132,6 +146,13 @@ impl Protocol {
             for request in self.inbox.unwanted.drain(..) {
                 network.rndv_release(request);
             }
+        }
+        for (id, peer, keys) in self.inbox.unused_keys.drain(..) {
+            self.connections.release_keys(id, peer, keys);
+        }
+        for (id, peer) in self.inbox.key_releases.drain(..) {
+            self.connections.regions.remove_holder(peer, Some(id));
+            self.connections.deregister_unused();
         }
         while let Some((peer, cause)) = self.inbox.cut_off.pop() {
             self.give_up(peer, ConnectionFailure::CutOff(cause));
@@ -220,18 +241,18 @@ impl Protocol {
         }
     }
 
-    /// Breaks the connections on which the context `id` has a rendezvous, which ends those.
+    /// Breaks the connections on which the context `id` has zero-copy transfers, which ends those.
     #[cold]
-    pub(super) fn abandon_rendezvous(&mut self, id: u64) {
+    pub(super) fn abandon_zero_copy(&mut self, id: u64) {
         let peer_if_ours = |in_flight: &InFlight| match *in_flight {
-            InFlight::Rendezvous { context, peer, .. } if context == id => Some(peer),
+            InFlight::ZeroCopy { context, peer, .. } if context == id => Some(peer),
             _ => None,
         };
         for peer in self.connections.in_flight.values().filter_map(peer_if_ours).collect::<Vec<WorkerId>>() {
             self.connections.close(peer);
         }
         for _ in 0..1000 {
-            if self.streams(id).context.rendezvous_in_flight == 0 {
+            if self.streams(id).context.zero_copy_in_flight == 0 {
                 return;
             }
             self.progress();
@@ -242,7 +263,7 @@ impl Protocol {
             self.connections.close(peer);
         }
         for context in self.inbox.contexts.values_mut() {
-            context.rendezvous_in_flight = 0;
+            context.zero_copy_in_flight = 0;
         }
     }
 }
@@ -266,6 +287,7 @@ impl Inbox {
         let worker = WorkerId(fragment.header.worker);
         match kind {
             Kind::Ack => return,
+            Kind::KeyRelease => return self.key_releases.push((id, worker)),
             Kind::Fin => return self.replies.push((worker, Header::bare(Kind::Fin))),
             _ if fragment.header.is_forming() => {
                 self.contexts.entry(id).or_insert_with(|| Context { id, ..Context::default() });
@@ -279,18 +301,19 @@ impl Inbox {
         };
         let Some(context) = self.contexts.get_mut(&id).filter(accepts) else {
             if kind.expects_receiver() {
-                self.replies.push((worker, Header::left(id)));
+                self.replies.push((worker, Header::about(id, Kind::Left)));
             }
             return self.discard_fragment(fragment);
         };
-        self.to_serve.push((id, worker));
-        if !matches!(kind, Kind::Query | Kind::Report) && !self.with_news.contains(&id) {
-            self.with_news.push(id);
-        }
         if context.is_cancelled && fragment.header.stream().is_some() {
-            return self.discard_fragment(fragment);
+            self.discard_fragment(fragment);
+        } else {
+            context.peer_or_new(worker, from as usize).deliver(fragment);
         }
-        context.peer_or_new(worker, from as usize).deliver(fragment);
+        self.to_serve.push((id, worker));
+        if !matches!(kind, Kind::Query | Kind::Report) {
+            self.note_news(id);
+        }
     }
 
     fn discard(&mut self, body: Body<'_>) {
@@ -305,31 +328,45 @@ impl Inbox {
         }
     }
 
-    fn complete_rendezvous(
+    fn complete_zero_copy(
         &mut self,
         id: u64,
         worker: WorkerId,
         transfer: Transfer,
-        role: RendezvousRole,
+        role: ZeroCopyRole,
         succeeded: bool,
         buffers: &mut BufferPool,
     ) {
         let Some(context) = self.contexts.get_mut(&id) else { return };
-        context.rendezvous_in_flight -= 1;
+        context.zero_copy_in_flight -= 1;
         if !succeeded {
             return self.lost.push(worker);
         }
         match (role, context.peers.get_mut(&worker)) {
-            (RendezvousRole::Send { header, stream }, Some(peer)) => {
+            (ZeroCopyRole::Send { header, stream }, Some(peer)) => {
                 peer.send_streams[stream].zero_copy_sends -= 1;
                 buffers.give(header);
             }
-            (RendezvousRole::Get { buffer, stream }, Some(peer)) => {
+            (ZeroCopyRole::Fetch { buffer, stream }, Some(peer)) => {
                 peer.recv_streams[stream].finish_get(transfer, buffer);
                 self.to_serve.push((id, worker));
             }
+            (ZeroCopyRole::Put, Some(peer)) => peer.hardware().finish_put(),
+            (ZeroCopyRole::Get(number), Some(peer)) => peer.hardware().finish_get(number),
             _ => {}
         }
+        self.note_news(id);
+    }
+
+    fn complete_flush(&mut self, id: u64, worker: WorkerId, end: u64) {
+        if let Some(peer) = self.contexts.get_mut(&id).and_then(|context| context.peers.get_mut(&worker)) {
+            peer.hardware().finish_flush(end);
+            self.to_serve.push((id, worker));
+            self.note_news(id);
+        }
+    }
+
+    fn note_news(&mut self, id: u64) {
         if !self.with_news.contains(&id) {
             self.with_news.push(id);
         }

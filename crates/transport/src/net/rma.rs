@@ -1,4 +1,5 @@
-//! RMA between nodes, emulated with active messages: both the origin's side and the target's.
+//! RMA between nodes, emulated with active messages: both the origin's side and the target's. All atomics go
+//! this way, and so do the puts and gets that [the network's own](super::hardware_rma) cannot carry.
 //!
 //! The target's CPU applies each peer's operations in the order in which they were sent. Atomics are
 //! therefore atomic against those of the target's own node, and a reply confirms all earlier operations of
@@ -22,7 +23,7 @@ impl Streams<'_> {
     ///
     /// # Safety
     /// As for [`Window::start`](crate::Window::start).
-    pub(super) unsafe fn access(
+    pub(super) unsafe fn send_access(
         &mut self,
         worker: WorkerId,
         window: u32,

@@ -16,7 +16,7 @@
 
 use allfold_bootstrap::encode;
 
-use super::connection::{Connections, Dispatched, InFlight, RendezvousRole};
+use super::connection::{Connections, Dispatched, InFlight, ZeroCopyRole};
 use super::context::Context;
 use super::network::{Transfer, WorkerId};
 use super::peer::{CREDIT, Contents, Peer, cost};
@@ -115,7 +115,7 @@ impl Streams<'_> {
         match (unsafe { self.connections.dispatch(worker, header, data, len, is_rndv) }, rndv_stream) {
             (Dispatched::Dropped, _) => return,
             (Dispatched::InFlight(transfer, header), Some(stream)) => {
-                self.track(worker, transfer, RendezvousRole::Send { header, stream });
+                self.track(worker, transfer, ZeroCopyRole::Send { header, stream });
             }
             (_, Some(stream)) => peer.send_streams[stream].zero_copy_sends -= 1,
             (_, None) => {}
@@ -125,16 +125,16 @@ impl Streams<'_> {
         }
     }
 
-    fn track(&mut self, peer: WorkerId, transfer: Transfer, role: RendezvousRole) {
-        self.context.rendezvous_in_flight += 1;
+    pub(super) fn track(&mut self, peer: WorkerId, transfer: Transfer, role: ZeroCopyRole) {
+        self.context.zero_copy_in_flight += 1;
         self.connections
             .in_flight
-            .insert(transfer, InFlight::Rendezvous { context: self.context.id, peer, role });
+            .insert(transfer, InFlight::ZeroCopy { context: self.context.id, peer, role });
     }
 
     /// Makes [`cancel`](super::Net::cancel) wait for the trial transfer of a registration.
     pub(super) fn track_trial(&mut self, peer: WorkerId, transfer: Transfer) {
-        self.track(peer, transfer, RendezvousRole::Trial);
+        self.track(peer, transfer, ZeroCopyRole::Trial);
     }
 
     /// Acts on what has arrived from `worker`, apart from the messages of channels.
@@ -148,6 +148,8 @@ impl Streams<'_> {
         if let Some(cause) = self.peer(worker).failure.take() {
             shm.fail(&cause);
         }
+        self.serve_keys(worker);
+        self.send_held_atomics(worker);
         if let Err(cause) = self.serve_rma(worker) {
             shm.fail(&cause);
         }
@@ -216,10 +218,10 @@ impl Streams<'_> {
     }
 
     /// Ends the registration of the GPU's memory, if there is one.
-    pub(super) fn deregister(&mut self) {
+    pub(super) fn deregister_cuda(&mut self) {
         let range = std::mem::take(&mut self.context.on_gpu);
         if let Some(network) = self.connections.network.as_mut().filter(|_| !range.is_empty()) {
-            network.deregister(range);
+            network.deregister_cuda(range);
         }
     }
 
@@ -271,7 +273,7 @@ impl Streams<'_> {
         else {
             return;
         };
-        let Context { id, peers, rendezvous_in_flight, .. } = &mut *self.context;
+        let Context { id, peers, zero_copy_in_flight, .. } = &mut *self.context;
         let incoming = &mut peers.get_mut(&worker).expect("the peer is known").recv_streams[stream];
         let (mut room, mut taken) = (target, incoming.taken);
         incoming.posted = None;
@@ -293,9 +295,9 @@ impl Streams<'_> {
                 // get is complete.
                 fragment.contents = match unsafe { network.rndv_get(request, to, fragment.len) } {
                     Ok(Some(transfer)) => {
-                        let role = RendezvousRole::Get { buffer, stream };
-                        in_flight.insert(transfer, InFlight::Rendezvous { context: *id, peer: worker, role });
-                        *rendezvous_in_flight += 1;
+                        let role = ZeroCopyRole::Fetch { buffer, stream };
+                        in_flight.insert(transfer, InFlight::ZeroCopy { context: *id, peer: worker, role });
+                        *zero_copy_in_flight += 1;
                         Contents::Fetching(transfer)
                     }
                     Ok(None) => Contents::fetched(buffer, fragment.len),

@@ -12,7 +12,6 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use allfold_bootstrap::{Socket, Stream, is_cut_off};
@@ -23,7 +22,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
 
-use super::network::{Body, Event, Network, RndvRequest, Transfer, Trial, WorkerId, probe_descriptors};
+use super::network::{Body, Capabilities, Event, Limits, Network, RndvRequest, Transfer, Wakeup, WorkerId};
 use super::peer::BufferPool;
 use super::wire::Header;
 
@@ -298,8 +297,9 @@ impl Network for Tcp {
         Vec::new()
     }
 
-    fn check_resources(&self) -> Result<()> {
-        probe_descriptors().context("open a connection")
+    fn capabilities(&self) -> Capabilities {
+        let limits = Limits { eager: 256 << 10, min_rndv: usize::MAX };
+        Capabilities { limits, is_rdma: false, knows_cuda: false, copies_eager_sends: true }
     }
 
     fn connect(&mut self, peer: WorkerId, _address: &[u8], stream: Stream) -> Result<()> {
@@ -318,24 +318,6 @@ impl Network for Tcp {
         if matches!(incoming.destination, Destination::Posted(_)) {
             self.finished.push((Transfer(incoming.request), false));
         }
-    }
-
-    fn transports_to(&mut self, _peer: WorkerId) -> Result<Vec<String>> {
-        Ok(vec!["tcp".into()])
-    }
-
-    fn knows_cuda(&self) -> bool {
-        false
-    }
-
-    unsafe fn register(&mut self, _range: Range<usize>, _piece: usize, _peer: WorkerId) -> Result<Trial> {
-        Err(error!(Unsupported, "TCP cannot send device memory"))
-    }
-
-    fn deregister(&mut self, _range: Range<usize>) {}
-
-    fn copies_eager_sends(&self) -> bool {
-        true
     }
 
     unsafe fn send(
@@ -430,11 +412,11 @@ impl Network for Tcp {
         was_active
     }
 
-    fn arm(&mut self) -> bool {
-        self.finished.is_empty() && self.unsettled.is_empty()
+    fn arm(&mut self) -> Wakeup {
+        if self.finished.is_empty() && self.unsettled.is_empty() { Wakeup::OnEvent } else { Wakeup::Now }
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
     }
 }

@@ -25,6 +25,12 @@ pub(super) enum Kind {
     Fetch,
     /// The data for the oldest outstanding `Get` or `Fetch`.
     Reply,
+    /// Asks for the key of the [region](super::regions) `words[0]` of a window.
+    KeyRequest,
+    /// That region's packed key. `words[1]` is its length, or 0 if it cannot be registered.
+    Key,
+    /// The sender will not use its keys of this context again.
+    KeyRelease,
     /// Only returns credit, in `consumed`.
     Credit,
     /// Asks for a `Report`.
@@ -42,7 +48,7 @@ pub(super) enum Kind {
 impl Kind {
     /// Whether the sender may wait for ever unless it is told that nobody is there.
     pub(super) fn expects_receiver(self) -> bool {
-        !matches!(self, Self::Reply | Self::Credit | Self::Report | Self::Left | Self::Ack | Self::Fin)
+        matches!(self, Self::Data | Self::Put | Self::Get | Self::Atomic | Self::Fetch | Self::Query)
     }
 }
 
@@ -98,9 +104,9 @@ impl Header {
         Self::new(kind, 0, MatchTag::default())
     }
 
-    /// The reply to a message for a context that this worker does not have.
-    pub(super) fn left(context: u64) -> Self {
-        Self { context, ..Self::bare(Kind::Left) }
+    /// A message about a context that this worker may no longer have.
+    pub(super) fn about(context: u64, kind: Kind) -> Self {
+        Self { context, ..Self::bare(kind) }
     }
 
     /// Fills in the context, and the sender's rank in it.
@@ -126,6 +132,7 @@ impl Header {
             Kind::Data => Some(self.detail.into()),
             Kind::Put | Kind::Get | Kind::Atomic | Kind::Fetch => Some(RMA_REQUESTS),
             Kind::Reply => Some(REPLIES),
+            Kind::KeyRequest | Kind::Key | Kind::KeyRelease => None,
             Kind::Credit | Kind::Query | Kind::Report | Kind::Left | Kind::Ack | Kind::Fin => None,
         }
     }
@@ -140,7 +147,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_name_a_stream(
-            bytes in prop::collection::vec(0u8..14, size_of::<Header>() - 1..=size_of::<Header>() + 1),
+            bytes in prop::collection::vec(0u8..17, size_of::<Header>() - 1..=size_of::<Header>() + 1),
         ) {
             if let Some(header) = Header::read(&bytes) {
                 prop_assert!(header.stream().is_none_or(|stream| stream < STREAMS));

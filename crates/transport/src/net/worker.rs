@@ -13,7 +13,8 @@ use allfold_core::sync::{PerProcess, lock};
 use allfold_core::{Backoff, Result};
 
 use super::lookup::{self, Resolver};
-use super::network::{Network, NetworkKind, WorkerId};
+use super::network::{Capabilities, Network, NetworkKind, Wakeup, WorkerId};
+use super::ofi::Ofi;
 use super::protocol::Protocol;
 use super::tcp::Tcp;
 use super::ucx::{self, Ucx};
@@ -43,6 +44,7 @@ pub(super) struct Worker {
     pub id: WorkerId,
     /// What a peer needs to reach it.
     pub address: Vec<u8>,
+    pub capabilities: Capabilities,
     state: Mutex<State>,
     timer: Timer,
     has_windows: AtomicBool,
@@ -53,7 +55,8 @@ pub(super) struct Worker {
 struct State {
     /// For the network's descriptor and for the timer. They come before `protocol`, so that they are dropped
     /// first.
-    watches: Vec<Registration>,
+    events: Option<Registration>,
+    ticks: Option<Registration>,
     protocol: Protocol,
     /// Whether a thread has polled the network since the helper last checked.
     driven: bool,
@@ -73,8 +76,8 @@ impl Drop for Sleeper<'_> {
 
 impl Worker {
     /// The worker of this `kind` for a job's `ordinal`-th rank in this process. The job must
-    /// [release](Self::release) it.
-    pub(super) fn acquire(kind: &NetworkKind, ordinal: usize) -> Result<Arc<Self>> {
+    /// [release](Self::release) it. `peers` is how many ranks the job has on other nodes.
+    pub(super) fn acquire(kind: &NetworkKind, ordinal: usize, peers: usize) -> Result<Arc<Self>> {
         let mut pool = lock(POOL.get());
         // A connection that has broken stays so. A new job may need it, so it gets a new worker.
         let fits = |entry: &&mut PoolEntry| {
@@ -86,7 +89,7 @@ impl Worker {
             entry.jobs += 1;
             return Ok(entry.worker.clone());
         }
-        let worker = Self::open(kind)?;
+        let worker = Self::open(kind, peers)?;
         pool.push(PoolEntry { kind: kind.clone(), ordinal, jobs: 1, worker: worker.clone() });
         Ok(worker)
     }
@@ -95,21 +98,26 @@ impl Worker {
         lock(POOL.get()).iter().find(|entry| entry.worker.id == id).map(|entry| entry.worker.clone())
     }
 
-    fn open(kind: &NetworkKind) -> Result<Arc<Self>> {
+    fn open(kind: &NetworkKind, peers: usize) -> Result<Arc<Self>> {
         serve_requests(lookup::answer);
         let id = WorkerId(random_id()?);
         let network: Box<dyn Network> = match kind {
             NetworkKind::Tcp => Box::new(Tcp::open()?),
-            // UCX starts a thread of its own.
-            _ => Box::new(allfold_sys::without_signals(|| Ucx::open(id, kind))?),
+            // The libraries start threads of their own.
+            NetworkKind::UcxRdma(_) | NetworkKind::UcxTcp(_) => {
+                Box::new(allfold_sys::without_signals(|| Ucx::open(id, kind, peers))?)
+            }
+            NetworkKind::Ofi(domain) => {
+                Box::new(allfold_sys::without_signals(|| Ofi::open(id, domain, peers))?)
+            }
         };
-        let (address, timer) = (network.address(), Timer::new()?);
+        let (address, capabilities, timer) = (network.address(), network.capabilities(), Timer::new()?);
         let worker = Arc::new_cyclic(|weak| {
             let protocol = Protocol::new(id, network, Resolver::new(weak.clone()));
             let state =
-                State { watches: Vec::new(), protocol, driven: false, is_deferred: false, sleepers: 0 };
+                State { events: None, ticks: None, protocol, driven: false, is_deferred: false, sleepers: 0 };
             let (state, has_windows) = (Mutex::new(state), AtomicBool::new(false));
-            Self { id, address, state, timer, has_windows, owner: std::process::id() }
+            Self { id, address, capabilities, state, timer, has_windows, owner: std::process::id() }
         });
         let (for_events, for_timer) = (Arc::downgrade(&worker), Arc::downgrade(&worker));
         let on_event = move || {
@@ -128,7 +136,8 @@ impl Worker {
         let mut state = worker.state();
         let descriptor =
             state.protocol.connections.network.as_ref().expect("it has just been opened").descriptor();
-        state.watches = vec![watch(descriptor, on_event)?, watch(&worker.timer, on_timer)?];
+        state.events = descriptor.map(|descriptor| watch(descriptor, on_event)).transpose()?;
+        state.ticks = Some(watch(&worker.timer, on_timer)?);
         worker.defer(&mut state);
         drop(state);
         Ok(worker)
@@ -182,7 +191,7 @@ impl Worker {
                          process's last messages"
                     );
                 }
-                state.watches.clear();
+                (state.events, state.ticks) = (None, None);
                 state.protocol.connections.network = None;
                 return;
             }
@@ -230,19 +239,24 @@ impl Worker {
     /// Polls until the network is idle, and then arms it, so that its next event wakes the helper thread.
     fn progress_and_arm(&self, state: &mut State) {
         for _ in 0..64 {
-            if !state.protocol.progress()
-                && state.protocol.connections.network.as_mut().is_none_or(|network| network.arm())
-            {
-                state.is_deferred = false;
-                if let Some(delay) = state.protocol.connections.time_to_next_ack() {
-                    self.timer.set(delay.max(SOON));
-                }
-                // This comes last, since the helper thread may wake at once, find the lock taken, and set the timer.
-                if let Some(events) = state.watches.first() {
-                    events.resume();
-                }
-                return;
+            if state.protocol.progress() {
+                continue;
             }
+            let connections = &mut state.protocol.connections;
+            let next_poll = match connections.network.as_mut().map(|network| network.arm()) {
+                Some(Wakeup::Now) => continue,
+                Some(Wakeup::Within(delay)) => Some(delay),
+                Some(Wakeup::OnEvent) | None => None,
+            };
+            if let Some(delay) = next_poll.into_iter().chain(connections.time_to_next_ack()).min() {
+                self.timer.set(delay.max(SOON));
+            }
+            state.is_deferred = false;
+            // This comes last, since the helper thread may wake at once, find the lock taken, and set the timer.
+            if let Some(events) = &state.events {
+                events.resume();
+            }
+            return;
         }
         state.is_deferred = true;
         self.timer.set(SOON);

@@ -25,6 +25,7 @@ void allfold_rocshmem_call(const rocshmem::detail::Operation* operation);
 void allfold_rocshmem_enqueue(const rocshmem::detail::Operation* operation, void* stream);
 void allfold_rocshmem_wait(bool (*ready)(void*), void* argument);
 void allfold_rocshmem_progress_or_yield();
+void allfold_rocshmem_fence();
 }
 
 namespace rocshmem::detail::host {
@@ -83,8 +84,8 @@ template <class Ready> bool wait_for(Ready ready) {
 }
 inline bool has_failed() { return allfold_rocshmem_progress_or_yield(), false; }
 
-// The library keeps the host's accesses to one PE in order. Acquired by `peek`.
-inline void fence() { __atomic_thread_fence(__ATOMIC_RELEASE); }
+// Acquired by `peek`.
+inline void fence() { allfold_rocshmem_fence(), __atomic_thread_fence(__ATOMIC_RELEASE); }
 inline void quiet() { call(on_team(QUIET, nullptr)); }
 inline void sync(rocshmem_team_t team) { call(on_team(SYNC, team)); }
 inline void barrier(rocshmem_team_t team) { call(on_team(BARRIER, team)); }

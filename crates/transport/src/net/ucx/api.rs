@@ -8,16 +8,10 @@ use std::sync::OnceLock;
 use allfold_core::sync::PerProcess;
 use allfold_core::{Result, error, function_table};
 
+use crate::net::c_library::{constants, structs};
+
 pub(super) type Handle = *mut c_void;
 pub(super) type Status = i8;
-
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:expr;)*) => {
-        $(pub(super) const $name: $type = $value;)*
-        #[cfg(test)]
-        const CONSTANTS: &[(&str, i64)] = &[$((stringify!($name), $name as i64)),*];
-    };
-}
 
 constants! {
     UCS_OK: Status = 0;
@@ -27,7 +21,9 @@ constants! {
     UCS_THREAD_MODE_SERIALIZED: c_int = 1;
     UCP_PARAM_FIELD_FEATURES: u64 = 1;
     UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
+    UCP_PARAM_FIELD_ESTIMATED_NUM_EPS: u64 = 1 << 6;
     UCP_FEATURE_TAG: u64 = 1;
+    UCP_FEATURE_RMA: u64 = 1 << 1;
     UCP_FEATURE_WAKEUP: u64 = 1 << 4;
     UCP_FEATURE_AM: u64 = 1 << 6;
     UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1;
@@ -61,21 +57,6 @@ constants! {
     UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE: u64 = 1 << 1;
 }
 
-macro_rules! structs {
-    ($($name:ident = $c_name:literal { $($field:ident: $type:ty,)* })*) => {
-        $(
-            #[repr(C)]
-            #[derive(Default)]
-            pub(super) struct $name {
-                $(pub $field: $type,)*
-            }
-        )*
-        #[cfg(test)]
-        const FIELDS: &[(&str, &str, usize)] =
-            &[$($(($c_name, stringify!($field), std::mem::offset_of!($name, $field)),)*)*];
-    };
-}
-
 structs! {
     Params = "ucp_params_t" {
         field_mask: u64,
@@ -85,6 +66,7 @@ structs! {
         request_cleanup: Handle,
         tag_sender_mask: u64,
         mt_workers_shared: c_int,
+        estimated_num_eps: usize,
     }
     WorkerParams = "ucp_worker_params_t" {
         field_mask: u64,
@@ -153,7 +135,6 @@ function_table! {
         fn ucp_config_modify(config: Handle, name: *const c_char, value: *const c_char) -> Status;
         fn ucp_config_release(config: Handle);
         fn ucp_init_version(major: c_uint, minor: c_uint, params: &Params, config: Handle, context: &mut Handle) -> Status;
-        fn ucp_context_print_info(context: Handle, stream: *mut libc::FILE);
         fn ucp_context_query(context: Handle, attributes: &mut ContextAttributes) -> Status;
         fn ucp_mem_map(context: Handle, params: &MapParams, memory: &mut Handle) -> Status;
         fn ucp_mem_unmap(context: Handle, memory: Handle) -> Status;
@@ -167,7 +148,13 @@ function_table! {
         fn ucp_worker_set_am_recv_handler(worker: Handle, params: &HandlerParams) -> Status;
         fn ucp_ep_create(worker: Handle, params: &EndpointParams, endpoint: &mut Handle) -> Status;
         fn ucp_ep_close_nbx(endpoint: Handle, params: &RequestParams) -> Handle;
-        fn ucp_ep_print_info(endpoint: Handle, stream: *mut libc::FILE);
+        fn ucp_ep_flush_nbx(endpoint: Handle, params: &RequestParams) -> Handle;
+        fn ucp_rkey_pack(context: Handle, memory: Handle, packed: &mut *mut u8, len: &mut usize) -> Status;
+        fn ucp_rkey_buffer_release(packed: *mut u8);
+        fn ucp_ep_rkey_unpack(endpoint: Handle, packed: *const u8, key: &mut Handle) -> Status;
+        fn ucp_rkey_destroy(key: Handle);
+        fn ucp_put_nbx(endpoint: Handle, from: *const u8, len: usize, to: u64, key: Handle, params: &RequestParams) -> Handle;
+        fn ucp_get_nbx(endpoint: Handle, to: *mut u8, len: usize, from: u64, key: Handle, params: &RequestParams) -> Handle;
         fn ucp_am_send_nbx(endpoint: Handle, id: c_uint, header: *const u8, header_len: usize, data: *const u8, len: usize, params: &RequestParams) -> Handle;
         fn ucp_am_recv_data_nbx(worker: Handle, rndv: Handle, to: *mut u8, len: usize, params: &RequestParams) -> Handle;
         fn ucp_am_data_release(worker: Handle, rndv: Handle);
@@ -185,7 +172,7 @@ impl Api {
         api.as_ref().map_err(|cause| {
             error!(
                 Unavailable,
-                "ranks on several nodes need UCX, but {cause}. Install libucx0 (Debian, Ubuntu) or ucx (RHEL, SUSE)"
+                "UCX is needed, but {cause}. Install libucx0 (Debian, Ubuntu) or ucx (RHEL, SUSE)"
             )
         })
     }
@@ -214,9 +201,8 @@ mod tests {
 
     #[test]
     fn constants_and_offsets_are_those_of_the_header() {
-        let constants = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}"));
-        let fields = FIELDS.iter().map(|(of, field, offset)| format!("offsetof({of}, {field}) == {offset}"));
-        let claims = constants.chain(fields).chain(["sizeof(ucs_status_t) == 1".into()]);
+        let mut claims = crate::net::c_library::claims(CONSTANTS, FIELDS);
+        claims.push("sizeof(ucs_status_t) == 1".into());
         allfold_testkit::assert_header("ucx", "ucp/api/ucp.h", claims);
     }
 }

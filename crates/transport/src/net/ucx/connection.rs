@@ -25,8 +25,6 @@ pub(super) struct PendingSend {
 pub(super) struct Connection {
     /// `None` until the peer's address is known.
     pub endpoint: Option<Handle>,
-    /// Whether either end has only TCP.
-    pub is_tcp: bool,
     /// Whether our greeting has been sent, and whether the peer's has arrived.
     pub greeted: bool,
     pub heard: bool,

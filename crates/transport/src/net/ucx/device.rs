@@ -6,7 +6,6 @@
 
 use std::ffi::CStr;
 use std::ops::Range;
-use std::ptr::null_mut;
 
 use allfold_core::{Result, error, function_table};
 
@@ -27,19 +26,19 @@ pub(super) struct RegisteredRange {
     pub handle: Handle,
 }
 
-impl Ucx {
-    /// A bit for each type of memory that UCX knows.
-    pub(super) fn memory_types(&self) -> u64 {
-        let mut attributes =
-            ContextAttributes { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..ContextAttributes::default() };
-        // SAFETY: the context is never released.
-        unsafe { (self.api.ucp_context_query)(self.context, &mut attributes) };
-        attributes.memory_types
-    }
+/// A bit for each type of memory that `context` knows.
+pub(super) fn memory_types(api: &Api, context: Handle) -> u64 {
+    let mut attributes =
+        ContextAttributes { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..ContextAttributes::default() };
+    // SAFETY: the context is never released.
+    unsafe { (api.ucp_context_query)(context, &mut attributes) };
+    attributes.memory_types
+}
 
+impl Ucx {
     /// # Safety
-    /// As for [`Network::register`](super::Network::register).
-    pub(super) unsafe fn register_cuda(
+    /// As for [`Network::register_cuda`].
+    pub(super) unsafe fn register_and_try(
         &mut self,
         range: Range<usize>,
         piece: usize,
@@ -49,16 +48,7 @@ impl Ucx {
         let newer = super::load::library()
             .and_then(|library| unsafe { Since1_11::find_in(library) })
             .map_err(|cause| error!(Unsupported, "UCX: {cause}"))?;
-        let params = MapParams {
-            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
-                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
-                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-            address: range.start,
-            length: range.len(),
-            memory_type: UCS_MEMORY_TYPE_CUDA,
-            ..MapParams::default()
-        };
-        let (endpoint, mut handle, mut text) = (self.endpoint(peer)?, null_mut(), [0; 512]);
+        let (endpoint, mut text) = (self.endpoint(peer)?, [0; 512]);
         // The peer ignores a request that has no header, so no data moves.
         let trial = PendingSend { header: &[], data: range.start as *const u8, len: piece, rndv: true };
         let mut attributes = RequestAttributes {
@@ -68,10 +58,9 @@ impl Ucx {
         };
         // SAFETY: the caller vouches for the range. The request is freed only in `progress`.
         let transfer = unsafe {
-            let status = (self.api.ucp_mem_map)(self.context, &params, &mut handle);
-            self.api.check(status, "register a GPU's memory")?;
+            let handle = self.map(range.clone(), UCS_MEMORY_TYPE_CUDA)?;
             self.registrations.push(RegisteredRange { range: range.clone(), handle });
-            let transfer = self.start(endpoint, &trial).inspect_err(|_| self.deregister(range))?;
+            let transfer = self.start(endpoint, &trial).inspect_err(|_| self.deregister_cuda(range))?;
             if let Some(Transfer(request)) = transfer {
                 (newer.ucp_request_query)(request as Handle, &mut attributes);
             }
@@ -93,10 +82,13 @@ impl Ucx {
 /// It unmaps that when the peer leaves or dies, in whichever thread drives it. The driver makes that
 /// thread wait for the process's kernels, and those may be waiting for the thread.
 pub(in crate::net) fn may_map_gpus() -> bool {
-    // On one machine, tests have nothing else that moves device memory as a network adapter does. Release
-    // builds ignore their switch.
-    let stands_in = cfg!(debug_assertions) && allfold_core::env::is_set("ALLFOLD_TEST_IPC_AS_ADAPTER");
-    !stands_in && allfold_core::env::text("UCX_TLS").is_some_and(|transports| has_cuda_ipc(&transports))
+    !ipc_stands_in() && allfold_core::env::text("UCX_TLS").is_some_and(|transports| has_cuda_ipc(&transports))
+}
+
+/// On one machine, tests have nothing but `cuda_ipc` that moves device memory as a network adapter does. Release
+/// builds ignore their switch.
+pub(super) fn ipc_stands_in() -> bool {
+    cfg!(debug_assertions) && allfold_core::env::is_set("ALLFOLD_TEST_IPC_AS_ADAPTER")
 }
 
 fn has_cuda_ipc(transports: &str) -> bool {

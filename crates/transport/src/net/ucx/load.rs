@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use allfold_core::library::{self, Library};
 use allfold_core::sync::PerProcess;
 
+use crate::net::c_library::keeping_signal_handlers;
+
 const LIBRARY: &str = "libucp.so.0";
 
 type UseLocale = unsafe extern "C" fn(libc::locale_t) -> libc::locale_t;
@@ -43,23 +45,5 @@ pub(in crate::net) fn prepare_thread() {
     if address != 0 {
         // SAFETY: the address is that of `uselocale`, and -1 is `LC_GLOBAL_LOCALE`.
         unsafe { std::mem::transmute::<usize, UseLocale>(address)(-1isize as libc::locale_t) };
-    }
-}
-
-/// Loading UCX installs handlers for these signals. This restores the application's.
-fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
-    let signals = [libc::SIGHUP, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
-    // SAFETY: each action is plain data that one call fills and another puts back.
-    unsafe {
-        let saved = signals.map(|signal| {
-            let mut action = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut action);
-            (signal, action)
-        });
-        let loaded = load();
-        for (signal, action) in &saved {
-            libc::sigaction(*signal, action, std::ptr::null_mut());
-        }
-        loaded
     }
 }

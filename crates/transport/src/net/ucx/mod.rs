@@ -1,11 +1,12 @@
-//! A [`Network`] on UCX's active messages. Rendezvous is UCX's own, which uses RDMA where that is available.
+//! A [`Network`] on UCX's active messages. Rendezvous is UCX's own. Over RDMA, so are puts and gets.
 
 mod api;
 mod connection;
 mod context;
 mod device;
 mod load;
-mod report;
+mod ports;
+mod rma;
 #[cfg(test)]
 mod tests;
 
@@ -17,18 +18,25 @@ use std::ptr::null_mut;
 use std::slice::from_raw_parts;
 
 use allfold_bootstrap::Stream;
-use allfold_core::{Context, Result, ensure, error};
+use allfold_core::{Result, ensure, error};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::network::{
-    Body, Event, Network, NetworkKind, RndvRequest, Transfer, Trial, WorkerId, probe_descriptors,
+    Body, Capabilities, Event, Limits, Network, NetworkKind, RegionId, RemoteKey, Rma, RndvRequest, Transfer,
+    Trial, Wakeup, WorkerId,
 };
 use api::*;
 use connection::{Connection, PendingSend};
 use device::RegisteredRange;
 pub(super) use device::may_map_gpus;
 pub(super) use load::prepare_thread;
-pub use report::ucx_offers;
+pub(super) use ports::choose_ports;
+pub use ports::ucx_offers;
+use rma::RemoteRegion;
+
+const RDMA: Limits = Limits { eager: 8 << 10, min_rndv: 32 << 10 };
+/// Over TCP, rendezvous saves little, and some releases of UCX abort if the peer dies during one.
+const TCP: Limits = Limits { eager: 128 << 10, min_rndv: usize::MAX };
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
@@ -53,7 +61,9 @@ pub(super) struct Ucx {
     shared: Box<Shared>,
     /// UCX's address of the worker.
     address: Vec<u8>,
+    /// Whether it runs on RDMA ports, and not on TCP.
     has_rdma: bool,
+    capabilities: Capabilities,
     /// The greeting, which is just this worker's id. See [`connection`].
     greeting: Box<[u8; 8]>,
     connections: FxHashMap<WorkerId, Connection>,
@@ -66,7 +76,10 @@ pub(super) struct Ucx {
     deferred: FxHashMap<usize, Box<PendingSend>>,
     /// How many UCX requests are in flight.
     under_way: usize,
+    /// The registered device memory, the registered host memory, and the peers' that it has keys for.
     registrations: Vec<RegisteredRange>,
+    regions: FxHashSet<RegionId>,
+    remote_regions: FxHashMap<RemoteKey, RemoteRegion>,
     /// Whether an endpoint could not be closed, so that the worker cannot be destroyed either.
     has_abandoned_endpoint: bool,
 }
@@ -75,8 +88,8 @@ pub(super) struct Ucx {
 unsafe impl Send for Ucx {}
 
 impl Ucx {
-    /// Creates a worker with the transports of `kind`.
-    pub(super) fn open(id: WorkerId, kind: &NetworkKind) -> Result<Self> {
+    /// Creates a worker with the transports of `kind`, for a job that has `peers` ranks on other nodes.
+    pub(super) fn open(id: WorkerId, kind: &NetworkKind, peers: usize) -> Result<Self> {
         let api = Api::get()?;
         let [major, minor, _] = api.version();
         ensure!(
@@ -84,7 +97,15 @@ impl Ucx {
             Unavailable,
             "UCX {major}.{minor} is too old: install 1.10 or later"
         );
-        let (context, mut worker) = (context::context(api, kind)?, null_mut());
+        let (context, mut worker) = (context::context(api, kind, peers)?, null_mut());
+        let has_rdma = matches!(kind, NetworkKind::UcxRdma(_));
+        let is_rdma = has_rdma || device::ipc_stands_in();
+        let capabilities = Capabilities {
+            limits: if is_rdma { RDMA } else { TCP },
+            is_rdma,
+            knows_cuda: device::memory_types(api, context) >> UCS_MEMORY_TYPE_CUDA & 1 == 1,
+            copies_eager_sends: false,
+        };
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
@@ -99,7 +120,8 @@ impl Ucx {
                 descriptor: -1,
                 shared: Box::default(),
                 address: Vec::new(),
-                has_rdma: false,
+                has_rdma,
+                capabilities,
                 greeting: Box::new(id.0.to_le_bytes()),
                 undeliverable: Vec::new(),
                 connections: FxHashMap::default(),
@@ -107,6 +129,8 @@ impl Ucx {
                 deferred: FxHashMap::default(),
                 under_way: 0,
                 registrations: Vec::new(),
+                regions: FxHashSet::default(),
+                remote_regions: FxHashMap::default(),
                 has_abandoned_endpoint: false,
             };
             let handler = HandlerParams {
@@ -125,8 +149,6 @@ impl Ucx {
             api.check((api.ucp_worker_get_address)(worker, &mut address, &mut len), "give its address")?;
             ucx.address = from_raw_parts(address, len).to_vec();
             (api.ucp_worker_release_address)(worker, address);
-            ucx.has_rdma = report::has_rdma(api, context)?;
-            ensure!(ucx.has_rdma || *kind != NetworkKind::UcxRdma, Unavailable, "UCX has no RDMA transport");
             Ok(ucx)
         }
     }
@@ -142,17 +164,15 @@ impl Ucx {
     }
 
     fn connect_to(&mut self, peer: WorkerId, address: &[u8]) -> Result<()> {
-        let (&peer_has_rdma, address) =
-            address.split_first().ok_or_else(|| error!(Mismatch, "a rank sent no address"))?;
+        ensure!(!address.is_empty(), Mismatch, "a rank sent no address");
         let endpoint = self.create_endpoint(address)?;
-        let connection = self.connections.entry(peer).or_default();
-        connection.endpoint = Some(endpoint);
-        connection.is_tcp = !self.has_rdma || peer_has_rdma == 0;
+        self.connections.entry(peer).or_default().endpoint = Some(endpoint);
         self.opening.push(peer);
         Ok(())
     }
 
     fn create_endpoint(&self, address: &[u8]) -> Result<Handle> {
+        // UCX may abort the process if it runs out of descriptors.
         self.check_resources()?;
         let params = EndpointParams {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
@@ -203,15 +223,17 @@ impl Ucx {
     /// Greets `peer`, over TCP only if that is possible without queuing. Once both greetings are done, triggers
     /// the handshake and sends the backlog. Returns whether it must be called again.
     fn open_connection(&mut self, peer: WorkerId, sink: Sink<'_>) -> Result<bool> {
-        let Some(&Connection { endpoint: Some(endpoint), is_tcp, mut greeted, heard, .. }) =
+        let Some(&Connection { endpoint: Some(endpoint), mut greeted, heard, .. }) =
             self.connections.get(&peer)
         else {
             return Ok(false);
         };
+        let is_tcp = !self.has_rdma;
         if !greeted {
             // Before 1.15, a UCX with GPU support never completes a send immediately, even if the memory type
             // is given.
-            let able = self.api.version() >= [1, 15, 0] || self.memory_types() == 1 << UCS_MEMORY_TYPE_HOST;
+            let able = self.api.version() >= [1, 15, 0]
+                || device::memory_types(self.api, self.context) == 1 << UCS_MEMORY_TYPE_HOST;
             greeted =
                 self.greet(endpoint, if is_tcp && able { UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL } else { 0 })?;
         }
@@ -254,6 +276,26 @@ impl Ucx {
         }
     }
 
+    /// Registers `range`, and returns UCX's handle of it.
+    ///
+    /// # Safety
+    /// The range is memory of that type, and stays allocated until it is unmapped.
+    unsafe fn map(&self, range: Range<usize>, memory_type: c_int) -> Result<Handle> {
+        let params = MapParams {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            address: range.start,
+            length: range.len(),
+            memory_type,
+            ..MapParams::default()
+        };
+        let mut handle = null_mut();
+        // SAFETY: the caller vouches for the range.
+        let status = unsafe { (self.api.ucp_mem_map)(self.context, &params, &mut handle) };
+        self.api.check(status, "register memory").map(|()| handle)
+    }
+
     /// Reports the completed requests, and returns whether there were any.
     #[inline]
     fn reap(&mut self, sink: Sink<'_>) -> bool {
@@ -294,14 +336,16 @@ fn name_of(pending: &PendingSend) -> Transfer {
 }
 
 impl Network for Ucx {
-    /// UCX's address, after a byte that says whether this worker has more than TCP.
     fn address(&self) -> Vec<u8> {
-        [&[self.has_rdma.into()], &self.address[..]].concat()
+        self.address.clone()
     }
 
-    fn check_resources(&self) -> Result<()> {
-        // UCX may abort the process if it runs out of descriptors.
-        probe_descriptors().context("open a connection")
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        if self.has_rdma { Some(self) } else { None }
     }
 
     fn connect(&mut self, peer: WorkerId, address: &[u8], stream: Stream) -> Result<()> {
@@ -313,7 +357,7 @@ impl Network for Ucx {
         let Some(connection) = self.connections.remove(&peer) else { return };
         self.undeliverable.extend(connection.backlog);
         if let Some(endpoint) = connection.endpoint {
-            if !connection.is_tcp && !connection.is_open {
+            if self.has_rdma && !connection.is_open {
                 self.has_abandoned_endpoint = true;
                 return;
             }
@@ -324,20 +368,12 @@ impl Network for Ucx {
         }
     }
 
-    fn transports_to(&mut self, peer: WorkerId) -> Result<Vec<String>> {
-        report::lanes(self.api, self.endpoint(peer)?)
-    }
-
-    fn knows_cuda(&self) -> bool {
-        self.memory_types() >> UCS_MEMORY_TYPE_CUDA & 1 == 1
-    }
-
-    unsafe fn register(&mut self, range: Range<usize>, piece: usize, peer: WorkerId) -> Result<Trial> {
+    unsafe fn register_cuda(&mut self, range: Range<usize>, piece: usize, peer: WorkerId) -> Result<Trial> {
         // SAFETY: the caller guarantees that the range is CUDA memory, and stays allocated while registered.
-        unsafe { self.register_cuda(range, piece, peer) }
+        unsafe { self.register_and_try(range, piece, peer) }
     }
 
-    fn deregister(&mut self, range: Range<usize>) {
+    fn deregister_cuda(&mut self, range: Range<usize>) {
         for memory in self.registrations.extract_if(.., |memory| memory.range == range) {
             // SAFETY: no request uses the handle, and it is given up once.
             unsafe { (self.api.ucp_mem_unmap)(self.context, memory.handle) };
@@ -411,16 +447,17 @@ impl Network for Ucx {
         moved
     }
 
-    fn arm(&mut self) -> bool {
+    fn arm(&mut self) -> Wakeup {
         // SAFETY: the worker is ours.
-        self.shared.finished.borrow().is_empty()
+        let is_armed = self.shared.finished.borrow().is_empty()
             && self.undeliverable.is_empty()
-            && unsafe { (self.api.ucp_worker_arm)(self.worker) } == UCS_OK
+            && unsafe { (self.api.ucp_worker_arm)(self.worker) } == UCS_OK;
+        if is_armed { Wakeup::OnEvent } else { Wakeup::Now }
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: it is the worker's, and open for as long as that lives.
-        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+        Some(unsafe { BorrowedFd::borrow_raw(self.descriptor) })
     }
 }
 
@@ -443,14 +480,18 @@ impl Drop for Ucx {
                 self.progress(&mut |_| {});
             }
             self.release_rndv_requests();
+            for key in self.remote_regions.keys() {
+                (self.api.ucp_rkey_destroy)(key.0 as Handle);
+            }
             if self.has_abandoned_endpoint {
                 // The worker is never polled again, but it keeps pointers to these.
                 std::mem::forget((std::mem::take(&mut self.shared), std::mem::take(&mut self.greeting)));
             } else {
                 (self.api.ucp_worker_destroy)(self.worker);
             }
-            for memory in &self.registrations {
-                (self.api.ucp_mem_unmap)(self.context, memory.handle);
+            let regions = self.regions.iter().map(|region| region.0 as Handle);
+            for handle in self.registrations.iter().map(|memory| memory.handle).chain(regions) {
+                (self.api.ucp_mem_unmap)(self.context, handle);
             }
         }
     }

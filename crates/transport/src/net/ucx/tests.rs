@@ -13,7 +13,7 @@ fn until(mut done: impl FnMut() -> bool) {
 /// A pair on the loopback interface that have begun to connect.
 fn pair() -> [Ucx; 2] {
     let mut ends =
-        [0, 1].map(|rank| Ucx::open(WorkerId(rank), &NetworkKind::Ucx(Some("lo".into()))).unwrap());
+        [0, 1].map(|rank| Ucx::open(WorkerId(rank), &NetworkKind::UcxTcp(Some("lo".into())), 1).unwrap());
     let addresses: Vec<Vec<u8>> = ends.iter().map(Network::address).collect();
     for (rank, end) in ends.iter_mut().enumerate() {
         end.connect_to(WorkerId(1 - rank as u64), &addresses[1 - rank]).unwrap();
@@ -79,7 +79,7 @@ fn a_peer_that_leaves_a_full_socket_is_a_loss_and_no_abort() {
     for count in 0..200 {
         let mut ends = pair();
         settle(&mut ends, usize::MAX);
-        let had_room = (0..count).all(|_| send(&mut ends, 0, crate::net::job::UCX_TCP.eager));
+        let had_room = (0..count).all(|_| send(&mut ends, 0, TCP.eager));
         send(&mut ends, 1, LONG);
         for _ in 0..10 {
             _ = ends[0].progress(&mut |_| {});

@@ -1,14 +1,16 @@
 //! What every transport must do, with ranks as threads and as processes.
 
+mod rma;
+
+use std::ffi::OsString;
 use std::sync::Weak;
-use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 use allfold_bootstrap::{Bootstrap, Deadline, OobCollective, UniqueId, all_gather_result};
 use allfold_core::{NetworkChoice, Settings, TransportChoice};
-use allfold_testkit::{have_ucx, jobs};
+use allfold_testkit::{have_libfabric, have_ucx, jobs, networks};
 use allfold_transport::{
-    AmoOp, Atomic, Channels, JobNetwork, MatchTag, Net, NetReservation, Received, RecvBuffer, RingHolder,
-    RmaOp, ShmContext, ShmSegment, Slot, SlotId, VirtualChannel, Window, ZeroCopy,
+    Channels, JobNetwork, MatchTag, Net, NetReservation, Received, RecvBuffer, RingHolder, ShmContext,
+    ShmSegment, Slot, SlotId, VirtualChannel, ZeroCopy,
 };
 
 const RANKS: usize = 3;
@@ -145,72 +147,6 @@ impl Rank<'_> {
         }
         assert!(self.channels.is_empty(endpoint));
     }
-
-    /// Returns when the data that the operation reads has arrived.
-    fn access(&mut self, window: &Window, rank: usize, offset: usize, access: RmaOp) {
-        // SAFETY: every access here is within the window, and its own memory outlives the wait.
-        unsafe {
-            if let Some(place) = window.local(rank).map(|start| start.add(offset)) {
-                return match access {
-                    RmaOp::Put { from, len, .. } => place.copy_from(from, len),
-                    RmaOp::Get(RecvBuffer { data, len }) => place.copy_to(data, len),
-                    RmaOp::Atomic { atomic, old } => old.unwrap().cast::<u64>().write(atomic.apply(place)),
-                };
-            }
-            let (mut done, mut reads_completed) = (0, 0);
-            self.until(|_| {
-                let (rest, whole) = match access {
-                    RmaOp::Put { from, len, zero_copy } => {
-                        (RmaOp::Put { from: from.add(done), len: len - done, zero_copy }, len)
-                    }
-                    RmaOp::Get(RecvBuffer { data, len }) => {
-                        (RmaOp::Get(RecvBuffer { data: data.add(done), len: len - done }), len)
-                    }
-                    RmaOp::Atomic { .. } => (access, 8),
-                };
-                let Some((covered, needed)) = window.start(rank, offset + done, rest) else {
-                    return false;
-                };
-                (done, reads_completed) = (done + covered, needed);
-                done == whole
-            });
-            self.until(|channels| {
-                channels.net().is_some_and(|net| {
-                    net.reads_completed(rank) >= reads_completed && net.has_read_sources(rank)
-                })
-            });
-        }
-    }
-
-    fn update(&mut self, window: &Window, rank: usize, update: AmoOp, operand: u64) -> u64 {
-        let mut old = 0u64;
-        let access =
-            RmaOp::Atomic { atomic: Atomic::of(update, operand, 0), old: Some((&raw mut old).cast()) };
-        self.access(window, rank, 0, access);
-        old
-    }
-
-    fn windows_keep_order_and_serve_a_rank_that_computes(&mut self) {
-        let window = Window::new(self.job, self.channels.net(), 6 << 20).unwrap();
-        for (len, zero_copy) in LENGTHS.into_iter().flat_map(|len| [(len, false), (len, true)]) {
-            let (data, mut got) = (pattern(len + usize::from(zero_copy), len), vec![0; len]);
-            self.access(&window, self.next, 11, RmaOp::Put { from: data.as_ptr(), len, zero_copy });
-            self.access(&window, self.next, 11, RmaOp::Get(RecvBuffer { data: got.as_mut_ptr(), len }));
-            assert!(got == data, "{len} bytes");
-        }
-        self.meet();
-        // Rank 0 adds with its own CPU and drives nothing, while the others add through the transport.
-        let olds: Vec<u64> = (0..300).map(|_| self.update(&window, 0, AmoOp::Add, 1)).collect();
-        assert!(olds.is_sorted_by(|a, b| a < b));
-        while self.own == 0
-            // SAFETY: the word is aligned, and only used atomically.
-            && unsafe { AtomicU64::from_ptr(window.own().cast()) }.load(Acquire) < 300 * RANKS as u64
-        {
-            std::thread::yield_now();
-        }
-        self.meet();
-        assert_eq!(self.update(&window, 0, AmoOp::Load, 0), 300 * RANKS as u64);
-    }
 }
 
 struct KeepsItsRings;
@@ -241,12 +177,15 @@ fn take_part(id: &UniqueId, own: usize, network: Option<NetworkChoice>) {
     let net = reservation.map(|reservation| {
         Net::open(reservation, (0..RANKS).collect(), topology.clone(), shm.clone(), false)
     });
+    if std::env::var_os(rma::HAS_ADAPTER).is_some() {
+        assert!(net.as_ref().is_some_and(|net| net.is_rdma() && net.description().contains("rxe0")));
+    }
     let channels = Channels::new(topology.clone(), shm, net, Weak::<KeepsItsRings>::new());
     let mut rank =
         Rank { job: &job, channels, own, next: (own + 1) % RANKS, previous: (own + RANKS - 1) % RANKS };
     rank.streams_arrive_whole_and_in_order();
     rank.a_full_channel_refuses_more_and_holds_up_no_other();
-    rank.windows_keep_order_and_serve_a_rank_that_computes();
+    rank.one_sided_access();
     rank.meet();
     rank.channels.net().inspect(|net| net.leave());
 }
@@ -258,18 +197,13 @@ fn as_threads(network: Option<NetworkChoice>) {
     });
 }
 
-fn as_processes(network: Option<NetworkChoice>, libraries: Option<std::path::PathBuf>) {
-    if let Some(role) = jobs::role() {
-        let (own, id) = role.split_once(' ').unwrap();
+fn as_processes(network: Option<NetworkChoice>, variables: &[(&str, OsString)]) {
+    if let Some((own, id)) = jobs::role().unwrap_or_default().split_once(' ') {
         let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
         return take_part(&id, own.parse().unwrap(), network);
     }
     let id = hex::encode(UniqueId::new().unwrap().to_bytes());
-    let start = |own| {
-        jobs::copy(&format!("{own} {id}"))
-            .envs(libraries.iter().map(|path| ("LD_LIBRARY_PATH", path)))
-            .spawn()
-    };
+    let start = |own| jobs::copy(&format!("{own} {id}")).envs(variables.iter().cloned()).spawn();
     let ranks: Vec<_> = (0..RANKS).map(|own| start(own).unwrap()).collect();
     assert_eq!(
         ranks.into_iter().map(|mut rank| rank.wait().unwrap().code()).collect::<Vec<_>>(),
@@ -284,7 +218,7 @@ fn shared_memory_between_threads() {
 
 #[test]
 fn shared_memory_between_processes() {
-    as_processes(None, None);
+    as_processes(None, &[]);
 }
 
 #[test]
@@ -294,7 +228,7 @@ fn tcp_between_threads() {
 
 #[test]
 fn tcp_between_processes() {
-    as_processes(Some(NetworkChoice::Tcp), None);
+    as_processes(Some(NetworkChoice::Tcp), &[]);
 }
 
 #[test]
@@ -304,29 +238,72 @@ fn ucx_between_threads() {
 
 #[test]
 fn ucx_between_processes() {
-    have_ucx().then(|| as_processes(Some(NetworkChoice::Ucx), None));
+    have_ucx().then(|| as_processes(Some(NetworkChoice::Ucx), &[]));
 }
 
-/// Long messages go by rendezvous here.
-#[test]
-fn ucx_on_soft_roce() {
+/// Long messages go by rendezvous here, and puts and gets are the adapter's.
+fn on_soft_roce(network: NetworkChoice) {
     if jobs::role().is_some() {
-        as_threads(Some(NetworkChoice::Ucx));
+        as_processes(Some(network), &[(rma::HAS_ADAPTER, "1".into())]);
     } else if let Some(mut machine) = jobs::soft_roce(std::env::current_exe().unwrap()) {
-        machine.args(["env", "ALLFOLD_TEST_ROLE=guest", "UCX_TLS=ib"]);
+        machine.args(["env", "ALLFOLD_TEST_ROLE=guest"]);
         assert!(allfold_testkit::stdout_of(&mut jobs::again(machine, "guest")).contains("1 passed"));
     }
 }
 
 #[test]
-fn a_current_ucx_between_processes() {
+fn ucx_on_soft_roce() {
+    on_soft_roce(NetworkChoice::Ucx);
+}
+
+#[test]
+fn libfabric_on_soft_roce() {
+    on_soft_roce(NetworkChoice::Ofi);
+}
+
+#[test]
+fn libfabric_between_threads() {
+    have_libfabric().then(|| as_threads(Some(NetworkChoice::Ofi)));
+}
+
+#[test]
+fn a_current_libfabric_between_processes() {
     if let Some(libraries) = jobs::current_libraries() {
-        as_processes(Some(NetworkChoice::Ucx), Some(libraries));
+        as_processes(Some(NetworkChoice::Ofi), &[("LD_LIBRARY_PATH", libraries.into())]);
+    }
+}
+
+fn on_the_mock(more: &[(&'static str, &str)]) {
+    if let Some(mut variables) = networks::mock() {
+        variables.extend(more.iter().map(|&(name, value)| (name, value.into())));
+        as_processes(Some(NetworkChoice::Ofi), &variables);
     }
 }
 
 #[test]
-fn ucx_leaves_signal_handlers_alone() {
+fn a_mock_of_cxi() {
+    on_the_mock(&[]);
+}
+
+#[test]
+fn a_mock_of_efa() {
+    on_the_mock(&[("MOCK_PROVIDER", "efa")]);
+}
+
+#[test]
+fn a_mock_that_cannot_register_windows() {
+    on_the_mock(&[("MOCK_FAILS", "register")]);
+}
+
+#[test]
+fn a_current_ucx_between_processes() {
+    if let Some(libraries) = jobs::current_libraries() {
+        as_processes(Some(NetworkChoice::Ucx), &[("LD_LIBRARY_PATH", libraries.into())]);
+    }
+}
+
+#[test]
+fn the_libraries_leave_signal_handlers_alone() {
     let handlers = || {
         // SAFETY: each action is plain data that the call fills.
         (1..32).map(|signal| unsafe {
@@ -338,8 +315,9 @@ fn ucx_leaves_signal_handlers_alone() {
     if jobs::role().is_some() {
         let before: Vec<usize> = handlers().collect();
         as_threads(Some(NetworkChoice::Ucx));
+        as_threads(Some(NetworkChoice::Ofi));
         assert_eq!(handlers().collect::<Vec<_>>(), before);
-    } else if let Some(libraries) = jobs::current_libraries().filter(|_| have_ucx()) {
+    } else if let Some(libraries) = jobs::current_libraries().filter(|_| have_ucx() && have_libfabric()) {
         allfold_testkit::stdout_of(&mut jobs::copy("ranks"));
         allfold_testkit::stdout_of(jobs::copy("ranks").env("LD_LIBRARY_PATH", libraries));
     }
