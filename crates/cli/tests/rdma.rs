@@ -20,16 +20,22 @@ fn outputs<const N: usize>(scripts: [&str; N]) -> Option<[String; N]> {
 
 #[test]
 fn rdma_is_chosen_by_default_and_follows_nccl_s_variables() {
-    let Some([default, disabled, tuned, wrong_gid, wrong_class]) = outputs([
+    let Some([default, disabled, tuned, without_ucx, wrong_gid, wrong_class]) = outputs([
         "RANKS=4; job bench all-reduce --min 8 --max 128K --factor 128",
         "export NCCL_IB_DISABLE=1; job bench barrier",
         "export NCCL_IB_HCA=rxe0:1 NCCL_IB_GID_INDEX=1 NCCL_IB_TC=8 NCCL_IB_SL=0; job bench barrier",
+        "export UCX_TLS=tcp; job bench barrier",
         "export NCCL_IB_GID_INDEX=9; job bench barrier",
         "export NCCL_IB_TC=high; job bench barrier",
     ]) else {
         return;
     };
-    for (printed, network) in [(default, "UCX (rxe0:1)"), (disabled, "TCP"), (tuned, "UCX (rxe0:1)")] {
+    for (printed, network) in [
+        (default, "UCX (rxe0:1)"),
+        (disabled, "TCP"),
+        (tuned, "UCX (rxe0:1)"),
+        (without_ucx, "libfabric (verbs;ofi_rxm/rxe0)"),
+    ] {
         assert!(printed.contains(network) && printed.contains("status 0"), "{printed}");
         assert!(!printed.contains("WARN") && !printed.contains("tcp/"), "{printed}");
     }

@@ -4,10 +4,10 @@ use std::sync::OnceLock;
 
 use allfold_bootstrap::{OobCollective, all_gather_result};
 use allfold_core::sync::PerProcess;
-use allfold_core::{NetworkChoice, Result, Settings, TransportChoice, ensure};
+use allfold_core::{NetworkChoice, Result, Settings, TransportChoice, ensure, env};
 use serde::{Deserialize, Serialize};
 
-use super::adapters::{Place, prefers_libfabric, rdma_ports};
+use super::adapters::{NCCL_TO_UCX, Place, prefers_libfabric, rdma_ports};
 use super::network::NetworkKind;
 use super::{ofi, ucx};
 
@@ -17,6 +17,8 @@ struct Survey {
     choice: NetworkChoice,
     has_rdma_port: bool,
     prefers_libfabric: bool,
+    /// Whether it has settings for InfiniBand or RoCE that only UCX can follow.
+    needs_ucx: bool,
 }
 
 /// A library that may give RDMA.
@@ -33,6 +35,7 @@ fn libraries_for(all: &[Survey]) -> Vec<Library> {
     match all[0].choice {
         NetworkChoice::Auto if native && verbs => vec![Library::Ofi, Library::Ucx],
         NetworkChoice::Auto if native => vec![Library::Ofi],
+        NetworkChoice::Auto if verbs && all.iter().any(|survey| survey.needs_ucx) => vec![Library::Ucx],
         NetworkChoice::Auto if verbs => vec![Library::Ucx, Library::Ofi],
         NetworkChoice::Ucx if verbs => vec![Library::Ucx],
         NetworkChoice::Ofi => vec![Library::Ofi],
@@ -51,8 +54,12 @@ pub(super) fn open_fastest<T>(
         (NetworkChoice::Auto, TransportChoice::Ucx) => NetworkChoice::Ucx,
         (choice, _) => choice,
     };
-    let own =
-        Survey { choice, has_rdma_port: !rdma_ports().is_empty(), prefers_libfabric: prefers_libfabric() };
+    let own = Survey {
+        choice,
+        has_rdma_port: !rdma_ports().is_empty(),
+        prefers_libfabric: prefers_libfabric(),
+        needs_ucx: NCCL_TO_UCX.iter().any(|(name, _)| env::text(name).is_some()),
+    };
     let all: Vec<Survey> = all_gather_result(oob, Ok(own))?;
     let differing = all.iter().position(|other| other.choice != all[0].choice).unwrap_or(0);
     ensure!(differing == 0, Mismatch, "rank 0 and rank {differing} have different ALLFOLD_NETWORK");
@@ -111,6 +118,7 @@ fn auto_tries_only_what_every_rank_has_and_the_adapter_s_own_library_first() {
             choice: NetworkChoice::Auto,
             has_rdma_port,
             prefers_libfabric,
+            needs_ucx: false,
         };
         libraries_for(&nodes.iter().map(survey).collect::<Vec<_>>())
     };

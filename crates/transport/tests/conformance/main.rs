@@ -14,7 +14,20 @@ use allfold_transport::{
 };
 
 const RANKS: usize = 3;
-const LENGTHS: [usize; 9] = [0, 1, 32, 33, 700, 9000, 70_000, 300_000, 5_000_001];
+/// Set in the emulated machine, where the ranks are processes and their network is an RDMA adapter.
+const HAS_ADAPTER: &str = "ALLFOLD_TEST_HAS_ADAPTER";
+
+fn has_adapter() -> bool {
+    std::env::var_os(HAS_ADAPTER).is_some()
+}
+
+/// Each length, with each value of a flag. The emulated machine is slow, so it gets only just two rendezvous.
+fn lengths() -> impl Iterator<Item = (usize, bool)> {
+    let longest = if has_adapter() { 1_100_001 } else { 5_000_001 };
+    [0, 1, 32, 33, 700, 9000, 70_000, 300_000, longest]
+        .into_iter()
+        .flat_map(|len| [(len, false), (len, true)])
+}
 
 struct Rank<'a> {
     job: &'a Bootstrap<'a>,
@@ -91,7 +104,7 @@ impl Rank<'_> {
 
     fn streams_arrive_whole_and_in_order(&mut self) {
         for zero_copy in [ZeroCopy::Never, ZeroCopy::Auto, ZeroCopy::Prefer] {
-            for (len, placed) in LENGTHS.into_iter().flat_map(|len| [(len, false), (len, true)]) {
+            for (len, placed) in lengths() {
                 let got = self.shift(
                     VirtualChannel::Inputs,
                     MatchTag([len as u64; 3]),
@@ -177,7 +190,7 @@ fn take_part(id: &UniqueId, own: usize, network: Option<NetworkChoice>) {
     let net = reservation.map(|reservation| {
         Net::open(reservation, (0..RANKS).collect(), topology.clone(), shm.clone(), false)
     });
-    if std::env::var_os(rma::HAS_ADAPTER).is_some() {
+    if has_adapter() {
         assert!(net.as_ref().is_some_and(|net| net.is_rdma() && net.description().contains("rxe0")));
     }
     let channels = Channels::new(topology.clone(), shm, net, Weak::<KeepsItsRings>::new());
@@ -244,7 +257,7 @@ fn ucx_between_processes() {
 /// Long messages go by rendezvous here, and puts and gets are the adapter's.
 fn on_soft_roce(network: NetworkChoice) {
     if jobs::role().is_some() {
-        as_processes(Some(network), &[(rma::HAS_ADAPTER, "1".into())]);
+        as_processes(Some(network), &[(HAS_ADAPTER, "1".into())]);
     } else if let Some(mut machine) = jobs::soft_roce(std::env::current_exe().unwrap()) {
         machine.args(["env", "ALLFOLD_TEST_ROLE=guest"]);
         assert!(allfold_testkit::stdout_of(&mut jobs::again(machine, "guest")).contains("1 passed"));

@@ -6,10 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use allfold_bootstrap::all_gather_result;
 use allfold_transport::{AmoOp, Atomic, Net, RecvBuffer, RmaOp, Window};
 
-use crate::{LENGTHS, RANKS, Rank, pattern};
-
-/// Set where the ranks are processes whose network is an RDMA adapter.
-pub(crate) const HAS_ADAPTER: &str = "ALLFOLD_TEST_HAS_ADAPTER";
+use crate::{RANKS, Rank, has_adapter, lengths, pattern};
 
 /// The offsets of two words, and of data. The longer data crosses from one registered region to the next.
 const COUNTER: usize = 0;
@@ -116,7 +113,7 @@ impl Rank<'_> {
     pub(crate) fn one_sided_access(&mut self) {
         let window = &Window::new(self.job, self.channels.net(), 22 << 20).unwrap();
         self.flushed_puts_are_at_their_target(window);
-        if std::env::var_os(HAS_ADAPTER).is_some() {
+        if has_adapter() {
             self.an_adapter_serves_a_stopped_rank(window);
         }
         self.puts_arrive_in_pages_that_were_discarded(window);
@@ -125,7 +122,7 @@ impl Rank<'_> {
     }
 
     fn flushed_puts_are_at_their_target(&mut self, window: &Window) {
-        for (len, zero_copy) in LENGTHS.into_iter().flat_map(|len| [(len, false), (len, true)]) {
+        for (len, zero_copy) in lengths() {
             let data = pattern(len + usize::from(zero_copy), len);
             self.put(window, DATA, &data, zero_copy);
             self.quiet(window);
