@@ -13,6 +13,7 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use allfold_bootstrap::{Socket, Stream, is_cut_off};
 use allfold_core::{Context, Result, error};
@@ -20,7 +21,8 @@ use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg, sockopt};
+use smallvec::SmallVec;
 
 use super::network::{Body, Capabilities, Event, Limits, Network, RndvRequest, Transfer, Wakeup, WorkerId};
 use super::peer::BufferPool;
@@ -33,6 +35,10 @@ const STAGING_BYTES: usize = 16 << 10;
 const MAX_PAYLOAD: usize = 4 << 20;
 /// With no more connections than this, reading each is faster than asking `epoll` first.
 const POLLED_DIRECTLY: usize = 1;
+/// After so many polls in a row, those connections leave `epoll`, which slows down each arrival.
+const BUSY_POLLS: u64 = 1000;
+/// Up to this length, joining a message's pieces is faster than handing the kernel several.
+const JOINED_BYTES: usize = 4 << 10;
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
@@ -65,7 +71,8 @@ struct Link {
     /// Bytes that the kernel has not taken, and how many of the first piece it has.
     backlog: VecDeque<Vec<u8>>,
     flushed: usize,
-    awaits_room: bool,
+    /// The events for which the socket is in `epoll`, if it is.
+    watched: Option<EventFlags>,
     /// The first error of a write. The kernel gives it only once.
     write_error: Option<Errno>,
 }
@@ -87,8 +94,9 @@ pub(super) struct Tcp {
     unsettled: Vec<WorkerId>,
     /// Gets that have ended outside a poll, and whether they succeeded.
     finished: Vec<(Transfer, bool)>,
-    /// The bytes of discarded payloads go here.
+    /// For the bytes of discarded payloads, and for joining the pieces of a short message.
     scrap: Vec<u8>,
+    polls_since_armed: u64,
 }
 
 // SAFETY: the raw pointers are to buffers whose owners allow any thread to use them until completion.
@@ -103,7 +111,19 @@ impl Tcp {
             unsettled: Vec::new(),
             finished: Vec::new(),
             scrap: Vec::with_capacity(STAGING_BYTES),
+            polls_since_armed: 0,
         })
+    }
+
+    /// Puts back the links that busy polling has taken out of `epoll`.
+    fn watch_all(&mut self) -> Result<(), Errno> {
+        if self.polls_since_armed >= BUSY_POLLS {
+            for (&peer, link) in &mut self.links {
+                link.watch(&self.epoll, peer)?;
+            }
+        }
+        self.polls_since_armed = 0;
+        Ok(())
     }
 
     /// Sends and receives what it can on one link, and returns whether that was anything.
@@ -164,7 +184,11 @@ impl Link {
     /// takes everything, and reading reports the error once the peer's last messages have been read.
     fn write(socket: Option<&Socket>, first_error: &mut Option<Errno>, pieces: &[IoSlice<'_>]) -> usize {
         let Some(socket) = socket else { return 0 };
-        match sendmsg(socket, pieces, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
+        let sent = match pieces {
+            [piece] => send(socket, piece, SendFlags::NOSIGNAL),
+            _ => sendmsg(socket, pieces, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL),
+        };
+        match sent {
             Ok(len) => len,
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Err(cause) => {
@@ -191,13 +215,30 @@ impl Link {
         has_sent
     }
 
-    /// Asks `epoll` to report room for output while there is a backlog, and only then.
+    /// Asks `epoll` to report input, and also room for output while there is a backlog.
+    fn watch(&mut self, epoll: &OwnedFd, peer: WorkerId) -> Result<(), Errno> {
+        let flags = if self.backlog.is_empty() { EventFlags::IN } else { EventFlags::IN | EventFlags::OUT };
+        let Some(socket) = self.socket.as_ref().filter(|_| self.watched != Some(flags)) else {
+            return Ok(());
+        };
+        match self.watched {
+            Some(_) => epoll::modify(epoll, socket, EventData::new_u64(peer.0), flags)?,
+            None => epoll::add(epoll, socket, EventData::new_u64(peer.0), flags)?,
+        }
+        self.watched = Some(flags);
+        Ok(())
+    }
+
+    /// Follows a change of the backlog, if the link is in `epoll`.
     fn watch_for_room(&mut self, epoll: &OwnedFd, peer: WorkerId) {
-        let awaits_room = !self.backlog.is_empty();
-        if let Some(socket) = self.socket.as_ref().filter(|_| awaits_room != self.awaits_room) {
-            let flags = if awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-            let _ = epoll::modify(epoll, socket, EventData::new_u64(peer.0), flags);
-            self.awaits_room = awaits_room;
+        if self.watched.is_some() {
+            let _ = self.watch(epoll, peer);
+        }
+    }
+
+    fn unwatch(&mut self, epoll: &OwnedFd) {
+        if self.socket.as_ref().is_some_and(|socket| epoll::delete(epoll, socket).is_ok()) {
+            self.watched = None;
         }
     }
 
@@ -303,13 +344,16 @@ impl Network for Tcp {
     }
 
     fn connect(&mut self, peer: WorkerId, _address: &[u8], stream: Stream) -> Result<()> {
-        epoll::add(&self.epoll, &stream.socket, EventData::new_u64(peer.0), EventFlags::IN)
-            .context("watch a connection")?;
+        // BBR paces packets by its estimate of the bandwidth, which bursts of collectives leave far too low.
+        // Reno is the one algorithm that any process may choose.
+        if sockopt::tcp_congestion(&stream.socket).is_ok_and(|name| name.starts_with("bbr")) {
+            let _ = sockopt::set_tcp_congestion(&stream.socket, "reno");
+        }
         let link = self.links.entry(peer).or_default();
         (link.socket, link.staged) = (Some(stream.socket), stream.read_ahead);
         link.flush();
         self.unsettled.push(peer);
-        Ok(())
+        link.watch(&self.epoll, peer).context("watch a connection")
     }
 
     fn disconnect(&mut self, peer: WorkerId) {
@@ -333,10 +377,17 @@ impl Network for Tcp {
         let (link, length) = (self.links.entry(peer).or_default(), (len as u32).to_le_bytes());
         let pieces = [&length[..], header, payload];
         link.flush();
-        let mut sent = if link.backlog.is_empty() {
-            Link::write(link.socket.as_ref(), &mut link.write_error, &pieces.map(IoSlice::new))
-        } else {
+        let mut write =
+            |pieces: &[IoSlice<'_>]| Link::write(link.socket.as_ref(), &mut link.write_error, pieces);
+        let mut sent = if !link.backlog.is_empty() {
             0
+        } else if len > JOINED_BYTES {
+            write(&pieces.map(IoSlice::new))
+        } else {
+            for piece in pieces {
+                self.scrap.extend_from_slice(piece);
+            }
+            write(&[IoSlice::new(self.scrap.drain(..).as_slice())])
         };
         if sent < PREFIX_BYTES + len {
             let mut rest = Vec::with_capacity(PREFIX_BYTES + len - sent);
@@ -393,8 +444,12 @@ impl Network for Tcp {
         for (transfer, succeeded) in self.finished.drain(..) {
             sink(Event::Completion { transfer, succeeded });
         }
-        let mut ready: smallvec::SmallVec<[WorkerId; 32]> = self.unsettled.drain(..).collect();
-        if self.links.len() <= POLLED_DIRECTLY {
+        let mut ready: SmallVec<[WorkerId; 32]> = self.unsettled.drain(..).collect();
+        if self.links.len() <= POLLED_DIRECTLY || self.watch_all().is_err() {
+            self.polls_since_armed += 1;
+            if self.polls_since_armed == BUSY_POLLS {
+                self.links.values_mut().for_each(|link| link.unwatch(&self.epoll));
+            }
             ready = self.links.keys().copied().collect();
         } else if let Ok((events, _)) =
             epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 32], Some(&Timespec::default()))
@@ -413,7 +468,10 @@ impl Network for Tcp {
     }
 
     fn arm(&mut self) -> Wakeup {
-        if self.finished.is_empty() && self.unsettled.is_empty() { Wakeup::OnEvent } else { Wakeup::Now }
+        if !self.finished.is_empty() || !self.unsettled.is_empty() {
+            return Wakeup::Now;
+        }
+        if self.watch_all().is_ok() { Wakeup::OnEvent } else { Wakeup::Within(Duration::from_millis(1)) }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
