@@ -339,7 +339,7 @@ impl Network for Tcp {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let limits = Limits { eager: 256 << 10, min_rndv: usize::MAX };
+        let limits = Limits { eager: 512 << 10, min_rndv: usize::MAX };
         Capabilities { limits, is_rdma: false, knows_cuda: false, copies_eager_sends: true }
     }
 

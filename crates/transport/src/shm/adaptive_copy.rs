@@ -75,8 +75,12 @@ unsafe fn copy_cached(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 pub unsafe fn copy_nontemporal(from: *const u8, to: *mut u8, len: usize) {
+    // A load waits for an earlier non-temporal store at the same offset in its page. If the target is just ahead
+    // of the source in that sense, as two buffers from `malloc` often are, loading one vector at a time is six
+    // times slower on Zen 2. So it loads this many bytes before it stores any.
+    const BATCH: usize = 256;
     let head = to.align_offset(64).min(len);
-    let tail = head + if cfg!(target_arch = "x86_64") { (len - head) / 64 * 64 } else { 0 };
+    let tail = head + if cfg!(target_arch = "x86_64") { (len - head) / BATCH * BATCH } else { 0 };
     // SAFETY: every access lies within the caller's ranges, and `head` aligns the streaming stores. The fence
     // orders them before later stores.
     unsafe {
@@ -84,9 +88,11 @@ pub unsafe fn copy_nontemporal(from: *const u8, to: *mut u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-            for line in (head..tail).step_by(64) {
-                for at in [0, 16, 32, 48].map(|offset| line + offset) {
-                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            for start in (head..tail).step_by(BATCH) {
+                let vectors: [_; BATCH / 16] =
+                    std::array::from_fn(|index| _mm_loadu_si128(from.add(start + 16 * index).cast()));
+                for (index, vector) in vectors.into_iter().enumerate() {
+                    _mm_stream_si128(to.add(start + 16 * index).cast(), vector);
                 }
             }
             _mm_sfence();
@@ -97,10 +103,10 @@ pub unsafe fn copy_nontemporal(from: *const u8, to: *mut u8, len: usize) {
 
 #[test]
 fn both_ways_copy_any_length_at_any_alignment() {
-    let source: Vec<u8> = (1..=255).collect();
-    for (start, len) in (0..70).flat_map(|start| (0..250).map(move |len| (start, len))) {
+    let source: Vec<u8> = (1..=255).cycle().take(600).collect();
+    for (start, len) in (0..70).flat_map(|start| (0..600).map(move |len| (start, len))) {
         for copy in [copy_cached, copy_nontemporal] {
-            let mut room = [0; 330];
+            let mut room = [0; 680];
             // SAFETY: both hold `len` bytes.
             unsafe { copy(source.as_ptr(), room[start..].as_mut_ptr(), len) };
             assert!(
