@@ -97,7 +97,6 @@ fn identify(members: &impl Members, routine: &str) -> Entry {
     entry
 }
 
-/// Whether this machine has InfiniBand, RoCE, Omni-Path or Slingshot.
 /// Creates the communicator of `members`. Their all-reduce stands in for an all-gather. Collective.
 fn connect(members: &impl Members, routine: &str) -> Result<CachedComm> {
     let all_gather = |mine: &[u8], all: &mut [u8]| {
