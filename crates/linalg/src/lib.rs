@@ -27,7 +27,7 @@ mod view;
 pub use api::{Linalg, Lu, Matrix, MatrixMut};
 pub use backend::Backend;
 pub use config::{AnyBackend, BackendConfig};
-pub use cpu::{Blas, Cpu, FortranGemm, Vendor};
+pub use cpu::{Blas, CoreBinding, Cpu, FortranGemm, Vendor, core_bindings};
 pub use gemm::{Plan, Problem, Summa};
 pub use gpu::GpuBackend;
 pub use layout::{Cyclic, DistMatrix, Layout};

@@ -20,7 +20,7 @@ pub(crate) fn requested_threads() -> Result<Option<usize>> {
 }
 
 /// The bindings of this rank's threads. Ranks of one node that have the same CPU mask divide it. Collective.
-pub(super) fn of_rank(comm: &Communicator) -> Result<Vec<CoreBinding>> {
+pub fn core_bindings(comm: &Communicator) -> Result<Vec<CoreBinding>> {
     let mut hasher = DefaultHasher::new();
     (raw::topology(comm).node_of(comm.rank()), allfold_sys::allowed_cpus()).hash(&mut hasher);
     let mine = hasher.finish();

@@ -22,11 +22,13 @@ use std::ops::Range;
 use allfold_coll::{Communicator, agree};
 use allfold_core::{BlasChoice, Result, Settings};
 
+pub use self::bindings::core_bindings;
 pub(crate) use self::bindings::requested_threads;
 pub(crate) use self::builtin::{KC, scratch_bytes};
 pub(crate) use self::memory::Pages;
 use self::offload::Offload;
-use self::pool::{CoreBinding, ThreadPool};
+pub use self::pool::CoreBinding;
+use self::pool::ThreadPool;
 use self::simd::Isa;
 use self::tiles::{STRIPE, Tiles};
 pub use self::vendor::{FortranGemm, Vendor};
@@ -83,7 +85,7 @@ impl Cpu {
     /// Starts one thread for each core of this rank's share of its CPU mask, or `OMP_NUM_THREADS` threads.
     /// Collective.
     pub fn for_rank(comm: &Communicator, blas: Blas) -> Result<Self> {
-        agree(comm, Self::with_bindings(blas, bindings::of_rank(comm)?))
+        agree(comm, Self::with_bindings(blas, core_bindings(comm)?))
     }
 
     /// Starts `threads` threads, for a rank that has its CPU mask to itself.

@@ -15,10 +15,11 @@ const SPIN_TIME: Duration = Duration::from_micros(300);
 
 /// The CPUs that one thread is bound to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct CoreBinding {
+pub struct CoreBinding {
     /// Empty if the thread is not bound.
-    pub(super) cpus: Vec<usize>,
-    pub(super) numa_node: usize,
+    pub cpus: Vec<usize>,
+    /// The NUMA node of those CPUs.
+    pub numa_node: usize,
 }
 
 struct Job<'a> {
