@@ -206,9 +206,14 @@ impl Context {
 
     /// The GPU's PCI address, as Linux spells it: `0000:3b:00.0`.
     pub fn bus_id(self) -> Result<String> {
-        let mut id = [0; 32];
+        Self::bus_id_of(self.vendor(), self.index())
+    }
+
+    /// The PCI address of GPU `index`. This opens no context, which would take some of the GPU's memory.
+    pub(crate) fn bus_id_of(vendor: Vendor, index: usize) -> Result<String> {
+        let (api, mut id) = (Api::get(vendor)?, [0; 32]);
         // SAFETY: the buffer is longer than the length given.
-        unsafe { call!(self.api, device_bus_id(id.as_mut_ptr(), 31, self.index)) }?;
+        unsafe { call!(api, device_bus_id(id.as_mut_ptr(), 31, index as c_int)) }?;
         Ok(text(&id).to_ascii_lowercase())
     }
 

@@ -46,6 +46,13 @@ impl Gpu {
         Context::current(vendor()?).map(Self)
     }
 
+    /// The PCI address of each GPU that this process sees. It opens none.
+    #[doc(hidden)]
+    pub fn bus_ids() -> Result<Vec<String>> {
+        let vendor = vendor()?;
+        (0..Context::count(vendor)?).map(|index| Context::bus_id_of(vendor, index)).collect()
+    }
+
     /// The product's name.
     pub fn name(&self) -> Result<String> {
         Ok(self.0.properties()?.name)
