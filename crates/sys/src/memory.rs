@@ -96,7 +96,7 @@ fn own_bytes(name: &str) -> u64 {
 }
 
 /// The number after `name` in a file of one name and one number a line.
-fn field(file: &Path, name: &str) -> Option<u64> {
+pub(crate) fn field(file: &Path, name: &str) -> Option<u64> {
     let text = read_text(file)?;
     let mut words = text.split_whitespace().skip_while(|word| *word != name);
     words.nth(1)?.parse().ok()

@@ -85,6 +85,17 @@ pub fn machine_cores() -> usize {
     siblings.collect::<std::collections::BTreeSet<_>>().len()
 }
 
+/// The bytes of each of this machine's level 3 caches. There is none if the kernel does not describe them.
+pub fn last_level_caches() -> Vec<u64> {
+    let cache_of = |cpu| {
+        let folder = cpu_folder(cpu).join("cache/index3");
+        let kib: u64 = read_text(folder.join("size"))?.strip_suffix('K')?.parse().ok()?;
+        Some((read_text(folder.join("shared_cpu_list"))?, kib << 10))
+    };
+    let cpus = (0..).take_while(|&cpu| cpu_folder(cpu).exists());
+    cpus.filter_map(cache_of).collect::<BTreeMap<_, _>>().into_values().collect()
+}
+
 fn numa_node(cpu_folder: &Path) -> Option<usize> {
     let mut names = cpu_folder.read_dir().ok()?.flatten().map(|entry| entry.file_name());
     names.find_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok())
