@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::memory::RankMemory;
 use crate::output::{self, rounded_size};
 use crate::plan::{self, Product};
-use crate::{ranks, values};
+use crate::{ranks, stamp, values};
 
 /// The check of a product has about this many bytes of vectors for each row or column.
 const CHECK_BYTES: u64 = 96;
@@ -179,7 +179,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
         let backend_config = BackendConfig::choose(world)?.with_host_matrices(product.host_matrices);
         let trial = Trial::run(world, product, arguments.repeat, &backend_config)?;
         if world.rank() == 0 && options.json {
-            output::document(&trial.figures())?;
+            stamp::print_document(trial.figures(), &stamp::hosts(world))?;
         } else if world.rank() == 0 {
             let Trial { seconds, first_seconds, gflops, error, words_counted, .. } = trial;
             let verdict = if trial.passed { "PASSED" } else { "FAILED" };

@@ -5,16 +5,20 @@ mod check;
 mod doctor;
 mod gemm;
 mod gpu;
+mod hostlist;
 mod hpl;
 mod manual;
 mod memory;
 mod output;
 mod output_file;
 mod plan;
+mod progress_meter;
 mod ranks;
 mod report;
 mod run;
+mod stamp;
 mod status;
+mod survey;
 mod values;
 
 use std::io::IsTerminal;
@@ -27,7 +31,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "allfold", version)]
 enum Command {
-    /// Starts ranks, exercises every layer, verifies each result and prints the speeds
+    /// Starts ranks, exercises every layer, verifies each result, prints the speeds and names slow nodes
     Check(check::Arguments),
     /// Starts ranks of any program on this machine
     Run(run::Arguments),
@@ -39,7 +43,7 @@ enum Command {
     Plan(plan::Arguments),
     /// Runs the Linpack benchmark
     Hpl(hpl::Arguments),
-    /// Lists what this machine offers, and what to install or set if something is missing
+    /// Lists what this machine offers, and what is missing. Under srun, lists in what the nodes differ
     Doctor(doctor::Arguments),
     /// Shows what each rank of your jobs on this machine is waiting for
     Status(status::Arguments),
@@ -74,6 +78,7 @@ fn show_usage(usage: &clap::Error) -> Result<ExitCode> {
 }
 
 fn run() -> Result<ExitCode> {
+    stamp::started();
     let parsed = match hpl::Arguments::of_xhpl() {
         Some(xhpl) => xhpl.map(Command::Hpl),
         None => Command::try_parse(),

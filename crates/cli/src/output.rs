@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use allfold_core::{Context, Error, ErrorKind, Result};
 use comfy_table::{CellAlignment, Table, presets};
@@ -62,9 +64,10 @@ pub(crate) fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-/// Prints the one JSON document of a command.
+/// Prints the one JSON document of a command. An error that comes after it is only on stderr.
 pub(crate) fn document(value: &Value) -> Result<()> {
-    say(format_args!("{value:#}"))
+    static IS_PRINTED: AtomicBool = AtomicBool::new(false);
+    if IS_PRINTED.swap(true, Ordering::Relaxed) { Ok(()) } else { say(format_args!("{value:#}")) }
 }
 
 /// Lays out `rows` under `header`. All but the first `text_columns` hold numbers.
@@ -84,6 +87,11 @@ pub(crate) fn table(
 /// "1 rank", "2 ranks".
 pub(crate) fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// "1h 12m 5s".
+pub(crate) fn clock_time(time: Duration) -> String {
+    humantime::format_duration(Duration::from_secs(time.as_secs_f64().round() as u64)).to_string()
 }
 
 /// "8 B", "256 KiB": the largest unit that divides `bytes`.

@@ -4,10 +4,12 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allfold_bootstrap::Launcher;
+use allfold_bootstrap::{Launcher, decode, encode};
 use allfold_coll::{Communicator, raw};
 use allfold_core::{Error, ErrorKind, Result, Settings, ensure};
 use allfold_sys::{Launch, Outcome};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::output::{self, plural};
 
@@ -88,6 +90,27 @@ pub(crate) fn describe(world: &Communicator) -> String {
     format!("{} on {nodes}, over {}", plural(world.size(), "rank"), raw::engine(world).transports())
 }
 
+/// The ranks of each node.
+pub(crate) fn by_node(world: &Communicator) -> Vec<Vec<usize>> {
+    let topology = raw::topology(world);
+    let mut ranks = vec![Vec::new(); topology.node_count()];
+    for rank in 0..world.size() {
+        ranks[topology.node_of(rank)].push(rank);
+    }
+    ranks
+}
+
+/// Every rank's value on rank 0, and nothing on the others. Collective.
+pub(crate) fn gather<T: Serialize + DeserializeOwned>(world: &Communicator, own: &T) -> Result<Vec<T>> {
+    let (bytes, mut lengths) = (encode(own), vec![0; if world.rank() == 0 { world.size() } else { 0 }]);
+    world.gather(&[bytes.len() as u64], &mut lengths, 0)?;
+    let lengths: Vec<usize> = lengths.into_iter().map(|length| length as usize).collect();
+    let mut all = vec![0; lengths.iter().sum()];
+    world.gather_v(&bytes, &mut all, &lengths, 0)?;
+    let mut rest = &all[..];
+    lengths.iter().map(|&length| decode(rest.split_off(..length).expect("the lengths add up"))).collect()
+}
+
 fn launch(ranks: usize, json: bool) -> Result<ExitCode> {
     // The ranks are started under the name that this process was called by, since `xhpl` behaves differently.
     let (command, environment) = (std::env::args_os().collect(), crate::run::job_environment()?);
@@ -109,7 +132,8 @@ fn launch(ranks: usize, json: bool) -> Result<ExitCode> {
     }
 }
 
-fn run_as_rank(
+/// Runs `body` in a job that has formed, and reports an error once for all ranks.
+pub(crate) fn run_as_rank(
     world: &Communicator,
     options: &Options,
     body: impl FnOnce(&Communicator) -> Result<bool>,

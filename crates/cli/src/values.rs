@@ -1,5 +1,7 @@
 //! Readers for the values of flags that several commands have.
 
+use std::time::Duration;
+
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
@@ -20,6 +22,17 @@ pub(crate) fn named<T: Copy + Send + Sync>(
 /// A number of bytes, with K, M or G for powers of 1024.
 pub(crate) fn bytes(text: &str) -> Result<usize, parse_size::Error> {
     parse_size::Config::new().with_binary().parse_size(text).map(|bytes| bytes as usize)
+}
+
+/// A number of seconds, or a time with units, such as `1h30m`.
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
+    let time = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(30 * 24 * 3600);
+    time.filter(|time| allowed.contains(time))
+        .ok_or("give seconds or a time such as 90m or 8h, from 1 s to 30 days")
 }
 
 pub(crate) fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {

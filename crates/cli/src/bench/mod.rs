@@ -16,9 +16,9 @@ use serde_json::json;
 
 use crate::gpu::{self, OnGpu};
 use crate::memory::RankMemory;
-use crate::report::{Report, Results, Table};
+use crate::report::{Outcome, Report, Results, Table};
 use crate::values::{bytes, name_of, named};
-use crate::{output, ranks};
+use crate::{output, ranks, stamp};
 use collective::{Case, Collective};
 use rma::RmaOp;
 use timing::Sample;
@@ -89,7 +89,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     );
     let title = format!("bench {name}");
     ranks::run(&arguments.options, 2, |world| {
-        arguments.report.around(world, &title, || bench(world, arguments))
+        arguments.report.around(world, &title, |_| bench(world, arguments))
     })
 }
 
@@ -195,7 +195,7 @@ fn sweep(
         .collect::<Result<Vec<_>>>()?;
     let passed = samples.iter().all(|sample| sample.errors == 0);
     if world.rank() == 0 && arguments.options.json {
-        output::document(&json!({
+        let document = json!({
             "passed": passed,
             "operation": name,
             "type": data_type.name(),
@@ -203,8 +203,13 @@ fn sweep(
             "ranks": world.size(),
             "job": place,
             "samples": samples,
-        }))?;
+        });
+        stamp::print_document(document, &stamp::hosts(world))?;
     }
     let table = Table { header: HEADER.into(), rows: samples.iter().map(cells).collect(), text_columns: 0 };
-    Ok(Results { passed, table, curves: vec![(name, samples)] })
+    let (outcome, reason) = match samples.iter().map(|sample| sample.errors).sum::<u64>() {
+        0 => (Outcome::Passed, "The result was right at every size.".into()),
+        errors => (Outcome::Failed, format!("{}.", output::plural(errors as usize, "wrong element"))),
+    };
+    Ok(Results { outcome, reason, table, curves: vec![(name, samples)] })
 }

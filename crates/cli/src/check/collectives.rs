@@ -10,16 +10,25 @@ use serde_json::json;
 use super::{BUDGET, Row};
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
+use crate::report::{self, Curve};
+use crate::survey::injected;
 
-pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
-    let row = |&collective| {
-        let mut row = timed(world, collective, |case, budget| case.measure_on_host(world, budget))?;
+/// With `curves`, it also measures what a page plots. The sizes that a row has are not measured again.
+pub(super) fn rows(world: &Communicator, mut curves: Option<&mut Vec<Curve>>) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for &collective in Collective::value_variants() {
+        let samples = timed(world, collective, |case, budget| case.measure_on_host(world, budget))?;
+        let mut row = Row::of_samples(collective.name(), &samples);
+        if let Some(curves) = curves.as_mut().filter(|_| report::PLOTTED.contains(&collective)) {
+            let curve = report::complete_curve(world, collective, samples)?;
+            row.passed &= curve.1.iter().all(|sample| sample.errors == 0);
+            curves.push(curve);
+        }
         if collective == Collective::Barrier {
             row.passed &= super::rma::barrier_waits_for_late_ranks(world)?;
         }
-        Ok(row)
-    };
-    let mut rows = Collective::value_variants().iter().map(row).collect::<Result<Vec<Row>>>()?;
+        rows.push(row);
+    }
     rows.extend([every_type(world, |case| case.verify_on_host(world))?, split(world)?]);
     Ok(rows)
 }
@@ -29,12 +38,11 @@ pub(super) fn timed(
     world: &Communicator,
     collective: Collective,
     measure: impl Fn(&Case, Duration) -> Result<Sample>,
-) -> Result<Row> {
+) -> Result<Vec<Sample>> {
     let case = |bytes| Case::new(world, collective, DataType::F64, ReduceOp::Sum, bytes);
     let short = Some(case(8)).filter(|case| case.count > 0).unwrap_or_else(|| case(8 * world.size()));
     let long = (collective != Collective::Barrier).then(|| case((8 << 20).max(8 * world.size())));
-    let samples = [short].into_iter().chain(long).map(|case| measure(&case, BUDGET));
-    Ok(Row::of_samples(collective.name(), samples.collect::<Result<_>>()?))
+    [short].into_iter().chain(long).map(|case| measure(&case, injected::budget(BUDGET))).collect()
 }
 
 pub(super) fn every_type(world: &Communicator, verify: impl Fn(&Case) -> Result<usize>) -> Result<Row> {

@@ -12,8 +12,9 @@ use super::Row;
 use super::collectives::{every_type, timed};
 use crate::bench::collective::Collective;
 use crate::gpu::{OnGpu, choose};
+use crate::survey::Survey;
 
-pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
+pub(super) fn rows(world: &Communicator, survey: &mut Survey) -> Result<Vec<Row>> {
     let Some(gpu) = choose(world)? else { return Ok(Vec::new()) };
     world.barrier()?;
     let target = gpu.context().properties()?.target;
@@ -29,9 +30,11 @@ pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
         figures: json!({ "seconds": seconds }),
     }];
     for &collective in Collective::value_variants() {
-        rows.push(timed(world, collective, |case, budget| on_gpu.measure(case, budget))?);
+        let samples = timed(world, collective, |case, budget| on_gpu.measure(case, budget))?;
+        rows.push(Row::of_samples(collective.name(), &samples));
     }
     rows.push(every_type(world, |case| on_gpu.verify(case))?);
     rows.extend(super::kernels::rows(world, &gpu)?);
+    rows.extend(super::nodes::gpus(world, survey)?);
     Ok(rows.into_iter().map(|row| Row { name: format!("GPU {}", row.name), ..row }).collect())
 }

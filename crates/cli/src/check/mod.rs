@@ -1,16 +1,22 @@
 //! `allfold check`: every layer, verified and timed.
 
+mod baseline;
+mod burn_in;
 mod collectives;
 mod gpu;
+mod interrupt;
 mod kernels;
-pub(crate) mod linalg;
-pub(crate) mod links;
+mod linalg;
+mod nodes;
+mod record;
 mod rma;
+mod stored;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree, raw};
 use allfold_core::Result;
 use allfold_linalg::BackendConfig;
 use serde::Serialize;
@@ -18,11 +24,24 @@ use serde_json::{Value, json};
 
 use crate::bench::timing::{self, Sample};
 use crate::memory::RankMemory;
-use crate::report::{Report, Results, Table};
-use crate::{output, ranks};
+use crate::report::Report;
+use crate::survey::Survey;
+use crate::{output, ranks, values};
+use baseline::Baseline;
+use interrupt::Interrupt;
+use record::Record;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
+    /// Fails if any node is an outlier, even though its results are right
+    #[arg(long)]
+    strict: bool,
+    /// Burns in: repeats verified work for this long. It also takes units, as in 90m or 8h
+    #[arg(long, value_name = "SECONDS", value_parser = values::duration)]
+    duration: Option<Duration>,
+    /// Compares each node with the output of an earlier `check --json`
+    #[arg(long, value_name = "FILE.json")]
+    baseline: Option<PathBuf>,
     #[command(flatten)]
     report: Report,
     #[command(flatten)]
@@ -36,7 +55,7 @@ const BUDGET: Duration = Duration::from_millis(40);
 const MIN_MEMORY: u64 = 32 << 20;
 
 /// One line of the table. Rank 0's text is shown, and the row passes if it passes on every rank.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(crate) struct Row {
     pub name: String,
     /// The speeds, in words.
@@ -48,10 +67,10 @@ pub(crate) struct Row {
 
 impl Row {
     /// The latency of the first sample, and the bandwidth of the second if there is one.
-    fn of_samples(name: String, samples: Vec<Sample>) -> Self {
+    fn of_samples(name: String, samples: &[Sample]) -> Self {
         let micros = samples[0].seconds * 1e6;
         let mut summary = format!("{micros:7.0$} µs", if micros < 0.1 { 3 } else { 2 });
-        if let [short, long] = &samples[..] {
+        if let [short, long] = samples {
             let [small, large] = [output::size(short.bytes), output::rounded_size(long.bytes as u64)];
             summary += &format!(" at {:<6} {:6.2} GB/s at {large}", small + ",", long.algbw);
         }
@@ -62,47 +81,70 @@ impl Row {
             figures: json!(samples),
         }
     }
-}
 
-/// Every rank runs each of these in turn, and gets as many rows as the others.
-type Section = fn(&Communicator) -> Result<Vec<Row>>;
-const SECTIONS: &[Section] = &[collectives::rows, rma::rows, links::rows, gpu::rows, linalg::rows];
-
-pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
-    ranks::run(&arguments.options, ranks::one_per_core(8), |world| {
-        arguments.report.around(world, "check", || check(world, arguments))
-    })
-}
-
-fn check(world: &Communicator, arguments: &Arguments) -> Result<Results> {
-    RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("check", MIN_MEMORY)?;
-    let (start, job, mut rows) = (Instant::now(), ranks::describe(world), Vec::new());
-    for section in SECTIONS {
-        for row in section(world)? {
-            rows.push(Row { passed: timing::total(world, usize::from(!row.passed))? == 0, ..row });
+    fn result(&self) -> &'static str {
+        let has_outliers = self.figures["outliers"].as_array().is_some_and(|hosts| !hosts.is_empty());
+        match (self.passed, has_outliers) {
+            (false, _) => "FAILED",
+            (true, true) => "SLOW",
+            (true, false) => "ok",
         }
     }
-    let (failed, seconds) = (rows.iter().filter(|row| !row.passed).count(), start.elapsed().as_secs_f64());
-    let verdict = |passed| if passed { "ok" } else { "FAILED" }.to_owned();
-    let cells = rows.iter().map(|row| vec![row.name.clone(), verdict(row.passed), row.summary.clone()]);
-    let table = Table { header: vec!["check", "result", "speed"], rows: cells.collect(), text_columns: 3 };
-    if world.rank() == 0 && arguments.options.json {
-        output::document(&json!({
-            "passed": failed == 0,
-            "ranks": world.size(),
-            "nodes": raw::topology(world).node_count(),
-            "transport": raw::engine(world).transports(),
-            "seconds": seconds,
-            "outliers": rows.iter().filter_map(|row| row.figures["outliers"].as_array()).flatten().collect::<Vec<_>>(),
-            "rows": rows,
-        }))?;
-    } else if world.rank() == 0 {
-        output::say(format_args!("allfold {}: {job}\n", env!("CARGO_PKG_VERSION")))?;
-        output::say(output::table(&table.header, table.rows.clone(), table.text_columns))?;
-        match failed {
-            0 => output::say(format_args!("\nAll {} checks passed in {seconds:.1} s.", rows.len())),
-            _ => output::say(format_args!("\n{failed} of {} checks FAILED.", rows.len())),
-        }?;
+}
+
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
+    ranks::run(&arguments.options, ranks::one_per_core(8), |world| check(world, arguments))
+}
+
+/// Returns whether the check has passed. Only rank 0 judges.
+fn check(world: &Communicator, arguments: &Arguments) -> Result<bool> {
+    arguments.report.prepare(world)?;
+    let survey = Survey::new(world)?;
+    let path = arguments.baseline.as_deref().filter(|_| world.rank() == 0);
+    let baseline = agree(world, path.map(|path| Baseline::read(path, &survey.hosts)).transpose())?;
+    RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("check", MIN_MEMORY)?;
+
+    let interrupt = arguments.duration.map(|_| Interrupt::catch(world)).transpose()?;
+    let mut record = Record::new(survey, arguments.strict, arguments.duration.map(burn_in::Progress::new));
+    measure(world, arguments, &mut record)?;
+    if let Some(baseline) = baseline {
+        record.rows.push(baseline.compare(&mut record.survey));
     }
-    Ok(Results { passed: failed == 0, table, curves: Vec::new() })
+    let checkpoint = |record: &Record| {
+        // The disk may have room again by the end, when a failure counts.
+        if let Err(cause) = arguments.report.write(world, "check", &record.results(), &record.survey) {
+            output::note_on_stderr(cause);
+        }
+    };
+    let burned_in = match &interrupt {
+        Some(interrupt) => burn_in::run(world, &mut record, interrupt, &checkpoint),
+        None => Ok(()),
+    };
+    if world.rank() != 0 {
+        return burned_in.map(|()| true);
+    }
+    if let Err(cause) = &burned_in {
+        record.end_with(world, &raw::health(world).failure().unwrap_or(cause.clone()));
+    }
+    let results = record.results();
+    let print = if arguments.options.json { Record::print_json } else { Record::print_text };
+    // Neither output is lost because the other cannot be written.
+    let printed = print(&record, world, &results);
+    let written = arguments.report.write(world, "check", &results, &record.survey);
+    burned_in.and(printed).and(written).map(|()| results.passed())
+}
+
+/// Every rank gets as many rows as the others.
+fn measure(world: &Communicator, arguments: &Arguments, record: &mut Record) -> Result<()> {
+    let Record { rows, curves, survey, .. } = record;
+    rows.extend(collectives::rows(world, arguments.report.is_wanted().then_some(curves))?);
+    rows.extend(rma::rows(world)?);
+    rows.extend(nodes::links(world, survey)?);
+    rows.push(nodes::memory(world, survey)?);
+    rows.extend(gpu::rows(world, survey)?);
+    rows.extend(linalg::rows(world, survey)?);
+    for row in rows {
+        row.passed = timing::total(world, usize::from(!row.passed))? == 0;
+    }
+    Ok(())
 }

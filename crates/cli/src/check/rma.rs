@@ -10,14 +10,16 @@ use serde_json::json;
 
 use super::{BUDGET, Row};
 use crate::bench::rma::RmaOp;
+use crate::survey::injected;
 use crate::values::name_of;
 
 pub(super) fn rows(world: &Communicator) -> Result<Vec<Row>> {
     let heap = Heap::new(world)?;
     let row = |&access: &RmaOp| {
         let sizes: &[usize] = if access == RmaOp::Atomic { &[8] } else { &[8, 8 << 20] };
-        let samples = sizes.iter().map(|&bytes| access.measure(world, &heap, bytes, BUDGET));
-        Ok(Row::of_samples(name_of(access), samples.collect::<Result<_>>()?))
+        let samples =
+            sizes.iter().map(|&bytes| access.measure(world, &heap, bytes, injected::budget(BUDGET)));
+        Ok(Row::of_samples(name_of(access), &samples.collect::<Result<Vec<_>>>()?))
     };
     let mut rows = RmaOp::value_variants().iter().map(row).collect::<Result<Vec<Row>>>()?;
     rows.push(puts_before_a_barrier(world, &heap)?);

@@ -2,7 +2,6 @@
 
 mod advice;
 mod nodes;
-mod progress_meter;
 mod reporter;
 mod source;
 
@@ -18,8 +17,8 @@ use clap::Parser;
 use serde_json::{Value, json};
 
 use crate::output_file::FileKind;
-use crate::report::{Report, Results, Table};
-use crate::{output, ranks, values};
+use crate::report::{Outcome, Report, Results, Table};
+use crate::{output, ranks, stamp, values};
 use reporter::Reporter;
 
 const DAT: FileKind = FileKind { name: "an HPL.dat", matches: |start| Input::parse(start).is_ok() };
@@ -111,8 +110,13 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
     }
     ranks::run(options, ranks, |world| {
         let file = source::share(world, arguments.file.as_deref())?;
-        let run = if arguments.each_node { nodes::solve_on_each } else { solve };
-        arguments.report.around(world, "hpl", || run(world, arguments, file))
+        arguments.report.around(world, "hpl", |survey| {
+            if arguments.each_node {
+                nodes::solve_on_each(world, arguments, file, survey)
+            } else {
+                solve(world, arguments, file)
+            }
+        })
     })
 }
 
@@ -137,14 +141,15 @@ fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
     }
     arguments.save(&input)?;
     if arguments.options.json {
-        output::document(&json!({
+        let document = json!({
             "n": input.n,
             "nb": input.nb,
             "grids": input.grids,
             "threshold": input.threshold,
             "run_count": input.run_count(),
             "output": input.output.to_string(),
-        }))?;
+        });
+        stamp::print_document(document, &[allfold_sys::hostname()])?;
     } else {
         output::say(format_args!(
             "{}Runs: {}. Ranks needed: {}. Output: {}.",
@@ -168,19 +173,20 @@ fn solve(world: &Communicator, arguments: &Arguments, file: Option<Input>) -> Re
         Some(reporter) => reporter.note(event),
         None => Ok(()),
     })?;
-    let Some(reporter) = reporter else { return Ok(results(right, &[])) };
+    let Some(reporter) = reporter else { return Ok(Results::of_other_rank(right)) };
     let runs = reporter.close()?;
-    let passed = right && is_fast_enough(arguments, "the job", &runs);
+    let shortfall = shortfall(arguments, "the job", &runs);
+    let results = results(&runs, shortfall, |_| !is_fast_enough(arguments, &runs));
     if arguments.options.json {
-        output::document(&json!({ "passed": passed, "runs": runs }))?;
+        stamp::print_document(json!({ "passed": results.passed(), "runs": runs }), &stamp::hosts(world))?;
     }
-    Ok(results(passed, &runs))
+    Ok(results)
 }
 
-/// The runs, for a report.
-fn results(passed: bool, runs: &[Value]) -> Results {
+/// The runs, for a report. `shortfall` says who is below `--min-gflops`, and `is_slow` which runs are theirs.
+fn results(runs: &[Value], shortfall: Option<String>, is_slow: impl Fn(&Value) -> bool) -> Results {
     let row = |run: &Value| {
-        let verdict = if run["passed"] == true { "PASSED" } else { "FAILED" };
+        let verdict = verdict(run["passed"] == true, !is_slow(run));
         let words =
             [run["host"].as_str().unwrap_or("all"), verdict, run["variant"].as_str().unwrap_or_default()];
         let figure = |(key, places): (&str, usize)| {
@@ -191,10 +197,24 @@ fn results(passed: bool, runs: &[Value]) -> Results {
         words.map(String::from).into_iter().chain(figures.map(figure)).collect()
     };
     let header = vec!["nodes", "result", "variant", "N", "NB", "P", "Q", "seconds", "GFLOP/s", "residual"];
-    Results {
-        passed,
-        table: Table { header, rows: runs.iter().map(row).collect(), text_columns: 3 },
-        curves: Vec::new(),
+    let table = Table { header, rows: runs.iter().map(row).collect(), text_columns: 3 };
+    let wrong = runs.iter().filter(|run| run["passed"] == false).count();
+    let wrong = (wrong > 0)
+        .then(|| format!("{wrong} of {} failed the residual test", output::plural(runs.len(), "run")));
+    let reasons: Vec<String> = wrong.into_iter().chain(shortfall).collect();
+    let (outcome, reason) = if reasons.is_empty() {
+        (Outcome::Passed, format!("The best run reached {:.1} GFLOP/s.", best(runs)))
+    } else {
+        (Outcome::Failed, format!("{}.", reasons.join("; ")))
+    };
+    Results { outcome, reason, table, curves: Vec::new() }
+}
+
+fn verdict(is_right: bool, is_fast_enough: bool) -> &'static str {
+    match (is_right, is_fast_enough) {
+        (false, _) => "FAILED",
+        (true, false) => "SLOW",
+        (true, true) => "PASSED",
     }
 }
 
@@ -203,13 +223,14 @@ fn best(runs: &[Value]) -> f64 {
     runs.iter().filter_map(|run| run["gflops"].as_f64()).fold(0.0, f64::max)
 }
 
-/// Applies `--min-gflops`, and says so if `who` fails.
-fn is_fast_enough(arguments: &Arguments, who: &str, runs: &[Value]) -> bool {
-    let (least, best) = (arguments.min_gflops.unwrap_or(0.0), best(runs));
-    if best < least {
-        output::note_on_stderr(format_args!(
-            "{who} reached {best:.1} GFLOP/s, which is below --min-gflops {least}"
-        ));
-    }
-    best >= least
+fn is_fast_enough(arguments: &Arguments, runs: &[Value]) -> bool {
+    arguments.min_gflops.is_none_or(|least| best(runs) >= least)
+}
+
+/// Says so, also on stderr, if `who` is below `--min-gflops`.
+fn shortfall(arguments: &Arguments, who: &str, runs: &[Value]) -> Option<String> {
+    let least = arguments.min_gflops.filter(|_| !is_fast_enough(arguments, runs))?;
+    let words = format!("{who} reached {:.1} GFLOP/s, which is below --min-gflops {least}", best(runs));
+    output::note_on_stderr(&words);
+    Some(words)
 }

@@ -1,6 +1,7 @@
 //! `--each-node`: the same problem on every node at once, and the nodes in order of speed.
 
-use allfold_bootstrap::OobCollective;
+use std::collections::BTreeSet;
+
 use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{ReduceOp, Result};
 use allfold_hpl::{Event, Input, MemoryBudget, check_resources, idle_barrier, sweep};
@@ -9,14 +10,24 @@ use serde_json::{Value, json};
 
 use super::advice::advise;
 use super::reporter::record;
-use super::{Arguments, best, is_fast_enough, results};
-use crate::output;
+use super::{Arguments, best, is_fast_enough, results, shortfall, verdict};
 use crate::report::Results;
+use crate::survey::Survey;
+use crate::survey::metric::{Kind, Metric, Reading};
+use crate::{output, ranks};
+
+/// One node's runs.
+struct NodeRuns {
+    node: usize,
+    host: String,
+    runs: Vec<Value>,
+}
 
 pub(super) fn solve_on_each(
     world: &Communicator,
     arguments: &Arguments,
     file: Option<Input>,
+    survey: &mut Survey,
 ) -> Result<Results> {
     let (topology, backend_config) = (raw::topology(world), BackendConfig::choose(world)?);
     let node =
@@ -47,50 +58,55 @@ pub(super) fn solve_on_each(
         Ok(())
     })?;
     idle_barrier(world)?;
-    let all = raw::oob(world).all_gather(Value::from(runs).to_string().into())?;
+    let all = ranks::gather(world, &Value::from(runs).to_string())?;
     if world.rank() != 0 {
-        return Ok(results(true, &[]));
+        return Ok(Results::of_other_rank(true));
     }
-    let runs = all.iter().map(|text| serde_json::from_slice::<Vec<Value>>(text).unwrap_or_default());
-    let mut nodes: Vec<_> = runs.enumerate().map(|(rank, runs)| (topology.host_of(rank), runs)).collect();
-    nodes.retain(|node| !node.1.is_empty());
-    nodes.sort_by(|a, b| best(&b.1).total_cmp(&best(&a.1)));
-    report(arguments, &nodes)
+    let of_rank = |(rank, text): (usize, &String)| NodeRuns {
+        node: topology.node_of(rank),
+        host: topology.host_of(rank).into(),
+        runs: serde_json::from_str(text).unwrap_or_default(),
+    };
+    let mut nodes: Vec<_> = all.iter().enumerate().map(of_rank).filter(|it| !it.runs.is_empty()).collect();
+    let score = |it: &NodeRuns| Reading { node: it.node, value: best(&it.runs), ..Reading::default() };
+    survey.add(Metric { kind: Kind::Linpack, readings: nodes.iter().map(score).collect() });
+    nodes.sort_by(|a, b| best(&b.runs).total_cmp(&best(&a.runs)));
+    report(arguments, &nodes, survey)
 }
 
 /// Prints the ranking. It passes if every node has.
-fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Result<Results> {
-    let verdict = |(host, runs): &(&str, Vec<Value>)| {
-        let is_fast = is_fast_enough(arguments, host, runs);
-        if runs.iter().any(|run| run["passed"] == false) {
-            "FAILED"
-        } else if is_fast {
-            "PASSED"
-        } else {
-            "SLOW"
-        }
+fn report(arguments: &Arguments, nodes: &[NodeRuns], survey: &Survey) -> Result<Results> {
+    let verdict_of = |NodeRuns { runs, .. }: &NodeRuns| {
+        verdict(runs.iter().all(|run| run["passed"] == true), is_fast_enough(arguments, runs))
     };
-    let verdicts: Vec<&str> = nodes.iter().map(verdict).collect();
-    let (passed, judged) = (verdicts.iter().all(|&verdict| verdict == "PASSED"), nodes.iter().zip(&verdicts));
-    let runs = nodes.iter().flat_map(|(host, runs)| {
-        runs.iter().cloned().map(move |mut run| {
-            run["host"] = json!(host);
-            run
-        })
+    let slow: Vec<&NodeRuns> =
+        nodes.iter().filter(|it| shortfall(arguments, &it.host, &it.runs).is_some()).collect();
+    let shortfall = arguments.min_gflops.filter(|_| !slow.is_empty()).map(|least| {
+        format!("below --min-gflops {least} on {}", survey.hostlist(slow.iter().map(|it| it.node)))
     });
-    let runs: Vec<Value> = runs.collect();
-    if arguments.options.json {
-        let nodes = judged.map(|((host, runs), &verdict)| {
-            let passed = verdict == "PASSED";
-            json!({ "host": host, "gflops": best(runs), "passed": passed })
-        });
-        output::document(&json!({ "passed": passed, "nodes": nodes.collect::<Value>(), "runs": runs }))?;
-        return Ok(results(passed, &runs));
+    let mut runs = Vec::new();
+    for NodeRuns { host, runs: of_node, .. } in nodes {
+        for mut run in of_node.iter().cloned() {
+            run["host"] = json!(host);
+            runs.push(run);
+        }
     }
-    let rows = judged.map(|((host, runs), verdict)| {
+    let slow_hosts: BTreeSet<&str> = slow.iter().map(|it| it.host.as_str()).collect();
+    let mut results =
+        results(&runs, shortfall, |run| run["host"].as_str().is_some_and(|it| slow_hosts.contains(it)));
+    // The page has the worst first.
+    results.table.rows.reverse();
+    results.table.rows.sort_by_key(|row| row[1] != "FAILED");
+    if arguments.options.json {
+        let node = |it: &NodeRuns| json!({ "host": it.host, "gflops": best(&it.runs), "passed": verdict_of(it) == "PASSED" });
+        let nodes: Value = nodes.iter().map(node).collect();
+        let document = json!({ "passed": results.passed(), "nodes": nodes, "runs": runs });
+        return crate::stamp::print_document(document, &survey.hosts).map(|()| results);
+    }
+    let rows = nodes.iter().map(|node @ NodeRuns { host, runs, .. }| {
         let gflops = best(runs);
         let run = runs.iter().find(|run| run["gflops"] == gflops).unwrap_or(&runs[0]);
-        let (grid, share) = (format!("{}x{}", run["p"], run["q"]), 100.0 * gflops / best(&nodes[0].1));
+        let (grid, share) = (format!("{}x{}", run["p"], run["q"]), 100.0 * gflops / best(&nodes[0].runs));
         let figures = [
             run["n"].to_string(),
             run["nb"].to_string(),
@@ -98,8 +114,8 @@ fn report(arguments: &Arguments, nodes: &[(&str, Vec<Value>)]) -> Result<Results
             format!("{gflops:.1}"),
             format!("{share:.0}%"),
         ];
-        [host.to_string(), verdict.to_string()].into_iter().chain(figures).collect()
+        [output::printable(host), verdict_of(node).into()].into_iter().chain(figures).collect()
     });
     output::say(output::table(&["node", "result", "N", "NB", "grid", "GFLOP/s", "of the best"], rows, 2))?;
-    Ok(results(passed, &runs))
+    Ok(results)
 }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::time::Duration;
 
 use allfold_coll::Communicator;
 use allfold_core::{Context, Result, reword};
@@ -10,9 +11,9 @@ use serde_json::{Value, json};
 
 use super::Arguments;
 use super::advice::advise;
-use super::progress_meter::ProgressMeter;
 use crate::output::{self, note_on_stderr};
 use crate::output_file::{self, FileKind};
+use crate::progress_meter::ProgressMeter;
 
 const REPORT: FileKind = FileKind { name: "the report of a Linpack run", matches: report::is_report };
 
@@ -109,7 +110,11 @@ impl<'a> Reporter<'a> {
                 self.runner = Some(runner);
             }
             Event::Progress(_, 0.0) => self.meter = ProgressMeter::new(),
-            Event::Progress(case, done) => self.meter.show(case, done),
+            Event::Progress(case, done) => {
+                self.meter.show(done, |elapsed| {
+                    format!("N = {}: {}", case.n, forecast(case.flops(), done, elapsed))
+                });
+            }
             Event::Finished(outcome) => {
                 self.meter = ProgressMeter::new();
                 self.write(&report::run(&outcome, self.runs.is_empty()))?;
@@ -145,4 +150,15 @@ impl<'a> Reporter<'a> {
         }
         Ok(self.runs)
     }
+}
+
+fn forecast(flops: f64, done: f64, elapsed: Duration) -> String {
+    let (seconds, percent) = (elapsed.as_secs_f64(), 100.0 * done);
+    let (rate, left) = (done * flops / seconds / 1e9, seconds * (1.0 - done) / done);
+    format!("{percent:.0}% done, {rate:.1} GFLOP/s, {left:.0} s left")
+}
+
+#[test]
+fn the_forecast_has_the_rate_and_the_time_left() {
+    assert_eq!(forecast(8e12, 0.25, Duration::from_secs(20)), "25% done, 100.0 GFLOP/s, 60 s left");
 }

@@ -1,22 +1,23 @@
 //! `--report FILE.html`: a command's results, with what the job's nodes and network can do, as one page.
 
+mod html;
+mod nodes;
 mod page;
 mod plot;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allfold_bootstrap::all_gather_result;
-use allfold_coll::{Communicator, raw};
+use allfold_coll::{Communicator, agree};
 use allfold_core::{DataType, ReduceOp, Result, error};
 use allfold_linalg::BackendConfig;
-use allfold_sys::UsableMemory;
 
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
 use crate::memory::RankMemory;
 use crate::output_file::FileKind;
-use crate::{check, output, ranks, values};
+use crate::survey::{Survey, gemm, injected, ring_links};
+use crate::{ranks, stamp};
 use page::Page;
 
 /// The variables that a page shows, by prefix.
@@ -32,21 +33,27 @@ const SHOWN: [&str; 10] = [
     "SLURM_CPU_BIND",
     "SLURM_MPI",
 ];
-/// What a launch hands to its ranks, which includes the job's secret. These are prefixes too.
-const HIDDEN: [&str; 3] = ["ALLFOLD_JOB", "ALLFOLD_RANK", "ALLFOLD_SIZE"];
+/// Secrets, and what else a launch hands to its ranks. These are prefixes too.
+const HIDDEN: [&str; 4] = ["ALLFOLD_JOB", "ALLFOLD_RANK", "ALLFOLD_SECRET", "ALLFOLD_SIZE"];
 
 const REPORT: FileKind = FileKind { name: "a report of allfold's", matches: page::is_page };
 /// The bytes that a rank needs for the measurements of a page: two buffers of the largest size.
 const MIN_MEMORY: u64 = 32 << 20;
 
+/// The collectives whose times a page plots, unless the command has curves of its own.
+pub(crate) const PLOTTED: [Collective; 4] =
+    [Collective::AllReduce, Collective::Broadcast, Collective::AllToAll, Collective::SendRecv];
+const BUDGET: Duration = Duration::from_millis(15);
+
 #[derive(clap::Args)]
 pub(crate) struct Report {
-    /// Also writes a page with plots, results by node and the environment
+    /// Also writes a page with the verdict, plots, results by node and the environment
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
 }
 
 /// Cells under a header. The first `text_columns` hold text, and the rest numbers.
+#[derive(Default)]
 pub(crate) struct Table {
     pub header: Vec<&'static str>,
     pub rows: Vec<Vec<String>>,
@@ -56,96 +63,108 @@ pub(crate) struct Table {
 /// One operation's times over a range of sizes, with its name.
 pub(crate) type Curve = (String, Vec<Sample>);
 
-/// What a command has found. Only rank 0's is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Passed,
+    /// It has passed, but some nodes are outliers.
+    Outliers,
+    Failed,
+}
+
+/// What a command has found.
 pub(crate) struct Results {
-    pub passed: bool,
+    pub outcome: Outcome,
+    /// Why, in a sentence or two.
+    pub reason: String,
     pub table: Table,
-    /// If there are none, the report times some collectives itself.
     pub curves: Vec<Curve>,
 }
 
+impl Results {
+    /// Only rank 0's results are shown.
+    pub(crate) fn of_other_rank(passed: bool) -> Self {
+        let outcome = if passed { Outcome::Passed } else { Outcome::Failed };
+        Self { outcome, reason: String::new(), table: Table::default(), curves: Vec::new() }
+    }
+
+    pub(crate) fn passed(&self) -> bool {
+        self.outcome != Outcome::Failed
+    }
+}
+
 impl Report {
-    /// Runs `body`, unless the page could not be written, and then writes it. Every rank calls this.
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.report.is_some()
+    }
+
+    /// Fails now, before any work, if the page could not be written. Collective.
+    pub(crate) fn prepare(&self, world: &Communicator) -> Result<()> {
+        let Some(path) = &self.report else { return Ok(()) };
+        agree(world, if world.rank() == 0 { REPORT.check(path) } else { Ok(()) })
+    }
+
+    /// Writes the page, if one is wanted. It measures nothing, and only rank 0 calls it.
+    pub(crate) fn write(
+        &self,
+        world: &Communicator,
+        title: &str,
+        results: &Results,
+        survey: &Survey,
+    ) -> Result<()> {
+        let Some(path) = &self.report else { return Ok(()) };
+        let page = Page { title, job: ranks::describe(world), results, survey, environment: environment() };
+        REPORT
+            .write(path, &page.render().map_err(|cause| error!(Internal, "cannot draw the report: {cause}"))?)
+    }
+
+    /// For a command that does not measure the nodes and links itself: runs `body`, measures those if a page is
+    /// wanted, and writes it. Returns whether the command has passed. Collective.
     pub(crate) fn around(
         &self,
         world: &Communicator,
         title: &str,
-        body: impl FnOnce() -> Result<Results>,
+        body: impl FnOnce(&mut Survey) -> Result<Results>,
     ) -> Result<bool> {
-        let Some(path) = &self.report else { return body().map(|results| results.passed) };
-        let on_first = |act: &dyn Fn() -> Result<()>| {
-            all_gather_result(&raw::oob(world), if world.rank() == 0 { act() } else { Ok(()) }).map(drop)
-        };
-        on_first(&|| REPORT.check(path))?;
-        RankMemory::for_matrices(world, &BackendConfig::choose(world)?)?.require("--report", MIN_MEMORY)?;
-        let Results { passed, table, mut curves } = body()?;
-        if curves.is_empty() {
-            curves = time_collectives(world)?;
+        let mut survey = Survey::new(world)?;
+        if !self.is_wanted() {
+            return body(&mut survey).map(|results| results.passed());
         }
-        let (job, nodes) = (ranks::describe(world), nodes(world)?);
-        let page = Page { title, job, passed, results: table, curves, nodes, environment: environment() };
-        let render = || page.render().map_err(|cause| error!(Internal, "cannot draw the report: {cause}"));
-        on_first(&|| REPORT.write(path, &render()?))?;
-        Ok(passed)
+        self.prepare(world)?;
+        let backend_config = BackendConfig::choose(world)?;
+        RankMemory::for_matrices(world, &backend_config)?.require("--report", MIN_MEMORY)?;
+        let mut results = body(&mut survey)?;
+        if results.curves.is_empty() {
+            let curves = PLOTTED.into_iter().map(|collective| complete_curve(world, collective, Vec::new()));
+            results.curves = curves.collect::<Result<_>>()?;
+        }
+        survey.add(gemm::measure(world, &backend_config)?.metric);
+        if survey.hosts.len() > 1 {
+            ring_links::judge(&ring_links::measure(world)?, &mut survey);
+        }
+        let outliers = survey.reasons();
+        if results.outcome == Outcome::Passed && !outliers.is_empty() {
+            (results.outcome, results.reason) =
+                (Outcome::Outliers, format!("{outliers}. {}", results.reason));
+        }
+        agree(world, if world.rank() == 0 { self.write(world, title, &results, &survey) } else { Ok(()) })?;
+        Ok(results.passed())
     }
 }
 
-fn time_collectives(world: &Communicator) -> Result<Vec<Curve>> {
-    let curve = |collective| {
-        let sizes =
-            (0..8).map(|power| Case::new(world, collective, DataType::F64, ReduceOp::Sum, 8 << (3 * power)));
-        let samples = sizes
-            .filter(|case| case.count > 0)
-            .map(|case| case.measure_on_host(world, Duration::from_millis(15)));
-        Ok((values::name_of(collective), samples.collect::<Result<_>>()?))
-    };
-    [Collective::AllReduce, Collective::Broadcast, Collective::AllToAll, Collective::SendRecv]
-        .map(curve)
-        .into_iter()
-        .collect()
-}
-
-fn nodes(world: &Communicator) -> Result<Table> {
-    let (rates, links) =
-        (check::linalg::each_node(world, &BackendConfig::choose(world)?)?.row, check::links::measure(world)?);
-    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-    let own = (allfold_sys::processor().0, kernel, allfold_sys::machine_cores(), UsableMemory::now(1).node);
-    let (topology, all) = (raw::topology(world), all_gather_result(&raw::oob(world), Ok(own))?);
-    let mut ranks = vec![Vec::new(); topology.node_count()];
-    for rank in 0..world.size() {
-        ranks[topology.node_of(rank)].push(rank);
+/// Adds to `samples` the sizes that a plot needs and they lack. Collective.
+pub(crate) fn complete_curve(
+    world: &Communicator,
+    collective: Collective,
+    mut samples: Vec<Sample>,
+) -> Result<Curve> {
+    for bytes in [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 2 << 20, 8 << 20] {
+        let case = Case::new(world, collective, DataType::F64, ReduceOp::Sum, bytes);
+        if case.count > 0 && samples.iter().all(|sample| sample.count != case.count) {
+            samples.push(case.measure_on_host(world, injected::budget(BUDGET))?);
+        }
     }
-    let row = |(node, ranks): (usize, &Vec<usize>)| {
-        let ((model, kernel, cores, memory), link) = (all[ranks[0]].clone(), links.get(node));
-        let gflops = rates.figures["nodes"][node]["gflops"].as_f64().unwrap_or(0.0);
-        let figures = [link.map(|link| link.seconds * 1e6), link.map(|link| link.bandwidth)];
-        let [latency, bandwidth] =
-            figures.map(|figure| figure.map_or("-".into(), |figure| format!("{figure:.2}")));
-        let (host, memory) = (topology.host_of(ranks[0]).to_owned(), output::rounded_size(memory));
-        vec![
-            host,
-            model,
-            kernel,
-            cores.to_string(),
-            memory,
-            ranks.len().to_string(),
-            format!("{gflops:.1}"),
-            latency,
-            bandwidth,
-        ]
-    };
-    let header = vec![
-        "node",
-        "CPU",
-        "kernel",
-        "cores",
-        "free memory",
-        "ranks",
-        "GEMM (GFLOP/s)",
-        "link to next node (µs)",
-        "link to next node (GB/s)",
-    ];
-    Ok(Table { header, rows: ranks.iter().enumerate().map(row).collect(), text_columns: 3 })
+    samples.sort_by_key(|sample| sample.bytes);
+    Ok((collective.name(), samples))
 }
 
 fn environment() -> Table {
@@ -156,7 +175,7 @@ fn environment() -> Table {
         .filter(|pair| !HIDDEN.iter().any(|prefix| pair[0].starts_with(prefix)))
         .collect();
     variables.sort();
-    let about = [("allfold", env!("CARGO_PKG_VERSION").to_owned()), ("command", command.join(" "))];
+    let about = [("allfold", stamp::VERSION.to_owned()), ("command", command.join(" "))];
     let rows = about.into_iter().map(|(name, value)| vec![name.to_owned(), value]).chain(variables).collect();
     Table { header: vec!["name", "value"], rows, text_columns: 2 }
 }

@@ -4,7 +4,11 @@ use std::fmt::{self, Write};
 
 use html_escape::encode_safe;
 
-use super::{Curve, Table, plot};
+use super::html::{self, Cell, VISIBLE_ROWS};
+use super::{Outcome, Results, Table, nodes, plot};
+use crate::stamp;
+use crate::survey::Survey;
+use crate::survey::comparison::Finding;
 
 /// How every page begins. An earlier page is recognised by it.
 const OPENING: &str = "\
@@ -13,14 +17,9 @@ const OPENING: &str = "\
 <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">
 <title>allfold ";
 
-const STYLE: &str = "\
-body{font:15px/1.5 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:72em;margin:2em auto;padding:0 1em}
-h1{margin-bottom:0}h2{margin-top:1.6em;font-size:1.2em}
-.passed{color:#17703a}.failed{color:#b3261e}
-.plots{display:flex;flex-wrap:wrap;gap:1em}.plots svg{flex:1 1 24em;max-width:100%;height:auto}
-.table{overflow-x:auto}table{border-collapse:collapse;font-variant-numeric:tabular-nums}
-th,td{padding:.25em 1.2em .25em 0;border-bottom:1px solid #dde2e8;text-align:left;vertical-align:top}
-.number{text-align:right;white-space:nowrap}";
+const STYLE: &str = include_str!("page.css");
+/// How many of a command's own rows show before its table is unfolded. Those of `check` all do.
+const VISIBLE_RESULTS: usize = 50;
 
 pub(super) fn is_page(start: &[u8]) -> bool {
     start.starts_with(OPENING.as_bytes())
@@ -29,45 +28,77 @@ pub(super) fn is_page(start: &[u8]) -> bool {
 pub(super) struct Page<'a> {
     pub title: &'a str,
     pub job: String,
-    pub passed: bool,
-    pub results: Table,
-    pub curves: Vec<Curve>,
-    pub nodes: Table,
+    pub results: &'a Results,
+    pub survey: &'a Survey,
     pub environment: Table,
 }
 
 impl Page<'_> {
     pub(super) fn render(&self) -> Result<String, fmt::Error> {
-        let (title, job) = (encode_safe(self.title), encode_safe(&self.job));
-        let verdict = if self.passed { "passed" } else { "failed" };
-        let mut page = format!(
-            "{OPENING}{title}</title>\n<style>{STYLE}</style>\n\
-             <h1>allfold {title}: <span class=\"{verdict}\">{verdict}</span></h1>\n<p>{job}</p>\n"
-        );
-        section(&mut page, "Results", &self.results)?;
-        let latency = plot::draw("Time of one call", "µs", &self.curves, |sample| sample.seconds * 1e6)?;
-        let bandwidth = plot::draw("Bus bandwidth", "GB/s", &self.curves, |sample| sample.busbw)?;
+        let Self { results, survey, .. } = self;
+        let (mut page, findings) = (String::new(), survey.findings());
+        self.write_headline(&mut page)?;
+        self.write_outliers(&mut page, &findings)?;
+        nodes::write(&mut page, survey)?;
+        if survey.timeline.rounds() > 0 {
+            let plots = plot::over_time(survey, &findings)?;
+            writeln!(page, "<h2>Burn-in</h2>\n<div class=\"plots\">\n{plots}</div>")?;
+        }
+        section(&mut page, "Results", &results.table)?;
+        let latency =
+            plot::over_size("Time of one call", "µs", &results.curves, |sample| sample.seconds * 1e6)?;
+        let bandwidth = plot::over_size("Bus bandwidth", "GB/s", &results.curves, |sample| sample.busbw)?;
         writeln!(page, "<h2>Latency and bandwidth</h2>\n<div class=\"plots\">\n{latency}{bandwidth}</div>")?;
-        section(&mut page, "Nodes", &self.nodes)?;
+        nodes::write_hardware(&mut page, survey)?;
         section(&mut page, "Environment", &self.environment)?;
         Ok(page + "</html>\n")
+    }
+
+    fn write_headline(&self, page: &mut String) -> fmt::Result {
+        let (class, verdict) = match self.results.outcome {
+            Outcome::Passed => ("passed", "passed"),
+            Outcome::Outliers => ("slow", "passed, with outliers"),
+            Outcome::Failed => ("failed", "failed"),
+        };
+        let hosts = self.survey.hostlist(0..self.survey.hosts.len());
+        let [title, reason, job, hosts] =
+            [self.title, &self.results.reason, &self.job, &hosts].map(encode_safe);
+        let (started, version) = (stamp::started(), stamp::VERSION);
+        writeln!(
+            page,
+            "{OPENING}{title}, {started}: {verdict}</title>\n<style>{STYLE}</style>\n\
+             <h1>allfold {title}: <span class=\"{class}\">{verdict}</span><br><small>{reason}</small></h1>\n\
+             <p>Started at <time>{started}</time> with allfold {version}: {job}.<br>Hosts: <code>{hosts}</code></p>"
+        )
+    }
+
+    fn write_outliers(&self, page: &mut String, findings: &[Finding]) -> fmt::Result {
+        if findings.is_empty() {
+            return Ok(());
+        }
+        let list = self.survey.hostlist(findings.iter().map(|finding| finding.node));
+        writeln!(
+            page,
+            "<h2>Outliers</h2>\n<p>As a Slurm host list: <code>{}</code></p>",
+            encode_safe(&list)
+        )?;
+        let row = |it: &Finding| {
+            [self.survey.hosts[it.node].clone(), it.label(), it.evidence()].map(Cell::text).into()
+        };
+        let header = ["node, the worst first", "reason", "evidence"].map(Cell::text);
+        html::table(page, &header, &findings.iter().map(row).collect::<Vec<_>>(), VISIBLE_ROWS)
     }
 }
 
 fn section(page: &mut String, heading: &str, table: &Table) -> fmt::Result {
-    writeln!(page, "<h2>{heading}</h2>\n<div class=\"table\"><table>")?;
-    let header: Vec<String> = table.header.iter().map(|&name| name.to_owned()).collect();
-    for (tag, row) in [("th", &header)].into_iter().chain(table.rows.iter().map(|row| ("td", row))) {
-        page.push_str("<tr>");
-        for (column, cell) in row.iter().enumerate() {
-            let class = match &**cell {
-                "FAILED" => " class=\"failed\"",
-                _ if column >= table.text_columns => " class=\"number\"",
-                _ => "",
-            };
-            write!(page, "<{tag}{class}>{}</{tag}>", encode_safe(cell))?;
-        }
-        page.push_str("</tr>\n");
-    }
-    writeln!(page, "</table></div>")
+    let cell = |(column, text): (usize, &str)| match text {
+        "FAILED" => Cell::text(text).with_class("failed"),
+        "SLOW" => Cell::text(text).with_class("slow"),
+        _ if column >= table.text_columns => Cell::number(text),
+        _ => Cell::text(text),
+    };
+    let header: Vec<Cell> = table.header.iter().copied().enumerate().map(cell).collect();
+    let row = |row: &Vec<String>| row.iter().map(String::as_str).enumerate().map(cell).collect();
+    writeln!(page, "<h2>{heading}</h2>")?;
+    html::table(page, &header, &table.rows.iter().map(row).collect::<Vec<_>>(), VISIBLE_RESULTS)
 }

@@ -1,34 +1,51 @@
-//! `allfold doctor`: what this machine offers, and what to do about each gap.
+//! What this machine offers, and what to do about each gap.
 
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
-use allfold_core::{Error, Result, Settings};
+use allfold_core::{Error, Result};
 use allfold_gpu::{Gpu, Source};
-use allfold_linalg::{Backend, BackendConfig, Blas, Cpu};
+use allfold_linalg::{Backend, Blas, Cpu};
+use allfold_sys::inventory;
 use rustix::process::{Resource, getrlimit};
-use serde::Serialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::output;
 
-#[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// Prints one JSON document instead of text
-    #[arg(long)]
-    json: bool,
+#[derive(Serialize, Deserialize)]
+pub(super) struct Finding {
+    pub name: String,
+    pub found: String,
+    /// What to install or set, if there is a gap.
+    pub advice: Option<String>,
+    pub fact: Fact,
 }
 
-#[derive(Serialize)]
-struct Finding {
-    name: &'static str,
-    found: String,
-    /// What to install or set, if there is a gap.
-    advice: Option<String>,
+/// The part of a finding that identical nodes have in common, whatever runs on them.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Fact {
+    Text(String),
+    Bytes(u64),
 }
 
 impl Finding {
-    fn new(name: &'static str, found: impl Into<String>) -> Self {
-        Self { name, found: found.into(), advice: None }
+    pub(super) fn new(name: &str, found: impl Into<String>) -> Self {
+        let found = found.into();
+        Self { name: name.into(), fact: Fact::Text(found.clone()), found, advice: None }
+    }
+
+    /// With `none` in place of an empty list.
+    fn of_list(name: &str, items: impl IntoIterator<Item = String>, none: &str) -> Self {
+        let items = Vec::from_iter(items);
+        Self::new(name, if items.is_empty() { none.into() } else { items.join("; ") })
+    }
+
+    fn compared_by(self, fact: Fact) -> Self {
+        Self { fact, ..self }
+    }
+
+    pub(super) fn to_json(&self) -> Value {
+        json!({ "name": self.name, "found": self.found, "advice": self.advice })
     }
 
     fn unless(self, fine: bool, advice: &str) -> Self {
@@ -36,7 +53,7 @@ impl Finding {
     }
 
     /// The finding, or else the error, whose text says what to install.
-    fn or_missing(name: &'static str, found: Result<Self>) -> Self {
+    fn or_missing(name: &str, found: Result<Self>) -> Self {
         found.unwrap_or_else(|cause| Self::new(name, "none").unless(false, &cause.to_string()))
     }
 }
@@ -45,18 +62,22 @@ fn processor() -> Finding {
     let (cores, threads) = (allfold_sys::cores().len(), allfold_sys::allowed_cpus().len());
     let (model, features) = allfold_sys::processor();
     let tuned = features.iter().any(|name| ["avx2", "asimd"].contains(name));
-    Finding::new("CPU", format!("{model}: {cores} cores, {threads} threads; {}", features.join(" "))).unless(
-        tuned,
-        "products and reductions use slow loops. In a virtual machine, pass the host's CPU model through",
-    )
+    let (features, all_cores) = (features.join(" "), allfold_sys::machine_cores());
+    Finding::new("CPU", format!("{model}: {cores} cores, {threads} threads; {features}"))
+        .compared_by(Fact::Text(format!("{model}: {all_cores} cores; {features}")))
+        .unless(
+            tuned,
+            "products and reductions use slow loops. In a virtual machine, pass the host's CPU model through",
+        )
 }
 
-fn limits() -> [Finding; 3] {
-    let [files, locked, space] =
-        [Resource::Nofile, Resource::Memlock, Resource::As].map(|which| getrlimit(which).current);
-    let bytes = |limit: Option<u64>| limit.map_or("unlimited".into(), output::rounded_size);
-    let usable = allfold_sys::UsableMemory::now(1);
-    let mut memory = format!("{} usable", output::rounded_size(usable.node));
+fn memory() -> Finding {
+    let (installed, usable) = (inventory::installed_memory(), allfold_sys::UsableMemory::now(1));
+    let mut memory = format!(
+        "{} installed, {} usable",
+        output::rounded_size(installed),
+        output::rounded_size(usable.node)
+    );
     if usable.process() < usable.node {
         memory += &format!(
             ", {} by a process under `{}`",
@@ -64,8 +85,42 @@ fn limits() -> [Finding; 3] {
             usable.process_limit()
         );
     }
+    Finding::new("memory", memory).compared_by(Fact::Bytes(installed))
+}
+
+fn numa() -> Vec<Finding> {
+    let domains = inventory::numa_domains();
+    let cpus = domains
+        .iter()
+        .map(|it| if it.cpus.is_empty() { "no CPU".into() } else { format!("CPUs {}", it.cpus) });
+    let mut findings = vec![Finding::of_list("NUMA", cpus, "none")];
+    // A missing module shows here, even if another socket has one too many.
+    if domains.len() > 1 {
+        findings.extend(domains.iter().map(|domain| {
+            Finding::new("NUMA memory", output::rounded_size(domain.bytes))
+                .compared_by(Fact::Bytes(domain.bytes))
+        }));
+    }
+    findings
+}
+
+fn system() -> [Finding; 5] {
     [
-        Finding::new("memory", format!("{memory}, address space {}", bytes(space))).unless(
+        Finding::of_list("governor", inventory::governors(), "none"),
+        Finding::of_list("firmware", inventory::firmware(), "unknown"),
+        Finding::new("kernel", inventory::kernel()),
+        Finding::of_list("huge pages", inventory::huge_pages(), "none"),
+        Finding::of_list("GPU driver", inventory::gpu_drivers(), "none"),
+    ]
+}
+
+fn limits() -> [Finding; 4] {
+    let [files, locked, space, stack] = [Resource::Nofile, Resource::Memlock, Resource::As, Resource::Stack]
+        .map(|which| getrlimit(which).current);
+    let bytes = |limit: Option<u64>| limit.map_or("unlimited".into(), output::rounded_size);
+    [
+        Finding::new("stack", bytes(stack)),
+        Finding::new("address space", bytes(space)).unless(
             space.is_none(),
             "GPU drivers and symmetric heaps reserve far more than they touch: use `ulimit -v unlimited`",
         ),
@@ -92,11 +147,12 @@ fn gpus() -> Result<Vec<Finding>> {
         let access = if peers.is_empty() { "no other".into() } else { peers.join(", ") };
         let sharing =
             if about.time_sliced { "processes are time-sliced" } else { "processes run concurrently" };
-        let found = format!(
-            "{index}: {} ({}), {memory}; peer access to {access}; {sharing}",
-            about.name, about.target.architecture
-        );
-        findings.push(Finding::new("GPU", found).unless(
+        let width =
+            inventory::pcie_width(&context.bus_id()?).map_or(String::new(), |width| format!(", {width}"));
+        let product = format!("{} ({}), {memory}{width}", about.name, about.target.architecture);
+        let found = format!("{index}: {product}; peer access to {access}; {sharing}");
+        let fact = Fact::Text(format!("{product}, {}", output::plural(peers.len(), "peer")));
+        findings.push(Finding::new("GPU", found).compared_by(fact).unless(
             peers.len() + 1 == contexts.len(),
             "data between some GPUs goes through host memory: see `nvidia-smi topo -m`, and turn off PCIe ACS",
         ));
@@ -151,11 +207,15 @@ fn slurm() -> Finding {
     }
 }
 
-fn findings() -> Vec<Finding> {
-    let mut findings = vec![processor()];
+pub(super) fn of_this_machine() -> Vec<Finding> {
+    let mut findings = vec![processor(), memory()];
+    findings.extend(numa());
+    findings.extend(system());
     findings.extend(limits());
     let no_gpu = |cause: Error| vec![Finding::or_missing("GPU", Err(cause))];
     findings.extend(gpus().unwrap_or_else(no_gpu));
+    let adapter = |(name, state)| Finding::new(&format!("adapter {name}"), state);
+    findings.extend(inventory::adapters().into_iter().map(adapter));
     let blas =
         Blas::from_env().and_then(|blas| Cpu::alone(blas, 1)).map(|cpu| Finding::new("BLAS", cpu.name()));
     let pmix = allfold_bootstrap::pmix_version().map(|version| Finding::new("PMIx", version));
@@ -163,25 +223,6 @@ fn findings() -> Vec<Finding> {
         [("BLAS", blas), ("UCX", ucx()), ("PMIx", pmix)]
             .map(|(name, found)| Finding::or_missing(name, found)),
     );
-    findings.push(slurm());
+    findings.extend([slurm(), Finding::new("allfold", crate::stamp::VERSION)]);
     findings
-}
-
-pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
-    if let Err(cause) = Settings::from_env().and_then(|_| BackendConfig::predicted_threads(1)) {
-        return Ok(output::failure(&cause, arguments.json));
-    }
-    let (findings, version) = (findings(), env!("CARGO_PKG_VERSION"));
-    if arguments.json {
-        output::document(&json!({ "version": version, "findings": findings }))?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    output::say(format_args!("allfold {version} on {}\n", output::printable(&allfold_sys::hostname())))?;
-    for Finding { name, found, advice } in findings {
-        output::say(format_args!(" {name:<14} {}", output::printable(&found)))?;
-        if let Some(advice) = advice {
-            output::say(format_args!(" {:<14} -> {}", "", output::printable(&advice)))?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
 }
