@@ -22,6 +22,13 @@ pub(crate) fn share_one_malloc_arena() {
     }
 }
 
+/// glibc keeps buffers that have been freed, and those would count as used.
+fn usable_now(local_ranks: usize) -> UsableMemory {
+    // SAFETY: this only returns free memory to the kernel, under the allocator's own locks.
+    unsafe { libc::malloc_trim(0) };
+    UsableMemory::now(local_ranks)
+}
+
 /// What is left for a command's buffers on the rank that has least.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RankMemory {
@@ -37,7 +44,7 @@ pub(crate) struct RankMemory {
 impl RankMemory {
     /// For a command that starts no thread and makes no communicator. Collective.
     pub(crate) fn for_buffers(world: &Communicator) -> Result<Self> {
-        Self::least(world, Ok(UsableMemory::now(raw::topology(world).local_size())))
+        Self::least(world, Ok(usable_now(raw::topology(world).local_size())))
     }
 
     /// For a command that has yet to start its back end. Collective.
@@ -46,7 +53,7 @@ impl RankMemory {
         let (ranks, is_networked) = (topology.local_size(), topology.node_count() > 1);
         Self::least(
             world,
-            backend_config.memory_after_start(UsableMemory::now(ranks), ranks, true, is_networked),
+            backend_config.memory_after_start(usable_now(ranks), ranks, true, is_networked),
         )
     }
 

@@ -20,7 +20,8 @@ pub(super) fn rows(world: &Communicator, survey: &mut Survey) -> Result<Vec<Row>
     let rates = gemm::measure(world, &backend_config)?;
     let gflops = rates.job_gflops;
     let memory = RankMemory::for_matrices(world, &backend_config)?;
-    let fitting = largest_order(&memory, &backend_config, 3.0 / world.size() as f64);
+    // A small product's buffers can be twice the size of its three matrices.
+    let fitting = largest_order(&memory, &backend_config, 9.0 / world.size() as f64);
     // An order that takes about `millis`, and is large enough for the number of ranks.
     let order = |millis: u64, flops: f64| {
         let seconds = injected::budget(Duration::from_millis(millis)).as_secs_f64();

@@ -57,6 +57,7 @@ fn gemm_names_a_product_that_fits() {
 #[test]
 fn check_keeps_within_a_limit_or_says_what_it_needs() {
     run_under("ulimit -v 220000", "check --report page.html").ending(0);
+    run_under("export SLURM_MEM_PER_NODE=112", "check --duration 1").ending(0);
     run_under("ulimit -d 40000", "check").ending(2).saying("raise the limit by at least ");
     run_under("export SLURM_MEM_PER_NODE=80", "check").ending(2).saying("the most ranks that fit there is 1");
 }
