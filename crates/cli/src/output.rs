@@ -106,6 +106,21 @@ pub(crate) fn rounded_size(bytes: u64) -> String {
     format!("{:.1} {}iB", bytes as f64 / (1u64 << (10 * power)) as f64, &" KMGTP"[power..=power])
 }
 
+/// Describes the memory of many nodes. The kernel reserves a little more on some boots, so a size that is within 2%
+/// of an earlier one gets the same words.
+#[derive(Default)]
+pub(crate) struct MemorySizes(Vec<u64>);
+
+impl MemorySizes {
+    pub(crate) fn describe(&mut self, bytes: u64) -> String {
+        let known = self.0.iter().copied().find(|size| size.abs_diff(bytes) <= size / 50);
+        if known.is_none() {
+            self.0.push(bytes);
+        }
+        rounded_size(known.unwrap_or(bytes))
+    }
+}
+
 /// 2 for bad usage or input, otherwise 1.
 pub(crate) fn status(cause: &Error) -> ExitCode {
     ExitCode::from(if cause.kind() == ErrorKind::InvalidArgument { 2 } else { 1 })

@@ -90,7 +90,7 @@ impl FileKind {
 }
 
 /// Whether `path` is a device or a pipe, which is written to and never replaced.
-fn is_stream(path: &Path) -> bool {
+pub(crate) fn is_stream(path: &Path) -> bool {
     path.exists() && !path.is_file()
 }
 

@@ -11,7 +11,7 @@ fn cluster(nodes: usize, script: &str) -> Option<(std::process::Command, tempfil
     let folder = tempfile::tempdir().unwrap();
     let mut command = slurm(nodes, &format!("PATH=$(dirname \"$1\"):$PATH\n{BOTH}\n{script}"))?;
     command.args([env!("CARGO_BIN_EXE_allfold"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests")]);
-    command.current_dir(&folder).env("WITH_SLURM_CPUS", "6");
+    command.current_dir(&folder).envs([("WITH_SLURM_CPUS", "6"), ("ALLFOLD_TEST_RATES", "healthy")]);
     Some((command, folder))
 }
 
@@ -133,8 +133,9 @@ fn a_current_ucx_and_pmix() {
 fn check_names_a_slow_node_and_a_slow_link() {
     // node2 gets a BLAS that sleeps, and node3 a link of 200 Mbit/s.
     let script = r#"
+        unset ALLFOLD_TEST_RATES
         blas=$PWD/slow.so
-        cc -shared -fPIC -o $blas "$2/slow_blas.c" -Wl,--no-as-needed -l:libblas.so.3
+        cc -shared -fPIC -o $blas "$2/faulty_blas.c" -Wl,--no-as-needed -l:libblas.so.3
         on-node node3 tc qdisc add dev eth0 root tbf rate 200mbit burst 256k latency 1s
         srun --mpi=pmix -N 3 sh -c "test \$SLURMD_NODENAME != node2 || export ALLFOLD_BLAS=$blas OPENBLAS_NUM_THREADS=1; exec allfold check --json""#;
     let Some(documents) = documents(3, script) else { return };

@@ -134,13 +134,16 @@ fn check_passes_and_writes_a_timeline_and_a_page_on_which_outside_text_stays_tex
     let mut command = allfold("check --ranks 3 --report page.html");
     command
         .current_dir(&folder)
-        .envs([("ALLFOLD_TRACE", "trace.json"), ("NCCL_NOTE", "<script>alert(1)</script>")]);
+        .envs([("ALLFOLD_TRACE", "trace.json"), ("NCCL_NOTE", "<script>alert(1)</script>")])
+        .env("ALLFOLD_SECRET", "not-for-the-page-0123456789");
     let checked = json(&mut command);
     let names: Vec<&str> =
         checked["rows"].as_array().unwrap().iter().map(|row| row["name"].as_str().unwrap()).collect();
     assert!(
         checked["passed"] == true
-            && ["all-reduce", "put", "atomic", "gemm", "hpl"].iter().all(|name| names.contains(name))
+            && ["all-reduce", "put", "atomic", "memory bandwidth", "gemm", "hpl"]
+                .iter()
+                .all(|name| names.contains(name))
     );
 
     let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
@@ -149,12 +152,19 @@ fn check_passes_and_writes_a_timeline_and_a_page_on_which_outside_text_stays_tex
         page.contains("&lt;script&gt;alert") && !page.contains("<script") && !page.contains("ALLFOLD_JOB")
     );
     assert!(page.matches("<svg").count() == 2 && page.contains("<h2>Nodes</h2>"));
+    assert!(!page.contains("not-for-the-page"));
+    // The row and the table of nodes show one measurement.
+    let gemm = checked["metrics"].as_array().unwrap().iter().find(|metric| metric["name"] == "gemm").unwrap();
+    let gemm = gemm["readings"][0]["value"].as_f64().unwrap();
+    let tip = page.split_once("title=\"GEMM, ").unwrap().1.split(' ').next().unwrap();
+    assert!((tip.parse::<f64>().unwrap() - gemm).abs() <= 0.01 * gemm + 0.001, "{tip} {gemm}");
+    assert!(page.contains(&format!("{gemm:.1} GFLOP&#x2F;s per core, ")));
     let trace: Value = serde_json::from_str(&read("trace.json")).unwrap();
     let firsts = trace["traceEvents"]
         .as_array()
         .unwrap()
         .iter()
-        .filter(|event| event["args"]["call"] == 1 && event["tid"] == 1 && event["name"] == "all-gather");
+        .filter(|event| event["args"]["call"] == 1 && event["tid"] == 1 && event["name"] == "all-reduce");
     assert_eq!(firsts.map(|event| event["ph"].as_str().unwrap()).collect::<Vec<_>>(), ["X"; 3]);
 }
 

@@ -16,7 +16,7 @@ use crate::survey::Survey;
 use crate::survey::comparison::{Cause, Comparison};
 use crate::survey::metric::{Kind, Metric, Reading};
 
-/// The record of a burn-in on 10,000 nodes with GPUs has about 150 MiB.
+/// Enough for the record of a burn-in on tens of thousands of nodes.
 const MAX_MIB: u64 = 512;
 
 pub(super) struct Baseline(Earlier);
@@ -115,5 +115,85 @@ impl Baseline {
         let regressed: Vec<Comparison> = comparisons.iter().filter(|it| it.is_outlier()).cloned().collect();
         survey.comparisons.extend(comparisons);
         nodes::naming(row, &regressed, survey)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    /// Each was written by the first release of its format, on three nodes of two cores.
+    const FORMAT_1: &str = include_str!("../../tests/records/format-1.json");
+    const FORMAT_2: &str = include_str!("../../tests/records/format-2.json");
+
+    fn read(bytes: &[u8]) -> Result<Baseline> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        Baseline::read(file.path(), &["node2".into()])
+    }
+
+    /// Compares a job of node2 and a new node, with one reading each.
+    fn compare(record: &str, kind: Kind, part: Option<&str>, cores: Option<usize>) -> (Row, Vec<f64>) {
+        let hosts = vec!["node9".to_owned(), "node2".to_owned()];
+        let reading = |node| Reading { node, part: part.map(String::from), cores, value: 1e-3, errors: 0 };
+        let metrics = vec![Metric { kind, readings: vec![reading(0), reading(1)] }];
+        let mut survey = Survey { names: hosts.clone(), hosts, metrics, ..Survey::default() };
+        let row = read(record.as_bytes()).unwrap().compare(&mut survey);
+        (row, survey.comparisons.iter().map(|comparison| comparison.expected).collect())
+    }
+
+    fn find<'a>(list: &'a Value, name: &str) -> &'a Value {
+        list.as_array().unwrap().iter().find(|element| element["name"] == name).unwrap()
+    }
+
+    #[test]
+    fn format_1_gives_each_node_s_gemm_rate_and_better_link() {
+        let rows = &serde_json::from_str::<Value>(FORMAT_1).unwrap()["rows"];
+        let total = find(rows, "gemm on each node")["figures"]["nodes"][1]["gflops"].as_f64().unwrap();
+        let (row, expected) = compare(FORMAT_1, Kind::Gemm, None, Some(2));
+        assert!((expected[0] - total / 2.0).abs() < 1e-9 && row.figures["outliers"] == json!(["node2"]));
+        let link =
+            |index: usize| find(rows, "links")["figures"]["links"][index]["bandwidth"].as_f64().unwrap();
+        assert_eq!(compare(FORMAT_1, Kind::LinkBandwidth, None, None).1, [link(0).max(link(1))]);
+        assert!(!compare(FORMAT_1, Kind::GpuGemm, Some("GPU 0"), None).0.passed);
+    }
+
+    #[test]
+    fn format_2_gives_every_reading_and_what_cannot_be_compared_is_listed() {
+        let metrics = &serde_json::from_str::<Value>(FORMAT_2).unwrap()["metrics"];
+        assert_eq!(read(FORMAT_2.as_bytes()).unwrap().0.readings.len(), 5 * 3);
+        let (row, expected) = compare(FORMAT_2, Kind::Memory, Some("NUMA 0"), Some(2));
+        assert_eq!(expected, [find(metrics, "memory")["readings"][1]["value"].as_f64().unwrap()]);
+        assert!(row.passed && row.summary.contains("of node9; this job lacks node[1,3]"), "{}", row.summary);
+        assert!(!compare(FORMAT_2, Kind::Memory, Some("NUMA 0"), Some(1)).0.passed);
+    }
+
+    #[test]
+    fn a_record_may_be_saved_by_windows_or_have_metrics_of_a_later_release() {
+        let windows = format!("\u{feff}{}", FORMAT_2.replace('\n', "\r\n"));
+        let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let later = FORMAT_2.replace("\"loaded_bandwidth\"", "\"disk\"");
+        let counts =
+            [windows.as_bytes(), &utf16, later.as_bytes()].map(|it| read(it).unwrap().0.readings.len());
+        assert_eq!(counts, [15, 15, 12]);
+    }
+
+    #[test]
+    fn what_is_no_record_is_refused_with_the_cause() {
+        for (text, words) in [
+            (
+                FORMAT_2.replace("\"format\": 2", "\"format\": 3"),
+                "it has format 3, and this release reads up to 2",
+            ),
+            (FORMAT_2[..2000].into(), "EOF while parsing"),
+            (format!("srun: job 7 queued\n{FORMAT_2}"), "at line 1 column 1. Save the stdout"),
+            (FORMAT_2.replace("\"value\": ", "\"value\": -"), "it gives -"),
+            (r#"{"passed": false, "error": "rank 1\u001b died"}"#.into(), "an error: rank 1\u{fffd} died"),
+        ] {
+            let refusal = read(text.as_bytes()).err().unwrap().to_string();
+            assert!(refusal.contains(words), "{refusal}");
+        }
     }
 }

@@ -16,19 +16,19 @@ use crate::gpu::{self, OnGpu};
 use crate::memory::RankMemory;
 use crate::output::{clock_time, plural};
 use crate::progress_meter::ProgressMeter;
-use crate::survey::Survey;
 use crate::survey::gemm::{VerifiedProducts, largest_order};
 use crate::survey::gpu_memory::OwnGpus;
 use crate::survey::loaded_links::Load;
 use crate::survey::metric::Metric;
 use crate::survey::timeline::MIN_ROUNDS;
 use crate::survey::triad::Triad;
+use crate::survey::{Survey, injected};
 
 /// A round multiplies for this share of the burn-in, and at most for this long. Its other tests are shorter.
 const GEMM_SHARE: u32 = 30;
 const MAX_GEMM_TIME: Duration = Duration::from_secs(2);
 /// How often the page is written, in case the job is killed.
-const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(15);
 
 /// How far a burn-in has got.
 #[derive(Clone, Copy)]
@@ -133,7 +133,7 @@ pub(super) fn run(
     let triad = Triad::new(world, memory.bytes / 4)?;
     with_backend!(backend_config.start(world), |backend| {
         let products = VerifiedProducts::new(world, backend, largest_order(&memory, &backend_config, 3.0))?;
-        let gemm_time = (planned / GEMM_SHARE).min(MAX_GEMM_TIME);
+        let gemm_time = injected::budget((planned / GEMM_SHARE).min(MAX_GEMM_TIME));
         let work = Work { world, products, triad, gpus: gpus.as_ref(), load: Load::new(world), gemm_time };
         repeat(work, record, interrupt, checkpoint)
     })

@@ -112,7 +112,9 @@ fn check(world: &Communicator, arguments: &Arguments) -> Result<bool> {
     }
     let checkpoint = |record: &Record| {
         // The disk may have room again by the end, when a failure counts.
-        if let Err(cause) = arguments.report.write(world, "check", &record.results(), &record.survey) {
+        if arguments.report.is_replaceable()
+            && let Err(cause) = arguments.report.write(world, "check", &record.results(), &record.survey)
+        {
             output::note_on_stderr(cause);
         }
     };

@@ -58,7 +58,11 @@ impl Record {
                 clock_time(planned)
             ));
         }
-        let failed: Vec<&str> = rows.iter().filter(|row| !row.passed).map(|row| row.name.as_str()).collect();
+        if let Some(Progress { wrong_results: count @ 1.., .. }) = self.burn_in {
+            reasons.push(format!("the burn-in had {}", plural(count as usize, "wrong result")));
+        }
+        let failed: Vec<&str> =
+            self.rows.iter().filter(|row| !row.passed).map(|row| row.name.as_str()).collect();
         if !failed.is_empty() {
             reasons.push(format!("{} of {} checks failed ({})", failed.len(), rows.len(), failed.join(", ")));
         }

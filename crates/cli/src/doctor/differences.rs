@@ -7,11 +7,8 @@ use allfold_core::Result;
 use serde_json::{Value, json};
 
 use super::findings::{self, Fact, Finding};
-use crate::output::{self, plural, printable, rounded_size};
+use crate::output::{self, MemorySizes, plural, printable};
 use crate::{hostlist, ranks, stamp};
-
-/// Sizes that differ by less than this share are the same. The kernel reserves a little more on some boots.
-const SIZE_TOLERANCE: f64 = 0.02;
 
 /// The nodes that have one value.
 #[derive(Debug, PartialEq)]
@@ -45,15 +42,10 @@ fn properties(nodes: &[Vec<Finding>]) -> Vec<Property> {
         }
     }
     let property = |name: &str| {
-        let mut sizes: Vec<u64> = Vec::new();
+        let mut sizes = MemorySizes::default();
         let mut text_of = |finding: &Finding| match &finding.fact {
             Fact::Text(text) => text.clone(),
-            &Fact::Bytes(bytes) => {
-                let is_near = |&size: &u64| size.abs_diff(bytes) as f64 <= SIZE_TOLERANCE * size as f64;
-                let known = sizes.iter().copied().find(is_near);
-                sizes.extend(known.is_none().then_some(bytes));
-                rounded_size(known.unwrap_or(bytes))
-            }
+            Fact::Bytes(bytes) => sizes.describe(*bytes),
         };
         let value_of = |findings: &Vec<Finding>| {
             let texts: Vec<String> = findings.iter().filter(|it| it.name == name).map(&mut text_of).collect();

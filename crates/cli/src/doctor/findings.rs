@@ -174,7 +174,9 @@ fn gpus() -> Result<Vec<Finding>> {
 }
 
 fn ucx() -> Result<Finding> {
-    let (version, transports) = allfold_transport::ucx_offers()?;
+    let (version, mut transports) = allfold_transport::ucx_offers()?;
+    // UCX lists them in the order of a folder, which differs between identical nodes.
+    transports.sort();
     let uses = |port: &String| transports.iter().any(|name| name.ends_with(port));
     Ok(Finding::new("UCX", format!("{version}: {}", transports.join(" "))).unless(
         allfold_transport::rdma_ports().iter().all(uses),

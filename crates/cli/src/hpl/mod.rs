@@ -141,15 +141,14 @@ fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
     }
     arguments.save(&input)?;
     if arguments.options.json {
-        let document = json!({
+        output::document(&json!({
             "n": input.n,
             "nb": input.nb,
             "grids": input.grids,
             "threshold": input.threshold,
             "run_count": input.run_count(),
             "output": input.output.to_string(),
-        });
-        stamp::print_document(document, &[allfold_sys::hostname()])?;
+        }))?;
     } else {
         output::say(format_args!(
             "{}Runs: {}. Ranks needed: {}. Output: {}.",

@@ -31,14 +31,16 @@ impl Cell {
 
 /// The rows after the first `visible` are folded away.
 pub(super) fn table(page: &mut String, header: &[Cell], rows: &[Vec<Cell>], visible: usize) -> fmt::Result {
-    let (shown, folded) = rows.split_at(visible.min(rows.len()));
+    let (shown, rest) = rows.split_at(visible.min(rows.len()));
     unfolded(page, header, shown)?;
-    if !folded.is_empty() {
-        writeln!(page, "<details><summary>{} more</summary>", folded.len())?;
-        unfolded(page, header, folded)?;
-        page.push_str("</details>\n");
-    }
-    Ok(())
+    if rest.is_empty() { Ok(()) } else { folded(page, &format!("{} more", rest.len()), header, rest) }
+}
+
+/// A table that shows when the reader clicks on `summary`.
+pub(super) fn folded(page: &mut String, summary: &str, header: &[Cell], rows: &[Vec<Cell>]) -> fmt::Result {
+    writeln!(page, "<details><summary>{}</summary>", encode_safe(summary))?;
+    unfolded(page, header, rows)?;
+    writeln!(page, "</details>")
 }
 
 fn unfolded(page: &mut String, header: &[Cell], rows: &[Vec<Cell>]) -> fmt::Result {

@@ -4,6 +4,8 @@ mod html;
 mod nodes;
 mod page;
 mod plot;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,7 +17,7 @@ use allfold_linalg::BackendConfig;
 use crate::bench::collective::{Case, Collective};
 use crate::bench::timing::Sample;
 use crate::memory::RankMemory;
-use crate::output_file::FileKind;
+use crate::output_file::{FileKind, is_stream};
 use crate::survey::{Survey, gemm, injected, ring_links};
 use crate::{ranks, stamp};
 use page::Page;
@@ -95,6 +97,11 @@ impl Results {
 impl Report {
     pub(crate) fn is_wanted(&self) -> bool {
         self.report.is_some()
+    }
+
+    /// Whether a page is wanted, and a later one would replace it. A pipe would get both.
+    pub(crate) fn is_replaceable(&self) -> bool {
+        self.report.as_deref().is_some_and(|path| !is_stream(path))
     }
 
     /// Fails now, before any work, if the page could not be written. Collective.

@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 use html_escape::encode_safe;
 
 use super::html::{self, Cell, VISIBLE_ROWS};
-use crate::output::rounded_size;
+use crate::output::{MemorySizes, plural};
 use crate::survey::Survey;
 use crate::survey::comparison::{Cause, Comparison, Finding, limit, reference};
 use crate::survey::metric::Kind;
@@ -108,12 +108,12 @@ fn heat_map(page: &mut String, column: &Column, survey: &Survey) -> fmt::Result 
         page,
         "<figure><figcaption><b>{}</b><br>{}</figcaption><div class=\"map\" style=\"--width:{width}\">",
         encode_safe(&column.title),
-        crate::output::plural(outliers, "outlier")
+        plural(outliers, "outlier")
     )?;
     for (node, name) in survey.names.iter().enumerate() {
         let name = encode_safe(name);
         if node % width == 0 {
-            let is_labelled = (node / width) % (width / 8) == 0;
+            let is_labelled = (node / width).is_multiple_of(width / 8);
             write!(page, "\n<small>{}</small>", if is_labelled { &name } else { "" })?;
         }
         match column.worst.get(&node) {
@@ -165,9 +165,9 @@ fn table(page: &mut String, columns: &[Column], survey: &Survey) -> fmt::Result 
 
 /// One row for each kind of node.
 pub(super) fn write_hardware(page: &mut String, survey: &Survey) -> fmt::Result {
-    let mut kinds = BTreeMap::<_, Vec<usize>>::new();
+    let (mut kinds, mut sizes) = (BTreeMap::<_, Vec<usize>>::new(), MemorySizes::default());
     for (node, it) in survey.hardware.iter().enumerate() {
-        let memory = rounded_size(it.memory_bytes);
+        let memory = sizes.describe(it.memory_bytes);
         kinds
             .entry([it.cpu.clone(), it.kernel.clone(), it.cores.to_string(), memory, it.ranks.to_string()])
             .or_default()

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use html_escape::encode_safe;
 
-use super::html::{self, Cell, VISIBLE_ROWS};
+use super::html::{self, Cell};
 use super::{Outcome, Results, Table, nodes, plot};
 use crate::stamp;
 use crate::survey::Survey;
@@ -82,11 +82,24 @@ impl Page<'_> {
             "<h2>Outliers</h2>\n<p>As a Slurm host list: <code>{}</code></p>",
             encode_safe(&list)
         )?;
+        let groups = self.survey.findings_by_label();
+        let group = |(label, findings): &(String, Vec<Finding>)| {
+            let (nodes, worst) = (self.survey.hostlist(findings.iter().map(|it| it.node)), &findings[0]);
+            [label.clone(), nodes, self.survey.hosts[worst.node].clone(), worst.evidence()]
+                .map(Cell::text)
+                .into()
+        };
+        let header = ["reason", "nodes", "the worst", "its evidence"].map(Cell::text);
+        html::table(page, &header, &groups.iter().map(group).collect::<Vec<_>>(), usize::MAX)?;
+        if findings.len() == groups.len() {
+            return Ok(());
+        }
         let row = |it: &Finding| {
             [self.survey.hosts[it.node].clone(), it.label(), it.evidence()].map(Cell::text).into()
         };
-        let header = ["node, the worst first", "reason", "evidence"].map(Cell::text);
-        html::table(page, &header, &findings.iter().map(row).collect::<Vec<_>>(), VISIBLE_ROWS)
+        let (header, rows) =
+            (["node", "reason", "evidence"].map(Cell::text), Vec::from_iter(findings.iter().map(row)));
+        html::folded(page, &format!("All {} findings", rows.len()), &header, &rows)
     }
 }
 

@@ -123,7 +123,7 @@ fn draw_rates(
     };
     let highest = rates.values().flatten().copied().fold(f64::MIN_POSITIVE, f64::max);
     let area = SVGBackend::with_string(svg, SIZE).into_drawing_area();
-    let title = format!("Each node's {}", kind.name());
+    let title = format!("{} on each node", kind.name());
     let mut chart = frame(&area, &title).build_cartesian_2d(0.0..end / per_unit, 0.0..1.05 * highest)?;
     chart
         .configure_mesh()

@@ -38,7 +38,7 @@ pub(crate) fn measure(world: &Communicator, backend_config: &BackendConfig) -> R
     let fitting = largest_order(&RankMemory::for_matrices(world, backend_config)?, backend_config, 2.0);
     with_backend!(backend_config.start(world), |backend| {
         world.barrier()?;
-        let order = fitting.min(backend.full_rate_order() / 2);
+        let order = fitting.min(injected::size(backend.full_rate_order() / 2));
         let gflops = agree(world, backend.gemm_rates(order, injected::budget(BUDGET)))?.mean / 1e9;
         let mut sum = [gflops];
         world.all_reduce_in_place(&mut sum, ReduceOp::Sum)?;
@@ -75,7 +75,7 @@ impl<'a, B: Backend> VerifiedProducts<'a, B> {
     /// With matrices of at most order `fitting`. Collective.
     pub(crate) fn new(world: &Communicator, backend: &'a B, fitting: usize) -> Result<Self> {
         let alone = raw::split(world, Some(world.rank() as u32))?.expect("every rank has a colour");
-        let order = fitting.min(backend.full_rate_order() / 2);
+        let order = fitting.min(injected::size(backend.full_rate_order() / 2));
         let allocate = || {
             let layout = Layout::block_cyclic([order; 2], [order; 2], [1, 1])?;
             let sample = |seed| Sample::new(backend, layout.clone(), 0, seed);

@@ -44,3 +44,8 @@ pub(super) fn burn_in_factor(host: &str, round: usize) -> f64 {
 pub(crate) fn budget(usual: Duration) -> Duration {
     if setting().is_some() { usual / 20 } else { usual }
 }
+
+/// How large a matrix's order or an array should be, likewise.
+pub(super) fn size(usual: usize) -> usize {
+    if setting().is_some() { usual / 4 } else { usual }
+}

@@ -12,7 +12,7 @@ pub(crate) mod ring_links;
 pub(crate) mod timeline;
 pub(crate) mod triad;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use allfold_coll::{Communicator, raw};
 use allfold_core::Result;
@@ -115,19 +115,25 @@ impl Survey {
         hostlist::compress(nodes.into_iter().map(|node| self.names[node].as_str()))
     }
 
+    /// The findings by their labels. The groups, and the findings of each, have the worst first.
+    pub(crate) fn findings_by_label(&self) -> Vec<(String, Vec<Finding>)> {
+        let mut groups: Vec<(String, Vec<Finding>)> = Vec::new();
+        for finding in self.findings() {
+            let label = finding.label();
+            match groups.iter_mut().find(|(known, _)| *known == label) {
+                Some((_, findings)) => findings.push(finding),
+                None => groups.push((label, vec![finding])),
+            }
+        }
+        groups
+    }
+
     /// "slow GEMM on node2; slow link on node[3-4]". It is empty if there is no outlier.
     pub(crate) fn reasons(&self) -> String {
-        let findings = self.findings();
-        let (mut labels, mut nodes) = (Vec::new(), BTreeMap::<String, Vec<usize>>::new());
-        for finding in &findings {
-            let label = finding.label();
-            if !nodes.contains_key(&label) {
-                labels.push(label.clone());
-            }
-            nodes.entry(label).or_default().push(finding.node);
-        }
-        let reason = |label: &String| format!("{label} on {}", self.hostlist(nodes[label].iter().copied()));
-        labels.iter().map(reason).collect::<Vec<_>>().join("; ")
+        let reason = |(label, findings): (String, Vec<Finding>)| {
+            format!("{label} on {}", self.hostlist(findings.iter().map(|finding| finding.node)))
+        };
+        self.findings_by_label().into_iter().map(reason).collect::<Vec<_>>().join("; ")
     }
 }
 

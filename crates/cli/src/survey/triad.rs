@@ -9,7 +9,7 @@ use allfold_core::{Context, ReduceOp, Result, error};
 use allfold_linalg::{CoreBinding, core_bindings};
 
 use super::metric::{Contribution, Kind, Metric};
-use super::pattern;
+use super::{injected, pattern};
 
 /// The most bytes in one array of one thread. It keeps a job with few cores on a large processor quick.
 const MAX_ARRAY_BYTES: u64 = 64 << 20;
@@ -103,7 +103,7 @@ impl Triad {
         world.all_reduce_in_place(&mut threads, ReduceOp::Sum)?;
         let array_bytes = array_bytes(&allfold_sys::last_level_caches(), threads[node])
             .min(room / 3 / bindings.len() as u64);
-        let len = (array_bytes as usize / size_of::<f64>()).max(1);
+        let len = injected::size(array_bytes as usize / size_of::<f64>()).max(1);
         let arrays = on_each_core(&bindings, std::iter::repeat(len), Arrays::new);
         let arrays = agree(world, arrays.and_then(|arrays| arrays.into_iter().collect()))?;
         Ok(Self { bindings, arrays, array_bytes })

@@ -114,7 +114,8 @@ fn what_cannot_be_done_is_refused_with_its_cause() {
 
 #[test]
 fn check_has_rows_for_products_and_linpack() {
-    let report = Folder::new().run("./allfold check --ranks 2 --json").ending(0).json();
+    let report =
+        Folder::new().run("ALLFOLD_TEST_RATES=healthy ./allfold check --ranks 2 --json").ending(0).json();
     let row = |name: &str| report["rows"].as_array().unwrap().iter().find(|row| row["name"] == name).unwrap();
     assert!(row("gemm")["passed"] == true && row("hpl")["passed"] == true, "{report}");
     assert_eq!(report["outliers"], json!([]));
