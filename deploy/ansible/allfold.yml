@@ -1,4 +1,5 @@
-# Installs allfold on a running Slurm cluster of the Debian or RHEL family, and checks every idle node.
+# Installs allfold on a running Slurm cluster of the Debian or RHEL family, checks every idle node, and
+# fetches the record of that check. It fails if a node is an outlier.
 #
 #     ansible-playbook -i inventory allfold.yml -e allfold_package=$PWD/allfold_0.1.0_amd64.deb
 #
@@ -6,6 +7,10 @@
 #   allfold_prefix    the tarball's place (/opt/allfold)
 #   allfold_shared    true if all hosts share that folder, so that only one unpacks it (false)
 #   slurm_conf        Slurm's configuration (/etc/slurm/slurm.conf)
+#   allfold_records   the folder on this machine that gets the check's page and JSON (./allfold-records)
+#   allfold_duration  how long to burn in, such as 8h (no burn-in)
+#   allfold_baseline  an earlier record's JSON on this machine, to compare with (none)
+#   allfold_tasks     srun's flags for the tasks of a node. With GPUs, start one task for each (--ntasks-per-node=1)
 
 - name: Check that the roll-out can work
   hosts: slurm_control_node[0]
@@ -167,21 +172,70 @@
       changed_when: false
       check_mode: false
 
-    - name: Run allfold check through srun
-      ansible.builtin.command:
-        argv:
+    # The baseline goes in and the record comes out through srun, so the hosts need no shared folder.
+    - name: Run a strict check through srun
+      vars:
+        srun:
           - srun
           - --mpi={{ 'pmix' if 'pmix' in ways.stdout + ways.stderr else 'pmi2' }}
           - --nodes={{ idle.stdout_lines | length }}
-          - --ntasks-per-node=1
           - --exclusive
           - --immediate=120
           - --kill-on-bad-exit
+          - --cpu-bind=none
+          - --input=0
+        tasks: "{{ (allfold_tasks | default('--ntasks-per-node=1')).split() }}"
+        allfold:
           - "{{ '/usr/local/bin' if allfold_package is search('[.]tar[.]gz$') else '/usr/bin' }}/allfold"
           - check
+          - --strict
+          - --json
+          - --report=/dev/stdout
+        duration: "{{ ['--duration=' ~ allfold_duration] if allfold_duration is defined else [] }}"
+        baseline: "{{ ['--baseline=/dev/stdin'] if allfold_baseline is defined else [] }}"
+      ansible.builtin.command:
+        argv: "{{ srun + tasks + allfold + duration + baseline }}"
+        stdin: "{{ lookup('file', allfold_baseline) | string if allfold_baseline is defined else '' }}"
       register: check
       changed_when: false
+      failed_when: false
 
-    - name: Show the result
-      ansible.builtin.debug:
-        var: check.stdout_lines
+    - name: Keep the record
+      when: not ansible_check_mode
+      vars:
+        folder: "{{ allfold_records | default(lookup('env', 'PWD') + '/allfold-records') }}"
+        parts: "{{ check.stdout.partition('\n<!DOCTYPE html>') | list }}"
+        record: "{{ parts[0] | from_json }}"
+        stem: "{{ folder }}/check-{{ record.started | replace(':', '') }}"
+      block:
+        - name: Check that there is a record
+          ansible.builtin.assert:
+            that: parts[1] != ''
+            fail_msg: "{{ check.stderr }}"
+            quiet: true
+
+        - name: Make the records' folder
+          ansible.builtin.file:
+            path: "{{ folder }}"
+            state: directory
+          delegate_to: localhost
+          become: false
+          changed_when: false
+
+        - name: Fetch the page and the JSON
+          ansible.builtin.copy:
+            content: "{{ ((parts[0] if item == 'json' else parts[1][1:] + parts[2]) + '\n') | string }}"
+            dest: "{{ stem }}.{{ item }}"
+            mode: "0644"
+          loop: [html, json]
+          delegate_to: localhost
+          become: false
+          changed_when: false
+
+        - name: Give the verdict
+          vars:
+            verdict: "{{ record.ranks }} ranks on {{ record.nodes }} nodes. {{ record.verdict }} See {{ stem }}.html"
+          ansible.builtin.assert:
+            that: check.rc == 0
+            success_msg: "{{ verdict }}"
+            fail_msg: "{{ verdict }}"

@@ -127,7 +127,10 @@ END
         printf '[login_node]\nlogin\n' >>inventory; chmod +x bin/*
         export RESTARTS=$PWD/restarts LC_ALL=C.UTF-8 ANSIBLE_PIPELINING=true ANSIBLE_GATHERING=smart ANSIBLE_GATHER_SUBSET=min
         play() { ansible-playbook --forks 1 -i inventory "$PLAYBOOK" -e slurm_conf=$SLURM_CONF -e allfold_package="$@" </dev/null 2>&1 | cat; }
-        play "$1"; echo AGAIN; play "$1"; echo AGAIN; play "$2" -e allfold_shared=true
+        export ALLFOLD_TEST_RATES=healthy
+        play "$1"; echo AGAIN; play "$1" -e allfold_records=$PWD/second; echo AGAIN
+        ALLFOLD_TEST_RATES=memory:node2=0.8 play "$2" -e allfold_shared=true -e allfold_records=$PWD/third \
+            -e allfold_duration=1 -e allfold_baseline=$(echo $PWD/allfold-records/*.json) || echo REFUSED
         echo AGAIN; sort restarts; scontrol show config | grep ^SelectType; /opt/allfold/bin/allfold --version"#;
     let (Some(mut cluster), folder) = (slurm(2, script), TempDir::new().unwrap()) else { return };
     cluster
@@ -138,12 +141,18 @@ END
     let [first, second, shared, after] = said.split("AGAIN\n").collect::<Vec<_>>()[..] else {
         panic!("{said}")
     };
-    assert!(
-        [first, second, shared]
-            .iter()
-            .all(|run| run.contains("2 ranks on 2 nodes") && run.contains("checks passed")),
-        "{said}"
-    );
+    assert!([first, second].iter().all(|run| run.contains("2 ranks on 2 nodes. All ")), "{said}");
+    assert!(shared.contains("slower than the baseline on node2") && shared.ends_with("REFUSED\n"), "{said}");
+    for (records, passed) in [("allfold-records", true), ("third", false)] {
+        let mut files: Vec<_> =
+            folder.path().join(records).read_dir().unwrap().map(|it| it.unwrap().path()).collect();
+        files.sort();
+        let [page, record] = [0, 1].map(|index| std::fs::read_to_string(&files[index]).unwrap());
+        assert!(page.starts_with("<!DOCTYPE html>") && page.ends_with("</html>\n"), "{page}");
+        assert!(record.starts_with("{\n  \"format\": "), "{record}");
+        let record: serde_json::Value = serde_json::from_str(&record).unwrap();
+        assert!(record["passed"] == passed && record["burn_in"].is_null() == passed, "{record}");
+    }
     assert_eq!([first, second].map(|run| run.matches("changed=0 ").count()), [0, 3], "{said}");
     assert!(
         after.starts_with("slurmctld on login\nslurmd on node1\nslurmd on node2\nSelectType")
