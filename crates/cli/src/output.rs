@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use allfold_core::{Context, Error, ErrorKind, Result};
 use comfy_table::{CellAlignment, Table, presets};
@@ -62,9 +64,10 @@ pub(crate) fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-/// Prints the one JSON document of a command.
+/// Prints the one JSON document of a command. An error that comes after it is only on stderr.
 pub(crate) fn document(value: &Value) -> Result<()> {
-    say(format_args!("{value:#}"))
+    static IS_PRINTED: AtomicBool = AtomicBool::new(false);
+    if IS_PRINTED.swap(true, Ordering::Relaxed) { Ok(()) } else { say(format_args!("{value:#}")) }
 }
 
 /// Lays out `rows` under `header`. All but the first `text_columns` hold numbers.
@@ -86,6 +89,11 @@ pub(crate) fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// "1h 12m 5s".
+pub(crate) fn clock_time(time: Duration) -> String {
+    humantime::format_duration(Duration::from_secs(time.as_secs_f64().round() as u64)).to_string()
+}
+
 /// "8 B", "256 KiB": the largest unit that divides `bytes`.
 pub(crate) fn size(bytes: usize) -> String {
     let power = (bytes.trailing_zeros() as usize / 10).min(if bytes == 0 { 0 } else { 3 });
@@ -96,6 +104,21 @@ pub(crate) fn size(bytes: usize) -> String {
 pub(crate) fn rounded_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() as usize / 10).clamp(1, 5);
     format!("{:.1} {}iB", bytes as f64 / (1u64 << (10 * power)) as f64, &" KMGTP"[power..=power])
+}
+
+/// Describes the memory of many nodes. The kernel reserves a little more on some boots, so a size that is within 2%
+/// of an earlier one gets the same words.
+#[derive(Default)]
+pub(crate) struct MemorySizes(Vec<u64>);
+
+impl MemorySizes {
+    pub(crate) fn describe(&mut self, bytes: u64) -> String {
+        let known = self.0.iter().copied().find(|size| size.abs_diff(bytes) <= size / 50);
+        if known.is_none() {
+            self.0.push(bytes);
+        }
+        rounded_size(known.unwrap_or(bytes))
+    }
 }
 
 /// 2 for bad usage or input, otherwise 1.
