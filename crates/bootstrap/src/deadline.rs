@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use allfold_core::{Context, Result, Settings, ensure};
+use allfold_core::{Context, Result, Settings, check_interrupt, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
@@ -61,6 +61,7 @@ impl<'a> Deadline<'a> {
         ensure!(!self.cancel.is_some_and(|cancel| cancel.load(Relaxed)), Aborted, "start-up was aborted");
         self.cancel_check.map_or(Ok(()), |cancel_check| cancel_check())?;
         let waited = self.started.elapsed();
+        check_interrupt(waited)?;
         let limit = self.limit.as_secs_f64();
         ensure!(
             waited < self.limit,

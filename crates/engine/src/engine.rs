@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use allfold_bootstrap::Topology;
 use allfold_core::sync::lock;
-use allfold_core::{Backoff, Error, Result, Settings};
+use allfold_core::{Backoff, Error, Result, Settings, check_interrupt};
 use allfold_transport::{Channels, Net, RingHolder, ShmContext, ZeroCopy};
 use rustc_hash::FxHashMap;
 
@@ -310,9 +310,18 @@ impl Engine {
         if !detector.is_due(waited) {
             return Ok(());
         }
+        self.check_interrupt(waited)?;
         let mut queue = self.queue();
         let verdict = detector.check_operation(self, &mut queue, sequence, waited);
         verdict.map_err(|cause| self.fail_and_cancel(&mut queue, cause.into()))
+    }
+
+    /// Fails the communicator if the program has interrupted this thread's wait.
+    fn check_interrupt(&self, waited: Duration) -> Result<()> {
+        check_interrupt(waited).map_err(|cause| {
+            let cause = self.topology.peer_error(self.topology.rank(), cause.kind(), "was interrupted");
+            self.fail_and_cancel(&mut self.queue(), cause.into())
+        })
     }
 
     fn wait(&self, sequence: Sequence, backoff: Backoff) -> Result<()> {
@@ -365,7 +374,11 @@ impl Engine {
             if is_ready() { Ok(Poll::Complete) } else { failure.map(|()| Poll::Idle) }
         };
         let check_stall = |detector: &mut StallDetector, waited| {
-            if detector.is_due(waited) { detector.check_wait(self, call, awaited, waited) } else { Ok(()) }
+            if !detector.is_due(waited) {
+                return Ok(());
+            }
+            self.check_interrupt(waited)?;
+            detector.check_wait(self, call, awaited, waited)
         };
         self.wait_loop(backoff, LONGEST_POLLING_SLEEP, poll, check_stall)
             .map_err(|cause| self.fail_and_cancel(&mut self.queue(), cause.into()))
