@@ -19,12 +19,13 @@ pub use allfold_coll::{
 };
 pub use allfold_core::{
     Complex, DataType, Element, Error, ErrorKind, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp, Result,
-    bf16, f16,
+    bf16, f16, with_interrupt_check,
 };
 pub use allfold_gpu::{
     BorrowedStream, DeviceBuffer, DevicePtr, DevicePtrMut, DeviceView, DeviceViewMut, Gpu, Stream,
+    StreamEvent,
 };
-pub use allfold_gpu_coll::DeviceCommunicator;
+pub use allfold_gpu_coll::{DeviceCommunicator, DeviceGroup};
 pub use allfold_gpu_shmem::{DeviceHeap, DeviceKernel, DeviceSymmetric};
 pub use allfold_shmem::{Comparison, Heap, Symmetric, Word};
 

@@ -41,7 +41,7 @@ pub use async_comm::{AsyncComm, AsyncConfig, InUse, Progress, Started, group};
 pub use call::{Call, Kind, Pieces, PreMulScalar, Signature, Transfer};
 pub use comm::GpuComm;
 pub use host_memory::HostMemory;
-pub use safe::DeviceCommunicator;
+pub use safe::{DeviceCommunicator, DeviceGroup};
 pub use shared::SharedMemory;
 pub use supervise::supervise;
 pub use unreported::mark_failures_reported;

@@ -5,7 +5,7 @@ use std::fmt;
 use allfold_coll::Communicator;
 use allfold_core::ReduceOp::Sum;
 use allfold_core::{Element, ReduceOp, Result, ensure};
-use allfold_gpu::{DevicePtr, DevicePtrMut, DeviceView, Gpu, Stream};
+use allfold_gpu::{DevicePtr, DevicePtrMut, DeviceView, DeviceViewMut, Gpu, Stream};
 
 use crate::{Call, GpuComm, Kind, Signature, Transfer};
 
@@ -224,7 +224,7 @@ impl DeviceCommunicator {
     }
 
     /// Sends `buffer` to `peer`. It may hold the stream until `peer` receives, so ranks that send to
-    /// each other use [`all_to_all_v`](Self::all_to_all_v).
+    /// each other use a [`group`](Self::group).
     pub fn send<T: Element>(&self, buffer: &impl DevicePtr<T>, peer: usize, stream: &Stream) -> Result<()> {
         let buffer = buffer.as_view();
         self.check_buffer(true, buffer, buffer.len())?;
@@ -241,6 +241,16 @@ impl DeviceCommunicator {
         let buffer = buffer.as_view_mut();
         self.check_buffer(false, buffer.as_view(), buffer.len())?;
         self.exchange(&[whole(false, buffer.as_view(), peer)], stream)
+    }
+
+    /// Begins a group of sends and receives that progress together.
+    pub fn group(&self) -> DeviceGroup<'_> {
+        DeviceGroup { comm: self, transfers: Vec::new() }
+    }
+
+    /// Fails if the communicator has. Once a stream's calls have run, this says whether they succeeded.
+    pub fn check(&self) -> Result<()> {
+        self.device.check()
     }
 
     #[doc(hidden)]
@@ -344,6 +354,54 @@ impl DeviceCommunicator {
             "the stream is not on the communicator's GPU"
         );
         Ok(())
+    }
+}
+
+/// Sends and receives that progress together, as between `ncclGroupStart` and `ncclGroupEnd`. Ranks can
+/// therefore send to each other without a deadlock. Its methods fail as a [`DeviceCommunicator`]'s do.
+///
+/// ```no_run
+/// # use allfold_gpu_coll::DeviceCommunicator;
+/// # use allfold_gpu::{DeviceBuffer, Stream};
+/// # fn swap(comm: &DeviceCommunicator, peer: usize, stream: &Stream) -> allfold_core::Result<()> {
+/// let outgoing = DeviceBuffer::from_slice(&[1.0f32; 1024], stream)?;
+/// let mut incoming = DeviceBuffer::<f32>::zeroed(1024, stream)?;
+/// let mut group = comm.group();
+/// group.send(outgoing.slice(..)?, peer)?;
+/// group.recv(incoming.slice_mut(..)?, peer)?;
+/// group.enqueue(stream)
+/// # }
+/// ```
+#[must_use = "nothing happens until the group is enqueued"]
+pub struct DeviceGroup<'a> {
+    comm: &'a DeviceCommunicator,
+    transfers: Vec<Transfer>,
+}
+
+impl<'a> DeviceGroup<'a> {
+    /// Adds a send of `buffer` to `peer`.
+    pub fn send<T: Element>(&mut self, buffer: DeviceView<'a, T>, peer: usize) -> Result<()> {
+        self.comm.check_buffer(true, buffer, buffer.len())?;
+        self.transfers.push(whole(true, buffer, peer));
+        Ok(())
+    }
+
+    /// Adds a receive into `buffer` from `peer`.
+    pub fn recv<T: Element>(&mut self, buffer: DeviceViewMut<'a, T>, peer: usize) -> Result<()> {
+        self.comm.check_buffer(false, buffer.as_view(), buffer.len())?;
+        self.transfers.push(whole(false, buffer.as_view(), peer));
+        Ok(())
+    }
+
+    /// Enqueues them all on `stream`.
+    pub fn enqueue(self, stream: &Stream) -> Result<()> {
+        self.comm.exchange(&self.transfers, stream)
+    }
+}
+
+impl fmt::Debug for DeviceGroup<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceGroup").field("transfers", &self.transfers.len()).finish_non_exhaustive()
     }
 }
 

@@ -6,6 +6,7 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
+mod access;
 mod calls;
 mod heap;
 mod kernels;

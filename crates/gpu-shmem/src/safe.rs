@@ -50,7 +50,7 @@ use crate::{Config, DeviceMemory, program};
 /// ```
 #[derive(Clone)]
 pub struct DeviceHeap {
-    memory: Arc<DeviceMemory>,
+    pub(crate) memory: Arc<DeviceMemory>,
 }
 
 /// A buffer of a [`DeviceHeap`]. Its memory is kept as long as the heap, which lasts until all of its clones,
@@ -59,7 +59,7 @@ pub struct DeviceHeap {
 /// A method fails with `InvalidArgument` if a slice has another length or the stream is on another GPU, and
 /// with the cause if the job has failed. See [`DeviceHeap`] for an example.
 pub struct DeviceSymmetric<T> {
-    heap: DeviceHeap,
+    pub(crate) heap: DeviceHeap,
     address: u64,
     len: usize,
     element: PhantomData<T>,
@@ -127,7 +127,7 @@ impl DeviceHeap {
         self.memory.world.barrier()
     }
 
-    fn check_stream(&self, stream: &Stream) -> Result<()> {
+    pub(crate) fn check_stream(&self, stream: &Stream) -> Result<()> {
         ensure!(
             stream.context() == self.memory.context,
             InvalidArgument,
@@ -141,6 +141,25 @@ impl<T: Element> DeviceSymmetric<T> {
     /// The device pointer to this rank's buffer, by which kernels name the others' too.
     pub fn as_ptr(&self) -> *mut T {
         self.address as *mut T
+    }
+
+    /// The device pointer by which this rank's kernels can load and store the buffer of `rank`, as
+    /// `rocshmem_ptr` gives it. It is `None` if they cannot address that rank's memory.
+    pub fn peer_ptr(&self, rank: usize) -> Option<*mut T> {
+        self.heap
+            .memory
+            .pointer(self.address, self.len * size_of::<T>(), rank)
+            .map(|address| address as *mut T)
+    }
+
+    /// Elements in each rank's buffer.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the buffer has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     /// Replaces this rank's contents once the stream's earlier work has run, and waits for that.

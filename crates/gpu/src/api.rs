@@ -174,6 +174,7 @@ macro_rules! constants {
 
 constants! {
     OUT_OF_MEMORY: "CUDA_ERROR_OUT_OF_MEMORY" = 2, "hipErrorOutOfMemory" = 2;
+    NOT_READY: "CUDA_ERROR_NOT_READY" = 600, "hipErrorNotReady" = 600;
     PEER_ENABLED: "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED" = 704, "hipErrorPeerAccessAlreadyEnabled" = 704;
     HIP_CAPTURE_ISOLATION: "" = 0, "hipErrorStreamCaptureIsolation" = 905;
     PROCESSORS: "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT" = 16, "hipDeviceAttributeMultiprocessorCount" = 63;

@@ -34,7 +34,7 @@ pub use context::{Context, Properties};
 pub use memory::{Allocation, Export, Mapping, Pinned};
 pub use module::{Kernel, Module, module_variable};
 pub use nvml::nvml_index;
-pub use safe::{BorrowedStream, Gpu, Stream};
+pub use safe::{BorrowedStream, Gpu, Stream, StreamEvent};
 pub use stream::{Event, Graph, RawStream};
 pub use topology::{Distance, Location};
 pub use view::{DevicePtr, DevicePtrMut, DeviceView, DeviceViewMut};

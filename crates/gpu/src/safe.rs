@@ -7,11 +7,12 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use allfold_core::{Result, error};
+use allfold_core::{Backoff, Result, check_interrupt, error};
 
 use crate::context::call_in;
-use crate::{Context, RawStream, Vendor, api, library};
+use crate::{Context, Event, RawStream, Vendor, api, library};
 
 /// A GPU of this machine, NVIDIA's or AMD's.
 ///
@@ -44,6 +45,16 @@ impl Gpu {
     #[doc(hidden)]
     pub fn current() -> Result<Self> {
         Context::current(vendor()?).map(Self)
+    }
+
+    /// Its number among the GPUs that this process sees.
+    pub fn index(&self) -> usize {
+        self.0.index()
+    }
+
+    /// Whether it is AMD's, and so is driven by HIP instead of CUDA.
+    pub fn is_amd(&self) -> bool {
+        self.0.vendor() == Vendor::Hip
     }
 
     /// The product's name.
@@ -115,6 +126,13 @@ impl Stream {
         self.0.synchronize()
     }
 
+    /// Records an event after the work enqueued so far.
+    pub fn record(&self) -> Result<StreamEvent> {
+        let event = Event::new(self.0.context)?;
+        self.0.record(&event)?;
+        Ok(StreamEvent(event))
+    }
+
     /// The GPU that it belongs to.
     pub fn gpu(&self) -> Gpu {
         Gpu(self.0.context)
@@ -155,6 +173,45 @@ impl Drop for Stream {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stream").field("gpu", &self.gpu()).field("handle", &self.as_raw()).finish()
+    }
+}
+
+/// A point in a [`Stream`], like a `cudaEvent_t`. A method fails with `Gpu` if the driver reports an error.
+///
+/// ```no_run
+/// # use allfold_gpu::{Gpu, Stream};
+/// let event = Stream::new(&Gpu::open(0)?)?.record()?;
+/// event.wait()?;
+/// assert!(event.is_complete()?);
+/// # Ok::<(), allfold_core::Error>(())
+/// ```
+pub struct StreamEvent(Event);
+
+impl StreamEvent {
+    /// Whether the stream's work before this point has run.
+    pub fn is_complete(&self) -> Result<bool> {
+        self.0.query()
+    }
+
+    /// Waits until it has. Unlike [`Stream::synchronize`], the wait can be
+    /// [interrupted](allfold_core::with_interrupt_check), which leaves the work enqueued.
+    pub fn wait(&self) -> Result<()> {
+        const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+        let (mut backoff, mut checked) = (Backoff::yielding(), Instant::now());
+        while !self.is_complete()? {
+            backoff.after_poll(false);
+            if checked.elapsed() >= CHECK_INTERVAL {
+                check_interrupt(checked.elapsed())?;
+                checked = Instant::now();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for StreamEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamEvent").finish_non_exhaustive()
     }
 }
 

@@ -204,6 +204,19 @@ impl Event {
         unsafe { call_relaxed!(self.context, event_query(self.handle())) }.is_ok()
     }
 
+    /// As [`has_happened`](Self::has_happened), but it fails if that work never will run.
+    pub(crate) fn query(&self) -> Result<bool> {
+        let (api, _current) = (self.context.api, self.context.enter()?);
+        let _mode = RelaxedCapture::enter(api)?;
+        let function = api.functions.event_query;
+        // SAFETY: the event is live.
+        let status = unsafe { function.address.expect("both vendors have the function")(self.handle()) };
+        match api.check(function.name, status) {
+            Err(_) if status == api.constant(api::NOT_READY) => Ok(false),
+            checked => checked.map(|()| true),
+        }
+    }
+
     /// Blocks until what it last recorded has run.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is live.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{Result, ensure};
-use allfold_gpu::{Context, DeviceBuffer};
+use allfold_gpu::{Context, DevicePtr, DevicePtrMut};
 
 use crate::backend::Backend;
 use crate::cpu::{Blas, Cpu};
@@ -63,7 +63,8 @@ impl<'a, T: Scalar> Matrix<'a, T> {
     /// Linalg::new(&world)?.gemm(1.0, a, a, 0.0, MatrixMut::on_device(&layout, &mut c))?;
     /// # Ok::<(), allfold_core::Error>(())
     /// ```
-    pub fn on_device(layout: &'a Layout, elements: &'a DeviceBuffer<T>) -> Self {
+    pub fn on_device(layout: &'a Layout, elements: &'a impl DevicePtr<T>) -> Self {
+        let elements = elements.as_view();
         // SAFETY: the buffer is borrowed for `'a`, and `place` sends every access to the GPU back end.
         let view = unsafe { View::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
         Self {
@@ -71,7 +72,7 @@ impl<'a, T: Scalar> Matrix<'a, T> {
             elements: view,
             is_transposed: false,
             is_conjugated: false,
-            place: Some(elements.context()),
+            place: Some(elements.gpu().context()),
         }
     }
 
@@ -161,11 +162,12 @@ impl<'a, T: Scalar> MatrixMut<'a, T> {
 
     /// A matrix in a GPU's memory. Work that uses it must have finished. See [`Matrix::on_device`] for an
     /// example.
-    pub fn on_device(layout: &'a Layout, elements: &'a mut DeviceBuffer<T>) -> Self {
+    pub fn on_device(layout: &'a Layout, elements: &'a mut impl DevicePtrMut<T>) -> Self {
+        let elements = elements.as_view_mut();
         // SAFETY: the buffer is borrowed exclusively for `'a`, and `place` sends every access to the GPU back
         // end.
         let view = unsafe { ViewMut::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
-        Self { layout, elements: view, place: Some(elements.context()) }
+        Self { layout, elements: view, place: Some(elements.as_view().gpu().context()) }
     }
 
     fn matrix(mut self, rank: usize) -> Result<DistMatrix<ViewMut<'a, T>>> {

@@ -176,6 +176,12 @@ impl<T: Element> Symmetric<T> {
         self.heap.0.memory.heap().own().wrapping_add(self.offset).cast()
     }
 
+    /// The start of the buffer of `rank` in this process, as `shmem_ptr` gives it. It is `None` unless that
+    /// rank is on this node. The rules of [`as_ptr`](Self::as_ptr) apply.
+    pub fn peer_ptr(&self, rank: usize) -> Option<*mut T> {
+        self.heap.0.memory.pointer(self.as_ptr().cast(), rank).map(<*mut u8>::cast)
+    }
+
     /// The local address of `count` elements from `start` on, after checking them.
     #[inline]
     fn at(&self, start: usize, count: usize) -> Result<*mut u8> {
