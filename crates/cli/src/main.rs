@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod doctor;
+mod exec;
 mod gemm;
 mod gpu;
 mod hpl;
@@ -31,6 +32,8 @@ enum Command {
     Check(check::Arguments),
     /// Starts ranks of any program on this machine
     Run(run::Arguments),
+    /// Runs a program on allfold's NCCL or RCCL, and on its p?gemm
+    Exec(exec::Arguments),
     /// Times one operation over a range of sizes
     Bench(bench::Arguments),
     /// Times and verifies a distributed matrix product
@@ -53,6 +56,7 @@ impl Command {
         match self {
             Self::Check(arguments) => check::main(&arguments),
             Self::Run(arguments) => run::main(arguments),
+            Self::Exec(arguments) => exec::main(&arguments),
             Self::Bench(arguments) => bench::main(&arguments),
             Self::Gemm(arguments) => gemm::main(&arguments),
             Self::Plan(arguments) => plan::main(&arguments),
@@ -83,7 +87,7 @@ fn run() -> Result<ExitCode> {
         Err(usage) => return show_usage(&usage),
     };
     memory::share_one_malloc_arena();
-    if !matches!(command, Command::Run(_)) && !allfold_core::env::is_set("UCX_LOG_FILE") {
+    if !matches!(command, Command::Run(_) | Command::Exec(_)) && !allfold_core::env::is_set("UCX_LOG_FILE") {
         // By default UCX writes its warnings to stdout, where they would spoil the report.
         // SAFETY: no other thread exists yet to read the environment.
         unsafe { std::env::set_var("UCX_LOG_FILE", "stderr") };
