@@ -7,4 +7,4 @@ apt-get install --quiet=2 --no-install-recommends \
     binutils rpm cpio git ansible-core python3-apt python3-pip python3-venv environment-modules
 python=$HOME/.cache/allfold/tools/python
 python3 -m venv "$python"
-"$python/bin/pip" install --quiet --disable-pip-version-check cargo-zigbuild==0.24.1 ziglang==0.15.2 ruff mypy
+"$python/bin/pip" install --quiet --disable-pip-version-check cargo-zigbuild==0.24.1 ziglang==0.15.2 maturin==1.17.3 uv ruff mypy

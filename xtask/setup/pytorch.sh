@@ -1,24 +1,32 @@
 #!/bin/sh
-# The NCCL names that PyTorch's current wheel imports. Only that list is kept.
+# What the tests of the Python package import, and the NCCL names that PyTorch's current wheel imports.
 set -eu
 tools=$HOME/.cache/allfold/tools
-[ ! -s "$tools/pytorch-nccl-imports" ] || exit 0
-mkdir -p "$tools"
+[ ! -d "$tools/pytorch" ] || exit 0
 scratch=$(mktemp -d -p "$tools")
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-python3 -m pip download --quiet --disable-pip-version-check --no-cache-dir --no-deps --only-binary=:all: torch
-python3 -c 'import sys, zipfile
-wheel = zipfile.ZipFile(sys.argv[1])
-wheel.extractall(members=[name for name in wheel.namelist() if name.endswith(".so")])' torch-*.whl
+# package.sh has installed uv, which is several times as fast as pip on these gigabytes.
+# Triton only serves torch.compile on a GPU.
+echo triton > excluded
+install() {
+    "$tools/python/bin/uv" pip install --quiet --no-cache --only-binary :all: --excludes excluded \
+        --python "$tools/python/bin/python" --target "$@"
+}
+mkdir pytorch
+install pytorch/current torch numpy mpi4py pytest mypy
+# The oldest release that the back end supports. On CPUs, it only needs NVIDIA's libraries to exist.
+install pytorch/oldest --no-deps torch==2.11.0
+ln -s ../current/nvidia pytorch/oldest/nvidia
 
-# names OPTION: the wheel's dynamic symbols that have "nccl" in them.
+# names OPTION: PyTorch's dynamic symbols that have "nccl" in them.
 names() {
-    find torch -name '*.so' -exec nm --dynamic --just-symbols --without-symbol-versions "$1" {} + | grep nccl | sort -u
+    find pytorch/current/torch -name '*.so' -exec nm --dynamic --just-symbols --without-symbol-versions "$1" {} + |
+        grep nccl | sort -u
 }
 names --undefined-only > imported
 names --defined-only > own
 # ncclEp* are not libnccl's: they come from libnccl_ep.so, a library that is built on it.
-comm -23 imported own | grep -v '^ncclEp[A-Z]' > list
-mv list "$tools/pytorch-nccl-imports"
+comm -23 imported own | grep -v '^ncclEp[A-Z]' > "$tools/pytorch-nccl-imports"
+mv pytorch "$tools"

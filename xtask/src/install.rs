@@ -4,53 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use crate::build::Built;
 use crate::link;
-use crate::metadata::{self, Product};
+use crate::metadata::Product;
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-#[derive(Clone, Copy)]
-pub(crate) enum Build {
-    Release,
-    Dev,
-    /// With the tests, so that running them builds nothing again.
-    WithTests,
-}
-
-/// With `portable`, everything runs on the oldest glibc that packages promise.
-pub(crate) fn install(prefix: &Path, build: Build, portable: bool) -> Result<()> {
-    let workspace = metadata::read()?;
-    let packages = || workspace.products.iter().flat_map(|product| ["--package", &product.package]);
-    let (profile, folder) =
-        if matches!(build, Build::Release) { ("release", "release") } else { ("dev", "debug") };
-    let (mut cargo, built) = (crate::cargo(), workspace.target_folder.join(folder));
-    cargo.args(["build", "--profile", profile]);
-    match build {
-        Build::WithTests => cargo.args(["--workspace", "--all-targets"]),
-        _ => cargo.args(packages()),
-    };
-    if portable {
-        link::against_old_glibc(&mut cargo, &workspace)?;
-    }
-    crate::run(&mut cargo)?;
-    let too_new = || {
-        let needs = workspace.products.iter().map(|product| link::glibc_needed(&built.join(product.file())));
-        needs.collect::<Result<Vec<u32>>>().map(|needs| needs.into_iter().any(|minor| minor > link::GLIBC))
-    };
-    // An earlier build may have linked them, which cargo cannot tell.
-    if portable && too_new()? {
-        crate::run(crate::cargo().args(["clean", "--profile", profile]).args(packages()))?;
-        crate::run(&mut cargo)?;
-        ensure!(
-            !too_new()?,
-            "a program needs a glibc after 2.{}: is cargo set to use another linker than cc?",
-            link::GLIBC
-        );
-    }
+/// Lays out what has been `built` under `prefix`.
+pub(crate) fn install(built: &Built, prefix: &Path) -> Result<()> {
+    let Built { workspace, folder: built, .. } = built;
     for product in &workspace.products {
-        lay_out(product, &built, prefix)?;
+        lay_out(product, built, prefix)?;
     }
     describe_to_cmake(&workspace.products, &prefix.join("lib/cmake/allfold"))?;
     share(&built.join("allfold"), &prefix.join("share"))

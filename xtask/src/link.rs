@@ -7,29 +7,26 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::metadata::Workspace;
-
 /// The minor version of that glibc.
 pub(crate) const GLIBC: u32 = 28;
 
-/// The folder with cargo-zigbuild, if `cargo xtask setup` has installed it.
+/// The folder with cargo-zigbuild and maturin, if `cargo xtask setup` has installed it.
 pub(crate) fn tools() -> Option<PathBuf> {
     let folder = std::env::home_dir()?.join(".cache/allfold/tools/python/bin");
-    folder.join("cargo-zigbuild").exists().then_some(folder)
+    ["cargo-zigbuild", "maturin"].iter().all(|tool| folder.join(tool).exists()).then_some(folder)
 }
 
-/// Makes `cargo` link the products with Zig, which has stubs for every glibc.
+/// Makes `cargo` link the `crates` with Zig, which has stubs for every glibc.
 ///
 /// Told of another linker, cargo would compile everything again. So this puts a `cc` first on its
-/// path, which knows the products by the crate name that rustc passes on.
-pub(crate) fn against_old_glibc(cargo: &mut Command, workspace: &Workspace) -> Result<()> {
-    let tools = tools().context("packages need cargo-zigbuild: run `cargo xtask setup`")?;
-    let folder = workspace.target_folder.join("linker");
-    let products: Vec<&str> = workspace.products.iter().map(|product| &*product.target.name).collect();
+/// path, which knows them by the crate name that rustc passes on.
+pub(crate) fn against_old_glibc(cargo: &mut Command, crates: &[&str], target_folder: &Path) -> Result<()> {
+    let tools = tools().context("packages need cargo-zigbuild and maturin: run `cargo xtask setup`")?;
+    let folder = target_folder.join("linker");
     let script = format!(
         "#!/bin/sh\nPATH=${{PATH#*:}}\ncase $CARGO_CRATE_NAME in\n    {})\n        PATH=$ALLFOLD_ZIG:$PATH\n        \
          exec cargo-zigbuild zig cc -- -target {}-linux-gnu.2.{GLIBC} \"$@\" ;;\nesac\nexec cc \"$@\"\n",
-        products.join(" | "),
+        crates.join(" | "),
         std::env::consts::ARCH
     );
     fs::create_dir_all(&folder)?;

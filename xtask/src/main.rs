@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets up, tests, installs, packages and times allfold.
 
+mod build;
 mod chart;
 mod compare;
 mod install;
@@ -8,12 +9,15 @@ mod metadata;
 mod package;
 mod runner;
 mod test;
+mod wheel;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+
+use crate::build::{Build, Profile};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -38,11 +42,20 @@ enum Task {
         #[arg(long)]
         dev: bool,
     },
-    /// Builds a .deb, an .rpm and a tarball that run on glibc 2.28 and later
+    /// Builds a .deb, an .rpm, a tarball and a Python wheel that run on glibc 2.28 and later
     Package {
         /// The folder that gets them
         #[arg(long, default_value = "target/packages")]
         output: PathBuf,
+    },
+    /// Builds a Python wheel for this machine's glibc, as `pip install` of a checkout does. It needs maturin
+    Wheel {
+        /// The folder that gets it
+        #[arg(long, default_value = "target/packages")]
+        output: PathBuf,
+        /// Packs the build that the tests use, with its assertions
+        #[arg(long)]
+        dev: bool,
     },
     /// Times an installed build beside a library that it replaces
     Compare(compare::Comparison),
@@ -54,12 +67,21 @@ fn main() -> Result<()> {
         Task::Compare(comparison) => comparison.run(),
         Task::Test { require_all, arguments } => test::run(require_all, &arguments),
         Task::Install { prefix, dev } => {
-            install::install(&prefix, if dev { install::Build::Dev } else { install::Build::Release }, false)
+            let build = Build { profile: Profile::dev_if(dev), portable: false, with_python: false };
+            install::install(&build.run()?, &prefix)
         }
         Task::Package { output } => {
+            let built = Build { profile: Profile::Release, portable: true, with_python: true }.run()?;
             let prefix = tempfile::tempdir()?;
-            install::install(prefix.path(), install::Build::Release, true)?;
-            package::package(prefix.path(), &output)
+            install::install(&built, prefix.path())?;
+            package::package(prefix.path(), &output)?;
+            wheel::wheel(&built, prefix.path(), &output)
+        }
+        Task::Wheel { output, dev } => {
+            let built = Build { profile: Profile::dev_if(dev), portable: false, with_python: true }.run()?;
+            let prefix = tempfile::tempdir()?;
+            install::install(&built, prefix.path())?;
+            wheel::wheel(&built, prefix.path(), &output)
         }
     }
 }

@@ -5,7 +5,8 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 
-use crate::install::{Build, install};
+use crate::build::{Build, Profile};
+use crate::install::install;
 
 pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
     let target = crate::metadata::read()?.target_folder;
@@ -16,9 +17,11 @@ pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
             fs::remove_dir_all(folder)?;
         }
     }
-    install(&prefix, Build::WithTests, portable)?;
+    let built = Build { profile: Profile::WithTests, portable, with_python: true }.run()?;
+    install(&built, &prefix)?;
     if portable {
         crate::package::package(&prefix, &packages)?;
+        crate::wheel::wheel(&built, &prefix, &packages)?;
     }
     fs::write(&log, "")?;
     let outcome =

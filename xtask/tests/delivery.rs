@@ -1,10 +1,10 @@
 //! What an administrator and a developer get: packages, a prefix that moves, a git URL and the playbook.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use allfold_testkit::jobs::{am_root, slurm};
-use allfold_testkit::{have, prefix, skip, stdout_of, workspace};
+use allfold_testkit::{have, package, prefix, stdout_of, workspace};
 use tempfile::TempDir;
 
 /// Gives the rest of a script a system of its own to install into.
@@ -14,15 +14,6 @@ const SANDBOX: &str = r#"
         mkdir layers/$folder layers/$folder.work
         mount -t overlay overlay -o lowerdir=/$folder,upperdir=layers/$folder,workdir=layers/$folder.work /$folder
     done"#;
-
-fn package(ending: &str) -> Option<PathBuf> {
-    let files = prefix()?.with_file_name("test-packages").read_dir().into_iter().flatten().flatten();
-    let found = files.map(|file| file.path()).find(|path| path.to_string_lossy().ends_with(ending));
-    if found.is_none() {
-        skip("packages need cargo-zigbuild: run `cargo xtask setup`");
-    }
-    found
-}
 
 fn bash(folder: &TempDir, script: &str, argument: &Path) -> Command {
     let mut command = Command::new("bash");

@@ -6,13 +6,17 @@ use std::process::Command;
 
 use allfold_testkit::{have, prefix, stdout_of, workspace};
 
-/// Release builds would take most of CI's time, so this `cargo` gives the build that the tests have.
+/// Release builds would take most of CI's time, so this `cargo` and this `pip` give the build that the tests
+/// have. `python.rs` tests the real pip.
 const CARGO: &str = r#"cargo() {
     case "$*" in
         "xtask install --prefix "*) "$XTASK" "${@:2}" --help >/dev/null; cp -a "$PREFIX" "$4" ;;
         "xtask test") "$XTASK" test --help >/dev/null ;;
         *) return 1 ;;
     esac
+}
+pip() {
+    test "$*" = "install ." && PATH=$PREFIX/bin:$PATH
 }"#;
 
 #[test]

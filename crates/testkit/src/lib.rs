@@ -51,6 +51,16 @@ pub fn prefix() -> Option<PathBuf> {
     prefix
 }
 
+/// The package with this `ending` that `cargo xtask test` has made of this build. Records a skip if there is none.
+pub fn package(ending: &str) -> Option<PathBuf> {
+    let files = prefix()?.with_file_name("test-packages").read_dir().into_iter().flatten().flatten();
+    let found = files.map(|file| file.path()).find(|path| path.to_string_lossy().ends_with(ending));
+    if found.is_none() {
+        skip("packages need cargo-zigbuild and maturin: run `cargo xtask setup`");
+    }
+    found
+}
+
 /// Whether all of `programs` are on the path. Records a skip for the first that is not.
 pub fn have(programs: &[&str]) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
