@@ -55,7 +55,7 @@ def test_the_stubs_match_the_module(tmp_path):
 def examples(page):
     """The Python examples that need neither PyTorch nor a GPU."""
     blocks = re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
-    return [block for block in blocks if not re.search("torch|cupy|MPI", block)]
+    return [block for block in blocks if not re.search(r"\btorch\b|cupy", block)]
 
 
 def test_the_readme_s_example():

@@ -16,8 +16,9 @@ install() {
 }
 mkdir pytorch
 install pytorch/current torch numpy mpi4py pytest mypy
-# The oldest release that the back end supports. On CPUs, it only needs NVIDIA's libraries to exist.
+# The oldest release that the back end supports. On CPUs, any release of NVIDIA's libraries will do for it.
 install pytorch/oldest --no-deps torch==2.11.0
+install pytorch/current --no-deps nvidia-curand
 ln -s ../current/nvidia pytorch/oldest/nvidia
 
 # names OPTION: PyTorch's dynamic symbols that have "nccl" in them.

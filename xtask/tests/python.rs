@@ -53,14 +53,17 @@ fn the_wheel_works_without_any_other_package() {
     assert!(wheel.to_string_lossy().contains("-abi3-manylinux_2_28_"), "{}", wheel.display());
     assert!(stdout_of(environment.command("allfold").arg("check")).contains("checks passed"));
 
-    let script = "import allfold; allfold.Communicator.world().all_reduce(data := bytearray([2])); print(*data)";
+    let script =
+        "import allfold; allfold.Communicator.world().all_reduce(data := bytearray([2])); print(*data)";
     let mut run = environment.command("allfold");
     assert_eq!(stdout_of(run.args(["run", "-n", "2", "bin/python", "-c", script])), "4\n4\n");
 }
 
 #[test]
 fn the_package_s_tests_pass() {
-    let (Some(current), Some(simulator)) = (packages("current"), Hardware::Simulated.variables()) else { return };
+    let (Some(current), Some(simulator)) = (packages("current"), Hardware::Simulated.variables()) else {
+        return;
+    };
     let Some(environment) = Environment::new().filter(|_| have(&["mpirun.openmpi", "cc"])) else { return };
     let (_, folder) = simulator.iter().find(|(name, _)| *name == "LD_LIBRARY_PATH").unwrap();
     environment.pytest(&[current], &[("ALLFOLD_TEST_SIMULATOR", Path::new(folder))], &[]);

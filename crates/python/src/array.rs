@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use allfold::{DeviceView, DeviceViewMut, Element, Gpu};
-use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use pyo3::{ffi, intern};
 
+use crate::buffer::Buffer;
 use crate::data_type::Dtype;
 use crate::dlpack::{self, device};
 use crate::stream::StreamArgument;
@@ -116,7 +116,7 @@ pub(crate) struct Array {
 
 #[expect(dead_code, reason = "they are only held")]
 enum Owner {
-    Buffer(PyUntypedBuffer),
+    Buffer(Buffer),
     /// A DLPack capsule or a [`RawArray`].
     Object(Py<PyAny>),
 }
@@ -176,9 +176,8 @@ fn export<'py>(
     stream: &mut StreamArgument<'_, 'py>,
 ) -> PyResult<Export> {
     let mut refusal = None;
-    // SAFETY: the object is live, and the thread holds the GIL.
-    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
-        match PyUntypedBuffer::get(object) {
+    if Buffer::is_offered_by(object) {
+        match Buffer::get(object) {
             Ok(buffer) => return from_buffer(buffer, name, order),
             Err(cause) => refusal = Some(cause),
         }
@@ -194,22 +193,17 @@ fn export<'py>(
     Err(error)
 }
 
-fn from_buffer(buffer: PyUntypedBuffer, name: &str, order: Order) -> PyResult<Export> {
+fn from_buffer(buffer: Buffer, name: &str, order: Order) -> PyResult<Export> {
     let Some(dtype) = Dtype::from_format(buffer.format().to_bytes(), buffer.item_size()) else {
         let format = buffer.format();
         return Err(PyTypeError::new_err(format!(
             "{name} has elements of the format {format:?}, which are not numbers in this machine's byte order"
         )));
     };
-    let elements =
-        Elements { address: buffer.buf_ptr() as usize, len: buffer.item_count(), dtype, gpu: None };
+    let elements = Elements { address: buffer.address(), len: buffer.len(), dtype, gpu: None };
     Ok(Export {
-        is_writable: !buffer.readonly(),
-        is_contiguous: if order == Order::C {
-            buffer.is_c_contiguous()
-        } else {
-            buffer.is_fortran_contiguous()
-        },
+        is_writable: buffer.is_writable(),
+        is_contiguous: buffer.is_contiguous(order),
         array: Array { elements, _owner: Owner::Buffer(buffer) },
     })
 }

@@ -4,6 +4,7 @@
 //! `python/allfold/_native.pyi`.
 
 mod array;
+mod buffer;
 mod call;
 mod collectives;
 mod communicator;
