@@ -3,6 +3,7 @@
 //! pip installs the prefix's files into the environment's own `bin`, `lib` and `share`. So the environment
 //! becomes a prefix like any other.
 
+use std::env::consts::ARCH;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -46,7 +47,10 @@ pub(crate) fn wheel(built: &Built, prefix: &Path, folder: &Path) -> Result<()> {
     };
     let mut maturin = Command::new(program);
     maturin.args(["build", "--quiet", "--auditwheel", "check", "--compatibility", &compatibility]);
+    // Without a target, maturin would download the dependencies of every platform.
+    maturin.args(["--target", &format!("{ARCH}-unknown-linux-gnu")]);
     maturin.arg("--out").arg(std::path::absolute(folder)?).current_dir(crate::workspace());
+    maturin.env("MATURIN_NO_MISSING_BUILD_BACKEND_WARNING", "1");
     run(maturin.env("CARGO", cargo).env("ALLFOLD_CARGO", env!("CARGO")))?;
     Ok(fs::remove_dir_all(data)?)
 }

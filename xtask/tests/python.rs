@@ -32,6 +32,9 @@ impl Environment {
         let mut pytest = self.command("python");
         pytest.args(["-m", "pytest", "--quiet", "--no-header", "-p", "no:cacheprovider"]).args(arguments);
         pytest.arg(workspace().join("python/tests")).envs(variables.iter().copied());
+        // Without cached bytecode, each process takes ten seconds to import PyTorch.
+        pytest.env_remove("PYTHONDONTWRITEBYTECODE");
+        pytest.env("PYTHONPYCACHEPREFIX", concat!(env!("CARGO_TARGET_TMPDIR"), "/pycache"));
         let said = stdout_of(pytest.env("PYTHONPATH", std::env::join_paths(folders).unwrap()));
         assert!(said.contains(" passed") && !said.contains(" skipped"), "{said}");
     }

@@ -29,7 +29,10 @@ pub(crate) fn to_exception(py: Python<'_>, cause: &allfold::Error) -> PyErr {
     if cause.kind() == ErrorKind::InvalidArgument {
         return PyValueError::new_err(cause.to_string());
     }
-    let exception = Error::new_err(cause.to_string());
+    // In Python, a timeout more often comes from an argument than from the variable.
+    let message =
+        cause.to_string().replace("(ALLFOLD_TIMEOUT)", "(the timeout argument, or else ALLFOLD_TIMEOUT)");
+    let exception = Error::new_err(message);
     let value = exception.value(py);
     let kind = format!("{:?}", cause.kind());
     match value.setattr("rank", cause.rank()).and_then(|()| value.setattr("kind", kind)) {
