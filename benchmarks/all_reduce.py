@@ -20,7 +20,6 @@ import numpy
 # In bytes of float32, from 8 B to 64 MiB.
 SIZES = [8 << shift for shift in range(24)]
 ROUNDS = 5
-SECONDS_PER_ROUND = 0.05
 
 
 def time_calls(world: allfold.Communicator, call: Callable[[], object], repeats: int) -> float:
@@ -34,11 +33,11 @@ def time_calls(world: allfold.Communicator, call: Callable[[], object], repeats:
     return float(seconds)
 
 
-def compare(world: allfold.Communicator, *calls: Callable[[], object]) -> list[float]:
+def compare(world: allfold.Communicator, *calls: Callable[[], object], seconds_per_round: float = 0.05) -> list[float]:
     """The seconds of each of `calls`."""
     for call in calls:
         time_calls(world, call, 2)
-    repeats = [math.ceil(SECONDS_PER_ROUND / time_calls(world, call, 3)) for call in calls]
+    repeats = [math.ceil(seconds_per_round / time_calls(world, call, 3)) for call in calls]
     rounds = [[time_calls(world, call, count) for call, count in zip(calls, repeats)] for _ in range(ROUNDS)]
     return [statistics.median(seconds) for seconds in zip(*rounds)]
 
@@ -59,7 +58,7 @@ def beside_mpi4py() -> None:
     comm, times = MPI.COMM_WORLD, {}
     world = allfold.Communicator.from_mpi(comm)
     for size in SIZES:
-        data = numpy.full(size // 4, 0, "float32")
+        data = numpy.full(size // 4, 0, "float32")  # Unlike `zeros`, this touches every page.
         times[size] = compare(world, partial(world.all_reduce, data), partial(comm.Allreduce, MPI.IN_PLACE, data))
     report(world, "mpi4py", times)
 
@@ -86,7 +85,7 @@ def beside_gloo(times_ddp: bool) -> None:
         return step
 
     if times_ddp:
-        ours, theirs = compare(world, *map(ddp_step, groups))
+        ours, theirs = compare(world, *map(ddp_step, groups), seconds_per_round=0.4)
         if world.rank == 0:
             print(f"{world.size} ranks: a DDP step takes {ours * 1e3:.1f} ms, and {theirs * 1e3:.1f} ms with Gloo")
     else:

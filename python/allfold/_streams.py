@@ -10,11 +10,11 @@ def handle_of(stream: Any, gpu: int, array: object) -> int:
         return _current(gpu, array)
     if isinstance(stream, int) and stream >= 0:
         return stream
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
     for name in ("cuda_stream", "ptr"):
         if hasattr(stream, name):
             return int(getattr(stream, name))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
     raise TypeError(f"stream must be a stream of PyTorch's or CuPy's, or a stream's address, not {stream!r}")
 
 

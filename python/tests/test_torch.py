@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 
 def test_collectives_and_training_give_gloo_s_results():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    said = run(*torchrun, "--nproc-per-node", "2", HERE / "torch_cases.py")
+    said = run(*torchrun, "--nproc-per-node", "2", HERE / "torch_job.py")
     assert {f"rank 1: {case} passed" for case in ["ddp", "fsdp2", "dtensor", "pipeline"]} <= set(said)
 
 

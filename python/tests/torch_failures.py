@@ -10,7 +10,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import allfold
-import allfold.torch
 import pytest
 import torch
 import torch.distributed as dist
@@ -93,6 +92,16 @@ def a_split_group_has_the_given_ranks():
         assert group == dist.GroupMember.NON_GROUP_MEMBER if RANK == 0 else group.size() == 1
 
 
+def a_monitored_barrier_names_the_missing_rank():
+    if type(dist.group.WORLD) is dist.ProcessGroup:
+        dist.monitored_barrier(group := dist.new_group())
+        dist.barrier()
+        if RANK == 0:
+            with pytest.raises(allfold.Error, match="rank 1 did not reach"):
+                dist.monitored_barrier(group, timedelta(milliseconds=50))
+        dist.barrier()
+
+
 def ddp_names_a_dead_rank():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
@@ -106,6 +115,9 @@ def ddp_names_a_dead_rank():
     assert (caught.value.kind, caught.value.rank) == ("PeerLost", 1)
 
 
+# A current PyTorch finds the back end by the wheel's entry point.
+if torch.__version__ < (2, 16):
+    import allfold.torch
 dist.init_process_group("allfold", init_method=f"file://{FOLDER}/store", rank=RANK, world_size=2)
 calls_progress_while_the_program_is_elsewhere()
 a_callback_can_wait_for_another_call()
@@ -113,6 +125,7 @@ wrong_arguments_leave_the_group_usable()
 a_disagreement_names_both_ranks()
 the_group_s_timeout_names_the_late_rank()
 a_split_group_has_the_given_ranks()
+a_monitored_barrier_names_the_missing_rank()
 ddp_names_a_dead_rank()
 dist.destroy_process_group()
 print("passed")

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as BackendBase
 
+from .._native import Error
 from ._group import Group
 from ._operations import Operations
 from ._work import FinishedWork
@@ -25,6 +26,8 @@ class Backend(Operations, BackendBase):
         BackendBase.__init__(self, rank, size)
         self._group = Group(store, rank, size, timeout)
         self._options = BackendBase.Options(NAME, timeout=timeout)
+        self._store = store
+        self._monitored_barriers = 0
 
     @property
     def options(self) -> BackendBase.Options:
@@ -43,6 +46,28 @@ class Backend(Operations, BackendBase):
 
     def getBackendName(self) -> str:
         return NAME
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        """A barrier with a timeout of its own. Each rank counts its calls in the store, to tell who is missing."""
+        self._monitored_barriers += 1
+        count = self._monitored_barriers
+        self._store.add(f"allfold/monitored_barriers/{self.rank()}", 1)
+        work = self.barrier()
+        assert work is not None
+        try:
+            work.wait(opts.timeout)
+        except Error as cause:
+            if cause.kind != "Timeout":
+                raise
+            self._group.comm.abort()
+            counts = [self._store.add(f"allfold/monitored_barriers/{rank}", 0) for rank in range(self.size())]
+            missing = [rank for rank, theirs in enumerate(counts) if theirs < count]
+            if not missing:
+                raise
+            names = ", ".join(f"rank {rank}" for rank in missing)
+            error = Error(f"{names} did not reach monitored_barrier in {opts.timeout.total_seconds():g} s")
+            error.kind, error.rank = "Timeout", missing[0]
+            raise error from None
 
     def split(self, store: dist.Store, ranks: list[int], options: BackendBase.Options | None) -> Backend | None:
         """The members form a new job, since that can have another timeout. The other ranks take no part."""

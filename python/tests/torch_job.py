@@ -1,6 +1,6 @@
-"""Usage: torchrun --nproc-per-node N torch_cases.py [cpu|cuda] [CASE...]
+"""Usage: torchrun --nproc-per-node N torch_job.py [cpu|cuda] [CASE...]
 
-Runs each case on Gloo with CPU tensors, then on allfold with tensors on the device, and compares the results.
+Runs each case on allfold with tensors on the device, then on Gloo with CPU tensors, and compares the results.
 With `cuda`, all ranks share GPU 0.
 """
 
@@ -178,6 +178,9 @@ def beyond_gloo(device):
     torch.testing.assert_close(parts, [each[RANK] for each in everyone])
     dist.all_gather(parts := [sample(device, rank) for rank in range(SIZE)], everyone[RANK][0, :RANK])
     torch.testing.assert_close(parts, [each[0, :rank] for rank, each in enumerate(everyone)])
+    # DTensor takes this route only on a GPU.
+    data = torch.ops._dtensor.shard_dim_alltoall(everyone[RANK], 1, 0, dist.group.WORLD.group_name)
+    torch.testing.assert_close(data, torch.cat(everyone, 1)[RANK : RANK + 1])
     # Gloo reduces the gaps too.
     dist.all_reduce((data := everyone[RANK].clone())[:, ::2])
     torch.testing.assert_close([data[:, ::2], data[:, 1::2]], [sum(everyone)[:, ::2], everyone[RANK][:, 1::2]])
@@ -187,8 +190,8 @@ def beyond_gloo(device):
         assert (comm.rank, comm.size) == (RANK, SIZE)
         comm.all_reduce(data := torch.full((3,), RANK + 1, dtype=torch.bfloat16, device=device))
         assert data.tolist() == [SIZE * (SIZE + 1) / 2] * 3
-        heap = allfold.Heap(comm) if device == "cpu" else None
-        if heap is not None:
+        if device == "cpu":
+            heap = allfold.Heap(comm)
             shared = heap.allocate(2, torch.bfloat16)
             torch.from_dlpack(shared.peer(RIGHT)).fill_(RANK)
             heap.barrier()
@@ -228,20 +231,20 @@ def main(device="cpu", *names):
         )
 
     if device == "cuda":
-        torch.cuda.set_device(0)
+        # Otherwise a device mesh would choose each rank's GPU.
+        torch.cuda.init()
     failed = False
     for case in cases:
         # Each case has groups of its own, so that one failure leaves the others to run.
         try:
-            if case in COMPARED:
-                start("gloo", f"{case.__name__} on Gloo")
-                expected = case("cpu")
-                dist.barrier()
-                dist.destroy_process_group()
             start("allfold", case.__name__)
             actual = case(device)
             dist.barrier()
             if case in COMPARED:
+                dist.destroy_process_group()
+                start("gloo", f"{case.__name__} on Gloo")
+                expected = case("cpu")
+                dist.barrier()
                 assert_same(actual, expected)
             print(f"rank {RANK}: {case.__name__} passed\n", end="", flush=True)
         except Exception:  # noqa: BLE001
