@@ -50,11 +50,12 @@ def _torchrun_store() -> tuple[Store, int, int]:
 def _await_id(store: Store, rank: int, seconds: float) -> bytes:
     """Polls, since the store's own wait has neither our timeout nor a message that names the rank."""
     started = time.monotonic()
-    while not store.check([_KEY]):
+    # Unlike `get`, this does not block if the key is missing, or has been deleted again.
+    while not (text := store.compare_set(_KEY, "", "")):
         waited = time.monotonic() - started
         if waited >= seconds:
             error = Error(f"rank {rank} has waited {seconds:g} s for rank 0 to join")
             error.kind, error.rank = "Timeout", 0
             raise error
         time.sleep(min(0.001 + waited / 10, 0.5))
-    return bytes.fromhex(store.get(_KEY).decode())
+    return bytes.fromhex(text.decode())

@@ -2,14 +2,13 @@
 
 import ctypes
 import os
-import signal
 import sys
-import threading
 
 import allfold
 import numpy as np
 import pytest
 from collective_cases import check_collectives
+from interrupter import interrupt_next_call
 from linalg_cases import check_linalg
 from symmetric_cases import check_one_sided
 
@@ -105,15 +104,14 @@ def ctrl_c(comm):
     comm.use_gpu(0)
     if comm.rank == 1:
         with pytest.raises(allfold.Error, match="rank 0 .*aborted"):
+            comm.send(np.ones(1), 0)
             comm.recv(np.ones(1), 0)
         return
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    comm.recv(np.ones(1), 1)
     request = comm.non_blocking().all_reduce(upload(np.ones(4)))
     assert not request.test()
-    # The timer then gets the GIL only when this thread waits.
-    sys.setswitchinterval(1000)
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        interrupt_next_call()
         request.wait()
     with pytest.raises(allfold.Error, match="aborted"):
         comm.synchronize()

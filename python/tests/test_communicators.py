@@ -20,7 +20,7 @@ def test_world_under_allfold_run():
     assert on_processes(3, script) == ["0 of 3: 3", "1 of 3: 3", "2 of 3: 3"]
 
 
-def test_mpi4py_gives_the_order_of_the_ranks():
+def test_mpi4py_gives_the_order_of_the_ranks(tmp_path):
     script = """
     import allfold
     from mpi4py import MPI
@@ -28,6 +28,8 @@ def test_mpi4py_gives_the_order_of_the_ranks():
     comm = allfold.Communicator.from_mpi(backwards)
     assert comm.rank == 1 - MPI.COMM_WORLD.rank"""
     environment = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    # Jobs that start together can collide in a shared folder.
+    environment["TMPDIR"] = str(tmp_path)
     said = run("mpirun.openmpi", "--oversubscribe", "-n", "2", *python(script + SUM_OF_RANKS), env=environment)
     assert said == ["0 of 2: 1", "1 of 2: 1"]
 

@@ -2,28 +2,17 @@
 
 import pickle
 import threading
+from pathlib import Path
 
 import allfold
 import numpy as np
 import pytest
-from ranks import on_processes, on_threads, python, run
+from ranks import TIMEOUT, on_processes, on_threads, python, run
 
-# Sends SIGINT to the main thread once that is inside the call on the line after `interrupt_next_call()`.
-INTERRUPTER = """
-    import allfold, array, signal, sys, threading, time
-    # A job that a shell starts in the background ignores SIGINT.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def interrupt_next_call():
-        frame, main = sys._getframe(1), threading.get_ident()
-        line = frame.f_lineno + 1
-        def interrupt():
-            while frame.f_lineno != line:
-                time.sleep(0.01)
-            signal.pthread_kill(main, signal.SIGINT)
-        threading.Thread(target=interrupt).start()
-    # The other thread then gets the GIL only when this one releases it.
-    sys.setswitchinterval(1000)
+INTERRUPTER = f"""
+    import allfold, array, sys
+    sys.path.append({str(Path(__file__).parent)!r})
+    from interrupter import interrupt_next_call
 """
 
 
@@ -55,16 +44,17 @@ def test_a_disagreement_is_an_error_that_can_be_pickled():
 
 
 def test_an_abort_from_another_thread_ends_a_wait_and_a_request():
-    is_over = threading.Barrier(2)
+    together = threading.Barrier(2)
 
     def body(comm):
+        together.wait(TIMEOUT)
         if comm.rank == 0:
             request = comm.non_blocking().recv(np.ones(1), 1)
             threading.Timer(0.05, comm.abort).start()
             for call in [comm.barrier, request.wait, request.wait, request.test]:
                 with pytest.raises(allfold.Error, match="rank 0 .*aborted"):
                     call()
-        is_over.wait(300)
+        together.wait(TIMEOUT)
 
     on_threads(2, body)
 
@@ -94,9 +84,11 @@ def test_ctrl_c_ends_a_wait_and_the_other_ranks_hear_of_it(wait):
     word = allfold.Heap(comm).allocate(1, "int64")
     try:
         if comm.rank == 0:
+            comm.recv(data, 1)
             request = comm.non_blocking().recv(array.array("i", [0]), 1)
             interrupt_next_call()
             {wait}
+        comm.send(data, 0)
         comm.recv(data, 0)
     except KeyboardInterrupt:
         print("interrupted")
@@ -110,10 +102,13 @@ def test_an_exception_with_a_pending_request_ends_the_job():
     script = """
         import allfold
         world = allfold.Communicator.world()
+        if world.rank == 0:
+            world.recv(bytearray(), 1)
         request = world.non_blocking().recv(bytearray(1), 1 - world.rank)
         if world.rank == 0:
             raise SystemExit(0)
         try:
+            world.send(b"", 0)
             request.wait()
         except allfold.Error as error:
             print(error.kind, error.rank)

@@ -105,9 +105,10 @@ def a_monitored_barrier_names_the_missing_rank():
 def ddp_names_a_dead_rank():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
-    dist.barrier()
     if RANK == 1:
+        dist.recv(torch.ones(1), 0)
         os._exit(0)
+    dist.send(torch.ones(1), 1)
     with pytest.raises(RuntimeError, match="rank 1"):
         loss.backward()
     with pytest.raises(allfold.Error) as caught:
