@@ -1,6 +1,8 @@
 """Every collective on any kind of array, against NumPy. `upload` makes such an array and `download` reads it."""
 
+import allfold
 import numpy as np
+import pytest
 
 
 def block(rank, count, dtype="float32"):
@@ -79,3 +81,12 @@ def check_collectives(comm, calls, finish, upload, download, count):
     elif is_root:
         check(calls.recv(out := zeros(count), 0), out, block(9, count))
     finish(calls.barrier())
+
+
+def check_disagreement_on_gpu(comm, upload, download):
+    """The call itself may return, since it is only enqueued."""
+    data = upload(np.ones(100 + comm.rank, "float32"))
+    with pytest.raises(allfold.Error, match="rank 0.*rank 1|rank 1.*rank 0") as caught:
+        comm.all_reduce(data)
+        comm.synchronize()
+    assert caught.value.kind == "Mismatch" and np.isnan(download(data)).all()

@@ -7,7 +7,7 @@ import sys
 import allfold
 import numpy as np
 import pytest
-from collective_cases import check_collectives
+from collective_cases import check_collectives, check_disagreement_on_gpu
 from interrupter import interrupt_next_call
 from linalg_cases import check_linalg
 from symmetric_cases import check_one_sided
@@ -98,6 +98,20 @@ def one_sided(comm):
         heap.barrier()
         assert download(shared).tolist() == [2 - comm.rank] * 2
     heap.barrier()
+
+
+def disagreement(world):
+    comm = world.split(0)
+    comm.use_gpu(0)
+    world.barrier()
+
+    def download(data):
+        # This waits for the stream, and raises again.
+        with pytest.raises(allfold.Error):
+            comm.synchronize()
+        return data.array
+
+    check_disagreement_on_gpu(comm, upload, download)
 
 
 def ctrl_c(comm):

@@ -20,7 +20,7 @@ def on_simulator(*cases, **variables):
 
 
 def test_on_one_node():
-    on_simulator("collectives", "one_sided", "ctrl_c")
+    on_simulator("collectives", "one_sided", "disagreement", "ctrl_c")
 
 
 def test_between_nodes():

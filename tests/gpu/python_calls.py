@@ -11,7 +11,7 @@ from typing import Any
 import allfold
 import cupy
 import numpy
-from collective_cases import check_collectives
+from collective_cases import check_collectives, check_disagreement_on_gpu
 from linalg_cases import check_linalg
 from symmetric_cases import check_one_sided
 
@@ -78,6 +78,14 @@ def triton_kernel(comm: allfold.Communicator) -> None:
 
 def linalg(comm: allfold.Communicator) -> None:
     check_linalg(comm, cupy.asarray, download, "float64")
+
+
+def disagreement(comm: allfold.Communicator) -> None:
+    part = comm.split(0)
+    assert part is not None
+    part.use_gpu(0)
+    comm.barrier()
+    check_disagreement_on_gpu(part, cupy.asarray, download)
 
 
 def main() -> None:

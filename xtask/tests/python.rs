@@ -62,6 +62,21 @@ fn the_wheel_works_without_any_other_package() {
     assert_eq!(stdout_of(run.args(["run", "-n", "2", "bin/python", "-c", script])), "4\n4\n");
 }
 
+/// A release build would take most of CI's time, so this `cargo` gives the wheel that the tests have.
+#[test]
+fn pip_asks_xtask_for_the_wheel_of_a_checkout() {
+    let Some(wheel) = package(".whl") else { return };
+    let folder = TempDir::new().unwrap();
+    let script = r#"printf '#!/bin/sh\n"$XTASK" "$2" "$3" "$4" --help > /dev/null && cp "$WHEEL" "$4"' > cargo
+        chmod +x cargo; PATH=$PWD:$PATH
+        "$0" -m pip install --quiet --no-index --no-build-isolation --target installed "$1"
+        installed/bin/allfold exec sh -c 'echo $LD_PRELOAD'"#;
+    let mut bash = Command::new("bash");
+    bash.args(["-ec", script]).arg(tools().join("python/bin/python")).arg(workspace()).current_dir(&folder);
+    let said = stdout_of(bash.env("XTASK", env!("CARGO_BIN_EXE_xtask")).env("WHEEL", wheel));
+    assert!(said.contains("/installed/lib/allfold/lib/libpxgemm.so.1"), "{said}");
+}
+
 #[test]
 fn the_package_s_tests_pass() {
     let (Some(current), Some(simulator)) = (packages("current"), Hardware::Simulated.variables()) else {

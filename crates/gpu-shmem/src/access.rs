@@ -29,7 +29,8 @@ const SIGNAL_ADD: u32 = 1;
 /// inbox.put_signal((world.rank() + 1) % world.size(), 0, &data, &signals, 0, &stream)?;
 /// signals.wait_until(0, Comparison::Equal, 1, &stream)?;
 /// assert_eq!(inbox.to_vec(&stream)?, [1.5, 2.5]);
-/// # heap.barrier()
+/// heap.barrier()?;
+/// # Ok::<(), allfold_core::Error>(())
 /// ```
 impl<T: Element> DeviceSymmetric<T> {
     /// Writes `data` to the buffer of `rank`, from element `start` on.

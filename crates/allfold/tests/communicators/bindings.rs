@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use allfold::{Buffer, Config, DataType, ErrorKind, Heap, ReduceOp, UniqueId, with_threads};
+use allfold::{
+    Buffer, Config, DataType, ErrorKind, Heap, ReduceOp, UniqueId, with_interrupt_check, with_threads,
+};
 
 #[test]
 fn handles_outlive_those_that_they_were_made_from() {
@@ -99,4 +101,20 @@ fn repeated_per_rank_counts_get_their_own_schedules() {
         }
     })
     .unwrap();
+}
+
+#[test]
+fn an_interrupt_ends_a_wait_and_names_its_rank_to_the_others() {
+    let errors = with_threads(2, |comm| {
+        let (peer, mut word) = (1 - comm.rank(), [0u8]);
+        if comm.rank() == 0 {
+            comm.send(&word, peer).and_then(|()| comm.recv(&mut word, peer)).unwrap_err()
+        } else {
+            comm.recv(&mut word, peer).unwrap();
+            with_interrupt_check(|| true, || comm.recv(&mut word, peer)).unwrap_err()
+        }
+    });
+    for error in errors.unwrap() {
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Aborted, Some(1)), "{error}");
+    }
 }
