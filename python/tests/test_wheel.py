@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ranks import ALLFOLD, on_processes, python, run
 
-PREFIX, CHECKOUT = Path(sys.prefix), Path(__file__).parents[2]
+PREFIX, CHECKOUT = Path(sys.prefix, "opt/allfold"), Path(__file__).parents[2]
 
 LOADED = """
     import ctypes, os
@@ -22,7 +22,7 @@ def test_exec_preloads_the_drop_ins_from_any_prefix(tmp_path):
     moved = tmp_path / "with a space"
     shutil.copytree(PREFIX / "lib/allfold", moved / "lib/allfold")
     (moved / "bin").mkdir()
-    shutil.copy(ALLFOLD, moved / "bin")
+    shutil.copy(PREFIX / "bin/allfold", moved / "bin")
     (tmp_path / "link").symlink_to(moved / "bin/allfold")
     for command, prefix in [(ALLFOLD, PREFIX), (tmp_path / "link", moved)]:
         said = run(command, "exec", *python(LOADED), env=os.environ | {"LD_PRELOAD": "libm.so.6"})

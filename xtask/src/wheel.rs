@@ -1,7 +1,7 @@
 //! Packs a prefix and the Python package as one wheel, with maturin.
 //!
-//! pip installs the prefix's files into the environment's own `bin`, `lib` and `share`. So the environment
-//! becomes a prefix like any other.
+//! pip installs the prefix as the environment's `opt/allfold`. It cannot be the environment itself, since
+//! `pip install --target` drops whatever a wheel has for `lib`.
 
 use std::env::consts::ARCH;
 use std::fs;
@@ -18,10 +18,6 @@ use crate::run;
 
 /// The folder that pyproject.toml names as `data`.
 const DATA: &str = "target/wheel-data";
-
-/// A wheel has no symbolic links, so this stands in for an alias of the command.
-const ALIAS: &str =
-    "#!/bin/bash\nexec -a \"$0\" \"$(dirname \"$(realpath \"$0\")\")/../../../bin/allfold\" \"$@\"\n";
 
 /// maturin would build the module alone. Its dependencies then have other features, so cargo would compile them
 /// all again. This `cargo` answers maturin with the messages of the build that has been made.
@@ -60,13 +56,13 @@ fn stage(built: &Built, prefix: &Path, data: &Path) -> Result<()> {
     if data.exists() {
         fs::remove_dir_all(data)?;
     }
-    fs::create_dir_all(data)?;
-    let root = data.join("data");
+    fs::create_dir_all(data.join("data/opt"))?;
+    let root = data.join("data/opt/allfold");
     run(Command::new("cp").args(["--recursive", "--dereference", "--"]).args([prefix, &root]))?;
-    fs::rename(root.join("bin"), data.join("scripts"))?;
+    write_script(&data.join("scripts/allfold"), &link_to("../opt/allfold/bin/allfold"))?;
     for product in &built.workspace.products {
         for alias in &product.install.aliases {
-            write_script(&root.join("lib/allfold/bin").join(alias), ALIAS)?;
+            write_script(&root.join("lib/allfold/bin").join(alias), &link_to("../../../bin/allfold"))?;
         }
         // The static libraries would be most of the wheel.
         if product.target.is_staticlib() {
@@ -74,6 +70,11 @@ fn stage(built: &Built, prefix: &Path, data: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A wheel has no symbolic links. This script stands in for one to the program at the relative path `target`.
+fn link_to(target: &str) -> String {
+    format!("#!/bin/bash\nexec -a \"$0\" \"$(dirname \"$(realpath \"$0\")\")/{target}\" \"$@\"\n")
 }
 
 fn write_script(path: &Path, text: &str) -> Result<()> {

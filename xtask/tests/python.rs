@@ -74,7 +74,7 @@ fn pip_asks_xtask_for_the_wheel_of_a_checkout() {
     let mut bash = Command::new("bash");
     bash.args(["-ec", script]).arg(tools().join("python/bin/python")).arg(workspace()).current_dir(&folder);
     let said = stdout_of(bash.env("XTASK", env!("CARGO_BIN_EXE_xtask")).env("WHEEL", wheel));
-    assert!(said.contains("/installed/lib/allfold/lib/libpxgemm.so.1"), "{said}");
+    assert!(said.contains("/installed/opt/allfold/lib/allfold/lib/libpxgemm.so.1"), "{said}");
 }
 
 #[test]
