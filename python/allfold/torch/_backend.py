@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import Backend as BackendBase
 from .._native import Error
 from ._group import Group
 from ._operations import Operations
-from ._work import FinishedWork
+from ._work import FinishedWork, poll_until
 
 NAME = "allfold"
 
@@ -55,9 +55,11 @@ class Backend(Operations, BackendBase):
         work = self.barrier()
         assert work is not None
         try:
-            work.wait(opts.timeout)
+            poll_until(work.is_completed, opts.timeout)
+            work.wait()
         except Error as cause:
-            if cause.kind != "Timeout":
+            # The first rank to time out aborts the barrier for the others.
+            if cause.kind not in ("Timeout", "Aborted"):
                 raise
             self._group.comm.abort()
             counts = [self._store.add(f"allfold/monitored_barriers/{rank}", 0) for rank in range(self.size())]
