@@ -13,7 +13,7 @@ enum Suite {
     Collectives,
     /// All-reduce with four ranks per core, against Open MPI
     Crowded,
-    /// All-reduce between two Slurm nodes on this machine, against Open MPI over TCP (as root)
+    /// Six collectives between two Slurm nodes on this machine, against Open MPI over TCP (as root)
     Tcp,
     /// Splits, and groups of many sends and receives, on 2 ranks, against MPI
     Communicators,
@@ -72,7 +72,7 @@ fn scripts(suite: Suite) -> Scripts {
             // Open MPI's start-up needs a fence that spans the nodes: see docs/clusters.md.
             &[r#"SLURM_PMIX_FENCE=ring OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
                  "$SOURCES/../tools/with-slurm" 2 -- \
-                 srun --mpi=pmix -N 2 sh -c 'exec taskset -c $SLURM_PROCID ./a.out 1'"#],
+                 srun --mpi=pmix -N 2 sh -c 'exec taskset -c $SLURM_PROCID ./a.out 6'"#],
         ),
         Suite::Communicators => (
             r#"mpicc -O2 "$SOURCES/communicators.c" -I"$OURS/include" -L"$OURS/lib" -Wl,-rpath,"$OURS/lib" -lnccl"#,

@@ -51,10 +51,7 @@ impl RankMemory {
     pub(crate) fn for_matrices(world: &Communicator, backend_config: &BackendConfig) -> Result<Self> {
         let topology = raw::topology(world);
         let (ranks, is_networked) = (topology.local_size(), topology.node_count() > 1);
-        Self::least(
-            world,
-            backend_config.memory_after_start(usable_now(ranks), ranks, true, is_networked),
-        )
+        Self::least(world, backend_config.memory_after_start(usable_now(ranks), ranks, true, is_networked))
     }
 
     fn least(world: &Communicator, own: Result<UsableMemory>) -> Result<Self> {

@@ -227,7 +227,10 @@ fn doctor_says_what_to_do_about_each_gap() {
         finding("BLAS")["found"].as_str().unwrap().starts_with("builtin")
             && finding("BLAS")["advice"].is_null()
     );
-    assert!(!have_ucx() || finding("UCX")["found"].as_str().unwrap().contains("tcp/lo"), "{report}");
+    assert!(!have_ucx() || finding("UCX")["found"].as_str().unwrap().starts_with("1."), "{report}");
+    if let Some(variables) = allfold_testkit::networks::mock() {
+        assert!(stdout_of(allfold("doctor").envs(variables)).contains("cxi/cxi0"));
+    }
 }
 
 #[test]

@@ -30,7 +30,8 @@ impl Job {
             command.envs([
                 ("ALLFOLD_DEVICE", "cpu"),
                 ("OMP_NUM_THREADS", "1"),
-                ("SHMEM_SYMMETRIC_SIZE", "8M"),
+                // Small enough to be registered under the usual `ulimit -l`.
+                ("SHMEM_SYMMETRIC_SIZE", "2M"),
             ]);
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
             let (lines, (sender, receiver)) =

@@ -129,7 +129,7 @@ fn limits() -> [Finding; 4] {
             "over TCP a rank has sockets for each peer in use: use `ulimit -n 65536`",
         ),
         Finding::new("locked memory", bytes(locked)).unless(
-            locked.is_none() || allfold_transport::rdma_ports().is_empty(),
+            allfold_transport::pinning_limit().is_none() || allfold_transport::rdma_ports().is_empty(),
             "RDMA pins memory: use `ulimit -l unlimited`, and LimitMEMLOCK=infinity in slurmd's unit",
         ),
     ]
@@ -173,15 +173,26 @@ fn gpus() -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
+/// A network library's version, and the adapters that it can use.
+fn network_library(name: &str, version: &str, mut adapters: Vec<String>) -> Finding {
+    // They come in the order of a folder, which differs between identical nodes.
+    adapters.sort();
+    let adapters = if adapters.is_empty() { "no RDMA adapter".into() } else { adapters.join(" ") };
+    Finding::new(name, format!("{version}: {adapters}"))
+}
+
 fn ucx() -> Result<Finding> {
-    let (version, mut transports) = allfold_transport::ucx_offers()?;
-    // UCX lists them in the order of a folder, which differs between identical nodes.
-    transports.sort();
-    let uses = |port: &String| transports.iter().any(|name| name.ends_with(port));
-    Ok(Finding::new("UCX", format!("{version}: {}", transports.join(" "))).unless(
-        allfold_transport::rdma_ports().iter().all(uses),
-        "an active RDMA port is not among the transports: install ucx-ib and rdma-core, and check UCX_TLS and UCX_NET_DEVICES",
+    let (version, ports) = allfold_transport::ucx_offers()?;
+    let uses_all = allfold_transport::rdma_ports().iter().all(|port| ports.contains(port));
+    Ok(network_library("UCX", &version, ports).unless(
+        uses_all,
+        "UCX cannot use an active RDMA port: install ucx-ib and rdma-core, and check UCX_TLS and UCX_NET_DEVICES",
     ))
+}
+
+fn libfabric() -> Result<Finding> {
+    let (version, adapters) = allfold_transport::ofi_offers()?;
+    Ok(network_library("libfabric", &version, adapters))
 }
 
 fn slurm() -> Finding {
@@ -222,7 +233,7 @@ pub(super) fn of_this_machine() -> Vec<Finding> {
         Blas::from_env().and_then(|blas| Cpu::alone(blas, 1)).map(|cpu| Finding::new("BLAS", cpu.name()));
     let pmix = allfold_bootstrap::pmix_version().map(|version| Finding::new("PMIx", version));
     findings.extend(
-        [("BLAS", blas), ("UCX", ucx()), ("PMIx", pmix)]
+        [("BLAS", blas), ("UCX", ucx()), ("libfabric", libfabric()), ("PMIx", pmix)]
             .map(|(name, found)| Finding::or_missing(name, found)),
     );
     findings.extend([slurm(), Finding::new("allfold", crate::stamp::VERSION)]);

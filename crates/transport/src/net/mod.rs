@@ -42,6 +42,7 @@ pub use hardware_rma::RmaMark;
 pub use job::JobNetwork;
 use network::WorkerId;
 pub use ofi::ofi_offers;
+pub use regions::pinning_limit;
 use streams::Streams;
 pub use ucx::ucx_offers;
 use wire::{Header, Kind};

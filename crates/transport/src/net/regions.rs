@@ -12,6 +12,7 @@ use std::sync::Arc;
 use allfold_core::{Result, ensure};
 use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::context::WindowPart;
 use super::network::{RegionId, Rma, WorkerId};
@@ -19,6 +20,12 @@ use crate::Mapping;
 
 /// The length of every region but a window's last.
 pub(super) const REGION_BYTES: usize = 16 << 20;
+
+/// The bytes that this process may pin: `ulimit -l`, unless it has `CAP_IPC_LOCK`, as containers for RDMA do.
+pub fn pinning_limit() -> Option<u64> {
+    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
+}
 
 /// Which region of which window of a communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,7 +96,7 @@ impl Regions {
 
     /// The network's own buffers and its rendezvous need the other half of what a process may pin.
     fn check_limit(&self, more: usize) -> Result<()> {
-        let Some(limit) = getrlimit(Resource::Memlock).current else { return Ok(()) };
+        let Some(limit) = pinning_limit() else { return Ok(()) };
         let pinned: usize = self.all.values().map(|region| region.len).sum();
         ensure!((pinned + more) as u64 <= limit / 2, OutOfMemory, "`ulimit -l` allows only {limit} bytes");
         Ok(())
