@@ -10,7 +10,7 @@ use crate::dense::{Dense, padded};
 use crate::pivoting::Recursion;
 use crate::ranges::pieces;
 use crate::view::{Op, Operand, View, ViewMut};
-use crate::{Cpu, Scalar};
+use crate::{Cpu, Diag, Scalar, Uplo};
 
 /// Local linear algebra on one kind of memory. Calls run in order, and have completed when `finish` returns.
 pub trait Backend {
@@ -72,6 +72,9 @@ pub trait Backend {
 
     /// Replaces X by T⁻¹ X.
     fn trsm<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>);
+
+    /// Replaces X by X T⁻¹. `uplo` is the triangle of T after its operation.
+    fn trsm_right<T: Scalar>(&self, uplo: Uplo, diag: Diag, t: Operand<'_, T>, x: ViewMut<'_, T>);
 
     /// LAPACK's `getrf` on a tall panel that is wholly on this rank. It waits for the result. `pivots`
     /// receives the row that was swapped with each top row. Returns the first column whose pivot is zero.

@@ -1,12 +1,14 @@
-//! Layouts, matrix products and LU factorisation, over a local back end.
+//! Layouts, level-3 BLAS and factorisations, over a local back end.
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
 mod api;
 mod backend;
+mod blocked;
 mod config;
 mod cpu;
 mod dense;
+mod flags;
 mod gemm;
 mod gpu;
 mod layout;
@@ -26,12 +28,16 @@ mod view;
 
 pub use api::{Linalg, Lu, Matrix, MatrixMut};
 pub use backend::Backend;
+pub use blocked::{Symmetry, Triangular};
 pub use config::{AnyBackend, BackendConfig};
 pub use cpu::{Blas, Cpu, FortranGemm, Vendor};
+pub use flags::{Diag, Side, Uplo};
 pub use gemm::{Plan, Problem, Summa};
 pub use gpu::GpuBackend;
 pub use layout::{Cyclic, DistMatrix, Layout};
-pub use lu::{BcastTopology, Broadcast, Grid, RankBytes, Shape, System, Times, Tuning, default_block};
+pub use lu::{
+    BcastTopology, Broadcast, Grid, Pivots, RankBytes, Shape, System, Times, Tuning, default_block,
+};
 pub use pivoting::{Recursion, Variant};
 pub use sample::Sample;
 pub use scalar::Scalar;

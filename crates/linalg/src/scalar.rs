@@ -53,6 +53,10 @@ pub trait Scalar:
     #[doc(hidden)]
     fn conj(self) -> Self;
 
+    /// 1 / self. Unlike a complex division, it does not square the parts, which could overflow.
+    #[doc(hidden)]
+    fn reciprocal(self) -> Self;
+
     /// |re| + |im|, by which BLAS chooses pivots.
     #[doc(hidden)]
     fn magnitude(self) -> Self::Real;
@@ -82,6 +86,10 @@ macro_rules! scalars {
                 self
             }
             #[inline(always)]
+            fn reciprocal(self) -> Self {
+                self.recip()
+            }
+            #[inline(always)]
             fn magnitude(self) -> $real {
                 self.abs()
             }
@@ -107,6 +115,10 @@ macro_rules! scalars {
             #[inline(always)]
             fn conj(self) -> Self {
                 Complex::new(self.re, -self.im)
+            }
+            #[inline(always)]
+            fn reciprocal(self) -> Self {
+                self.finv()
             }
             #[inline(always)]
             fn magnitude(self) -> $real {

@@ -22,17 +22,38 @@ const KEPT_BYTES: usize = 64 << 20;
 const KEPT_PLANS: usize = 8;
 
 /// Back end memory and host staging, for elements of any type.
-struct Workspace {
+pub(crate) struct Workspace {
     memory: [Dense<f64>; 2],
     host: bool,
 }
 
 impl Workspace {
+    /// `kept` if that is large enough, and otherwise new memory.
+    fn at_least<T: Scalar, B: Backend>(
+        kept: Option<Self>,
+        backend: &B,
+        size: WorkspaceSize<usize>,
+    ) -> Result<Self> {
+        let bytes = [size.backend, size.staging].map(|words| words.saturating_mul(size_of::<T>()));
+        let suffices = |kept: &Self| {
+            kept.host == B::HOST && kept.bytes().iter().zip(bytes).all(|(&has, needs)| has >= needs)
+        };
+        if let Some(kept) = kept.filter(suffices) {
+            return Ok(kept);
+        }
+        let [on_backend, staging] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
+        Ok(Self { memory: [backend.allocate(on_backend, 1)?, backend.host_staging(staging)?], host: B::HOST })
+    }
+
+    fn is_worth_keeping(&self) -> bool {
+        self.bytes().iter().sum::<usize>() <= KEPT_BYTES
+    }
+
     fn bytes(&self) -> [usize; 2] {
         self.memory.each_ref().map(|memory| memory.view().rows() * size_of::<f64>())
     }
 
-    fn columns<T: Scalar>(&mut self) -> [ViewMut<'_, T>; 2] {
+    pub(crate) fn columns<T: Scalar>(&mut self) -> [ViewMut<'_, T>; 2] {
         self.memory.each_mut().map(|memory| {
             let column = memory.view_mut();
             let len = column.rows() * size_of::<f64>() / size_of::<T>();
@@ -63,6 +84,8 @@ pub struct Session {
     /// The plan cache, most recently used first.
     plans: Vec<([Layout; 3], Arc<Plan>)>,
     workspace: Option<Workspace>,
+    /// For the panels of the blocked algorithms, whose copies use `workspace`.
+    panel_memory: Option<Workspace>,
 }
 
 impl Session {
@@ -81,6 +104,7 @@ impl Session {
             unchecked_bytes: (least_free / 4).min(KEPT_BYTES as u64),
             plans: Vec::new(),
             workspace: None,
+            panel_memory: None,
         })
     }
 
@@ -91,7 +115,7 @@ impl Session {
 
     /// Limits the bytes that a product takes on a rank besides its matrices. All ranks set the same.
     pub fn set_limit(&mut self, limit: Option<u64>) {
-        (self.limit, self.workspace) = (limit, None);
+        (self.limit, self.workspace, self.panel_memory) = (limit, None, None);
     }
 
     /// The planner's input for a product on these ranks.
@@ -128,18 +152,20 @@ impl Session {
         backend: &B,
         size: WorkspaceSize<usize>,
     ) -> Result<Workspace> {
-        let bytes = [size.backend, size.staging].map(|words| words.saturating_mul(size_of::<T>()));
-        let suffices = |kept: &Workspace| {
-            kept.host == B::HOST && kept.bytes().iter().zip(bytes).all(|(&has, needs)| has >= needs)
-        };
-        if let Some(kept) = self.workspace.take().filter(suffices) {
-            return Ok(kept);
-        }
-        let [on_backend, staging] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
-        Ok(Workspace {
-            memory: [backend.allocate(on_backend, 1)?, backend.host_staging(staging)?],
-            host: B::HOST,
-        })
+        Workspace::at_least::<T, B>(self.workspace.take(), backend, size)
+    }
+
+    /// Memory for panels, which should be [given back](Self::keep_panel_memory).
+    pub(crate) fn panel_memory<T: Scalar, B: Backend>(
+        &mut self,
+        backend: &B,
+        size: WorkspaceSize<usize>,
+    ) -> Result<Workspace> {
+        Workspace::at_least::<T, B>(self.panel_memory.take(), backend, size)
+    }
+
+    pub(crate) fn keep_panel_memory(&mut self, memory: Workspace) {
+        self.panel_memory = Some(memory).filter(Workspace::is_worth_keeping);
     }
 
     /// Allocates the buffers of a large product. If they would take more than half of some rank's free
@@ -188,7 +214,7 @@ impl Session {
         let mut requests = RequestQueue::new(&self.comm);
         // The other ranks learn the cause, and not just that this one has stopped.
         work(&mut requests, workspace.columns()).inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
-        if workspace.bytes().iter().sum::<usize>() <= KEPT_BYTES {
+        if workspace.is_worth_keeping() {
             self.workspace = Some(workspace);
         }
         Ok(requests.words_received)

@@ -5,6 +5,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::Scalar;
+
 /// The operation on an operand: BLAS's `trans` argument.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -29,6 +31,12 @@ impl Op {
     /// BLAS's letter for it.
     pub fn letter(self) -> u8 {
         b"NTC"[self as usize]
+    }
+
+    /// What it does to a single number.
+    #[inline(always)]
+    pub(crate) fn apply<T: Scalar>(self, value: T) -> T {
+        if self == Self::Adjoint { value.conj() } else { value }
     }
 
     /// Turns a (row, column) pair of op(X) into that of X, or back.
@@ -274,5 +282,14 @@ impl<T: Copy> Operand<'_, T> {
     pub(crate) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         let [rows, cols] = self.op.orient([rows, cols]);
         self.view.part(rows, cols).with(self.op)
+    }
+}
+
+impl<T: Scalar> Operand<'_, T> {
+    /// An element of a view of host memory.
+    #[inline(always)]
+    pub(crate) fn element(&self, row: usize, col: usize) -> T {
+        let [row, col] = self.op.orient([row, col]);
+        self.op.apply(self.view.column(col)[row])
     }
 }

@@ -30,12 +30,12 @@ use self::pool::{CoreBinding, ThreadPool};
 use self::simd::Isa;
 use self::tiles::{STRIPE, Tiles};
 pub use self::vendor::{FortranGemm, Vendor};
-use crate::Scalar;
 use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
 use crate::dense::Dense;
 use crate::pivoting::{LocalPivot, PivotSearch, Recursion};
 use crate::ranges::{pieces, share};
-use crate::view::{Operand, View, ViewMut};
+use crate::view::{Op, Operand, View, ViewMut};
+use crate::{Diag, Scalar, Uplo};
 
 /// The least work for which another thread is woken: elements of a copy, and multiplications of a product.
 const COPY_GRAIN: usize = 1 << 15;
@@ -145,6 +145,23 @@ impl Cpu {
         let threads = useful.min(len).clamp(1, self.pool.len());
         let part = |index| work(share(len, threads, index));
         self.pool.run(threads, || part(0), &part);
+    }
+
+    /// Calls `work` with blocks of the rows of `x` that stay in the second-level cache, on all threads. It uses
+    /// `width` columns.
+    fn for_each_row_block<T: Scalar>(
+        &self,
+        x: ViewMut<'_, T>,
+        width: usize,
+        work: &(dyn Fn(ViewMut<'_, T>) + Sync),
+    ) {
+        const UNIT: usize = 48;
+        self.in_parts(x.rows().div_ceil(UNIT), x.rows() * width / COPY_GRAIN, &|units| {
+            for rows in pieces(units.start * UNIT..x.rows().min(units.end * UNIT), 5 * UNIT, UNIT) {
+                // SAFETY: `in_parts` gives each thread a disjoint range of rows.
+                work(unsafe { x.alias(rows, 0..x.cols()) });
+            }
+        });
     }
 
     fn domain_count(&self) -> usize {
@@ -281,19 +298,24 @@ impl Backend for Cpu {
     }
 
     fn laswp_trsm<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>) {
-        const UNIT: usize = 48;
         let (isa, width) = (self.isa, lower.map_or(partners.len(), |lower| lower.cols()));
-        self.in_parts(x.rows().div_ceil(UNIT), x.rows() * width / COPY_GRAIN, &|units| {
-            // A block is solved while the swaps still have it in the second-level cache.
-            for rows in pieces(units.start * UNIT..x.rows().min(units.end * UNIT), 5 * UNIT, UNIT) {
-                // SAFETY: `in_parts` gives each thread a disjoint range of rows.
-                let mut block = unsafe { x.alias(rows.clone(), 0..x.cols()) };
-                copy::swap_columns(isa, block.reborrow(), partners);
-                if let Some(lower) = lower {
-                    triangle::solve_right(isa, lower, block.into_part(0..rows.len(), 0..width));
-                }
+        self.for_each_row_block(x, width, &|mut block| {
+            copy::swap_columns(isa, block.reborrow(), partners);
+            if let Some(lower) = lower {
+                let (rows, upper) = (block.rows(), lower.with(Op::Transpose));
+                triangle::solve_right(
+                    isa,
+                    (Uplo::Upper, Diag::Unit),
+                    upper,
+                    block.into_part(0..rows, 0..width),
+                );
             }
         });
+    }
+
+    fn trsm_right<T: Scalar>(&self, uplo: Uplo, diag: Diag, t: Operand<'_, T>, x: ViewMut<'_, T>) {
+        let (isa, width) = (self.isa, x.cols());
+        self.for_each_row_block(x, width, &|block| triangle::solve_right(isa, (uplo, diag), t, block));
     }
 
     fn trsm<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {

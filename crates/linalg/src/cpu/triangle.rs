@@ -2,9 +2,9 @@
 
 use super::builtin;
 use super::simd::Isa;
-use crate::Scalar;
 use crate::backend::{AlphaBeta, GemmArgs, Triangle};
-use crate::view::{Op, Operand, View, ViewMut};
+use crate::view::{Operand, ViewMut};
+use crate::{Diag, Scalar, Uplo};
 
 /// The largest triangle that plain loops solve.
 const LEAF: usize = 8;
@@ -33,8 +33,7 @@ pub(super) fn solve_left<T: Scalar>(isa: Isa, triangle: Triangle, t: Operand<'_,
     if n <= LEAF {
         let mut rows = [[T::ZERO; LEAF]; LEAF];
         for (i, j) in (0..n).flat_map(|i| (0..n).map(move |j| (i, j))) {
-            let value = t.part(i..i + 1, j..j + 1).view.column(0)[0];
-            rows[i][j] = if t.op == Op::Adjoint { value.conj() } else { value };
+            rows[i][j] = t.element(i, j);
         }
         for col in 0..x.cols() {
             let x = x.column(col);
@@ -61,25 +60,53 @@ pub(super) fn solve_left<T: Scalar>(isa: Isa, triangle: Triangle, t: Operand<'_,
     solve_left(isa, triangle, t.part(late.clone(), late), second);
 }
 
-/// X = X L⁻ᵀ, for a unit lower triangular L.
-pub(super) fn solve_right<T: Scalar>(isa: Isa, lower: View<'_, T>, mut x: ViewMut<'_, T>) {
+/// X = X T⁻¹. `uplo` is the triangle of T after its operation.
+pub(super) fn solve_right<T: Scalar>(
+    isa: Isa,
+    (uplo, diag): (Uplo, Diag),
+    t: Operand<'_, T>,
+    mut x: ViewMut<'_, T>,
+) {
     let n = x.cols();
     if n <= LEAF {
         return isa.run(
             #[inline(always)]
             || {
-                for col in 1..n {
-                    let (known, mut rest) = x.reborrow().split_cols(col);
-                    for j in 0..col {
-                        subtract_multiple(rest.column(0), lower.column(j)[col], known.view().column(j));
+                for step in 0..n {
+                    let (col, known) =
+                        if uplo == Uplo::Upper { (step, 0..step) } else { (n - 1 - step, n - step..n) };
+                    for j in known {
+                        let (mut left, mut right) = x.reborrow().split_cols(col.max(j));
+                        let (target, source) = if j < col {
+                            (right.column(0), left.column(j))
+                        } else {
+                            (left.column(col), right.column(0))
+                        };
+                        subtract_multiple(target, t.element(j, col), source);
+                    }
+                    if diag == Diag::NonUnit {
+                        divide(x.column(col), t.element(col, col));
                     }
                 }
             },
         );
     }
     let half = (n / 2).next_multiple_of(LEAF);
-    let (mut left, mut right) = x.split_cols(half);
-    solve_right(isa, lower.part(0..half, 0..half), left.reborrow());
-    subtract(isa, left.view(), lower.part(half..n, 0..half).with(Op::Transpose), right.reborrow());
-    solve_right(isa, lower.part(half..n, half..n), right);
+    let (left, right) = x.split_cols(half);
+    let ((mut first, early), (mut second, late)) = match uplo {
+        Uplo::Upper => ((left, 0..half), (right, half..n)),
+        Uplo::Lower => ((right, half..n), (left, 0..half)),
+    };
+    solve_right(isa, (uplo, diag), t.part(early.clone(), early.clone()), first.reborrow());
+    subtract(isa, first.view(), t.part(early, late.clone()), second.reborrow());
+    solve_right(isa, (uplo, diag), t.part(late.clone(), late), second);
+}
+
+/// y = y / divisor, by its reciprocal as in BLAS.
+#[inline(always)]
+fn divide<T: Scalar>(y: &mut [T], divisor: T) {
+    let factor = divisor.reciprocal();
+    for y in y {
+        *y = *y * factor;
+    }
 }

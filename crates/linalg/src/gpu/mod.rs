@@ -19,7 +19,7 @@ use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
 use crate::dense::Dense;
 use crate::pivoting::Recursion;
 use crate::view::{Op, Operand, View, ViewMut};
-use crate::{Cpu, Scalar};
+use crate::{Cpu, Diag, Scalar, Uplo};
 
 /// The inner dimension k at which products reach their full rate.
 pub(crate) const KC: usize = 1024;
@@ -337,6 +337,11 @@ impl Backend for GpuBackend {
         self.enqueue(|| {
             self.blas_trsm(BlasTriangle { right: false, upper: unit == (t.op != Op::None), unit }, t, x)
         });
+    }
+
+    fn trsm_right<T: Scalar>(&self, uplo: Uplo, diag: Diag, t: Operand<'_, T>, x: ViewMut<'_, T>) {
+        let upper = uplo.transposed_if(t.op != Op::None) == Uplo::Upper;
+        self.enqueue(|| self.blas_trsm(BlasTriangle { right: true, upper, unit: diag == Diag::Unit }, t, x));
     }
 
     fn getrf_panel<T: Scalar>(

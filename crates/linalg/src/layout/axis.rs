@@ -104,6 +104,11 @@ pub(crate) enum Axis {
 }
 
 impl Axis {
+    /// All indices at one coordinate.
+    pub(crate) fn whole(len: usize) -> Self {
+        Self::Cyclic(Cyclic::new(len, len, 1))
+    }
+
     /// `outer` nearly equal ranges, each cut again into `inner`.
     pub(crate) fn even(len: usize, outer: usize, inner: usize) -> Self {
         let cuts = (0..outer * inner).map(|coord| {

@@ -155,6 +155,37 @@ impl Layout {
         self.holdings().filter(move |holding| holding.0 == rank).map(|holding| holding.1)
     }
 
+    /// Whether it is block-cyclic, so that no rank has more than one block.
+    pub(crate) fn is_cyclic(&self) -> bool {
+        self.axes.iter().all(|axis| matches!(axis, Axis::Cyclic(_)))
+    }
+
+    /// The layout of a panel of `width` columns, whose rows are distributed as this cyclic layout's rows or
+    /// columns (`side` 0 or 1). Each rank thus has the rows that an update of its own block needs.
+    pub(crate) fn aligned(&self, side: usize, width: usize) -> Self {
+        let others = self.axes[1 - side].nprocs();
+        Self::new([self.axes[side].clone(), Axis::whole(width)], others * self.copies, |[coord, _], copy| {
+            let block = if side == 0 { [coord, copy % others] } else { [copy % others, coord] };
+            self.holders(block)[copy / others] as usize
+        })
+    }
+
+    /// The layout of the same panel in which each row is on only one of `ranks`.
+    pub(crate) fn without_copies(self, ranks: usize) -> Self {
+        let [rows, cols] = self.shape();
+        if self.copies == 1 { self } else { Self::by_rows([rows, cols], ranks) }
+    }
+
+    /// Each of `ranks` has an equal share of consecutive rows.
+    pub(crate) fn by_rows([rows, cols]: [usize; 2], ranks: usize) -> Self {
+        Self::new([Axis::even(rows, ranks, 1), Axis::whole(cols)], 1, |[rank, _], _| rank)
+    }
+
+    /// Each of `ranks` has the whole matrix.
+    pub(crate) fn replicated(shape: [usize; 2], ranks: usize) -> Self {
+        Self::new(shape.map(Axis::whole), ranks, |_, rank| rank)
+    }
+
     /// Fails if a block is on a rank that a communicator of `size` does not have.
     pub(crate) fn check_ranks(&self, size: usize) -> Result<()> {
         let last = self.holders.iter().max().map_or(0, |&rank| rank as usize);
@@ -189,12 +220,29 @@ impl<V> DistMatrix<V> {
     pub fn shape(&self) -> [usize; 2] {
         self.layout.shape()
     }
+
+    /// A submatrix, given its rows and columns. `part` cuts a view.
+    fn cut(self, ranges: [Range<usize>; 2], part: fn(V, Range<usize>, Range<usize>) -> V) -> Self {
+        let axes = &self.layout.axes;
+        let places = |block: Block, side: usize| axes[side].local_range(block[side], ranges[side].clone());
+        let blocks = self
+            .blocks
+            .into_iter()
+            .map(|(block, view)| (block, part(view, places(block, 0), places(block, 1))));
+        let axes = [0, 1].map(|side| axes[side].part(ranges[side].clone()));
+        DistMatrix { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
+    }
 }
 
 impl<'a, T: Copy> DistMatrix<View<'a, T>> {
     /// The blocks of `rank`, which follow one another in the column `elements`.
     pub(crate) fn packed_view(layout: Layout, rank: usize, mut elements: View<'a, T>) -> Self {
         Self::new(layout, rank, |_, [rows, cols]| elements.take(rows, cols))
+    }
+
+    /// A submatrix, given its rows and columns.
+    pub(crate) fn part(&self, ranges: [Range<usize>; 2]) -> Self {
+        self.clone().cut(ranges, View::part)
     }
 }
 
@@ -207,14 +255,7 @@ impl<'a, T: Copy> DistMatrix<ViewMut<'a, T>> {
     /// A submatrix, given its rows and columns.
     #[must_use]
     pub(crate) fn into_part(self, ranges: [Range<usize>; 2]) -> Self {
-        let axes = &self.layout.axes;
-        let places = |block: Block, side: usize| axes[side].local_range(block[side], ranges[side].clone());
-        let blocks = self
-            .blocks
-            .into_iter()
-            .map(|(block, view)| (block, view.into_part(places(block, 0), places(block, 1))));
-        let axes = [0, 1].map(|side| axes[side].part(ranges[side].clone()));
-        DistMatrix { blocks: blocks.collect(), layout: Layout { axes, ..self.layout } }
+        self.cut(ranges, ViewMut::into_part)
     }
 
     /// Lends the matrix for reading.

@@ -105,7 +105,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             slots: (0..slots).map(slot).collect::<Result<_>>()?,
             parked: None,
             parked_top: backend.allocate(padded::<T>(parked_width), parked_width)?,
-            pivots: vec![0; dist.rows.len],
+            pivots: vec![0; dist.order()],
             singular: None,
             times: Times::default(),
             backend,

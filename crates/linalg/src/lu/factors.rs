@@ -38,8 +38,8 @@ impl<T: Scalar> Factors<T> {
         let shape = Grid::squarest(session.comm().size());
         let grid = Grid::new(session.comm(), shape, false)?.expect("the grid has every rank");
         let dimensions = Shape { n, block: default_block(n, shape, backend.kc()), augmented: false };
-        let (mut system, [rows, cols]) = (System::new(backend, &grid, dimensions)?, dimensions.axes(shape));
-        let layout = Layout::cyclic([cols, rows], [shape[1], shape[0]], |[col, row]| grid.rank_at(row, col));
+        let (mut system, layout) =
+            (System::new(backend, &grid, dimensions)?, grid.transposed_layout(dimensions.axes(shape)));
         let [row, col] = grid.here();
         let store = DistMatrix { layout, blocks: vec![([col, row], system.transposed_mut(&grid))] };
         // The transpose of an adjoint is the conjugate, which takes two passes.

@@ -3,6 +3,8 @@
 use allfold_coll::{Communicator, raw};
 use allfold_core::{Error, Result, ensure};
 
+use crate::{Cyclic, Layout};
+
 /// One rank's view of a process grid.
 pub struct Grid {
     /// The ranks of the grid, in their original order. It carries panels and row swaps.
@@ -57,6 +59,11 @@ impl Grid {
     /// This rank's row and column.
     pub fn here(&self) -> [usize; 2] {
         Self::place(self.shape, self.column_major, self.comm.rank())
+    }
+
+    /// The layout in which each rank stores its part of a matrix with these `axes` transposed.
+    pub(super) fn transposed_layout(&self, [rows, cols]: [Cyclic; 2]) -> Layout {
+        Layout::cyclic([cols, rows], [self.shape[1], self.shape[0]], |[col, row]| self.rank_at(row, col))
     }
 
     pub(super) fn rank_at(&self, row: usize, col: usize) -> usize {

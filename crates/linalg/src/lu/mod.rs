@@ -7,6 +7,7 @@ mod broadcast;
 mod factor;
 mod factors;
 mod grid;
+mod in_place;
 mod pivot_search;
 mod substitute;
 mod swap;
@@ -15,12 +16,13 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use allfold_coll::agree;
-use allfold_core::{ReduceOp, Result, ensure};
+use allfold_core::{ReduceOp, Result, error};
 
 pub use self::broadcast::{BcastTopology, Broadcast};
 use self::factor::{Factoring, message_len};
 pub(crate) use self::factors::Factors;
 pub use self::grid::Grid;
+pub use self::in_place::Pivots;
 use self::substitute::substitute;
 use crate::Scalar;
 use crate::backend::{AlphaBeta, Backend, Triangle};
@@ -113,20 +115,25 @@ impl Times {
 struct Distribution<'a> {
     grid: &'a Grid,
     rows: Cyclic,
-    /// May have one more index than `rows`, for a right-hand side.
+    /// It has the same blocks as `rows`, but may be longer or shorter.
     cols: Cyclic,
     row: usize,
     col: usize,
 }
 
 impl Distribution<'_> {
+    /// The number of pivots.
+    fn order(&self) -> usize {
+        self.rows.len.min(self.cols.len)
+    }
+
     fn panels(&self) -> usize {
-        self.rows.len.div_ceil(self.rows.block)
+        self.order().div_ceil(self.rows.block)
     }
 
     /// The rows and columns of a panel's top square. Past the last panel it is empty.
     fn span(&self, panel: usize) -> Range<usize> {
-        let edge = |panel: usize| (panel * self.rows.block).min(self.rows.len);
+        let edge = |panel: usize| (panel * self.rows.block).min(self.order());
         edge(panel)..edge(panel + 1)
     }
 
@@ -140,6 +147,25 @@ impl Distribution<'_> {
         let span = self.span(panel);
         [span.len() + self.rows.local_range(self.row, span.end..self.rows.len).len(), span.len()]
     }
+}
+
+/// Factors the matrix whose local part, transposed, is `store`. Collective.
+fn factor<T: Scalar>(
+    backend: &impl Backend,
+    dist: Distribution<'_>,
+    tuning: Tuning,
+    store: ViewMut<'_, T>,
+    progress: &mut dyn FnMut(usize),
+) -> Result<(Pivots, Times)> {
+    let grid = dist.grid;
+    let mut factoring = agree(grid.comm(), Factoring::new(backend, dist, tuning, store))?;
+    // The other ranks learn the cause, and not just that this one has stopped.
+    factoring.run(progress).inspect_err(|cause| grid.fail(cause))?;
+    let (times, rows) = (factoring.times, std::mem::take(&mut factoring.pivots));
+    let mut singular = [factoring.singular.map_or(u64::MAX, |column| column as u64)];
+    drop(factoring);
+    grid.comm().all_reduce_in_place(&mut singular, ReduceOp::Min)?;
+    Ok((Pivots { rows, singular: (singular != [u64::MAX]).then_some(singular[0] as usize) }, times))
 }
 
 /// The dimensions of a system of equations.
@@ -236,18 +262,12 @@ impl<T: Scalar> System<T> {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Times> {
         let dist = self.dist(grid);
-        let mut factoring =
-            agree(grid.comm(), Factoring::new(backend, dist, tuning, self.transposed_mut(grid)))?;
-        // The other ranks learn the cause, and not just that this one has stopped.
-        factoring.run(progress).inspect_err(|cause| grid.fail(cause))?;
-        let (times, pivots) = (factoring.times, std::mem::take(&mut factoring.pivots));
-        let mut singular = [factoring.singular.map_or(u64::MAX, |column| column as u64)];
-        drop(factoring);
-        self.pivots = pivots;
-        grid.comm().all_reduce_in_place(&mut singular, ReduceOp::Min)?;
-        let [column] = singular;
-        ensure!(column == u64::MAX, Singular, "the matrix is singular: column {column} has no pivot");
-        Ok(times)
+        let (pivots, times) = factor(backend, dist, tuning, self.transposed_mut(grid), progress)?;
+        self.pivots = pivots.rows;
+        match pivots.singular {
+            Some(column) => Err(error!(Singular, "the matrix is singular: column {column} has no pivot")),
+            None => Ok(times),
+        }
     }
 
     /// The whole solution of a factored system whose last column is its right-hand side. Collective.

@@ -8,7 +8,7 @@ use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
 use crate::dense::Dense;
 use crate::pivoting::Recursion;
 use crate::view::{Operand, View, ViewMut};
-use crate::{Cpu, Scalar};
+use crate::{Cpu, Diag, Scalar, Uplo};
 
 /// The CPU, with `HOST` false and a small `kc`. Small problems then take the paths of a GPU, in many steps.
 pub(super) struct FakeDevice(pub Cpu, pub Cell<Fault>);
@@ -72,6 +72,9 @@ impl Backend for FakeDevice {
     }
     fn laswp_trsm<T: Scalar>(&self, x: ViewMut<'_, T>, partners: &[usize], lower: Option<View<'_, T>>) {
         self.0.laswp_trsm(x, partners, lower);
+    }
+    fn trsm_right<T: Scalar>(&self, uplo: Uplo, diag: Diag, t: Operand<'_, T>, x: ViewMut<'_, T>) {
+        self.0.trsm_right(uplo, diag, t, x);
     }
     fn trsm<T: Scalar>(&self, triangle: Triangle, t: Operand<'_, T>, x: ViewMut<'_, T>) {
         self.1.update(|fault| if fault == Fault::None { fault } else { Fault::Happened });

@@ -28,7 +28,7 @@ macro_rules! cases {
     };
 }
 
-cases!(products streamed_products copies solutions panels device_buffers);
+cases!(products streamed_products copies solutions blocked_routines panels device_buffers);
 
 fn context() -> Context {
     Gpu::open(0).unwrap().context()
@@ -57,6 +57,10 @@ fn sampled<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
         Ok(())
     };
     runner.run(&strategy, passes).unwrap();
+}
+
+fn blocked_routines(_: Hardware) {
+    sampled(20, super::blocked::cases(70, 3), |case| case.check::<Complex<f32>, _>(device));
 }
 
 fn multiply<B: Backend>(backend: fn() -> B) {

@@ -1,5 +1,6 @@
 //! The distributed algorithms against textbook loops, with ranks as threads.
 
+mod blocked;
 mod fake_device;
 mod gpu;
 

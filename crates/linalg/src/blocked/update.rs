@@ -1,0 +1,173 @@
+//! The local updates C = alpha X Yᴴ + beta C, of a whole matrix or of its lower triangle.
+
+use std::ops::Range;
+
+use super::{Oriented, Steps};
+use crate::backend::{AlphaBeta, GemmArgs};
+use crate::layout::{Axis, Block};
+use crate::{Backend, DistMatrix, Op, Scalar, Uplo, View, ViewMut};
+
+/// A part of a triangle with at most this many local elements is computed whole, into scratch memory.
+pub(super) const SCRATCH: usize = 72 * 72;
+
+/// This rank's block of a square matrix, and its triangle as stored.
+struct LocalTriangle<'a> {
+    axes: &'a [Axis; 2],
+    block: Block,
+    uplo: Uplo,
+}
+
+impl LocalTriangle<'_> {
+    /// The local rows (`side` 0) or columns of the global `range`.
+    fn local(&self, side: usize, range: &Range<usize>) -> Range<usize> {
+        self.axes[side].local_range(self.block[side], range.clone())
+    }
+
+    /// The local rows of the local column `col` that are in the triangle, and in the global `range`.
+    fn rows_of(&self, col: usize, range: &Range<usize>) -> Range<usize> {
+        let diagonal = self.axes[1].global(self.block[1], col);
+        self.local(0, &if self.uplo == Uplo::Lower { diagonal..range.end } else { range.start..diagonal + 1 })
+    }
+}
+
+/// The local operands of a product into the stored matrix.
+struct Product<'a, T> {
+    x: View<'a, T>,
+    y: View<'a, T>,
+    coeffs: AlphaBeta<T>,
+}
+
+impl<T: Scalar, B: Backend> Steps<'_, T, B> {
+    /// The product that updates the stored block of a matrix. Flipped, alpha X Yᴴ is alphaᴴ Y Xᴴ.
+    fn product<'a>(
+        &self,
+        is_flipped: bool,
+        panels: [&DistMatrix<View<'a, T>>; 2],
+        coeffs: AlphaBeta<T>,
+    ) -> Product<'a, T> {
+        let [x, y] = panels.map(|panel| panel.blocks[0].1);
+        if !is_flipped {
+            return Product { x, y, coeffs };
+        }
+        Product {
+            x: y,
+            y: x,
+            coeffs: AlphaBeta { alpha: self.flip.apply(coeffs.alpha), beta: self.flip.apply(coeffs.beta) },
+        }
+    }
+
+    /// Computes these `rows` and `cols` of a product into `c`.
+    fn multiply(
+        &self,
+        product: &Product<'_, T>,
+        [rows, cols]: [Range<usize>; 2],
+        c: ViewMut<'_, T>,
+        beta: T,
+    ) {
+        let (width, coeffs) = (0..product.x.cols(), AlphaBeta { beta, ..product.coeffs });
+        if !rows.is_empty() && !cols.is_empty() {
+            let (x, y) = (product.x.part(rows, width.clone()), product.y.part(cols, width).with(self.flip));
+            self.backend.gemm(GemmArgs::new(x, y, c, coeffs), &mut || false);
+        }
+    }
+
+    /// C = alpha X Yᴴ + beta C. The `panels` X and Y have the [layouts](Oriented::panel_layouts) for C.
+    pub(super) fn update(
+        &self,
+        c: Oriented<ViewMut<'_, T>>,
+        panels: [&DistMatrix<View<'_, T>>; 2],
+        coeffs: AlphaBeta<T>,
+    ) {
+        for (_, block) in c.stored.blocks {
+            let product = self.product(c.is_flipped, panels, coeffs);
+            self.multiply(&product, [0..block.rows(), 0..block.cols()], block, product.coeffs.beta);
+        }
+    }
+
+    /// As [`update`](Self::update), for only the lower triangle of a square C.
+    pub(super) fn update_lower(
+        &mut self,
+        c: Oriented<ViewMut<'_, T>>,
+        panels: [&DistMatrix<View<'_, T>>; 2],
+        coeffs: AlphaBeta<T>,
+    ) {
+        let (order, uplo) = (c.shape()[0], Uplo::Lower.transposed_if(c.is_flipped));
+        let mut step = self.step();
+        let mut scratch = step.local_column(SCRATCH);
+        for (block, mut local) in c.stored.blocks {
+            let triangle = LocalTriangle { axes: &c.stored.layout.axes, block, uplo };
+            step.update_range(
+                &triangle,
+                0..order,
+                &step.product(c.is_flipped, panels, coeffs),
+                &mut local,
+                &mut scratch,
+            );
+        }
+    }
+
+    /// Updates the triangle of the global rows and columns `range`: a rectangle, and two smaller triangles.
+    fn update_range(
+        &self,
+        triangle: &LocalTriangle<'_>,
+        range: Range<usize>,
+        product: &Product<'_, T>,
+        c: &mut ViewMut<'_, T>,
+        scratch: &mut ViewMut<'_, T>,
+    ) {
+        let (rows, cols, beta) = (triangle.local(0, &range), triangle.local(1, &range), product.coeffs.beta);
+        if rows.len() * cols.len() <= SCRATCH {
+            let mut whole = scratch.reborrow().take(rows.len(), cols.len());
+            self.multiply(product, [rows.clone(), cols.clone()], whole.reborrow(), T::ZERO);
+            for (index, col) in cols.enumerate() {
+                let wanted = triangle.rows_of(col, &range);
+                let from =
+                    whole.view().part(wanted.start - rows.start..wanted.end - rows.start, index..index + 1);
+                self.backend.assign(
+                    from.into(),
+                    c.part(wanted, col..col + 1),
+                    AlphaBeta { alpha: T::ONE, beta },
+                );
+            }
+            return;
+        }
+        // The cut suits the kernels' tiles.
+        let middle = range.start + (range.len() / 2).next_multiple_of(48).min(range.len() - 1);
+        let (early, late) = (range.start..middle, middle..range.end);
+        let (rows, cols) = if triangle.uplo == Uplo::Lower { (&late, &early) } else { (&early, &late) };
+        let (rows, cols) = (triangle.local(0, rows), triangle.local(1, cols));
+        self.update_range(triangle, early, product, c, scratch);
+        self.multiply(product, [rows.clone(), cols.clone()], c.part(rows, cols), beta);
+        self.update_range(triangle, late, product, c, scratch);
+    }
+
+    /// Multiplies the lower triangle of a square C by `beta`, which is real if C is Hermitian.
+    pub(super) fn scale_lower(&self, c: Oriented<ViewMut<'_, T>>, beta: T) {
+        let (all, uplo) = (0..c.shape()[0], Uplo::Lower.transposed_if(c.is_flipped));
+        for (block, mut local) in c.stored.blocks {
+            let triangle = LocalTriangle { axes: &c.stored.layout.axes, block, uplo };
+            for col in 0..local.cols() {
+                self.backend.scale(local.part(triangle.rows_of(col, &all), col..col + 1), beta);
+            }
+        }
+    }
+
+    /// Sets the imaginary parts of a Hermitian matrix's diagonal to zero.
+    pub(super) fn make_diagonal_real(&self, c: Oriented<ViewMut<'_, T>>) {
+        if T::PARTS == 1 || self.flip != Op::Adjoint {
+            return;
+        }
+        let axes = &c.stored.layout.axes;
+        for (block, local) in c.stored.blocks {
+            for col in 0..local.cols() {
+                let diagonal = axes[1].global(block[1], col);
+                for row in axes[0].local_range(block[0], diagonal..diagonal + 1) {
+                    // SAFETY: this is the second half of an element of `local`, which is borrowed exclusively.
+                    let imaginary =
+                        unsafe { ViewMut::from_raw(local.at(row, col).cast::<T::Real>().add(1), 1, 1, 1) };
+                    self.backend.scale(imaginary, T::Real::ZERO);
+                }
+            }
+        }
+    }
+}
