@@ -1,7 +1,7 @@
-/* allfold's libpxgemm: ScaLAPACK's p?gemm, p?tran and p?gemr2d, and COSMA's C interface.
+/* allfold's libpxgemm: level-3 PBLAS, ScaLAPACK's Cholesky and LU routines, p?gemr2d, and COSMA's C interface.
  *
  * The routines take ScaLAPACK's arguments, and every process of the grid calls them. Each also has the
- * names in capitals, without the underscore, and with a prefix: cosma_ for p?gemm, costa_ for the others.
+ * names in capitals, and without the underscore. p?gemm also has the prefix cosma_, and p?tran and p?gemr2d costa_.
  * A complex number is two reals, the real part first. The output must not overlap an input.
  *
  * Integers are as wide as those of the program's BLACS. Define PXGEMM_INT if that is not `int`.
@@ -56,6 +56,52 @@ PXGEMM_NAMES(PXGEMM_GEMR2D, float, costa_, COSTA_, psgemr2d, PSGEMR2D)
 PXGEMM_NAMES(PXGEMM_GEMR2D, double, costa_, COSTA_, pdgemr2d, PDGEMR2D)
 PXGEMM_NAMES(PXGEMM_GEMR2D, float, costa_, COSTA_, pcgemr2d, PCGEMR2D)
 PXGEMM_NAMES(PXGEMM_GEMR2D, double, costa_, COSTA_, pzgemr2d, PZGEMR2D)
+
+/* The other routines are declared only if PXGEMM_ALL_ROUTINES is defined, since programs have their own
+ * declarations of them. The scalars of p?herk, the beta of p?her2k and `scale` are real. */
+#ifdef PXGEMM_ALL_ROUTINES
+
+#define PXGEMM_ROUTINE(name, NAME, ...)                                                               \
+    void name(__VA_ARGS__); void name##_(__VA_ARGS__); void NAME(__VA_ARGS__); void NAME##_(__VA_ARGS__);
+#define PXGEMM_SIZE const PXGEMM_INT*
+
+#define PXGEMM_SYMMETRIC(p, P, T)                                                                     \
+    PXGEMM_ROUTINE(p##mm, P##MM, const char* side, const char* uplo, PXGEMM_SIZE m, PXGEMM_SIZE n,    \
+                   const T* alpha, PXGEMM_MATRIX(const T), PXGEMM_MATRIX(const T), const T* beta, PXGEMM_MATRIX(T)) \
+    PXGEMM_ROUTINE(p##rk, P##RK, const char* uplo, const char* trans, PXGEMM_SIZE n, PXGEMM_SIZE k,   \
+                   const T* alpha, PXGEMM_MATRIX(const T), const T* beta, PXGEMM_MATRIX(T))           \
+    PXGEMM_ROUTINE(p##r2k, P##R2K, const char* uplo, const char* trans, PXGEMM_SIZE n, PXGEMM_SIZE k, \
+                   const T* alpha, PXGEMM_MATRIX(const T), PXGEMM_MATRIX(const T), const T* beta, PXGEMM_MATRIX(T))
+
+#define PXGEMM_TRIANGULAR(name, NAME, T)                                                              \
+    PXGEMM_ROUTINE(name, NAME, const char* side, const char* uplo, const char* trans, const char* diag, \
+                   PXGEMM_SIZE m, PXGEMM_SIZE n, const T* alpha, PXGEMM_MATRIX(const T), PXGEMM_MATRIX(T))
+
+#define PXGEMM_OF_TYPE(p, P, gst, GST, T)                                                             \
+    PXGEMM_SYMMETRIC(p##sy, P##SY, T)                                                                 \
+    PXGEMM_TRIANGULAR(p##trmm, P##TRMM, T)                                                            \
+    PXGEMM_TRIANGULAR(p##trsm, P##TRSM, T)                                                            \
+    PXGEMM_ROUTINE(p##potrf, P##POTRF, const char* uplo, PXGEMM_SIZE n, PXGEMM_MATRIX(T), PXGEMM_INT* info) \
+    PXGEMM_ROUTINE(p##potri, P##POTRI, const char* uplo, PXGEMM_SIZE n, PXGEMM_MATRIX(T), PXGEMM_INT* info) \
+    PXGEMM_ROUTINE(p##potrs, P##POTRS, const char* uplo, PXGEMM_SIZE n, PXGEMM_SIZE nrhs,             \
+                   PXGEMM_MATRIX(const T), PXGEMM_MATRIX(T), PXGEMM_INT* info)                        \
+    PXGEMM_ROUTINE(p##trtri, P##TRTRI, const char* uplo, const char* diag, PXGEMM_SIZE n,             \
+                   PXGEMM_MATRIX(T), PXGEMM_INT* info)                                                \
+    PXGEMM_ROUTINE(p##gst, P##GST, PXGEMM_SIZE ibtype, const char* uplo, PXGEMM_SIZE n,               \
+                   PXGEMM_MATRIX(T), PXGEMM_MATRIX(const T), T* scale, PXGEMM_INT* info)              \
+    PXGEMM_ROUTINE(p##getrf, P##GETRF, PXGEMM_SIZE m, PXGEMM_SIZE n, PXGEMM_MATRIX(T),                \
+                   PXGEMM_INT* ipiv, PXGEMM_INT* info)                                                \
+    PXGEMM_ROUTINE(p##getrs, P##GETRS, const char* trans, PXGEMM_SIZE n, PXGEMM_SIZE nrhs,            \
+                   PXGEMM_MATRIX(const T), const PXGEMM_INT* ipiv, PXGEMM_MATRIX(T), PXGEMM_INT* info)
+
+PXGEMM_OF_TYPE(ps, PS, sygst, SYGST, float)
+PXGEMM_OF_TYPE(pd, PD, sygst, SYGST, double)
+PXGEMM_OF_TYPE(pc, PC, hegst, HEGST, float)
+PXGEMM_OF_TYPE(pz, PZ, hegst, HEGST, double)
+PXGEMM_SYMMETRIC(pche, PCHE, float)
+PXGEMM_SYMMETRIC(pzhe, PZHE, double)
+
+#endif
 
 #ifdef MPI_VERSION
 

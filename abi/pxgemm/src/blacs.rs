@@ -52,6 +52,19 @@ impl Blacs {
         }
     }
 
+    /// # Safety
+    /// `integers` must have room for one at `index`.
+    pub(crate) unsafe fn write(&self, integers: *mut c_void, index: usize, value: i64) {
+        // SAFETY: `integers` has an element at `index`, of the width that was detected.
+        unsafe {
+            if self.wide {
+                integers.cast::<i64>().add(index).write(value);
+            } else {
+                integers.cast::<i32>().add(index).write(value as i32);
+            }
+        }
+    }
+
     /// An integer that was passed by value.
     pub(crate) fn value(&self, register: i64) -> i64 {
         if self.wide { register } else { (register as i32).into() }

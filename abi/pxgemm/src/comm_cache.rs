@@ -64,7 +64,7 @@ fn take(wanted: impl Fn(&Entry) -> bool) -> Option<Entry> {
 }
 
 /// A logical and over all members. Collective.
-fn all_agree(members: &impl Members, vote: bool) -> bool {
+pub(crate) fn all_agree(members: &impl Members, vote: bool) -> bool {
     let mut against = [f64::from(!vote)];
     members.sum(&mut against);
     against == [0.0]
@@ -142,7 +142,10 @@ pub(crate) fn with(
     let mut entry = identify(members, routine);
     let outcome = match &mut entry.cached {
         Ok(cached) => {
-            if let Err(cause) = work(cached) {
+            let span = raw::engine(cached.session.comm()).trace_span(routine);
+            let outcome = work(cached);
+            drop(span);
+            if let Err(cause) = outcome {
                 fail(cached.session.comm(), routine, &cause);
             }
             Ok(())

@@ -41,6 +41,12 @@ impl ArgumentError {
     }
 }
 
+/// The [number](BadArgument::number) by which the routines outside PBLAS know a bad argument. They count the
+/// entries of a descriptor of type 1.
+pub(crate) fn short_form_number(number: i64) -> i64 {
+    if number > 100 && number % 100 > BLOCK as i64 { number - 2 } else { number }
+}
+
 /// A size that a call gives, with the number of its argument.
 pub(crate) type Size = (i64, i64);
 
@@ -69,6 +75,37 @@ impl Submatrix {
 
     pub(crate) fn context(&self) -> i64 {
         self.entries[CONTEXT]
+    }
+
+    /// Whether it starts at a block of rows (`side` 0) or columns, in a descriptor that all of ScaLAPACK takes.
+    fn starts_at_a_block(&self, side: usize) -> bool {
+        let offset = self.start[side].wrapping_sub(1).checked_rem(self.entries[BLOCK + side]);
+        self.entries[TYPE] == 1 && self.entries[SOURCE + side] >= 0 && offset == Some(0)
+    }
+
+    /// Whether its blocks are square, and it starts at one. ScaLAPACK's factorisations need that.
+    pub(crate) fn has_square_blocks(&self) -> bool {
+        (0..2).all(|side| self.starts_at_a_block(side)) && self.entries[BLOCK] == self.entries[BLOCK + 1]
+    }
+
+    /// Whether the rows (`side` 0) or columns of `other` are distributed as its own, which start at a block.
+    pub(crate) fn is_aligned_with(&self, other: &Self, side: usize, blacs: &'static Blacs) -> bool {
+        let Some(grid) = blacs.grid(self.context()).filter(|_| other.starts_at_a_block(side)) else {
+            return false;
+        };
+        let first_owner = |matrix: &Self| {
+            let blocks_before = (matrix.start[side] - 1) / matrix.entries[BLOCK + side];
+            blocks_before.wrapping_add(matrix.entries[SOURCE + side]) % grid.shape[side] as i64
+        };
+        self.entries[BLOCK + side] == other.entries[BLOCK + side] && first_owner(self) == first_owner(other)
+    }
+
+    /// This process's rows among the first `count`: the index of each in the local array, and in the submatrix.
+    pub(crate) fn local_rows(&self, grid: &Grid, count: usize) -> impl Iterator<Item = (usize, usize)> {
+        let (axis, first) = (self.axis(0, grid.shape), self.start[0] as usize - 1);
+        let coord = grid.here[0] % axis.nprocs;
+        let locals = axis.count_below(coord, first)..axis.count_below(coord, first + count);
+        locals.map(move |local| (local, axis.global(coord, local) - first))
     }
 
     /// Checks the submatrix `name` of `sizes`, whose descriptor is argument number `argument`.

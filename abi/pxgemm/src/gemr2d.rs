@@ -5,10 +5,10 @@ use allfold_core::{Result, ensure, error};
 use allfold_linalg::{Op, Scalar};
 
 use crate::Address;
+use crate::call::Call;
 use crate::comm_cache::{CachedComm, Members};
 use crate::descriptor::{ArgumentError, BadArgument, GridMapping, Matrix, Submatrix};
 use crate::messages::stop;
-use crate::pblas::Call;
 
 impl Call<'_> {
     /// Copies between two grids that both lie within the grid of `context`. A process outside one of them

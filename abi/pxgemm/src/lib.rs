@@ -1,28 +1,33 @@
-//! `libpxgemm`: ScaLAPACK's `p?gemm`, `p?tran` and `p?gemr2d`, and COSMA's C interface.
+//! `libpxgemm`: level-3 PBLAS, ScaLAPACK's Cholesky and LU routines, `p?gemr2d`, and COSMA's C interface.
 //!
 //! This file is the table of exported names. `include/pxgemm.h` states what callers promise.
 
 mod application;
 mod blacs;
+mod call;
 mod comm_cache;
 mod cosma;
 mod descriptor;
 mod gemr2d;
+mod lapack;
+mod level3;
 mod messages;
 mod mpi;
+mod options;
 mod pblas;
 mod settings;
+mod statistics;
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
 use allfold_core::Complex;
-use allfold_linalg::Op;
+use allfold_linalg::{Op, Scalar, Symmetry};
 
 use crate::blacs::Blacs;
+use crate::call::Call;
 use crate::descriptor::Matrix;
-use crate::pblas::Call;
-use crate::settings::Settings;
+use crate::lapack::InPlace;
 
 /// Every argument of a Fortran routine is an address.
 type Address = *mut c_void;
@@ -53,22 +58,20 @@ macro_rules! export {
 
 /// Defines `routine`, which interposes ScaLAPACK's `$symbol`. The body gets a [`Call`].
 macro_rules! interpose {
-    ($symbol:expr, $upper:literal, ($($argument:ident: $type:ty),*), |$call:ident| $body:expr) => {
+    ($symbol:expr, $upper:expr, ($($argument:ident: $type:ty),*), |$call:ident| $body:expr) => {
         #[allow(clippy::too_many_arguments)]
         unsafe fn routine($($argument: $type),*) {
             static ORIGINAL: OnceLock<Option<usize>> = OnceLock::new();
             let original = || {
-                // SAFETY: `address` is ScaLAPACK's routine of the same name, so it has this signature.
+                // SAFETY: `address` is ScaLAPACK's routine of the same name, so it has these arguments. Fortran
+                // also expects the length of each letter after them, of which there are at most two.
                 let call = |address| unsafe {
-                    std::mem::transmute::<usize, unsafe extern "C" fn($($type),*)>(address)($($argument),*)
+                    std::mem::transmute::<usize, unsafe extern "C" fn($($type,)* usize, usize)>(address)($($argument,)* 1, 1)
                 };
                 ORIGINAL.get_or_init(|| application::interposed($symbol)).map(call).is_some()
             };
-            if Settings::get($upper).on || !original() {
-                let $call = Call { routine: $upper, blacs: Blacs::get($upper), original: &original };
-                // SAFETY: the pointers and descriptors are valid as `pxgemm.h` requires.
-                unsafe { $body }
-            }
+            // SAFETY: the pointers and descriptors are valid as `pxgemm.h` requires.
+            Call::enter($upper, &original, &|$call| unsafe { $body });
         }
     };
 }
@@ -84,6 +87,111 @@ macro_rules! routine {
                 concat!($capitals, $upper), concat!($capitals, $upper, "_"));
         };
     };
+}
+
+/// Defines the routine of a type, whose prefix is like `pd`, in its four manglings.
+macro_rules! typed_routine {
+    ([$prefix:literal $capitals:literal], $lower:literal $upper:literal, ($($argument:ident),*), $($body:tt)*) => {
+        const _: () = {
+            interpose!(concat!($prefix, $lower, "_"), concat!($capitals, $upper), ($($argument: Address),*), $($body)*);
+            export!(routine($($argument: Address),*) as
+                concat!($prefix, $lower), concat!($prefix, $lower, "_"),
+                concat!($capitals, $upper), concat!($capitals, $upper, "_"));
+        };
+    };
+}
+
+/// # Safety
+/// `address` must point to one `V`.
+unsafe fn value<V: Copy>(address: Address) -> V {
+    // SAFETY: the caller vouches for it.
+    unsafe { *address.cast() }
+}
+
+/// # Safety
+/// Each address must point to one `V`.
+unsafe fn values<V: Copy, const N: usize>(addresses: [Address; N]) -> [V; N] {
+    // SAFETY: the caller vouches for each.
+    addresses.map(|address| unsafe { *address.cast() })
+}
+
+/// # Safety
+/// Each address must point to one integer.
+unsafe fn integers<const N: usize>(call: &Call<'_>, addresses: [Address; N]) -> [i64; N] {
+    // SAFETY: the caller vouches for each.
+    addresses.map(|address| unsafe { call.blacs.read(address, 0) })
+}
+
+/// A real scalar of a Hermitian update.
+///
+/// # Safety
+/// `address` must point to one.
+unsafe fn real<T: Scalar>(address: Address) -> T {
+    // SAFETY: the caller vouches for it.
+    T::from_f64(unsafe { *address.cast::<T::Real>() }.to_f64().re, 0.0)
+}
+
+/// The three routines with a symmetric or Hermitian matrix. `$scalar` reads the scalars that are real if it is
+/// Hermitian.
+macro_rules! symmetric {
+    ($prefixes:tt $type:ty, $symmetry:ident, $scalar:expr, $mm:literal $MM:literal $rk:literal $RK:literal $r2k:literal $R2K:literal) => {
+        typed_routine!($prefixes, $mm $MM, (side, uplo, m, n, alpha, a, ia, ja, of_a, b, ib, jb, of_b, beta, c, ic, jc, of_c), |call| {
+            let matrices = [[a, ia, ja, of_a], [b, ib, jb, of_b], [c, ic, jc, of_c]].map(|four| matrix(call.blacs, four));
+            call.symm::<$type>(Symmetry::$symmetry, values([side, uplo]), integers(call, [m, n]), values([alpha, beta]), matrices)
+        });
+        typed_routine!($prefixes, $rk $RK, (uplo, trans, n, k, alpha, a, ia, ja, of_a, beta, c, ic, jc, of_c), |call| {
+            let [a, c] = [[a, ia, ja, of_a], [c, ic, jc, of_c]].map(|four| matrix(call.blacs, four));
+            let scalars = [$scalar(alpha), $scalar(beta)];
+            call.syrk::<$type>(Symmetry::$symmetry, values([uplo, trans]), integers(call, [n, k]), scalars, (a, None, c))
+        });
+        typed_routine!($prefixes, $r2k $R2K, (uplo, trans, n, k, alpha, a, ia, ja, of_a, b, ib, jb, of_b, beta, c, ic, jc, of_c), |call| {
+            let [a, b, c] = [[a, ia, ja, of_a], [b, ib, jb, of_b], [c, ic, jc, of_c]].map(|four| matrix(call.blacs, four));
+            let scalars = [*alpha.cast(), $scalar(beta)];
+            call.syrk::<$type>(Symmetry::$symmetry, values([uplo, trans]), integers(call, [n, k]), scalars, (a, Some(b), c))
+        });
+    };
+}
+
+/// The routines that every type has. `$gst` is `sygst` or `hegst`.
+macro_rules! of_every_type {
+    (@triangular $prefixes:tt $type:ty, $lower:literal $upper:literal, $solves:literal) => {
+        typed_routine!($prefixes, $lower $upper, (side, uplo, trans, diag, m, n, alpha, a, ia, ja, of_a, b, ib, jb, of_b), |call| {
+            let matrices = [[a, ia, ja, of_a], [b, ib, jb, of_b]].map(|four| matrix(call.blacs, four));
+            call.triangular::<$type>($solves, values([side, uplo, trans, diag]), integers(call, [m, n]), *alpha.cast(), matrices)
+        });
+    };
+    (@cholesky $prefixes:tt $type:ty, $lower:literal $upper:literal, $routine:ident) => {
+        typed_routine!($prefixes, $lower $upper, (uplo, n, a, ia, ja, of_a, info), |call| {
+            let a = matrix(call.blacs, [a, ia, ja, of_a]);
+            call.in_place::<$type>(InPlace::$routine, *uplo.cast(), call.blacs.read(n, 0), a, info)
+        });
+    };
+    ($($prefixes:tt $type:ty: $gst:literal $GST:literal;)*) => {$(
+        symmetric!($prefixes $type, Symmetric, value, "symm" "SYMM" "syrk" "SYRK" "syr2k" "SYR2K");
+        of_every_type!(@triangular $prefixes $type, "trmm" "TRMM", false);
+        of_every_type!(@triangular $prefixes $type, "trsm" "TRSM", true);
+        of_every_type!(@cholesky $prefixes $type, "potrf" "POTRF", Potrf);
+        of_every_type!(@cholesky $prefixes $type, "potri" "POTRI", Potri);
+        typed_routine!($prefixes, "trtri" "TRTRI", (uplo, diag, n, a, ia, ja, of_a, info), |call| {
+            let a = matrix(call.blacs, [a, ia, ja, of_a]);
+            call.in_place::<$type>(InPlace::Trtri(*diag.cast()), *uplo.cast(), call.blacs.read(n, 0), a, info)
+        });
+        typed_routine!($prefixes, "potrs" "POTRS", (uplo, n, count, a, ia, ja, of_a, b, ib, jb, of_b, info), |call| {
+            let matrices = [[a, ia, ja, of_a], [b, ib, jb, of_b]].map(|four| matrix(call.blacs, four));
+            call.potrs::<$type>(*uplo.cast(), integers(call, [n, count]), matrices, info)
+        });
+        typed_routine!($prefixes, $gst $GST, (problem, uplo, n, a, ia, ja, of_a, b, ib, jb, of_b, scale, info), |call| {
+            let ([problem, n], matrices) = (integers(call, [problem, n]), [[a, ia, ja, of_a], [b, ib, jb, of_b]]);
+            call.hegst::<$type>((problem, *uplo.cast()), n, matrices.map(|four| matrix(call.blacs, four)), [scale, info])
+        });
+        typed_routine!($prefixes, "getrf" "GETRF", (m, n, a, ia, ja, of_a, pivots, info), |call| {
+            call.getrf::<$type>(integers(call, [m, n]), matrix(call.blacs, [a, ia, ja, of_a]), [pivots, info])
+        });
+        typed_routine!($prefixes, "getrs" "GETRS", (trans, n, count, a, ia, ja, of_a, pivots, b, ib, jb, of_b, info), |call| {
+            let matrices = [[a, ia, ja, of_a], [b, ib, jb, of_b]].map(|four| matrix(call.blacs, four));
+            call.getrs::<$type>(*trans.cast(), integers(call, [n, count]), matrices, [pivots, info])
+        });
+    )*};
 }
 
 macro_rules! products {
@@ -141,14 +249,14 @@ macro_rules! redistributions {
 
         routine!($lower $upper, "costa_" "COSTA_", (m, n, a, ia, ja, of_a, b, ib, jb, of_b, context), |call| {
             let numbers = [m, n, ia, ja, ib, jb, context].map(|number| call.blacs.read(number, 0));
-            copy(&call, numbers, [[a, of_a], [b, of_b]])
+            copy(call, numbers, [[a, of_a], [b, of_b]])
         });
 
         // ScaLAPACK defines the C form in the same object file as the Fortran routine, so a static link needs
         // both from us.
         interpose!(concat!("C", $lower), $upper,
             (m: i64, n: i64, a: Address, ia: i64, ja: i64, of_a: Address, b: Address, ib: i64, jb: i64, of_b: Address, context: i64),
-            |call| copy(&call, [m, n, ia, ja, ib, jb, context].map(|number| call.blacs.value(number)), [[a, of_a], [b, of_b]])
+            |call| copy(call, [m, n, ia, ja, ib, jb, context].map(|number| call.blacs.value(number)), [[a, of_a], [b, of_b]])
         );
         export!(routine(
             m: i64, n: i64, a: Address, ia: i64, ja: i64, of_a: Address, b: Address, ib: i64, jb: i64, of_b: Address, context: i64
@@ -162,6 +270,16 @@ products! {
     Complex<f32>: "pcgemm" "PCGEMM" "cmultiply_using_layout";
     Complex<f64>: "pzgemm" "PZGEMM" "zmultiply_using_layout";
 }
+
+of_every_type! {
+    ["ps" "PS"] f32: "sygst" "SYGST";
+    ["pd" "PD"] f64: "sygst" "SYGST";
+    ["pc" "PC"] Complex<f32>: "hegst" "HEGST";
+    ["pz" "PZ"] Complex<f64>: "hegst" "HEGST";
+}
+
+symmetric!(["pc" "PC"] Complex<f32>, Hermitian, real, "hemm" "HEMM" "herk" "HERK" "her2k" "HER2K");
+symmetric!(["pz" "PZ"] Complex<f64>, Hermitian, real, "hemm" "HEMM" "herk" "HERK" "her2k" "HER2K");
 
 transpositions! {
     f32: "pstran" "PSTRAN" Transpose;

@@ -1,32 +1,25 @@
 //! `p?gemm` and `p?tran`, once their arguments have been read.
 
-use allfold_core::Result;
 use allfold_linalg::{Backend, Op, Plan, Scalar};
 
-use crate::blacs::{Blacs, Grid, report_bad_argument};
-use crate::comm_cache::{self, CachedComm, Members};
+use crate::blacs::{Grid, report_bad_argument};
+use crate::call::{Call, Size};
+use crate::comm_cache::{CachedComm, Members};
 use crate::descriptor::{ArgumentError, BadArgument, Matrix, Submatrix};
+use crate::options::{Choices, TRANS};
 use crate::settings::Settings;
-
-/// One call of one routine.
-pub(crate) struct Call<'a> {
-    /// In capitals, as PBLAS reports it.
-    pub routine: &'static str,
-    pub blacs: &'static Blacs,
-    /// Makes the same call of ScaLAPACK's own routine. Returns false if the program has none.
-    pub original: &'a dyn Fn() -> bool,
-}
 
 impl Call<'_> {
     /// Checks the arguments, and returns the grid of the matrix whose descriptor is argument number
-    /// `argument`. If `check` finds an error, it is reported and there is no grid.
-    fn check_arguments(
+    /// `argument`. If there is a `first_error` after `check`, it is reported and there is no grid.
+    pub(crate) fn check_arguments(
         &self,
         first: &Submatrix,
         argument: i64,
+        mut first_error: ArgumentError,
         check: impl FnOnce(&mut ArgumentError, &Grid),
     ) -> Option<Grid> {
-        let (context, mut first_error) = (first.context(), ArgumentError::default());
+        let context = first.context();
         let grid = self.blacs.grid(context).inspect(|grid| check(&mut first_error, grid));
         first_error.require(grid.is_some(), 100 * argument + 2, || {
             format!("this process is in no grid of context {context}")
@@ -34,13 +27,6 @@ impl Call<'_> {
         let Some(BadArgument { number, why }) = first_error.into_first() else { return grid };
         report_bad_argument(context, self.routine, number, &why);
         None
-    }
-
-    /// Runs `work` with the communicator of `grid`. If none can be created, it falls back to ScaLAPACK.
-    pub(crate) fn run(&self, grid: &Grid, work: impl FnOnce(&mut CachedComm) -> Result<()>) {
-        if let Err(cause) = comm_cache::with(grid, self.routine, work) {
-            comm_cache::fall_back(grid, self.routine, &cause, self.original);
-        }
     }
 
     /// # Safety
@@ -52,18 +38,16 @@ impl Call<'_> {
         scalars: [T; 2],
         [a, b, c]: [Matrix<T>; 3],
     ) {
-        if (m.min(n).min(k) as u64) < Settings::get(self.routine).threshold && (self.original)() {
+        let (settings, size) = (Settings::get(self.routine), Size::product::<T>([m, n, k]));
+        if self.hand_over_if_small(a.described.context(), size.kept_if(settings.insists_on_gpu))
+            || ((m.min(n).min(k) as u64) < settings.threshold && self.hand_over())
+        {
             return;
         }
-        let ops = letters.map(Op::from_letter);
-        let [op_a, op_b] = ops.map(|op| op.unwrap_or(Op::Transpose));
-        let Some(grid) = self.check_arguments(&a.described, 10, |first_error, grid| {
-            for (number, name) in [(1, 'A'), (2, 'B')] {
-                let why = || {
-                    format!("TRANS{name} is '{}', but must be N, T or C", letters[number - 1].escape_ascii())
-                };
-                first_error.require(ops[number - 1].is_some(), 100 * number as i64, why);
-            }
+        let mut first_error = ArgumentError::default();
+        let op_a = Choices("TRANSA", TRANS.1).read(letters[0], 1, &mut first_error);
+        let op_b = Choices("TRANSB", TRANS.1).read(letters[1], 2, &mut first_error);
+        let Some(grid) = self.check_arguments(&a.described, 10, first_error, |first_error, grid| {
             a.described.check(first_error, grid, 'A', op_a.orient([(m, 3), (k, 5)]), 10);
             b.described.check(first_error, grid, 'B', op_b.orient([(k, 5), (n, 4)]), 14);
             c.described.check(first_error, grid, 'C', [(m, 3), (n, 4)], 19);
@@ -102,7 +86,10 @@ impl Call<'_> {
         scalars: [T; 2],
         [a, c]: [Matrix<T>; 2],
     ) {
-        let grid = self.check_arguments(&a.described, 7, |first_error, grid| {
+        if self.hand_over_if_small(a.described.context(), Size::transposition([m, n])) {
+            return;
+        }
+        let grid = self.check_arguments(&a.described, 7, ArgumentError::default(), |first_error, grid| {
             a.described.check(first_error, grid, 'A', [(n, 2), (m, 1)], 7);
             c.described.check(first_error, grid, 'C', [(m, 1), (n, 2)], 12);
         });

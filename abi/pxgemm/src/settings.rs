@@ -2,14 +2,26 @@
 
 use std::sync::OnceLock;
 
-use allfold_core::{Result, env};
+use allfold_core::{DeviceChoice, Result, env};
 use allfold_linalg::Blas;
 
 use crate::messages::stop;
 
+/// `ALLFOLD_PXGEMM`: which calls are handed over to ScaLAPACK.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// All.
+    Off,
+    /// The small ones.
+    On,
+    /// None.
+    Always,
+}
+
 pub(crate) struct Settings {
-    /// `ALLFOLD_PXGEMM`.
-    pub on: bool,
+    pub mode: Mode,
+    /// Whether `ALLFOLD_DEVICE` sends every product to the GPU.
+    pub insists_on_gpu: bool,
     /// `COSMA_CPU_MAX_MEMORY`, in bytes.
     pub limit: Option<u64>,
     /// `COSMA_ADAPT_STRATEGY`.
@@ -18,13 +30,19 @@ pub(crate) struct Settings {
     pub threshold: u64,
 }
 
-fn switch(name: &str) -> Result<bool> {
-    let parse = |text: &str| match &*text.to_lowercase() {
+fn switch(text: &str) -> Option<bool> {
+    match &*text.to_lowercase() {
         "on" | "true" | "1" => Some(true),
         "off" | "false" | "0" => Some(false),
         _ => None,
-    };
-    Ok(env::parse(name, "on or off", parse)?.unwrap_or(true))
+    }
+}
+
+fn mode(text: &str) -> Option<Mode> {
+    match switch(text) {
+        Some(is_on) => Some(if is_on { Mode::On } else { Mode::Off }),
+        None => text.eq_ignore_ascii_case("always").then_some(Mode::Always),
+    }
 }
 
 impl Settings {
@@ -35,16 +53,18 @@ impl Settings {
 
     fn from_env() -> Result<Self> {
         let mebibytes = |text: &str| text.parse::<u64>().ok().map(|count| count.saturating_mul(1 << 20));
-        let on = switch("ALLFOLD_PXGEMM")?;
-        if on {
+        let mode = env::parse("ALLFOLD_PXGEMM", "on, off or always", mode)?.unwrap_or(Mode::On);
+        if mode != Mode::Off {
             // This checks the common settings too. If a bad one were found later, it would look like a
             // network failure.
             Blas::requested()?;
         }
         Ok(Self {
-            on,
+            mode,
+            insists_on_gpu: mode != Mode::Off
+                && allfold_core::Settings::from_env()?.device == DeviceChoice::Gpu,
             limit: env::parse("COSMA_CPU_MAX_MEMORY", "a whole number of MiB", mebibytes)?,
-            adapts: switch("COSMA_ADAPT_STRATEGY")?,
+            adapts: env::parse("COSMA_ADAPT_STRATEGY", "on or off", switch)?.unwrap_or(true),
             threshold: env::parse("COSMA_DIM_THRESHOLD", "a whole number", |text| text.parse().ok())?
                 .unwrap_or(0),
         })

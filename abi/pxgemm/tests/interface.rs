@@ -1,20 +1,24 @@
 //! The installed library, under Debian's ScaLAPACK and its testers, and in programs of our own.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use allfold_testkit::gpu::Hardware;
 use allfold_testkit::jobs::{am_root, slurm};
 use allfold_testkit::{have, have_ucx, prefix, skip, stdout_of};
 
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 6] = [
     ("calls.c", include_str!("calls.c")),
     ("forked_blacs.c", include_str!("forked_blacs.c")),
     ("inner.c", include_str!("inner.c")),
     ("layouts.cc", include_str!("layouts.cc")),
+    ("matrices.h", include_str!("matrices.h")),
+    ("solvers.c", include_str!("solvers.c")),
 ];
 const OPEN_MPI: &str = "mpirun.openmpi --oversubscribe --bind-to none";
+/// The tests' matrices are small, and would all be handed over.
+const ALWAYS: (&str, &str) = ("ALLFOLD_PXGEMM", "always");
 const BUILD: &str = "cc -O1 -Wall -Werror calls.c -o calls";
 const SHARED: &str = "-I$OURS/include -L$OURS/lib -Wl,-rpath,$OURS/lib -lpxgemm -lm";
 
@@ -60,7 +64,7 @@ impl Bench {
             .env("PKG_CONFIG_PATH", self.prefix.join("lib/pkgconfig"));
         command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
         command.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader")]);
-        command.envs([("OMP_NUM_THREADS", "1"), ("ALLFOLD_DEVICE", "cpu")]);
+        command.envs([("OMP_NUM_THREADS", "1"), ("ALLFOLD_DEVICE", "cpu"), ALWAYS]);
         command
     }
 
@@ -81,34 +85,74 @@ impl Bench {
     }
 }
 
-/// Runs a tester on 4 ranks with the library preloaded, and checks that its products were ours.
-fn preloaded(bench: &Bench, tester: &Path) -> String {
+/// Runs a tester on 4 ranks, with the library preloaded in this `mode`. Returns its output, and then the rows of
+/// the table of calls.
+fn preloaded(bench: &Bench, tester: &str, mode: &str) -> (String, Vec<String>) {
+    let tester = testers().join(tester);
     let (data, tester) = (tester.parent().unwrap().display(), tester.display());
-    let options = "-n 4 -x LD_PRELOAD=$OURS/lib/libpxgemm.so -x ALLFOLD_LOG=allfold=debug";
-    let text = bench
-        .run(&format!("cp {data}/*.dat .; {OPEN_MPI} {options} {tester} 2> log; grep -m 1 'GEMM of' log"));
-    assert!(text.contains("by the application's BLAS"), "{text}");
-    text
+    let options = format!("-n 4 -x LD_PRELOAD=$OURS/lib/libpxgemm.so -x ALLFOLD_LOG=info -x ALLFOLD_PXGEMM={mode}");
+    let text = bench.run(&format!("cp --update {data}/*.dat .; {OPEN_MPI} {options} {tester} 2> log; grep ^P.*[UK]$ log || true"));
+    let rows = text.lines().filter(|line| line.ends_with("  CPU") || line.ends_with("ScaLAPACK") && line.starts_with('P'));
+    let rows = rows.map(str::to_owned).collect();
+    (text, rows)
+}
+
+/// Asserts that the table has each of `routines` for the type `letter`, and that no call was handed over.
+#[track_caller]
+fn assert_ours(table: &[String], letter: &str, routines: &str) {
+    for routine in routines.split(' ').map(|routine| format!("P{}{routine} ", letter.to_uppercase())) {
+        assert!(table.iter().any(|row| row.starts_with(&routine) && row.ends_with("  CPU")), "{routine}in {table:#?}");
+    }
 }
 
 #[test]
 fn the_pblas_testers_pass_with_their_error_exits() {
     let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
-    for letter in ["s", "d", "c", "z"] {
-        let text = preloaded(&bench, &testers().join(format!("PBLAS/{letter}pb3tst")));
+    for (letter, mode) in [("s", "always"), ("d", "always"), ("c", "always"), ("z", "always"), ("d", "on")] {
+        let (text, table) = preloaded(&bench, &format!("PBLAS/{letter}pb3tst"), mode);
         // A row of the summary is a routine, and its tests in all, passed, failed and skipped.
         let rows = text.lines().filter_map(|line| line.trim().strip_prefix('|'));
         let counts: Vec<Vec<&str>> = rows.map(|row| row.split_whitespace().skip(1).collect()).collect();
         assert!(counts.len() >= 8 && counts.iter().all(|row| row == &["16", "16", "0", "0"]), "{text}");
         assert!(text.contains("Error-exit tests completed") && !text.contains("ERROR"), "{text}");
+        if mode == "always" {
+            assert_ours(&table, letter, "GEMM SYMM SYRK SYR2K TRMM TRSM");
+        }
+        if ["c", "z"].contains(&letter) {
+            assert_ours(&table, letter, "HEMM HERK HER2K");
+        }
     }
 }
 
 #[test]
-fn scalapacks_own_routines_call_ours() {
+fn scalapacks_testers_count_the_same_with_the_library_as_without() {
     let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
-    let text = preloaded(&bench, &testers().join("xdlu"));
-    assert!(text.contains(" 0 tests completed and failed") && !text.contains("FAILED"), "{text}");
+    let testers = [("llt", "POTRF POTRS"), ("inv", "POTRI TRTRI GETRF TRSM"), ("lu", "GETRF GETRS")];
+    for (letter, (tester, routines)) in ["d", "c"].into_iter().flat_map(|letter| testers.map(|tester| (letter, tester))) {
+        let summary = |mode| {
+            let (text, table) = preloaded(&bench, &format!("x{letter}{tester}"), mode);
+            let counts: Vec<String> = text.lines().filter(|line| line.contains(" tests ")).map(str::to_owned).collect();
+            assert!(text.contains(" 0 tests completed and failed"), "{text}");
+            (counts, table)
+        };
+        let ((expected, _), (counts, table)) = (summary("off"), summary("always"));
+        assert_eq!(counts, expected);
+        assert_ours(&table, letter, routines);
+        if letter == "d" {
+            assert_eq!(summary("on").0, expected);
+        }
+    }
+}
+
+#[test]
+fn factorisations_take_any_offset_and_report_through_info() {
+    let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
+    bench.run(&format!("cc -O1 -Wall -Werror solvers.c -o solvers {SHARED} -lscalapack-openmpi"));
+    bench.passes(&format!("ALLFOLD_PXGEMM=on {OPEN_MPI} -n 4 ./solvers"));
+    bench.passes(&format!("ALLFOLD_TRACE=trace.json {OPEN_MPI} -n 6 ./solvers; grep -q PDPOTRF trace.json"));
+    // Without ScaLAPACK, as in a static link.
+    bench.run(&format!("cc -O1 solvers.c forked_blacs.c -o solvers {SHARED}"));
+    assert!(bench.passes("ALLFOLD_PXGEMM=on RANKS=3 ./solvers").contains("UPLO is 'X', but must be U or L"));
 }
 
 #[test]
@@ -137,7 +181,7 @@ fn two_slurm_nodes_multiply() {
     // crashes Open MPI.
     let job = "SLURM_PMIX_FENCE=ring srun --mpi=pmix -N 2 -n 4 ./calls 500 redistributions 2>&1";
     let Some((bench, mut cluster)) = Bench::with_scalapack().zip(slurm(2, job)) else { return };
-    cluster.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,tcp"), ("ALLFOLD_LOG", "allfold=debug")]);
+    cluster.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,tcp"), ("ALLFOLD_LOG", "allfold=debug"), ALWAYS]);
     let text = stdout_of(cluster.env("OMP_NUM_THREADS", "1").current_dir(&bench.folder));
     assert!(
         text.contains("PZGEMM of [501, 498, 503]") && text.contains("all right") && !text.contains("left to"),
@@ -224,6 +268,8 @@ fn variables_take_effect() {
         format!("ALLFOLD_LOG=allfold=debug {variable} {OPEN_MPI} -n 4 ./calls {order}")
     };
     assert!(!bench.passes(&with("ALLFOLD_PXGEMM=off", 100)).contains("GEMM of"));
+    assert!(!bench.passes(&with("ALLFOLD_PXGEMM=on", 100)).contains("GEMM of"));
+    assert!(bench.passes(&with("ALLFOLD_PXGEMM=on", 300)).contains("GEMM of"));
     assert!(!bench.passes(&with("COSMA_DIM_THRESHOLD=99", 100)).contains("GEMM of"));
     assert!(bench.passes(&with("COSMA_DIM_THRESHOLD=98 ALLFOLD_BLAS=builtin", 100)).contains("by builtin"));
     let usual = bench.passes(&with("", 600));
@@ -248,7 +294,7 @@ fn variables_take_effect() {
 #[test]
 fn a_bad_argument_is_reported_as_pblas_does() {
     let Some(bench) = Bench::with_scalapack() else { return };
-    for switch in ["on", "off"] {
+    for switch in ["always", "off"] {
         let text = bench.fails(&format!("ALLFOLD_PXGEMM={switch} {OPEN_MPI} -n 1 ./calls bad-argument"));
         assert!(text.contains("PBLAS ERROR 'Parameter number 1905 had an illegal value'"), "{text}");
     }
@@ -279,6 +325,8 @@ fn the_archive_serves_a_static_scalapack_with_either_integers() {
         bench.run(&format!("mpicc.openmpi -O1 -DPXGEMM_INT={integer} calls.c -o calls {libraries}"));
         let script = format!("ALLFOLD_LOG=allfold=debug {OPEN_MPI} -n 3 ./calls products redistributions");
         assert!(bench.passes(&script).contains("by the application's BLAS"));
+        bench.run(&format!("mpicc.openmpi -O1 -DPXGEMM_INT={integer} solvers.c -o solvers {libraries}"));
+        bench.passes(&format!("ALLFOLD_PXGEMM=on {OPEN_MPI} -n 3 ./solvers"));
     }
 }
 
@@ -340,7 +388,7 @@ fn cosmas_layouts_work_under_both_mpis() {
 #[test]
 fn the_library_exports_what_the_header_declares() {
     let Some(bench) = Bench::new().filter(|_| have(&["nm"])) else { return };
-    let header = bench.run("cc -E -P -DMPI_VERSION $OURS/include/pxgemm.h");
+    let header = bench.run("cc -E -P -DMPI_VERSION -DPXGEMM_ALL_ROUTINES $OURS/include/pxgemm.h");
     let declared = header.split("void ").skip(1).filter_map(|rest| Some(rest.split_once('(')?.0.to_owned()));
     let by_value = ["i", "s", "d", "c", "z"].map(|letter| format!("Cp{letter}gemr2d"));
     let exported = bench.run("nm --dynamic --defined-only --format=just-symbols $OURS/lib/libpxgemm.so");

@@ -43,4 +43,4 @@ pub use runtime::Runtime;
 pub use schedule::{Action, Buffer, Operand, Place, Progress, Schedule, Step};
 pub use signature::{Operation, Signature};
 pub use stall::Awaited;
-pub use trace::trace_has_failed;
+pub use trace::{TraceSpan, trace_has_failed};

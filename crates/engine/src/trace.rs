@@ -16,7 +16,7 @@ use allfold_bootstrap::Topology;
 use allfold_core::{Context, Result, sync};
 use serde_json::{Value, json};
 
-use crate::Signature;
+use crate::{Engine, Signature};
 
 const OPENING: &str =
     "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"producer\",\"pid\":0,\"args\":{\"name\":\"allfold\"}}";
@@ -69,12 +69,35 @@ pub(crate) fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
+/// A library's call, which the trace shows around its collectives. It ends when this is dropped.
+pub struct TraceSpan {
+    engine: Arc<Engine>,
+    name: &'static str,
+    began: Duration,
+}
+
+impl Engine {
+    /// Begins a span, if there is a trace.
+    pub fn trace_span(self: &Arc<Self>, name: &'static str) -> Option<TraceSpan> {
+        self.queue().trace.is_some().then(|| TraceSpan { engine: self.clone(), name, began: now() })
+    }
+}
+
+impl Drop for TraceSpan {
+    fn drop(&mut self) {
+        if let Some(trace) = &mut self.engine.queue().trace {
+            trace.spans.push((self.name, [self.began, now()]));
+        }
+    }
+}
+
 /// The calls of one rank of one communicator.
 pub(crate) struct Trace {
     file: Arc<Mutex<File>>,
     /// Perfetto's process and thread.
     track: [u64; 2],
     calls: Vec<(Signature, u64, [Duration; 2])>,
+    spans: Vec<(&'static str, [Duration; 2])>,
 }
 
 impl Trace {
@@ -104,7 +127,7 @@ impl Trace {
         let name = |what: &str, name: String| json!({ "ph": "M", "name": what, "pid": pid, "tid": tid, "args": { "name": name } });
         let thread = name("thread_name", format!("rank {} of {}", topology.rank(), topology.size()));
         let process = (tid == 1).then(|| name("process_name", topology.describe(topology.rank())));
-        let trace = Self { file, track: [pid, tid], calls: Vec::new() };
+        let trace = Self { file, track: [pid, tid], calls: Vec::new(), spans: Vec::new() };
         trace.append(process.into_iter().chain([thread]));
         Ok(trace)
     }
@@ -119,15 +142,23 @@ impl Trace {
     }
 
     pub(crate) fn flush(&mut self) {
-        let ([pid, tid], calls) = (self.track, std::mem::take(&mut self.calls));
+        let ([pid, tid], calls, spans) =
+            (self.track, std::mem::take(&mut self.calls), std::mem::take(&mut self.spans));
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
-        self.append(calls.into_iter().map(|(signature, number, [began, ended])| {
+        let event = |name: &str, [began, ended]: [Duration; 2], arguments: Value| {
             json!({
-                "ph": "X", "name": signature.operation.name(), "pid": pid, "tid": tid,
-                "ts": micros(began), "dur": micros(ended.saturating_sub(began)),
-                "args": { "call": number, "signature": signature.to_string() },
+                "ph": "X", "name": name, "pid": pid, "tid": tid,
+                "ts": micros(began), "dur": micros(ended.saturating_sub(began)), "args": arguments,
             })
-        }));
+        };
+        let calls = calls.into_iter().map(|(signature, number, times)| {
+            event(
+                signature.operation.name(),
+                times,
+                json!({ "call": number, "signature": signature.to_string() }),
+            )
+        });
+        self.append(spans.into_iter().map(|(name, times)| event(name, times, json!({}))).chain(calls));
     }
 
     fn append(&self, events: impl Iterator<Item = Value>) {

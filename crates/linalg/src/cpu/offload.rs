@@ -50,7 +50,7 @@ impl Cpu {
     }
 
     /// Whether products go to a GPU.
-    pub(crate) fn streams(&self) -> bool {
+    pub fn streams(&self) -> bool {
         self.offload.active
     }
 
