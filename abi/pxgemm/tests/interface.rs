@@ -90,9 +90,14 @@ impl Bench {
 fn preloaded(bench: &Bench, tester: &str, mode: &str) -> (String, Vec<String>) {
     let tester = testers().join(tester);
     let (data, tester) = (tester.parent().unwrap().display(), tester.display());
-    let options = format!("-n 4 -x LD_PRELOAD=$OURS/lib/libpxgemm.so -x ALLFOLD_LOG=info -x ALLFOLD_PXGEMM={mode}");
-    let text = bench.run(&format!("cp --update {data}/*.dat .; {OPEN_MPI} {options} {tester} 2> log; grep ^P.*[UK]$ log || true"));
-    let rows = text.lines().filter(|line| line.ends_with("  CPU") || line.ends_with("ScaLAPACK") && line.starts_with('P'));
+    let options =
+        format!("-n 4 -x LD_PRELOAD=$OURS/lib/libpxgemm.so -x ALLFOLD_LOG=info -x ALLFOLD_PXGEMM={mode}");
+    let text = bench.run(&format!(
+        "cp --update {data}/*.dat .; {OPEN_MPI} {options} {tester} 2> log; grep ^P.*[UK]$ log || true"
+    ));
+    let rows = text
+        .lines()
+        .filter(|line| line.ends_with("  CPU") || line.ends_with("ScaLAPACK") && line.starts_with('P'));
     let rows = rows.map(str::to_owned).collect();
     (text, rows)
 }
@@ -101,7 +106,10 @@ fn preloaded(bench: &Bench, tester: &str, mode: &str) -> (String, Vec<String>) {
 #[track_caller]
 fn assert_ours(table: &[String], letter: &str, routines: &str) {
     for routine in routines.split(' ').map(|routine| format!("P{}{routine} ", letter.to_uppercase())) {
-        assert!(table.iter().any(|row| row.starts_with(&routine) && row.ends_with("  CPU")), "{routine}in {table:#?}");
+        assert!(
+            table.iter().any(|row| row.starts_with(&routine) && row.ends_with("  CPU")),
+            "{routine}in {table:#?}"
+        );
     }
 }
 
@@ -128,10 +136,13 @@ fn the_pblas_testers_pass_with_their_error_exits() {
 fn scalapacks_testers_count_the_same_with_the_library_as_without() {
     let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
     let testers = [("llt", "POTRF POTRS"), ("inv", "POTRI TRTRI GETRF TRSM"), ("lu", "GETRF GETRS")];
-    for (letter, (tester, routines)) in ["d", "c"].into_iter().flat_map(|letter| testers.map(|tester| (letter, tester))) {
+    for (letter, (tester, routines)) in
+        ["d", "c"].into_iter().flat_map(|letter| testers.map(|tester| (letter, tester)))
+    {
         let summary = |mode| {
             let (text, table) = preloaded(&bench, &format!("x{letter}{tester}"), mode);
-            let counts: Vec<String> = text.lines().filter(|line| line.contains(" tests ")).map(str::to_owned).collect();
+            let counts: Vec<String> =
+                text.lines().filter(|line| line.contains(" tests ")).map(str::to_owned).collect();
             assert!(text.contains(" 0 tests completed and failed"), "{text}");
             (counts, table)
         };
@@ -181,7 +192,12 @@ fn two_slurm_nodes_multiply() {
     // crashes Open MPI.
     let job = "SLURM_PMIX_FENCE=ring srun --mpi=pmix -N 2 -n 4 ./calls 500 redistributions 2>&1";
     let Some((bench, mut cluster)) = Bench::with_scalapack().zip(slurm(2, job)) else { return };
-    cluster.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,tcp"), ("ALLFOLD_LOG", "allfold=debug"), ALWAYS]);
+    cluster.envs([
+        ("OMPI_MCA_pml", "ob1"),
+        ("OMPI_MCA_btl", "self,tcp"),
+        ("ALLFOLD_LOG", "allfold=debug"),
+        ALWAYS,
+    ]);
     let text = stdout_of(cluster.env("OMP_NUM_THREADS", "1").current_dir(&bench.folder));
     assert!(
         text.contains("PZGEMM of [501, 498, 503]") && text.contains("all right") && !text.contains("left to"),

@@ -1,4 +1,4 @@
-//! Distributed matrices: products, redistribution, and LU factorisation.
+//! Distributed matrices: products, redistribution, triangular solves, and LU and Cholesky factorisation.
 //!
 //! ```
 //! use allfold::Communicator;
@@ -19,4 +19,4 @@
 //! # Ok::<(), allfold::Error>(())
 //! ```
 
-pub use allfold_linalg::{Layout, Linalg, Lu, Matrix, MatrixMut, Scalar};
+pub use allfold_linalg::{Diag, Layout, Linalg, Lu, Matrix, MatrixMut, Scalar, Side, Uplo};

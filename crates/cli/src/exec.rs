@@ -46,7 +46,7 @@ pub(crate) fn main(Arguments { command }: &Arguments) -> Result<ExitCode> {
     };
     let cause = program.env("LD_PRELOAD", prepended(&preloads, "LD_PRELOAD")).exec();
 
-    crate::output::note_on_stderr(&format!("cannot start {}: {cause}", command[0].display()));
+    crate::output::note_on_stderr(format!("cannot start {}: {cause}", command[0].display()));
     // These are the statuses of a shell, and of `env`.
     Ok(ExitCode::from(if cause.kind() == NotFound { 127 } else { 126 }))
 }

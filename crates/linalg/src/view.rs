@@ -131,6 +131,16 @@ impl<'a, T: Copy> View<'a, T> {
         taken
     }
 
+    /// The start of this single column, as a matrix whose columns are `stride` apart.
+    pub(crate) fn with_stride(self, rows: usize, cols: usize, stride: usize) -> Self {
+        assert!(
+            self.cols == 1
+                && stride >= rows
+                && extent(rows, cols, stride).is_some_and(|extent| extent <= self.rows)
+        );
+        Self { rows, cols, stride: stride.max(1), ..self }
+    }
+
     pub(crate) fn with(self, op: Op) -> Operand<'a, T> {
         Operand { view: self, op }
     }
@@ -232,6 +242,11 @@ impl<'a, T: Copy> ViewMut<'a, T> {
         Self { view: self.view.take(rows, cols), origin: 0, borrow: PhantomData }
     }
 
+    /// As [`View::with_stride`].
+    pub(crate) fn with_stride(self, rows: usize, cols: usize, stride: usize) -> Self {
+        Self { view: self.view.with_stride(rows, cols, stride), ..self }
+    }
+
     /// All elements of a packed view of host memory.
     pub(crate) fn elements(&mut self) -> &mut [T] {
         assert!(self.view.is_packed());
@@ -255,7 +270,7 @@ impl<'a, T: Copy> ViewMut<'a, T> {
 }
 
 /// Elements from the first of a matrix to its last, unless that overflows.
-fn extent(rows: usize, cols: usize, stride: usize) -> Option<usize> {
+pub(crate) fn extent(rows: usize, cols: usize, stride: usize) -> Option<usize> {
     if rows == 0 || cols == 0 { Some(0) } else { (cols - 1).checked_mul(stride)?.checked_add(rows) }
 }
 

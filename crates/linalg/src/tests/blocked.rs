@@ -351,3 +351,55 @@ proptest! {
         if is_complex { case.check::<Complex<f64>, _>(fake_device) } else { case.check::<f64, _>(cpu) }
     }
 }
+
+#[test]
+fn the_public_calls_take_submatrices_and_leading_dimensions() {
+    let (n, number) = (70, |re| Complex::new(re, 0.0));
+    let l = RefMatrix::triangular(n, Uplo::Lower, Diag::NonUnit, number(1.25));
+    let (a, x) = (l.times(&l.op(Op::Adjoint)), RefMatrix::random([n, n], 1));
+    let conjugate_times_x = l.op(Op::Adjoint).op(Op::Transpose).times(&x);
+    on_ranks(4, |comm| {
+        let (mut linalg, layout) =
+            (Linalg::new(&comm)?, Layout::block_cyclic([n + 5, n + 2], [6, 9], [2, 2])?);
+        let [rows, _] = layout.block_shape([comm.rank() / 2, comm.rank() % 2]);
+        // The index of each local element in padded storage, and in the submatrix if it is there.
+        let elements = || {
+            let places = layout
+                .indices(comm.rank())
+                .map(|(row, col)| row.checked_sub(5).zip((col < n).then_some(col)));
+            places.enumerate().map(|(at, place)| (at + at / rows * 3, place))
+        };
+        let padded = |matrix: &RefMatrix<Complex<f64>>| {
+            let mut local = vec![number(7.0); elements().last().unwrap().0 + 1];
+            for (at, (row, col)) in elements().filter_map(|(at, place)| Some((at, place?))) {
+                local[at] = matrix.get(row, col);
+            }
+            local
+        };
+        let (mut factor, mut b) = (padded(&a), padded(&conjugate_times_x));
+        let output =
+            MatrixMut::new(&layout, &mut factor).with_leading_dimension(rows + 3).submatrix(5..n + 5, 0..n);
+        linalg.cholesky(Uplo::Lower, output)?;
+        let input = Matrix::new(&layout, &factor)
+            .with_leading_dimension(rows + 3)
+            .adjoint()
+            .submatrix(0..n, 5..n + 5);
+        let solution =
+            MatrixMut::new(&layout, &mut b).with_leading_dimension(rows + 3).submatrix(5..n + 5, 0..n);
+        linalg.solve_triangular(Side::Left, Uplo::Lower, Diag::NonUnit, input.transposed(), solution)?;
+        b.iter().zip(padded(&x)).for_each(|(&got, expected)| assert_near(got, expected, n));
+
+        for (stride, end, kind) in [
+            (rows - 1, n, ErrorKind::InvalidArgument),
+            (rows + 4, n, ErrorKind::InvalidArgument),
+            (rows + 3, n + 3, ErrorKind::InvalidArgument),
+            (rows + 3, n, ErrorKind::Singular),
+        ] {
+            b.fill(number(-1.0));
+            let bad =
+                MatrixMut::new(&layout, &mut b).with_leading_dimension(stride).submatrix(0..end, 0..end);
+            assert_eq!(linalg.cholesky(Uplo::Upper, bad).unwrap_err().kind(), kind);
+        }
+        Ok(())
+    });
+}

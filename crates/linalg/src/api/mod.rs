@@ -1,190 +1,21 @@
 //! The public interface. It is safe, and every rank checks the arguments before any data moves.
 
+mod matrix;
+
 use std::fmt;
 
 use allfold_coll::{Communicator, agree, raw};
-use allfold_core::{Result, ensure};
-use allfold_gpu::{Context, DevicePtr, DevicePtrMut};
+use allfold_core::{Result, ensure, error};
 
+use self::matrix::Place;
+pub use self::matrix::{Matrix, MatrixMut};
 use crate::backend::Backend;
 use crate::cpu::{Blas, Cpu};
-use crate::dense::Dense;
 use crate::gemm::Plan;
-use crate::layout::{DistMatrix, Layout};
+use crate::layout::Layout;
 use crate::lu::Factors;
-use crate::view::{Op, View, ViewMut};
-use crate::{GpuBackend, Scalar, Session};
-
-/// The GPU that holds a matrix, or `None` for the host.
-type Place = Option<Context>;
-
-/// A distributed input matrix: its layout, and the elements that this rank stores.
-///
-/// The length of the elements is checked by the call that uses the matrix. The example of
-/// [`Linalg::gemm`] uses one.
-#[derive(Clone, Copy)]
-pub struct Matrix<'a, T> {
-    layout: &'a Layout,
-    /// The local elements, viewed as a single column.
-    elements: View<'a, T>,
-    is_transposed: bool,
-    is_conjugated: bool,
-    place: Place,
-}
-
-impl<'a, T: Scalar> Matrix<'a, T> {
-    /// A matrix in host memory.
-    pub fn new(layout: &'a Layout, elements: &'a [T]) -> Self {
-        Self {
-            layout,
-            elements: View::new(elements, elements.len(), 1, elements.len()),
-            is_transposed: false,
-            is_conjugated: false,
-            place: None,
-        }
-    }
-
-    /// A matrix in a GPU's memory. Work that writes it must have finished.
-    ///
-    /// # Example
-    /// ```no_run
-    /// # use allfold_coll::Communicator;
-    /// # use allfold_linalg::*;
-    /// # use allfold_gpu::{DeviceBuffer, Gpu, Stream};
-    /// let world = Communicator::world()?;
-    /// let stream = Stream::new(&Gpu::open(world.local_rank() % Gpu::count()?)?)?;
-    /// let layout = Layout::block_cyclic([4096, 4096], [512, 512], [1, world.size()])?;
-    /// let len = layout.local_len(world.rank());
-    /// let a = DeviceBuffer::from_slice(&vec![1.0f64; len], &stream)?;
-    /// let mut c = DeviceBuffer::zeroed(len, &stream)?;
-    /// stream.synchronize()?;
-    ///
-    /// let a = Matrix::on_device(&layout, &a);
-    /// Linalg::new(&world)?.gemm(1.0, a, a, 0.0, MatrixMut::on_device(&layout, &mut c))?;
-    /// # Ok::<(), allfold_core::Error>(())
-    /// ```
-    pub fn on_device(layout: &'a Layout, elements: &'a impl DevicePtr<T>) -> Self {
-        let elements = elements.as_view();
-        // SAFETY: the buffer is borrowed for `'a`, and `place` sends every access to the GPU back end.
-        let view = unsafe { View::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
-        Self {
-            layout,
-            elements: view,
-            is_transposed: false,
-            is_conjugated: false,
-            place: Some(elements.gpu().context()),
-        }
-    }
-
-    /// The transpose of this matrix. Nothing is moved.
-    #[must_use]
-    pub fn transposed(self) -> Self {
-        Self { is_transposed: !self.is_transposed, ..self }
-    }
-
-    /// The conjugate transpose of this matrix. Nothing is moved.
-    ///
-    /// Together with [`Self::transposed`] it gives the conjugate. BLAS has no operation for that, so a call
-    /// makes a temporary copy of such a complex matrix. The memory limit does not count that copy.
-    #[must_use]
-    pub fn adjoint(self) -> Self {
-        Self { is_transposed: !self.is_transposed, is_conjugated: !self.is_conjugated, ..self }
-    }
-
-    /// The numbers of rows and columns, after any transposition.
-    fn shape(&self) -> [usize; 2] {
-        let [rows, cols] = self.layout.shape();
-        if self.is_transposed { [cols, rows] } else { [rows, cols] }
-    }
-
-    /// The BLAS operation on the stored matrix, or `None` for the conjugate of a complex one.
-    fn op(&self) -> Option<Op> {
-        match (self.is_transposed, self.is_conjugated && T::PARTS == 2) {
-            (false, false) => Some(Op::None),
-            (true, false) => Some(Op::Transpose),
-            (true, true) => Some(Op::Adjoint),
-            (false, true) => None,
-        }
-    }
-
-    fn input(self, rank: usize) -> Result<Input<'a, T>> {
-        check_len(self.layout, rank, self.elements.rows())?;
-        let stored = DistMatrix::packed_view(self.layout.clone(), rank, self.elements);
-        Ok(Input { stored, op: self.op(), adjoint: None })
-    }
-}
-
-/// A [`Matrix`] whose length has been checked.
-struct Input<'a, T: 'static> {
-    stored: DistMatrix<View<'a, T>>,
-    /// As [`Matrix::op`].
-    op: Option<Op>,
-    /// The copy that a conjugate needs.
-    adjoint: Option<Dense<T>>,
-}
-
-impl<T: Scalar> Input<'_, T> {
-    /// The matrix with a BLAS operation. A conjugate is expressed as the transpose of a local copy of the
-    /// adjoint. Collective.
-    fn operand(
-        &mut self,
-        session: &mut Session,
-        backend: &impl Backend,
-    ) -> Result<(DistMatrix<View<'_, T>>, Op)> {
-        if let Some(op) = self.op {
-            let DistMatrix { layout, blocks } = &self.stored;
-            return Ok((DistMatrix { layout: layout.clone(), blocks: blocks.clone() }, op));
-        }
-        let (rank, layout) = (session.comm().rank(), self.stored.layout.transposed());
-        let copy = self.adjoint.insert(agree(session.comm(), backend.allocate(layout.local_len(rank), 1))?);
-        let target = DistMatrix::packed(layout.clone(), rank, &mut copy.view_mut());
-        session.copy(backend, [T::ONE, T::ZERO], (&self.stored, Op::Adjoint), target)?;
-        Ok((DistMatrix::packed_view(layout, rank, copy.view()), Op::Transpose))
-    }
-}
-
-/// A distributed output matrix: its layout, and the elements that this rank stores.
-///
-/// The example of [`Linalg::gemm`] uses one.
-pub struct MatrixMut<'a, T> {
-    layout: &'a Layout,
-    /// The local elements, viewed as a single column.
-    elements: ViewMut<'a, T>,
-    place: Place,
-}
-
-impl<'a, T: Scalar> MatrixMut<'a, T> {
-    /// A matrix in host memory.
-    pub fn new(layout: &'a Layout, elements: &'a mut [T]) -> Self {
-        let len = elements.len();
-        Self { layout, elements: ViewMut::new(elements, len, 1, len), place: None }
-    }
-
-    /// A matrix in a GPU's memory. Work that uses it must have finished. See [`Matrix::on_device`] for an
-    /// example.
-    pub fn on_device(layout: &'a Layout, elements: &'a mut impl DevicePtrMut<T>) -> Self {
-        let elements = elements.as_view_mut();
-        // SAFETY: the buffer is borrowed exclusively for `'a`, and `place` sends every access to the GPU back
-        // end.
-        let view = unsafe { ViewMut::from_raw(elements.as_ptr(), elements.len(), 1, 0) };
-        Self { layout, elements: view, place: Some(elements.as_view().gpu().context()) }
-    }
-
-    fn matrix(mut self, rank: usize) -> Result<DistMatrix<ViewMut<'a, T>>> {
-        check_len(self.layout, rank, self.elements.rows())?;
-        Ok(DistMatrix::packed(self.layout.clone(), rank, &mut self.elements))
-    }
-}
-
-fn check_len(layout: &Layout, rank: usize, len: usize) -> Result<()> {
-    let expected = layout.local_len(rank);
-    ensure!(
-        len == expected,
-        InvalidArgument,
-        "a matrix has {len} elements here, but its layout has {expected}"
-    );
-    Ok(())
-}
+use crate::view::Op;
+use crate::{Diag, GpuBackend, Scalar, Session, Side, Triangular, Uplo};
 
 /// The LU factors of a matrix, from [`Linalg::factor`]. They are in the same kind of memory as the matrix
 /// was.
@@ -349,7 +180,7 @@ impl Linalg {
     ) -> Result<()> {
         let _call = raw::api_call(self.session.comm(), "gemm");
         let (rank, ops, places) = (self.rank(), [a.op(), b.op()], [a.place, b.place, c.place]);
-        let ([m, n], [_, k]) = (c.layout.shape(), a.shape());
+        let ([m, n], [_, k]) = (c.shape(), a.shape());
         let matrices = a.input(rank).and_then(|a| Ok((a, b.input(rank)?, c.matrix(rank)?)));
         let (mut a, mut b, c) = self.begin("gemm", &ops, &places, Some([m, n, k]), matrices)?;
         on_backend!(self, places[0], |backend| {
@@ -391,6 +222,71 @@ impl Linalg {
         on_backend!(self, places[0], |backend| {
             let (from, op) = from.operand(&mut self.session, backend)?;
             self.session.copy(backend, [T::ONE, T::ZERO], (&from, op), to)
+        })
+    }
+
+    /// Replaces the triangle `uplo` of a symmetric or Hermitian matrix by its Cholesky factor, as `p?potrf` does:
+    /// A = L Lᴴ, or A = Uᴴ U. The other triangle is ignored, and stays as it is. The example of
+    /// [`Self::solve_triangular`] calls it.
+    ///
+    /// Fails with `Singular` if the matrix is not positive definite, and then leaves the triangle partly factored.
+    /// Also fails with `InvalidArgument` if it is not square, and for [the reasons that all calls
+    /// share](Linalg#errors).
+    pub fn cholesky<T: Scalar>(&mut self, uplo: Uplo, a: MatrixMut<'_, T>) -> Result<()> {
+        let (_call, place) = (raw::api_call(self.session.comm(), "cholesky"), a.place);
+        let a = self.begin("cholesky", &[], &[place], None, a.matrix(self.rank()))?;
+        match on_backend!(self, place, |backend| self.session.potrf(backend, uplo, a))? {
+            Some(column) => Err(error!(
+                Singular,
+                "the matrix is not positive definite: column {column} has no positive pivot"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Replaces B by A⁻¹ B, or by B A⁻¹ for `Side::Right`, as `p?trsm` does. `uplo` is the triangle in which A is
+    /// stored, before any transposition. Its other triangle is ignored.
+    ///
+    /// Fails with `InvalidArgument` unless A is square and fits B, and for [the reasons that all calls
+    /// share](Linalg#errors).
+    ///
+    /// # Example
+    /// ```
+    /// # use allfold_coll::Communicator;
+    /// # use allfold_linalg::*;
+    /// let world = Communicator::world()?;
+    /// let mut linalg = Linalg::new(&world)?;
+    /// let layout = Layout::block_cyclic([40, 40], [8, 8], [1, world.size()])?;
+    /// let diagonal = |(row, col)| if row == col { 4.0 } else { 0.0 };
+    /// let mut a: Vec<f64> = layout.indices(world.rank()).map(diagonal).collect();
+    /// let mut b = vec![1.0; a.len()];
+    ///
+    /// // Solves L Lᵀ X = B, for the first three columns of B.
+    /// linalg.cholesky(Uplo::Lower, MatrixMut::new(&layout, &mut a))?;
+    /// for factor in [Matrix::new(&layout, &a), Matrix::new(&layout, &a).transposed()] {
+    ///     let x = MatrixMut::new(&layout, &mut b).submatrix(0..40, 0..3);
+    ///     linalg.solve_triangular(Side::Left, Uplo::Lower, Diag::NonUnit, factor, x)?;
+    /// }
+    /// assert!(layout.indices(world.rank()).zip(b).all(|((_, col), x)| x == if col < 3 { 0.25 } else { 1.0 }));
+    /// # Ok::<(), allfold_core::Error>(())
+    /// ```
+    pub fn solve_triangular<T: Scalar>(
+        &mut self,
+        side: Side,
+        uplo: Uplo,
+        diag: Diag,
+        a: Matrix<'_, T>,
+        b: MatrixMut<'_, T>,
+    ) -> Result<()> {
+        let _call = raw::api_call(self.session.comm(), "solve_triangular");
+        let (rank, op, places) = (self.rank(), a.op(), [a.place, b.place]);
+        let matrices = a.input(rank).and_then(|a| Ok((a, b.matrix(rank)?)));
+        let (mut a, b) = self.begin("solve_triangular", &[op], &places, None, matrices)?;
+        // A conjugate becomes the transpose of a copy of the adjoint.
+        let uplo = uplo.transposed_if(op.is_none());
+        on_backend!(self, places[0], |backend| {
+            let (matrix, op) = a.operand(&mut self.session, backend)?;
+            self.session.trsm(backend, side, T::ONE, Triangular { matrix: &matrix, uplo, op, diag }, b)
         })
     }
 
@@ -436,26 +332,6 @@ impl Linalg {
         let _call = raw::api_call(self.session.comm(), "solve");
         let b = self.begin("solve", &[], &[lu.place, b.place], None, b.matrix(self.rank()))?;
         on_backend!(self, lu.place, |backend| lu.factors.solve(&mut self.session, backend, b))
-    }
-}
-
-impl<T> fmt::Debug for Matrix<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Matrix")
-            .field("stored_shape", &self.layout.shape())
-            .field("is_transposed", &self.is_transposed)
-            .field("is_conjugated", &self.is_conjugated)
-            .field("on_device", &self.place.is_some())
-            .finish_non_exhaustive()
-    }
-}
-
-impl<T> fmt::Debug for MatrixMut<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MatrixMut")
-            .field("shape", &self.layout.shape())
-            .field("on_device", &self.place.is_some())
-            .finish_non_exhaustive()
     }
 }
 
