@@ -43,6 +43,9 @@ fn lay_out(product: &Product, built: &Path, prefix: &Path) -> Result<()> {
             if product.install.hide_symbols {
                 archive = link::hide_symbols(&archive, &built.join(product.file()))?;
             }
+            if !product.install.shared_only.is_empty() {
+                archive = link::without_symbols(&archive, &product.install.shared_only)?;
+            }
             copy(&archive, &folder.join(format!("lib{name}.a")))?;
         }
         for alias in &product.install.links {

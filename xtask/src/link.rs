@@ -51,6 +51,14 @@ pub(crate) fn glibc_needed(file: &Path) -> Result<u32> {
         .with_context(|| format!("{} uses no glibc", file.display()))
 }
 
+/// Makes a copy of `archive` in which the symbols that match `patterns` are local.
+pub(crate) fn without_symbols(archive: &Path, patterns: &[String]) -> Result<PathBuf> {
+    let (mut localise, copy) = (Command::new("objcopy"), archive.with_extension("static.a"));
+    localise.args(["--wildcard", "--remove-section=.llvmbc", "--remove-section=.llvmcmd"]);
+    localise.args(patterns.iter().map(|pattern| format!("--localize-symbol={pattern}")));
+    crate::run(localise.arg(archive).arg(&copy)).map(|()| copy)
+}
+
 /// Makes a copy of `archive` whose only global symbols are those that the library `shared` exports.
 pub(crate) fn hide_symbols(archive: &Path, shared: &Path) -> Result<PathBuf> {
     let listed = Command::new("nm").args(["--dynamic", "--defined-only"]).arg(shared).output();

@@ -1,4 +1,5 @@
-/* allfold's libpxgemm: level-3 PBLAS, ScaLAPACK's Cholesky and LU routines, p?gemr2d, and COSMA's C interface.
+/* allfold's libpxgemm: level-3 PBLAS, ScaLAPACK's Cholesky, LU and eigenvalue routines, p?gemr2d, and
+ * COSMA's C interface.
  *
  * The routines take ScaLAPACK's arguments, and every process of the grid calls them. Each also has the
  * names in capitals, and without the underscore. p?gemm also has the prefix cosma_, and p?tran and p?gemr2d costa_.
@@ -100,6 +101,18 @@ PXGEMM_OF_TYPE(pc, PC, hegst, HEGST, float)
 PXGEMM_OF_TYPE(pz, PZ, hegst, HEGST, double)
 PXGEMM_SYMMETRIC(pche, PCHE, float)
 PXGEMM_SYMMETRIC(pzhe, PZHE, double)
+
+/* Only the shared library has these. */
+#define PXGEMM_EIGENSOLVER(p, P, T, ...)                                                              \
+    PXGEMM_ROUTINE(p##evd, P##EVD, const char* jobz, const char* uplo, PXGEMM_SIZE n, PXGEMM_MATRIX(T), T* w, \
+                   PXGEMM_MATRIX(T), __VA_ARGS__, PXGEMM_INT* iwork, PXGEMM_SIZE liwork, PXGEMM_INT* info) \
+    PXGEMM_ROUTINE(p##trd, P##TRD, const char* uplo, PXGEMM_SIZE n, PXGEMM_MATRIX(T), T* d, T* e, T* tau, \
+                   T* work, PXGEMM_SIZE lwork, PXGEMM_INT* info)
+
+PXGEMM_EIGENSOLVER(pssy, PSSY, float, float* work, PXGEMM_SIZE lwork)
+PXGEMM_EIGENSOLVER(pdsy, PDSY, double, double* work, PXGEMM_SIZE lwork)
+PXGEMM_EIGENSOLVER(pche, PCHE, float, float* work, PXGEMM_SIZE lwork, float* rwork, PXGEMM_SIZE lrwork)
+PXGEMM_EIGENSOLVER(pzhe, PZHE, double, double* work, PXGEMM_SIZE lwork, double* rwork, PXGEMM_SIZE lrwork)
 
 #endif
 

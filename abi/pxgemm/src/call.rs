@@ -1,9 +1,9 @@
 //! One call of one routine, and the rule by which small calls are handed over to ScaLAPACK.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 
 use allfold_core::Result;
-use allfold_linalg::{Cpu, Scalar, Session};
+use allfold_linalg::{Cpu, DistMatrix, GpuLeaders, Outcome, Routine, Scalar, Session, View, ViewMut};
 
 use crate::blacs::{Blacs, Grid};
 use crate::comm_cache::{self, CachedComm, Members};
@@ -22,6 +22,8 @@ pub(crate) struct Call<'a> {
 /// The size of a call. It depends only on arguments that all processes pass alike.
 #[derive(Clone, Copy)]
 pub(crate) struct Size {
+    /// The m, n and k of a product that is as much work.
+    like_product: [usize; 3],
     /// Real floating-point operations.
     flops: f64,
     /// The fewest processes on which it is too small to gain, which is 0 if it is too thin on any.
@@ -32,24 +34,55 @@ pub(crate) struct Size {
 const THIN: i64 = 128;
 
 impl Size {
-    fn new<T: Scalar>(multiply_adds: f64, too_many_processes: f64) -> Self {
-        Self { flops: 2.0 * (T::PARTS * T::PARTS) as f64 * multiply_adds, too_many_processes }
+    /// A routine that has `share` of the multiply-adds of a product of these sizes.
+    fn new<T: Scalar>(sizes @ [m, n, k]: [i64; 3], share: f64, too_many_processes: f64) -> Self {
+        Self {
+            like_product: [m, n, (share * k as f64) as i64].map(|size| size.max(0) as usize),
+            flops: 2.0 * (T::PARTS * T::PARTS) as f64 * share * volume(sizes),
+            too_many_processes,
+        }
     }
 
     /// A general product. With a long k even a thin one gains, since its operands then stay where they are.
     pub(crate) fn product<T: Scalar>(sizes @ [m, n, k]: [i64; 3]) -> Self {
-        let (volume, is_thin) = (volume(sizes), m.min(n).min(k) < THIN && k / 8 < m.max(n));
-        Self::new::<T>(volume, if is_thin { 0.0 } else { volume / 2e6 })
+        let is_thin = m.min(n).min(k) < THIN && k / 8 < m.max(n);
+        Self::new::<T>(sizes, 1.0, if is_thin { 0.0 } else { volume(sizes) / 2e6 })
     }
 
     /// A blocked routine that has `share` of the multiply-adds of a product of these sizes.
     pub(crate) fn blocked<T: Scalar>(sizes: [i64; 3], share: f64) -> Self {
         let is_thin = sizes.iter().any(|&size| size < THIN);
-        Self::new::<T>(share * volume(sizes), if is_thin { 0.0 } else { volume(sizes) / 5e7 })
+        Self::new::<T>(sizes, share, if is_thin { 0.0 } else { volume(sizes) / 5e7 })
+    }
+
+    /// A tridiagonal reduction. Every process repeats some of its work.
+    pub(crate) fn reduction<T: Scalar>(n: i64) -> Self {
+        Self::new::<T>([n; 3], 2.0 / 3.0, n as f64 / THIN as f64)
     }
 
     pub(crate) fn transposition([m, n]: [i64; 2]) -> Self {
-        Self { flops: 0.0, too_many_processes: if m.min(n) < THIN { 0.0 } else { volume([m, n, 1]) / 1e4 } }
+        Self::new::<f32>([m, n, 0], 1.0, if m.min(n) < THIN { 0.0 } else { volume([m, n, 1]) / 1e4 })
+    }
+
+    /// The GPUs of the `session`'s ranks, if it has any and the call is large enough for them. Collective.
+    pub(crate) fn gpus<'a>(
+        self,
+        session: &Session,
+        cpu: &Cpu,
+        leaders: &'a mut OnceCell<Option<GpuLeaders>>,
+    ) -> Result<Option<&'a mut GpuLeaders>> {
+        if !cpu.wants_gpu(self.like_product, session.comm().size()) {
+            return Ok(None);
+        }
+        if leaders.get().is_none() {
+            *leaders = GpuLeaders::new(session.comm())?.into();
+        }
+        Ok(leaders.get_mut().and_then(Option::as_mut))
+    }
+
+    /// The same call, for a routine whose operations depend on the data.
+    pub(crate) fn without_rate(self) -> Self {
+        Self { flops: 0.0, ..self }
     }
 
     /// The same call, but if `is_ours` it is never handed over.
@@ -92,22 +125,43 @@ impl Call<'_> {
 
     /// Runs `work` with the communicator of `grid`. If none can be created, it falls back to ScaLAPACK.
     pub(crate) fn run(&self, grid: &Grid, work: impl FnOnce(&mut CachedComm) -> Result<()>) {
-        let noted = |cached: &mut CachedComm| {
-            work(cached)?;
-            let is_on_gpu = cached.cpu.streams();
-            self.record.update(|record| Record { is_on_gpu, is_rank_0: grid.rank() == 0, ..record });
-            Ok(())
-        };
-        if let Err(cause) = comm_cache::with(grid, self.routine, noted) {
+        self.record.update(|record| Record { is_rank_0: grid.rank() == 0, ..record });
+        if let Err(cause) = comm_cache::with(grid, self.routine, work) {
             comm_cache::fall_back(grid, self.routine, &cause, || self.hand_over());
         }
     }
 
-    /// As [`run`](Self::run), for a blocked routine.
-    pub(crate) fn run_blocked(&self, grid: &Grid, work: impl FnOnce(&mut Session, &Cpu) -> Result<()>) {
-        self.run(grid, |CachedComm { session, cpu }| {
-            cpu.prepare(session.comm(), None)?;
-            work(session, cpu)
-        });
+    pub(crate) fn note_gpu(&self, is_on_gpu: bool) {
+        self.record.update(|record| Record { is_on_gpu, ..record });
+    }
+
+    /// Runs a blocked routine: on the GPUs if it is large enough and fits there, and otherwise on the CPUs.
+    pub(crate) fn compute<T: Scalar>(
+        &self,
+        cached: &mut CachedComm,
+        (routine, size): (Routine<'_, T>, Size),
+        inputs: &[DistMatrix<View<'_, T>>],
+        mut output: DistMatrix<ViewMut<'_, T>>,
+    ) -> Result<Outcome> {
+        let CachedComm { session, cpu, leaders } = cached;
+        cpu.prepare(session.comm(), None)?;
+        if let Some(leaders) = size.gpus(session, cpu, leaders)?
+            && let Some(outcome) = leaders.run((session, cpu), routine, inputs, &mut output)?
+        {
+            self.note_gpu(true);
+            return Ok(outcome);
+        }
+        routine.run(session, cpu, inputs, output)
+    }
+
+    /// [`run`](Self::run) and [`compute`](Self::compute), for a routine that has no outcome but its output.
+    pub(crate) fn run_blocked<T: Scalar>(
+        &self,
+        grid: &Grid,
+        routine: (Routine<'_, T>, Size),
+        inputs: &[DistMatrix<View<'_, T>>],
+        output: DistMatrix<ViewMut<'_, T>>,
+    ) {
+        self.run(grid, |cached| self.compute(cached, routine, inputs, output).map(drop));
     }
 }

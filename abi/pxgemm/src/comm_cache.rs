@@ -10,6 +10,7 @@
 //!
 //! If the guesses add up to the key times the number of members, every member has the communicator.
 
+use std::cell::OnceCell;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 
@@ -17,7 +18,7 @@ use allfold_bootstrap::exit;
 use allfold_coll::{Communicator, agree, raw};
 use allfold_core::sync::lock;
 use allfold_core::{Error, Result, ensure};
-use allfold_linalg::{Blas, Cpu, Session};
+use allfold_linalg::{Blas, Cpu, GpuLeaders, Session};
 
 use crate::application;
 use crate::messages::{say, stop};
@@ -39,6 +40,8 @@ pub(crate) trait Members {
 pub(crate) struct CachedComm {
     pub session: Session,
     pub cpu: Cpu,
+    /// Made by the first blocked routine that is large enough for a GPU. It holds `None` if there is none.
+    pub leaders: OnceCell<Option<GpuLeaders>>,
 }
 
 /// Three numbers of 26 bits, so that sums of them are exact.
@@ -123,7 +126,7 @@ fn connect(members: &impl Members, routine: &str) -> Result<CachedComm> {
         let mut session = Session::new(comm, &cpu)?;
         session.set_limit(settings.limit);
         session.adapts = settings.adapts;
-        Ok(CachedComm { session, cpu })
+        Ok(CachedComm { session, cpu, leaders: OnceCell::new() })
     });
     let all_started = all_agree(members, cached.is_ok());
     let cached = cached?;

@@ -103,7 +103,7 @@ pub(crate) unsafe fn multiply<T: Scalar>(
     };
     // SAFETY: `comm` is a live `MPI_Comm`, which this function requires.
     let outcome = unsafe { mpi::Communicator::new(comm) }.and_then(|members| {
-        comm_cache::with(&members, routine, |CachedComm { session, cpu }| {
+        comm_cache::with(&members, routine, |CachedComm { session, cpu, .. }| {
             let ((a, op_a), (b, op_b), c) = session.confirm(routine, operands(members.rank()))?;
             let ([m, n], [_, k]) = (c.shape(), op_a.orient(a.shape()));
             cpu.prepare(session.comm(), Some([m, n, k]))?;

@@ -100,10 +100,16 @@ impl Submatrix {
         self.entries[BLOCK + side] == other.entries[BLOCK + side] && first_owner(self) == first_owner(other)
     }
 
-    /// This process's rows among the first `count`: the index of each in the local array, and in the submatrix.
-    pub(crate) fn local_rows(&self, grid: &Grid, count: usize) -> impl Iterator<Item = (usize, usize)> {
-        let (axis, first) = (self.axis(0, grid.shape), self.start[0] as usize - 1);
-        let coord = grid.here[0] % axis.nprocs;
+    /// This process's rows (`side` 0) or columns among the first `count`: the index of each in the local array, and
+    /// in the submatrix.
+    pub(crate) fn local_indices(
+        &self,
+        side: usize,
+        grid: &Grid,
+        count: usize,
+    ) -> impl Iterator<Item = (usize, usize)> {
+        let (axis, first) = (self.axis(side, grid.shape), self.start[side] as usize - 1);
+        let coord = grid.here[side] % axis.nprocs;
         let locals = axis.count_below(coord, first)..axis.count_below(coord, first + count);
         locals.map(move |local| (local, axis.global(coord, local) - first))
     }

@@ -36,7 +36,7 @@ impl Call<'_> {
                 format_args!("this process is in no grid of context {context}, the last argument"),
             )
         };
-        self.run(&all, |CachedComm { session, cpu }| {
+        self.run(&all, |CachedComm { session, cpu, .. }| {
             let (comm, mut first_error) = (session.comm(), ArgumentError::default());
             let mine = [0, 1].map(|end| {
                 let described = matrices[end].described.for_gemr2d();

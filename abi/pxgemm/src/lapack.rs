@@ -2,8 +2,8 @@
 
 use std::ffi::CString;
 
-use allfold_core::{ReduceOp, Result};
-use allfold_linalg::{Cpu, Diag, DistMatrix, Scalar, Session, Uplo, ViewMut};
+use allfold_core::ReduceOp;
+use allfold_linalg::{Diag, DistMatrix, Outcome, Routine, Scalar, Uplo, ViewMut};
 
 use crate::Address;
 use crate::application::find;
@@ -82,19 +82,13 @@ impl Call<'_> {
         }
     }
 
-    /// Runs `work`, and sets `INFO` to the number of the column at which it has failed, if it has.
-    fn run_with_info(
-        &self,
-        grid: &Grid,
-        info: Address,
-        work: impl FnOnce(&mut Session, &Cpu) -> Result<Option<usize>>,
-    ) {
-        self.run_blocked(grid, |session, cpu| {
-            let column = work(session, cpu)?;
-            // SAFETY: `info` points to an integer.
-            unsafe { self.blacs.write(info, 0, column.map_or(0, |column| column as i64 + 1)) };
-            Ok(())
-        });
+    /// Sets `INFO` to the number of the column at which a routine has failed, if it has.
+    ///
+    /// # Safety
+    /// `info` must point to an integer.
+    unsafe fn write_info(&self, info: Address, outcome: &Outcome) {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.blacs.write(info, 0, outcome.failed_column.map_or(0, |column| column as i64 + 1)) };
     }
 
     /// `p?potrf`, `p?potri` and `p?trtri`.
@@ -124,10 +118,16 @@ impl Call<'_> {
         };
         // SAFETY: the descriptor was checked above, and the caller does not touch the data during the call.
         let a: DistMatrix<ViewMut<'_, T>> = unsafe { a.output([n as usize; 2], &grid) };
-        self.run_with_info(&grid, info, |session, cpu| match routine {
-            InPlace::Potrf => session.potrf(cpu, uplo, a),
-            InPlace::Potri => session.potri(cpu, uplo, a),
-            InPlace::Trtri(_) => session.trtri(cpu, (uplo, diag), a),
+        let routine = match routine {
+            InPlace::Potrf => Routine::Potrf(uplo),
+            InPlace::Potri => Routine::Potri(uplo),
+            InPlace::Trtri(_) => Routine::Trtri(uplo, diag),
+        };
+        self.run(&grid, |cached| {
+            let outcome = self.compute(cached, (routine, size), &[], a)?;
+            // SAFETY: `info` points to an integer.
+            unsafe { self.write_info(info, &outcome) };
+            Ok(())
         });
     }
 
@@ -150,7 +150,7 @@ impl Call<'_> {
         // SAFETY: the descriptors were checked above, and the caller does not touch the data during the call.
         let (a, b) =
             unsafe { (a.input([n as usize; 2], &grid), b.output([n as usize, count as usize], &grid)) };
-        self.run_blocked(&grid, |session, cpu| session.potrs(cpu, uplo, &a, b));
+        self.run_blocked(&grid, (Routine::Potrs(uplo), size), &[a], b);
     }
 
     /// `p?sygst` and `p?hegst`. `scale` is their output `SCALE`.
@@ -172,9 +172,8 @@ impl Call<'_> {
         let operands = [(&a.described, 'A', [(n, 3); 2], 7), (&b.described, 'B', [(n, 3); 2], 11)];
         let is_aligned = a.described.has_square_blocks()
             && (0..2).all(|side| a.described.is_aligned_with(&b.described, side, self.blacs));
-        let Some(grid) =
-            self.admit((Size::blocked::<T>([n; 3], 0.5), is_aligned), first_error, &operands, info)
-        else {
+        let size = Size::blocked::<T>([n; 3], 0.5);
+        let Some(grid) = self.admit((size, is_aligned), first_error, &operands, info) else {
             return;
         };
         // SAFETY: `scale` points to a real number. The descriptors were checked above, and the caller does not
@@ -183,7 +182,7 @@ impl Call<'_> {
             scale.cast::<T::Real>().write(T::Real::ONE);
             (a.output([n as usize; 2], &grid), b.input([n as usize; 2], &grid))
         };
-        self.run_blocked(&grid, |session, cpu| session.hegst(cpu, (problem == 1, uplo), a, &b));
+        self.run_blocked(&grid, (Routine::Hegst { inverts: problem == 1, uplo }, size), &[b], a);
     }
 
     /// # Safety
@@ -201,14 +200,16 @@ impl Call<'_> {
         else {
             return;
         };
-        self.run_with_info(&grid, info, |session, cpu| {
-            // SAFETY: the descriptor was checked above, and the caller does not touch the data during the call.
-            let found = session.getrf(cpu, unsafe { a.output([m as usize, n as usize], &grid) })?;
-            for (local, row) in a.described.local_rows(&grid, found.rows.len()) {
-                // SAFETY: `pivots` has an integer for each local row.
-                unsafe { self.blacs.write(pivots, local, a.described.start[0] + found.rows[row] as i64) };
+        // SAFETY: the descriptor was checked above, and the caller does not touch the data during the call.
+        // `pivots` has an integer for each local row, and `info` points to one.
+        self.run(&grid, |cached| unsafe {
+            let outcome =
+                self.compute(cached, (Routine::Getrf, size), &[], a.output([m as usize, n as usize], &grid))?;
+            for (local, row) in a.described.local_indices(0, &grid, outcome.pivots.len()) {
+                self.blacs.write(pivots, local, a.described.start[0] + outcome.pivots[row] as i64);
             }
-            Ok(found.singular)
+            self.write_info(info, &outcome);
+            Ok(())
         });
     }
 
@@ -228,19 +229,19 @@ impl Call<'_> {
             a.described.has_square_blocks() && a.described.is_aligned_with(&b.described, 0, self.blacs);
         let size = Size::blocked::<T>([n, n, count], 1.0);
         let Some(grid) = self.admit((size, is_aligned), first_error, &operands, info) else { return };
-        self.run_blocked(&grid, |session, cpu| {
+        self.run(&grid, |cached| {
             let mut all = vec![0; n as usize];
-            for (local, row) in a.described.local_rows(&grid, all.len()) {
+            for (local, row) in a.described.local_indices(0, &grid, all.len()) {
                 // SAFETY: `pivots` has an integer for each local row.
                 all[row] =
                     unsafe { self.blacs.read(pivots, local) }.wrapping_sub(a.described.start[0]) as u64;
             }
-            session.comm().all_reduce_in_place(&mut all, ReduceOp::Max)?;
+            cached.session.comm().all_reduce_in_place(&mut all, ReduceOp::Max)?;
             let all: Vec<usize> = all.into_iter().map(|pivot| pivot as usize).collect();
             // SAFETY: the descriptors were checked above, and the caller does not touch the data during the call.
             let (a, b) =
                 unsafe { (a.input([n as usize; 2], &grid), b.output([n as usize, count as usize], &grid)) };
-            session.getrs(cpu, op, (&a, &all), b)
+            self.compute(cached, (Routine::Getrs { op, pivots: &all }, size), &[a], b).map(drop)
         });
     }
 }

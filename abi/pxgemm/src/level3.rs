@@ -1,6 +1,6 @@
 //! The rest of level-3 PBLAS, once its arguments have been read.
 
-use allfold_linalg::{Op, Scalar, Side, Symmetry, Triangular};
+use allfold_linalg::{Op, Routine, Scalar, Side, Symmetry, TriangularOptions};
 
 use crate::call::{Call, Size};
 use crate::descriptor::{ArgumentError, Matrix};
@@ -22,7 +22,8 @@ impl Call<'_> {
         let mut first_error = ArgumentError::default();
         let (side, uplo) = (SIDE.read(side, 1, &mut first_error), UPLO.read(uplo, 2, &mut first_error));
         let order = if side == Side::Left { (m, 3) } else { (n, 4) };
-        if self.hand_over_if_small(a.described.context(), Size::blocked::<T>([m, n, order.0], 1.0)) {
+        let size = Size::blocked::<T>([m, n, order.0], 1.0);
+        if self.hand_over_if_small(a.described.context(), size) {
             return;
         }
         let grid = self.check_arguments(&a.described, 9, first_error, |first_error, grid| {
@@ -34,9 +35,7 @@ impl Call<'_> {
         let (shape, square) = ([m as usize, n as usize], [order.0 as usize; 2]);
         // SAFETY: the descriptors were checked above, and the caller does not touch the data during the call.
         let (a, b, c) = unsafe { (a.input(square, &grid), b.input(shape, &grid), c.output(shape, &grid)) };
-        self.run_blocked(&grid, |session, cpu| {
-            session.symm(cpu, (symmetry, side, uplo), scalars, [&a, &b], c)
-        });
+        self.run_blocked(&grid, (Routine::Symm { symmetry, side, uplo, scalars }, size), &[a, b], c);
     }
 
     /// `p?syrk` and `p?herk`, or with `b`, `p?syr2k` and `p?her2k`.
@@ -75,9 +74,8 @@ impl Call<'_> {
         // SAFETY: the descriptors were checked above, and the caller does not touch the data during the call.
         let (a, b, c) =
             unsafe { (a.input(shape, &grid), b.map(|b| b.input(shape, &grid)), c.output(square, &grid)) };
-        self.run_blocked(&grid, |session, cpu| {
-            session.syrk(cpu, (symmetry, uplo, op != Op::None), scalars, (&a, b.as_ref()), c)
-        });
+        let routine = Routine::Syrk { symmetry, uplo, is_transposed: op != Op::None, scalars };
+        self.run_blocked(&grid, (routine, size), &Vec::from_iter([a].into_iter().chain(b)), c);
     }
 
     /// `p?trsm` if it `solves`, and otherwise `p?trmm`.
@@ -96,7 +94,8 @@ impl Call<'_> {
         let (side, uplo) = (SIDE.read(side, 1, &mut first_error), UPLO.read(uplo, 2, &mut first_error));
         let (op, diag) = (TRANS.read(trans, 3, &mut first_error), DIAG.read(diag, 4, &mut first_error));
         let order = if side == Side::Left { (m, 5) } else { (n, 6) };
-        if self.hand_over_if_small(a.described.context(), Size::blocked::<T>([m, n, order.0], 0.5)) {
+        let size = Size::blocked::<T>([m, n, order.0], 0.5);
+        if self.hand_over_if_small(a.described.context(), size) {
             return;
         }
         let grid = self.check_arguments(&a.described, 11, first_error, |first_error, grid| {
@@ -107,9 +106,8 @@ impl Call<'_> {
         // SAFETY: the descriptors were checked above, and the caller does not touch the data during the call.
         let (a, b) =
             unsafe { (a.input([order.0 as usize; 2], &grid), b.output([m as usize, n as usize], &grid)) };
-        let a = Triangular { matrix: &a, uplo, op, diag };
-        self.run_blocked(&grid, |session, cpu| {
-            if solves { session.trsm(cpu, side, alpha, a, b) } else { session.trmm(cpu, side, alpha, a, b) }
-        });
+        let options = TriangularOptions { side, uplo, op, diag, alpha };
+        let routine = if solves { Routine::Trsm(options) } else { Routine::Trmm(options) };
+        self.run_blocked(&grid, (routine, size), &[a], b);
     }
 }

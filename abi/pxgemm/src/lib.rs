@@ -1,4 +1,4 @@
-//! `libpxgemm`: level-3 PBLAS, ScaLAPACK's Cholesky and LU routines, `p?gemr2d`, and COSMA's C interface.
+//! `libpxgemm`: level-3 PBLAS, ScaLAPACK's Cholesky, LU and eigenvalue routines, `p?gemr2d`, and COSMA's C interface.
 //!
 //! This file is the table of exported names. `include/pxgemm.h` states what callers promise.
 
@@ -8,6 +8,7 @@ mod call;
 mod comm_cache;
 mod cosma;
 mod descriptor;
+mod eigen;
 mod gemr2d;
 mod lapack;
 mod level3;
@@ -27,6 +28,7 @@ use allfold_linalg::{Op, Scalar, Symmetry};
 use crate::blacs::Blacs;
 use crate::call::Call;
 use crate::descriptor::Matrix;
+use crate::eigen::Workspaces;
 use crate::lapack::InPlace;
 
 /// Every argument of a Fortran routine is an address.
@@ -194,6 +196,40 @@ macro_rules! of_every_type {
     )*};
 }
 
+/// The [`Workspaces`] of ScaLAPACK's `$symbol`, whose arguments are `$first`, `$work` and `$info`.
+macro_rules! workspaces {
+    ($symbol:expr, ($($first:ident),*), ($($work:ident),*), $info:ident) => {
+        &Workspaces {
+            arguments: &[$($work),*],
+            info: $info,
+            call_original: &|others| {
+                let (&[$($work),*], Some(address)) = (others, application::interposed($symbol)) else { return false };
+                // Fortran also expects the length of each letter, of which there are at most two.
+                type Original = unsafe extern "C" fn($($first: Address,)* $($work: Address,)* Address, usize, usize);
+                std::mem::transmute::<usize, Original>(address)($($first,)* $($work,)* $info, 1, 1);
+                true
+            },
+        }
+    };
+}
+
+/// `$kind` is `sy` or `he`. `$work` are the eigensolver's workspace arguments, which differ between the two.
+macro_rules! eigensolvers {
+    ($([$kind:literal $capitals:literal] $type:ty: ($($work:ident),*);)*) => {$(
+        typed_routine!([$kind $capitals], "evd" "EVD", (job, uplo, n, a, ia, ja, of_a, w, z, iz, jz, of_z, $($work,)* info), |call| {
+            let matrices = [[a, ia, ja, of_a], [z, iz, jz, of_z]].map(|four| matrix(call.blacs, four));
+            call.heevd::<$type>(values([job, uplo]), call.blacs.read(n, 0), matrices, w, workspaces!(
+                concat!($kind, "evd_"), (job, uplo, n, a, ia, ja, of_a, w, z, iz, jz, of_z), ($($work),*), info
+            ))
+        });
+        typed_routine!([$kind $capitals], "trd" "TRD", (uplo, n, a, ia, ja, of_a, d, e, tau, work, lwork, info), |call| {
+            call.hetrd::<$type>(value(uplo), call.blacs.read(n, 0), matrix(call.blacs, [a, ia, ja, of_a]), [d, e, tau], workspaces!(
+                concat!($kind, "trd_"), (uplo, n, a, ia, ja, of_a, d, e, tau), (work, lwork), info
+            ))
+        });
+    )*};
+}
+
 macro_rules! products {
     ($($type:ty: $lower:literal $upper:literal $cosma:literal;)*) => {$(const _: () = {
         routine!($lower $upper, "cosma_" "COSMA_",
@@ -280,6 +316,13 @@ of_every_type! {
 
 symmetric!(["pc" "PC"] Complex<f32>, Hermitian, real, "hemm" "HEMM" "herk" "HERK" "her2k" "HER2K");
 symmetric!(["pz" "PZ"] Complex<f64>, Hermitian, real, "hemm" "HEMM" "herk" "HERK" "her2k" "HER2K");
+
+eigensolvers! {
+    ["pssy" "PSSY"] f32: (work, lwork, iwork, liwork);
+    ["pdsy" "PDSY"] f64: (work, lwork, iwork, liwork);
+    ["pche" "PCHE"] Complex<f32>: (work, lwork, rwork, lrwork, iwork, liwork);
+    ["pzhe" "PZHE"] Complex<f64>: (work, lwork, rwork, lrwork, iwork, liwork);
+}
 
 transpositions! {
     f32: "pstran" "PSTRAN" Transpose;

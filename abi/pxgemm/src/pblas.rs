@@ -59,11 +59,12 @@ impl Call<'_> {
             return;
         }
         let ([of_a, of_b], routine) = ([op_a.orient([m, k]), op_b.orient([k, n])], self.routine);
-        self.run(&grid, |CachedComm { session, cpu }| {
+        self.run(&grid, |CachedComm { session, cpu, .. }| {
             // SAFETY: the descriptors were checked above and describe the data, which the caller does not
             // touch during the call.
             let (a, b, c) = unsafe { (a.input(of_a, &grid), b.input(of_b, &grid), c.output([m, n], &grid)) };
             cpu.prepare(session.comm(), Some(shape))?;
+            self.note_gpu(cpu.streams());
             let report = session.gemm(cpu, scalars, [(&a, op_a), (&b, op_b)], c)?;
             if grid.rank() == 0
                 && let Some(plan) = report.plan

@@ -8,8 +8,9 @@ use allfold_testkit::gpu::Hardware;
 use allfold_testkit::jobs::{am_root, slurm};
 use allfold_testkit::{have, have_ucx, prefix, skip, stdout_of};
 
-const SOURCES: [(&str, &str); 6] = [
+const SOURCES: [(&str, &str); 7] = [
     ("calls.c", include_str!("calls.c")),
+    ("eigen.c", include_str!("eigen.c")),
     ("forked_blacs.c", include_str!("forked_blacs.c")),
     ("inner.c", include_str!("inner.c")),
     ("layouts.cc", include_str!("layouts.cc")),
@@ -135,7 +136,8 @@ fn the_pblas_testers_pass_with_their_error_exits() {
 #[test]
 fn scalapacks_testers_count_the_same_with_the_library_as_without() {
     let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
-    let testers = [("llt", "POTRF POTRS"), ("inv", "POTRI TRTRI GETRF TRSM"), ("lu", "GETRF GETRS")];
+    let testers =
+        [("llt", "POTRF POTRS"), ("inv", "POTRI TRTRI GETRF TRSM"), ("lu", "GETRF GETRS"), ("trd", "")];
     for (letter, (tester, routines)) in
         ["d", "c"].into_iter().flat_map(|letter| testers.map(|tester| (letter, tester)))
     {
@@ -148,10 +150,25 @@ fn scalapacks_testers_count_the_same_with_the_library_as_without() {
         };
         let ((expected, _), (counts, table)) = (summary("off"), summary("always"));
         assert_eq!(counts, expected);
-        assert_ours(&table, letter, routines);
+        let reduction = if letter == "d" { "SYTRD" } else { "HETRD" };
+        assert_ours(&table, letter, if tester == "trd" { reduction } else { routines });
         if letter == "d" {
             assert_eq!(summary("on").0, expected);
         }
+    }
+}
+
+#[test]
+fn the_eigenvalue_testers_count_the_same_too() {
+    let Some(bench) = Bench::new().filter(|_| have_scalapack()) else { return };
+    for tester in ["xdsep", "xdgsep", "xcsep"] {
+        let counts = |mode| {
+            let (text, _) = preloaded(&bench, tester, mode);
+            assert!(text.contains(" 0 tests completed and failed"), "{text}");
+            Vec::from_iter(text.lines().filter(|line| line.contains(" tests ")).map(str::to_owned))
+        };
+        let expected = counts("off");
+        assert_eq!([counts("always"), counts("on")], [expected.clone(), expected]);
     }
 }
 
@@ -375,6 +392,47 @@ fn four_ranks_share_a_gpu(hardware: Hardware, device: &str, order: usize) {
     let script = format!("RANKS=4 ALLFOLD_DEVICE={device} ALLFOLD_LOG=allfold=debug ./calls {order} 2>&1");
     let text = stdout_of(bench.command(&script).envs(variables));
     assert!(text.contains("all right") && text.matches("streaming host matrices").count() == 2, "{text}");
+}
+
+/// Five or six ranks share two simulated GPUs, or one real one.
+fn solvers_run_on_gpus(hardware: Hardware) {
+    let Some((bench, variables)) = Bench::new().filter(|_| have_scalapack()).zip(hardware.variables()) else {
+        return;
+    };
+    for (program, ranks, routines) in
+        [("solvers", 5, "PDGETRF PDGETRS PDPOTRS PDTRTRI"), ("eigen", 6, "PSSYEVD PDSYEVD PCHEEVD PZHEEVD")]
+    {
+        bench.run(&format!("cc -O1 -Wall -Werror {program}.c -o {program} {SHARED} -lscalapack-openmpi"));
+        let script = format!(
+            "SIMULATED_GPUS=2 ALLFOLD_DEVICE=gpu ALLFOLD_LOG=info {OPEN_MPI} -n {ranks} ./{program} 50 2>&1"
+        );
+        let text = stdout_of(bench.command(&script).envs(variables.clone()));
+        let is_on_gpu = |routine| text.lines().any(|row| row.starts_with(routine) && row.contains("  GPU"));
+        assert!(text.contains("all right") && routines.split(' ').all(is_on_gpu), "{text}");
+    }
+}
+
+#[test]
+fn solvers_on_simulated_gpus() {
+    solvers_run_on_gpus(Hardware::Simulated);
+    solvers_run_on_gpus(Hardware::SimulatedHip);
+}
+
+#[test]
+fn solvers_on_a_real_gpu() {
+    solvers_run_on_gpus(Hardware::Real);
+}
+
+#[test]
+fn without_a_gpu_scalapacks_eigensolver_runs_on_our_reduction() {
+    let Some(bench) = Bench::new().filter(|_| have_scalapack() && have(&["nm"])) else { return };
+    bench.run(&format!("cc -O1 eigen.c -o eigen {SHARED} -lscalapack-openmpi"));
+    let text = bench.passes(&format!("ALLFOLD_PXGEMM=on ALLFOLD_LOG=info {OPEN_MPI} -n 2 ./eigen 270"));
+    let is_ours = |routine| text.lines().any(|row| row.starts_with(routine) && row.ends_with("  CPU"));
+    assert!(["PSSYTRD", "PDSYTRD", "PCHETRD", "PZHETRD"].into_iter().all(is_ours), "{text}");
+    let defined =
+        bench.run("nm --extern-only --defined-only $OURS/lib/libpxgemm.a 2>/dev/null | grep -i ' T p[sdcz]'");
+    assert!(defined.contains("pdpotrf_") && !defined.to_lowercase().contains("evd"), "{defined}");
 }
 
 #[test]

@@ -20,6 +20,8 @@ enum { UNSET = -1 };
 static Int me, ranks;
 static int type;
 
+#define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d fails on rank %d\n", __LINE__, (int)me), exit(1)))
+
 static uint64_t mix(uint64_t key) {
     key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9u;
     key = (key ^ key >> 27) * 0x94d049bb133111ebu;

@@ -3,8 +3,6 @@
 #define PXGEMM_ALL_ROUTINES
 #include "matrices.h"
 
-#define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d fails on rank %d\n", __LINE__, (int)me), exit(1)))
-
 // Both are well conditioned. The first has its large elements off the diagonal, so that rows must be swapped.
 static double general(Int n, Int row, Int col) { return creal(element(1, row, col)) + ((row + 3) % n == col ? 4 * n : 0); }
 static double definite(Int n, Int row, Int col) { return creal(element(1, row, col) + element(1, col, row)) + (row == col ? 8 * n : 0); }

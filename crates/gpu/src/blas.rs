@@ -78,10 +78,10 @@ pub struct BlasTriangle {
 
 /// The vendor's BLAS, working on one stream. Its types are `f32`, `f64` and their complex forms.
 pub struct Blas {
-    stream: RawStream<'static>,
+    pub(crate) stream: RawStream<'static>,
     library: &'static Library,
     handles: Handles,
-    handle: usize,
+    pub(crate) handle: usize,
 }
 
 /// A BLAS that works on the same runtime as `context`.
@@ -95,12 +95,7 @@ fn library(context: Context) -> Result<&'static Library> {
     }
     // ROCm 6 has rocBLAS 4, and ROCm 7 has 5. PyTorch's wheels drop the number.
     let names = [format!("librocblas.so.{}", major.saturating_sub(2)), "librocblas.so".into()];
-    let our_runtime = context.api.functions.init.address.map(|function| function as usize);
-    let shares_runtime = |blas: &&Library| {
-        // SAFETY: only the address is used. The loader looks for it among the library's dependencies.
-        unsafe { blas.get::<usize>(b"hipInit") }.ok().map(|address| *address) == our_runtime
-    };
-    library::candidates(vendor, &names).find(shares_runtime).ok_or_else(|| {
+    library::candidates(vendor, &names).find(|blas| uses_hip_of(context, blas)).ok_or_else(|| {
         error!(
             Unavailable,
             "cannot load {} for the HIP {major} in use: install rocBLAS or set ROCM_PATH", names[0]
@@ -108,7 +103,14 @@ fn library(context: Context) -> Result<&'static Library> {
     })
 }
 
-fn integers<const N: usize>(sizes: [usize; N]) -> Result<[c_int; N]> {
+/// Whether `library` is linked to the HIP runtime of `context`.
+pub(crate) fn uses_hip_of(context: Context, library: &Library) -> bool {
+    let our_runtime = context.api.functions.init.address.map(|function| function as usize);
+    // SAFETY: only the address is used. The loader looks for it among the library's dependencies.
+    unsafe { library.get::<usize>(b"hipInit") }.ok().map(|address| *address) == our_runtime
+}
+
+pub(crate) fn integers<const N: usize>(sizes: [usize; N]) -> Result<[c_int; N]> {
     let most = sizes.into_iter().max().unwrap_or(0);
     ensure!(most <= c_int::MAX as usize, Unsupported, "a GPU's BLAS cannot take {most} rows or columns");
     Ok(sizes.map(|size| size as c_int))
@@ -140,7 +142,7 @@ impl Blas {
         self.stream.context.vendor()
     }
 
-    fn call<F>(&self, function: Function<F>, call: impl FnOnce(F) -> c_int) -> Result<()> {
+    pub(crate) fn call<F>(&self, function: Function<F>, call: impl FnOnce(F) -> c_int) -> Result<()> {
         let _current = self.stream.context.enter()?;
         let status = call(function.address.expect("both libraries have every function"));
         ensure!(status == 0, Gpu, "{} failed (status {status})", function.name);

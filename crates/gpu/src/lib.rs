@@ -1,5 +1,5 @@
 //! CUDA and HIP behind one interface: memory, streams, peer mapping, kernel compilation and its cache,
-//! and the vendors' BLAS.
+//! and the vendors' BLAS and eigensolvers.
 //!
 //! Both runtimes are loaded when first asked for, so nothing here is linked at build time.
 //! [`Context`] and what it makes deal in raw addresses. [`Gpu`], [`Stream`], [`DeviceBuffer`] and its
@@ -14,6 +14,7 @@ mod cache;
 mod choice;
 mod compile;
 mod context;
+mod eigensolver;
 mod library;
 mod memory;
 mod module;
@@ -31,6 +32,7 @@ pub use cache::{image, images};
 pub use choice::{as_chosen, as_chosen_for_buffers};
 pub use compile::{Program, Source, Target, compile};
 pub use context::{Context, Properties};
+pub use eigensolver::Eigensolver;
 pub use memory::{Allocation, Export, Mapping, Pinned};
 pub use module::{Kernel, Module, module_variable};
 pub use nvml::nvml_index;

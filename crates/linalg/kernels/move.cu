@@ -14,6 +14,8 @@ struct Copy {
     // For the rows and for the columns: how many, and their indices, or null if they are the first ones.
     u64 count[2];
     const IndexPair* indices[2];
+    // For each column, the first row to write and the row after the last. Null for all rows.
+    const IndexPair* bounds;
     u32 flags, threads;
     T alpha, beta;
 };
@@ -36,6 +38,7 @@ extern "C" __global__ void copy(PARAMETER Copy p) {
         for (u32 at = threadIdx.x; at < TILE * TILE; at += p.threads) {
             const u32 i = at % TILE, j = at / TILE;
             if (top + i >= p.count[0] || left + j >= p.count[1]) continue;
+            if (p.bounds && (top + i < p.bounds[left + j].from || top + i >= p.bounds[left + j].to)) continue;
             const u64 row = p.indices[0] ? p.indices[0][top + i].to : top + i;
             const u64 col = p.indices[1] ? p.indices[1][left + j].to : left + j;
             T value = p.flags & READS_NEW ? tile[j][i] : T{}, &old = p.to[row + col * p.to_stride];

@@ -92,6 +92,27 @@ pub trait Backend {
         self.copy(from, to, [&rows, &cols], coeffs);
     }
 
+    /// `to` = `from` + `beta` `to`, in only the `rows` of each column. Without `from`, it only scales them.
+    fn assign_trapezoid<T: Scalar>(
+        &self,
+        from: Option<View<'_, T>>,
+        mut to: ViewMut<'_, T>,
+        rows: &[Range<usize>],
+        beta: T,
+    ) {
+        for (col, rows) in rows.iter().enumerate() {
+            let to = to.part(rows.clone(), col..col + 1);
+            match from {
+                Some(from) => self.assign(
+                    from.part(rows.clone(), col..col + 1).into(),
+                    to,
+                    AlphaBeta { alpha: T::ONE, beta },
+                ),
+                None => self.scale(to, beta),
+            }
+        }
+    }
+
     /// Computes each column of `matrix` from its index, on the CPU.
     fn fill<T: Scalar>(
         &self,

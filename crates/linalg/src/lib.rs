@@ -12,6 +12,7 @@ mod flags;
 mod gemm;
 mod gpu;
 mod layout;
+mod leaders;
 mod lu;
 mod pivoting;
 mod ranges;
@@ -28,13 +29,14 @@ mod view;
 
 pub use api::{Linalg, Lu, Matrix, MatrixMut};
 pub use backend::Backend;
-pub use blocked::{Symmetry, Triangular};
+pub use blocked::{Outcome, Routine, Symmetry, Triangular, TriangularOptions, Tridiagonal};
 pub use config::{AnyBackend, BackendConfig};
 pub use cpu::{Blas, CoreBinding, Cpu, FortranGemm, Vendor, core_bindings};
 pub use flags::{Diag, Side, Uplo};
 pub use gemm::{Plan, Problem, Summa};
 pub use gpu::GpuBackend;
 pub use layout::{Cyclic, DistMatrix, Layout};
+pub use leaders::GpuLeaders;
 pub use lu::{
     BcastTopology, Broadcast, Grid, Pivots, RankBytes, Shape, System, Times, Tuning, default_block,
 };

@@ -13,19 +13,21 @@ macro_rules! sources {
 
 const SOURCES: &[(&str, &str)] = sources! {
     "blas.cc" "compiler.cc" "driver.cc" "for_ucx.h" "hip_compiler.cc" "hip_memory.h" "hip_runtime.cc"
-    "hip_streams.h" "nvml.cc" "threads.h" "virtual_memory.h" "waves.h"
+    "hip_streams.h" "nvml.cc" "solver.cc" "threads.h" "virtual_memory.h" "waves.h"
 };
 
 /// Each library, and what it is built from.
 const NVIDIA: &[(&str, &str)] = &[
     ("libcuda.so.1", "driver.cc"),
     ("libcublas.so.13", "blas.cc -l:libcuda.so.1"),
+    ("libcusolver.so.12", "solver.cc -l:libcuda.so.1"),
     ("libnvidia-ml.so.1", "nvml.cc"),
     ("libnvrtc.so.13", "compiler.cc"),
 ];
 const AMD: &[(&str, &str)] = &[
     ("libamdhip64.so.7", "hip_runtime.cc -Wl,--version-script=hip.map"),
     ("librocblas.so.5", "blas.cc -DSIMULATED_HIP -l:libamdhip64.so.7"),
+    ("librocsolver.so.0", "solver.cc -DSIMULATED_HIP -Wl,--no-as-needed -l:libamdhip64.so.7"),
     ("libhiprtc.so.7", "hip_compiler.cc -Wl,--version-script=hip.map"),
 ];
 /// AMD's libraries are built on NVIDIA's, but must not answer to their names.

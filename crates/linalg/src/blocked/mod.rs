@@ -18,8 +18,10 @@ mod oriented;
 mod pivots;
 mod products;
 mod reduction;
+mod routine;
 mod solve;
 mod step;
+mod tridiagonal;
 mod update;
 
 use std::hash::Hash;
@@ -29,7 +31,9 @@ use allfold_coll::agree;
 use allfold_core::{Result, ensure};
 
 use self::oriented::Oriented;
+pub use self::routine::{Outcome, Routine, TriangularOptions};
 use self::step::Steps;
+pub use self::tridiagonal::Tridiagonal;
 use crate::dense::padded;
 use crate::gemm::WorkspaceSize;
 use crate::ranges::pieces;
@@ -75,9 +79,9 @@ struct Needs {
 }
 
 /// The widest block for a factorisation or a solve of order `n`. The work on the panels grows with the width, and
-/// runs slower than the updates.
-fn solve_width(n: usize, backend: &impl Backend) -> usize {
-    (n / 14).next_multiple_of(24).max(48).min(backend.kc())
+/// runs slower than the updates. That holds all the more for a GPU, which waits for the host's diagonal blocks.
+fn solve_width<B: Backend>(n: usize, backend: &B) -> usize {
+    (n / if B::HOST { 14 } else { 32 }).next_multiple_of(24).max(48).min(backend.kc())
 }
 
 /// `0..len` in blocks of at most `width`.
@@ -118,7 +122,7 @@ impl Session {
         };
         let memory = checked.and_then(|()| {
             output.layout.check_ranks(ranks)?;
-            self.panel_memory::<T, B>(backend, memory_for::<T>(&layout, rank, ranks, needs))
+            self.panel_memory::<T, B>(backend, memory_for::<T, B>(&layout, rank, ranks, needs))
         });
         let mut memory = self.confirm((call, &output.layout, T::TYPE, needs), memory)?;
         let mut steps = Steps::new(self, backend, needs.flip, memory.columns());
@@ -140,7 +144,7 @@ impl Session {
 }
 
 /// The elements that `rank` needs for the panels and the diagonal blocks of one step.
-fn memory_for<T>(
+fn memory_for<T, B: Backend>(
     output: &Layout,
     rank: usize,
     ranks: usize,
@@ -150,7 +154,7 @@ fn memory_for<T>(
     let tallest = aligned.chain(output.shape().map(|len| len.div_ceil(ranks))).max().unwrap_or(0);
     let (panel, square) = (padded::<T>(tallest) * width, padded::<T>(width) * width);
     WorkspaceSize {
-        backend: panels * panel + 2 * square + update::SCRATCH,
+        backend: panels * panel + 2 * square + update::scratch_len::<B>(),
         staging: step::HOST_BLOCKS * square,
     }
 }

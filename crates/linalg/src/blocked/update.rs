@@ -8,7 +8,10 @@ use crate::layout::{Axis, Block};
 use crate::{Backend, DistMatrix, Op, Scalar, Uplo, View, ViewMut};
 
 /// A part of a triangle with at most this many local elements is computed whole, into scratch memory.
-pub(super) const SCRATCH: usize = 72 * 72;
+/// On a GPU each part costs a few launches.
+pub(super) const fn scratch_len<B: Backend>() -> usize {
+    if B::HOST || cfg!(test) { 72 * 72 } else { 1024 * 1024 }
+}
 
 /// This rank's block of a square matrix, and its triangle as stored.
 struct LocalTriangle<'a> {
@@ -23,10 +26,18 @@ impl LocalTriangle<'_> {
         self.axes[side].local_range(self.block[side], range.clone())
     }
 
-    /// The local rows of the local column `col` that are in the triangle, and in the global `range`.
-    fn rows_of(&self, col: usize, range: &Range<usize>) -> Range<usize> {
-        let diagonal = self.axes[1].global(self.block[1], col);
-        self.local(0, &if self.uplo == Uplo::Lower { diagonal..range.end } else { range.start..diagonal + 1 })
+    /// For each local column of the global `range`, which of the range's local rows are in the triangle.
+    fn trapezoid(&self, range: &Range<usize>) -> Vec<Range<usize>> {
+        let first = self.local(0, range).start;
+        let rows_of = |col| {
+            let diagonal = self.axes[1].global(self.block[1], col);
+            let rows = self.local(
+                0,
+                &if self.uplo == Uplo::Lower { diagonal..range.end } else { range.start..diagonal + 1 },
+            );
+            rows.start - first..rows.end - first
+        };
+        self.local(1, range).map(rows_of).collect()
     }
 }
 
@@ -93,7 +104,7 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
     ) {
         let (order, uplo) = (c.shape()[0], Uplo::Lower.transposed_if(c.is_flipped));
         let mut step = self.step();
-        let mut scratch = step.local_column(SCRATCH);
+        let mut scratch = step.local_column(scratch_len::<B>());
         for (block, mut local) in c.stored.blocks {
             let triangle = LocalTriangle { axes: &c.stored.layout.axes, block, uplo };
             step.update_range(
@@ -116,20 +127,15 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
         scratch: &mut ViewMut<'_, T>,
     ) {
         let (rows, cols, beta) = (triangle.local(0, &range), triangle.local(1, &range), product.coeffs.beta);
-        if rows.len() * cols.len() <= SCRATCH {
+        if rows.len() * cols.len() <= scratch_len::<B>() {
             let mut whole = scratch.reborrow().take(rows.len(), cols.len());
             self.multiply(product, [rows.clone(), cols.clone()], whole.reborrow(), T::ZERO);
-            for (index, col) in cols.enumerate() {
-                let wanted = triangle.rows_of(col, &range);
-                let from =
-                    whole.view().part(wanted.start - rows.start..wanted.end - rows.start, index..index + 1);
-                self.backend.assign(
-                    from.into(),
-                    c.part(wanted, col..col + 1),
-                    AlphaBeta { alpha: T::ONE, beta },
-                );
-            }
-            return;
+            return self.backend.assign_trapezoid(
+                Some(whole.view()),
+                c.part(rows, cols),
+                &triangle.trapezoid(&range),
+                beta,
+            );
         }
         // The cut suits the kernels' tiles.
         let middle = range.start + (range.len() / 2).next_multiple_of(48).min(range.len() - 1);
@@ -144,11 +150,9 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
     /// Multiplies the lower triangle of a square C by `beta`, which is real if C is Hermitian.
     pub(super) fn scale_lower(&self, c: Oriented<ViewMut<'_, T>>, beta: T) {
         let (all, uplo) = (0..c.shape()[0], Uplo::Lower.transposed_if(c.is_flipped));
-        for (block, mut local) in c.stored.blocks {
+        for (block, local) in c.stored.blocks {
             let triangle = LocalTriangle { axes: &c.stored.layout.axes, block, uplo };
-            for col in 0..local.cols() {
-                self.backend.scale(local.part(triangle.rows_of(col, &all), col..col + 1), beta);
-            }
+            self.backend.assign_trapezoid(None, local, &triangle.trapezoid(&all), beta);
         }
     }
 
@@ -159,14 +163,20 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
         }
         let axes = &c.stored.layout.axes;
         for (block, local) in c.stored.blocks {
-            for col in 0..local.cols() {
-                let diagonal = axes[1].global(block[1], col);
-                for row in axes[0].local_range(block[0], diagonal..diagonal + 1) {
-                    // SAFETY: this is the second half of an element of `local`, which is borrowed exclusively.
-                    let imaginary =
-                        unsafe { ViewMut::from_raw(local.at(row, col).cast::<T::Real>().add(1), 1, 1, 1) };
+            let mut index = 0;
+            while index < axes[0].len() {
+                let [rows, cols] = axes.each_ref().map(|axis| axis.run(index));
+                let len = rows.len.min(cols.len);
+                if [rows.coord, cols.coord] == block {
+                    // SAFETY: these are the second halves of `len` elements along a diagonal of `local`, which is
+                    // borrowed exclusively.
+                    let imaginary = unsafe {
+                        let first = local.at(rows.local, cols.local).cast::<T::Real>().add(1);
+                        ViewMut::from_raw(first, 1, len, 2 * (local.stride() + 1))
+                    };
                     self.backend.scale(imaginary, T::Real::ZERO);
                 }
+                index += len;
             }
         }
     }

@@ -6,6 +6,7 @@
 mod bindings;
 mod builtin;
 mod copy;
+mod level2;
 mod memory;
 mod offload;
 mod panel;
@@ -25,6 +26,7 @@ use allfold_core::{BlasChoice, Result, Settings};
 pub use self::bindings::core_bindings;
 pub(crate) use self::bindings::requested_threads;
 pub(crate) use self::builtin::{KC, scratch_bytes};
+pub(crate) use self::level2::Trapezoid;
 pub(crate) use self::memory::Pages;
 use self::offload::Offload;
 pub use self::pool::CoreBinding;

@@ -55,7 +55,7 @@ impl Cpu {
     }
 
     /// Whether a product of this m, n and k would be worth a GPU for each of `ranks`.
-    pub(crate) fn wants_gpu(&self, shape: [usize; 3], ranks: usize) -> bool {
+    pub fn wants_gpu(&self, shape: [usize; 3], ranks: usize) -> bool {
         let [m, n, k] = shape.map(|size| size as f64);
         let large = m * n * k >= (MIN_WORK * ranks as f64).max(MIN_REUSE * (m * n + m * k + n * k));
         self.offload.choice == DeviceChoice::Gpu || (large && self.offload.choice == DeviceChoice::Auto)

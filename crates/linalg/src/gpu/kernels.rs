@@ -27,6 +27,7 @@ pub(super) struct Copy<T> {
     pub strides: [usize; 2],
     pub count: [usize; 2],
     pub places: [u64; 2],
+    pub bounds: u64,
     pub flags: u32,
     pub threads: u32,
     pub scalars: [T; 2],

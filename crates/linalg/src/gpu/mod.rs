@@ -10,7 +10,9 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use allfold_core::{DataType, Error, Result};
-use allfold_gpu::{Allocation, Blas, BlasMatrix, BlasTriangle, Context, Event, Properties, Stream};
+use allfold_gpu::{
+    Allocation, Blas, BlasMatrix, BlasTriangle, Context, Eigensolver, Event, Properties, Stream,
+};
 
 use self::kernels::Kernels;
 use self::memory::{IndexRing, PinnedBuffer};
@@ -18,6 +20,7 @@ pub(crate) use self::streamer::Streamer;
 use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
 use crate::dense::Dense;
 use crate::pivoting::Recursion;
+use crate::ranges::pieces;
 use crate::view::{Op, Operand, View, ViewMut};
 use crate::{Cpu, Diag, Scalar, Uplo};
 
@@ -30,6 +33,8 @@ const PEELED: usize = if cfg!(test) { 16 } else { 1024 };
 pub struct GpuBackend {
     cpu: Cpu,
     blas: Blas,
+    /// Loaded on first use.
+    eigensolver: OnceCell<Result<Eigensolver>>,
     /// The kernels of each element type, compiled on first use.
     kernels: [OnceCell<Result<Kernels>>; 4],
     tables: IndexRing,
@@ -84,6 +89,7 @@ impl GpuBackend {
         Ok(Self {
             cpu,
             blas,
+            eigensolver: OnceCell::new(),
             kernels: Default::default(),
             tables: IndexRing::new(&stream)?,
             scratch,
@@ -98,6 +104,29 @@ impl GpuBackend {
 
     pub(crate) fn context(&self) -> Context {
         self.stream.context()
+    }
+
+    pub(crate) fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The vendor's eigensolver, if it is installed.
+    pub(crate) fn eigensolver(&self) -> Result<&Eigensolver> {
+        self.eigensolver.get_or_init(|| Eigensolver::new(&self.blas)).as_ref().map_err(Error::clone)
+    }
+
+    /// LAPACK's `heevd`: replaces A by its eigenvectors, and returns its eigenvalues in ascending order. `None`
+    /// means that the algorithm has not converged.
+    pub(crate) fn heevd<T: Scalar>(&self, uplo: Uplo, a: ViewMut<'_, T>) -> Result<Option<Vec<T::Real>>> {
+        assert!(a.rows() == a.cols(), "shapes do not fit");
+        let mut values = self.allocate::<T::Real>(a.cols(), 1)?;
+        let (matrix, address) =
+            ((for_blas(a.view().into()), uplo == Uplo::Upper), values.view_mut().at(0, 0));
+        self.finish()?;
+        // SAFETY: both are device memory of these sizes, and the call waits.
+        let has_converged =
+            unsafe { self.eigensolver()?.solve::<T>(&self.blas, a.cols(), matrix, address as u64) }?;
+        has_converged.then(|| self.read(values.view())).transpose()
     }
 
     fn kernels<T: Scalar>(&self) -> Result<&Kernels> {
@@ -125,12 +154,13 @@ impl GpuBackend {
         wanted.min(self.properties.max_threads)
     }
 
-    /// `to` = alpha `from` + beta `to`, over the spans. Without `from`, it only scales `to`.
+    /// `to` = alpha `from` + beta `to`, over the spans. Without `from`, it only scales `to`. `bounds` is 0, or
+    /// the device address of the rows to write in each column.
     fn combine<T: Scalar>(
         &self,
         from: Option<Operand<'_, T>>,
         to: ViewMut<'_, T>,
-        spans: [&[Span]; 2],
+        (spans, bounds): ([&[Span]; 2], u64),
         coeffs: AlphaBeta<T>,
     ) -> Result<()> {
         use kernels::{CONJUGATES, READS_NEW, READS_OLD, SCALES_NEW, TILE, TRANSPOSES};
@@ -161,6 +191,7 @@ impl GpuBackend {
                 strides: [source.view.stride(), to.stride()],
                 count: lists.map(|list| list.len),
                 places: [of_rows?, of_cols?],
+                bounds,
                 flags,
                 threads,
                 scalars: [coeffs.alpha, coeffs.beta],
@@ -309,13 +340,32 @@ impl Backend for GpuBackend {
         spans: [&[Span]; 2],
         coeffs: AlphaBeta<T>,
     ) {
-        self.enqueue(|| self.combine(Some(from), to, spans, coeffs));
+        self.enqueue(|| self.combine(Some(from), to, (spans, 0), coeffs));
     }
 
     fn scale<T: Scalar>(&self, c: ViewMut<'_, T>, beta: T) {
         let [rows, cols] = [c.rows(), c.cols()].map(|len| [Span { from: 0, to: 0, len }]);
         if beta != T::ONE {
-            self.enqueue(|| self.combine(None, c, [&rows, &cols], AlphaBeta { alpha: T::ONE, beta }));
+            self.enqueue(|| self.combine(None, c, ([&rows, &cols], 0), AlphaBeta { alpha: T::ONE, beta }));
+        }
+    }
+
+    fn assign_trapezoid<T: Scalar>(
+        &self,
+        from: Option<View<'_, T>>,
+        mut to: ViewMut<'_, T>,
+        rows: &[Range<usize>],
+        beta: T,
+    ) {
+        if from.is_none() && beta == T::ONE {
+            return;
+        }
+        for cols in pieces(0..rows.len(), IndexRing::MAX_LEN, 1) {
+            let bounds: Vec<_> = rows[cols.clone()].iter().map(|rows| [rows.start, rows.end]).collect();
+            let [down, across] = [to.rows(), cols.len()].map(|len| [Span { from: 0, to: 0, len }]);
+            let from = from.map(|from| from.part(0..to.rows(), cols.clone()).into());
+            let (to, coeffs) = (to.part(0..to.rows(), cols), AlphaBeta { alpha: T::ONE, beta });
+            self.enqueue(|| self.combine(from, to, ([&down, &across], self.tables.send(&bounds)?), coeffs));
         }
     }
 

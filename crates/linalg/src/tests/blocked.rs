@@ -343,6 +343,64 @@ impl Case {
     }
 }
 
+impl Case {
+    /// Applies the reflectors to the tridiagonal matrix, which must give A back.
+    fn hetrd<T: Scalar>(&self) {
+        let (n, is_lower) = (self.shape[0], self.uplo == Uplo::Lower);
+        let scale = T::from_f64([1e-300, 1e300, 1.0][self.variant.min(2)], 0.0);
+        let mut a = RefMatrix::<T>::symmetric(n, Op::Adjoint);
+        if self.variant == 5 {
+            a = RefMatrix::identity(n);
+        }
+        let scaled = a.axpby(scale, T::ZERO, &a).stored(self.uplo, Diag::NonUnit);
+        let (got, found) = self.run(cpu, &[], &scaled, &|session, cpu, _, a| match a.layout.copies {
+            1 => session.hetrd(cpu, self.uplo, a).map(Some),
+            _ => Ok(None),
+        });
+        let Some(found) = found else { return };
+        let beside =
+            |col: usize| if is_lower { Some(col + 1).filter(|&row| row < n) } else { col.checked_sub(1) };
+        let mut rebuilt = RefMatrix::from_fn([n, n], |_, _| T::ZERO);
+        let real = |value: T::Real| T::from_f64(value.to_f64().re, 0.0);
+        for col in 0..n {
+            assert_eq!(got.get(col, col), real(found.diagonal[col]));
+            rebuilt.data[col + col * n] = real(found.diagonal[col]) * scale.reciprocal();
+            if let Some(row) = beside(col) {
+                assert_eq!(got.get(row, col), real(found.beside[col]));
+                rebuilt.data[row + col * n] = real(found.beside[col]) * scale.reciprocal();
+                rebuilt.data[col + row * n] = rebuilt.data[row + col * n];
+            }
+        }
+        for col in (0..n).map(|turn| if is_lower { n - 1 - turn } else { turn }) {
+            let v = RefMatrix::from_fn([n, 1], |row, _| {
+                match (Some(row) == beside(col), row != col && is_in(self.uplo, row, col)) {
+                    (true, _) => T::ONE,
+                    (_, true) => got.get(row, col),
+                    _ => T::ZERO,
+                }
+            });
+            // H T Hᴴ is H (H T)ᴴ.
+            for _ in 0..2 {
+                rebuilt = v
+                    .times(&v.op(Op::Adjoint).times(&rebuilt))
+                    .axpby(-found.factors[col], T::ONE, &rebuilt)
+                    .op(Op::Adjoint);
+            }
+        }
+        self.assert_near(&rebuilt, &a);
+        assert!(got.data.iter().zip(&scaled.data).all(|(&got, &before)| is_nan(got) == is_nan(before)));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(60))]
+
+    #[test]
+    fn reflectors_lead_to_the_tridiagonal_form(case in cases(70, 6), is_complex: bool) {
+        if is_complex { case.hetrd::<Complex<f64>>() } else { case.hetrd::<f64>() }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(250))]
 

@@ -8,7 +8,7 @@ use proptest::test_runner::{Config, TestRunner};
 
 use super::*;
 use crate::gpu::Streamer;
-use crate::{GpuBackend, Tuning};
+use crate::{Diag, GpuBackend, GpuLeaders, Routine, Side, TriangularOptions, Tuning, Uplo};
 
 /// Runs `test` in a process of its own that has `hardware`.
 fn on(hardware: Hardware, test: fn(Hardware)) {
@@ -16,7 +16,10 @@ fn on(hardware: Hardware, test: fn(Hardware)) {
     if std::env::var_os(INSIDE).is_some() {
         test(hardware);
     } else if let Some(variables) = hardware.variables() {
-        assert!(stdout_of(this_test().envs(variables).env(INSIDE, "1")).contains("1 passed"));
+        assert!(
+            stdout_of(this_test().envs(variables).envs([(INSIDE, "1"), ("SIMULATED_GPUS", "2")]))
+                .contains("1 passed")
+        );
     }
 }
 
@@ -28,7 +31,7 @@ macro_rules! cases {
     };
 }
 
-cases!(products streamed_products copies solutions blocked_routines panels device_buffers);
+cases!(products streamed_products copies solutions blocked_routines leaders panels device_buffers);
 
 fn context() -> Context {
     Gpu::open(0).unwrap().context()
@@ -61,6 +64,59 @@ fn sampled<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
 
 fn blocked_routines(_: Hardware) {
     sampled(20, super::blocked::cases(70, 3), |case| case.check::<Complex<f32>, _>(device));
+}
+
+/// Host matrices, of ranks that share GPUs. The simulator has two.
+fn leaders(_: Hardware) {
+    type T = Complex<f64>;
+    let n = 75;
+    let random = RefMatrix::<T>::random([n, n], 5);
+    let a = random.axpby(T::ONE, T::ONE, &random.op(Op::Adjoint));
+    for (grid, uplo) in [([1, 1], Uplo::Upper), ([1, 2], Uplo::Lower), ([3, 2], Uplo::Upper)] {
+        let layout = Layout::block_cyclic([n, n], [7, 4], grid).unwrap();
+        let sample = Sample::exactly(&a, &layout);
+        let found = on_ranks(grid[0] * grid[1], |comm| {
+            let cpu = cpu();
+            let (rank, mut session) = session(comm, &cpu)?;
+            let mut leaders = GpuLeaders::new(session.comm())?.unwrap();
+            let [mut input, mut on_cpu, mut on_gpu] = [(); 3].map(|()| sample.place(rank, &cpu));
+            let input = sample.matrix(rank, &mut input);
+            let options = TriangularOptions {
+                side: Side::Right,
+                uplo,
+                op: Op::Adjoint,
+                diag: Diag::Unit,
+                alpha: -T::ONE,
+            };
+            for routine in [Routine::Trmm(options), Routine::Getrf, Routine::Potrf(uplo)] {
+                let expected =
+                    routine.run(&mut session, &cpu, &[input.view()], sample.matrix(rank, &mut on_cpu))?;
+                let got = leaders.run(
+                    (&session, &cpu),
+                    routine,
+                    &[input.view()],
+                    &mut sample.matrix(rank, &mut on_gpu),
+                )?;
+                assert_eq!(got, Some(expected));
+                // What a failed factorisation leaves depends on its blocks.
+                if !matches!(routine, Routine::Potrf(_)) {
+                    let pairs = cpu.read(on_gpu.view())?.into_iter().zip(cpu.read(on_cpu.view())?);
+                    pairs.for_each(|(got, expected)| assert_near(got, expected, 1000 * n));
+                }
+            }
+            let values =
+                leaders.heevd((&session, &cpu), uplo, &input.view(), sample.matrix(rank, &mut on_gpu))?;
+            Ok((values.unwrap(), cpu.read(on_gpu.view())?))
+        });
+        let (values, mut z) = (&found[0].0, RefMatrix::nan([n, n]));
+        for (rank, (own_values, vectors)) in found.iter().enumerate() {
+            assert!(own_values == values && values.is_sorted());
+            layout.indices(rank).zip(vectors).for_each(|((row, col), &value)| z.data[row + col * n] = value);
+        }
+        let diagonal =
+            RefMatrix::from_fn([n, n], |row, col| T::from(if row == col { values[row] } else { 0.0 }));
+        z.times(&diagonal).times(&z.op(Op::Adjoint)).assert_near(&a, 10 * n);
+    }
 }
 
 fn multiply<B: Backend>(backend: fn() -> B) {

@@ -105,12 +105,14 @@ impl Redistribution {
         let peers = (dimensions[0].most_cells * dimensions[1].most_cells).min(ranks);
         let wanted =
             (loads[0].whole().max(loads[1].whole()) / Self::STEP.max(Self::MESSAGE * peers as f64)).ceil();
+        // A single rank sends nothing, and so needs neither steps nor staging.
+        let wanted = if ranks == 1 { 1.0 } else { wanted };
         // Windows of fewer than 64 columns would waste most of each cache line in a transposition.
         let across = (wanted as usize).min(dimensions[1].longest / 64).max(1);
         let steps = [(wanted as usize).div_ceil(across).min(dimensions[0].longest).max(1), across];
         let cells = |side: usize| loads[0].cells[side] + loads[1].cells[side];
         Self {
-            staging: loads[0].per_step(steps) + loads[1].per_step(steps),
+            staging: if ranks == 1 { 0.0 } else { loads[0].per_step(steps) + loads[1].per_step(steps) },
             table_bytes: [0, 1]
                 .map(|side| dimensions[side].table_bytes(steps[side], cells(side)))
                 .iter()
