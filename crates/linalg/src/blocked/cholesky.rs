@@ -54,7 +54,7 @@ impl Session {
                 let mut l21 = step.fetch_once(&a.part(&after, &k), nearest)?;
                 step.solve(&mut l21, Uplo::Upper, Diag::NonUnit, l11.with(Op::Adjoint));
                 let (x, y) = (step.spread(&l21, for_rows)?, step.spread(&l21, for_cols)?);
-                step.store(&x, a.part_mut(&after, &k))?;
+                step.copy(&x, a.part_mut(&after, &k))?;
                 step.update_lower(a.part_mut(&after, &after), [&x, &y], AlphaBeta::subtract());
             }
             Ok(None)
@@ -109,7 +109,7 @@ impl Session {
                 step.solve(&mut a21, Uplo::Lower, diag, l11.into());
                 step.scale(Oriented::new(a21.reborrow(), false), -T::ONE);
                 let x = step.spread(&a21, for_rows)?;
-                step.store(&x, a.part_mut(&after, &k))?;
+                step.copy(&x, a.part_mut(&after, &k))?;
                 let mut a10 = step.fetch_once(&a.part(&k, &before).flipped(), &for_cols)?;
                 let y = step.spread(&a10, for_cols)?;
                 step.update(a.part_mut(&after, &before), [&x, &y], AlphaBeta::ADD);
@@ -160,7 +160,11 @@ impl Session {
                 let y = step.spread(&w.stored, for_cols)?;
                 step.scale(a.part_mut(&k, &before), T::ZERO);
                 step.scale_lower(a.part_mut(&k, &k), T::ZERO);
-                step.update_lower(a.part_mut(&so_far, &so_far), [&w.stored.view(), &y], AlphaBeta::ADD);
+                step.update_lower(
+                    a.part_mut(&so_far, &so_far),
+                    [&Oriented::new(w.stored.view(), false), &y],
+                    AlphaBeta::ADD,
+                );
             }
             steps.make_diagonal_real(a);
             Ok(())

@@ -78,10 +78,10 @@ struct Needs {
     panels: usize,
 }
 
-/// The widest block for a factorisation or a solve of order `n`. The work on the panels grows with the width, and
-/// runs slower than the updates. That holds all the more for a GPU, which waits for the host's diagonal blocks.
-fn solve_width<B: Backend>(n: usize, backend: &B) -> usize {
-    (n / if B::HOST { 14 } else { 32 }).next_multiple_of(24).max(48).min(backend.kc())
+/// The widest block for a factorisation or a solve of order `n`. The share of the slow work on panels grows with
+/// width / n, and that of the updates' memory traffic with 1 / width. So the best width grows as the root of n.
+fn solve_width(n: usize, backend: &impl Backend) -> usize {
+    (5 * n.isqrt() / 2).next_multiple_of(24).max(48).min(backend.kc())
 }
 
 /// `0..len` in blocks of at most `width`.
@@ -152,7 +152,8 @@ fn memory_for<T, B: Backend>(
 ) -> WorkspaceSize<usize> {
     let aligned = output.blocks_of(rank).flat_map(|block| output.block_shape(block));
     let tallest = aligned.chain(output.shape().map(|len| len.div_ceil(ranks))).max().unwrap_or(0);
-    let (panel, square) = (padded::<T>(tallest) * width, padded::<T>(width) * width);
+    // A panel may be stored in either orientation.
+    let (panel, square) = (padded::<T>(tallest) * padded::<T>(width), padded::<T>(width) * width);
     WorkspaceSize {
         backend: panels * panel + 2 * square + update::scratch_len::<B>(),
         staging: step::HOST_BLOCKS * square,

@@ -44,9 +44,9 @@ impl Session {
                 let diagonal = step.symmetrised(stored.view());
                 step.store(&step.replicated(diagonal.view(), k.len()), x.part_mut(&k, &width))?;
                 step.copy(&a.part(&after, &k), x.part_mut(&after, &width))?;
-                let y = step.fetch(&b.part(&k, &cols).flipped(), for_cols)?;
+                let y = step.operand(&b.part(&k, &cols).flipped(), for_cols)?;
                 let coeffs = AlphaBeta { alpha, beta: if k.start == 0 { beta } else { T::ONE } };
-                step.update(c.part_mut(&rows, &cols), [&x.stored.view(), &y.view()], coeffs);
+                step.update(c.part_mut(&rows, &cols), [&x.part(&rows, &width), &y], coeffs);
             }
             Ok(())
         })
@@ -84,13 +84,12 @@ impl Session {
             for k in blocks(depth, needs.width) {
                 for &(left, right, alpha) in &terms {
                     let (mut step, [for_rows, for_cols]) = (steps.step(), c.panel_layouts(k.len()));
-                    let x = step.fetch(&left.part(&all, &k), for_rows)?;
+                    let x = step.operand(&left.part(&all, &k), for_rows)?;
                     // If a rank has all rows of X, the second panel of `syrk` needs no messages.
-                    let source =
-                        if b.is_none() { Oriented::new(x.view(), false) } else { right.part(&all, &k) };
-                    let y = step.fetch(&source, for_cols)?;
+                    let source = if b.is_none() { x.clone() } else { right.part(&all, &k) };
+                    let y = step.operand(&source, for_cols)?;
                     let coeffs = AlphaBeta { alpha, beta: std::mem::replace(&mut beta, T::ONE) };
-                    step.update_lower(c.part_mut(&all, &all), [&x.view(), &y.view()], coeffs);
+                    step.update_lower(c.part_mut(&all, &all), [&x, &y], coeffs);
                 }
             }
             steps.make_diagonal_real(c);
@@ -120,25 +119,22 @@ impl Session {
             for (k, others) in left.blocks_in_solve_order(needs.width).into_iter().rev() {
                 let mut step = steps.step();
                 let [for_rows, for_cols] = b.part(&others, &cols).panel_layouts(k.len());
-                let y = step.fetch(&b.part(&k, &cols).flipped(), for_cols)?;
+                // It is a copy, since these rows of B are about to be replaced.
+                let y = step.fetch(&b.part(&k, &cols), for_cols.transposed())?;
+                let y = Oriented::new(y.view(), true);
                 {
                     let mut step = step.step();
-                    let x = step.fetch(&left.t.part(&others, &k), for_rows)?;
-                    step.update(
-                        b.part_mut(&others, &cols),
-                        [&x.view(), &y.view()],
-                        AlphaBeta { alpha, beta: T::ONE },
-                    );
+                    let x = step.operand(&left.t.part(&others, &k), for_rows)?;
+                    step.update(b.part_mut(&others, &cols), [&x, &y], AlphaBeta { alpha, beta: T::ONE });
                 }
                 let (mut b, diagonal) =
                     (b.part_mut(&k, &cols), step.gather_triangular(&left.t.part(&k, &k), left.uplo, a.diag)?);
                 let [for_rows, _] = b.panel_layouts(k.len());
                 let x =
-                    step.fetch(&Oriented::new(step.replicated(diagonal.view(), k.len()), false), for_rows)?;
+                    step.operand(&Oriented::new(step.replicated(diagonal.view(), k.len()), false), for_rows)?;
                 for strip in blocks(k.len(), STRIP) {
                     let inner = if left.uplo == Uplo::Lower { 0..strip.end } else { strip.start..k.len() };
-                    let (x, y) =
-                        (x.view().part([strip.clone(), inner.clone()]), y.view().part([0..n, inner]));
+                    let (x, y) = (x.part(&strip, &inner), y.part(&cols, &inner));
                     step.update(b.part_mut(&strip, &cols), [&x, &y], AlphaBeta { alpha, beta: T::ZERO });
                 }
             }

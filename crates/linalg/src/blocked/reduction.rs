@@ -91,7 +91,7 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
             let mut a10 = step.fetch_once(&a.part(&k, &before).flipped(), &for_cols)?;
             step.solve(&mut a10, Uplo::Upper, Diag::NonUnit, l11);
             let (x, y) = (step.spread(&l21, for_rows)?, step.spread(&a10, for_cols)?);
-            step.store(&y, a.part_mut(&k, &before).flipped())?;
+            step.copy(&y, a.part_mut(&k, &before).flipped())?;
             step.update(a.part_mut(&after, &before), [&x, &y], AlphaBeta::subtract());
         }
 

@@ -84,9 +84,9 @@ impl Session {
                 let mut solved = step.fetch_once(&b.part(&k, &cols).flipped(), &for_cols)?;
                 step.solve(&mut solved, left.uplo.transposed_if(true), a.diag, diagonal.with(left.flip));
                 let y = step.spread(&solved, for_cols)?;
-                step.store(&y, b.part_mut(&k, &cols).flipped())?;
-                let x = step.fetch(&left.t.part(&others, &k), for_rows)?;
-                step.update(b.part_mut(&others, &cols), [&x.view(), &y], AlphaBeta::subtract());
+                step.copy(&y, b.part_mut(&k, &cols).flipped())?;
+                let x = step.operand(&left.t.part(&others, &k), for_rows)?;
+                step.update(b.part_mut(&others, &cols), [&x, &y], AlphaBeta::subtract());
             }
             Ok(())
         })

@@ -88,6 +88,25 @@ impl<'s, T: Scalar, B: Backend> Steps<'s, T, B> {
         Ok(panel)
     }
 
+    /// As [`fetch`](Self::fetch), for a panel that is only read. It is not transposed, since a product does that
+    /// for nothing, and it is not copied if the ranks have it already.
+    pub(super) fn operand<'p>(
+        &mut self,
+        from: &Oriented<View<'p, T>>,
+        layout: Layout,
+    ) -> Result<Oriented<View<'p, T>>>
+    where
+        's: 'p,
+    {
+        let layout = if from.is_flipped { layout.transposed() } else { layout };
+        if from.stored.layout.is_equivalent(&layout) {
+            return Ok(from.clone());
+        }
+        let DistMatrix { layout, blocks } = self.fetch(&Oriented::new(from.stored.clone(), false), layout)?;
+        let blocks = blocks.into_iter().map(|(block, view)| (block, view.into_view())).collect();
+        Ok(Oriented::new(DistMatrix { layout, blocks }, from.is_flipped))
+    }
+
     /// As [`fetch`](Self::fetch), but each row is on only one rank. `aligned` is the layout that it is needed
     /// in afterwards.
     pub(super) fn fetch_once(
@@ -103,16 +122,11 @@ impl<'s, T: Scalar, B: Backend> Steps<'s, T, B> {
         &mut self,
         panel: &'p Panel<'_, T>,
         layout: Layout,
-    ) -> Result<DistMatrix<View<'p, T>>>
+    ) -> Result<Oriented<View<'p, T>>>
     where
         's: 'p,
     {
-        if panel.layout == layout {
-            return Ok(panel.view());
-        }
-        let DistMatrix { layout, blocks } = self.fetch(&Oriented::new(panel.view(), false), layout)?;
-        let blocks = blocks.into_iter().map(|(block, view)| (block, view.into_view()));
-        Ok(DistMatrix { layout, blocks: blocks.collect() })
+        self.operand(&Oriented::new(panel.view(), false), layout)
     }
 
     /// `to` = `panel`. It needs no messages if the panel is aligned with `to`. Collective.

@@ -229,9 +229,9 @@ impl Session {
                 let [for_rows, for_cols] = trailing.panel_layouts(2 * width);
                 let update = everywhere(update.into_part(rest.clone(), 0..3 * width), ranks);
                 let (update, rows) = (Oriented::new(update.view(), false), 0..rest.len());
-                let x = step.fetch(&update.part(&rows, &(0..2 * width)), for_rows)?;
-                let y = step.fetch(&update.part(&rows, &(width..3 * width)), for_cols)?;
-                step.update_lower(trailing, [&x.view(), &y.view()], AlphaBeta::subtract());
+                let x = step.operand(&update.part(&rows, &(0..2 * width)), for_rows)?;
+                let y = step.operand(&update.part(&rows, &(width..3 * width)), for_cols)?;
+                step.update_lower(trailing, [&x, &y], AlphaBeta::subtract());
             }
             Ok(result)
         })

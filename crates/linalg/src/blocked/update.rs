@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::{Oriented, Steps};
 use crate::backend::{AlphaBeta, GemmArgs};
 use crate::layout::{Axis, Block};
-use crate::{Backend, DistMatrix, Op, Scalar, Uplo, View, ViewMut};
+use crate::view::Operand;
+use crate::{Backend, Op, Scalar, Uplo, View, ViewMut};
 
 /// A part of a triangle with at most this many local elements is computed whole, into scratch memory.
 /// On a GPU each part costs a few launches.
@@ -43,8 +44,9 @@ impl LocalTriangle<'_> {
 
 /// The local operands of a product into the stored matrix.
 struct Product<'a, T> {
-    x: View<'a, T>,
-    y: View<'a, T>,
+    x: Operand<'a, T>,
+    /// Already flipped.
+    y: Operand<'a, T>,
     coeffs: AlphaBeta<T>,
 }
 
@@ -53,18 +55,16 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
     fn product<'a>(
         &self,
         is_flipped: bool,
-        panels: [&DistMatrix<View<'a, T>>; 2],
+        panels: [&Oriented<View<'a, T>>; 2],
         coeffs: AlphaBeta<T>,
     ) -> Product<'a, T> {
-        let [x, y] = panels.map(|panel| panel.blocks[0].1);
-        if !is_flipped {
-            return Product { x, y, coeffs };
-        }
-        Product {
-            x: y,
-            y: x,
-            coeffs: AlphaBeta { alpha: self.flip.apply(coeffs.alpha), beta: self.flip.apply(coeffs.beta) },
-        }
+        let local = |panel: &Oriented<View<'a, T>>, flips: bool| {
+            panel.stored.blocks[0].1.with(if panel.is_flipped == flips { Op::None } else { self.flip })
+        };
+        let [alpha, beta] = [coeffs.alpha, coeffs.beta]
+            .map(|scalar| if is_flipped { self.flip.apply(scalar) } else { scalar });
+        let [x, y] = if is_flipped { [panels[1], panels[0]] } else { panels };
+        Product { x: local(x, false), y: local(y, true), coeffs: AlphaBeta { alpha, beta } }
     }
 
     /// Computes these `rows` and `cols` of a product into `c`.
@@ -75,9 +75,9 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
         c: ViewMut<'_, T>,
         beta: T,
     ) {
-        let (width, coeffs) = (0..product.x.cols(), AlphaBeta { beta, ..product.coeffs });
+        let (width, coeffs) = (0..product.x.shape()[1], AlphaBeta { beta, ..product.coeffs });
         if !rows.is_empty() && !cols.is_empty() {
-            let (x, y) = (product.x.part(rows, width.clone()), product.y.part(cols, width).with(self.flip));
+            let (x, y) = (product.x.part(rows, width.clone()), product.y.part(width, cols));
             self.backend.gemm(GemmArgs::new(x, y, c, coeffs), &mut || false);
         }
     }
@@ -86,7 +86,7 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
     pub(super) fn update(
         &self,
         c: Oriented<ViewMut<'_, T>>,
-        panels: [&DistMatrix<View<'_, T>>; 2],
+        panels: [&Oriented<View<'_, T>>; 2],
         coeffs: AlphaBeta<T>,
     ) {
         for (_, block) in c.stored.blocks {
@@ -99,7 +99,7 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
     pub(super) fn update_lower(
         &mut self,
         c: Oriented<ViewMut<'_, T>>,
-        panels: [&DistMatrix<View<'_, T>>; 2],
+        panels: [&Oriented<View<'_, T>>; 2],
         coeffs: AlphaBeta<T>,
     ) {
         let (order, uplo) = (c.shape()[0], Uplo::Lower.transposed_if(c.is_flipped));

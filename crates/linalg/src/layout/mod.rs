@@ -155,6 +155,14 @@ impl Layout {
         self.holdings().filter(move |holding| holding.0 == rank).map(|holding| holding.1)
     }
 
+    /// Whether `other` has the same blocks on the same ranks, though it may describe them differently.
+    pub(crate) fn is_equivalent(&self, other: &Self) -> bool {
+        let is_same = |[ours, theirs]: [&Axis; 2]| {
+            ours == theirs || (ours.nprocs().max(theirs.nprocs()) == 1 && ours.len() == theirs.len())
+        };
+        self.holders == other.holders && (0..2).all(|side| is_same([&self.axes[side], &other.axes[side]]))
+    }
+
     /// Whether it is block-cyclic, so that no rank has more than one block.
     pub(crate) fn is_cyclic(&self) -> bool {
         self.axes.iter().all(|axis| matches!(axis, Axis::Cyclic(_)))
