@@ -131,8 +131,9 @@ impl Call<'_> {
         }
     }
 
-    pub(crate) fn note_gpu(&self, is_on_gpu: bool) {
-        self.record.update(|record| Record { is_on_gpu, ..record });
+    /// Notes for the table that a GPU has done the work.
+    pub(crate) fn note_gpu(&self, is_emulated: bool) {
+        self.record.update(|record| Record { is_on_gpu: true, is_emulated, ..record });
     }
 
     /// Runs a blocked routine: on the GPUs if it is large enough and fits there, and otherwise on the CPUs.
@@ -148,7 +149,7 @@ impl Call<'_> {
         if let Some(leaders) = size.gpus(session, cpu, leaders)?
             && let Some(outcome) = leaders.run((session, cpu), routine, inputs, &mut output)?
         {
-            self.note_gpu(true);
+            self.note_gpu(false);
             return Ok(outcome);
         }
         routine.run(session, cpu, inputs, output)

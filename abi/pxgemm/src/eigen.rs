@@ -127,7 +127,7 @@ impl Call<'_> {
                         return Ok(false);
                     };
                     values.cast::<T::Real>().copy_from_nonoverlapping(found.as_ptr(), found.len());
-                    self.note_gpu(true);
+                    self.note_gpu(false);
                     Ok(true)
                 },
             );

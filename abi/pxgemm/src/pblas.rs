@@ -64,8 +64,10 @@ impl Call<'_> {
             // touch during the call.
             let (a, b, c) = unsafe { (a.input(of_a, &grid), b.input(of_b, &grid), c.output([m, n], &grid)) };
             cpu.prepare(session.comm(), Some(shape))?;
-            self.note_gpu(cpu.streams());
             let report = session.gemm(cpu, scalars, [(&a, op_a), (&b, op_b)], c)?;
+            if cpu.streams() {
+                self.note_gpu(report.work.is_emulated);
+            }
             if grid.rank() == 0
                 && let Some(plan) = report.plan
             {

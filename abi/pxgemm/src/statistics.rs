@@ -18,6 +18,8 @@ pub(crate) struct Record {
     pub is_rank_0: bool,
     pub is_handed_over: bool,
     pub is_on_gpu: bool,
+    /// Whether the GPU has emulated FP64.
+    pub is_emulated: bool,
 }
 
 #[derive(Default)]
@@ -25,6 +27,7 @@ struct Row {
     calls: u64,
     handed_over: u64,
     on_gpu: u64,
+    emulated: u64,
     time: Duration,
     flops: f64,
 }
@@ -48,6 +51,7 @@ impl Record {
         row.calls += 1;
         row.handed_over += u64::from(self.is_handed_over);
         row.on_gpu += u64::from(self.is_on_gpu);
+        row.emulated += u64::from(self.is_emulated);
         row.time += started.elapsed();
         row.flops += self.flops;
     }
@@ -55,8 +59,13 @@ impl Record {
 
 fn print() {
     let mut table = "routine      calls  handed over    seconds    GFLOP/s  back end".to_owned();
-    for (routine, &Row { calls, handed_over, on_gpu, time, flops }) in lock(&ROWS).iter() {
-        let counts = [("CPU", calls - handed_over - on_gpu), ("GPU", on_gpu), ("ScaLAPACK", handed_over)];
+    for (routine, &Row { calls, handed_over, on_gpu, emulated, time, flops }) in lock(&ROWS).iter() {
+        let counts = [
+            ("CPU", calls - handed_over - on_gpu),
+            ("GPU", on_gpu - emulated),
+            ("GPU emulating FP64", emulated),
+            ("ScaLAPACK", handed_over),
+        ];
         let used: Vec<&str> =
             counts.into_iter().filter(|&(_, count)| count > 0).map(|(name, _)| name).collect();
         let (seconds, used) = (time.as_secs_f64(), used.join(", "));

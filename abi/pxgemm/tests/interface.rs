@@ -8,7 +8,7 @@ use allfold_testkit::gpu::Hardware;
 use allfold_testkit::jobs::{am_root, slurm};
 use allfold_testkit::{have, have_ucx, prefix, skip, stdout_of};
 
-const SOURCES: [(&str, &str); 7] = [
+const SOURCES: [(&str, &str); 8] = [
     ("calls.c", include_str!("calls.c")),
     ("eigen.c", include_str!("eigen.c")),
     ("forked_blacs.c", include_str!("forked_blacs.c")),
@@ -16,6 +16,7 @@ const SOURCES: [(&str, &str); 7] = [
     ("layouts.cc", include_str!("layouts.cc")),
     ("matrices.h", include_str!("matrices.h")),
     ("solvers.c", include_str!("solvers.c")),
+    ("water.inp", include_str!("water.inp")),
 ];
 const OPEN_MPI: &str = "mpirun.openmpi --oversubscribe --bind-to none";
 /// The tests' matrices are small, and would all be handed over.
@@ -170,6 +171,21 @@ fn the_eigenvalue_testers_count_the_same_too() {
         let expected = counts("off");
         assert_eq!([counts("always"), counts("on")], [expected.clone(), expected]);
     }
+}
+
+#[test]
+fn cp2k_finds_the_same_energy() {
+    let Some(bench) = Bench::new().filter(|_| have(&["cp2k.psmp"])) else { return };
+    let run = |options: &str| {
+        let text = bench
+            .run(&format!("CP2K_DATA_DIR=/usr/share/cp2k {OPEN_MPI} -n 2 {options} cp2k.psmp -i water.inp"));
+        let energy =
+            text.lines().find(|line| line.contains("ENERGY| Total")).and_then(|line| line.rsplit(' ').next());
+        (energy.unwrap_or_else(|| panic!("{text}")).parse::<f64>().unwrap(), text)
+    };
+    let (energy, text) = run("-x LD_PRELOAD=$OURS/lib/libpxgemm.so -x ALLFOLD_LOG=info");
+    assert!((energy - run("").0).abs() < 1e-9, "{text}");
+    assert_ours(&Vec::from_iter(text.lines().map(str::to_owned)), "d", "GEMM POTRF SYMM SYTRD TRSM");
 }
 
 #[test]

@@ -6,7 +6,11 @@ use std::time::Instant;
 
 use allfold_coll::{Communicator, agree, raw};
 use allfold_core::{Complex, DataType, ReduceOp, Result};
-use allfold_linalg::{Backend, BackendConfig, Layout, Plan, Problem, Sample, Scalar, Session, with_backend};
+use allfold_gpu::Gpu;
+use allfold_linalg::{
+    Backend, BackendConfig, Layout, LocalWork, Plan, Problem, Sample, Scalar, Session, with_backend,
+};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::memory::RankMemory;
@@ -18,6 +22,8 @@ use crate::{ranks, stamp, values};
 const CHECK_BYTES: u64 = 96;
 /// With less for its buffers, a large product would go in too many steps.
 const MIN_BUFFER_BYTES: u64 = 16 << 20;
+/// The text shows at most this many ranks, which are then the slowest.
+const MAX_ROWS: usize = 32;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -28,6 +34,73 @@ pub(crate) struct Arguments {
     repeat: usize,
     #[command(flatten)]
     options: ranks::Options,
+}
+
+/// One rank's part in the last product.
+#[derive(Serialize, Deserialize)]
+struct RankFigures {
+    rank: usize,
+    host: String,
+    device: String,
+    /// Of its local products, while they ran.
+    gflops: f64,
+    /// The rest of its time: packing, messages, and waiting for other ranks.
+    transfer_seconds: f64,
+    /// Within its local products: copying host matrices for a GPU.
+    staging_seconds: f64,
+    emulated: bool,
+}
+
+impl RankFigures {
+    fn new<T: Scalar, B: Backend>(
+        world: &Communicator,
+        backend: &B,
+        work: LocalWork,
+        seconds: f64,
+    ) -> Result<Self> {
+        let device = if B::HOST && !backend.cpu().streams() {
+            format!("CPU, {}", output::plural(backend.cpu().threads(), "thread"))
+        } else {
+            let bus_ids = Gpu::bus_ids()?;
+            format!("GPU {}", bus_ids[world.local_rank() % bus_ids.len()])
+        };
+        let (flops, computing) = (flops_of::<T>(work.multiply_adds), work.time.as_secs_f64());
+        Ok(Self {
+            rank: world.rank(),
+            host: raw::topology(world).host_of(world.rank()).into(),
+            device,
+            gflops: if flops > 0.0 { flops / computing / 1e9 } else { 0.0 },
+            transfer_seconds: seconds - computing,
+            staging_seconds: work.staging.as_secs_f64(),
+            emulated: work.is_emulated,
+        })
+    }
+
+    fn table(ranks: &[Self]) -> String {
+        let mut shown: Vec<&Self> = ranks.iter().collect();
+        if shown.len() > MAX_ROWS {
+            shown.retain(|rank| rank.gflops > 0.0);
+            shown.sort_by(|a, b| a.gflops.total_cmp(&b.gflops));
+            shown.truncate(MAX_ROWS);
+        }
+        let row = |it: &Self| {
+            let device = format!("{}{}", it.device, if it.emulated { ", FP64 emulated" } else { "" });
+            let seconds = [it.transfer_seconds, it.staging_seconds].map(|seconds| format!("{seconds:.6}"));
+            [it.rank.to_string(), output::printable(&it.host), device, format!("{:.1}", it.gflops)]
+                .into_iter()
+                .chain(seconds)
+                .collect()
+        };
+        output::table(
+            &["rank", "node", "device", "GFLOP/s", "s between ranks", "s to and from GPU"],
+            shown.into_iter().map(row),
+            3,
+        )
+    }
+}
+
+fn flops_of<T: Scalar>(multiply_adds: f64) -> f64 {
+    (2 * T::PARTS * T::PARTS) as f64 * multiply_adds
 }
 
 /// How a product went. Each figure is that of the rank where it is greatest.
@@ -46,6 +119,8 @@ pub(crate) struct Trial {
     words_counted: u64,
     /// By how much the products raised the resident memory.
     peak_buffer_bytes: u64,
+    /// On rank 0.
+    ranks: Vec<RankFigures>,
 }
 
 impl Trial {
@@ -100,6 +175,8 @@ impl Trial {
         }
         let (report, grown) =
             (last.expect("there is a product"), allfold_sys::resident_memory().peak - before);
+        let own = agree(world, RankFigures::new::<T, B>(world, backend, report.work, seconds[repeat - 1]))?;
+        let ranks = ranks::gather(world, &own)?;
         let plan = report.plan.expect("no dimension is empty");
         if rank == 0
             && *plan.problem() != problem
@@ -117,7 +194,7 @@ impl Trial {
         world.all_reduce_in_place(&mut seconds, ReduceOp::Max)?;
         let error = c.error_as_product(world, backend, [(&a, op_a), (&b, op_b)])?;
         let best = seconds.iter().copied().fold(f64::INFINITY, f64::min);
-        let flops = (2 * T::PARTS * T::PARTS) as f64 * shape.iter().map(|&size| size as f64).product::<f64>();
+        let flops = flops_of::<T>(shape.iter().map(|&size| size as f64).product());
         Ok(Self {
             plan,
             layouts,
@@ -130,6 +207,7 @@ impl Trial {
             passed: error <= 1.0 && unplanned == 0,
             words_counted,
             peak_buffer_bytes,
+            ranks,
         })
     }
 
@@ -143,6 +221,7 @@ impl Trial {
             "error": self.error,
             "backend": self.backend,
             "threads": self.threads,
+            "emulated": self.ranks.iter().any(|rank| rank.emulated),
             "words_counted": self.words_counted,
             "peak_buffer_bytes": self.peak_buffer_bytes,
             "plan": plan::figures(&self.plan, &self.layouts),
@@ -179,7 +258,9 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
         let backend_config = BackendConfig::choose(world)?.with_host_matrices(product.host_matrices);
         let trial = Trial::run(world, product, arguments.repeat, &backend_config)?;
         if world.rank() == 0 && options.json {
-            stamp::print_document(trial.figures(), &stamp::hosts(world))?;
+            let mut figures = trial.figures();
+            figures["each_rank"] = json!(trial.ranks);
+            stamp::print_document(figures, &stamp::hosts(world))?;
         } else if world.rank() == 0 {
             let Trial { seconds, first_seconds, gflops, error, words_counted, .. } = trial;
             let verdict = if trial.passed { "PASSED" } else { "FAILED" };
@@ -203,6 +284,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
                 ("check", format!("{verdict}: the error is {error:.3} times the rounding error bound")),
             ];
             plan::say([job, plan::explain(&trial.plan, &trial.layouts), result].concat())?;
+            output::say(format_args!("\n{}", RankFigures::table(&trial.ranks)))?;
         }
         Ok(trial.passed)
     })

@@ -46,6 +46,8 @@ enum Command {
     Plan(plan::Arguments),
     /// Runs the Linpack benchmark
     Hpl(hpl::Arguments),
+    /// Runs HPL-MxP, the Linpack benchmark in mixed precision
+    HplMxp(hpl::MxpArguments),
     /// Lists what this machine offers, and what is missing. Under srun, lists in what the nodes differ
     Doctor(doctor::Arguments),
     /// Shows what each rank of your jobs on this machine is waiting for
@@ -65,6 +67,7 @@ impl Command {
             Self::Gemm(arguments) => gemm::main(&arguments),
             Self::Plan(arguments) => plan::main(&arguments),
             Self::Hpl(arguments) => hpl::main(&arguments),
+            Self::HplMxp(arguments) => hpl::main(&arguments.into()),
             Self::Doctor(arguments) => doctor::main(&arguments),
             Self::Status(arguments) => status::main(&arguments),
             Self::Manual(arguments) => manual::main(&arguments),

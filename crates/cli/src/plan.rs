@@ -200,6 +200,7 @@ fn predict(arguments: &Arguments) -> Result<Prediction> {
         .map(|(count, noun)| output::plural(count, noun));
     let job = format!("{ranks} on {nodes}, each with {threads}{}", if on_gpus { " and a GPU" } else { "" });
     let problem = if on_gpus { problem.on_gpus(product.host_matrices) } else { problem };
+    let problem = if settings.emulates_fp64 { problem.with_emulation(product.data_type) } else { problem };
     Ok(Prediction { problem, job })
 }
 

@@ -79,6 +79,8 @@ pub struct Settings {
     pub reduce_order: ReduceOrder,
     /// `ALLFOLD_BLAS`.
     pub blas: BlasChoice,
+    /// `ALLFOLD_FP64`: whether GPUs may compute FP64 products on int8 tensor cores.
+    pub emulates_fp64: bool,
     /// `ALLFOLD_HEAP`: whether rocSHMEM's heap is in host memory.
     pub heap_on_host: bool,
     /// `ALLFOLD_TRACE`: where the job's timeline goes.
@@ -141,6 +143,7 @@ impl Settings {
             network: choice(lookup, "ALLFOLD_NETWORK", &networks)?,
             reduce_order: choice(lookup, "ALLFOLD_REDUCE_ORDER", &orders)?,
             blas: read(lookup, "ALLFOLD_BLAS", "auto, builtin or a path", blas)?.unwrap_or_default(),
+            emulates_fp64: choice(lookup, "ALLFOLD_FP64", &[("native", false), ("emulated", true)])?,
             heap_on_host: choice(lookup, "ALLFOLD_HEAP", &[("device", false), ("host", true)])?,
             trace: read(lookup, "ALLFOLD_TRACE", "a path", |path| Some(path.into()))?,
             interfaces: read(lookup, "NCCL_SOCKET_IFNAME", "names of interfaces", |names| {

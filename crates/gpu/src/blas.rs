@@ -35,6 +35,27 @@ type Trsm = unsafe extern "C" fn(
     c_int,
 ) -> c_int;
 
+#[rustfmt::skip]
+type CublasGemmEx = unsafe extern "C" fn(
+    Handle, c_int, c_int, c_int, c_int, c_int, Scalar, u64, c_int, c_int, u64, c_int, c_int, Scalar, u64, c_int, c_int,
+    c_int, c_int,
+) -> c_int;
+/// It writes a fourth matrix, D, and also takes a solution's index and flags.
+#[rustfmt::skip]
+type RocblasGemmEx = unsafe extern "C" fn(
+    Handle, c_int, c_int, c_int, c_int, c_int, Scalar, u64, c_int, c_int, u64, c_int, c_int, Scalar, u64, c_int, c_int,
+    u64, c_int, c_int, c_int, c_int, i32, u32,
+) -> c_int;
+
+/// A product on tensor cores, whose sums are wider than its inputs. It has alpha and beta.
+#[derive(Clone, Copy, Debug)]
+pub enum Widening {
+    /// A and B are bf16, and C is f32.
+    Bf16([f32; 2]),
+    /// A and B are i8, and C is i32. cuBLAS needs A transposed, and multiples of 16 for the strides.
+    Int8([i32; 2]),
+}
+
 /// The names of `?gemm` and `?trsm`.
 fn names(vendor: Vendor, data_type: DataType) -> [&'static str; 2] {
     match data_type {
@@ -187,6 +208,71 @@ impl Blas {
                     ldc,
                 )
             })
+        }
+    }
+
+    /// As [`gemm`](Self::gemm), with sums that are wider than the inputs.
+    ///
+    /// # Safety
+    /// The matrices must be valid until that has run.
+    pub unsafe fn gemm_widening(
+        &self,
+        [m, n, k]: [usize; 3],
+        kind: Widening,
+        [a, b, c]: [BlasMatrix; 3],
+    ) -> Result<()> {
+        const CUBLAS_GEMM_DEFAULT: c_int = -1;
+        let [m, n, k, lda, ldb, ldc] = integers([m, n, k, a.stride, b.stride, c.stride])?;
+        // The vendors' numbers for the types of the inputs, of the output and of the sums.
+        let ([input, output, sums], scalars) = match kind {
+            Widening::Bf16(scalars) => {
+                (self.vendor().pick([14, 0, 68], [168, 151, 151]), scalars.map(f32::to_bits))
+            }
+            Widening::Int8(scalars) => {
+                (self.vendor().pick([3, 10, 72], [160, 162, 162]), scalars.map(i32::cast_unsigned))
+            }
+        };
+        let ([alpha, beta], handle) =
+            (scalars.each_ref().map(|scalar| std::ptr::from_ref(scalar).cast()), self.handle as Handle);
+        let ([op_a, op_b], [a, b, c]) = ([self.op(a), self.op(b)], [a.address, b.address, c.address]);
+        // SAFETY: the functions have the types in the vendors' headers, and the matrices stay valid until they
+        // have run.
+        unsafe {
+            match self.vendor() {
+                Vendor::Cuda => {
+                    self.call(Function::<CublasGemmEx>::resolve(self.library, "cublasGemmEx")?, |gemm| {
+                        gemm(
+                            handle,
+                            op_a,
+                            op_b,
+                            m,
+                            n,
+                            k,
+                            alpha,
+                            a,
+                            input,
+                            lda,
+                            b,
+                            input,
+                            ldb,
+                            beta,
+                            c,
+                            output,
+                            ldc,
+                            sums,
+                            CUBLAS_GEMM_DEFAULT,
+                        )
+                    })
+                }
+                Vendor::Hip => {
+                    self.call(Function::<RocblasGemmEx>::resolve(self.library, "rocblas_gemm_ex")?, |gemm| {
+                        gemm(
+                            handle, op_a, op_b, m, n, k, alpha, a, input, lda, b, input, ldb, beta, c,
+                            output, ldc, c, output, ldc, sums, 0, 0, 0,
+                        )
+                    })
+                }
+            }
         }
     }
 

@@ -26,7 +26,7 @@ mod view;
 mod virtual_memory;
 
 pub use api::Vendor;
-pub use blas::{Blas, BlasMatrix, BlasTriangle};
+pub use blas::{Blas, BlasMatrix, BlasTriangle, Widening};
 pub use buffer::DeviceBuffer;
 pub use cache::{image, images};
 pub use choice::{as_chosen, as_chosen_for_buffers};

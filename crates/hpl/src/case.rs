@@ -4,15 +4,19 @@ use std::time::{Instant, SystemTime};
 
 use allfold_core::{ReduceOp, Result};
 use allfold_linalg::{
-    Backend, BcastTopology, Broadcast, Grid, Recursion, Shape, System, Times, Tuning, Variant,
+    Backend, BcastTopology, Broadcast, Grid, Method, RankBytes, Recursion, Shape, System, Times, Tuning,
+    Variant,
 };
 
 use crate::generator::Generator;
 use crate::residual::Norms;
+use crate::{Benchmark, Refinement};
 
 /// One combination of an input's lists.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Case {
+    /// Which benchmark it is of.
+    pub benchmark: Benchmark,
     /// The order of the matrix.
     pub n: usize,
     /// The block size.
@@ -41,6 +45,8 @@ pub struct Outcome {
     pub times: Times,
     /// `None` if checking is off.
     pub(crate) norms: Option<Norms>,
+    /// For HPL-MxP.
+    pub refinement: Option<Refinement>,
     /// False if a check failed.
     pub passed: bool,
 }
@@ -58,6 +64,11 @@ impl Outcome {
         self.case.flops() / self.seconds / 1e9
     }
 
+    /// For HPL-MxP, the score without the time of the refinement.
+    pub fn lu_gflops(&self) -> Option<f64> {
+        self.refinement.map(|refinement| self.case.flops() / refinement.lu_seconds / 1e9)
+    }
+
     /// The scaled residual, unless checking is off.
     pub fn residual(&self) -> Option<f64> {
         self.norms.map(|norms| norms.residual(self.case.n))
@@ -71,24 +82,43 @@ impl Case {
         (2.0 / 3.0 * n + 1.5) * n * n
     }
 
-    /// The reference's name for the variant, such as `WR11C2R4`.
+    /// The reference's name for the variant, such as `WR11C2R4`, or rocHPL-MxP's, such as `WR1`.
     pub fn code(&self) -> String {
         let Self { depth, bcast, ndiv, nbmin, .. } = self;
         let [rfact, pfact] = [self.rfact, self.pfact].map(|variant| ['L', 'C', 'R'][variant as usize]);
-        format!("W{}{depth}{bcast}{rfact}{ndiv}{pfact}{nbmin}", if self.column_major { 'C' } else { 'R' })
+        let order = if self.column_major { 'C' } else { 'R' };
+        match self.benchmark {
+            Benchmark::Hpl => format!("W{order}{depth}{bcast}{rfact}{ndiv}{pfact}{nbmin}"),
+            Benchmark::Mxp(_) => format!("W{order}{bcast}"),
+        }
     }
 
     pub(crate) fn shape(&self) -> Shape {
-        Shape { n: self.n, block: self.nb, augmented: true }
+        Shape { n: self.n, block: self.nb, augmented: self.benchmark == Benchmark::Hpl }
+    }
+
+    /// The memory of the rank at `place`.
+    pub(crate) fn bytes(&self, place: [usize; 2], on_host: bool) -> RankBytes {
+        match self.benchmark {
+            Benchmark::Hpl => self.shape().bytes::<f64>(self.grid, place, &self.tuning(), on_host),
+            Benchmark::Mxp(_) => self.shape().bytes::<f32>(self.grid, place, &self.tuning(), on_host),
+        }
+    }
+
+    /// The fraction of the operations that is done once so many `columns` are factored.
+    pub(crate) fn share_done(&self, columns: usize) -> f64 {
+        1.0 - (1.0 - columns as f64 / self.n as f64).powi(3)
     }
 
     pub(crate) fn tuning(&self) -> Tuning {
         let topology = [BcastTopology::Ring, BcastTopology::TwoRings, BcastTopology::Long][self.bcast / 2];
+        let is_mixed = self.benchmark != Benchmark::Hpl;
         Tuning {
+            method: if is_mixed { Method::MixedPrecision } else { Method::Pivoted },
             depth: self.depth,
             broadcast: Broadcast { topology, is_modified: self.bcast % 2 == 1 },
             recursion: Recursion { rfact: self.rfact, ndiv: self.ndiv, pfact: self.pfact, nbmin: self.nbmin },
-            keeps_lower: false,
+            keeps_lower: is_mixed,
         }
     }
 
@@ -112,18 +142,21 @@ impl Case {
         threshold: f64,
         progress: &mut dyn FnMut(f64),
     ) -> Result<Outcome> {
+        if let Benchmark::Mxp(diagonal) = self.benchmark {
+            return self.run_mixed((backend, grid), (diagonal, threshold), progress, &|_| ());
+        }
         let mut system = self.generate(backend, grid)?;
         grid.comm().barrier()?;
         progress(0.0);
         let (start, clock) = (SystemTime::now(), Instant::now());
-        let mut columns_done = |done: usize| progress(1.0 - (1.0 - done as f64 / self.n as f64).powi(3));
-        let mut times = system.factor(backend, grid, self.tuning(), &mut columns_done)?;
+        let mut times =
+            system.factor(backend, grid, self.tuning(), &mut |columns| progress(self.share_done(columns)))?;
         let x = system.solution(backend, grid, &mut times)?;
         let mut seconds = [clock.elapsed().as_secs_f64()];
         grid.comm().all_reduce_in_place(&mut seconds, ReduceOp::Max)?;
         drop(system);
         let Verdict { norms, passed } = self.check_residual(backend, grid, threshold, &x)?;
-        Ok(Outcome { case: *self, start, seconds: seconds[0], times, norms, passed })
+        Ok(Outcome { case: *self, start, seconds: seconds[0], times, norms, refinement: None, passed })
     }
 
     fn check_residual(
@@ -197,7 +230,7 @@ mod tests {
             bcast in 0..6usize, facts in [0..3usize, 0..3], nbmin in 1..6usize, ndiv in 2..5usize,
         ) {
             let [rfact, pfact] = facts.map(|code| [Variant::Left, Variant::Crout, Variant::Right][code]);
-            let case = Case { n, nb, grid, column_major, depth, bcast, rfact, pfact, nbmin, ndiv };
+            let case = Case { benchmark: Benchmark::Hpl, n, nb, grid, column_major, depth, bcast, rfact, pfact, nbmin, ndiv };
             prop_assert!(solve(case, 1, |_| ()).1);
         }
     }

@@ -4,7 +4,7 @@ use allfold_core::{Result, ensure};
 use allfold_linalg::{Grid, default_block, with_backend};
 
 use crate::sweep::measure_gemm;
-use crate::{Input, MemoryBudget};
+use crate::{Benchmark, Input, MemoryBudget};
 
 /// How long a run should take if its size is left open, and the share of memory that it may then use.
 const SECONDS: f64 = 60.0;
@@ -12,6 +12,10 @@ const SHARE: f64 = 0.8;
 /// The assumed rate for a dry run, in which nothing is measured.
 const GFLOPS_PER_CORE: f64 = 50.0;
 const GFLOPS_PER_GPU: f64 = 30_000.0;
+/// How much faster HPL-MxP is assumed to be, on CPUs and on GPUs.
+const MXP_GAIN: [f64; 2] = [2.0, 8.0];
+/// The block size at which a GPU's products in bf16 reach their full rate.
+const MXP_GPU_BLOCK: usize = 3072;
 
 /// How much of each node's memory to fill.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +29,8 @@ pub enum MemoryTarget {
 /// The parameters given on the command line. They override a file's.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Overrides {
+    /// What to run.
+    pub benchmark: Benchmark,
     /// The order.
     pub n: Option<usize>,
     /// The block size.
@@ -44,8 +50,11 @@ impl Overrides {
     /// Completes the parameters into the list of runs. In a job that has started, it is collective and may
     /// measure the ranks' speed.
     pub fn resolve(&self, file: Option<Input>, memory_budget: &MemoryBudget<'_>) -> Result<Input> {
-        let (has_file, kc) = (file.is_some(), memory_budget.backend_config.kc());
+        let (has_file, config) = (file.is_some(), memory_budget.backend_config);
+        let kc =
+            if self.benchmark != Benchmark::Hpl && config.has_gpu() { MXP_GPU_BLOCK } else { config.kc() };
         let mut input = file.unwrap_or_else(|| Input::new(0, kc, Grid::squarest(memory_budget.job_size())));
+        input.benchmark = self.benchmark;
         if let Some(grid) = self.grid {
             input.grids = vec![grid];
         }
@@ -98,7 +107,12 @@ fn order_for_duration(
         None => GFLOPS_PER_CORE * allfold_sys::cores().len() as f64,
     };
     let used = (input.ranks() as f64 / memory_budget.job_size() as f64).min(1.0);
-    Ok((1.5 * seconds * 0.9 * used * gflops * 1e9).cbrt() as usize)
+    let gain = if input.benchmark == Benchmark::Hpl {
+        1.0
+    } else {
+        MXP_GAIN[usize::from(memory_budget.backend_config.has_gpu())]
+    };
+    Ok((1.5 * seconds * 0.9 * used * gain * gflops * 1e9).cbrt() as usize)
 }
 
 #[cfg(test)]

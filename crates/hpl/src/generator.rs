@@ -1,6 +1,8 @@
 //! The reference's matrix: entry (i, j) of [A | b] is number 1 + i + j N of one linear congruential
 //! sequence, whatever the grid.
 
+use allfold_linalg::{GeneratedMatrix, GeneratedRow};
+
 /// A jump of the linear congruential generator: the map x -> a x + c, modulo 2^64.
 #[derive(Clone, Copy)]
 struct LcgJump {
@@ -10,6 +12,8 @@ struct LcgJump {
 
 const STEP: LcgJump = LcgJump { a: 6364136223846793005, c: 1 };
 const SEED: u64 = 100;
+/// rocHPL-MxP's.
+const MXP_SEED: u64 = 42;
 
 impl LcgJump {
     #[inline(always)]
@@ -46,7 +50,24 @@ impl Generator {
         Self { jumps: cols.map(|col| next_column.repeat(col as u64)).collect() }
     }
 
-    /// Their entries in one row.
+    /// Their part in these `rows` of HPL-MxP's matrix, which reads the same kind of sequence in another way. Each row
+    /// comes with the local column and the value of any diagonal element.
+    pub(crate) fn into_mxp(
+        self,
+        rows: impl Iterator<Item = (usize, Option<(usize, f64)>)>,
+    ) -> GeneratedMatrix {
+        let row = |(row, diagonal): (usize, Option<(usize, f64)>)| {
+            let (diagonal_col, diagonal) =
+                diagonal.map_or((u64::MAX, 0.0), |(col, value)| (col as u64, value));
+            GeneratedRow { state: STEP.repeat(1 + row as u64).apply(MXP_SEED), diagonal_col, diagonal }
+        };
+        GeneratedMatrix {
+            rows: rows.map(row).collect(),
+            jumps: self.jumps.iter().map(|jump| [jump.a, jump.c]).collect(),
+        }
+    }
+
+    /// Their entries in one row of HPL's matrix.
     pub(crate) fn row(&self, row: usize) -> impl Iterator<Item = f64> {
         let first = STEP.repeat(1 + row as u64).apply(SEED);
         self.jumps.iter().map(move |jump| 0.5 - jump.apply(first) as f64 / 2f64.powi(64))

@@ -4,7 +4,29 @@ use std::fmt;
 
 use allfold_linalg::Variant;
 
-use crate::Case;
+use crate::{Case, Diagonal};
+
+/// Which of the two benchmarks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Benchmark {
+    /// HPL, in FP64.
+    #[default]
+    Hpl,
+    /// HPL-MxP, in mixed precision, of the matrix with this diagonal.
+    Mxp(Diagonal),
+}
+
+impl Benchmark {
+    /// The subcommand that runs it.
+    pub fn command(self) -> &'static str {
+        if self == Self::Hpl { "hpl" } else { "hpl-mxp" }
+    }
+
+    /// The usual name of its input file.
+    pub fn file_name(self) -> &'static str {
+        if self == Self::Hpl { "HPL.dat" } else { "HPL-MxP.dat" }
+    }
+}
 
 /// Where the report goes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,9 +49,11 @@ impl fmt::Display for Output {
     }
 }
 
-/// The lists of an HPL.dat. Every combination of their values is one run.
+/// The lists of an HPL.dat or an HPL-MxP.dat. Every combination of their values is one run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Input {
+    /// Which of the two it is.
+    pub benchmark: Benchmark,
     /// Lines 3 and 4.
     pub output: Output,
     /// Orders of the matrix.
@@ -55,6 +79,7 @@ impl Input {
     /// One run, with the default tuning.
     pub fn new(n: usize, nb: usize, grid: [usize; 2]) -> Self {
         Self {
+            benchmark: Benchmark::Hpl,
             output: Output::Stdout,
             n: vec![n],
             nb: vec![nb],
@@ -95,6 +120,7 @@ impl Input {
                 index
             });
             Case {
+                benchmark: self.benchmark,
                 n: self.n[n],
                 nb: self.nb[nb],
                 grid,

@@ -116,8 +116,7 @@ impl<'a> MemoryBudget<'a> {
         let mut need = Bytes::default();
         for rank in ranks {
             let place = Grid::place(case.grid, case.column_major, rank);
-            let RankBytes { backend: matrix, staging: messages } =
-                case.shape().bytes(case.grid, place, &case.tuning(), !gpu);
+            let RankBytes { backend: matrix, staging: messages } = case.bytes(place, !gpu);
             let on_host = if gpu { messages } else { matrix.saturating_add(messages) };
             need.node = need.node.saturating_add(on_host).saturating_add(HOST_OVERHEAD);
             need.process = need.process.max(on_host.saturating_add(PROCESS_OVERHEAD));
@@ -133,6 +132,7 @@ impl<'a> MemoryBudget<'a> {
         let depth = input.depth.iter().copied().max().into_iter().collect();
         // Of the tuning lists, only the look-ahead depth changes the memory that a run needs.
         let deepest = Input {
+            benchmark: input.benchmark,
             nb: input.nb.clone(),
             depth,
             column_major: input.column_major,

@@ -1,9 +1,10 @@
-//! The report, in the format of the reference HPL, which scripts parse.
+//! The report, in the format of the reference HPL or of rocHPL-MxP, which scripts parse.
 
 use std::ffi::CStr;
 use std::time::{Duration, SystemTime};
 
-use crate::{Input, Outcome};
+use crate::gmres::MAX_ITERATIONS;
+use crate::{Benchmark, Diagonal, Input, Outcome, Refinement};
 
 const HEADER: &str = "T/V                N    NB     P     Q               Time                 Gflops";
 /// A vendor's report may have some lines before its banner.
@@ -54,12 +55,33 @@ pub fn opening(input: &Input) -> String {
     } else {
         "Residuals are not checked.\n\n".into()
     };
+    let broadcasts = echo("BCAST", input.bcast.iter().map(|&code| topologies[code]));
+    let (title, tuning) = match input.benchmark {
+        Benchmark::Hpl => {
+            let panels = [
+                echo("PFACT", names(&input.pfact)),
+                echo("NBMIN", &input.nbmin),
+                echo("NDIV", &input.ndiv),
+                echo("RFACT", names(&input.rfact)),
+            ];
+            (
+                "the Linpack benchmark, in the format of HPLinpack 2.3",
+                panels.concat() + &broadcasts + &echo("DEPTH", &input.depth),
+            )
+        }
+        Benchmark::Mxp(diagonal) => {
+            let diagonal =
+                if diagonal == Diagonal::SqrtN { "sqrt(N) on the diagonal" } else { "diagonally dominant" };
+            let method = "LU without pivoting in FP32, with BF16 products on a GPU; then GMRES in FP64";
+            (
+                "the HPL-MxP benchmark, in the format of rocHPL-MxP",
+                format!("{broadcasts}Matrix : {diagonal}\nMethod : {method}\n"),
+            )
+        }
+    };
     [
         rule("="),
-        format!(
-            "allfold {}  --  the Linpack benchmark, in the format of HPLinpack 2.3\n",
-            env!("CARGO_PKG_VERSION")
-        ),
+        format!("allfold {}  --  {title}\n", env!("CARGO_PKG_VERSION")),
         rule("="),
         "\nThe following parameter values will be used:\n\n".into(),
         echo("N", &input.n),
@@ -67,32 +89,42 @@ pub fn opening(input: &Input) -> String {
         format!("PMAP   : {}-major process mapping\n", if input.column_major { "Column" } else { "Row" }),
         echo("P", input.grids.iter().map(|grid| grid[0])),
         echo("Q", input.grids.iter().map(|grid| grid[1])),
-        echo("PFACT", names(&input.pfact)),
-        echo("NBMIN", &input.nbmin),
-        echo("NDIV", &input.ndiv),
-        echo("RFACT", names(&input.rfact)),
-        echo("BCAST", input.bcast.iter().map(|&code| topologies[code])),
-        echo("DEPTH", &input.depth),
+        tuning,
         "\n".into(),
         check,
     ]
     .concat()
 }
 
+/// The lines that rocHPL-MxP does not have.
+fn describe(Refinement { iterations, factor_error, .. }: Refinement, lu_gflops: f64) -> String {
+    let ([error, allowed], rate) = (factor_error.map(|error| scientific(error, 1)), scientific(lu_gflops, 3));
+    format!(
+        "LU alone: {rate} Gflops, and ||Ax-b||_oo/||b||_oo = {error}, of at most {allowed}\n\
+         GMRES iterations: {iterations}, of at most {MAX_ITERATIONS}\n"
+    )
+}
+
 /// The block of one run. Unchecked runs share the header of the first.
 pub fn run(outcome: &Outcome, is_first: bool) -> String {
     let Outcome { case, start, seconds, .. } = outcome;
-    let (code, [p, q], gflops) = (case.code(), case.grid, scientific(outcome.gflops(), 4));
+    let (code, [p, q], is_hpl) = (case.code(), case.grid, case.benchmark == Benchmark::Hpl);
     let mut text = String::new();
     if is_first || outcome.norms.is_some() {
         text += &format!("{}{HEADER}\n{}", rule("="), rule("-"));
     }
-    text += &format!("{code}{:12} {:5} {p:5} {q:5} {seconds:18.2}    {gflops:>19}\n", case.n, case.nb);
-    text += &format!("HPL_pdgesv() start time {}\n", date(*start));
-    text += &format!("HPL_pdgesv() end time   {}\n", date(*start + Duration::from_secs_f64(*seconds)));
+    let (routine, n_width, decimals) = if is_hpl { ("HPL", 12, 4) } else { ("HPLMXP", 17, 3) };
+    let gflops = scientific(outcome.gflops(), decimals);
+    text += &format!("{code}{:n_width$} {:5} {p:5} {q:5} {seconds:18.2}    {gflops:>19}\n", case.n, case.nb);
+    text += &format!("{routine}_pdgesv() start time {}\n", date(*start));
+    text += &format!("{routine}_pdgesv() end time   {}\n", date(*start + Duration::from_secs_f64(*seconds)));
+    if let Some((refinement, lu_gflops)) = outcome.refinement.zip(outcome.lu_gflops()) {
+        text += &describe(refinement, lu_gflops);
+    }
     let Some(norms) = outcome.norms else { return text };
-    let (residual, verdict) =
-        (scientific(norms.residual(case.n), 8), if outcome.passed { "PASSED" } else { "FAILED" });
+    let residual = norms.residual(case.n);
+    let residual = if is_hpl { scientific(residual, 8) } else { format!("{residual:.7}") };
+    let verdict = if outcome.passed { "PASSED" } else { "FAILED" };
     text += &format!("{}{RESIDUAL} {residual:>16} ...... {verdict}\n", rule("-"));
     if !outcome.passed {
         for (name, norm) in [("Ax-b", norms.error), ("A", norms.a), ("x", norms.x), ("b", norms.b)] {
@@ -129,7 +161,8 @@ mod tests {
         let case = Input::new(12000, 256, [1, 2]).cases([1, 2]).next().unwrap();
         let norms = Some(Norms { error: 12000.0 * f64::EPSILON / 256.0, a: 1.0, x: 1.0, b: 1.0 });
         let (start, times) = (SystemTime::now(), Default::default());
-        let text = run(&Outcome { case, start, seconds: 12.5, times, norms, passed: true }, false);
+        let text =
+            run(&Outcome { case, start, seconds: 12.5, times, norms, refinement: None, passed: true }, false);
         let lines: Vec<&str> = text.lines().collect();
         assert_eq!(
             lines[1],

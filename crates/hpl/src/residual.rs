@@ -19,7 +19,7 @@ pub(crate) struct Norms {
 }
 
 /// Unlike `f64::max`, this keeps a NaN.
-fn largest(values: impl Iterator<Item = f64>) -> f64 {
+pub(crate) fn largest(values: impl Iterator<Item = f64>) -> f64 {
     values.map(f64::abs).fold(0.0, |best, next| if next > best || next.is_nan() { next } else { best })
 }
 

@@ -7,7 +7,7 @@ use allfold_coll::{Communicator, agree};
 use allfold_core::{ReduceOp, Result, ensure};
 use allfold_linalg::{Backend, BackendConfig, Grid, with_backend};
 
-use crate::{Case, Input, MemoryBudget, Outcome};
+use crate::{Benchmark, Case, Input, MemoryBudget, Outcome};
 
 /// Runs of a smaller order are too short to be compared with the GEMM rate.
 const MIN_COMPARED_ORDER: usize = 1000;
@@ -25,7 +25,8 @@ pub struct Runner {
     pub node_ranks: usize,
     /// The threads of all those ranks.
     pub node_threads: usize,
-    /// The GEMM rate of all the grid's ranks together, if any run is large enough to be compared with it.
+    /// The GEMM rate of all the grid's ranks together, if any run is of HPL and large enough to be
+    /// compared with it.
     pub gemm_gflops: Option<f64>,
 }
 
@@ -115,7 +116,7 @@ fn on_grid<B: Backend>(backend: &B, grid: &Grid, input: &Input, observe: Observe
         threads,
         node_ranks: neighbours.len(),
         node_threads: neighbours.iter().map(|&rank| all_threads[rank] as usize).sum(),
-        gemm_gflops: (largest >= MIN_COMPARED_ORDER)
+        gemm_gflops: (largest >= MIN_COMPARED_ORDER && input.benchmark == Benchmark::Hpl)
             .then(|| measure_gemm(comm, backend, largest))
             .transpose()?,
     }))?;

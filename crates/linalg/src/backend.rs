@@ -10,7 +10,7 @@ use crate::dense::{Dense, padded};
 use crate::pivoting::Recursion;
 use crate::ranges::pieces;
 use crate::view::{Op, Operand, View, ViewMut};
-use crate::{Cpu, Diag, Scalar, Uplo};
+use crate::{Cpu, Diag, GeneratedMatrix, Scalar, Uplo};
 
 /// Local linear algebra on one kind of memory. Calls run in order, and have completed when `finish` returns.
 pub trait Backend {
@@ -53,6 +53,34 @@ pub trait Backend {
     /// Computes the product. If that occupies this thread, it calls `progress` about once a millisecond,
     /// until that returns false.
     fn gemm<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>);
+
+    /// As [`Self::gemm`], for a rank's part of a distributed product. Only this may emulate FP64.
+    fn local_product<T: Scalar>(
+        &self,
+        product: GemmArgs<'_, T>,
+        _: Fp64,
+        progress: Progress<'_>,
+    ) -> LocalProduct {
+        self.gemm(product, progress);
+        LocalProduct::default()
+    }
+
+    /// As [`Self::gemm`], except that a GPU rounds `f32` operands to bf16 for its tensor cores.
+    fn gemm_reduced<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {
+        self.gemm(product, progress);
+    }
+
+    /// Stores the transpose of `matrix`, rounded to `f32`.
+    fn generate(&self, matrix: &GeneratedMatrix, transposed: ViewMut<'_, f32>) -> Result<()> {
+        self.fill(transposed, |row, values| {
+            values.iter_mut().zip(matrix.row(row)).for_each(|(value, new)| *value = new as f32)
+        })
+    }
+
+    /// For each row of `matrix`, its product with `x` and the sum of its magnitudes.
+    fn multiply_generated(&self, matrix: &GeneratedMatrix, x: &[f64]) -> Result<Vec<[f64; 2]>> {
+        Ok(matrix.multiply(self.cpu(), x))
+    }
 
     /// Copies the elements that lie in both a span of rows and a span of columns.
     fn copy<T: Scalar>(
@@ -166,6 +194,27 @@ pub trait Backend {
         let [best, mean] = [best, total / rounds].map(|time| 2.0 * (n as f64).powi(3) / time.as_secs_f64());
         Ok(Rates { best, mean })
     }
+}
+
+/// How a GPU may compute a product of `f64` or of its complex form.
+#[derive(Clone, Copy, Debug)]
+pub enum Fp64 {
+    /// In FP64 arithmetic.
+    Native,
+    /// On int8 tensor cores, where that is faster and as accurate.
+    Emulated {
+        /// The most bytes of workspace.
+        limit: Option<u64>,
+    },
+}
+
+/// How local products went.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LocalProduct {
+    /// Whether any part was emulated on int8 tensor cores.
+    pub is_emulated: bool,
+    /// The time for which the CPU copied host matrices for a GPU.
+    pub staging: Duration,
 }
 
 /// Flop/s.

@@ -10,6 +10,7 @@ mod cpu;
 mod dense;
 mod flags;
 mod gemm;
+mod generated;
 mod gpu;
 mod layout;
 mod leaders;
@@ -33,12 +34,13 @@ pub use blocked::{Outcome, Routine, Symmetry, Triangular, TriangularOptions, Tri
 pub use config::{AnyBackend, BackendConfig};
 pub use cpu::{Blas, CoreBinding, Cpu, FortranGemm, Vendor, core_bindings};
 pub use flags::{Diag, Side, Uplo};
-pub use gemm::{Plan, Problem, Summa};
+pub use gemm::{LocalWork, Plan, Problem, Summa};
+pub use generated::{GeneratedMatrix, GeneratedRow};
 pub use gpu::GpuBackend;
 pub use layout::{Cyclic, DistMatrix, Layout};
 pub use leaders::GpuLeaders;
 pub use lu::{
-    BcastTopology, Broadcast, Grid, Pivots, RankBytes, Shape, System, Times, Tuning, default_block,
+    BcastTopology, Broadcast, Grid, Method, Pivots, RankBytes, Shape, System, Times, Tuning, default_block,
 };
 pub use pivoting::{Recursion, Variant};
 pub use sample::Sample;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use allfold_bootstrap::digest;
 use allfold_coll::{Communicator, agree, agree_on, raw};
-use allfold_core::{ReduceOp, Result, ensure, error, reword};
+use allfold_core::{ReduceOp, Result, Settings, ensure, error, reword};
 
 use crate::Scalar;
 use crate::backend::{AlphaBeta, Backend};
 use crate::dense::Dense;
-use crate::gemm::{Plan, Problem, WorkspaceSize};
+use crate::gemm::{LocalWork, Plan, Problem, WorkspaceSize};
 use crate::layout::{DistMatrix, Layout};
 use crate::requests::RequestQueue;
 use crate::transfer::Redistribution;
@@ -69,6 +69,8 @@ pub struct Report {
     pub plan: Option<Arc<Plan>>,
     /// The elements that it received.
     pub words_received: u64,
+    /// Its local products.
+    pub work: LocalWork,
 }
 
 /// One rank's state for a group that computes together. Its methods are collective.
@@ -77,6 +79,8 @@ pub struct Session {
     limit: Option<u64>,
     /// Whether a plan may keep a matrix stationary on the caller's process grid.
     pub adapts: bool,
+    /// Whether GPUs may emulate FP64 products: `ALLFOLD_FP64`.
+    pub(crate) emulates: bool,
     /// The most threads that any rank packs with.
     packing_threads: usize,
     /// Buffers up to this size are allocated without checking the free memory.
@@ -92,6 +96,7 @@ impl Session {
     /// Takes over a communicator that nothing else sends on.
     pub fn new(comm: Communicator, backend: &impl Backend) -> Result<Self> {
         let free = backend.free_bytes(raw::topology(&comm).local_size());
+        let emulates = Settings::from_env()?.emulates_fp64;
         // One reduction finds the most threads and the least memory.
         let mut most = [backend.cpu().packing_threads() as u64, u64::MAX - free];
         comm.all_reduce_in_place(&mut most, ReduceOp::Max)?;
@@ -100,6 +105,7 @@ impl Session {
             comm,
             limit: None,
             adapts: true,
+            emulates,
             packing_threads: threads as usize,
             unchecked_bytes: (least_free / 4).min(KEPT_BYTES as u64),
             plans: Vec::new(),
@@ -120,7 +126,7 @@ impl Session {
 
     /// The planner's input for a product on these ranks.
     pub fn problem<T: Scalar, B: Backend>(&self, backend: &B, shape: [usize; 3], ops: [Op; 2]) -> Problem {
-        Problem {
+        let problem = Problem {
             ops,
             element: size_of::<T>(),
             limit: self.limit,
@@ -130,7 +136,8 @@ impl Session {
             networked: raw::topology(&self.comm).node_count() > 1,
             adapts: self.adapts,
             ..Problem::new(shape, self.comm.size())
-        }
+        };
+        if self.emulates { problem.with_emulation(T::TYPE) } else { problem }
     }
 
     fn plan(&mut self, problem: Problem, layouts: [&Layout; 3]) -> Result<Arc<Plan>> {
@@ -205,19 +212,20 @@ impl Session {
         })
     }
 
-    /// Runs `work`, and returns the elements that it received.
-    fn exchange<T: Scalar>(
+    /// Runs `work`, and returns its result and the elements that it received.
+    fn exchange<T: Scalar, R>(
         &mut self,
         mut workspace: Workspace,
-        work: impl FnOnce(&mut RequestQueue<'_>, [ViewMut<'_, T>; 2]) -> Result<()>,
-    ) -> Result<u64> {
+        work: impl FnOnce(&mut RequestQueue<'_>, [ViewMut<'_, T>; 2]) -> Result<R>,
+    ) -> Result<(R, u64)> {
         let mut requests = RequestQueue::new(&self.comm);
         // The other ranks learn the cause, and not just that this one has stopped.
-        work(&mut requests, workspace.columns()).inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
+        let result = work(&mut requests, workspace.columns())
+            .inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
         if workspace.is_worth_keeping() {
             self.workspace = Some(workspace);
         }
-        Ok(requests.words_received)
+        Ok((result, requests.words_received))
     }
 
     /// C = alpha op(A) op(B) + beta C. With beta = 0, C is not read; with alpha = 0, A and B are not.
@@ -251,16 +259,20 @@ impl Session {
             for (_, block) in c.blocks {
                 backend.scale(block, beta);
             }
-            return backend.finish().map(|()| Report { plan: None, words_received: 0 });
+            return backend.finish().map(|()| Report {
+                plan: None,
+                words_received: 0,
+                work: LocalWork::default(),
+            });
         };
         let (workspace, plan) = match workspace {
             Some(workspace) => (workspace, plan),
             None => self.fit::<T, _>(backend, plan, layouts)?,
         };
         let output = (c, AlphaBeta { alpha, beta });
-        let words_received = self
+        let (work, words_received) = self
             .exchange(workspace, |requests, buffers| plan.run(backend, requests, [a, b], output, buffers))?;
-        Ok(Report { plan: Some(plan), words_received })
+        Ok(Report { plan: Some(plan), words_received, work })
     }
 
     /// `to` = alpha op(`from`) + beta `to`. With beta = 0, `to` is not read; with alpha = 0, `from` is not.

@@ -2,6 +2,7 @@
 
 #include <stddef.h>
 
+#include <array>
 #include <complex>
 #include <functional>
 
@@ -24,8 +25,13 @@ template <class T> T element(const T* matrix, long stride, int op, long row, lon
     return op == 1 ? matrix[col + row * stride] : conjugate(matrix[col + row * stride]);
 }
 
-template <class T>
-int gemm(Blas* blas, int op_a, int op_b, int m, int n, int k, T alpha, const T* a, int lda, const T* b, int ldb, T beta, T* c, long ldc) {
+struct Bf16 {
+    unsigned short bits;
+    operator float() const { return __builtin_bit_cast(float, unsigned(bits) << 16); }
+};
+
+template <class T, class In>
+int gemm(Blas* blas, int op_a, int op_b, int m, int n, int k, T alpha, const In* a, int lda, const In* b, int ldb, T beta, T* c, long ldc) {
     if (lda < std::max(1, op_a ? k : m) || ldb < std::max(1, op_b ? n : k) || ldc < std::max(1, m)) return INVALID_VALUE;
     return enqueue(blas, [=] {
         for (int j = 0; j < n; j++)
@@ -35,6 +41,16 @@ int gemm(Blas* blas, int op_a, int op_b, int m, int n, int k, T alpha, const T* 
                 to = beta == T(0) ? alpha * sum : alpha * sum + beta * to;
             }
     });
+}
+
+// `types` are those of A, B, C and the sums. The other two are what the vendor calls them for bf16 and for i8.
+using Types = std::array<int, 4>;
+static int gemm_ex(Blas* blas, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a, int lda, const void* b, int ldb,
+                   const void* beta, void* c, int ldc, Types types, Types bf16, Types i8) {
+    if (types == bf16) return gemm(blas, op_a, op_b, m, n, k, *(float*)alpha, (Bf16*)a, lda, (Bf16*)b, ldb, *(float*)beta, (float*)c, ldc);
+    // Only these use cuBLAS's integer tensor cores.
+    if (types != i8 || op_a != 1 || op_b != 0 || (lda | ldb | size_t(a) | size_t(b) | size_t(c)) % 16 || (m | k | ldc) % 4) return INVALID_VALUE;
+    return gemm(blas, op_a, op_b, m, n, k, *(int*)alpha, (signed char*)a, lda, (signed char*)b, ldb, *(int*)beta, (int*)c, ldc);
 }
 
 template <class T>
@@ -81,6 +97,14 @@ extern "C" {
 int rocblas_create_handle(Blas** blas) { return *blas = new Blas{}, 0; }
 int rocblas_destroy_handle(Blas* blas) { return delete blas, 0; }
 int rocblas_set_stream(Blas* blas, void* stream) { return blas->stream = stream, 0; }
+int rocblas_gemm_ex(Blas* blas, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a, int of_a, int lda, const void* b,
+                    int of_b, int ldb, const void* beta, const void* c, int of_c, int ldc, void* d, int of_d, int ldd, int sums,
+                    int algorithm, int solution, unsigned flags) {
+    if (c != d || of_c != of_d || ldc != ldd || algorithm || solution || flags) return INVALID_VALUE;
+    if (!is_within(op_a, NONE, CONJUGATE) || !is_within(op_b, NONE, CONJUGATE)) return INVALID_VALUE;
+    return gemm_ex(blas, op_a - NONE, op_b - NONE, m, n, k, alpha, a, lda, b, ldb, beta, d, ldd, {of_a, of_b, of_c, sums},
+                   {168, 168, 151, 151}, {160, 160, 162, 162});
+}
 ROUTINES(s, float)
 ROUTINES(d, double)
 ROUTINES(c, std::complex<float>)
@@ -103,6 +127,11 @@ extern "C" {
 int cublasCreate_v2(Blas** blas) { return *blas = new Blas{}, 0; }
 int cublasDestroy_v2(Blas* blas) { return delete blas, 0; }
 int cublasSetStream_v2(Blas* blas, void* stream) { return blas->stream = stream, 0; }
+int cublasGemmEx(Blas* blas, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a, int of_a, int lda, const void* b,
+                 int of_b, int ldb, const void* beta, void* c, int of_c, int ldc, int sums, int algorithm) {
+    if (algorithm != -1) return INVALID_VALUE;
+    return gemm_ex(blas, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc, {of_a, of_b, of_c, sums}, {14, 14, 0, 68}, {3, 3, 10, 72});
+}
 ROUTINES(S, float)
 ROUTINES(D, double)
 ROUTINES(C, std::complex<float>)

@@ -1,14 +1,14 @@
 //! Advice before the first run: unused cores, and lines of HPL.dat that have no effect.
 
 use allfold_bootstrap::Launcher;
-use allfold_hpl::{Input, Runner};
+use allfold_hpl::{Benchmark, Input, Runner};
 
 use crate::output::note_on_stderr;
 
 /// `file` is the input, if it came from one.
 pub(super) fn advise(runner: &Runner, file: Option<&Input>) {
     on_cores(runner);
-    if let Some(input) = file {
+    if let Some(input) = file.filter(|input| input.benchmark == Benchmark::Hpl) {
         on_lines(runner, &input.grids);
     }
 }

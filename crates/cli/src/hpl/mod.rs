@@ -1,4 +1,4 @@
-//! `allfold hpl`, which is also `xhpl`.
+//! `allfold hpl`, which is also `xhpl`, and `allfold hpl-mxp`.
 
 mod advice;
 mod nodes;
@@ -11,7 +11,9 @@ use std::process::ExitCode;
 use allfold_bootstrap::Launcher;
 use allfold_coll::{Communicator, agree};
 use allfold_core::Result;
-use allfold_hpl::{Input, MemoryBudget, MemoryTarget, Overrides, check_resources, sweep};
+use allfold_hpl::{
+    Benchmark, Diagonal, Input, MemoryBudget, MemoryTarget, Overrides, check_resources, sweep,
+};
 use allfold_linalg::BackendConfig;
 use clap::Parser;
 use serde_json::{Value, json};
@@ -21,27 +23,40 @@ use crate::report::{Outcome, Report, Results, Table};
 use crate::{output, ranks, stamp, values};
 use reporter::Reporter;
 
-const DAT: FileKind = FileKind { name: "an HPL.dat", matches: |start| Input::parse(start).is_ok() };
+const DAT: FileKind =
+    FileKind { name: "an HPL.dat", matches: |start| Input::parse(Benchmark::Hpl, start).is_ok() };
+const MXP_DAT: FileKind = FileKind {
+    name: "an HPL-MxP.dat",
+    matches: |start| Input::parse(Benchmark::Mxp(Diagonal::SqrtN), start).is_ok(),
+};
 
 /// The Linpack benchmark of allfold. It reads HPL.dat from the working directory
 #[derive(Parser)]
 #[command(name = "xhpl", version)]
 pub(crate) struct Arguments {
-    /// An HPL.dat. Without one, a problem that takes about a minute is chosen
+    #[arg(skip)]
+    benchmark: Benchmark,
+    /// An HPL.dat, or for hpl-mxp an HPL-MxP.dat. Without one, a problem that takes about a minute is chosen
     file: Option<PathBuf>,
     /// The order of the matrix
-    #[arg(long, value_parser = values::within(0, i32::MAX as usize))]
+    #[arg(long, short = 'N', value_parser = values::within(0, i32::MAX as usize))]
     n: Option<usize>,
     /// The block size
-    #[arg(long, value_parser = values::within(1, i32::MAX as usize))]
+    #[arg(long, visible_alias = "NB", value_parser = values::within(1, i32::MAX as usize))]
     nb: Option<usize>,
     /// The grid of ranks, such as 2x4
     #[arg(long, value_name = "PxQ", value_parser = values::grid)]
     grid: Option<[usize; 2]>,
+    /// The rows of the grid, as rocHPL takes them
+    #[arg(short = 'P', value_name = "P", requires = "grid_cols", conflicts_with = "grid", value_parser = values::within(1, i32::MAX as usize))]
+    grid_rows: Option<usize>,
+    /// The columns of the grid
+    #[arg(short = 'Q', value_name = "Q", requires = "grid_rows", value_parser = values::within(1, i32::MAX as usize))]
+    grid_cols: Option<usize>,
     /// Chooses N to fill this much of each node's or GPU's memory: a share such as 80%, or a size such as 64G
     #[arg(long, value_name = "SHARE", conflicts_with = "n", value_parser = budget)]
     memory: Option<MemoryTarget>,
-    /// Saves what was chosen as an HPL.dat
+    /// Saves what was chosen as an input file
     #[arg(long, value_name = "FILE")]
     write_dat: Option<PathBuf>,
     /// Shows what would run, and stops
@@ -57,6 +72,25 @@ pub(crate) struct Arguments {
     report: Report,
     #[command(flatten)]
     options: ranks::Options,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct MxpArguments {
+    #[command(flatten)]
+    common: Arguments,
+    /// The diagonal of the matrix: the root of N, or the sum of each row's other magnitudes, which is easier
+    #[arg(long, default_value = "sqrt-n", value_parser = values::named(&[Diagonal::SqrtN, Diagonal::Dominant], diagonal_name))]
+    matrix: Diagonal,
+}
+
+fn diagonal_name(diagonal: Diagonal) -> &'static str {
+    if diagonal == Diagonal::SqrtN { "sqrt-n" } else { "dominant" }
+}
+
+impl From<MxpArguments> for Arguments {
+    fn from(MxpArguments { common, matrix }: MxpArguments) -> Self {
+        Self { benchmark: Benchmark::Mxp(matrix), ..common }
+    }
 }
 
 fn budget(text: &str) -> Result<MemoryTarget, String> {
@@ -80,19 +114,23 @@ impl Arguments {
     pub(crate) fn of_xhpl() -> Option<Result<Self, clap::Error>> {
         let name = PathBuf::from(std::env::args_os().next()?);
         let parsed = (name.file_name()? == "xhpl").then(Self::try_parse)?;
-        Some(parsed.map(|arguments| Self {
-            file: arguments.file.or(Some(source::DEFAULT_FILE.into())),
-            ..arguments
+        Some(parsed.map(|arguments| {
+            // As with rocHPL, a problem that flags give needs no file.
+            let default = PathBuf::from(Benchmark::Hpl.file_name());
+            let is_wanted = arguments.n.is_none() || default.exists();
+            Self { file: arguments.file.or(is_wanted.then_some(default)), ..arguments }
         }))
     }
 
     fn overrides(&self) -> Overrides {
-        Overrides { n: self.n, nb: self.nb, grid: self.grid, memory: self.memory }
+        let grid = self.grid.or(self.grid_rows.zip(self.grid_cols).map(Into::into));
+        Overrides { benchmark: self.benchmark, n: self.n, nb: self.nb, grid, memory: self.memory }
     }
 
     fn save(&self, input: &Input) -> Result<()> {
         match &self.write_dat {
-            Some(path) => DAT.write(path, &input.to_dat()),
+            Some(path) if self.benchmark == Benchmark::Hpl => DAT.write(path, &input.to_dat()),
+            Some(path) => MXP_DAT.write(path, &input.to_dat()),
             None => Ok(()),
         }
     }
@@ -109,8 +147,8 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
         }
     }
     ranks::run(options, ranks, |world| {
-        let file = source::share(world, arguments.file.as_deref())?;
-        arguments.report.around(world, "hpl", |survey| {
+        let file = source::share(world, arguments.benchmark, arguments.file.as_deref())?;
+        arguments.report.around(world, arguments.benchmark.command(), |survey| {
             if arguments.each_node {
                 nodes::solve_on_each(world, arguments, file, survey)
             } else {
@@ -122,7 +160,8 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode> {
 
 /// What happens before any rank exists. Returns how many to start, or `None` after a dry run.
 fn prepare(arguments: &Arguments) -> Result<Option<usize>> {
-    let (file, overrides) = (arguments.file.as_deref().map(source::read).transpose()?, arguments.overrides());
+    let file = arguments.file.as_deref().map(|path| source::read(arguments.benchmark, path)).transpose()?;
+    let overrides = arguments.overrides();
     if let Some(file) = &file {
         source::pass_to_ranks(file);
     }

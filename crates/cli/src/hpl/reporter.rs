@@ -21,7 +21,7 @@ const REPORT: FileKind = FileKind { name: "the report of a Linpack run", matches
 pub(super) fn record(outcome: &Outcome, runner: &Runner) -> Value {
     let Outcome { case, times, .. } = outcome;
     let phases = times.named().map(|(name, time)| (name.to_owned(), json!(time.as_secs_f64())));
-    json!({
+    let mut record = json!({
         "n": case.n,
         "nb": case.nb,
         "p": case.grid[0],
@@ -36,7 +36,12 @@ pub(super) fn record(outcome: &Outcome, runner: &Runner) -> Value {
         "gemm_gflops": runner.gemm_gflops,
         "peak_bytes": allfold_sys::resident_memory().peak,
         "phases": Value::Object(phases.into_iter().collect()),
-    })
+    });
+    if let Some(refinement) = outcome.refinement {
+        record["iterations"] = json!(refinement.iterations);
+        record["lu_gflops"] = json!(outcome.lu_gflops());
+    }
+    record
 }
 
 pub(super) struct Reporter<'a> {
@@ -49,7 +54,7 @@ pub(super) struct Reporter<'a> {
     runner: Option<Runner>,
     meter: ProgressMeter,
     runs: Vec<Value>,
-    /// The fastest run that is large enough to be compared with GEMM.
+    /// The fastest run that is of HPL-MxP, or large enough to be compared with GEMM.
     best: Option<(Outcome, Runner)>,
 }
 
@@ -121,7 +126,8 @@ impl<'a> Reporter<'a> {
                 let runner = self.runner.as_ref().expect("a grid comes before its runs");
                 self.runs.push(record(&outcome, runner));
                 let is_best = self.best.as_ref().is_none_or(|best| outcome.gflops() > best.0.gflops());
-                if is_best && outcome.passed && runner.gemm_gflops.is_some() {
+                if is_best && outcome.passed && (runner.gemm_gflops.is_some() || outcome.refinement.is_some())
+                {
                     self.best = Some((outcome, runner.clone()));
                 }
             }
@@ -136,12 +142,11 @@ impl<'a> Reporter<'a> {
         if let Some(file) = &self.report {
             output_file::sync(file).context(self.action())?;
         }
-        if let Some((outcome, Runner { gemm_gflops: Some(gemm), .. })) = &self.best {
+        if let Some((outcome, runner)) = &self.best {
             let (Case { n, nb, grid: [p, q], .. }, gflops) = (outcome.case, outcome.gflops());
-            let share = 100.0 * gflops / gemm;
-            note_on_stderr(format_args!(
-                "N = {n}, NB = {nb} on {p} x {q}: {gflops:.1} GFLOP/s, {share:.0}% of the {gemm:.1} measured for GEMM"
-            ));
+            let share = |gemm| format!(", {:.0}% of the {gemm:.1} measured for GEMM", 100.0 * gflops / gemm);
+            let share = runner.gemm_gflops.map(share).unwrap_or_default();
+            note_on_stderr(format_args!("N = {n}, NB = {nb} on {p} x {q}: {gflops:.1} GFLOP/s{share}"));
             let phases = outcome
                 .times
                 .named()

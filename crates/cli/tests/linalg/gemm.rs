@@ -145,3 +145,31 @@ fn simulated_gpu() {
 fn real_gpu() {
     ranks_share_a_gpu(Hardware::Real, 3000);
 }
+
+#[test]
+fn each_rank_has_a_row_which_says_whether_it_emulated() {
+    let text = Folder::new()
+        .run("OMP_NUM_THREADS=1 ./allfold gemm --m 300 --n 300 --k 300 --ranks 2")
+        .ending(0)
+        .stdout;
+    assert!(text.contains("s between ranks") && text.matches("CPU, 1 thread").count() == 2, "{text}");
+    let cases = [
+        ("emulated", "", true),
+        ("emulated", "--type c64 --host-matrices", true),
+        ("emulated", "--type f32", false),
+        ("native", "", false),
+    ];
+    for (fp64, flags, is_emulated) in cases {
+        let script = format!(
+            "ALLFOLD_FP64={fp64} ALLFOLD_TEST_ALWAYS_EMULATE=1 ./allfold gemm --m 40 --n 50 --k 90 --ranks 2 --repeat 1 --json {flags}"
+        );
+        let Some(ran) = Folder::new().run_on(Hardware::Simulated, &script) else { return };
+        let report = ran.ending(0).json();
+        assert!(report["passed"] == true && report["emulated"] == is_emulated, "{report}");
+        assert!(report["each_rank"][1]["device"].as_str().unwrap().starts_with("GPU "), "{report}");
+    }
+    Folder::new()
+        .run("ALLFOLD_FP64=int8 ./allfold gemm --m 9 --n 9 --k 9")
+        .ending(2)
+        .saying("must be native or emulated");
+}

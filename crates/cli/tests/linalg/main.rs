@@ -1,9 +1,10 @@
-//! The commands in shell scripts, as their users run them: above all `hpl`, `xhpl`, `gemm` and `plan`.
+//! The commands in shell scripts, as their users run them: above all `hpl`, `xhpl`, `hpl-mxp`, `gemm` and `plan`.
 
 mod cluster;
 mod gemm;
 mod hpl;
 mod memory;
+mod mxp;
 mod output;
 mod wrappers;
 

@@ -34,7 +34,7 @@ use self::pool::ThreadPool;
 use self::simd::Isa;
 use self::tiles::{STRIPE, Tiles};
 pub use self::vendor::{FortranGemm, Vendor};
-use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
+use crate::backend::{AlphaBeta, Backend, Fp64, GemmArgs, LocalProduct, Progress, Span, Triangle};
 use crate::dense::Dense;
 use crate::pivoting::{LocalPivot, PivotSearch, Recursion};
 use crate::ranges::{pieces, share};
@@ -248,10 +248,24 @@ impl Backend for Cpu {
         self.offload.outcome()
     }
 
+    fn local_product<T: Scalar>(
+        &self,
+        product: GemmArgs<'_, T>,
+        fp64: Fp64,
+        progress: Progress<'_>,
+    ) -> LocalProduct {
+        if self.streams() && !product.shape().contains(&0) {
+            return self.stream(product, fp64, progress);
+        }
+        self.gemm(product, progress);
+        LocalProduct::default()
+    }
+
     fn gemm<T: Scalar>(&self, mut product: GemmArgs<'_, T>, progress: Progress<'_>) {
         let ([m, n, k], isa, blas) = (product.shape(), self.isa, &self.blas);
         if self.streams() && m * n * k.min(1) > 0 {
-            return self.stream(product, progress);
+            self.stream(product, Fp64::Native, progress);
+            return;
         }
         if matches!(blas, Blas::Vendor(vendor) if vendor.wants_cleared(&product)) {
             // SAFETY: `in_parts` gives each thread a disjoint range of columns.

@@ -7,7 +7,7 @@ use allfold_core::{DeviceChoice, Error, Result};
 
 use super::Cpu;
 use crate::Scalar;
-use crate::backend::{GemmArgs, Progress};
+use crate::backend::{Fp64, GemmArgs, LocalProduct, Progress};
 use crate::config::GpuChoice;
 use crate::gpu::Streamer;
 
@@ -77,9 +77,17 @@ impl Cpu {
         Ok(())
     }
 
-    pub(super) fn stream<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {
+    pub(super) fn stream<T: Scalar>(
+        &self,
+        product: GemmArgs<'_, T>,
+        fp64: Fp64,
+        progress: Progress<'_>,
+    ) -> LocalProduct {
         let mut streamer = self.offload.streamer.as_ref().expect("it is active").borrow_mut();
-        let outcome = self.offload.outcome().and_then(|()| streamer.gemm(self, product, progress));
-        self.offload.failure.set(outcome.err());
+        let outcome = self.offload.outcome().and_then(|()| streamer.gemm(self, product, fp64, progress));
+        outcome.unwrap_or_else(|cause| {
+            self.offload.failure.set(Some(cause));
+            LocalProduct::default()
+        })
     }
 }

@@ -5,9 +5,13 @@ mod plan;
 mod run;
 mod strategy;
 
+use std::time::Duration;
+
+use allfold_core::DataType;
+
 pub use self::grids::Summa;
 pub use self::plan::Plan;
-use crate::gpu::Streamer;
+use crate::gpu::{Emulator, Streamer};
 use crate::view::Op;
 
 /// The sizes of a rank's two buffers, in elements.
@@ -23,6 +27,19 @@ impl WorkspaceSize<f64> {
     fn total(self) -> f64 {
         self.backend + self.staging
     }
+}
+
+/// One rank's local products, in a distributed one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LocalWork {
+    /// Their multiply-adds.
+    pub multiply_adds: f64,
+    /// Their time.
+    pub time: Duration,
+    /// The part of it for which the CPU copied host matrices for a GPU.
+    pub staging: Duration,
+    /// Whether any was emulated on int8 tensor cores.
+    pub is_emulated: bool,
 }
 
 /// All that a plan depends on, besides the layouts.
@@ -48,6 +65,8 @@ pub struct Problem {
     pub networked: bool,
     /// Whether a plan may keep a matrix stationary on the caller's process grid.
     pub adapts: bool,
+    /// Whether GPUs may emulate FP64.
+    pub emulates: bool,
 }
 
 impl Problem {
@@ -65,6 +84,7 @@ impl Problem {
             offload_bytes: 0,
             networked: true,
             adapts: true,
+            emulates: false,
         }
     }
 
@@ -76,6 +96,13 @@ impl Problem {
         } else {
             Self { kc: crate::gpu::KC, packing_threads: 0, ..self }
         }
+    }
+
+    /// The same product of `data_type`, with `ALLFOLD_FP64=emulated`. That affects only FP64 on GPUs.
+    #[must_use]
+    pub fn with_emulation(self, data_type: DataType) -> Self {
+        let emulates = matches!(data_type, DataType::F64 | DataType::C64) && !self.is_on_cpu();
+        if emulates { Self { kc: Emulator::KC, emulates, ..self } } else { self }
     }
 
     /// Which of m, n and k (0, 1, 2) are the stored rows and the stored columns of A, B or C.

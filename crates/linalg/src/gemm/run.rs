@@ -1,12 +1,14 @@
 //! Runs a plan, with double buffering. While one step is multiplied, the next step's operands arrive and the
 //! previous step's result leaves.
 
+use std::time::Instant;
+
 use allfold_core::Result;
 
 use super::strategy::{Buffers, C, OperandPlan, edges};
-use super::{Plan, WorkspaceSize};
+use super::{LocalWork, Plan, WorkspaceSize};
 use crate::Scalar;
-use crate::backend::{AlphaBeta, Backend, GemmArgs};
+use crate::backend::{AlphaBeta, Backend, Fp64, GemmArgs, LocalProduct};
 use crate::layout::{Block, DistMatrix};
 use crate::requests::RequestQueue;
 use crate::transfer::{Dimension, Exchange, ExchangeBuffers, Frame, Group, Mapping, operands, tables};
@@ -243,7 +245,7 @@ impl Plan {
         inputs: [&DistMatrix<View<'_, T>>; 2],
         (mut c, coeffs): (DistMatrix<ViewMut<'_, T>>, AlphaBeta<T>),
         [mut memory, mut staging]: [ViewMut<'_, T>; 2],
-    ) -> Result<()> {
+    ) -> Result<LocalWork> {
         let (operand_plans, rank) = (&self.strategy.operand_plans, requests.rank());
         let [mut a, mut b, mut balanced_c] = operand_plans.each_ref().map(|operand| {
             operand.rebalance.as_ref().map(|rebalance| {
@@ -269,14 +271,21 @@ impl Plan {
         let Some((plan, balanced)) = &mut balanced_c else {
             return self.multiply(backend, requests, sources, (c.reborrow().blocks, coeffs), workspace);
         };
-        self.multiply(
+        let work = self.multiply(
             backend,
             requests,
             sources,
             (balanced.reborrow().blocks, AlphaBeta::REPLACE),
             workspace,
         )?;
-        plan.run(backend, requests, (&balanced.view(), Op::None), (c.reborrow(), coeffs), staging.reborrow())
+        plan.run(
+            backend,
+            requests,
+            (&balanced.view(), Op::None),
+            (c.reborrow(), coeffs),
+            staging.reborrow(),
+        )?;
+        Ok(work)
     }
 
     fn multiply<T: Scalar>(
@@ -286,7 +295,10 @@ impl Plan {
         [a, b]: [Vec<(Block, Operand<'_, T>)>; 2],
         (targets, coeffs): (Vec<(Block, ViewMut<'_, T>)>, AlphaBeta<T>),
         [mut memory, mut stagings]: [ViewMut<'_, T>; 2],
-    ) -> Result<()> {
+    ) -> Result<LocalWork> {
+        let limit = self.problem().limit.map(|limit| limit.saturating_sub(self.buffer_bytes()));
+        let fp64 = if self.problem().emulates { Fp64::Emulated { limit } } else { Fp64::Native };
+        let mut work = LocalWork::default();
         let (problem, [sm, sn, sk]) = (self.problem(), self.steps);
         let tables = [0, 1, 2].map(|matrix| CommTable::new(self, matrix, requests.rank()));
         let (mut memory, mut stagings) = (memory.reborrow(), stagings.reborrow());
@@ -311,12 +323,20 @@ impl Plan {
             let (c, first) = output.target(window(C, number));
             let coeffs = if number % sk == 0 { first } else { AlphaBeta { beta: T::ONE, ..first } };
             let product = GemmArgs::new(a.with(problem.ops[0]), b.with(problem.ops[1]), c, coeffs);
-            backend.gemm(product, &mut || requests.poll());
+            work.multiply_adds += product.shape().iter().map(|&len| len as f64).product::<f64>();
+            backend.wait(&mut || requests.poll())?;
+            let start = Instant::now();
+            let LocalProduct { is_emulated, staging } =
+                backend.local_product(product, fp64, &mut || requests.poll());
+            backend.wait(&mut || requests.poll())?;
+            work.time += start.elapsed();
+            work.staging += staging;
+            work.is_emulated |= is_emulated;
             if number % sk == sk - 1 {
                 output.send(backend, requests, window(C, number))?;
             }
         }
         output.complete_send(backend, requests)?;
-        backend.finish()
+        backend.finish().map(|()| work)
     }
 }

@@ -71,6 +71,14 @@ pub(super) struct Kernels {
     _module: Module,
 }
 
+/// The last part of a source, which asserts that its structs have these sizes.
+pub(super) fn size_assertions(sizes: &[(&str, usize)]) -> (&'static str, String) {
+    (
+        "assertions",
+        sizes.iter().map(|(name, size)| format!("static_assert(sizeof({name}) == {size});\n")).collect(),
+    )
+}
+
 fn source<T: Scalar>() -> Source {
     let real = if size_of::<T::Real>() == 4 { "float" } else { "double" };
     let sizes = [
@@ -85,10 +93,7 @@ fn source<T: Scalar>() -> Source {
         ("scalar.cu", include_str!("../../kernels/scalar.cu").into()),
         ("move.cu", include_str!("../../kernels/move.cu").into()),
         ("panel.cu", include_str!("../../kernels/panel.cu").into()),
-        (
-            "assertions",
-            sizes.map(|(name, size)| format!("static_assert(sizeof({name}) == {size});\n")).concat(),
-        ),
+        size_assertions(&sizes),
     ])
 }
 

@@ -1,7 +1,9 @@
 //! The back end for device memory: cuBLAS or hipBLAS and a few kernels of our own, on one stream.
 
+mod emulation;
 mod kernels;
 mod memory;
+mod mixed;
 mod panel;
 mod streamer;
 
@@ -14,15 +16,17 @@ use allfold_gpu::{
     Allocation, Blas, BlasMatrix, BlasTriangle, Context, Eigensolver, Event, Properties, Stream,
 };
 
+pub(crate) use self::emulation::Emulator;
 use self::kernels::Kernels;
 use self::memory::{IndexRing, PinnedBuffer};
+use self::mixed::MixedKernels;
 pub(crate) use self::streamer::Streamer;
-use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress, Span, Triangle};
+use crate::backend::{AlphaBeta, Backend, Fp64, GemmArgs, LocalProduct, Progress, Span, Triangle};
 use crate::dense::Dense;
 use crate::pivoting::Recursion;
 use crate::ranges::pieces;
 use crate::view::{Op, Operand, View, ViewMut};
-use crate::{Cpu, Diag, Scalar, Uplo};
+use crate::{Cpu, Diag, GeneratedMatrix, Scalar, Uplo};
 
 /// The inner dimension k at which products reach their full rate.
 pub(crate) const KC: usize = 1024;
@@ -37,6 +41,10 @@ pub struct GpuBackend {
     eigensolver: OnceCell<Result<Eigensolver>>,
     /// The kernels of each element type, compiled on first use.
     kernels: [OnceCell<Result<Kernels>>; 4],
+    mixed_kernels: OnceCell<Result<MixedKernels>>,
+    /// The operands of the last product in bf16.
+    narrowed: RefCell<Option<Allocation>>,
+    pub(crate) emulator: RefCell<Emulator>,
     tables: IndexRing,
     /// Scratch memory of the panel kernel, and the tag that identifies its next column.
     scratch: Allocation,
@@ -54,18 +62,23 @@ fn for_blas<T: Scalar>(Operand { view, op }: Operand<'_, T>) -> BlasMatrix {
     BlasMatrix { address: view.at(0, 0) as u64, stride: view.stride(), op: op as u8 }
 }
 
-/// Enqueues a product of device matrices.
+/// The rows and columns of the parts of an m x n product, the first of which has multiples of `unit`.
 ///
 /// cuBLAS loses a fifth of its rate unless m and n are multiples of 16 bytes, so the last rows and columns of
 /// a large product get calls of their own.
+fn peeled([m, n]: [usize; 2], unit: usize) -> impl Iterator<Item = [Range<usize>; 2]> {
+    let [rows, cols] = [m, n].map(|len| if len > PEELED { len - len % unit } else { len });
+    let parts = [[0..rows, 0..cols], [rows..m, 0..cols], [0..m, cols..n]];
+    parts.into_iter().filter(|part| !part.iter().any(Range::is_empty))
+}
+
+/// Enqueues a product of device matrices.
 ///
 /// # Safety
 /// The matrices must stay valid until the product has run.
 unsafe fn multiply<T: Scalar>(blas: &Blas, mut product: GemmArgs<'_, T>) -> Result<()> {
     let [m, n, k] = product.shape();
-    let [rows, cols] = [m, n].map(|len| if len > PEELED { len - len % (16 / size_of::<T>()) } else { len });
-    let parts = [[0..rows, 0..cols], [rows..m, 0..cols], [0..m, cols..n]];
-    parts.into_iter().filter(|part| !part.iter().any(Range::is_empty)).try_for_each(|[rows, cols]| {
+    peeled([m, n], 16 / size_of::<T>()).try_for_each(|[rows, cols]| {
         let part = product.part(rows, cols, 0..k);
         let (shape, GemmArgs { a, b, c, coeffs }) = (part.shape(), part);
         // SAFETY: the parts lie within the matrices, which stay valid until the product has run.
@@ -91,6 +104,9 @@ impl GpuBackend {
             blas,
             eigensolver: OnceCell::new(),
             kernels: Default::default(),
+            mixed_kernels: OnceCell::new(),
+            narrowed: RefCell::default(),
+            emulator: Emulator::new(context, 1)?.into(),
             tables: IndexRing::new(&stream)?,
             scratch,
             tag: Cell::new(1),
@@ -331,6 +347,42 @@ impl Backend for GpuBackend {
         }
         // SAFETY: freeing device memory waits for the stream, so the matrices outlive the product.
         self.enqueue(|| unsafe { multiply(&self.blas, product) });
+    }
+
+    fn local_product<T: Scalar>(
+        &self,
+        product: GemmArgs<'_, T>,
+        fp64: Fp64,
+        progress: Progress<'_>,
+    ) -> LocalProduct {
+        let mut outcome = LocalProduct::default();
+        if product.shape().contains(&0) {
+            self.gemm(product, progress);
+            return outcome;
+        }
+        self.enqueue(|| {
+            // SAFETY: freeing device memory waits for the stream, so the matrices outlive the product.
+            outcome.is_emulated = unsafe {
+                self.emulator.borrow_mut().multiply((&self.blas, &self.stream), product, fp64, progress)
+            }?;
+            Ok(())
+        });
+        outcome
+    }
+
+    fn gemm_reduced<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {
+        if T::TYPE != DataType::F32 || product.shape().contains(&0) {
+            return self.gemm(product, progress);
+        }
+        self.enqueue(|| self.gemm_bf16(product));
+    }
+
+    fn generate(&self, matrix: &GeneratedMatrix, transposed: ViewMut<'_, f32>) -> Result<()> {
+        self.generate_on_device(matrix, transposed)
+    }
+
+    fn multiply_generated(&self, matrix: &GeneratedMatrix, x: &[f64]) -> Result<Vec<[f64; 2]>> {
+        self.multiply_on_device(matrix, x)
     }
 
     fn copy<T: Scalar>(

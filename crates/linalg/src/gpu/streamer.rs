@@ -5,17 +5,19 @@
 //! previous tile is downloaded. The CPU copies between the matrices and a few pinned slots, and applies alpha
 //! and beta, so C is never uploaded.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use allfold_core::{Result, ensure};
 use allfold_gpu::{Allocation, Blas, Context, Event, Stream};
 
 use super::memory::PinnedBuffer;
-use super::{describe, multiply};
-use crate::backend::{AlphaBeta, Backend, GemmArgs, Progress};
+use super::{Emulator, describe};
+use crate::backend::{AlphaBeta, Backend, Fp64, GemmArgs, LocalProduct, Progress};
 use crate::ranges::pieces;
-use crate::view::{Operand, ViewMut};
+use crate::view::{Operand, View, ViewMut};
 use crate::{Cpu, Scalar};
 
 const SLOTS: usize = 4;
@@ -32,6 +34,9 @@ pub(crate) struct Streamer {
     /// How many ranks share the GPU's memory.
     sharers: usize,
     kept: Option<(Allocation, usize)>,
+    pub(crate) emulator: Emulator,
+    /// How the current product has gone so far.
+    outcome: Cell<LocalProduct>,
     staging: PinnedBuffer,
     /// For each slot, the event of its last copy. `turn` is the slot to use next.
     copied: [Event; SLOTS],
@@ -79,6 +84,8 @@ impl Streamer {
             limits: [8192, usize::MAX],
             sharers,
             kept: None,
+            emulator: Emulator::new(context, sharers)?,
+            outcome: Cell::default(),
             staging: PinnedBuffer::new(&copies, Self::HOST_BYTES)?,
             copied: [event()?, event()?, event()?, event()?],
             turn: 0,
@@ -107,8 +114,9 @@ impl Streamer {
         &mut self,
         cpu: &Cpu,
         mut product: GemmArgs<'_, T>,
+        fp64: Fp64,
         progress: Progress<'_>,
-    ) -> Result<()> {
+    ) -> Result<LocalProduct> {
         let (shape @ [m, n, k], context) = (product.shape(), self.products.context());
         let kept = self.kept.take();
         // Half of what is free is left to the application.
@@ -125,17 +133,24 @@ impl Streamer {
         {
             // SAFETY: the allocation holds `len` elements, and freeing it waits for the GPU.
             let room = unsafe { ViewMut::from_raw(memory.0.address() as *mut T, len, 1, len) };
-            self.pass(cpu, product.part(0..m, cols, inner), [tile.min(m), tile.min(n)], room, progress)?;
+            self.pass(
+                cpu,
+                (product.part(0..m, cols, inner), fp64),
+                [tile.min(m), tile.min(n)],
+                room,
+                progress,
+            )?;
         }
         self.kept = Some(memory).filter(|memory| memory.1 <= KEPT_BYTES);
-        Ok(())
+        self.emulator.release();
+        Ok(self.outcome.take())
     }
 
     /// Computes a product whose B fits in `room`, in tiles of up to `height` x `width`.
     fn pass<T: Scalar>(
         &mut self,
         cpu: &Cpu,
-        mut product: GemmArgs<'_, T>,
+        (mut product, fp64): (GemmArgs<'_, T>, Fp64),
         [height, width]: [usize; 2],
         mut room: ViewMut<'_, T>,
         progress: Progress<'_>,
@@ -146,7 +161,11 @@ impl Streamer {
         // SAFETY: a buffer is used again two tiles later, when its previous tile has been downloaded.
         let reuse =
             |buffer: &ViewMut<'_, T>| unsafe { ViewMut::from_raw(buffer.at(0, 0), buffer.rows(), 1, 0) };
-        let chunks: Vec<_> = aligned(k, height.max(width).div_ceil(2).max(self.limits[0] / 4)).collect();
+        let depth = match fp64 {
+            Fp64::Native => height.max(width).div_ceil(2).max(self.limits[0] / 4),
+            Fp64::Emulated { .. } => Emulator::KC,
+        };
+        let chunks: Vec<_> = aligned(k, depth).collect();
         let (mut on_b, mut pending, mut number) = (Vec::new(), None, 0);
         for (i, rows) in aligned(m, height).enumerate() {
             let (mut on_a, mut room_a) = (Vec::new(), reuse(&of_a[i % 2]));
@@ -170,14 +189,13 @@ impl Streamer {
                         )?);
                     }
                     let coeffs = if l == 0 { AlphaBeta::REPLACE } else { AlphaBeta::ADD };
+                    let tile = GemmArgs::new(on_a[l], on_b[j * chunks.len() + l], c.reborrow(), coeffs);
                     // SAFETY: A, B and C all lie in the device memory `room`, and freeing it waits for the
                     // GPU.
-                    unsafe {
-                        multiply(
-                            &self.blas,
-                            GemmArgs::new(on_a[l], on_b[j * chunks.len() + l], c.reborrow(), coeffs),
-                        )
+                    let is_emulated = unsafe {
+                        self.emulator.multiply((&self.blas, &self.products), tile, fp64, progress)
                     }?;
+                    self.outcome.get_mut().is_emulated |= is_emulated;
                 }
                 self.products.raw().record(&self.computed[buffer])?;
                 if let Some(last) =
@@ -208,6 +226,13 @@ impl Streamer {
         Ok(unsafe { ViewMut::from_raw(self.staging.start().add(slot * SLOT_BYTES).cast(), rows, cols, rows) })
     }
 
+    /// Copies between a host matrix and a slot.
+    fn stage<T: Scalar>(&self, cpu: &Cpu, from: View<'_, T>, to: ViewMut<'_, T>, coeffs: AlphaBeta<T>) {
+        let start = Instant::now();
+        cpu.assign(from.into(), to, coeffs);
+        self.outcome.update(|outcome| LocalProduct { staging: outcome.staging + start.elapsed(), ..outcome });
+    }
+
     /// Starts a copy between a slot and the GPU.
     fn transfer<T: Scalar>(&self, slot: usize, to: &ViewMut<'_, T>, from: &ViewMut<'_, T>) -> Result<()> {
         // SAFETY: both are packed, of one shape, and outlive the stream's work.
@@ -231,7 +256,7 @@ impl Streamer {
             last = self.turn;
             self.turn = (last + 1) % SLOTS;
             let mut staged = self.slot(last, [rows, cols.len()], progress)?;
-            cpu.assign(from.view.part(0..rows, cols.clone()).into(), staged.reborrow(), AlphaBeta::REPLACE);
+            self.stage(cpu, from.view.part(0..rows, cols.clone()), staged.reborrow(), AlphaBeta::REPLACE);
             self.transfer(last, &to.part(0..rows, cols), &staged)?;
         }
         self.products.raw().wait(&self.copied[last])?;
@@ -254,7 +279,7 @@ impl Streamer {
             let slot = step % SLOTS;
             if let Some(cols) = step.checked_sub(SLOTS).map(|earlier| parts[earlier].clone()) {
                 let staged = self.slot(slot, [height, cols.len()], progress)?;
-                cpu.assign(staged.view().into(), to.part(0..height, cols), product.coeffs);
+                self.stage(cpu, staged.view(), to.part(0..height, cols), product.coeffs);
             }
             if let Some(cols) = parts.get(step) {
                 self.transfer(

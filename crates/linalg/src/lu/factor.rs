@@ -13,13 +13,14 @@ use allfold_core::Result;
 
 use super::pivot_search::DistributedPivot;
 use super::swap::Swapper;
-use super::{Distribution, LookAhead, Times, Tuning};
-use crate::Scalar;
+use super::unpivoted::{FACTOR_LEAF, factor_square, solve_right};
+use super::{Distribution, LookAhead, Method, Times, Tuning};
 use crate::backend::{AlphaBeta, Backend, GemmArgs};
 use crate::dense::{Dense, padded};
 use crate::ranges::share;
 use crate::requests::{Fence, RequestQueue};
 use crate::view::{Op, View, ViewMut};
+use crate::{Diag, Scalar};
 
 /// The buffer of one panel: its pivots, its top square, and this process row's part of what lies below.
 struct Slot<T: 'static> {
@@ -53,6 +54,31 @@ fn matrix_in<T: Scalar>(message: &mut Dense<T>, [height, width]: [usize; 2]) -> 
     message.take(padded::<T>(height), width).into_part(0..height, 0..width)
 }
 
+/// Factors a panel without pivoting. Every rank of the process column gets the top square from the process row
+/// `top_owner`, factors it, and solves for its own rows. Returns the first column whose pivot is zero.
+fn factor_unpivoted<T: Scalar>(
+    backend: &impl Backend,
+    dist: Distribution<'_>,
+    top_owner: usize,
+    panel: ViewMut<'_, T>,
+    mut staging: ViewMut<'_, T>,
+) -> Result<Option<usize>> {
+    let width = panel.cols();
+    let (mut top, below) = panel.split_rows(width);
+    if dist.rows.nprocs > 1 {
+        let mut shared = staging.reborrow().take(width, width);
+        if dist.row == top_owner {
+            backend.assign(top.view().into(), shared.reborrow(), AlphaBeta::REPLACE);
+        }
+        backend.finish()?;
+        dist.grid.column.broadcast(shared.elements(), top_owner)?;
+        backend.assign(shared.view().into(), top.reborrow(), AlphaBeta::REPLACE);
+    }
+    let zero = factor_square(backend, top.reborrow(), staging)?;
+    solve_right(backend, Diag::NonUnit, top.view().into(), below);
+    Ok(zero)
+}
+
 /// The rows of a panel that this rank holds.
 struct OwnRows {
     /// Their local indices in the matrix.
@@ -76,6 +102,8 @@ pub(super) struct Factoring<'a, T: 'static, B> {
     /// The panel that was parked last, and its top square.
     parked: Option<usize>,
     parked_top: Dense<T>,
+    /// Without pivoting: host staging for all or part of a top square.
+    top_staging: Dense<T>,
     pub(super) pivots: Vec<usize>,
     pub(super) singular: Option<usize>,
     pub(super) times: Times,
@@ -99,9 +127,15 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         };
         let LookAhead { depth, slots } = tuning.look_ahead(dist.panels(), dist.grid.shape(), B::HOST);
         let parked_width = if slots == depth { dist.rows.block } else { 0 };
+        let staged_width = match tuning.method {
+            Method::Pivoted => 0,
+            Method::MixedPrecision if dist.rows.nprocs == 1 => FACTOR_LEAF,
+            Method::MixedPrecision => dist.rows.block,
+        };
         Ok(Self {
+            top_staging: backend.host_staging(staged_width * staged_width)?,
             requests: RequestQueue::new(dist.grid.comm()),
-            swapper: Swapper::new(backend, dist, store.rows())?,
+            swapper: Swapper::new(backend, dist, tuning.method, store.rows())?,
             slots: (0..slots).map(slot).collect::<Result<_>>()?,
             parked: None,
             parked_top: backend.allocate(padded::<T>(parked_width), parked_width)?,
@@ -155,7 +189,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             progress(dist.span(round.saturating_sub(depth)).end);
         }
         self.requests.drain()?;
-        if self.tuning.keeps_lower {
+        if self.tuning.keeps_lower && self.tuning.method == Method::Pivoted {
             for panel in 1..dist.panels() {
                 let (span, height) = (dist.span(panel), self.store.cols());
                 let left = self.store.part(0..dist.cols.count_below(dist.col, span.start), 0..height);
@@ -180,10 +214,10 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         panel % self.slots.len()
     }
 
-    /// Whether panels are factored on the GPU. A panel that spans several ranks is not, since every column
-    /// needs messages.
+    /// Whether panels are factored on the GPU. A panel that spans several ranks is not, since the search for
+    /// each pivot needs messages.
     fn factors_on_device(&self) -> bool {
-        !B::HOST && self.dist.rows.nprocs == 1
+        !B::HOST && (self.dist.rows.nprocs == 1 || self.tuning.method == Method::MixedPrecision)
     }
 
     /// Waits until this panel's slot is free: its previous panel has been received and forwarded, and the GPU
@@ -255,7 +289,10 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             (&mut self.slots[slot], &mut self.requests);
         let mut pivots = vec![0; width];
         let mut matrix = matrix_in(if on_device { resident } else { staging }, shape);
-        let singular = if dist.rows.nprocs == 1 {
+        let singular = if self.tuning.method == Method::MixedPrecision {
+            pivots = dist.span(panel).map(|row| row as u64).collect();
+            factor_unpivoted(backend, dist, top_owner, matrix, self.top_staging.view_mut())?
+        } else if dist.rows.nprocs == 1 {
             let singular = backend.getrf_panel(matrix, how, &mut pivots, &mut || requests.poll())?;
             for row in pivots.iter_mut() {
                 *row += first as u64;
@@ -359,7 +396,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             let (top, lower) = matrix_in(if B::HOST { staging } else { resident }, shape).split_rows(width);
             (top.into_view(), lower.into_view().with(Op::Transpose))
         };
-        let (requests, mut products) = (&mut self.requests, Duration::ZERO);
+        let (requests, method, mut products) = (&mut self.requests, self.tuning.method, Duration::ZERO);
         let mut subtract = |upper: View<'_, T>, rest: ViewMut<'_, T>, swaps: &mut RequestQueue<'_>| {
             let mut progress = || requests.poll() | swaps.poll();
             // The CPU is idle in this case, so waiting costs nothing and attributes the time correctly.
@@ -367,7 +404,11 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 backend.wait(&mut progress)?;
             }
             let start = Instant::now();
-            backend.gemm(GemmArgs::new(upper, lower, rest, AlphaBeta::subtract()), &mut progress);
+            let product = GemmArgs::new(upper, lower, rest, AlphaBeta::subtract());
+            match method {
+                Method::Pivoted => backend.gemm(product, &mut progress),
+                Method::MixedPrecision => backend.gemm_reduced(product, &mut progress),
+            }
             if on_device {
                 backend.wait(&mut progress)?;
             }

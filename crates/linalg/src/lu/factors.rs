@@ -5,7 +5,7 @@ use allfold_core::{Result, ensure};
 
 use super::substitute::substitute;
 use super::swap::Swapper;
-use super::{Distribution, Grid, Shape, System, Tuning, default_block};
+use super::{Distribution, Grid, Method, Shape, System, Tuning, default_block};
 use crate::backend::{Backend, Triangle};
 use crate::layout::{Axis, Cyclic, DistMatrix, Layout};
 use crate::ranges::pieces;
@@ -81,7 +81,7 @@ impl<T: Scalar> Factors<T> {
             );
             Ok((
                 backend.allocate(count.min(BATCH) * store.cols(), 1)?,
-                Swapper::new(backend, dist, count.min(BATCH))?,
+                Swapper::new(backend, dist, Method::Pivoted, count.min(BATCH))?,
             ))
         };
         let (mut buffer, mut swapper) = session.confirm((count, rows.len), prepare())?;

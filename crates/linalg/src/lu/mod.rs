@@ -1,4 +1,4 @@
-//! LU factorisation with partial pivoting, of a block-cyclic matrix on a process grid.
+//! LU factorisation of a block-cyclic matrix on a process grid.
 //!
 //! Each rank stores its part transposed, so that a row swap moves consecutive memory. A panel is transposed
 //! back for its factorisation, and is broadcast in that form.
@@ -11,6 +11,7 @@ mod in_place;
 mod pivot_search;
 mod substitute;
 mod swap;
+mod unpivoted;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -31,9 +32,20 @@ use crate::layout::Cyclic;
 use crate::pivoting::{Recursion, Variant};
 use crate::view::{View, ViewMut};
 
+/// The kind of factorisation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// With partial pivoting, in the precision of the matrix.
+    Pivoted,
+    /// As HPL-MxP allows: without pivoting, of an `f32` matrix, and on a GPU with products in bf16.
+    MixedPrecision,
+}
+
 /// How to factor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
+    /// The kind of factorisation.
+    pub method: Method,
     /// How many panels are factored ahead of the update: HPL's DEPTH.
     pub depth: usize,
     /// How panels are broadcast.
@@ -47,6 +59,7 @@ pub struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self {
+            method: Method::Pivoted,
             depth: 1,
             broadcast: Broadcast { topology: BcastTopology::Ring, is_modified: true },
             recursion: Recursion { rfact: Variant::Right, ndiv: 2, pfact: Variant::Crout, nbmin: 4 },
@@ -142,6 +155,15 @@ impl Distribution<'_> {
         [panel % self.rows.nprocs, panel % self.cols.nprocs]
     }
 
+    /// The whole vector that [`substitute`] has left in `sums`. Collective.
+    fn gather<T: Scalar>(&self, backend: &impl Backend, sums: View<'_, T>) -> Result<Vec<T>> {
+        let mut x = vec![T::ZERO; self.rows.len];
+        for (at, value) in self.rows.indices(self.row).zip(backend.read(sums)?) {
+            x[at] = value;
+        }
+        self.grid.comm().all_reduce_in_place(&mut x, ReduceOp::Sum).map(|()| x)
+    }
+
     /// The shape of a panel on this process row: the top square, and this row's part of what lies below.
     fn panel_shape(&self, panel: usize) -> [usize; 2] {
         let span = self.span(panel);
@@ -195,21 +217,27 @@ impl Shape {
         [rows, Cyclic { len: self.n + usize::from(self.augmented), nprocs: q, ..rows }]
     }
 
-    /// The bytes that a system of `f64` takes on the rank at `place`. The counts saturate.
-    pub fn bytes(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool) -> RankBytes {
+    /// The bytes that a system of `T` takes on the rank at `place`. The counts saturate.
+    pub fn bytes<T>(&self, grid: [usize; 2], place: [usize; 2], tuning: &Tuning, host: bool) -> RankBytes {
         let [rows, cols] = self.axes(grid);
         let (height, width) = (rows.count_below(place[0], rows.len), cols.count_below(place[1], cols.len));
         let LookAhead { depth, slots } = tuning.look_ahead(self.n.div_ceil(rows.block), grid, host);
         let tallest = height + if place[0] == 0 { 0 } else { rows.block };
-        let parked_top = if slots == depth { padded::<f64>(rows.block) } else { 0 };
+        let parked_top = if slots == depth { padded::<T>(rows.block) } else { 0 };
         let panels =
-            (slots as f64 * message_len::<f64>([tallest, 1]) as f64 + parked_top as f64) * rows.block as f64;
+            (slots as f64 * message_len::<T>([tallest, 1]) as f64 + parked_top as f64) * rows.block as f64;
         let chunk = swap::chunk_width(grid[0], width, host) as f64 * rows.block as f64;
-        let matrix = padded::<f64>(width) as f64 * height as f64;
+        let matrix = padded::<T>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.
-        let staging = panels + 4.0 * (chunk + self.n as f64);
-        let backend = matrix + chunk + if host { 0.0 } else { panels };
-        RankBytes { backend: (8.0 * backend) as u64, staging: (8.0 * staging) as u64 }
+        let mut staging = panels + 4.0 * (chunk + self.n as f64);
+        let mut backend = matrix + chunk + if host { 0.0 } else { panels };
+        if tuning.method == Method::MixedPrecision {
+            // A panel's top square, the vectors of a few steps of GMRES, and a GPU's operands in bf16.
+            staging += (rows.block as f64).powi(2) + 48.0 * self.n as f64;
+            backend += if host { 0.0 } else { (tallest + width) as f64 * rows.block as f64 / 2.0 };
+        }
+        let [backend, staging] = [backend, staging].map(|elements| (size_of::<T>() as f64 * elements) as u64);
+        RankBytes { backend, staging }
     }
 }
 
@@ -281,12 +309,22 @@ impl<T: Scalar> System<T> {
             backend.assign(rhs.into(), sums.reborrow(), AlphaBeta::REPLACE);
         }
         substitute(backend, dist, Triangle::Upper, store, sums)?;
-        let mut x = vec![T::ZERO; self.shape.n];
-        for (at, value) in dist.rows.indices(dist.row).zip(backend.read(buffer.view())?) {
-            x[at] = value;
-        }
-        grid.comm().all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+        let x = dist.gather(backend, buffer.view())?;
         times.substitution = start.elapsed();
         Ok(x)
+    }
+
+    /// Solves for a right-hand side that every rank has, with factors that needed no swaps. Collective.
+    pub fn solve_unpivoted(&self, backend: &impl Backend, grid: &Grid, b: &[T]) -> Result<Vec<T>> {
+        let (dist, store) = (self.dist(grid), self.transposed(grid));
+        assert!(self.pivots.iter().copied().eq(0..b.len()));
+        let own: Vec<T> =
+            dist.rows.indices(dist.row).map(|row| if dist.col == 0 { b[row] } else { T::ZERO }).collect();
+        let mut buffer = agree(grid.comm(), backend.allocate(own.len(), 1))?;
+        backend.fill(buffer.view_mut(), |_, values| values.copy_from_slice(&own))?;
+        for triangle in [Triangle::UnitLower, Triangle::Upper] {
+            substitute(backend, dist, triangle, store, buffer.view_mut().take(1, own.len()))?;
+        }
+        dist.gather(backend, buffer.view())
     }
 }

@@ -9,14 +9,15 @@ use std::ops::Range;
 
 use allfold_core::Result;
 
-use super::Distribution;
-use crate::Scalar;
+use super::unpivoted::solve_right;
+use super::{Distribution, Method};
 use crate::backend::{AlphaBeta, Backend, Span};
 use crate::cpu::KC;
 use crate::dense::Dense;
 use crate::ranges::pieces;
 use crate::requests::{Fence, RequestQueue};
 use crate::view::{View, ViewMut};
+use crate::{Diag, Op, Scalar};
 
 /// Rows that are sent together, packed in the order of the process rows at their other end.
 struct RowBatch {
@@ -72,11 +73,28 @@ fn batches(dist: Distribution<'_>, panel: usize, pivots: &[usize]) -> [RowBatch;
 pub(super) type Work<'w, T> =
     &'w mut dyn FnMut(View<'_, T>, ViewMut<'_, T>, &mut RequestQueue<'_>) -> Result<()>;
 
+/// [`Backend::laswp_trsm`], or the solve alone if the `method` has no swaps.
+fn swap_and_solve<T: Scalar>(
+    backend: &impl Backend,
+    method: Method,
+    x: ViewMut<'_, T>,
+    partners: &[usize],
+    lower: Option<View<'_, T>>,
+) {
+    match (method, lower, x.rows()) {
+        (Method::MixedPrecision, Some(lower), rows) => {
+            solve_right(backend, Diag::Unit, lower.with(Op::Transpose), x.into_part(0..rows, 0..lower.cols()))
+        }
+        _ => backend.laswp_trsm(x, partners, lower),
+    }
+}
+
 /// The buffers and the requests of row swaps.
 pub(super) struct Swapper<'a, T: 'static, B> {
     requests: RequestQueue<'a>,
     backend: &'a B,
     dist: Distribution<'a>,
+    method: Method,
     /// The most columns in a chunk.
     chunk: usize,
     /// Staging for both batches of rows, for each of two chunks.
@@ -96,12 +114,20 @@ pub(super) fn chunk_width(grid_rows: usize, width: usize, host: bool) -> usize {
 
 impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
     /// Prepares for matrices of up to `width` local columns.
-    pub(super) fn new(backend: &'a B, dist: Distribution<'a>, width: usize) -> Result<Self> {
+    pub(super) fn new(backend: &'a B, dist: Distribution<'a>, method: Method, width: usize) -> Result<Self> {
         let chunk = chunk_width(dist.rows.nprocs, width, B::HOST);
         let room = chunk * dist.rows.block;
         let (stagings, upper) =
             ([backend.host_staging(2 * room)?, backend.host_staging(2 * room)?], backend.allocate(room, 1)?);
-        Ok(Self { requests: RequestQueue::new(dist.grid.comm()), backend, dist, chunk, stagings, upper })
+        Ok(Self {
+            requests: RequestQueue::new(dist.grid.comm()),
+            backend,
+            dist,
+            method,
+            chunk,
+            stagings,
+            upper,
+        })
     }
 
     /// Swaps the rows of the transposed matrix `x` as `pivots` say. Given the panel's top square, it
@@ -121,7 +147,7 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
         if dist.rows.nprocs == 1 {
             let partners: Vec<usize> = pivots.iter().map(|pivot| pivot - top.start).collect();
             let mut x = x.into_part(0..width, top.start..height);
-            backend.laswp_trsm(x.reborrow(), &partners, lower);
+            swap_and_solve(backend, self.method, x.reborrow(), &partners, lower);
             let (upper, below) = x.split_cols(top.len());
             return work(upper.view(), below, &mut self.requests);
         }
@@ -146,7 +172,7 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
                 above.into_part(0..cols.len(), top.clone())
             };
             backend.copy(pivot_rows.into(), upper.reborrow(), [&all, &batches[0].unpack], AlphaBeta::REPLACE);
-            backend.laswp_trsm(upper.reborrow(), &[], lower);
+            swap_and_solve(backend, self.method, upper.reborrow(), &[], lower);
             work(upper.view(), below, &mut self.requests)?;
         }
         Ok(())

@@ -6,9 +6,12 @@ use allfold_testkit::jobs::this_test;
 use allfold_testkit::stdout_of;
 use proptest::test_runner::{Config, TestRunner};
 
+use super::emulation::emulated_products;
 use super::*;
 use crate::gpu::Streamer;
-use crate::{Diag, GpuBackend, GpuLeaders, Routine, Side, TriangularOptions, Tuning, Uplo};
+use crate::{
+    Diag, GpuBackend, GpuLeaders, Grid, Method, Routine, Shape, Side, System, TriangularOptions, Tuning, Uplo,
+};
 
 /// Runs `test` in a process of its own that has `hardware`.
 fn on(hardware: Hardware, test: fn(Hardware)) {
@@ -31,13 +34,13 @@ macro_rules! cases {
     };
 }
 
-cases!(products streamed_products copies solutions blocked_routines leaders panels device_buffers);
+cases!(products streamed_products copies solutions blocked_routines leaders panels mixed_precision emulated_products device_buffers);
 
-fn context() -> Context {
+pub(super) fn context() -> Context {
     Gpu::open(0).unwrap().context()
 }
 
-fn device() -> GpuBackend {
+pub(super) fn device() -> GpuBackend {
     GpuBackend::new(context(), cpu()).unwrap()
 }
 
@@ -173,6 +176,49 @@ fn panels(hardware: Hardware) {
         got.assert_near(&expected.0, 20 * shape[1]);
         a.view_mut().column(shape[1] / 2).fill(0.0);
         assert_eq!(factor(&device, &a).2, Some(shape[1] / 2));
+    }
+}
+
+/// L U is A but for the rounding of bf16, which shows that the products have used it.
+fn mixed_precision(_: Hardware) {
+    let (n, noise) = (150, RefMatrix::<f32>::random([150; 2], 1));
+    let a = RefMatrix::from_fn([n; 2], |row, col| if row == col { 12.0 } else { noise.get(row, col) });
+    for (shape, block) in [([1, 1], 56), ([2, 1], 37), ([2, 3], 24)] {
+        let dimensions = Shape { n, block, augmented: false };
+        let [rows, cols] = dimensions.axes(shape);
+        let parts = on_ranks(shape[0] * shape[1], |comm| {
+            let (device, grid) = (device(), Grid::new(&comm, shape, false)?.unwrap());
+            let (mut system, [row, col]) = (System::new(&device, &grid, dimensions)?, grid.here());
+            device.fill(system.transposed_mut(&grid), |local, values| {
+                values
+                    .iter_mut()
+                    .zip(cols.indices(col))
+                    .for_each(|(value, col)| *value = a.get(rows.global(row, local), col));
+            })?;
+            system.factor(
+                &device,
+                &grid,
+                Tuning { method: Method::MixedPrecision, ..Tuning::default() },
+                &mut |_| (),
+            )?;
+            let places = rows.indices(row).flat_map(|row| cols.indices(col).map(move |col| row + col * n));
+            Ok(Vec::from_iter(places.zip(device.read(system.transposed_mut(&grid).view())?)))
+        });
+        let mut factors = RefMatrix::nan([n; 2]);
+        parts.concat().into_iter().for_each(|(at, value)| factors.data[at] = value);
+        let l =
+            RefMatrix::from_fn(
+                [n; 2],
+                |row, col| if row > col { factors.get(row, col) } else { f32::from(row == col) },
+            );
+        let u = RefMatrix::from_fn([n; 2], |row, col| if row <= col { factors.get(row, col) } else { 0.0 });
+        let errors = Vec::from_iter(
+            l.times(&u).data.iter().zip(&a.data).map(|(got, expected)| (got - expected).abs()),
+        );
+        assert!(
+            errors.iter().all(|&error| error < 3e-3) && errors.iter().any(|&error| error > 3e-5),
+            "{shape:?}"
+        );
     }
 }
 

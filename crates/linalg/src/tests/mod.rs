@@ -1,6 +1,7 @@
 //! The distributed algorithms against textbook loops, with ranks as threads.
 
 mod blocked;
+mod emulation;
 mod fake_device;
 mod gpu;
 
