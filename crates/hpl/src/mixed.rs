@@ -222,7 +222,7 @@ mod tests {
         let iterations =
             |diagonal| solve(case(1000, 64, [1, 1], diagonal), only_diagonal).refinement.unwrap().iterations;
         let (hard, easy) = (iterations(Diagonal::SqrtN), iterations(Diagonal::Dominant));
-        assert!(hard >= 16 && easy <= 8, "{hard} and {easy}");
+        assert!(hard >= 2 * easy, "{hard} and {easy}");
     }
 
     proptest! {

@@ -39,6 +39,7 @@ static bool jacobi(long n, std::vector<Number>& a, std::vector<Number>& v) {
                 };
                 for (long i = 0; i < n; i++) rotate(a[i + p * n], a[i + q * n], s), rotate(v[i + p * n], v[i + q * n], s);
                 for (long j = 0; j < n; j++) rotate(a[p + j * n], a[q + j * n], conj(s));
+                a[p + q * n] = a[q + p * n] = 0;
             }
     }
     return false;
