@@ -23,6 +23,9 @@ pub(crate) struct InstallTable {
     /// Whether the static library hides all but its interface, so that it links beside another Rust library.
     #[serde(default)]
     pub hide_symbols: bool,
+    /// Whether only linkers use its `links`. The wheel then has scripts for them, instead of copies.
+    #[serde(default)]
+    pub linked_only: bool,
     /// Patterns of the symbols that the archive leaves undefined.
     #[serde(default)]
     pub shared_only: Vec<String>,

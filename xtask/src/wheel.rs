@@ -64,6 +64,14 @@ fn stage(built: &Built, prefix: &Path, data: &Path) -> Result<()> {
         for alias in &product.install.aliases {
             write_script(&root.join("lib/allfold/bin").join(alias), &link_to("../../../bin/allfold"))?;
         }
+        if let Some(soname) = product.install.soname.as_ref().filter(|_| product.install.linked_only) {
+            for alias in &product.install.links {
+                write(
+                    &root.join("lib/allfold/lib").join(alias),
+                    &format!("/* A linker script of allfold's. */\nINPUT({soname})\n"),
+                )?;
+            }
+        }
         // The static libraries would be most of the wheel.
         if product.target.is_staticlib() {
             fs::remove_file(root.join(format!("lib/allfold/lib/lib{}.a", product.target.name)))?;

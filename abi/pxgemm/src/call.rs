@@ -1,13 +1,14 @@
-//! One call of one routine, and the rule by which small calls are handed over to ScaLAPACK.
+//! One call of one routine: where it runs, and what the table of calls records of it.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 
 use allfold_core::Result;
-use allfold_linalg::{Cpu, DistMatrix, GpuLeaders, Outcome, Routine, Scalar, Session, View, ViewMut};
+use allfold_linalg::{DistMatrix, Outcome, Routine, Scalar, View, ViewMut, is_worth_a_gpu};
 
 use crate::blacs::{Blacs, Grid};
 use crate::comm_cache::{self, CachedComm, Members};
 use crate::settings::{Mode, Settings};
+use crate::size::Size;
 use crate::statistics::Record;
 
 pub(crate) struct Call<'a> {
@@ -17,82 +18,6 @@ pub(crate) struct Call<'a> {
     /// Makes the same call of ScaLAPACK's own routine. Returns false if the program has none.
     original: &'a dyn Fn() -> bool,
     record: Cell<Record>,
-}
-
-/// The size of a call. It depends only on arguments that all processes pass alike.
-#[derive(Clone, Copy)]
-pub(crate) struct Size {
-    /// The m, n and k of a product that is as much work.
-    like_product: [usize; 3],
-    /// Real floating-point operations.
-    flops: f64,
-    /// The fewest processes on which it is too small to gain, which is 0 if it is too thin on any.
-    too_many_processes: f64,
-}
-
-/// Below this order in any dimension, ScaLAPACK's panels are as wide as ours can be.
-const THIN: i64 = 128;
-
-impl Size {
-    /// A routine that has `share` of the multiply-adds of a product of these sizes.
-    fn new<T: Scalar>(sizes @ [m, n, k]: [i64; 3], share: f64, too_many_processes: f64) -> Self {
-        Self {
-            like_product: [m, n, (share * k as f64) as i64].map(|size| size.max(0) as usize),
-            flops: 2.0 * (T::PARTS * T::PARTS) as f64 * share * volume(sizes),
-            too_many_processes,
-        }
-    }
-
-    /// A general product. With a long k even a thin one gains, since its operands then stay where they are.
-    pub(crate) fn product<T: Scalar>(sizes @ [m, n, k]: [i64; 3]) -> Self {
-        let is_thin = m.min(n).min(k) < THIN && k / 8 < m.max(n);
-        Self::new::<T>(sizes, 1.0, if is_thin { 0.0 } else { volume(sizes) / 2e6 })
-    }
-
-    /// A blocked routine that has `share` of the multiply-adds of a product of these sizes.
-    pub(crate) fn blocked<T: Scalar>(sizes: [i64; 3], share: f64) -> Self {
-        let is_thin = sizes.iter().any(|&size| size < THIN);
-        Self::new::<T>(sizes, share, if is_thin { 0.0 } else { volume(sizes) / 5e7 })
-    }
-
-    /// A tridiagonal reduction. Every process repeats some of its work.
-    pub(crate) fn reduction<T: Scalar>(n: i64) -> Self {
-        Self::new::<T>([n; 3], 2.0 / 3.0, n as f64 / THIN as f64)
-    }
-
-    pub(crate) fn transposition([m, n]: [i64; 2]) -> Self {
-        Self::new::<f32>([m, n, 0], 1.0, if m.min(n) < THIN { 0.0 } else { volume([m, n, 1]) / 1e4 })
-    }
-
-    /// The GPUs of the `session`'s ranks, if it has any and the call is large enough for them. Collective.
-    pub(crate) fn gpus<'a>(
-        self,
-        session: &Session,
-        cpu: &Cpu,
-        leaders: &'a mut OnceCell<Option<GpuLeaders>>,
-    ) -> Result<Option<&'a mut GpuLeaders>> {
-        if !cpu.wants_gpu(self.like_product, session.comm().size()) {
-            return Ok(None);
-        }
-        if leaders.get().is_none() {
-            *leaders = GpuLeaders::new(session.comm())?.into();
-        }
-        Ok(leaders.get_mut().and_then(Option::as_mut))
-    }
-
-    /// The same call, for a routine whose operations depend on the data.
-    pub(crate) fn without_rate(self) -> Self {
-        Self { flops: 0.0, ..self }
-    }
-
-    /// The same call, but if `is_ours` it is never handed over.
-    pub(crate) fn kept_if(self, is_ours: bool) -> Self {
-        if is_ours { Self { too_many_processes: f64::INFINITY, ..self } } else { self }
-    }
-}
-
-fn volume(sizes: [i64; 3]) -> f64 {
-    sizes.iter().map(|&size| size.max(0) as f64).product()
 }
 
 impl Call<'_> {
@@ -114,13 +39,22 @@ impl Call<'_> {
     }
 
     /// Hands the call over if it is too small or thin to gain, and returns whether it has. Every process of the
-    /// grid decides alike, without communicating.
+    /// grid decides alike. They communicate only if the call is large enough for GPUs, to learn whether they
+    /// have any.
     pub(crate) fn hand_over_if_small(&self, context: i64, size: Size) -> bool {
         let Some(grid) = self.blacs.grid(context) else { return false };
         self.record.update(|record| Record { flops: size.flops, is_rank_0: grid.rank() == 0, ..record });
-        Settings::get(self.routine).mode == Mode::On
-            && grid.size() as f64 >= size.too_many_processes
-            && self.hand_over()
+        if Settings::get(self.routine).mode != Mode::On || size.gains_on(grid.shape) {
+            return false;
+        }
+        let mut has_gpus = false;
+        if size.for_gpus.is_some_and(|shape| is_worth_a_gpu(shape, grid.size())) {
+            // Processes that cannot connect have no GPUs in common.
+            let _ = comm_cache::with(&grid, self.routine, |cached| {
+                cached.gpus_for(size).map(|gpus| has_gpus = gpus.is_some())
+            });
+        }
+        !has_gpus && self.hand_over()
     }
 
     /// Runs `work` with the communicator of `grid`. If none can be created, it falls back to ScaLAPACK.
@@ -144,15 +78,14 @@ impl Call<'_> {
         inputs: &[DistMatrix<View<'_, T>>],
         mut output: DistMatrix<ViewMut<'_, T>>,
     ) -> Result<Outcome> {
-        let CachedComm { session, cpu, leaders } = cached;
-        cpu.prepare(session.comm(), None)?;
-        if let Some(leaders) = size.gpus(session, cpu, leaders)?
-            && let Some(outcome) = leaders.run((session, cpu), routine, inputs, &mut output)?
+        cached.cpu.prepare(cached.session.comm(), None)?;
+        if let Some((leaders, host)) = cached.gpus_for(size)?
+            && let Some(outcome) = leaders.run(host, routine, inputs, &mut output)?
         {
             self.note_gpu(false);
             return Ok(outcome);
         }
-        routine.run(session, cpu, inputs, output)
+        routine.run(&mut cached.session, &cached.cpu, inputs, output)
     }
 
     /// [`run`](Self::run) and [`compute`](Self::compute), for a routine that has no outcome but its output.

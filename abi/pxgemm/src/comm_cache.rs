@@ -23,6 +23,7 @@ use allfold_linalg::{Blas, Cpu, GpuLeaders, Session};
 use crate::application;
 use crate::messages::{say, stop};
 use crate::settings::Settings;
+use crate::size::Size;
 
 /// How many communicators a process caches, and how many handles it remembers for each.
 const KEPT: usize = 8;
@@ -41,7 +42,24 @@ pub(crate) struct CachedComm {
     pub session: Session,
     pub cpu: Cpu,
     /// Made by the first blocked routine that is large enough for a GPU. It holds `None` if there is none.
-    pub leaders: OnceCell<Option<GpuLeaders>>,
+    leaders: OnceCell<Option<GpuLeaders>>,
+}
+
+/// The GPUs of some processes, and the host's side that their calls need.
+type Gpus<'a> = (&'a mut GpuLeaders, (&'a Session, &'a Cpu));
+
+impl CachedComm {
+    /// The GPUs, if there are any and a call of this `size` is large enough for them. Collective.
+    pub(crate) fn gpus_for(&mut self, size: Size) -> Result<Option<Gpus<'_>>> {
+        let Self { session, cpu, leaders } = self;
+        if !size.for_gpus.is_some_and(|shape| cpu.wants_gpu(shape, session.comm().size())) {
+            return Ok(None);
+        }
+        if leaders.get().is_none() {
+            *leaders = GpuLeaders::new(session.comm())?.into();
+        }
+        Ok(leaders.get_mut().and_then(Option::as_mut).map(|leaders| (leaders, (&*session, &*cpu))))
+    }
 }
 
 /// Three numbers of 26 bits, so that sums of them are exact.

@@ -7,14 +7,12 @@ use allfold_linalg::{Scalar, Uplo};
 
 use crate::Address;
 use crate::blacs::Grid;
-use crate::call::{Call, Size};
+use crate::call::Call;
 use crate::comm_cache::{self, CachedComm, all_agree};
 use crate::descriptor::{ArgumentError, Matrix, Submatrix};
 use crate::messages::stop;
 use crate::options::UPLO;
-
-/// On CPUs an eigenproblem takes about as long as this many products of its order.
-const PRODUCTS: f64 = 4.0;
+use crate::size::Size;
 
 /// The last arguments of a routine that has workspaces.
 pub(crate) struct Workspaces<'a> {
@@ -106,7 +104,7 @@ impl Call<'_> {
         values: Address,
         workspaces: &Workspaces<'_>,
     ) {
-        let (size, shape) = (Size::blocked::<T>([n; 3], PRODUCTS).without_rate(), [n as usize; 2]);
+        let (size, shape) = (Size::eigenproblem(n), [n as usize; 2]);
         // SAFETY: `instead_of_scalapack` checks the descriptors first, and the caller does not touch the data
         // during the call. `values` has n real numbers.
         unsafe {
@@ -115,14 +113,13 @@ impl Call<'_> {
                 &[&a.described, &z.described],
                 workspaces,
                 |cached, grid, uplo| {
-                    let CachedComm { session, cpu, leaders } = cached;
-                    let Some(leaders) =
-                        size.gpus(session, cpu, leaders)?.filter(|_| job.eq_ignore_ascii_case(&b'V'))
+                    let Some((leaders, host)) =
+                        cached.gpus_for(size)?.filter(|_| job.eq_ignore_ascii_case(&b'V'))
                     else {
                         return Ok(false);
                     };
                     let Some(found) =
-                        leaders.heevd((session, cpu), uplo, &a.input(shape, grid), z.output(shape, grid))?
+                        leaders.heevd(host, uplo, &a.input(shape, grid), z.output(shape, grid))?
                     else {
                         return Ok(false);
                     };

@@ -8,11 +8,12 @@ use allfold_linalg::{Diag, DistMatrix, Outcome, Routine, Scalar, Uplo, ViewMut};
 use crate::Address;
 use crate::application::find;
 use crate::blacs::Grid;
-use crate::call::{Call, Size};
+use crate::call::Call;
 use crate::comm_cache::all_agree;
 use crate::descriptor::{ArgumentError, BadArgument, Matrix, Submatrix, short_form_number};
 use crate::messages::say;
 use crate::options::{DIAG, TRANS, UPLO};
+use crate::size::{Profile, Size};
 
 /// A matrix argument: its name, its sizes with their arguments' numbers, and the number of its descriptor.
 type Operand<'a> = (&'a Submatrix, char, [(i64, i64); 2], i64);
@@ -105,13 +106,13 @@ impl Call<'_> {
     ) {
         let mut first_error = ArgumentError::default();
         let uplo: Uplo = UPLO.read(uplo, 1, &mut first_error);
-        let (diag, shift, share) = match routine {
-            InPlace::Potrf => (Diag::NonUnit, 0, 1.0 / 6.0),
-            InPlace::Potri => (Diag::NonUnit, 0, 1.0 / 3.0),
-            InPlace::Trtri(letter) => (DIAG.read(letter, 2, &mut first_error), 1, 1.0 / 6.0),
+        let (diag, shift, profile) = match routine {
+            InPlace::Potrf => (Diag::NonUnit, 0, Profile::POTRF),
+            InPlace::Potri => (Diag::NonUnit, 0, Profile::POTRI),
+            InPlace::Trtri(letter) => (DIAG.read(letter, 2, &mut first_error), 1, Profile::POTRF),
         };
         let (size, operand) =
-            (Size::blocked::<T>([n; 3], share), (&a.described, 'A', [(n, 2 + shift); 2], 6 + shift));
+            (Size::blocked::<T>([n; 3], profile), (&a.described, 'A', [(n, 2 + shift); 2], 6 + shift));
         let Some(grid) = self.admit((size, a.described.has_square_blocks()), first_error, &[operand], info)
         else {
             return;
@@ -145,7 +146,7 @@ impl Call<'_> {
         let operands = [(&a.described, 'A', [(n, 2); 2], 7), (&b.described, 'B', [(n, 2), (count, 3)], 11)];
         let is_aligned =
             a.described.has_square_blocks() && a.described.is_aligned_with(&b.described, 0, self.blacs);
-        let size = Size::blocked::<T>([n, n, count], 1.0);
+        let size = Size::blocked::<T>([n, count, n], Profile::SOLVE);
         let Some(grid) = self.admit((size, is_aligned), first_error, &operands, info) else { return };
         // SAFETY: the descriptors were checked above, and the caller does not touch the data during the call.
         let (a, b) =
@@ -172,7 +173,7 @@ impl Call<'_> {
         let operands = [(&a.described, 'A', [(n, 3); 2], 7), (&b.described, 'B', [(n, 3); 2], 11)];
         let is_aligned = a.described.has_square_blocks()
             && (0..2).all(|side| a.described.is_aligned_with(&b.described, side, self.blacs));
-        let size = Size::blocked::<T>([n; 3], 0.5);
+        let size = Size::blocked::<T>([n; 3], Profile::HEGST);
         let Some(grid) = self.admit((size, is_aligned), first_error, &operands, info) else {
             return;
         };
@@ -194,7 +195,7 @@ impl Call<'_> {
         [pivots, info]: [Address; 2],
     ) {
         let (size, operand) =
-            (Size::blocked::<T>([m, n, m.min(n)], 1.0 / 3.0), (&a.described, 'A', [(m, 1), (n, 2)], 6));
+            (Size::blocked::<T>([m, n, m.min(n)], Profile::GETRF), (&a.described, 'A', [(m, 1), (n, 2)], 6));
         let Some(grid) =
             self.admit((size, a.described.has_square_blocks()), ArgumentError::default(), &[operand], info)
         else {
@@ -227,7 +228,7 @@ impl Call<'_> {
         let operands = [(&a.described, 'A', [(n, 2); 2], 7), (&b.described, 'B', [(n, 2), (count, 3)], 12)];
         let is_aligned =
             a.described.has_square_blocks() && a.described.is_aligned_with(&b.described, 0, self.blacs);
-        let size = Size::blocked::<T>([n, n, count], 1.0);
+        let size = Size::blocked::<T>([n, count, n], Profile::SOLVE);
         let Some(grid) = self.admit((size, is_aligned), first_error, &operands, info) else { return };
         self.run(&grid, |cached| {
             let mut all = vec![0; n as usize];

@@ -2,9 +2,10 @@
 
 use allfold_linalg::{Op, Routine, Scalar, Side, Symmetry, TriangularOptions};
 
-use crate::call::{Call, Size};
+use crate::call::Call;
 use crate::descriptor::{ArgumentError, Matrix};
 use crate::options::{Choices, DIAG, SIDE, TRANS, UPLO};
+use crate::size::{Profile, Size};
 
 impl Call<'_> {
     /// `p?symm` and `p?hemm`.
@@ -22,7 +23,7 @@ impl Call<'_> {
         let mut first_error = ArgumentError::default();
         let (side, uplo) = (SIDE.read(side, 1, &mut first_error), UPLO.read(uplo, 2, &mut first_error));
         let order = if side == Side::Left { (m, 3) } else { (n, 4) };
-        let size = Size::blocked::<T>([m, n, order.0], 1.0);
+        let size = Size::blocked::<T>([m, n, order.0], Profile::SYMM);
         if self.hand_over_if_small(a.described.context(), size) {
             return;
         }
@@ -57,7 +58,7 @@ impl Call<'_> {
         };
         let mut first_error = ArgumentError::default();
         let (uplo, op) = (UPLO.read(uplo, 1, &mut first_error), allowed.read(trans, 2, &mut first_error));
-        let size = Size::blocked::<T>([n, n, k], if b.is_some() { 1.0 } else { 0.5 });
+        let size = Size::blocked::<T>([n, n, k], if b.is_some() { Profile::SYR2K } else { Profile::SYRK });
         if self.hand_over_if_small(a.described.context(), size) {
             return;
         }
@@ -94,7 +95,7 @@ impl Call<'_> {
         let (side, uplo) = (SIDE.read(side, 1, &mut first_error), UPLO.read(uplo, 2, &mut first_error));
         let (op, diag) = (TRANS.read(trans, 3, &mut first_error), DIAG.read(diag, 4, &mut first_error));
         let order = if side == Side::Left { (m, 5) } else { (n, 6) };
-        let size = Size::blocked::<T>([m, n, order.0], 0.5);
+        let size = Size::blocked::<T>([m, n, order.0], if solves { Profile::TRSM } else { Profile::TRMM });
         if self.hand_over_if_small(a.described.context(), size) {
             return;
         }

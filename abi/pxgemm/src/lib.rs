@@ -17,6 +17,7 @@ mod mpi;
 mod options;
 mod pblas;
 mod settings;
+mod size;
 mod statistics;
 
 use std::ffi::c_void;

@@ -3,11 +3,12 @@
 use allfold_linalg::{Backend, Op, Plan, Scalar};
 
 use crate::blacs::{Grid, report_bad_argument};
-use crate::call::{Call, Size};
+use crate::call::Call;
 use crate::comm_cache::{CachedComm, Members};
 use crate::descriptor::{ArgumentError, BadArgument, Matrix, Submatrix};
 use crate::options::{Choices, TRANS};
 use crate::settings::Settings;
+use crate::size::Size;
 
 impl Call<'_> {
     /// Checks the arguments, and returns the grid of the matrix whose descriptor is argument number

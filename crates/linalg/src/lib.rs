@@ -32,7 +32,7 @@ pub use api::{Linalg, Lu, Matrix, MatrixMut};
 pub use backend::Backend;
 pub use blocked::{Outcome, Routine, Symmetry, Triangular, TriangularOptions, Tridiagonal};
 pub use config::{AnyBackend, BackendConfig};
-pub use cpu::{Blas, CoreBinding, Cpu, FortranGemm, Vendor, core_bindings};
+pub use cpu::{Blas, CoreBinding, Cpu, FortranGemm, Vendor, core_bindings, is_worth_a_gpu};
 pub use flags::{Diag, Side, Uplo};
 pub use gemm::{LocalWork, Plan, Problem, Summa};
 pub use generated::{GeneratedMatrix, GeneratedRow};

@@ -29,6 +29,7 @@ pub(crate) use self::builtin::{KC, scratch_bytes};
 pub(crate) use self::level2::Trapezoid;
 pub(crate) use self::memory::Pages;
 use self::offload::Offload;
+pub use self::offload::is_worth_a_gpu;
 pub use self::pool::CoreBinding;
 use self::pool::ThreadPool;
 use self::simd::Isa;

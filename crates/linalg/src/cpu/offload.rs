@@ -16,6 +16,12 @@ use crate::gpu::Streamer;
 const MIN_WORK: f64 = 1e9;
 const MIN_REUSE: f64 = 128.0;
 
+/// Whether a product of this m, n and k is large enough for `ranks` to send it to GPUs by default.
+pub fn is_worth_a_gpu(shape: [usize; 3], ranks: usize) -> bool {
+    let [m, n, k] = shape.map(|size| size as f64);
+    m * n * k >= (MIN_WORK * ranks as f64).max(MIN_REUSE * (m * n + m * k + n * k))
+}
+
 pub(super) struct Offload {
     /// `Cpu` once it is known that there is no GPU.
     choice: DeviceChoice,
@@ -54,11 +60,10 @@ impl Cpu {
         self.offload.active
     }
 
-    /// Whether a product of this m, n and k would be worth a GPU for each of `ranks`.
+    /// Whether a product of this m, n and k should go to the GPUs of `ranks`, if they have any.
     pub fn wants_gpu(&self, shape: [usize; 3], ranks: usize) -> bool {
-        let [m, n, k] = shape.map(|size| size as f64);
-        let large = m * n * k >= (MIN_WORK * ranks as f64).max(MIN_REUSE * (m * n + m * k + n * k));
-        self.offload.choice == DeviceChoice::Gpu || (large && self.offload.choice == DeviceChoice::Auto)
+        self.offload.choice == DeviceChoice::Gpu
+            || (is_worth_a_gpu(shape, ranks) && self.offload.choice == DeviceChoice::Auto)
     }
 
     /// Chooses where a product of this m, n and k runs. `None` selects the CPU. The first product that is
