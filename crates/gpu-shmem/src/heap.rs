@@ -46,11 +46,11 @@ pub struct DeviceMemory {
     /// The host call contexts that no call is using.
     pub(crate) call_contexts: Mutex<Vec<HostCallContext>>,
     arena: Mutex<Arena>,
-    // The rest is dropped in this order, once the kernels have ended.
-    private: Allocation,
+    // The rest is dropped in this order: threads, then the memory that they and the proxy's kernels use.
     _watchdog: Watchdog,
     _proxy: Option<Proxy>,
     _proxy_comm: Arc<Communicator>,
+    private: Allocation,
     pub(crate) kernels: Kernels,
     pub(crate) heaps: Heaps,
     pub(crate) monitor: Arc<KernelMonitor>,

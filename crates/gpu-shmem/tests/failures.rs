@@ -27,6 +27,15 @@ extern "C" __global__ void counts(int* words) {
 }
 
 extern "C" __global__ void awaits_count(int* words) { rocshmem_int_wait_until(words, ROCSHMEM_CMP_EQ, 1); }
+
+extern "C" __global__ void floods(int* word) {
+    for (int round = 0; round < 2000; round++) rocshmem_int_atomic_inc(word, 1);
+}
+
+extern "C" __global__ void awaits_flood(int* word) {
+    rocshmem_int_wait_until(word, ROCSHMEM_CMP_GT, 0);
+    rocshmem_int_atomic_inc(word, 0);
+}
 "#;
 
 /// Rank 0's kernel waits for ever, and rank 1's names a PE that does not exist.
@@ -66,13 +75,48 @@ fn a_fault_ends_every_wait_and_is_returned(hardware: Hardware) {
     });
 }
 
-#[test]
-fn the_last_requests_of_a_rank_that_drops_its_heap_arrive() {
-    if jobs::role().is_none() {
-        let Some(variables) = Hardware::Simulated.variables() else { return };
+/// Runs this test again, in a process whose ranks are each a node with a simulated GPU. Returns true in that process.
+fn is_on_two_nodes() -> bool {
+    if jobs::role().is_none()
+        && let Some(variables) = Hardware::Simulated.variables()
+    {
         let mut copy = jobs::copy("two nodes");
         copy.envs(variables).envs([("ALLFOLD_TRANSPORT", "ucx"), ("ALLFOLD_NETWORK", "tcp")]);
-        return assert!(stdout_of(&mut copy).contains("1 passed"));
+        assert!(stdout_of(&mut copy).contains("1 passed"));
+    }
+    jobs::role().is_some()
+}
+
+/// The simulator unmaps freed memory, so a kernel that touches any ends the process.
+#[test]
+fn requests_that_arrive_while_a_heap_is_dropped_touch_no_freed_memory() {
+    if !is_on_two_nodes() {
+        return;
+    }
+    for _ in 0..10 {
+        let id = UniqueId::new().unwrap();
+        let as_rank = |rank| {
+            let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
+            let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+            let word = heap.allocate::<i32>(1).unwrap();
+            let kernels = heap.compile(KERNELS, ["floods", "awaits_flood"]).unwrap();
+            heap.barrier().unwrap();
+            // SAFETY: each kernel takes one pointer, and we wait for it below.
+            unsafe { kernels[rank].launch(1, 1, &word.as_ptr(), &stream) }.unwrap();
+            // Rank 0 may learn that rank 1 has left.
+            assert!(heap.synchronize(&stream).is_ok() || rank == 0);
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| as_rank(1));
+            as_rank(0);
+        });
+    }
+}
+
+#[test]
+fn the_last_requests_of_a_rank_that_drops_its_heap_arrive() {
+    if !is_on_two_nodes() {
+        return;
     }
     let id = UniqueId::new().unwrap();
     let as_rank = |rank| {

@@ -134,8 +134,8 @@ impl Heap {
         })
     }
 
-    /// Orders this rank's later puts and atomics after its earlier ones to the same rank, as `shmem_fence`
-    /// does.
+    /// Orders this rank's later puts, gets and atomics after its earlier puts and atomics to the same rank, as
+    /// `shmem_fence` does.
     pub fn fence(&self) {
         self.0.memory.fence();
     }
@@ -196,7 +196,8 @@ impl<T: Element> Symmetric<T> {
         Ok(self.as_ptr().wrapping_add(start).cast())
     }
 
-    /// Writes `data` to the buffer of `rank`, from element `start` on. It may return before they arrive.
+    /// Writes `data` to the buffer of `rank`, from element `start` on. It may return before they arrive. A later
+    /// put or get may overtake it, unless [`Heap::fence`] or [`Heap::quiet`] comes between them.
     #[inline]
     pub fn put(&self, rank: usize, start: usize, data: &[T]) -> Result<()> {
         let to = self.at(start, data.len())?;

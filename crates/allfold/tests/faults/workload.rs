@@ -86,8 +86,10 @@ fn one_sided(comm: &Communicator, random: &mut Random) -> Result<()> {
         let mut got = vec![0; sent.len()];
         data.put_signal(next, 0, &sent, &signals, 0)?;
         signals.wait_until(0, Comparison::GreaterOrEqual, round)?;
+        heap.fence();
         data.get(next, 0, &mut got)?;
-        assert!(got == sent && signals.fetch_add(next, 1, 1)? == round - 1);
+        assert!(got == sent, "a get has overtaken a put");
+        assert_eq!(signals.fetch_add(next, 1, 1)?, round - 1);
     }
     Ok(())
 }
