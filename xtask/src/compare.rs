@@ -21,6 +21,8 @@ enum Suite {
     Shmem,
     /// Against ScaLAPACK
     Pdgemm,
+    /// The other level-3 routines, the factorisations and the eigensolver, against ScaLAPACK
+    Scalapack,
 }
 
 #[derive(clap::Args)]
@@ -86,6 +88,15 @@ fn scripts(suite: Suite) -> Scripts {
         Suite::Pdgemm => (
             r#"mpicc -O2 "$SOURCES/pdgemm.c" $SCALAPACK"#,
             &["mpirun -n 2 ./a.out", r#"mpirun -n 2 env LD_PRELOAD="$OURS/lib/libpxgemm.so" ./a.out"#],
+        ),
+        Suite::Scalapack => (
+            r#"mpicc -O2 -std=gnu17 "$SOURCES/scalapack.c" $SCALAPACK -lm"#,
+            &[
+                r#"for case in "3000 32 1" "3000 64 2"; do mpirun -n 2 ./a.out $case; done"#,
+                r#"for case in "3000 32 1" "3000 64 2"; do
+                       mpirun -n 2 env LD_PRELOAD="$OURS/lib/libpxgemm.so" ./a.out $case
+                   done"#,
+            ],
         ),
     };
     Scripts { build, run }
