@@ -74,9 +74,9 @@ static Grid grid_on(int first, int count, int rows) {
     return grid;
 }
 
-static Grid any_grid(int first, int count) { return grid_on(first, count, 1 + draw(count)); }
+static inline Grid any_grid(int first, int count) { return grid_on(first, count, 1 + draw(count)); }
 
-static void leave(Grid grid) {
+static inline void leave(Grid grid) {
     if (grid.context >= 0) Cblacs_gridexit(grid.context);
 }
 
@@ -97,7 +97,7 @@ static int is_inside(const Matrix* x, Int row, Int col) {
         for (Int i = 0; i < (x).count[0] && (row = (x).global[0][i], col = (x).global[1][j], at = i + j * (x).stride, 1); i++)
 
 // With `general`, it may have a descriptor of type 2 and be replicated. A seed of UNSET leaves NaN inside.
-static Matrix matrix(Grid grid, Int rows, Int cols, int seed, int general) {
+static inline Matrix matrix(Grid grid, Int rows, Int cols, int seed, int general) {
     Matrix x = {.size = {rows, cols}, .seed = seed};
     const int long_form = general && draw(2);
     Int len[2], first[2], block[2], source[2];
@@ -126,4 +126,4 @@ static Matrix matrix(Grid grid, Int rows, Int cols, int seed, int general) {
 
 #define ARGUMENTS(x) (x).data, &(x).start[0], &(x).start[1], (x).descriptor
 
-static void release(Matrix x) { free(x.data), free(x.global[0]), free(x.global[1]); }
+static inline void release(Matrix x) { free(x.data), free(x.global[0]), free(x.global[1]); }
