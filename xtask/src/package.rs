@@ -13,7 +13,7 @@ use crate::run;
 
 const SUMMARY: &str = "Collectives, OpenSHMEM, distributed GEMM and Linpack on CPUs and GPUs";
 const DESCRIPTION: &str =
-    "Drop-in libraries for NCCL, RCCL, OpenSHMEM, rocSHMEM and p?gemm, and a command that checks clusters.";
+    "Drop-in libraries for NCCL, RCCL, OpenSHMEM, rocSHMEM and ScaLAPACK, and a command that checks clusters.";
 
 /// Writes the three packages to `folder`. `prefix` must hold a portable build.
 pub(crate) fn package(prefix: &Path, folder: &Path) -> Result<()> {

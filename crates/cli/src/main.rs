@@ -36,7 +36,7 @@ enum Command {
     Check(check::Arguments),
     /// Starts ranks of any program on this machine
     Run(run::Arguments),
-    /// Runs a program on allfold's NCCL or RCCL, and on its p?gemm
+    /// Runs a program on allfold's NCCL or RCCL, and on its ScaLAPACK routines
     Exec(exec::Arguments),
     /// Times one operation over a range of sizes
     Bench(bench::Arguments),
