@@ -12,8 +12,7 @@ use crate::link::GLIBC;
 use crate::run;
 
 const SUMMARY: &str = "Collectives, OpenSHMEM, distributed GEMM and Linpack on CPUs and GPUs";
-const DESCRIPTION: &str =
-    "Drop-in libraries for NCCL, RCCL, OpenSHMEM, rocSHMEM and ScaLAPACK, and a command that checks clusters.";
+const DESCRIPTION: &str = "Drop-in libraries for NCCL, RCCL, OpenSHMEM, rocSHMEM and ScaLAPACK, and a command that checks clusters.";
 
 /// Writes the three packages to `folder`. `prefix` must hold a portable build.
 pub(crate) fn package(prefix: &Path, folder: &Path) -> Result<()> {
