@@ -405,6 +405,7 @@ static void one_rank_refuses_a_setting(void) {
     if (rank == 0) OK(ncclGetUniqueId(&shared->ids[1]));
     meet();
     if (rank == 1) setenv("ALLFOLD_DEVICE", "tpu", 1);
+    if (rank == 2) usleep(200000); /* The id's maker must not have exited by then. */
     FAILS(ncclCommInitRank(&second, size, shared->ids[1], rank), ncclInvalidArgument, "ALLFOLD_DEVICE is \"tpu\"");
 }
 

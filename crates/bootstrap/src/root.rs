@@ -3,12 +3,13 @@
 //! With several ids, each root serves one block of consecutive ranks. It collects their addresses and those
 //! of their overlay successors, and then sends each rank of its block the addresses that it must connect to.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allfold_core::{Error, Result, ensure, error, reword};
+use allfold_core::{Error, ErrorKind, Result, ensure, error, reword};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,8 @@ use crate::overlay::successors;
 
 /// How often the root tells the waiting ranks which ranks are still missing.
 pub(crate) const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a root waits for the other ranks before it reports a bad argument or setting.
+pub(crate) const HOLD_TIME: Duration = Duration::from_secs(3);
 /// How long a root that has failed goes on telling latecomers why.
 const LINGER_TIME: Duration = Duration::from_secs(10);
 
@@ -173,16 +176,30 @@ impl BootstrapRoot {
     fn refuse_all(self, listener: &Listener, cause: Error) {
         let size = self.unregistered.first().map_or(usize::MAX, |(hello, _)| hello.size);
         let expected = self.job.map_or(size, |job| job.missing.len() + self.clients.len());
-        let unregistered = self.unregistered.into_iter().map(|(_, connection)| connection);
-        let mut connections: Vec<Connection> = self.clients.into_values().chain(unregistered).collect();
-        let (refusal, failed) = (Reply::Refused(cause), Instant::now());
-        for connection in &mut connections {
+        let unregistered = self.unregistered.into_iter().map(|(hello, connection)| (hello.rank, connection));
+        let mut callers: Vec<(usize, Connection)> = self.clients.into_iter().chain(unregistered).collect();
+        let failed = Instant::now();
+        let accept = || {
+            let accepted = listener.accept(0).unwrap_or_default();
+            accepted.into_iter().map(|(hello, connection)| (hello.rank, connection))
+        };
+
+        // The id's maker is likely to exit as soon as it is told, and this thread ends with it. So a mistake
+        // of the callers is held back until all have come, and rank 0, the usual maker, is told last.
+        if matches!(cause.kind(), ErrorKind::InvalidArgument | ErrorKind::Mismatch) {
+            while callers.len() < expected && failed.elapsed() < HOLD_TIME {
+                callers.extend(accept());
+            }
+        }
+        callers.sort_by_key(|(rank, _)| Reverse(*rank));
+        let refusal = Reply::Refused(cause);
+        for (_, connection) in &mut callers {
             connection.send(&refusal);
         }
-        while connections.len() < expected && failed.elapsed() < LINGER_TIME {
-            for (_, mut connection) in listener.accept(0).unwrap_or_default() {
+        while callers.len() < expected && failed.elapsed() < LINGER_TIME {
+            for (rank, mut connection) in accept() {
                 connection.send(&refusal);
-                connections.push(connection);
+                callers.push((rank, connection));
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::handshake::Hello;
 use crate::job::check_place;
 use crate::listener::Listener;
 use crate::overlay::predecessors;
-use crate::root::{self, REPORT_INTERVAL, Registration, Reply, RootShare};
+use crate::root::{self, HOLD_TIME, REPORT_INTERVAL, Registration, Reply, RootShare};
 use crate::{Bootstrap, Deadline, LocalEndpoint, interfaces};
 
 const ROOT: &str = "the unique id's maker";
@@ -210,7 +210,7 @@ fn await_addresses(
 /// thread of this process, which is likely to exit next.
 fn await_refusal(mut connection: Connection) {
     let sent = Instant::now();
-    while sent.elapsed() < 4 * REPORT_INTERVAL && connection.close_reason().is_none() {
+    while sent.elapsed() < HOLD_TIME + 4 * REPORT_INTERVAL && connection.close_reason().is_none() {
         match connection.receive() {
             Some(Reply::Refused(_)) => break,
             Some(_) => {}
