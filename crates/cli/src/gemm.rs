@@ -117,7 +117,7 @@ pub(crate) struct Trial {
     /// Whether the result is right, and every rank received what the plan says.
     pub passed: bool,
     words_counted: u64,
-    /// By how much the products raised the resident memory.
+    /// By how much the products raised the private resident memory.
     peak_buffer_bytes: u64,
     /// On rank 0.
     ranks: Vec<RankFigures>,
@@ -165,7 +165,7 @@ impl Trial {
         };
         let (a, b, mut c) = (sample(0)?, sample(1)?, sample(2)?);
 
-        let (before, mut seconds, mut last) = (allfold_sys::resident_memory().now, Vec::new(), None);
+        let (before, mut seconds, mut last) = (allfold_sys::resident_memory(), Vec::new(), None);
         for _ in 0..repeat {
             world.barrier()?;
             let start = Instant::now();
@@ -173,8 +173,9 @@ impl Trial {
             last = Some(session.gemm(backend, [T::ONE, T::ZERO], operands, c.matrix_mut())?);
             seconds.push(start.elapsed().as_secs_f64());
         }
-        let (report, grown) =
-            (last.expect("there is a product"), allfold_sys::resident_memory().peak - before);
+        let (report, after) = (last.expect("there is a product"), allfold_sys::resident_memory());
+        // The pages of peers' rings that this rank has read are no buffers of its own.
+        let grown = (after.peak + before.shared).saturating_sub(before.now + after.shared);
         let own = agree(world, RankFigures::new::<T, B>(world, backend, report.work, seconds[repeat - 1]))?;
         let ranks = ranks::gather(world, &own)?;
         let plan = report.plan.expect("no dimension is empty");

@@ -84,11 +84,13 @@ pub struct Resident {
     pub now: u64,
     /// At most, so far.
     pub peak: u64,
+    /// The part of `now` that is shared memory. A page counts in every process that maps it.
+    pub shared: u64,
 }
 
 /// What the kernel counts for this process.
 pub fn resident_memory() -> Resident {
-    Resident { now: own_bytes("VmRSS:"), peak: own_bytes("VmHWM:") }
+    Resident { now: own_bytes("VmRSS:"), peak: own_bytes("VmHWM:"), shared: own_bytes("RssShmem:") }
 }
 
 fn own_bytes(name: &str) -> u64 {

@@ -11,7 +11,7 @@ fn multiply(arguments: &str) -> Value {
         Folder::new().run(&format!("./allfold gemm --repeat 1 --json {arguments}")).ending(0).json();
     let plan = report["plan"].take();
     assert!(report["passed"] == true && report["words_counted"] == plan["words_moved"], "{report}");
-    // The communicator's rings, of up to 8 MiB, and the code become resident too.
+    // The code becomes resident too, and huge pages round the buffers up.
     let [peak, planned] =
         [&report["peak_buffer_bytes"], &plan["buffer_bytes"]].map(|bytes| bytes.as_u64().unwrap());
     assert!(peak <= planned + (8 << 20), "{report} {plan}");
