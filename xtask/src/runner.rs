@@ -40,8 +40,15 @@ fn programs(arguments: &[String]) -> Result<Vec<(String, Command)>> {
     Ok(programs)
 }
 
+/// A test program that has failed.
+pub(crate) struct Failure {
+    pub name: String,
+    /// What it printed on its standard output, which has the failed assertions.
+    pub output: String,
+}
+
 /// `arguments` are for each test program, and `variables` join its environment.
-pub(crate) fn run(arguments: &[String], variables: &[(&str, &std::path::Path)]) -> Result<()> {
+pub(crate) fn run(arguments: &[String], variables: &[(&str, &std::path::Path)]) -> Result<Vec<Failure>> {
     let (waiting, failed) = (Mutex::new(programs(arguments)?), Mutex::new(Vec::new()));
     let work = || {
         for (name, mut command) in std::iter::from_fn(|| waiting.lock().expect("no worker panics").pop()) {
@@ -53,9 +60,12 @@ pub(crate) fn run(arguments: &[String], variables: &[(&str, &std::path::Path)]) 
                 Ok(output) => stdout.write_all(&output.stdout).and(stdout.write_all(&output.stderr)),
                 Err(cause) => writeln!(stdout, "{cause}"),
             };
-            if !output.is_ok_and(|output| output.status.success()) {
-                failed.lock().expect("no worker panics").push(name);
-            }
+            let output = match output {
+                Ok(output) if output.status.success() => continue,
+                Ok(output) => String::from_utf8_lossy(&output.stdout).into_owned(),
+                Err(cause) => cause.to_string(),
+            };
+            failed.lock().expect("no worker panics").push(Failure { name, output });
         }
     };
     std::thread::scope(|scope| {
@@ -63,7 +73,5 @@ pub(crate) fn run(arguments: &[String], variables: &[(&str, &std::path::Path)]) 
             scope.spawn(work);
         }
     });
-    let failed = failed.into_inner().expect("no worker panics");
-    ensure!(failed.is_empty(), "tests failed in {}", failed.join(", "));
-    Ok(())
+    Ok(failed.into_inner().expect("no worker panics"))
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::build::{Build, Profile};
 use crate::install::install;
+use crate::runner::Failure;
 
 pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
     let target = crate::metadata::read()?.target_folder;
@@ -24,8 +25,8 @@ pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
         crate::wheel::wheel(&built, &prefix, &packages)?;
     }
     fs::write(&log, "")?;
-    let outcome =
-        crate::runner::run(arguments, &[("ALLFOLD_TEST_PREFIX", &prefix), ("ALLFOLD_TEST_SKIPS", &log)]);
+    let failures =
+        crate::runner::run(arguments, &[("ALLFOLD_TEST_PREFIX", &prefix), ("ALLFOLD_TEST_SKIPS", &log)])?;
 
     // Each line is a class, a test and a reason, with tabs between.
     let text = fs::read_to_string(&log)?;
@@ -34,7 +35,13 @@ pub(crate) fn run(require_all: bool, arguments: &[String]) -> Result<()> {
     for (_, skip) in &skips {
         println!("  {}", skip.replacen('\t', ": ", 1));
     }
-    outcome?;
+    // Failures are repeated here, since the end of a long log is what people read.
+    for Failure { name, output } in &failures {
+        let details = output.split_once("\nfailures:\n").map_or(output.as_str(), |(_, details)| details);
+        println!("\n== {name} has failed\n{details}");
+    }
+    let names: Vec<&str> = failures.iter().map(|failure| failure.name.as_str()).collect();
+    ensure!(names.is_empty(), "tests failed in {}", names.join(", "));
     let avoidable = skips.iter().filter(|(class, _)| *class != "gpu").count();
     ensure!(
         !require_all || avoidable == 0,
