@@ -67,6 +67,11 @@ pub fn topology(communicator: &Communicator) -> &Arc<Topology> {
     communicator.engine.topology()
 }
 
+/// The same, as the planner takes it.
+pub fn layout(communicator: &Communicator) -> &plan::RankLayout {
+    &communicator.shared.layout
+}
+
 /// Its progress engine.
 #[inline]
 pub fn engine(communicator: &Communicator) -> &Arc<Engine> {

@@ -461,6 +461,15 @@ impl Request {
         Ok(self.pending.is_none())
     }
 
+    /// Whether the operation is complete. Unlike [`test`](Self::test), this makes no progress and detects no
+    /// stall.
+    pub fn is_complete(&mut self) -> bool {
+        if self.pending.as_ref().is_some_and(|(engine, sequence)| engine.queue().is_finished(*sequence)) {
+            (self.pending, self.stalled) = (None, None);
+        }
+        self.pending.is_none()
+    }
+
     /// As [`test`](Self::test), for a caller that has its own stall detection.
     pub(crate) fn poll(&mut self) -> Result<bool> {
         let Some((engine, sequence)) = &self.pending else { return Ok(true) };

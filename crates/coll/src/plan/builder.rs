@@ -50,7 +50,10 @@ pub(super) struct ScheduleBuilder<'a> {
     pub rank: usize,
     pub size: usize,
     pub in_place: bool,
+    /// The most elements in a slice.
     pub slice: usize,
+    /// Whether no message may be longer than a slice, since the executor moves each in one piece.
+    pub limits_messages: bool,
     schedule: Schedule,
     /// The rounds that the current slice has.
     rounds: Range<usize>,
@@ -66,6 +69,7 @@ impl<'a> ScheduleBuilder<'a> {
             size: layout.size(),
             in_place: problem.in_place,
             slice: slice_length(layout.size(), problem.signature.data_type.accumulator().size()),
+            limits_messages: false,
             schedule: Schedule::default(),
             rounds: 0..usize::MAX,
             round: 0,
@@ -75,6 +79,12 @@ impl<'a> ScheduleBuilder<'a> {
 
     pub(super) fn finish(self) -> Schedule {
         self.schedule
+    }
+
+    /// Cuts `count` elements into equal slices.
+    pub(super) fn slices(&self, count: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        let slices = count.div_ceil(self.slice);
+        (0..slices).map(move |slice| super::blocks::part(&(0..count), slices, slice))
     }
 
     /// Plans `count` elements as a pipeline of slices.
@@ -100,7 +110,22 @@ impl<'a> ScheduleBuilder<'a> {
 
     /// Reserves room for `count` elements in `buffer`, until the current slice has ended.
     pub(super) fn reserve(&mut self, buffer: Buffer, count: usize) -> Place {
-        let Range { start, end } = self.rounds;
+        self.reserve_for(self.rounds.clone(), buffer, count)
+    }
+
+    /// Reserves room from the current round until it is [released](Self::release).
+    pub(super) fn acquire(&mut self, buffer: Buffer, count: usize) -> Place {
+        self.reserve_for(self.round..usize::MAX, buffer, count)
+    }
+
+    /// If `place` is scratch memory, lets the rounds after the current one reuse it.
+    pub(super) fn release(&mut self, place: Place) {
+        if let Some(slot) = self.slots.iter_mut().find(|slot| slot.place == place) {
+            slot.ends = self.round + 1;
+        }
+    }
+
+    fn reserve_for(&mut self, Range { start, end }: Range<usize>, buffer: Buffer, count: usize) -> Place {
         let fits = |slot: &&mut ScratchSlot| {
             slot.place.buffer == buffer && slot.count >= count && slot.ends <= start
         };

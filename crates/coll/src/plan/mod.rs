@@ -9,6 +9,8 @@ mod bruck;
 mod builder;
 mod cost;
 mod direct;
+mod pairwise;
+mod rails;
 mod rank_layout;
 mod recursive_halving;
 mod ring;
@@ -93,6 +95,35 @@ pub fn schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, algorit
         (Op::Scatter | Op::ScatterV, Direct) => direct::scatter(plan, sent, received.count(rank), root),
         (Op::Scatter, Tree(radix)) => tree::scatter(plan, count, root, radix),
         _ => unreachable!("{algorithm:?} is no candidate for {}", operation.name()),
+    }
+    builder.finish()
+}
+
+/// The most operands of a reduction in a [`device_schedule`].
+pub const MAX_DEVICE_OPERANDS: usize = 16;
+
+/// The hierarchical schedule of `rank` for buffers on GPUs of several nodes. The blocks of `problem` are even
+/// and not empty.
+///
+/// No step has more than `slice` elements, or spans two blocks. The scratch memory, and the messages of a
+/// round, are in proportion to `slice`.
+pub fn device_schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, slice: usize) -> Schedule {
+    // The top level of recursive halving has up to twice as many operands as its radix.
+    const RADIX: Radix = Radix { intra: MAX_DEVICE_OPERANDS, inter: MAX_DEVICE_OPERANDS / 2 };
+    let Signature { operation, count, root, .. } = problem.signature;
+    let mut builder = ScheduleBuilder::new(layout, rank, problem);
+    (builder.slice, builder.limits_messages) = (slice, true);
+    let plan = &mut builder;
+    match operation {
+        Operation::AllReduce => recursive_halving::all_reduce(plan, count, RADIX),
+        Operation::Reduce => recursive_halving::reduce(plan, count, root, RADIX),
+        Operation::ReduceScatter => pairwise::reduce_scatter(plan, count),
+        Operation::AllToAll => pairwise::all_to_all(plan, count),
+        Operation::AllGather => rails::all_gather(plan, count),
+        Operation::Broadcast => rails::broadcast(plan, count, root),
+        Operation::Gather => rails::gather(plan, count, root),
+        Operation::Scatter => rails::scatter(plan, count, root),
+        _ => unreachable!("GPUs have no {}", operation.name()),
     }
     builder.finish()
 }

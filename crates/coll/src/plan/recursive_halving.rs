@@ -245,9 +245,10 @@ pub(super) fn all_reduce(plan: &mut ScheduleBuilder<'_>, count: usize, radix: Ra
     let halving = RecursiveHalving::new(plan, radix);
     let depth = halving.tops[0] + halving.all_gather_rounds();
     // With one level there are no partial results to store, so the vector needs no slices.
+    let slice = if depth == 1 && !plan.limits_messages { usize::MAX } else { plan.slice };
     plan.in_slices(
         count,
-        Pipeline::overlapped(if depth == 1 { usize::MAX } else { plan.slice }, depth),
+        Pipeline::overlapped(slice, depth),
         |plan, whole| {
             let dependency =
                 halving.reduce_scatter_phase(plan, &whole, Output.at(halving.share(plan, &whole).start));

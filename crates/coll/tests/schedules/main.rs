@@ -7,6 +7,7 @@
 //! | Synchronisation | A rank finishes only after the ranks that it depends on have entered the call, even with no data |
 //! | No data race | Two steps of a round that touch the same memory are ordered, unless both only read it |
 
+mod device;
 mod machine;
 mod memory;
 mod races;
@@ -38,7 +39,7 @@ fn verify(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) {
     verify_schedules(problem, &schedules(layout, problem, algorithm), algorithm);
 }
 
-fn verify_schedules(problem: &Problem<'_>, schedules: &[Schedule], algorithm: Algorithm) {
+fn verify_schedules(problem: &Problem<'_>, schedules: &[Schedule], algorithm: impl std::fmt::Debug) {
     use Operation::*;
     let (Signature { operation, count, root, .. }, size) = (problem.signature, schedules.len());
     let [sent, received] = problem.blocks;
@@ -95,6 +96,18 @@ fn cluster(ranks: usize, each: usize) -> RankLayout {
     )
 }
 
+/// Each rank's node, from runs of consecutive ranks on the node of some name.
+fn placement(runs: Vec<(u32, usize)>) -> Vec<u32> {
+    let (mut names, mut nodes) = (Vec::new(), Vec::new());
+    for (name, ranks) in runs {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+        nodes.extend(vec![names.iter().position(|&other| other == name).unwrap() as u32; ranks]);
+    }
+    nodes
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(400))]
     #[test]
@@ -104,9 +117,7 @@ proptest! {
         count in prop_oneof![0..70usize, 0..3_000_000usize],
         (root, in_place) in (0..64usize, any::<bool>()),
     ) {
-        let mut numbers = Vec::new();
-        let mut number = |name| numbers.iter().position(|&other| other == name).unwrap_or_else(|| (numbers.push(name), numbers.len() - 1).1);
-        let nodes: Vec<u32> = runs.into_iter().flat_map(|(name, ranks)| vec![number(name) as u32; ranks]).collect();
+        let nodes = placement(runs);
         let in_place = in_place && matches!(operation, Operation::AllReduce | Operation::Reduce | Operation::Broadcast | Operation::AllToAll);
         let (problem, layout) = (problem(operation, count, root % nodes.len(), in_place), RankLayout::new(nodes, LinkModel::MEMORY, LinkModel::TCP, false));
         plan::candidates(&layout, &problem).into_iter().for_each(|algorithm| verify(&layout, &problem, algorithm));

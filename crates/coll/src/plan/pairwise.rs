@@ -1,0 +1,149 @@
+//! Pairwise exchange: in turn t, each rank exchanges a slice with the rank whose number differs from its own
+//! by an exclusive or with t.
+
+use std::ops::Range;
+
+use allfold_engine::Buffer::{Input, Output, Partials, Scratch};
+use allfold_engine::VirtualChannel::{Inputs, Results};
+use allfold_engine::{Operand, Place};
+
+use super::builder::StepDep;
+use super::{MAX_DEVICE_OPERANDS, ScheduleBuilder};
+
+/// Short blocks take several turns in a round.
+pub(super) fn all_to_all(plan: &mut ScheduleBuilder<'_>, count: usize) {
+    let (rank, size) = (plan.rank, plan.size);
+    let (turns, turns_per_round) = (size.next_power_of_two(), (plan.slice / count).max(1));
+    for (slice, run) in plan.slices(count).enumerate() {
+        for turn in (0..turns).filter(|turn| rank ^ turn < size) {
+            let (peer, len) = (rank ^ turn, run.len());
+            let [from, to] = [Input, Output].map(|buffer| buffer.at(peer * count + run.start));
+            plan.at((slice * turns + turn) / turns_per_round);
+            if peer == rank {
+                plan.copy(from, to, len, None);
+            } else {
+                let send = plan.send(from, len, peer, Inputs, None);
+                plan.receive(peer, to, len, Inputs, send.filter(|_| plan.in_place));
+            }
+        }
+    }
+}
+
+/// The ranks, in groups that are subtrees of the fixed order and lie within one node each. Only the last
+/// group can be smaller than the others.
+struct Groups {
+    ranks: usize,
+    width: usize,
+    count: usize,
+}
+
+impl Groups {
+    fn new(plan: &ScheduleBuilder<'_>) -> Self {
+        let width = plan.layout.aligned.min(MAX_DEVICE_OPERANDS);
+        Self { ranks: plan.size, width, count: plan.size.div_ceil(width) }
+    }
+
+    fn members(&self, group: usize) -> Range<usize> {
+        group * self.width..self.ranks.min((group + 1) * self.width)
+    }
+}
+
+/// The reduction over some consecutive groups, of one slice of this rank's block.
+struct Subtree {
+    groups: Range<usize>,
+    place: Place,
+}
+
+/// Pushes `subtree` on `stack`, and reduces the top two for as long as they are siblings in the fixed order.
+/// In the order of the turns, every subtree is complete before the next begins, so the stack stays short.
+fn push_and_reduce(
+    plan: &mut ScheduleBuilder<'_>,
+    stack: &mut Vec<Subtree>,
+    mut subtree: Subtree,
+    mut dependency: StepDep,
+    groups: usize,
+    output: &Range<usize>,
+) {
+    let is_left_sibling = |left: &Range<usize>, right: &Range<usize>| {
+        left.len().is_power_of_two()
+            && left.start.is_multiple_of(2 * left.len())
+            && *right == (left.end..groups.min(left.end + left.len()))
+    };
+    let are_siblings =
+        |a: &Subtree, b: &Subtree| is_left_sibling(&a.groups, &b.groups) || is_left_sibling(&b.groups, &a.groups);
+    while let Some(sibling) = stack.pop_if(|top| are_siblings(top, &subtree)) {
+        let mut pair = [sibling, subtree];
+        pair.sort_by_key(|each| each.groups.start);
+        let (joined, places) = (pair[0].groups.start..pair[1].groups.end, pair.map(|each| each.place));
+        let place = match places.iter().find(|place| place.buffer == Partials) {
+            _ if joined.len() == groups => Output.at(output.start),
+            Some(&partials) => partials,
+            None => plan.acquire(Partials, output.len()),
+        };
+        dependency = plan.reduce(places.map(Operand::Local).to_vec(), place, output.len(), dependency);
+        for operand in places.into_iter().filter(|&operand| operand != place) {
+            plan.release(operand);
+        }
+        subtree = Subtree { groups: joined, place };
+    }
+    stack.push(subtree);
+}
+
+/// The turns are between groups, over [rails](super::rails). In one round, a group reduces its blocks for the
+/// other group, one on each rail. In the next, the partial results cross the network.
+pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, count: usize) {
+    let (groups, rank) = (Groups::new(plan), plan.rank);
+    let (own_group, index) = (rank / groups.width, rank % groups.width);
+    let (members, rails) = (groups.members(own_group), groups.members(groups.count - 1).len());
+    let (turns, passes) = (groups.count.next_power_of_two(), groups.width.div_ceil(rails));
+    for (slice, run) in plan.slices(count).enumerate() {
+        let (mut stack, len) = (Vec::new(), run.len());
+        for turn in (0..turns).filter(|turn| own_group ^ turn < groups.count) {
+            let other_group = own_group ^ turn;
+            let others = groups.members(other_group);
+            for pass in 0..passes {
+                let round = (slice * turns + turn) * passes + pass;
+                let mut kept = None;
+                for (rail, owner) in others.clone().skip(pass * rails).take(rails).enumerate() {
+                    let input = Input.at(owner * count + run.start);
+                    if rail != index {
+                        plan.at(round).send(input, len, members.start + rail, Inputs, None);
+                        continue;
+                    }
+                    let partial = reduce_in_group(plan.at(round), &members, input, len);
+                    if owner == rank {
+                        kept = Some(partial);
+                    } else {
+                        plan.at(round + 1).send(partial, len, owner, Results, None);
+                        plan.release(partial);
+                    }
+                }
+                if index / rails != pass {
+                    continue;
+                }
+                plan.at(round + 1);
+                let (place, dependency) = match kept {
+                    Some(place) => (place, None),
+                    None => {
+                        // A single rank's input is no partial result, and travels in its own type.
+                        let place = plan.acquire(if others.len() == 1 { Scratch } else { Partials }, len);
+                        (place, plan.receive(others.start + index % rails, place, len, Results, None))
+                    }
+                };
+                let leaf = Subtree { groups: other_group..other_group + 1, place };
+                push_and_reduce(plan, &mut stack, leaf, dependency, groups.count, &run);
+            }
+        }
+    }
+}
+
+/// Reduces this rank's `input` with what the other `members` send, and returns where the result is.
+fn reduce_in_group(plan: &mut ScheduleBuilder<'_>, members: &Range<usize>, input: Place, len: usize) -> Place {
+    if members.len() == 1 {
+        return input;
+    }
+    let (own, partial) = (plan.rank, plan.acquire(Partials, len));
+    let operand = |rank| if rank == own { Operand::Local(input) } else { Operand::Peer { rank, partial: false } };
+    plan.reduce(members.clone().map(operand).collect(), partial, len, None);
+    partial
+}
