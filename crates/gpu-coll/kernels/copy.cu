@@ -97,3 +97,13 @@ INLINE void fill(u8 value, u32 count, u32 longest, Describe describe, u32 block 
         }
     });
 }
+
+// Sets one range of any length to `value`.
+INLINE void fill_range(u8 value, u8* start, u64 length) {
+    constexpr u32 MOST = 1 << 30;
+#pragma unroll 1
+    for (u64 at = 0; at < length; at += MOST) {
+        const u32 bytes = within(length, at, MOST);
+        fill(value, 1, bytes, [&](u32) { return Span{start + at, nullptr, bytes}; });
+    }
+}

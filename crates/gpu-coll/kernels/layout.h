@@ -15,6 +15,9 @@ struct ChannelState {
     u32 withdrawn; // The peers have been told to keep out of this rank's registered buffers.
     u32 position;  // Where a launch that yielded left off.
     u32 yield_counts;  // In block 0: the blocks that have left a yielding launch, and above them the unfinished ones.
+    u32 commands;      // How many the block has taken from its CommandQueue.
+    u32 announcements; // In block 0: how many calls the worker kernel has announced.
+    u32 failures;      // In block 0: how many blocks of the worker kernel have given up.
     u32 fifo_steps[FIFOS];
     u32 chunks_moved[MAX_TRANSFERS];
 
@@ -57,6 +60,29 @@ struct Staging {
     alignas(64) u8 inputs[2][STAGED_BYTES];
     u8 outputs[2][STAGED_BYTES];
     ProxyFifo fifos[2 * PROXY_FIFOS];
+};
+
+// Work for one block of the worker kernel.
+struct alignas(16) Command {
+    u8* addresses[MAX_RANKS + 1];  // The sources, and then the targets.
+    u32 count;     // Bytes in a copy, or elements in a reduction.
+    u32 partials;  // A bit for each address whose elements are partial results, in the accumulator type.
+    u8 opcode;
+    u8 sources, targets;
+};
+
+// In host memory: an SPSC ring from the proxy thread to one block. Its two flags are plain counts.
+struct CommandQueue {
+    Flag128 posted;
+    alignas(64) Flag128 completed;
+    alignas(64) Command commands[QUEUE_DEPTH];
+};
+
+// In host memory: what the worker kernel shares with the proxy thread.
+struct WorkQueues {
+    Flag128 announced;  // The call's signature. Its buffers are valid once this is raised.
+    u64 send, recv;
+    CommandQueue queues[MOST_BLOCKS];
 };
 
 // The communicator as kernels see it. Its ranks are those that share memory with this one, numbered from 0.
@@ -110,6 +136,19 @@ struct Staged {
     u64 piece;
     u32 send_pieces, recv_pieces;
     u32 rounds, chunk;
+    Poison poison;
+};
+
+struct Worker {
+    DevComm dev_comm;
+    Flag128 signature;
+    WorkQueues* work;
+    const u8* send;
+    u8* recv;
+    u64 piece;
+    u32 recv_pieces;
+    u32 ranks;  // Of all nodes.
+    u8 data_type, op;
     Poison poison;
 };
 

@@ -48,6 +48,15 @@ template <class T> INLINE void reduce_columns(Vector (&held)[DEPTH], u32 ranks, 
     }
 }
 
+// Reduces the first `count` nodes into node 0.
+template <class Wide> INLINE void reduce_nodes(Wide (&node)[MAX_RANKS], u32 count, u32 op) {
+#pragma unroll 1
+    for (u32 gap = 1; gap < count; gap *= 2)
+#pragma unroll 1
+        for (u32 i = 0; i + gap < count; i += 2 * gap)
+            with_op<Wide>(op, [&](auto constant) { node[i] = combine<decltype(constant)::value>(node[i], node[i + gap]); });
+}
+
 // The slow path, one element at a time: for more ranks than a thread holds vectors, or for unaligned
 // addresses.
 OUTLINE void reduce_elements(const Reduction& f, u32 bytes, u32 ranks, u32 targets, u32 type, u32 op) {
@@ -58,13 +67,7 @@ OUTLINE void reduce_elements(const Reduction& f, u32 bytes, u32 ranks, u32 targe
             Wide node[MAX_RANKS];
 #pragma unroll 1
             for (u32 i = 0; i < ranks; i++) node[i] = widen(*(const T*)(f.sources[i] + at));
-#pragma unroll 1
-            for (u32 gap = 1; gap < ranks; gap *= 2)
-#pragma unroll 1
-                for (u32 i = 0; i + gap < ranks; i += 2 * gap)
-                    with_op<Wide>(op, [&](auto constant) {
-                        node[i] = combine<decltype(constant)::value>(node[i], node[i + gap]);
-                    });
+            reduce_nodes(node, ranks, op);
             narrow(result, op == OP_AVG ? average(node[0], ranks) : node[0]);
 #pragma unroll 1
             for (u32 t = 0; t < targets; t++) *(T*)(f.targets[t] + at) = result;

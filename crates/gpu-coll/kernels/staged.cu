@@ -1,4 +1,4 @@
-// Collectives through host memory, for ranks that share no device memory.
+// Collectives through host memory: for ranks that share no device memory, and for short calls between nodes.
 //
 // Step s copies out the result of chunk s - 2 and copies in chunk s, while the proxy thread runs the
 // host's collective on chunk s - 1. The proxy learns what to run from the signature in the flags.

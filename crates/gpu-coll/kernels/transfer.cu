@@ -41,17 +41,12 @@ INLINE Stripe stripe_of(const Transfers& c, const Transfer& transfer) {
 
 // Poisons this block's stripe of every receive of the launch.
 INLINE void poison_receives(const Transfers& c) {
-    constexpr u32 MOST = 1 << 30;
 #pragma unroll 1
     for (u32 i = 0; i < c.count; i++) {
         const Transfer transfer = c.list[i];
         const Stripe stripe = stripe_of(c, transfer);
         if (!fifo_of(c, transfer.fifo).receives || stripe.index >= transfer.stripes) continue;
-#pragma unroll 1
-        for (u64 at = stripe.start; at < stripe.end; at += MOST) {
-            const u32 bytes = within(stripe.end, at, MOST);
-            fill(c.poisons[i], 1, bytes, [&](u32) { return Span{transfer.data + at, nullptr, bytes}; });
-        }
+        if (stripe.start < stripe.end) fill_range(c.poisons[i], transfer.data + stripe.start, stripe.end - stripe.start);
     }
 }
 

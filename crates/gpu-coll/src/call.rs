@@ -4,6 +4,7 @@ use std::fmt;
 
 use allfold_coll::raw;
 use allfold_core::{DataType, ReduceOp, Result, ensure};
+use allfold_engine::Operation;
 
 use crate::layout::Flag128;
 
@@ -158,6 +159,22 @@ impl Signature {
             op: ReduceOp::ALL[(what >> 48) as usize % 8],
             root: (what >> 16) as u32 as usize,
         }
+    }
+}
+
+impl From<Signature> for allfold_engine::Signature {
+    fn from(Signature { kind, count, data_type, op, root }: Signature) -> Self {
+        let operation = match kind {
+            Kind::AllReduce => Operation::AllReduce,
+            Kind::Reduce => Operation::Reduce,
+            Kind::ReduceScatter => Operation::ReduceScatter,
+            Kind::Broadcast => Operation::Broadcast,
+            Kind::AllGather => Operation::AllGather,
+            Kind::AllToAll => Operation::AllToAll,
+            Kind::Gather => Operation::Gather,
+            Kind::Scatter => Operation::Scatter,
+        };
+        Self { operation, count, data_type, op, root }
     }
 }
 

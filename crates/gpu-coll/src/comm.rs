@@ -11,11 +11,11 @@ use allfold_gpu::{Allocation, Context, Event, Pinned, RawStream, Stream};
 
 use crate::gdr::GdrBuffer;
 use crate::kernels::Kernels;
-use crate::layout::{DevComm, STAGED_BLOCKS};
+use crate::layout::DevComm;
 use crate::monitor::KernelMonitor;
 use crate::order::StreamOrder;
 use crate::peers::{PeerInfo, Peers};
-use crate::proxy::Proxy;
+use crate::proxy::{HostTraffic, Proxy};
 use crate::unreported;
 use crate::watchdog::Watchdog;
 use crate::window::Windows;
@@ -34,7 +34,7 @@ pub struct GpuComm {
     // The rest is dropped in this order: threads, then the memory that they and the kernels use.
     pub(crate) windows: Windows,
     _watchdog: Watchdog,
-    proxy: Option<Proxy>,
+    pub(crate) proxy: Option<Proxy>,
     pub(crate) scratch: Allocation,
     pub(crate) peers: Peers,
     pub(crate) kernels: Arc<Kernels>,
@@ -70,7 +70,7 @@ impl GpuComm {
             let own =
                 raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
             let allows = properties.orders_remote_writes && infos[rank].allows_peer_access;
-            Proxy::new(own, allows, context, monitor.clone(), peers.config.blocks.min(STAGED_BLOCKS))
+            Proxy::new(own, allows, context, monitor.clone(), &peers)
         });
         let proxy = proxy.transpose()?;
         let status = |index| pinned.address() + monitor.offset(index) as u64;
@@ -125,7 +125,12 @@ impl GpuComm {
 
     /// The bytes of device memory that this holds.
     pub fn memory_bytes(&self) -> usize {
-        self.peers.memory_bytes() + self.scratch.bytes() + self.proxy.as_ref().map_or(0, Proxy::memory_bytes)
+        self.peers.memory_bytes + self.scratch.bytes() + self.proxy.as_ref().map_or(0, Proxy::memory_bytes)
+    }
+
+    /// What the collectives that have run so far have staged through host memory.
+    pub fn host_traffic(&self) -> HostTraffic {
+        self.proxy.as_ref().map(Proxy::host_traffic).unwrap_or_default()
     }
 
     /// Whether each rank's kernels can address every other's memory.

@@ -19,6 +19,7 @@ pub(crate) struct Kernels {
     simple: Kernel,
     direct: Kernel,
     pub staged: Kernel,
+    pub worker: Kernel,
     pub transfer: Kernel,
     pub transfer_gdr: Kernel,
     pub scale: Kernel,
@@ -46,6 +47,7 @@ impl Kernels {
             simple: common.kernel(c"simple")?,
             direct: common.kernel(c"direct")?,
             staged: common.kernel(c"staged")?,
+            worker: common.kernel(c"worker")?,
             transfer: common.kernel(c"transfer")?,
             transfer_gdr: rare.kernel(c"transfer")?,
             scale: common.kernel(c"scale")?,
@@ -98,7 +100,7 @@ fn sources(threads: usize) -> [Source; 2] {
     let specialised = [("ll", "PROTOCOL_LL"), ("simple", "PROTOCOL_SIMPLE"), ("direct", "PROTOCOL_DIRECT")];
     [
         source(true, &[("any_call", "ANY_CALL")], Vec::new()),
-        source(false, &specialised, files!("staged.cu" "scale.cu")),
+        source(false, &specialised, files!("staged.cu" "worker.cu" "scale.cu")),
     ]
 }
 
@@ -111,6 +113,6 @@ mod rare {
 mod common {
     allfold_testkit::compiles_for_each_gpu!(
         &super::sources(super::THREADS)[1],
-        ["ll", "simple", "direct", "staged", "transfer", "scale"]
+        ["ll", "simple", "direct", "staged", "worker", "transfer", "scale"]
     );
 }

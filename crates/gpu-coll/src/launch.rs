@@ -7,8 +7,10 @@ use allfold_gpu::{Kernel, RawStream};
 
 use crate::call::{Call, Kind, Pieces, PreMulScalar, Signature};
 use crate::comm::{GpuComm, SCRATCH_BYTES};
-use crate::layout::{Aligned, Collective, DevComm, EVERYONE, STAGED_BLOCKS, Scale, Staged, Status};
+use crate::hierarchical::{self, Resources};
+use crate::layout::{Aligned, Collective, DevComm, EVERYONE, STAGED_BLOCKS, Scale, Staged, Status, Worker};
 use crate::plan::staged_chunk;
+use crate::proxy::Proxy;
 
 /// The most yielding launches of one call. After them it spins.
 const MOST_LAUNCHES: usize = 256;
@@ -108,6 +110,10 @@ impl GpuComm {
                 Ok(())
             } else if self.size == 1 {
                 stream.copy(call.recv, call.send, call.signature.piece())
+            } else if let Some(resources) = self.proxy.as_ref().and_then(Proxy::hierarchy)
+                && hierarchical::is_long(&call.signature, self.size)
+            {
+                self.through_hierarchy(call, resources, stream)
             } else if self.peers.staged {
                 self.through_host(call, stream)
             } else {
@@ -152,6 +158,31 @@ impl GpuComm {
         let kernel = self.kernels.collective(signature, self.size, plan.protocol);
         // SAFETY: the plan keeps the kernel within the buffers and the slots.
         unsafe { self.launch(kernel, plan.blocks, plan.waits(self.size), arguments, stream) }
+    }
+
+    unsafe fn through_hierarchy(
+        &self,
+        call: &Call,
+        resources: &Resources,
+        stream: RawStream<'_>,
+    ) -> Result<()> {
+        let signature = &call.signature;
+        let arguments = Worker {
+            dev_comm: self.dev_comm,
+            signature: Aligned(signature.pack(false)),
+            work: resources.work_queues_address(),
+            send: call.send,
+            recv: call.recv,
+            piece: signature.piece() as u64,
+            recv_pieces: signature.pieces(self.rank, self.size).outputs as u32,
+            ranks: self.size as u32,
+            data_type: signature.data_type as u8,
+            op: signature.op as u8,
+            poison: call.poison(self.rank, self.size),
+        };
+        let (blocks, threads) = (self.peers.config.blocks as u32, self.kernels.threads);
+        // SAFETY: the proxy's commands keep the kernel within the buffers that the signature describes.
+        unsafe { self.kernels.worker.launch(stream, blocks, threads, &arguments) }
     }
 
     unsafe fn through_host(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {

@@ -25,6 +25,8 @@ constants! {
     EVERYONE = MAX_RANKS;
     /// Stands for the proxy thread, where a wait names a rank.
     PROXY = MAX_RANKS;
+    /// The most blocks in a launch. They fill NVLink, and their memory stays under 48 MiB.
+    MOST_BLOCKS = 32;
     /// The most LL data that one block receives, from all ranks together.
     LL_BYTES = 16 << 10;
     /// A block's slots for one step.
@@ -40,6 +42,11 @@ constants! {
     /// The most blocks that copy to and from host memory: enough to fill PCIe.
     STAGED_BLOCKS = 8;
     STAGED_BYTES = 2 << 20;
+    /// The commands that a block of the worker kernel can have queued. It is a power of two.
+    QUEUE_DEPTH = 32;
+    OPCODE_COPY = 0;
+    OPCODE_REDUCE = 1;
+    OPCODE_FINISH = 2;
     /// The size of `ChannelState`, whose fields only kernels use.
     CHANNEL_BYTES = 3 * 1024 + 4 * LL_BYTES + 2 * STEP_BYTES + FIFO_BYTES;
 }
@@ -172,6 +179,36 @@ pub(crate) struct Staging {
 }
 
 #[derive(Clone, Copy, Default)]
+#[repr(C, align(16))]
+pub(crate) struct Command {
+    pub addresses: [u64; MAX_RANKS + 1],
+    pub count: u32,
+    pub partials: u32,
+    pub opcode: u8,
+    pub sources: u8,
+    pub targets: u8,
+}
+
+/// A flag that has a cache line to itself.
+#[repr(C, align(64))]
+pub(crate) struct LoneFlag(pub Flag);
+
+#[repr(C)]
+pub(crate) struct CommandQueue {
+    pub posted: LoneFlag,
+    pub completed: LoneFlag,
+    pub commands: Slot<{ QUEUE_DEPTH * size_of::<Command>() }>,
+}
+
+#[repr(C)]
+pub(crate) struct WorkQueues {
+    pub announced: Flag,
+    pub send: AtomicU64,
+    pub recv: AtomicU64,
+    pub queues: [CommandQueue; MOST_BLOCKS],
+}
+
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct DevComm {
     pub channels: [u64; MAX_RANKS],
@@ -230,6 +267,21 @@ pub(crate) struct Staged {
     pub recv_pieces: u32,
     pub rounds: u32,
     pub chunk: u32,
+    pub poison: Poison,
+}
+
+#[repr(C)]
+pub(crate) struct Worker {
+    pub dev_comm: DevComm,
+    pub signature: Aligned<Flag128>,
+    pub work: u64,
+    pub send: u64,
+    pub recv: u64,
+    pub piece: u64,
+    pub recv_pieces: u32,
+    pub ranks: u32,
+    pub data_type: u8,
+    pub op: u8,
     pub poison: Poison,
 }
 
@@ -308,10 +360,14 @@ pub(crate) fn assertions() -> String {
         Status doorbell awaited advanced ours theirs call disagrees left failed_call;
         ProxyFifo drained wanted slots;
         Staging done inputs outputs fifos;
+        Command count partials opcode targets;
+        CommandQueue completed commands;
+        WorkQueues send recv queues;
         DevComm doorbells status staging rank system resumes;
         Poison value;
         Collective signature send total rounds slot to protocol op ring send_at recv_at poison;
         Staged signature send piece send_pieces chunk poison;
+        Worker signature work piece ranks op poison;
         Transfer bytes peer fifo stripes;
         Transfers count slot list gdr_buffer gdr_mask poisons;
         Scale factor_at to count rows;

@@ -8,14 +8,12 @@ use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, Distance, Location, Properties, Stream};
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{CHANNEL_BYTES, MAX_RANKS};
+use crate::hierarchical::ARENA_BYTES;
+use crate::layout::{CHANNEL_BYTES, MAX_RANKS, MOST_BLOCKS};
 use crate::peer_access;
 use crate::plan::LaunchConfig;
 use crate::ring::{find_ring, mutual};
 use crate::shared::SharedMemory;
-
-/// The most blocks in a launch. They fill NVLink, and their memory stays under 48 MiB.
-const MOST_BLOCKS: usize = 32;
 
 /// What a rank publishes about its GPU and its settings.
 #[derive(Serialize, Deserialize)]
@@ -109,6 +107,15 @@ fn ranks_in_range(context: Context, infos: &[PeerInfo], rank: usize, ranks: &[us
     Ok(ranks.iter().copied().filter(is_in_range).collect())
 }
 
+/// Whether every rank has mapped all ranks of its node. `mapped` has a bit for each that it has.
+fn all_map_their_nodes(nodes: &[u32], mapped: &[u32]) -> bool {
+    let mut sizes = vec![0; nodes.len()];
+    for &node in nodes {
+        sizes[node as usize] += 1;
+    }
+    nodes.iter().zip(mapped).all(|(&node, bits)| bits.count_ones() == sizes[node as usize])
+}
+
 /// The ranks of this node that may share device memory, and which of them do.
 pub(crate) struct Peers {
     /// Kernels identify a peer by its index in this list.
@@ -118,8 +125,12 @@ pub(crate) struct Peers {
     pub config: LaunchConfig,
     /// The indices in ring order, starting with this rank's.
     pub ring: [u8; MAX_RANKS],
-    /// Whether collectives go through host memory.
+    /// Whether some collectives go through host memory.
     pub staged: bool,
+    /// Whether long collectives are [hierarchical](crate::hierarchical) instead.
+    pub hierarchical: bool,
+    /// The bytes that this rank shares: its channels, and then the arena of hierarchical collectives.
+    pub memory_bytes: usize,
     /// Whether any of them is on another GPU.
     pub span_gpus: bool,
     /// By index: the address of each peer's channels, if each of us has mapped the other's.
@@ -138,7 +149,11 @@ impl Peers {
         let (index, size) = (ranks.partition_point(|&other| other < rank), ranks.len());
 
         let in_range = ranks_in_range(stream.context(), infos, rank, &ranks)?;
-        let mut memory = SharedMemory::new(group, stream, blocks * CHANNEL_BYTES, &in_range)?;
+        // Where processes are time-sliced, each command of the proxy would cost a context switch.
+        let has_arena =
+            topology.node_count() > 1 && !yields && infos.iter().all(|info| info.allows_peer_access);
+        let memory_bytes = blocks * CHANNEL_BYTES + if has_arena { ARENA_BYTES } else { 0 };
+        let mut memory = SharedMemory::new(group, stream, memory_bytes, &in_range)?;
         let mapped = (0..size).map(|peer| u32::from(memory.address(ranks[peer]).is_some()) << peer).sum();
         let mapped: Vec<u32> = all_gather_result(group, Ok(mapped))?;
         let links = mutual(&ranks.iter().map(|&other| mapped[other]).collect::<Vec<_>>());
@@ -171,6 +186,8 @@ impl Peers {
             config: LaunchConfig { size, blocks, ring: order.is_some(), yields },
             ring,
             staged: size < topology.size() || !complete && order.is_none(),
+            hierarchical: has_arena && all_map_their_nodes(topology.nodes(), &mapped),
+            memory_bytes,
             span_gpus: ranks.iter().any(|&other| infos[other].usage.uuid != infos[rank].usage.uuid),
             addresses: ranks.iter().map(|&other| memory.address(other)).collect(),
             ranks,
@@ -183,9 +200,10 @@ impl Peers {
         *self.addresses.get(index)?
     }
 
-    /// The bytes in this rank's channels.
-    pub(crate) fn memory_bytes(&self) -> usize {
-        self.config.blocks * CHANNEL_BYTES
+    /// The address of the arena of each rank of this node, if collectives are hierarchical.
+    pub(crate) fn arenas(&self) -> Option<Vec<u64>> {
+        let arena = |address: &Option<u64>| Some((*address)? + (self.config.blocks * CHANNEL_BYTES) as u64);
+        self.addresses.iter().map(arena).collect::<Option<_>>().filter(|_| self.hierarchical)
     }
 
     /// The index of `rank`, if messages to it go through device memory.
@@ -195,7 +213,9 @@ impl Peers {
 
     /// Describes the path that collectives take, for logs.
     pub(crate) fn route(&self) -> &'static str {
-        if self.staged {
+        if self.hierarchical {
+            "peer memory within nodes and pinned host memory between them"
+        } else if self.staged {
             "pinned host memory"
         } else if self.config.ring {
             "a ring of peer memory"

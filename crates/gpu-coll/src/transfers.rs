@@ -134,7 +134,7 @@ impl GpuComm {
             };
             if let Some(gdr_buffer) = self.gdr_buffer().filter(|gdr_buffer| gdr_buffer.serves(transfer.peer))
             {
-                arguments.gdr_buffer = gdr_buffer.slot(0, 0);
+                arguments.gdr_buffer = gdr_buffer.address(0);
                 arguments.gdr_mask |= 1 << index;
             }
             arguments.list[index] = layout::Transfer {

@@ -69,8 +69,9 @@ fn push_and_reduce(
             && left.start.is_multiple_of(2 * left.len())
             && *right == (left.end..groups.min(left.end + left.len()))
     };
-    let are_siblings =
-        |a: &Subtree, b: &Subtree| is_left_sibling(&a.groups, &b.groups) || is_left_sibling(&b.groups, &a.groups);
+    let are_siblings = |a: &Subtree, b: &Subtree| {
+        is_left_sibling(&a.groups, &b.groups) || is_left_sibling(&b.groups, &a.groups)
+    };
     while let Some(sibling) = stack.pop_if(|top| are_siblings(top, &subtree)) {
         let mut pair = [sibling, subtree];
         pair.sort_by_key(|each| each.groups.start);
@@ -138,12 +139,18 @@ pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, count: usize) {
 }
 
 /// Reduces this rank's `input` with what the other `members` send, and returns where the result is.
-fn reduce_in_group(plan: &mut ScheduleBuilder<'_>, members: &Range<usize>, input: Place, len: usize) -> Place {
+fn reduce_in_group(
+    plan: &mut ScheduleBuilder<'_>,
+    members: &Range<usize>,
+    input: Place,
+    len: usize,
+) -> Place {
     if members.len() == 1 {
         return input;
     }
     let (own, partial) = (plan.rank, plan.acquire(Partials, len));
-    let operand = |rank| if rank == own { Operand::Local(input) } else { Operand::Peer { rank, partial: false } };
+    let operand =
+        |rank| if rank == own { Operand::Local(input) } else { Operand::Peer { rank, partial: false } };
     plan.reduce(members.clone().map(operand).collect(), partial, len, None);
     partial
 }

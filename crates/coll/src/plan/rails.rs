@@ -114,7 +114,13 @@ pub(super) fn broadcast(plan: &mut ScheduleBuilder<'_>, count: usize, root: usiz
             let (held, len) = (if is_root { Input } else { Output }.at(share.start), share.len());
             if rail == rails.index {
                 if !is_root {
-                    plan.at(round).receive(parent_of(&own).map_or(root, on_own_rail), held, len, Inputs, None);
+                    plan.at(round).receive(
+                        parent_of(&own).map_or(root, on_own_rail),
+                        held,
+                        len,
+                        Inputs,
+                        None,
+                    );
                 }
                 plan.at(round + 1).multicast(held, len, children.clone().map(on_own_rail), Inputs, None);
                 plan.multicast(held, len, rails.other_locals().filter(|&other| other != root), Results, None);

@@ -246,15 +246,11 @@ pub(super) fn all_reduce(plan: &mut ScheduleBuilder<'_>, count: usize, radix: Ra
     let depth = halving.tops[0] + halving.all_gather_rounds();
     // With one level there are no partial results to store, so the vector needs no slices.
     let slice = if depth == 1 && !plan.limits_messages { usize::MAX } else { plan.slice };
-    plan.in_slices(
-        count,
-        Pipeline::overlapped(slice, depth),
-        |plan, whole| {
-            let dependency =
-                halving.reduce_scatter_phase(plan, &whole, Output.at(halving.share(plan, &whole).start));
-            halving.all_gather_phase(plan, &whole, halving.tops[0], dependency);
-        },
-    );
+    plan.in_slices(count, Pipeline::overlapped(slice, depth), |plan, whole| {
+        let dependency =
+            halving.reduce_scatter_phase(plan, &whole, Output.at(halving.share(plan, &whole).start));
+        halving.all_gather_phase(plan, &whole, halving.tops[0], dependency);
+    });
 }
 
 /// A reduce-scatter, followed by a k-nomial gather. The gather ends at the root, or at a rank of the first

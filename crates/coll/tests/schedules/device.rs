@@ -98,9 +98,15 @@ fn each_rank_sends_only_its_share_over_the_network_in_messages_that_do_not_shrin
             let schedules = verify(&layout, &problem(operation, count, 3, false), slice);
             for (rank, schedule) in schedules.iter().enumerate() {
                 let messages = network_messages(&layout, rank, schedule);
-                assert!(messages.iter().sum::<usize>() <= most, "{operation:?} on rank {rank} of {nodes} nodes");
+                assert!(
+                    messages.iter().sum::<usize>() <= most,
+                    "{operation:?} on rank {rank} of {nodes} nodes"
+                );
                 let has_blocks = !matches!(operation, Operation::AllReduce | Operation::Broadcast);
-                assert!(!has_blocks || messages.iter().all(|&len| len == slice), "{operation:?}: {messages:?}");
+                assert!(
+                    !has_blocks || messages.iter().all(|&len| len == slice),
+                    "{operation:?}: {messages:?}"
+                );
             }
         }
     }

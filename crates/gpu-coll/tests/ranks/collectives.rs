@@ -11,19 +11,19 @@ const GUARD: usize = 64;
 const FILLER: u8 = 0xee;
 
 #[derive(Clone, Copy, Debug)]
-struct Case {
-    signature: Signature,
+pub(crate) struct Case {
+    pub signature: Signature,
     /// Elements by which the buffers are out of line.
-    skew: usize,
-    in_place: bool,
+    pub skew: usize,
+    pub in_place: bool,
     /// Whether inputs are any bits at all, with NaNs, infinities and subnormals among them.
-    wild: bool,
-    premultiplied: bool,
-    seed: u64,
+    pub wild: bool,
+    pub premultiplied: bool,
+    pub seed: u64,
 }
 
 impl Case {
-    fn new(kind: Kind, count: usize, data_type: DataType, op: ReduceOp, root: usize) -> Self {
+    pub(crate) fn new(kind: Kind, count: usize, data_type: DataType, op: ReduceOp, root: usize) -> Self {
         let (op, root) =
             (if kind.reduces() { op } else { ReduceOp::Sum }, if kind.has_root() { root } else { 0 });
         let signature = Signature { kind, count, data_type, op, root };
@@ -66,7 +66,7 @@ impl Case {
     }
 
     /// Puts the input on the GPU, and filler where the output goes.
-    fn prepare(&self, on: &Rank<'_>) -> Call {
+    pub(crate) fn prepare(&self, on: &Rank<'_>) -> Call {
         let (rank, size, piece) = (on.comm.rank(), on.comm.size(), self.signature.piece());
         let Pieces { inputs, outputs } = self.signature.pieces(rank, size);
         let skew = (GUARD + self.skew * self.signature.data_type.size()) as u64;
@@ -91,7 +91,7 @@ impl Case {
         Call { signature: self.signature, send, recv, factor }
     }
 
-    fn verify(&self, on: &Rank<'_>, call: &Call) {
+    pub(crate) fn verify(&self, on: &Rank<'_>, call: &Call) {
         let (rank, expected) = (on.comm.rank(), self.expected(on.comm.rank(), on.comm.size()));
         if expected.is_empty() {
             return on.on_gpu.synchronize(&on.streams[0]).unwrap();
@@ -107,14 +107,14 @@ impl Case {
         );
     }
 
-    fn run(&self, on: &Rank<'_>) {
+    pub(crate) fn run(&self, on: &Rank<'_>) {
         let call = self.prepare(on);
         enqueue(on, &call, 0);
         self.verify(on, &call);
     }
 }
 
-fn enqueue(on: &Rank<'_>, call: &Call, stream: usize) {
+pub(crate) fn enqueue(on: &Rank<'_>, call: &Call, stream: usize) {
     call.check(on.comm.rank(), on.comm.size()).unwrap();
     // SAFETY: the call lies within the rank's buffers.
     unsafe { on.device().enqueue(call, on.streams[stream].as_raw()) }.unwrap();

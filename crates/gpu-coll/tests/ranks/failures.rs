@@ -24,7 +24,7 @@ fn failing_sums(on: &Rank<'_>, gpu: &DeviceCommunicator, count: usize) -> Error 
     cause
 }
 
-fn assert_says(cause: &Error, kind: ErrorKind, words: &[&str]) {
+pub(crate) fn assert_says(cause: &Error, kind: ErrorKind, words: &[&str]) {
     assert!(cause.kind() == kind && words.iter().all(|word| cause.to_string().contains(word)), "{cause:?}");
 }
 

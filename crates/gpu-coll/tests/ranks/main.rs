@@ -3,13 +3,14 @@
 mod borrowed;
 mod collectives;
 mod failures;
+mod hierarchy;
 mod hip;
 mod messages;
 mod poison;
 mod rank;
 
 use allfold_testkit::gpu::Hardware;
-use rank::{AS_ADAPTER, Rank, in_processes, in_threads};
+use rank::{AS_ADAPTER, Rank, in_processes, in_threads, on_nodes};
 
 fn everything(rank: &Rank<'_>) {
     collectives::every_kind_and_size(rank);
@@ -71,6 +72,19 @@ on_each_hardware! {
     a_ucx_that_would_map_peers_outlasts_a_third_rank: in_processes(3, [UCX, IPC], messages::past_a_departure);
     a_ucx_that_would_copy_gets_host_memory: in_processes(2, INDIRECT, messages::from_host_memory);
     a_ucx_for_cuda_works_over_tcp: in_processes(2, [UCX, ("UCX_TLS", "tcp,cuda_copy")], messages::from_host_memory);
+    on_2_nodes_of_2: on_nodes(&[0, 0, 1, 1], [], on_route("peer memory within nodes"));
+    on_2_nodes_of_4: on_nodes(&[0, 0, 0, 0, 1, 1, 1, 1], [], hierarchy::calls_and_a_kill);
+    on_4_nodes_of_2: on_nodes(&[0, 0, 1, 1, 2, 2, 3, 3], [], hierarchy::calls_and_a_kill);
+    on_uneven_nodes: on_nodes(&[0, 0, 0, 1, 1, 2], [], hierarchy::calls_and_a_kill);
+    on_nodes_with_a_short_last: on_nodes(&[0, 0, 1, 1, 2], [], hierarchy::calls_and_a_kill);
+    on_cyclic_nodes: on_nodes(&[0, 1, 2, 0, 1], [], hierarchy::calls_and_a_kill);
+    every_type_and_operator_between_nodes: on_nodes(&[0, 0, 1], [], hierarchy::every_type_and_operator);
+    ten_nodes_sum_in_the_fixed_order: on_nodes(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9], [], hierarchy::sums);
+    collectives_hand_ucx_device_memory: in_processes(3, DIRECT, hierarchy::from_device_memory);
+    a_disagreement_is_named_between_nodes: on_nodes(&[0, 0, 1], [], failures::disagreement);
+    a_short_call_is_not_taken_for_a_long_one: on_nodes(&[0, 1], [], hierarchy::short_against_long);
+    failed_calls_are_poisoned_between_nodes: on_nodes(&[0, 0, 1], [], poison::every_call);
+    poison_is_never_summed_between_nodes: on_nodes(&[0, 0, 1], [], poison::an_abort_amid_sums);
     a_disagreement_is_named: in_processes(3, [], failures::disagreement);
     a_disagreement_is_named_without_peer_access: in_processes(2, [STAGED], failures::disagreement);
     a_message_of_another_length_is_refused: in_processes(2, [], failures::wrong_length);

@@ -8,7 +8,8 @@ use allfold_coll::{Communicator, UniqueId};
 use allfold_gpu::{DeviceBuffer, Gpu, Stream};
 use allfold_gpu_coll::{DeviceCommunicator, GpuComm};
 use allfold_testkit::gpu::{Hardware, lasting_mappings, with_ucx_for_cuda};
-use allfold_testkit::jobs::this_test;
+use allfold_testkit::jobs::{self, this_test};
+use allfold_testkit::layouts::{self, LOOPBACK, Layout};
 
 const PLACE: &str = "ALLFOLD_TEST_RANK";
 /// Has UCX's copy between processes stand in for a network adapter.
@@ -18,6 +19,7 @@ pub(crate) const ON_PURPOSE: i32 = 77;
 
 pub(crate) struct Rank<'a> {
     pub comm: &'a Communicator,
+    pub hardware: Hardware,
     pub gpu: Gpu,
     pub on_gpu: DeviceCommunicator,
     pub streams: [Stream; 2],
@@ -66,7 +68,7 @@ fn run(hardware: Hardware, comm: &Communicator, body: &impl Fn(&Rank<'_>)) {
     let bytes = (large * comm.size()).max(10_000_000) + 4096;
     let buffers = [(); 2].map(|()| DeviceBuffer::zeroed(bytes, &streams[0]).unwrap());
     let on_gpu = DeviceCommunicator::new(comm, &gpu).unwrap();
-    let rank = Rank { comm, gpu, on_gpu, streams, large, buffers };
+    let rank = Rank { comm, hardware, gpu, on_gpu, streams, large, buffers };
     // A failed rank must not wait in a destructor for kernels that wait for others.
     if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&rank))).is_err() {
         comm.abort();
@@ -87,6 +89,27 @@ pub(crate) fn in_processes(
     let (rank, id) = place.split_once(' ').unwrap();
     let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
     run(hardware, &Communicator::join(&id, rank.parse().unwrap(), size).unwrap(), &body);
+}
+
+/// Runs `body` in a process for each of `nodes`, on the node of that number.
+pub(crate) fn on_nodes(
+    hardware: Hardware,
+    nodes: &'static [usize],
+    variables: &[(&str, &str)],
+    body: impl Fn(&Rank<'_>),
+) {
+    if let Ok(place) = std::env::var(PLACE) {
+        Layout { name: "", nodes }.enter_node_of(place.split_once(' ').unwrap().0.parse().unwrap());
+    } else if !layouts::available() {
+        return;
+    } else if jobs::role().is_none() {
+        // The id is made in a process that has the variable for loopback too.
+        if hardware.variables().is_some() {
+            allfold_testkit::stdout_of(jobs::copy("launcher").envs([LOOPBACK]));
+        }
+        return;
+    }
+    in_processes(hardware, nodes.len(), variables, body);
 }
 
 /// Runs `body` in `size` threads of a process that has `variables`.

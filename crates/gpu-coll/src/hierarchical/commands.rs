@@ -1,0 +1,143 @@
+//! The proxy thread's end of the worker kernel's command queues.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+
+use super::program::Step;
+use crate::layout::{
+    Command, CommandQueue, Flag128, OPCODE_COPY, OPCODE_FINISH, OPCODE_REDUCE, QUEUE_DEPTH, WorkQueues,
+};
+use crate::plan::ROW;
+
+/// A step gets a block for each this many bytes that it reads and writes.
+const BYTES_PER_BLOCK: usize = 64 << 10;
+
+/// A call that the kernel has begun.
+#[derive(Clone, Copy)]
+pub(super) struct Announcement {
+    pub signature: Flag128,
+    pub send: u64,
+    pub recv: u64,
+}
+
+/// The commands of one step: for each, its block and that block's count of commands once it has run.
+pub(super) struct Ticket(SmallVec<[(usize, u32); 4]>);
+
+/// One block's queue. The counts are totals since start-up, and wrap.
+struct BlockQueue<'a> {
+    shared: &'a CommandQueue,
+    /// Commands that are not in the ring yet.
+    backlog: VecDeque<Command>,
+    posted: u32,
+    completed: u32,
+}
+
+impl BlockQueue<'_> {
+    fn flush(&mut self) {
+        let room = QUEUE_DEPTH - self.posted.wrapping_sub(self.completed) as usize;
+        let count = room.min(self.backlog.len());
+        if count == 0 {
+            return;
+        }
+        let ring = self.shared.commands.as_ptr().cast::<Command>();
+        for command in self.backlog.drain(..count) {
+            // SAFETY: the ring has QUEUE_DEPTH commands. The kernel has completed the one that was here, and
+            // reads this one only after the store below.
+            unsafe { ring.add(self.posted as usize % QUEUE_DEPTH).write(command) };
+            self.posted = self.posted.wrapping_add(1);
+        }
+        self.shared.posted.0.set_count(self.posted);
+    }
+}
+
+pub(super) struct Commands<'a> {
+    work: &'a WorkQueues,
+    announcements: u32,
+    queues: Vec<BlockQueue<'a>>,
+    /// Commands go to the blocks in turn.
+    next_block: usize,
+}
+
+impl<'a> Commands<'a> {
+    pub(super) fn new(work: &'a WorkQueues, blocks: usize) -> Self {
+        let queue = |shared| BlockQueue { shared, backlog: VecDeque::new(), posted: 0, completed: 0 };
+        Self {
+            work,
+            announcements: 0,
+            queues: work.queues[..blocks].iter().map(queue).collect(),
+            next_block: 0,
+        }
+    }
+
+    pub(super) fn take_announcement(&mut self) -> Option<Announcement> {
+        let next = self.announcements.wrapping_add(1);
+        let signature = self.work.announced.raised(next)?;
+        self.announcements = next;
+        Some(Announcement {
+            signature,
+            send: self.work.send.load(Relaxed),
+            recv: self.work.recv.load(Relaxed),
+        })
+    }
+
+    /// Queues `step`, whose sources and then targets are at `addresses`. It runs after the next
+    /// [`flush`](Self::flush).
+    pub(super) fn post(&mut self, step: &Step, addresses: &[u64]) -> Ticket {
+        let mut command = Command {
+            opcode: if step.reduces { OPCODE_REDUCE } else { OPCODE_COPY } as u8,
+            sources: step.sources.len() as u8,
+            targets: step.targets.len() as u8,
+            ..Command::default()
+        };
+        for (index, operand) in step.operands().enumerate() {
+            command.partials |= u32::from(operand.is_partial) << index;
+        }
+        let bytes = step.operands().map(|operand| step.count * operand.width).sum::<usize>();
+        let blocks = bytes.div_ceil(BYTES_PER_BLOCK).min(self.queues.len());
+        let each = step.count.div_ceil(blocks).next_multiple_of(ROW);
+        let mut ticket = Ticket(SmallVec::new());
+        for first in (0..step.count).step_by(each) {
+            for (index, operand) in step.operands().enumerate() {
+                command.addresses[index] = addresses[index] + (first * operand.width) as u64;
+            }
+            let count = each.min(step.count - first);
+            command.count = if step.reduces { count } else { count * step.sources[0].width } as u32;
+            let (block, queue) = (self.next_block, &mut self.queues[self.next_block]);
+            queue.backlog.push_back(command);
+            ticket.0.push((block, queue.posted.wrapping_add(queue.backlog.len() as u32)));
+            self.next_block = (block + 1) % self.queues.len();
+        }
+        ticket
+    }
+
+    /// Hands the kernel as many of the queued commands as its rings have room for.
+    pub(super) fn flush(&mut self) {
+        for queue in &mut self.queues {
+            queue.flush();
+        }
+    }
+
+    /// Returns whether the kernel has completed any command since the last time.
+    pub(super) fn read_completions(&mut self) -> bool {
+        let mut has_news = false;
+        for queue in &mut self.queues {
+            let completed = queue.shared.completed.0.count();
+            has_news |= std::mem::replace(&mut queue.completed, completed) != completed;
+        }
+        has_news
+    }
+
+    pub(super) fn has_completed(&self, ticket: &Ticket) -> bool {
+        ticket.0.iter().all(|&(block, count)| self.queues[block].completed.wrapping_sub(count) as i32 >= 0)
+    }
+
+    /// Ends the kernel, once it has completed every command.
+    pub(super) fn finish_call(&mut self) {
+        for queue in &mut self.queues {
+            queue.backlog.push_back(Command { opcode: OPCODE_FINISH as u8, ..Command::default() });
+            queue.flush();
+        }
+    }
+}

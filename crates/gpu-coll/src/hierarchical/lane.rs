@@ -1,0 +1,302 @@
+//! Executes one lane's program, round by round.
+//!
+//! A step waits for its incoming messages, has the GPU do its work, and then sends its outgoing messages. A
+//! message within a node is a rendezvous, of which only the two notices pass through the host:
+//!
+//! ```text
+//!   sender                         receiver
+//!     | <- clear to send, offset --  |    as the receiver begins the round
+//!     |   the GPU writes the inbox   |
+//!     | ---------- written --------> |
+//! ```
+//!
+//! A round's messages all fit their buffers, and both ends have each in the same round. So the ranks in the
+//! earliest round can always go on.
+
+use std::rc::Rc;
+
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, Call, Request};
+use allfold_core::{DataType, Result};
+use smallvec::SmallVec;
+
+use super::commands::{Announcement, Commands, Ticket};
+use super::program::{CallPlan, Location, Step, padded};
+use super::resources::{CHANNELS, Channel, GDR_PART_BYTES, LANE_BYTES, Resources};
+use crate::proxy::Counters;
+
+/// Polls requests. Testing one makes progress on all, so a pass tests only one. They take turns, since only a
+/// test finds out that a request's peer has left or is late.
+#[derive(Default)]
+pub(super) struct Poller {
+    polled: usize,
+    turn: usize,
+}
+
+impl Poller {
+    /// Whether all of `messages` are complete.
+    fn poll(&mut self, messages: &mut [Message]) -> Result<bool> {
+        let mut are_complete = true;
+        for Message { request, .. } in messages {
+            if !request.is_complete() {
+                are_complete &= self.polled == self.turn && request.test()?;
+                self.polled += 1;
+            }
+        }
+        Ok(are_complete)
+    }
+
+    pub(super) fn end_pass(&mut self) {
+        self.turn = (self.turn + 1) % std::mem::take(&mut self.polled).max(1);
+    }
+}
+
+/// A send or receive of the host.
+struct Message {
+    /// It comes first, to be dropped before its buffer.
+    request: Request,
+    /// The buffer of a notice. It is empty for data.
+    word: Vec<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Send,
+    Receive,
+}
+
+impl Message {
+    /// # Safety
+    /// The bytes are left to the request until it is complete or has been dropped.
+    unsafe fn start(
+        comm: &Communicator,
+        direction: Direction,
+        peer: usize,
+        data: *mut u8,
+        bytes: usize,
+    ) -> Result<Self> {
+        let call = match direction {
+            Direction::Send => Call::send(data, bytes, DataType::U8, peer),
+            Direction::Receive => Call::recv(data, bytes, DataType::U8, peer),
+        };
+        // SAFETY: the caller guarantees the buffer.
+        Ok(Self { request: unsafe { raw::start(comm, call) }?, word: Vec::new() })
+    }
+
+    fn notice(comm: &Communicator, direction: Direction, peer: usize, value: usize) -> Result<Self> {
+        let mut word = vec![value as u64];
+        // SAFETY: the word is on the heap, outlives the request, and is read only once that is complete.
+        let message =
+            unsafe { Self::start(comm, direction, peer, word.as_mut_ptr().cast(), size_of::<u64>()) }?;
+        Ok(Self { request: message.request, word })
+    }
+}
+
+enum Stage {
+    Waiting,
+    OnGpu(Ticket),
+    Done,
+}
+
+struct ActiveStep {
+    stage: Stage,
+    /// First a clear-to-send for each target in a peer's inbox, and then the sources' messages.
+    incoming: Vec<Message>,
+}
+
+pub(super) struct Lane<'a> {
+    resources: &'a Resources,
+    channels: &'a [Channel],
+    counters: &'a Counters,
+    call: Announcement,
+    plan: Rc<CallPlan>,
+    index: usize,
+    round: usize,
+    /// Empty between rounds.
+    steps: Vec<ActiveStep>,
+    outgoing: Vec<Message>,
+}
+
+impl<'a> Lane<'a> {
+    pub(super) fn new(
+        resources: &'a Resources,
+        counters: &'a Counters,
+        call: Announcement,
+        plan: Rc<CallPlan>,
+        index: usize,
+    ) -> Self {
+        let channels = &resources.channels[index * CHANNELS..][..CHANNELS];
+        Self {
+            resources,
+            channels,
+            counters,
+            call,
+            plan,
+            index,
+            round: 0,
+            steps: Vec::new(),
+            outgoing: Vec::new(),
+        }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.round == self.plan.lanes[self.index].len()
+    }
+
+    /// Returns whether it has made progress.
+    pub(super) fn advance(&mut self, commands: &mut Commands<'_>, poller: &mut Poller) -> Result<bool> {
+        let plan = self.plan.clone();
+        let Some(round) = plan.lanes[self.index].get(self.round) else { return Ok(false) };
+        let mut moved = self.steps.is_empty();
+        if moved {
+            self.begin_round(round)?;
+        }
+        for (index, step) in round.iter().enumerate() {
+            moved |= self.advance_step(index, step, commands, poller)?;
+        }
+        if poller.poll(&mut self.outgoing)? && self.steps.iter().all(|step| matches!(step.stage, Stage::Done))
+        {
+            self.steps.clear();
+            self.outgoing.clear();
+            self.round += 1;
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    /// Posts every receive of the round. A peer's clear-to-send precedes its other notice, so the receives for
+    /// those come first. After an error, the lane still holds every request, since dropping one would wait.
+    fn begin_round(&mut self, round: &[Step]) -> Result<()> {
+        self.steps.resize_with(round.len(), || ActiveStep { stage: Stage::Waiting, incoming: Vec::new() });
+        for (step, active) in round.iter().zip(&mut self.steps) {
+            for target in &step.targets {
+                if let Location::PeerInbox { peer, channel } = target.location {
+                    active.incoming.push(Message::notice(
+                        &self.channels[channel].comm,
+                        Direction::Receive,
+                        peer,
+                        0,
+                    )?);
+                }
+            }
+        }
+        for (step, active) in round.iter().zip(&mut self.steps) {
+            for source in &step.sources {
+                if let Location::Inbox { peer, channel, offset } = source.location {
+                    let comm = &self.channels[channel].comm;
+                    self.outgoing.push(Message::notice(comm, Direction::Send, peer, offset)?);
+                    active.incoming.push(Message::notice(comm, Direction::Receive, peer, 0)?);
+                } else if let Some(staged) = StagedMessage::at(source.location, self.channels) {
+                    staged.start(Direction::Receive, &mut active.incoming, self.counters)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn advance_step(
+        &mut self,
+        index: usize,
+        step: &Step,
+        commands: &mut Commands<'_>,
+        poller: &mut Poller,
+    ) -> Result<bool> {
+        self.steps[index].stage = match &self.steps[index].stage {
+            Stage::Waiting => {
+                let may_run =
+                    step.depends_on.is_none_or(|ahead| matches!(self.steps[ahead].stage, Stage::Done));
+                if !may_run || !poller.poll(&mut self.steps[index].incoming)? {
+                    return Ok(false);
+                }
+                Stage::OnGpu(commands.post(step, &self.addresses(step, &self.steps[index].incoming)))
+            }
+            Stage::OnGpu(ticket) if commands.has_completed(ticket) => {
+                self.send_targets(step)?;
+                Stage::Done
+            }
+            Stage::OnGpu(_) | Stage::Done => return Ok(false),
+        };
+        Ok(true)
+    }
+
+    fn send_targets(&mut self, step: &Step) -> Result<()> {
+        for target in &step.targets {
+            if let Location::PeerInbox { peer, channel } = target.location {
+                self.outgoing.push(Message::notice(&self.channels[channel].comm, Direction::Send, peer, 0)?);
+            } else if let Some(staged) = StagedMessage::at(target.location, self.channels) {
+                staged.start(Direction::Send, &mut self.outgoing, self.counters)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The step's operands, as the kernel addresses them. Its `incoming` messages are complete.
+    fn addresses(&self, step: &Step, incoming: &[Message]) -> SmallVec<[u64; 17]> {
+        let topology = raw::topology(&self.channels[0].comm);
+        let lane_of = |rank| {
+            let peer = topology.local_index(rank).expect("only ranks of this node have inboxes");
+            self.resources.arenas[peer] + (self.index * LANE_BYTES) as u64
+        };
+        let mut clearances = incoming.iter();
+        let address = |location| match location {
+            Location::Input(offset) => self.call.send + offset as u64,
+            Location::Output(offset) => self.call.recv + offset as u64,
+            Location::Scratch(offset) | Location::Inbox { offset, .. } => {
+                lane_of(topology.rank()) + offset as u64
+            }
+            Location::PeerInbox { peer, .. } => {
+                lane_of(peer) + clearances.next().expect("each has one").word[0]
+            }
+            Location::Staging { .. } => {
+                StagedMessage::at(location, self.channels).expect("it is staged").address()
+            }
+        };
+        step.operands().map(|operand| operand.location).map(address).collect()
+    }
+}
+
+/// A message from or to another node.
+struct StagedMessage<'a> {
+    channel: &'a Channel,
+    peer: usize,
+    offset: usize,
+    bytes: usize,
+}
+
+impl<'a> StagedMessage<'a> {
+    fn at(location: Location, channels: &'a [Channel]) -> Option<Self> {
+        let Location::Staging { peer, channel, offset, bytes } = location else { return None };
+        Some(Self { channel: &channels[channel], peer, offset, bytes })
+    }
+
+    /// Its address in device memory, if it goes by GPUDirect RDMA. Both ends decide alike.
+    fn gdr_address(&self) -> Option<u64> {
+        let gdr_buffer = self.channel.gdr_buffer.as_ref()?;
+        (self.bytes >= GDR_PART_BYTES && gdr_buffer.serves(self.peer))
+            .then(|| gdr_buffer.address(self.offset))
+    }
+
+    /// Its address for the kernel.
+    fn address(&self) -> u64 {
+        self.gdr_address().unwrap_or_else(|| self.channel.host.address(self.offset))
+    }
+
+    /// Starts to send or to receive it, and adds the requests to `messages`.
+    fn start(&self, direction: Direction, messages: &mut Vec<Message>, counters: &Counters) -> Result<()> {
+        let mut start = |data: *mut u8, bytes| {
+            // SAFETY: the program gives each message of a round its own part of the staging buffer, and a round
+            // ends only when all its messages are complete.
+            unsafe { Message::start(&self.channel.comm, direction, self.peer, data, bytes) }
+                .map(|message| messages.push(message))
+        };
+        if let Some(address) = self.gdr_address() {
+            let mut parts = (address..address + padded(self.bytes) as u64).step_by(GDR_PART_BYTES);
+            return parts.try_for_each(|part| start(part as *mut u8, GDR_PART_BYTES));
+        }
+        match direction {
+            Direction::Send => counters.count_traffic(self.bytes, 0),
+            Direction::Receive => counters.count_traffic(0, self.bytes),
+        }
+        start(self.channel.host.at(self.offset), self.bytes)
+    }
+}

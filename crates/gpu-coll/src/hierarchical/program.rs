@@ -1,0 +1,327 @@
+//! Binds a schedule to a lane's buffers. The result is a pure function of the call, and is cached.
+//!
+//! The schedule is made in *units* of [`UNIT_BYTES`], so that every step of an aligned buffer is aligned. A
+//! piece's last unit may be short. Messages carry whole units, but only real elements are read and written.
+
+use std::ops::Range;
+
+use allfold_coll::plan::{self, Problem, RankLayout};
+use allfold_engine::{self as engine, Action, Buffer, Place, Schedule, VirtualChannel};
+use smallvec::{SmallVec, smallvec};
+
+use super::resources::{CHANNELS, GDR_PART_BYTES, INBOX_BYTES, LANE_BYTES, LANES, NETWORK_BYTES};
+use crate::call::Signature;
+
+const UNIT_BYTES: usize = 128;
+/// A call gets a lane for each this many bytes of a piece.
+const BYTES_PER_LANE: usize = 512 << 10;
+
+/// Where an operand is. Offsets are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Location {
+    Input(usize),
+    Output(usize),
+    /// In the lane's part of the arena.
+    Scratch(usize),
+    /// A message that `peer` writes into the lane's inbox.
+    Inbox {
+        peer: usize,
+        channel: usize,
+        offset: usize,
+    },
+    /// A message into the inbox of `peer`, which says where it goes.
+    PeerInbox {
+        peer: usize,
+        channel: usize,
+    },
+    /// A message from or to another node, in the channel's staging buffer.
+    Staging {
+        peer: usize,
+        channel: usize,
+        offset: usize,
+        bytes: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Operand {
+    pub location: Location,
+    /// Whether its elements are partial results.
+    pub is_partial: bool,
+    /// Bytes in an element.
+    pub width: usize,
+}
+
+/// A reduction of several sources into one target, or a copy of one source to several targets. A send is a
+/// copy into a message, and a receive a copy out of one.
+#[derive(Debug)]
+pub(super) struct Step {
+    pub sources: SmallVec<[Operand; 1]>,
+    pub targets: SmallVec<[Operand; 1]>,
+    pub reduces: bool,
+    /// Elements.
+    pub count: usize,
+    /// An earlier step of the round, which the GPU must have completed first.
+    pub depends_on: Option<usize>,
+}
+
+impl Step {
+    pub(super) fn operands(&self) -> impl Iterator<Item = &Operand> {
+        self.sources.iter().chain(&self.targets)
+    }
+}
+
+/// One lane's rounds of steps.
+pub(super) type Program = Vec<Vec<Step>>;
+
+pub(super) struct CallPlan {
+    pub signature: Signature,
+    pub in_place: bool,
+    /// The most units in a step. It is a power of two, and all ranks must have the same.
+    pub slice: usize,
+    pub lanes: Vec<Program>,
+}
+
+impl CallPlan {
+    /// The plan with the longest slice that fits the buffers, up to `limit`.
+    pub(super) fn new(
+        layout: &RankLayout,
+        rank: usize,
+        signature: Signature,
+        in_place: bool,
+        limit: usize,
+    ) -> Option<Self> {
+        let unit = UNIT_BYTES / signature.data_type.size();
+        let lanes = (signature.piece() / BYTES_PER_LANE).clamp(1, LANES);
+        let share = signature.count.div_ceil(lanes).next_multiple_of(unit);
+        let longest = (share / unit).next_power_of_two().min(INBOX_BYTES / UNIT_BYTES).min(limit);
+        (0..=longest.ilog2()).rev().find_map(|exponent| {
+            let slice = 1 << exponent;
+            let program = |lane: usize| {
+                let elements = lane * share..signature.count.min((lane + 1) * share);
+                let units = elements.len().div_ceil(unit);
+                let problem = Problem::even(Signature { count: units, ..signature }.into(), in_place);
+                let schedule = plan::device_schedule(layout, rank, &problem, slice);
+                let binder = Binder {
+                    layout,
+                    rank,
+                    signature,
+                    unit,
+                    elements,
+                    units,
+                    partials_offset: INBOX_BYTES + schedule.scratch * UNIT_BYTES,
+                    used: RoundUsage::default(),
+                };
+                binder.bind(schedule)
+            };
+            Some(Self { signature, in_place, slice, lanes: (0..lanes).map(program).collect::<Option<_>>()? })
+        })
+    }
+}
+
+/// The bytes of each buffer that the messages of the current round have taken.
+#[derive(Default)]
+struct RoundUsage {
+    inbox: usize,
+    sent: [usize; CHANNELS],
+    received: [usize; CHANNELS],
+}
+
+/// Takes `bytes` of a buffer, and returns their offset. `None` means that the buffer is full.
+fn take(used: &mut usize, bytes: usize, capacity: usize) -> Option<usize> {
+    *used += bytes;
+    (*used <= capacity).then(|| *used - bytes)
+}
+
+/// The room that a message takes in a staging buffer.
+pub(super) fn padded(bytes: usize) -> usize {
+    if bytes < GDR_PART_BYTES { bytes } else { bytes.next_multiple_of(GDR_PART_BYTES) }
+}
+
+fn channel_of(vchannel: VirtualChannel) -> usize {
+    usize::from(vchannel == VirtualChannel::Results)
+}
+
+struct Binder<'a> {
+    layout: &'a RankLayout,
+    rank: usize,
+    signature: Signature,
+    /// Elements in a unit.
+    unit: usize,
+    /// The lane's part of each piece, and how many units that is.
+    elements: Range<usize>,
+    units: usize,
+    partials_offset: usize,
+    used: RoundUsage,
+}
+
+impl Binder<'_> {
+    /// `None` if the schedule does not fit.
+    fn bind(mut self, schedule: Schedule) -> Option<Program> {
+        if self.partials_offset + schedule.partials * self.unit * self.width(true) > LANE_BYTES {
+            return None;
+        }
+        let mut program = Program::new();
+        for round in schedule.rounds.iter().filter(|round| !round.is_empty()) {
+            self.used = RoundUsage::default();
+            program.push(round.iter().map(|step| self.step(step)).collect::<Option<_>>()?);
+        }
+        Some(program)
+    }
+
+    fn step(&mut self, step: &engine::Step) -> Option<Step> {
+        let (whole, mut count) = (step.count * self.unit, step.count * self.unit);
+        let (mut sources, mut targets): (SmallVec<_>, SmallVec<_>) = (smallvec![], smallvec![]);
+        match step.action {
+            Action::Send { from, ref to, vchannel } => {
+                sources.push(self.local(from, &mut count));
+                for &peer in to {
+                    targets.push(self.outgoing(peer, vchannel, from.buffer == Buffer::Partials, whole)?);
+                }
+            }
+            Action::Receive { from, to, vchannel } => {
+                sources.push(self.incoming(from, vchannel, to.buffer == Buffer::Partials, whole)?);
+                targets.push(self.local(to, &mut count));
+            }
+            Action::Copy { from, to } => {
+                sources.push(self.local(from, &mut count));
+                targets.push(self.local(to, &mut count));
+            }
+            Action::Reduce { ref operands, to } => {
+                for operand in operands {
+                    sources.push(match *operand {
+                        engine::Operand::Local(place) => self.local(place, &mut count),
+                        engine::Operand::Peer { rank, partial } => {
+                            self.incoming(rank, VirtualChannel::Inputs, partial, whole)?
+                        }
+                    });
+                }
+                targets.push(self.local(to, &mut count));
+            }
+        }
+        let reduces = matches!(step.action, Action::Reduce { .. });
+        Some(Step { sources, targets, reduces, count, depends_on: step.depends_on })
+    }
+
+    fn width(&self, is_partial: bool) -> usize {
+        let data_type = self.signature.data_type;
+        if is_partial { data_type.accumulator() } else { data_type }.size()
+    }
+
+    fn operand(&self, location: Location, is_partial: bool) -> Operand {
+        Operand { location, is_partial, width: self.width(is_partial) }
+    }
+
+    /// If `place` is in one of the caller's buffers, this cuts `count` off at the end of the lane's part.
+    fn local(&self, Place { buffer, offset }: Place, count: &mut usize) -> Operand {
+        let is_partial = buffer == Buffer::Partials;
+        let location = match buffer {
+            Buffer::Scratch => Location::Scratch(INBOX_BYTES + offset * UNIT_BYTES),
+            Buffer::Partials => {
+                Location::Scratch(self.partials_offset + offset * self.unit * self.width(true))
+            }
+            Buffer::Input | Buffer::Output => {
+                let (piece, first) =
+                    (offset / self.units, self.elements.start + offset % self.units * self.unit);
+                *count = (*count).min(self.elements.end - first);
+                let offset = (piece * self.signature.count + first) * self.width(false);
+                if buffer == Buffer::Input { Location::Input(offset) } else { Location::Output(offset) }
+            }
+        };
+        self.operand(location, is_partial)
+    }
+
+    fn is_on_this_node(&self, peer: usize) -> bool {
+        self.layout.node_of(peer) == self.layout.node_of(self.rank)
+    }
+
+    fn outgoing(
+        &mut self,
+        peer: usize,
+        vchannel: VirtualChannel,
+        is_partial: bool,
+        count: usize,
+    ) -> Option<Operand> {
+        let (channel, bytes) = (channel_of(vchannel), count * self.width(is_partial));
+        let location = if self.is_on_this_node(peer) {
+            Location::PeerInbox { peer, channel }
+        } else {
+            let offset = take(&mut self.used.sent[channel], padded(bytes), NETWORK_BYTES)?;
+            Location::Staging { peer, channel, offset, bytes }
+        };
+        Some(self.operand(location, is_partial))
+    }
+
+    fn incoming(
+        &mut self,
+        peer: usize,
+        vchannel: VirtualChannel,
+        is_partial: bool,
+        count: usize,
+    ) -> Option<Operand> {
+        let (channel, bytes) = (channel_of(vchannel), count * self.width(is_partial));
+        let location = if self.is_on_this_node(peer) {
+            Location::Inbox { peer, channel, offset: take(&mut self.used.inbox, bytes, INBOX_BYTES)? }
+        } else {
+            let offset =
+                NETWORK_BYTES + take(&mut self.used.received[channel], padded(bytes), NETWORK_BYTES)?;
+            Location::Staging { peer, channel, offset, bytes }
+        };
+        Some(self.operand(location, is_partial))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allfold_coll::plan::LinkModel;
+    use allfold_core::{DataType, ReduceOp};
+
+    use super::*;
+    use crate::Kind;
+
+    fn plan(
+        nodes: usize,
+        each: usize,
+        rank: usize,
+        kind: Kind,
+        count: usize,
+        data_type: DataType,
+    ) -> CallPlan {
+        let placement = (0..nodes * each).map(|rank| (rank / each) as u32).collect();
+        let layout = RankLayout::new(placement, LinkModel::MEMORY, LinkModel::RDMA, false);
+        let signature = Signature { kind, count, data_type, op: ReduceOp::Sum, root: 0 };
+        CallPlan::new(&layout, rank, signature, false, usize::MAX).unwrap()
+    }
+
+    fn bytes_sent(plan: &CallPlan) -> Vec<usize> {
+        let targets = plan.lanes.iter().flatten().flatten().flat_map(|step| &step.targets);
+        let bytes = |target: &Operand| match target.location {
+            Location::Staging { bytes, .. } => Some(bytes),
+            _ => None,
+        };
+        targets.filter_map(bytes).collect()
+    }
+
+    #[test]
+    fn slices_stay_long_on_1024_nodes() {
+        for kind in Kind::ALL {
+            let count = if kind.scatters() || kind.gathers() { 1 << 18 } else { 1 << 26 };
+            for rank in [0, 4099] {
+                let slice = plan(1024, 8, rank, kind, count, DataType::BF16).slice * UNIT_BYTES;
+                assert!(slice >= 128 << 10, "{kind:?} on rank {rank} has slices of {slice} bytes");
+            }
+        }
+    }
+
+    #[test]
+    fn only_partial_sums_travel_wide() {
+        let count = 1 << 22;
+        let sent =
+            |each, kind| bytes_sent(&plan(2, each, 1, kind, count, DataType::BF16)).iter().sum::<usize>();
+        assert_eq!(sent(1, Kind::AllReduce), 2 * count);
+        assert_eq!(sent(1, Kind::ReduceScatter), 2 * count);
+        // Half of a rank's quarter leaves as f32, and the other half's result as bf16.
+        assert_eq!(sent(4, Kind::AllReduce), (4 + 2) * count / 8);
+        assert_eq!(sent(4, Kind::ReduceScatter), 4 * count);
+    }
+}

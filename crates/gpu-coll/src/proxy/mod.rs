@@ -1,0 +1,215 @@
+//! The proxy thread: the host's end of staged collectives, hierarchical collectives and proxy FIFOs.
+//!
+//! It learns of work only from the kernels' flags, so that a graph's replays need nothing from the thread
+//! that launches them. It has a communicator of its own, so the program's calls cannot disturb the order of
+//! its calls.
+
+mod messages;
+mod staged;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use allfold_bootstrap::OobCollective;
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, Request};
+use allfold_core::{Backoff, Context as _, Result};
+use allfold_gpu::Context;
+
+use self::messages::{GDR_BYTES, Message};
+use self::staged::StagedCalls;
+use crate::gdr::GdrBuffer;
+use crate::hierarchical::{HierarchicalCalls, Resources};
+use crate::layout::{PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFifo, STAGED_BLOCKS, Staging};
+use crate::monitor::KernelMonitor;
+use crate::peers::Peers;
+use crate::{HostMemory, supervise};
+
+/// A chunk that has not been sent in this time is waiting for its receiver.
+const SOON: Duration = Duration::from_millis(500);
+
+pub(crate) struct Proxy {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// What a communicator's collectives have moved between its GPU and host memory, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct HostTraffic {
+    /// Out of the GPU.
+    pub to_host: u64,
+    /// Into the GPU.
+    pub from_host: u64,
+}
+
+/// Totals since start-up. Only the proxy thread writes them.
+#[derive(Default)]
+pub(crate) struct Counters {
+    /// The collectives that have finished.
+    pub calls: AtomicU64,
+    to_host: AtomicU64,
+    from_host: AtomicU64,
+}
+
+impl Counters {
+    pub(crate) fn count_traffic(&self, to_host: usize, from_host: usize) {
+        self.to_host.fetch_add(to_host as u64, Relaxed);
+        self.from_host.fetch_add(from_host as u64, Relaxed);
+    }
+}
+
+/// The thread never holds the last reference. If it dropped a communicator after a failure, another thread
+/// that exits on the same failure could unload UCX under it.
+struct Shared {
+    comm: Communicator,
+    memory: HostMemory,
+    gdr_buffer: Option<GdrBuffer>,
+    hierarchy: Option<Resources>,
+    counters: Counters,
+    monitor: Arc<KernelMonitor>,
+    /// The blocks in each staged launch.
+    blocks: usize,
+    stops: AtomicBool,
+}
+
+impl Proxy {
+    pub(crate) fn new(
+        comm: Communicator,
+        allows_gdr: bool,
+        context: Context,
+        monitor: Arc<KernelMonitor>,
+        peers: &Peers,
+    ) -> Result<Self> {
+        // The others must learn the cause, and not just that this rank has left `comm`.
+        let give_up = |cause| raw::oob(&comm).give_up(cause);
+        let memory = HostMemory::new(context, size_of::<Staging>()).map_err(give_up)?;
+        let gdr_buffer =
+            GdrBuffer::new(&comm, context, allows_gdr, GDR_BYTES, PROXY_SLOT_BYTES).map_err(give_up)?;
+        let blocks = peers.config.blocks;
+        let hierarchy =
+            peers.arenas().map(|arenas| Resources::new(&comm, context, allows_gdr, arenas, blocks));
+        let hierarchy = hierarchy.transpose().map_err(give_up)?;
+        let shared = Arc::new(Shared {
+            comm,
+            memory,
+            gdr_buffer,
+            hierarchy,
+            counters: Counters::default(),
+            monitor,
+            blocks: blocks.min(STAGED_BLOCKS),
+            stops: AtomicBool::new(false),
+        });
+        let served = shared.clone();
+        let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || served.serve());
+        Ok(Self { shared, thread: Some(thread.context("start a thread")?) })
+    }
+
+    /// The [`Staging`], as kernels address it.
+    pub(crate) fn address(&self) -> u64 {
+        self.shared.memory.address(0)
+    }
+
+    /// Whether the sending FIFOs drain within `SOON`. Once the kernels have run, no other work can be left.
+    pub(crate) fn sends_all_soon(&self) -> bool {
+        let is_empty = |fifo: &ProxyFifo| {
+            let step = fifo.drained.count();
+            fifo.filled[step as usize % 2].raised(step.wrapping_add(1)).is_none()
+        };
+        let (start, mut backoff) = (Instant::now(), Backoff::yielding());
+        while !self.shared.staging().fifos[..PROXY_FIFOS].iter().all(is_empty) {
+            if start.elapsed() > SOON || self.shared.monitor.check().is_err() {
+                return false;
+            }
+            backoff.after_poll(false);
+        }
+        true
+    }
+
+    /// The bytes of device memory that it holds.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.shared.gdr_buffer.as_ref().map_or(0, GdrBuffer::bytes)
+            + self.hierarchy().map_or(0, Resources::memory_bytes)
+    }
+
+    /// The buffer of the proxy FIFOs, if they use GPUDirect RDMA.
+    pub(crate) fn gdr_buffer(&self) -> Option<&GdrBuffer> {
+        self.shared.gdr_buffer.as_ref().filter(|gdr_buffer| gdr_buffer.is_in_use())
+    }
+
+    pub(crate) fn hierarchy(&self) -> Option<&Resources> {
+        self.shared.hierarchy.as_ref()
+    }
+
+    pub(crate) fn host_traffic(&self) -> HostTraffic {
+        let Counters { to_host, from_host, .. } = &self.shared.counters;
+        HostTraffic { to_host: to_host.load(Relaxed), from_host: from_host.load(Relaxed) }
+    }
+}
+
+impl Drop for Proxy {
+    /// The kernels have all run. What they left in the FIFOs is still sent.
+    fn drop(&mut self) {
+        // Acquired in `Shared::serve`.
+        self.shared.stops.store(true, Release);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn staging(&self) -> &Staging {
+        // SAFETY: the memory has this size, and zeros are a valid `Staging`.
+        unsafe { &*self.memory.at(0).cast() }
+    }
+
+    fn serve(&self) {
+        let (comm, staging, counters) = (&self.comm, self.staging(), &self.counters);
+        let mut staged = StagedCalls::default();
+        let mut hierarchical =
+            self.hierarchy.as_ref().map(|resources| HierarchicalCalls::new(comm, resources, counters));
+        let mut messages: Vec<Message> = staging.fifos.iter().map(|_| Message::default()).collect();
+        let mut backoff = Backoff::yielding();
+        let mut poll = || -> Result<bool> {
+            // Acquires `Proxy::drop`.
+            let stops = self.stops.load(Acquire);
+            self.monitor.check()?;
+            let mut moved = staged.advance(comm, staging, self.monitor.own(), self.blocks, counters)?;
+            if let Some(hierarchical) = &mut hierarchical {
+                moved |= hierarchical.advance()?;
+            }
+            for (index, (message, fifo)) in messages.iter_mut().zip(&staging.fifos).enumerate() {
+                moved |= message.advance(comm, fifo, index, self.gdr_buffer.as_ref())?;
+            }
+            if moved {
+                self.monitor.own().ring_doorbell();
+            }
+            backoff.after_poll(moved);
+            Ok(stops && !moved && messages.iter().all(|message| message.request.is_none()))
+        };
+        let communicators =
+            [comm].into_iter().chain(self.hierarchy.iter().flat_map(Resources::communicators));
+        let healths: Vec<_> = [&self.monitor.health]
+            .into_iter()
+            .chain(communicators.map(raw::health))
+            .map(Arc::as_ref)
+            .collect();
+        // The requests are dropped afterwards, when a failure has already ended their waits.
+        supervise("proxy", &healths, || {
+            while !poll()? {}
+            Ok(())
+        });
+    }
+}
+
+/// Whether `request` has just finished.
+fn finishes(request: &mut Option<Request>) -> Result<bool> {
+    let finished = request.as_mut().map_or(Ok(false), Request::test)?;
+    if finished {
+        *request = None;
+    }
+    Ok(finished)
+}

@@ -1,0 +1,138 @@
+//! Hierarchical collectives, between nodes.
+
+use std::time::Duration;
+
+use allfold_coll::raw;
+use allfold_core::{DataType, ErrorKind, ReduceOp};
+use allfold_gpu_coll::{Call, Kind, Signature};
+use allfold_testkit::gpu::Hardware;
+
+use crate::collectives::{Case, enqueue};
+use crate::failures::assert_says;
+use crate::rank::Rank;
+
+/// Bytes in a piece that is just long enough to be hierarchical.
+fn long(on: &Rank<'_>, kind: Kind) -> usize {
+    if kind.scatters() || kind.gathers() {
+        ((256 << 10) / on.comm.size()).max(32 << 10) + 64
+    } else {
+        256 << 10
+    }
+}
+
+/// Each collective, from a graph that is replayed, and then with more data than one slice holds.
+fn every_kind(on: &Rank<'_>) {
+    let (rank, size, stream) = (on.comm.rank(), on.comm.size(), on.streams[0].raw());
+    for (turn, kind) in Kind::ALL.into_iter().enumerate() {
+        let case = Case::new(kind, long(on, kind) / 2 + 3, DataType::BF16, ReduceOp::Sum, size - 1);
+        let case = Case { skew: (rank + turn) % 2, in_place: true, ..case };
+        let call = case.prepare(on);
+        let graph = stream
+            .capture(|| {
+                enqueue(on, &call, 0);
+                Ok(())
+            })
+            .unwrap();
+        for seed in 0..2 {
+            let replay = Case { seed, ..case };
+            replay.prepare(on);
+            // SAFETY: the buffers and the communicator are still there.
+            unsafe { graph.launch(stream) }.unwrap();
+            replay.verify(on, &call);
+        }
+        let has_pieces = kind.scatters() || kind.gathers();
+        let bytes = if has_pieces { 1_100_000 } else { 5_000_000 };
+        Case::new(kind, bytes / 4 + 1, DataType::F32, ReduceOp::Average, turn % size).run(on);
+    }
+}
+
+/// An all-reduce on nodes of g consecutive ranks moves at most 2 / g of the buffer to and from the host.
+fn traffic(on: &Rank<'_>) {
+    let topology = raw::topology(on.comm);
+    let (each, bytes) = (topology.local_size(), 1 << 20);
+    let is_regular = (0..on.comm.size()).all(|rank| topology.node_of(rank) == rank / each)
+        && on.comm.size().is_multiple_of(each);
+    let before = on.device().host_traffic();
+    Case::new(Kind::AllReduce, bytes / 4, DataType::F32, ReduceOp::Sum, 0).run(on);
+    let after = on.device().host_traffic();
+    for moved in [after.to_host - before.to_host, after.from_host - before.from_host] {
+        assert!(
+            !is_regular || (bytes / each..=2 * bytes / each).contains(&(moved as usize)),
+            "{moved} bytes"
+        );
+    }
+}
+
+/// Rank 1 is killed amid sums in place. Every element that the others then have is the sum, or is poison.
+fn kill(on: &Rank<'_>) {
+    // Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
+    if on.hardware == Hardware::Real {
+        return;
+    }
+    let (address, count) = (on.addresses()[0], 600_000);
+    let signature =
+        Signature { kind: Kind::AllReduce, count, data_type: DataType::U8, op: ReduceOp::Sum, root: 0 };
+    let call = Call { signature, send: address, recv: address, factor: None };
+    // No rank is still verifying an earlier call when the kill comes. It may still be in this barrier.
+    let _ = on.comm.barrier();
+    if on.comm.rank() == 1 {
+        std::thread::spawn(|| {
+            std::thread::sleep(Duration::from_millis(300));
+            // SAFETY: this only ends the process.
+            unsafe { libc::raise(libc::SIGKILL) }
+        });
+    }
+    let cause = loop {
+        on.write(address, &vec![1; count]);
+        // SAFETY: the call lies within the rank's buffer.
+        let enqueued = unsafe { on.device().enqueue(&call, on.streams[0].as_raw()) };
+        let result = on.read_regardless(address, count);
+        assert_eq!(result.iter().find(|&&sum| usize::from(sum) != on.comm.size() && sum != 0xff), None);
+        if let Err(cause) = enqueued {
+            break cause;
+        }
+    };
+    assert_says(&cause, ErrorKind::PeerLost, &["rank 1"]);
+}
+
+pub(crate) fn calls_and_a_kill(on: &Rank<'_>) {
+    assert!(on.device().describe().contains("peer memory within nodes"), "{}", on.device().describe());
+    every_kind(on);
+    traffic(on);
+    kill(on);
+}
+
+pub(crate) fn every_type_and_operator(on: &Rank<'_>) {
+    for &data_type in DataType::ALL {
+        for (turn, &op) in ReduceOp::ALL.iter().filter(|op| op.check(data_type).is_ok()).enumerate() {
+            let kind = [Kind::AllReduce, Kind::ReduceScatter][turn % 2];
+            let case = Case::new(kind, long(on, kind) / data_type.size() + 1, data_type, op, 0);
+            Case { wild: true, ..case }.run(on);
+        }
+    }
+}
+
+/// With more than eight operands, the kernel sums two subtrees.
+pub(crate) fn sums(on: &Rank<'_>) {
+    for (data_type, op) in [(DataType::F32, ReduceOp::Sum), (DataType::F16, ReduceOp::Average)] {
+        Case::new(Kind::AllReduce, 140_000, data_type, op, 0).run(on);
+    }
+}
+
+pub(crate) fn from_device_memory(on: &Rank<'_>) {
+    for kind in Kind::ALL {
+        Case::new(kind, 100_003, DataType::F32, ReduceOp::Sum, 1).run(on);
+    }
+    assert_eq!(on.device().host_traffic(), Default::default());
+}
+
+/// Rank 0's short call has the count, the type and the operator with which rank 1 compares signatures.
+pub(crate) fn short_against_long(on: &Rank<'_>) {
+    let count = if on.comm.rank() == 0 { 6 } else { 1 << 16 };
+    let call = Case::new(Kind::AllReduce, count, DataType::U64, ReduceOp::Max, 0).prepare(on);
+    // SAFETY: the call lies within the rank's buffers.
+    let enqueued = unsafe { on.device().enqueue(&call, on.streams[0].as_raw()) };
+    let cause = enqueued.and(on.on_gpu.synchronize(&on.streams[0])).unwrap_err();
+    assert_says(&cause, ErrorKind::Mismatch, &["rank 1"]);
+    assert_eq!(on.read_regardless(call.recv, 48), [0xff; 48]);
+}
