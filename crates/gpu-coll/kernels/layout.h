@@ -19,7 +19,9 @@ struct ChannelState {
     u32 announcements; // In block 0: how many calls the worker kernel has announced.
     u32 failures;      // In block 0: how many blocks of the worker kernel have given up.
     u32 fifo_steps[FIFOS];
-    u32 chunks_moved[MAX_TRANSFERS];
+    u32 chunks_moved[FIFOS], cursors[FIFOS];  // By thread: where a transfer kernel that yielded left off.
+    u32 assignments[FIFOS];  // How many each proxy FIFO has taken.
+    u32 lists;               // In block 0: how many lists of transfers have been announced.
 
     // Peers write these. Even and odd steps alternate between the two halves of an array.
     alignas(1024) Flag128 flags[2][MAX_RANKS];
@@ -50,6 +52,7 @@ struct ProxyFifo {
     Flag128 filled[2];
     Flag128 drained;
     Flag128 wanted;  // Tells the proxy what to receive.
+    Flag128 assigned;  // In a list of transfers: which is next, or END_OF_LIST.
     alignas(64) u8 slots[2][PROXY_SLOT_BYTES];
 };
 
@@ -57,6 +60,7 @@ struct ProxyFifo {
 struct Staging {
     Flag128 filled[2][STAGED_BLOCKS];
     Flag128 done;
+    Flag128 listed;  // The length of a list of transfers, which is in `inputs`.
     alignas(64) u8 inputs[2][STAGED_BYTES];
     u8 outputs[2][STAGED_BYTES];
     ProxyFifo fifos[2 * PROXY_FIFOS];
@@ -155,20 +159,39 @@ struct Worker {
 struct Transfer {
     u8* data;
     u64 bytes;
-    u32 peer;   // For the proxy.
-    u8 fifo;    // Sends to each rank, receives from each, sends through the proxy, receives through it.
-    u8 after;   // The transfer before this on the same FIFO, or itself.
-    u8 first;   // It is striped over `stripes` blocks from this one, wrapping at Transfers::blocks.
+    u32 peer;     // For the proxy.
+    u32 next;     // In a list: the next transfer on the same FIFO, END_OF_LIST or UNASSIGNED.
+    u8 fifo;      // Sends to each rank, receives from each, sends through the proxy, receives through it.
+    u8 after;     // In Transfers: the transfer before this on the same FIFO, or itself.
+    u8 first;     // It is striped over `stripes` blocks from this one, wrapping at TransferSetup::blocks.
     u8 stripes;
+    u8 poison;    // As Poison::value.
+    u8 uses_gdr;  // Whether its whole chunks go through TransferSetup::gdr_buffer.
+};
+
+struct TransferSetup {
+    DevComm dev_comm;
+    u8* gdr_buffer;  // Two slots for each proxy FIFO, in device memory.
+    u32 count, blocks, slot;
 };
 
 struct Transfers {
-    DevComm dev_comm;
-    u32 count, blocks, slot;
+    TransferSetup setup;
     Transfer list[MAX_TRANSFERS];
-    u8* gdr_buffer;  // Two slots for each proxy FIFO, in device memory.
-    u32 gdr_mask;    // A bit for each transfer whose whole chunks go through them.
-    u8 poisons[MAX_TRANSFERS];  // As Poison::value, for each transfer.
+};
+
+struct TransferList {
+    TransferSetup setup;
+    const Transfer* list;
+    u32 first[FIFOS];  // Each FIFO's first transfer, or END_OF_LIST.
+    u32 uses_proxy;
+};
+
+struct ListPart {
+    Transfer* on_device;
+    Transfer* on_host;  // Null unless the proxy has a part in the list.
+    u32 count;
+    Transfer list[LIST_PART];
 };
 
 struct Scale {

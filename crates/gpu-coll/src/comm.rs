@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use allfold_bootstrap::{OobCollective, all_gather_result};
 use allfold_coll::{Communicator, raw};
-use allfold_core::{Result, error};
+use allfold_core::Result;
 use allfold_gpu::{Allocation, Context, Event, Pinned, RawStream, Stream};
 
 use crate::gdr::GdrBuffer;
@@ -15,7 +15,7 @@ use crate::layout::DevComm;
 use crate::monitor::KernelMonitor;
 use crate::order::StreamOrder;
 use crate::peers::{PeerInfo, Peers};
-use crate::proxy::{HostTraffic, Proxy};
+use crate::proxy::{HostTraffic, Proxy, duplicate};
 use crate::unreported;
 use crate::watchdog::Watchdog;
 use crate::window::Windows;
@@ -67,8 +67,7 @@ impl GpuComm {
 
         // On a ring, messages between ranks that are not neighbours need the proxy.
         let proxy = (peers.staged || peers.config.ring).then(|| {
-            let own =
-                raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {rank}"))?;
+            let own = duplicate(comm)?;
             let allows = properties.orders_remote_writes && infos[rank].allows_peer_access;
             Proxy::new(own, allows, context, monitor.clone(), &peers)
         });

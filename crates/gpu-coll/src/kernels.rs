@@ -22,6 +22,8 @@ pub(crate) struct Kernels {
     pub worker: Kernel,
     pub transfer: Kernel,
     pub transfer_gdr: Kernel,
+    pub store_list: Kernel,
+    pub transfer_list: Kernel,
     pub scale: Kernel,
     pub threads: u32,
     context: Context,
@@ -50,6 +52,8 @@ impl Kernels {
             worker: common.kernel(c"worker")?,
             transfer: common.kernel(c"transfer")?,
             transfer_gdr: rare.kernel(c"transfer")?,
+            store_list: rare.kernel(c"store_list")?,
+            transfer_list: rare.kernel(c"transfer_list")?,
             scale: common.kernel(c"scale")?,
             threads: threads as u32,
             context,
@@ -99,14 +103,17 @@ fn sources(threads: usize) -> [Source; 2] {
     };
     let specialised = [("ll", "PROTOCOL_LL"), ("simple", "PROTOCOL_SIMPLE"), ("direct", "PROTOCOL_DIRECT")];
     [
-        source(true, &[("any_call", "ANY_CALL")], Vec::new()),
+        source(true, &[("any_call", "ANY_CALL")], files!("transfer_list.cu")),
         source(false, &specialised, files!("staged.cu" "worker.cu" "scale.cu")),
     ]
 }
 
 #[cfg(test)]
 mod rare {
-    allfold_testkit::compiles_for_each_gpu!(&super::sources(super::THREADS)[0], ["any_call", "transfer"]);
+    allfold_testkit::compiles_for_each_gpu!(
+        &super::sources(super::THREADS)[0],
+        ["any_call", "transfer", "store_list", "transfer_list"]
+    );
 }
 
 #[cfg(test)]

@@ -21,15 +21,20 @@ pub(crate) trait Waits {
 }
 
 macro_rules! waits {
-    ($($arguments:ty),*) => {$(
+    ($($arguments:ty: $($field:ident).+;)*) => {$(
         impl Waits for $arguments {
             fn dev_comm(&mut self) -> &mut DevComm {
-                &mut self.dev_comm
+                &mut self.$($field).+
             }
         }
     )*};
 }
-waits!(Collective, Staged, crate::layout::Transfers);
+waits! {
+    Collective: dev_comm;
+    Staged: dev_comm;
+    crate::layout::Transfers: setup.dev_comm;
+    crate::layout::TransferList: setup.dev_comm;
+}
 
 impl GpuComm {
     /// Enqueues a collective that has passed [`Call::check`]. A call of no elements does nothing. If the

@@ -33,8 +33,13 @@ constants! {
     STEP_BYTES = 384 << 10;
     /// A block's slots for sends from all ranks.
     FIFO_BYTES = 512 << 10;
-    /// The most sends and receives in one launch.
+    /// The most sends and receives in the arguments of the transfer kernel.
     MAX_TRANSFERS = 32;
+    /// How many of a longer list one launch stores. Arguments are limited to 4 KiB.
+    LIST_PART = 120;
+    /// In place of an index in a list: no transfer follows, or the proxy thread will say which does.
+    END_OF_LIST = u32::MAX as usize;
+    UNASSIGNED = END_OF_LIST - 1;
     /// How many sends, and as many receives, the proxy thread can serve at once.
     PROXY_FIFOS = 8;
     PROXY_SLOT_BYTES = 256 << 10;
@@ -166,6 +171,7 @@ pub(crate) struct ProxyFifo {
     pub filled: [Flag; 2],
     pub drained: Flag,
     pub wanted: Flag,
+    pub assigned: Flag,
     pub slots: [Slot<PROXY_SLOT_BYTES>; 2],
 }
 
@@ -173,6 +179,7 @@ pub(crate) struct ProxyFifo {
 pub(crate) struct Staging {
     pub filled: [[Flag; STAGED_BLOCKS]; 2],
     pub done: Flag,
+    pub listed: Flag,
     pub inputs: [Slot<STAGED_BYTES>; 2],
     pub outputs: [Slot<STAGED_BYTES>; 2],
     pub fifos: [ProxyFifo; 2 * PROXY_FIFOS],
@@ -291,23 +298,51 @@ pub(crate) struct Transfer {
     pub data: u64,
     pub bytes: u64,
     pub peer: u32,
+    pub next: u32,
     pub fifo: u8,
     pub after: u8,
     pub first: u8,
     pub stripes: u8,
+    pub poison: u8,
+    pub uses_gdr: u8,
 }
 
-#[derive(Default)]
+impl Transfer {
+    /// Its index in [`Staging::fifos`], if it goes through the proxy thread.
+    pub(crate) fn proxy_fifo(&self) -> Option<usize> {
+        usize::from(self.fifo).checked_sub(2 * MAX_RANKS)
+    }
+}
+
 #[repr(C)]
-pub(crate) struct Transfers {
+pub(crate) struct TransferSetup {
     pub dev_comm: DevComm,
+    pub gdr_buffer: u64,
     pub count: u32,
     pub blocks: u32,
     pub slot: u32,
+}
+
+#[repr(C)]
+pub(crate) struct Transfers {
+    pub setup: TransferSetup,
     pub list: [Transfer; MAX_TRANSFERS],
-    pub gdr_buffer: u64,
-    pub gdr_mask: u32,
-    pub poisons: [u8; MAX_TRANSFERS],
+}
+
+#[repr(C)]
+pub(crate) struct TransferList {
+    pub setup: TransferSetup,
+    pub list: u64,
+    pub first: [u32; FIFOS],
+    pub uses_proxy: u32,
+}
+
+#[repr(C)]
+pub(crate) struct ListPart {
+    pub on_device: u64,
+    pub on_host: u64,
+    pub count: u32,
+    pub list: [Transfer; LIST_PART],
 }
 
 #[repr(C)]
@@ -358,8 +393,8 @@ pub(crate) fn assertions() -> String {
     }
     same! {
         Status doorbell awaited advanced ours theirs call disagrees left failed_call;
-        ProxyFifo drained wanted slots;
-        Staging done inputs outputs fifos;
+        ProxyFifo drained wanted assigned slots;
+        Staging done listed inputs outputs fifos;
         Command count partials opcode targets;
         CommandQueue completed commands;
         WorkQueues send recv queues;
@@ -368,8 +403,11 @@ pub(crate) fn assertions() -> String {
         Collective signature send total rounds slot to protocol op ring send_at recv_at poison;
         Staged signature send piece send_pieces chunk poison;
         Worker signature work piece ranks op poison;
-        Transfer bytes peer fifo stripes;
-        Transfers count slot list gdr_buffer gdr_mask poisons;
+        Transfer bytes peer next fifo stripes uses_gdr;
+        TransferSetup gdr_buffer count slot;
+        Transfers list;
+        TransferList list first uses_proxy;
+        ListPart on_host count list;
         Scale factor_at to count rows;
     }
     text

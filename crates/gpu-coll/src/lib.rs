@@ -19,6 +19,7 @@ mod gdr;
 mod group_launch;
 mod hierarchical;
 mod host_memory;
+mod host_message;
 mod kernels;
 mod launch;
 mod layout;

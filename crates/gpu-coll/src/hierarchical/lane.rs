@@ -15,82 +15,15 @@
 
 use std::rc::Rc;
 
-use allfold_coll::Communicator;
-use allfold_coll::raw::{self, Call, Request};
-use allfold_core::{DataType, Result};
+use allfold_coll::raw;
+use allfold_core::Result;
 use smallvec::SmallVec;
 
 use super::commands::{Announcement, Commands, Ticket};
 use super::program::{CallPlan, Location, Step, padded};
 use super::resources::{CHANNELS, Channel, GDR_PART_BYTES, LANE_BYTES, Resources};
+use crate::host_message::{Direction, HostMessage, Poller};
 use crate::proxy::Counters;
-
-/// Polls requests. Testing one makes progress on all, so a pass tests only one. They take turns, since only a
-/// test finds out that a request's peer has left or is late.
-#[derive(Default)]
-pub(super) struct Poller {
-    polled: usize,
-    turn: usize,
-}
-
-impl Poller {
-    /// Whether all of `messages` are complete.
-    fn poll(&mut self, messages: &mut [Message]) -> Result<bool> {
-        let mut are_complete = true;
-        for Message { request, .. } in messages {
-            if !request.is_complete() {
-                are_complete &= self.polled == self.turn && request.test()?;
-                self.polled += 1;
-            }
-        }
-        Ok(are_complete)
-    }
-
-    pub(super) fn end_pass(&mut self) {
-        self.turn = (self.turn + 1) % std::mem::take(&mut self.polled).max(1);
-    }
-}
-
-/// A send or receive of the host.
-struct Message {
-    /// It comes first, to be dropped before its buffer.
-    request: Request,
-    /// The buffer of a notice. It is empty for data.
-    word: Vec<u64>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Direction {
-    Send,
-    Receive,
-}
-
-impl Message {
-    /// # Safety
-    /// The bytes are left to the request until it is complete or has been dropped.
-    unsafe fn start(
-        comm: &Communicator,
-        direction: Direction,
-        peer: usize,
-        data: *mut u8,
-        bytes: usize,
-    ) -> Result<Self> {
-        let call = match direction {
-            Direction::Send => Call::send(data, bytes, DataType::U8, peer),
-            Direction::Receive => Call::recv(data, bytes, DataType::U8, peer),
-        };
-        // SAFETY: the caller guarantees the buffer.
-        Ok(Self { request: unsafe { raw::start(comm, call) }?, word: Vec::new() })
-    }
-
-    fn notice(comm: &Communicator, direction: Direction, peer: usize, value: usize) -> Result<Self> {
-        let mut word = vec![value as u64];
-        // SAFETY: the word is on the heap, outlives the request, and is read only once that is complete.
-        let message =
-            unsafe { Self::start(comm, direction, peer, word.as_mut_ptr().cast(), size_of::<u64>()) }?;
-        Ok(Self { request: message.request, word })
-    }
-}
 
 enum Stage {
     Waiting,
@@ -101,7 +34,7 @@ enum Stage {
 struct ActiveStep {
     stage: Stage,
     /// First a clear-to-send for each target in a peer's inbox, and then the sources' messages.
-    incoming: Vec<Message>,
+    incoming: Vec<HostMessage>,
 }
 
 pub(super) struct Lane<'a> {
@@ -114,7 +47,7 @@ pub(super) struct Lane<'a> {
     round: usize,
     /// Empty between rounds.
     steps: Vec<ActiveStep>,
-    outgoing: Vec<Message>,
+    outgoing: Vec<HostMessage>,
 }
 
 impl<'a> Lane<'a> {
@@ -165,27 +98,24 @@ impl<'a> Lane<'a> {
     }
 
     /// Posts every receive of the round. A peer's clear-to-send precedes its other notice, so the receives for
-    /// those come first. After an error, the lane still holds every request, since dropping one would wait.
+    /// those come first.
     fn begin_round(&mut self, round: &[Step]) -> Result<()> {
         self.steps.resize_with(round.len(), || ActiveStep { stage: Stage::Waiting, incoming: Vec::new() });
         for (step, active) in round.iter().zip(&mut self.steps) {
             for target in &step.targets {
                 if let Location::PeerInbox { peer, channel } = target.location {
-                    active.incoming.push(Message::notice(
-                        &self.channels[channel].comm,
-                        Direction::Receive,
-                        peer,
-                        0,
-                    )?);
+                    active
+                        .incoming
+                        .push(self.channels[channel].endpoint(Direction::Receive, peer).start_word(0)?);
                 }
             }
         }
         for (step, active) in round.iter().zip(&mut self.steps) {
             for source in &step.sources {
                 if let Location::Inbox { peer, channel, offset } = source.location {
-                    let comm = &self.channels[channel].comm;
-                    self.outgoing.push(Message::notice(comm, Direction::Send, peer, offset)?);
-                    active.incoming.push(Message::notice(comm, Direction::Receive, peer, 0)?);
+                    let channel = &self.channels[channel];
+                    self.outgoing.push(channel.endpoint(Direction::Send, peer).start_word(offset as u64)?);
+                    active.incoming.push(channel.endpoint(Direction::Receive, peer).start_word(0)?);
                 } else if let Some(staged) = StagedMessage::at(source.location, self.channels) {
                     staged.start(Direction::Receive, &mut active.incoming, self.counters)?;
                 }
@@ -222,7 +152,7 @@ impl<'a> Lane<'a> {
     fn send_targets(&mut self, step: &Step) -> Result<()> {
         for target in &step.targets {
             if let Location::PeerInbox { peer, channel } = target.location {
-                self.outgoing.push(Message::notice(&self.channels[channel].comm, Direction::Send, peer, 0)?);
+                self.outgoing.push(self.channels[channel].endpoint(Direction::Send, peer).start_word(0)?);
             } else if let Some(staged) = StagedMessage::at(target.location, self.channels) {
                 staged.start(Direction::Send, &mut self.outgoing, self.counters)?;
             }
@@ -231,7 +161,7 @@ impl<'a> Lane<'a> {
     }
 
     /// The step's operands, as the kernel addresses them. Its `incoming` messages are complete.
-    fn addresses(&self, step: &Step, incoming: &[Message]) -> SmallVec<[u64; 17]> {
+    fn addresses(&self, step: &Step, incoming: &[HostMessage]) -> SmallVec<[u64; 17]> {
         let topology = raw::topology(&self.channels[0].comm);
         let lane_of = |rank| {
             let peer = topology.local_index(rank).expect("only ranks of this node have inboxes");
@@ -245,7 +175,7 @@ impl<'a> Lane<'a> {
                 lane_of(topology.rank()) + offset as u64
             }
             Location::PeerInbox { peer, .. } => {
-                lane_of(peer) + clearances.next().expect("each has one").word[0]
+                lane_of(peer) + clearances.next().expect("each has one").word()
             }
             Location::Staging { .. } => {
                 StagedMessage::at(location, self.channels).expect("it is staged").address()
@@ -282,11 +212,16 @@ impl<'a> StagedMessage<'a> {
     }
 
     /// Starts to send or to receive it, and adds the requests to `messages`.
-    fn start(&self, direction: Direction, messages: &mut Vec<Message>, counters: &Counters) -> Result<()> {
+    fn start(
+        &self,
+        direction: Direction,
+        messages: &mut Vec<HostMessage>,
+        counters: &Counters,
+    ) -> Result<()> {
         let mut start = |data: *mut u8, bytes| {
             // SAFETY: the program gives each message of a round its own part of the staging buffer, and a round
             // ends only when all its messages are complete.
-            unsafe { Message::start(&self.channel.comm, direction, self.peer, data, bytes) }
+            unsafe { self.channel.endpoint(direction, self.peer).start_borrowed(data, bytes) }
                 .map(|message| messages.push(message))
         };
         if let Some(address) = self.gdr_address() {

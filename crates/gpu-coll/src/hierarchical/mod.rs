@@ -30,11 +30,12 @@ use allfold_coll::{Communicator, raw};
 use allfold_core::{Result, error};
 
 use self::commands::{Announcement, Commands};
-use self::lane::{Lane, Poller};
+use self::lane::Lane;
 use self::program::CallPlan;
 pub(crate) use self::resources::{ARENA_BYTES, Resources};
 use crate::agreement::Agreement;
 use crate::call::Signature;
+use crate::host_message::Poller;
 use crate::proxy::Counters;
 
 /// A call is hierarchical if its pieces, and its largest buffer, have at least this many bytes. A shorter one

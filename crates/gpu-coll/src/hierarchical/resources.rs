@@ -3,12 +3,14 @@
 
 use allfold_bootstrap::OobCollective;
 use allfold_coll::{Communicator, raw};
-use allfold_core::{Result, error};
+use allfold_core::Result;
 use allfold_gpu::Context;
 
 use crate::HostMemory;
 use crate::gdr::GdrBuffer;
+use crate::host_message::{Direction, Endpoint};
 use crate::layout::WorkQueues;
+use crate::proxy::duplicate;
 
 pub(super) const LANES: usize = 2;
 /// A lane has a channel for each virtual channel of a schedule: inputs and results.
@@ -35,6 +37,12 @@ pub(super) struct Channel {
     pub host: HostMemory,
 }
 
+impl Channel {
+    pub(super) fn endpoint(&self, direction: Direction, peer: usize) -> Endpoint<'_> {
+        Endpoint { comm: &self.comm, direction, peer }
+    }
+}
+
 pub(crate) struct Resources {
     pub(super) channels: Vec<Channel>,
     /// By index on this node: each rank's arena, as this rank's kernels address it.
@@ -56,8 +64,7 @@ impl Resources {
         let mut channels = Vec::new();
         for _ in 0..LANES * CHANNELS {
             let host = HostMemory::new(context, STAGING_BYTES)?;
-            let comm =
-                raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out a rank"))?;
+            let comm = duplicate(comm)?;
             // The others must learn the cause, and not just that this rank has left.
             let gdr_buffer = GdrBuffer::new(&comm, context, allows_gdr, STAGING_BYTES, GDR_PART_BYTES)
                 .map_err(|cause| raw::oob(&comm).give_up(cause))?;

@@ -4,6 +4,7 @@
 //! that launches them. It has a communicator of its own, so the program's calls cannot disturb the order of
 //! its calls.
 
+mod group;
 mod messages;
 mod staged;
 
@@ -15,15 +16,16 @@ use std::time::{Duration, Instant};
 
 use allfold_bootstrap::OobCollective;
 use allfold_coll::Communicator;
-use allfold_coll::raw::{self, Request};
-use allfold_core::{Backoff, Context as _, Result};
+use allfold_coll::raw;
+use allfold_core::{Backoff, Context as _, Result, error};
 use allfold_gpu::Context;
 
-use self::messages::{GDR_BYTES, Message};
+use self::messages::{FifoServer, GDR_BYTES, Links};
 use self::staged::StagedCalls;
 use crate::gdr::GdrBuffer;
 use crate::hierarchical::{HierarchicalCalls, Resources};
-use crate::layout::{PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFifo, STAGED_BLOCKS, Staging};
+use crate::host_message::Poller;
+use crate::layout::{PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFifo, STAGED_BLOCKS, Staging, Transfer};
 use crate::monitor::KernelMonitor;
 use crate::peers::Peers;
 use crate::{HostMemory, supervise};
@@ -65,6 +67,7 @@ impl Counters {
 /// that exits on the same failure could unload UCX under it.
 struct Shared {
     comm: Communicator,
+    clearances: Communicator,
     memory: HostMemory,
     gdr_buffer: Option<GdrBuffer>,
     hierarchy: Option<Resources>,
@@ -86,6 +89,7 @@ impl Proxy {
         // The others must learn the cause, and not just that this rank has left `comm`.
         let give_up = |cause| raw::oob(&comm).give_up(cause);
         let memory = HostMemory::new(context, size_of::<Staging>()).map_err(give_up)?;
+        let clearances = duplicate(&comm)?;
         let gdr_buffer =
             GdrBuffer::new(&comm, context, allows_gdr, GDR_BYTES, PROXY_SLOT_BYTES).map_err(give_up)?;
         let blocks = peers.config.blocks;
@@ -94,6 +98,7 @@ impl Proxy {
         let hierarchy = hierarchy.transpose().map_err(give_up)?;
         let shared = Arc::new(Shared {
             comm,
+            clearances,
             memory,
             gdr_buffer,
             hierarchy,
@@ -171,7 +176,14 @@ impl Shared {
         let mut staged = StagedCalls::default();
         let mut hierarchical =
             self.hierarchy.as_ref().map(|resources| HierarchicalCalls::new(comm, resources, counters));
-        let mut messages: Vec<Message> = staging.fifos.iter().map(|_| Message::default()).collect();
+        let links = Links { data: comm, clearances: &self.clearances, gdr_buffer: self.gdr_buffer.as_ref() };
+        let mut fifos: Vec<_> = staging
+            .fifos
+            .iter()
+            .enumerate()
+            .map(|(index, fifo)| FifoServer::new(links, fifo, index))
+            .collect();
+        let (mut poller, mut lists) = (Poller::default(), 0);
         let mut backoff = Backoff::yielding();
         let mut poll = || -> Result<bool> {
             // Acquires `Proxy::drop`.
@@ -181,17 +193,20 @@ impl Shared {
             if let Some(hierarchical) = &mut hierarchical {
                 moved |= hierarchical.advance()?;
             }
-            for (index, (message, fifo)) in messages.iter_mut().zip(&staging.fifos).enumerate() {
-                moved |= message.advance(comm, fifo, index, self.gdr_buffer.as_ref())?;
+            moved |= take_list(staging, &mut lists, &mut fifos);
+            for fifo in &mut fifos {
+                moved |= fifo.advance(&mut poller)?;
             }
+            poller.end_pass();
             if moved {
                 self.monitor.own().ring_doorbell();
             }
             backoff.after_poll(moved);
-            Ok(stops && !moved && messages.iter().all(|message| message.request.is_none()))
+            Ok(stops && !moved && fifos.iter().all(FifoServer::is_idle))
         };
-        let communicators =
-            [comm].into_iter().chain(self.hierarchy.iter().flat_map(Resources::communicators));
+        let communicators = [comm, &self.clearances]
+            .into_iter()
+            .chain(self.hierarchy.iter().flat_map(Resources::communicators));
         let healths: Vec<_> = [&self.monitor.health]
             .into_iter()
             .chain(communicators.map(raw::health))
@@ -205,11 +220,22 @@ impl Shared {
     }
 }
 
-/// Whether `request` has just finished.
-fn finishes(request: &mut Option<Request>) -> Result<bool> {
-    let finished = request.as_mut().map_or(Ok(false), Request::test)?;
-    if finished {
-        *request = None;
+/// If a kernel has announced a list of transfers, after `taken` earlier ones, hands them to their FIFOs.
+fn take_list(staging: &Staging, taken: &mut u32, fifos: &mut [FifoServer<'_>]) -> bool {
+    let Some([length, _]) = staging.listed.raised(taken.wrapping_add(1)) else { return false };
+    *taken = taken.wrapping_add(1);
+    let start = staging.inputs.as_ptr().cast::<Transfer>();
+    // SAFETY: earlier launches have stored the list, and the kernel ends only after we have assigned it all.
+    let list = unsafe { std::slice::from_raw_parts(start, (length >> 16) as usize) };
+    for (index, transfer) in list.iter().enumerate() {
+        if let Some(fifo) = transfer.proxy_fifo() {
+            fifos[fifo].enqueue(index, transfer.peer as usize, transfer.bytes as usize);
+        }
     }
-    Ok(finished)
+    true
+}
+
+/// An internal communicator of the same ranks. Collective over `comm`.
+pub(crate) fn duplicate(comm: &Communicator) -> Result<Communicator> {
+    raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {}", comm.rank()))
 }

@@ -6,7 +6,7 @@ use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Request};
 use allfold_core::Result;
 
-use super::{Counters, finishes};
+use super::Counters;
 use crate::agreement::Agreement;
 use crate::call::{Pieces, Signature};
 use crate::layout::{Staging, Status};
@@ -33,11 +33,11 @@ impl StagedCalls {
         counters: &Counters,
     ) -> Result<bool> {
         let (parity, next) = (self.step as usize % 2, self.step.wrapping_add(1));
-        if self.request.is_some() {
-            if !finishes(&mut self.request)? {
+        if let Some(request) = &mut self.request {
+            if !request.test()? {
                 return Ok(false);
             }
-            self.step = next;
+            (self.request, self.step) = (None, next);
             counters.calls.fetch_add(u64::from(self.left == 0), Relaxed);
             staging.done.set_count(next);
             return Ok(true);

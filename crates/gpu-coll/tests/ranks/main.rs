@@ -3,6 +3,7 @@
 mod borrowed;
 mod collectives;
 mod failures;
+mod groups;
 mod hierarchy;
 mod hip;
 mod messages;
@@ -72,6 +73,13 @@ on_each_hardware! {
     a_ucx_that_would_map_peers_outlasts_a_third_rank: in_processes(3, [UCX, IPC], messages::past_a_departure);
     a_ucx_that_would_copy_gets_host_memory: in_processes(2, INDIRECT, messages::from_host_memory);
     a_ucx_for_cuda_works_over_tcp: in_processes(2, [UCX, ("UCX_TLS", "tcp,cuda_copy")], messages::from_host_memory);
+    any_group_completes: in_processes(3, [], groups::many_messages);
+    any_group_completes_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], groups::many_messages);
+    any_group_completes_taking_turns_without_peer_access: in_processes(3, [STAGED, ("SIMULATED_MPS", "0")], groups::many_messages);
+    any_group_completes_between_nodes: on_nodes(&[0, 0, 1], [], groups::many_messages);
+    any_group_completes_in_device_memory: in_processes(3, DIRECT, groups::many_messages);
+    peers_that_share_a_fifo_do_not_block_each_other: in_processes(10, [STAGED], groups::peers_that_share_a_fifo);
+    a_long_group_compares_lengths: in_processes(2, [STAGED], groups::wrong_length);
     on_2_nodes_of_2: on_nodes(&[0, 0, 1, 1], [], on_route("peer memory within nodes"));
     on_2_nodes_of_4: on_nodes(&[0, 0, 0, 0, 1, 1, 1, 1], [], hierarchy::calls_and_a_kill);
     on_4_nodes_of_2: on_nodes(&[0, 0, 1, 1, 2, 2, 3, 3], [], hierarchy::calls_and_a_kill);
