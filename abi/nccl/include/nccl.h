@@ -237,8 +237,21 @@ ALLFOLD_FUNCTION(ncclCommWindowRegister, (ncclComm_t comm, void *buffer, size_t 
 ALLFOLD_FUNCTION(ncclCommWindowDeregister, (ncclComm_t comm, ncclWindow_t window));
 /* Where this rank's kernels find `offset` in the window of `peer`. */
 ALLFOLD_FUNCTION(ncclGetPeerDevicePointer, (ncclWindow_t window, size_t offset, int peer, void **pointer));
+/* The buffer that this rank has registered. */
+ALLFOLD_FUNCTION(ncclWinGetUserPtr, (ncclComm_t comm, ncclWindow_t window, void **pointer));
 ALLFOLD_FUNCTION(ncclCommRegister, (const ncclComm_t comm, void *buffer, size_t bytes, void **handle));
 ALLFOLD_FUNCTION(ncclCommDeregister, (const ncclComm_t comm, void *handle));
+
+/* One-sided calls, for NVIDIA GPUs of one node that all have peer access. ncclPutSignal copies into the window
+ * of `peer`, and then sends it one signal. ncclWaitSignal holds the stream until `opCnt` more signals have
+ * arrived from each `peer`, with their data. `sigIdx`, `ctx` and `flags` must be 0. */
+typedef struct {
+    int opCnt, peer, sigIdx, ctx;
+} ncclWaitSignalDesc_t;
+ALLFOLD_FUNCTION(ncclPutSignal, (const void *buffer, size_t count, ncclDataType_t type, int peer, ncclWindow_t window,
+                                 size_t offset, int sigIdx, int ctx, unsigned flags, ncclComm_t comm, cudaStream_t stream));
+ALLFOLD_FUNCTION(ncclSignal, (int peer, int sigIdx, int ctx, unsigned flags, ncclComm_t comm, cudaStream_t stream));
+ALLFOLD_FUNCTION(ncclWaitSignal, (int count, ncclWaitSignalDesc_t *descriptors, ncclComm_t comm, cudaStream_t stream));
 
 #ifdef __cplusplus
 }

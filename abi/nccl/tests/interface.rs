@@ -17,6 +17,7 @@ impl Program {
         for (name, text) in [
             ("semantics.c", include_str!("semantics.c")),
             ("failed_calls.h", include_str!("failed_calls.h")),
+            ("one_sided.h", include_str!("one_sided.h")),
             ("properties.h", include_str!("properties.h")),
             ("recovery.h", include_str!("recovery.h")),
             ("windows.h", include_str!("windows.h")),
@@ -114,7 +115,7 @@ cases! {
     anywhere: collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
         death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory
         suspend_and_resume properties one_rank_refuses_a_setting revoke_and_split shrink_and_grow abort_a_grow;
-    on_gpus: abort_with_a_window window_in_a_capture window_pointers
+    on_gpus: abort_with_a_window window_in_a_capture window_pointers puts_and_signals one_sided_errors
         exit_aware exit_after_aborting exit_after_shrinking exit_after_revoking replay_aware failed_group;
     ended: exit_unaware "exits with status 1" exit_unaware_after_destroying "exits with status 1"
         replay_unaware "still replays graphs";
@@ -138,6 +139,19 @@ fn properties_and_windows_hold_on_several_gpus() {
     for case in ["properties", "window_pointers"] {
         let Some(ending) = outputs(case, Hardware::Simulated, &[("SIMULATED_GPUS", "3")]) else { return };
         assert_eq!(ending.status, Some(0), "{ending:?}");
+    }
+}
+
+#[test]
+fn signals_work_where_ranks_take_turns_and_are_refused_without_peer_access() {
+    for (case, variable) in [
+        ("puts_and_signals", ("SIMULATED_MPS", "0")),
+        ("puts_and_signals", ("SIMULATED_GPUS", "3")),
+        ("one_sided_without_peer_access", ("NCCL_P2P_DISABLE", "1")),
+        ("one_sided_without_peer_access", ("ALLFOLD_DEVICE", "cpu")),
+    ] {
+        let Some(ending) = outputs(case, Hardware::Simulated, &[variable]) else { return };
+        assert_eq!(ending.status, Some(0), "{variable:?}: {ending:?}");
     }
 }
 

@@ -41,7 +41,8 @@ static void properties(void) {
     REQUIRE(found.rank == rank && found.nRanks == size && found.cudaDev == device);
     /* The simulator's NVML numbers the GPUs from 4. */
     REQUIRE(getenv("SIMULATED_GPUS") ? found.nvmlDev == device + 4 : found.nvmlDev >= 0);
-    REQUIRE(!found.deviceApiSupport && !found.multimemSupport && !found.hostRmaSupport);
+    REQUIRE(!found.deviceApiSupport && !found.multimemSupport);
+    REQUIRE(found.hostRmaSupport == (driver && !strcmp(DRIVER_LIBRARY, "libcuda.so.1")));
     REQUIRE(!found.ginType && !found.railedGinType && found.nLsaTeams == (driver ? 1 : size));
     /* NCCL 2.29.2's struct was shorter. */
     found = unset, found.size = 40, found.version = 22902;

@@ -410,6 +410,7 @@ static void one_rank_refuses_a_setting(void) {
 }
 
 #include "failed_calls.h"
+#include "one_sided.h"
 #include "properties.h"
 #include "recovery.h"
 #include "windows.h"
@@ -430,6 +431,8 @@ static const struct {
     CASE(exit_after_shrinking, 2), CASE(exit_after_revoking, 2),
     CASE(exit_with_no_failed_call, 2), CASE(replay_unaware, 2), CASE(replay_aware, 2),
     CASE(failed_group, 2), CASE(runtime_without_a_gpu, 0),
+    /* one_sided.h */
+    CASE(puts_and_signals, 3), CASE(one_sided_errors, 2), CASE(one_sided_without_peer_access, 2),
     /* properties.h */
     CASE(suspend_and_resume, 2), CASE(properties, 2),
     /* recovery.h */

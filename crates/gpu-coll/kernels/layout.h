@@ -6,6 +6,12 @@
 INLINE Flag128 flag(Flag128 signature, u32 step) { return {signature.low | u16(step), signature.high | u16(step)}; }
 INLINE bool is_step(Flag128 seen, u32 step) { return u16(seen.low) == u16(step) && u16(seen.high) == u16(step); }
 
+// Totals of the one-sided calls' signals between the owner and one peer. The peer writes only `arrived`.
+struct SignalCounts {
+    Flag128 arrived;
+    u64 sent, taken;
+};
+
 // The state of one channel, in each rank's device memory. Block b of each rank works only with block b of its
 // peers. It starts as zeros. Counters live here and not in arguments, so that graphs replay.
 struct ChannelState {
@@ -28,6 +34,7 @@ struct ChannelState {
     Flag128 filled[MAX_RANKS][2];
     Flag128 drained[MAX_RANKS];
     u64 withdrawals[MAX_RANKS];  // The direct call that each rank has given up.
+    SignalCounts signals[MAX_RANKS];  // In block 0.
     alignas(1024) Flag128 lines[2][LL_BYTES / 8];
     u8 slots[2][STEP_BYTES];
     u8 fifos[FIFO_BYTES];
@@ -192,6 +199,12 @@ struct ListPart {
     Transfer* on_host;  // Null unless the proxy has a part in the list.
     u32 count;
     Transfer list[LIST_PART];
+};
+
+// By rank: how many signals to send, and how many to wait for.
+struct Signals {
+    DevComm dev_comm;
+    u64 to_send[MAX_RANKS], to_take[MAX_RANKS];
 };
 
 struct Scale {

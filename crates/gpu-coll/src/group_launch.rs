@@ -6,7 +6,7 @@ use allfold_core::Result;
 use allfold_gpu::RawStream;
 use smallvec::SmallVec;
 
-use crate::{Call, GpuComm, Transfer};
+use crate::{Call, GpuComm, OneSided, Transfer};
 
 /// What a group holds for one communicator.
 pub(crate) struct Batch<'a> {
@@ -16,6 +16,8 @@ pub(crate) struct Batch<'a> {
     pub calls: &'a [Call],
     /// They run together, after the calls.
     pub transfers: &'a [Transfer],
+    /// The puts and signals run before all else, and the waits after all else.
+    pub one_sided: &'a [OneSided],
     /// Every stream that the calls named, once. The work waits for all of them, and all of them wait for the
     /// work.
     pub streams: &'a [*mut c_void],
@@ -45,6 +47,10 @@ pub(crate) unsafe fn enqueue_group(batches: &[Batch<'_>]) -> Result<()> {
     // The ranks' launches are interleaved, so that none fills the driver's queue with kernels that wait for
     // another. After a failure the other calls are still made, so that each has a result or is poisoned.
     let mut outcome = Ok(());
+    for Launch { batch, stream, .. } in &launches {
+        // SAFETY: the buffers stay valid until the puts have run, and the stream belongs to this GPU.
+        outcome = outcome.and(unsafe { batch.device.send_signals(batch.one_sided, stream.handle()) });
+    }
     for index in 0..batches.iter().map(|batch| batch.calls.len()).max().unwrap_or(0) {
         for Launch { batch, stream, .. } in &launches {
             if let Some(call) = batch.calls.get(index) {
@@ -56,6 +62,10 @@ pub(crate) unsafe fn enqueue_group(batches: &[Batch<'_>]) -> Result<()> {
     for Launch { batch, stream, .. } in launches.iter().filter(|launch| !launch.batch.transfers.is_empty()) {
         // SAFETY: the buffers stay valid until the transfers have run, and the stream belongs to this GPU.
         outcome = outcome.and(unsafe { batch.device.exchange(batch.transfers, stream.handle()) });
+    }
+    for Launch { batch, stream, .. } in &launches {
+        // SAFETY: the stream belongs to this GPU.
+        outcome = outcome.and(unsafe { batch.device.wait_for_signals(batch.one_sided, stream.handle()) });
     }
     for launch in &launches {
         outcome = outcome.and(launch.join());

@@ -24,6 +24,7 @@ pub(crate) struct Kernels {
     pub transfer_gdr: Kernel,
     pub store_list: Kernel,
     pub transfer_list: Kernel,
+    pub signals: Kernel,
     pub scale: Kernel,
     pub threads: u32,
     context: Context,
@@ -54,6 +55,7 @@ impl Kernels {
             transfer_gdr: rare.kernel(c"transfer")?,
             store_list: rare.kernel(c"store_list")?,
             transfer_list: rare.kernel(c"transfer_list")?,
+            signals: rare.kernel(c"signals")?,
             scale: common.kernel(c"scale")?,
             threads: threads as u32,
             context,
@@ -103,7 +105,7 @@ fn sources(threads: usize) -> [Source; 2] {
     };
     let specialised = [("ll", "PROTOCOL_LL"), ("simple", "PROTOCOL_SIMPLE"), ("direct", "PROTOCOL_DIRECT")];
     [
-        source(true, &[("any_call", "ANY_CALL")], files!("transfer_list.cu")),
+        source(true, &[("any_call", "ANY_CALL")], files!("transfer_list.cu" "signal.cu")),
         source(false, &specialised, files!("staged.cu" "worker.cu" "scale.cu")),
     ]
 }
@@ -112,7 +114,7 @@ fn sources(threads: usize) -> [Source; 2] {
 mod rare {
     allfold_testkit::compiles_for_each_gpu!(
         &super::sources(super::THREADS)[0],
-        ["any_call", "transfer", "store_list", "transfer_list"]
+        ["any_call", "transfer", "store_list", "transfer_list", "signals"]
     );
 }
 

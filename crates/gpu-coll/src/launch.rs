@@ -32,6 +32,7 @@ macro_rules! waits {
 waits! {
     Collective: dev_comm;
     Staged: dev_comm;
+    crate::layout::Signals: dev_comm;
     crate::layout::Transfers: setup.dev_comm;
     crate::layout::TransferList: setup.dev_comm;
 }

@@ -345,6 +345,14 @@ pub(crate) struct ListPart {
     pub list: [Transfer; LIST_PART],
 }
 
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Signals {
+    pub dev_comm: DevComm,
+    pub to_send: [u64; MAX_RANKS],
+    pub to_take: [u64; MAX_RANKS],
+}
+
 #[repr(C)]
 pub(crate) struct Scale {
     pub factor: Aligned<[u8; 16]>,
@@ -408,6 +416,7 @@ pub(crate) fn assertions() -> String {
         Transfers list;
         TransferList list first uses_proxy;
         ListPart on_host count list;
+        Signals to_send to_take;
         Scale factor_at to count rows;
     }
     text

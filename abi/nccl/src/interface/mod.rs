@@ -41,6 +41,7 @@ pub(crate) mod calls;
 mod group;
 pub(crate) mod handle;
 mod memory;
+mod one_sided;
 mod premul_ops;
 mod properties;
 pub(crate) mod report;

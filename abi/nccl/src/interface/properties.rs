@@ -44,6 +44,7 @@ unsafe fn query(handle: &Handle, out: *mut Properties) -> Result<()> {
         "the ncclCommProperties_t was not made with NCCL_COMM_PROPERTIES_INITIALIZER"
     );
     let is_one_team = handle.comm.started()?.device.as_ref().is_some_and(GpuComm::is_fully_connected);
+    let has_one_sided_calls = handle.comm.started()?.device.as_ref().is_some_and(GpuComm::maps_windows);
     let device = handle.comm.gpu().map_or(0, Context::index);
     let bus_id =
         handle.comm.gpu().filter(|gpu| gpu.vendor() == Vendor::Cuda).map(Context::bus_id).transpose()?;
@@ -56,7 +57,7 @@ unsafe fn query(handle: &Handle, out: *mut Properties) -> Result<()> {
         (*out).features = [0; 8];
         if has_later {
             (*out).lsa_teams = if is_one_team { 1 } else { handle.comm.size() as c_int };
-            (*out).later_features = [0; 8];
+            (*out).later_features = [has_one_sided_calls.into(), 0, 0, 0, 0, 0, 0, 0];
         }
     }
     Ok(())

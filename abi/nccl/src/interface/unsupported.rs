@@ -20,7 +20,6 @@ refusals! {
         ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo
         ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
         ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
-    "NCCL's one-sided calls": ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr;
     "encryption": ncclSetEncryption;
     "NCCL's parameters": ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter
         ncclParamGetStr ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64

@@ -72,6 +72,7 @@ pub(crate) struct Window {
     pub owner: Arc<AsyncComm>,
     /// The number that the owner's `GpuComm` gave it.
     pub id: u64,
+    pub address: u64,
     pub bytes: usize,
     pub view: Option<WindowView>,
 }

@@ -24,7 +24,7 @@ unsafe fn register(owner: &Handle, address: u64, bytes: usize) -> Result<u64> {
     // No rank launches a kernel that waits while another still allocates or copies.
     match all_gather_result(&raw::oob(&started.comm), added.clone()).and(added) {
         Ok(handle) => {
-            windows().insert(handle, Window { owner: owner.comm.clone(), id, bytes, view });
+            windows().insert(handle, Window { owner: owner.comm.clone(), id, address, bytes, view });
             Ok(handle)
         }
         Err(cause) => device.deregister(id).and(Err(cause)),
@@ -34,13 +34,17 @@ unsafe fn register(owner: &Handle, address: u64, bytes: usize) -> Result<u64> {
 fn deregister(owner: &Handle, handle: u64) -> Result<()> {
     let started = owner.comm.started()?;
     let Some(device) = started.device.as_ref().filter(|_| handle != 0) else { return Ok(()) };
-    let mut windows = windows();
-    let id = match windows.get(&handle) {
-        Some(window) if Arc::ptr_eq(&window.owner, &owner.comm) => window.id,
-        _ => return Err(error!(InvalidArgument, "this window is not registered with this communicator")),
-    };
-    windows.remove(&handle);
+    let id = with_own_window(owner, handle, |window| window.id)?;
+    windows().remove(&handle);
     device.deregister(id)
+}
+
+/// Gives `read` the window with `handle`, which must be one of `owner`, on a GPU.
+pub(super) fn with_own_window<T>(owner: &Handle, handle: u64, read: impl FnOnce(&Window) -> T) -> Result<T> {
+    match windows().get(&handle) {
+        Some(window) if Arc::ptr_eq(&window.owner, &owner.comm) => Ok(read(window)),
+        _ => Err(error!(InvalidArgument, "this window is not registered with this communicator")),
+    }
 }
 
 /// Gives `read` the window with `handle`, in which `offset` must lie.
@@ -83,6 +87,14 @@ exports! {
     }
 
     fn ncclCommWindowDeregister(comm: Comm, window: u64) { deregister(&*comm.get()?, window) }
+
+    fn ncclWinGetUserPtr(comm: Comm, window: u64, out: *mut *mut c_void) {
+        let handle = comm.get()?;
+        let is_on_gpu = handle.comm.gpu().is_some();
+        let address = if is_on_gpu { with_own_window(&handle, window, |it| it.address)? } else { window };
+        output(out)?.write(address as *mut c_void);
+        Ok(())
+    }
 
     fn ncclGetPeerDevicePointer(window: u64, offset: usize, peer: c_int, out: *mut *mut c_void) {
         output(out)?.write(peer_pointer(window, offset, peer)?);

@@ -1,14 +1,14 @@
-//! The collectives, sends and receives of an [`AsyncComm`].
+//! The collectives, sends, receives and one-sided calls of an [`AsyncComm`].
 
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use allfold_coll::raw;
-use allfold_core::Result;
+use allfold_core::{Result, error};
 
 use super::state::AsyncComm;
 use super::{group, host};
-use crate::{Call, Transfer};
+use crate::{Call, OneSided, Transfer};
 
 impl AsyncComm {
     /// Enqueues a collective on `stream`, or adds it to this thread's open group. On host memory there is no
@@ -59,6 +59,26 @@ impl AsyncComm {
                 Some(device) => device.exchange(&[transfer], stream),
                 None => raw::run(&started.comm, transfer.on_host()),
             }
+        }
+    }
+
+    /// The same for one-sided calls, which run as if they were a group. They need a GPU.
+    ///
+    /// # Safety
+    /// As for [`collective`](Self::collective).
+    pub unsafe fn one_sided(self: &Arc<Self>, calls: &[OneSided], stream: *mut c_void) -> Result<()> {
+        let started = self.started().inspect_err(group::fail)?;
+        let device = started.device.as_ref().ok_or_else(|| error!(Unsupported, "one-sided calls need a GPU"));
+        let device = device.inspect_err(group::fail)?;
+        calls.iter().try_for_each(|call| device.check_one_sided(call)).inspect_err(group::fail)?;
+        if group::is_open() {
+            group::record(self, stream, |entry| entry.one_sided.extend(calls));
+            return Ok(());
+        }
+        // SAFETY: the calls have passed their check, and their buffers and stream stay valid until they have run.
+        unsafe {
+            device.send_signals(calls, stream)?;
+            device.wait_for_signals(calls, stream)
         }
     }
 }

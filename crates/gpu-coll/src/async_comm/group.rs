@@ -4,7 +4,8 @@
 //! outermost [`end`] runs what was recorded, in this order:
 //!
 //! 1. Start-ups, splits and the other jobs that wait for peers, each communicator's on a thread of its own.
-//! 2. Collectives, and then sends and receives, so that no communicator's wait for another's.
+//! 2. Puts and signals, collectives, sends and receives, and then waits for signals. No communicator's wait
+//!    for another's.
 //! 3. The closing of communicators. Freeing device memory waits for every kernel, so every abort of the group
 //!    has ended its kernels by then.
 
@@ -23,13 +24,14 @@ use super::host::{self, HostBatch};
 use super::jobs::{Job, Progress};
 use super::state::{AsyncComm, InUse};
 use crate::group_launch::{Batch, enqueue_group};
-use crate::{Call, Transfer};
+use crate::{Call, OneSided, Transfer};
 
 /// What a group holds for one communicator.
 pub(super) struct Entry {
     comm: Arc<AsyncComm>,
     pub calls: SmallVec<[Call; 2]>,
     pub transfers: SmallVec<[Transfer; 8]>,
+    pub one_sided: Vec<OneSided>,
     streams: SmallVec<[*mut c_void; 2]>,
 }
 
@@ -96,8 +98,8 @@ pub(super) fn record(comm: &Arc<AsyncComm>, stream: *mut c_void, add: impl FnOnc
         let entries = &mut group.entries;
         let index = entries.iter().position(|entry| Arc::ptr_eq(&entry.comm, comm)).unwrap_or(entries.len());
         if index == entries.len() {
-            let (calls, transfers, streams) = Default::default();
-            entries.push(Entry { comm: comm.clone(), calls, transfers, streams });
+            let (calls, transfers, one_sided, streams) = Default::default();
+            entries.push(Entry { comm: comm.clone(), calls, transfers, one_sided, streams });
         }
         let entry = &mut entries[index];
         if !entry.streams.contains(&stream) {
@@ -184,9 +186,9 @@ fn launch(entries: &[Entry]) -> Result<()> {
     }
     let mut on_gpus: SmallVec<[Batch<'_>; 2]> = SmallVec::new();
     let mut on_host: SmallVec<[HostBatch<'_>; 2]> = SmallVec::new();
-    for (Entry { calls, transfers, streams, .. }, started) in entries.iter().zip(&guards) {
+    for (Entry { calls, transfers, one_sided, streams, .. }, started) in entries.iter().zip(&guards) {
         match &started.device {
-            Some(device) => on_gpus.push(Batch { device, calls, transfers, streams }),
+            Some(device) => on_gpus.push(Batch { device, calls, transfers, one_sided, streams }),
             None => on_host.push(HostBatch { comm: &started.comm, calls, transfers }),
         }
     }
