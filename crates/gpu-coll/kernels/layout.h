@@ -195,6 +195,7 @@ struct TransferList {
 };
 
 struct ListPart {
+    const ChannelState* channel;  // This rank's first.
     Transfer* on_device;
     Transfer* on_host;  // Null unless the proxy has a part in the list.
     u32 count;

@@ -91,7 +91,10 @@ template <class Work> INLINE bool run_transfers(const TransferSetup& c, Work& wo
     if (t < 2) ready_counts[t] = 0;
     bool stops = false, finished;
     for (u32 iteration = 0, polls = 1;; iteration++) {
-        if ((finished = __syncthreads_and(work.is_finished()))) break;
+        if ((finished = __syncthreads_and(work.is_finished()))) {
+            if (t == 0) wait_ended(c.dev_comm, polls);
+            break;
+        }
         const bool may_move = work.may_move(), waits = work.waits(may_move);
         const Flag128 signature = {fifo.other == PROXY ? u64(mine.peer) << 16 : 0, mine.bytes << 16};
         const u32 step = steps[mine.fifo];

@@ -1,15 +1,17 @@
-// A group of any number of sends and receives, in which none waits for one with another peer.
+// A long group of sends and receives, in which none waits for one with another peer.
 //
 // Launches of `store_list` first copy the list into memory, so that a graph holds all of it. Thread f of each
 // block then serves FIFO f. A FIFO in device memory belongs to one peer, and takes its transfers in order. A
 // proxy FIFO is shared, and the proxy thread assigns it whichever is ready: see src/proxy/group.rs.
 
 extern "C" __global__ void BOUNDS(THREADS, 1) store_list(PARAMETER ListPart c) {
+    // After a failure, the network may still be reading an earlier call's input from that host memory.
+    const bool tells_proxy = c.on_host && !load_relaxed(&c.channel->broken);
     for (u32 i = threadIdx.x; i < c.count; i += THREADS) {
         c.on_device[i] = c.list[i];
-        if (c.on_host) c.on_host[i] = c.list[i];
+        if (tells_proxy) c.on_host[i] = c.list[i];
     }
-    if (c.on_host) fence(true);
+    if (tells_proxy) fence(true);
 }
 
 struct OneFifo {

@@ -126,18 +126,19 @@ INLINE bool run_commands(const Worker& c) {
         }
         __syncthreads();
         next++;
-        if (command.opcode == OPCODE_FINISH) {
-            if (threadIdx.x == 0) own.commands = next;
-            return true;
-        }
-        if (command.opcode == OPCODE_REDUCE) {
+        const u32 opcode = command.opcode;
+        if (opcode == OPCODE_REDUCE) {
             run_reduction(c, command);
-        } else {
+        } else if (opcode == OPCODE_COPY) {
             auto span = [&](u32 i) { return Span{command.addresses[1 + i], command.addresses[0], command.count}; };
             copy<IS_EITHER>(command.targets, command.count, span);
         }
         barrier_before_release();
         if (threadIdx.x == 0) release(&queue.completed, Flag128{next, 0}, true, nullptr);
+        if (opcode == OPCODE_FINISH) {
+            if (threadIdx.x == 0) own.commands = next;
+            return true;
+        }
     }
     return false;
 }

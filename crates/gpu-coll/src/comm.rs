@@ -20,7 +20,7 @@ use crate::unreported;
 use crate::watchdog::Watchdog;
 use crate::window::Windows;
 
-/// Holds a pre-multiplied sum's scaled input, a segment at a time.
+/// Holds a pre-multiplied sum's scaled input, a segment at a time, or a long group's list of transfers.
 pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
 
 /// One rank's state for a communicator's collectives on device memory.

@@ -339,6 +339,7 @@ pub(crate) struct TransferList {
 
 #[repr(C)]
 pub(crate) struct ListPart {
+    pub channel: u64,
     pub on_device: u64,
     pub on_host: u64,
     pub count: u32,

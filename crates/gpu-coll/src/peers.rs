@@ -214,7 +214,7 @@ impl Peers {
     /// Describes the path that collectives take, for logs.
     pub(crate) fn route(&self) -> &'static str {
         if self.hierarchical {
-            "peer memory within nodes and pinned host memory between them"
+            "peer memory within nodes and staging buffers between them"
         } else if self.staged {
             "pinned host memory"
         } else if self.config.ring {

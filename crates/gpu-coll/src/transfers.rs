@@ -76,7 +76,7 @@ impl Transfer {
 
 impl GpuComm {
     /// Enqueues sends and receives that have passed [`Transfer::check`]. Those with different peers
-    /// progress independently. If the communicator fails, the receives are poisoned.
+    /// progress independently, within each list of `LONGEST_LIST`. If the communicator fails, the receives are poisoned.
     ///
     /// # Safety
     /// As for [`Self::enqueue`].
@@ -197,6 +197,7 @@ impl GpuComm {
         for (index, part) in list.chunks(LIST_PART).enumerate() {
             let offset = (index * LIST_PART * size_of::<layout::Transfer>()) as u64;
             let mut arguments = ListPart {
+                channel: self.dev_comm.channels[self.peers.index],
                 on_device: self.scratch.address() + offset,
                 on_host: if uses_proxy { on_host + offset } else { 0 },
                 count: part.len() as u32,

@@ -6,6 +6,7 @@
 //   SIMULATED_LINKS=ring only GPUs with neighbouring numbers can map each other's memory
 //   SIMULATED_LINKS=none no GPU can map another's
 //   SIMULATED_LINKS=pcie all can, but they have no NVLink, and an atomic update of another's memory aborts
+//   SIMULATED_PROCESSORS=N how many multiprocessors a GPU has (9)
 //   SIMULATED_MPS=0      claim that processes take turns
 //   SIMULATED_FULL=1     each kernel fills the GPU, and the process's other kernels and launches wait for its end
 //   SIMULATED_UNMAP_MS=N closing an IPC handle takes so long
@@ -194,7 +195,7 @@ int cuDeviceGetPCIBusId(char* id, int length, int gpu) { return snprintf(id, len
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     enum { MAX_THREADS = 1, PROCESSORS = 16, MAJOR = 75, DESCRIPTORS = 103, WRITE_ORDER = 118, MPS = 133 };
     const std::map<int, int> known{
-        {MAX_THREADS, 64}, {PROCESSORS, 9}, {MAJOR, 9}, {DESCRIPTORS, 1}, {WRITE_ORDER, 100},
+        {MAX_THREADS, 64}, {PROCESSORS, std::stoi(setting("SIMULATED_PROCESSORS", "9"))}, {MAJOR, 9}, {DESCRIPTORS, 1}, {WRITE_ORDER, 100},
         {MPS, setting("SIMULATED_MPS", "1") == "1"}};
     return *value = known.count(attribute) ? known.at(attribute) : 0, SUCCESS;
 }

@@ -164,7 +164,7 @@ impl Route {
 
 /// Plans `route(rank, relay, run)` for each slice of every rank's block. The relay is on the root's node, so
 /// that all of that node's adapters are used.
-fn through_the_root_s_node(
+fn via_root_node(
     plan: &mut ScheduleBuilder<'_>,
     count: usize,
     root: usize,
@@ -187,14 +187,14 @@ fn through_the_root_s_node(
 }
 
 pub(super) fn gather(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize) {
-    through_the_root_s_node(plan, count, root, |origin, relay, run| {
+    via_root_node(plan, count, root, |origin, relay, run| {
         let (from, to) = (Input.at(run.start), Output.at(origin * count + run.start));
         Route { origin, relay, destination: root, from, to }
     });
 }
 
 pub(super) fn scatter(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize) {
-    through_the_root_s_node(plan, count, root, |destination, relay, run| {
+    via_root_node(plan, count, root, |destination, relay, run| {
         let (from, to) = (Input.at(destination * count + run.start), Output.at(run.start));
         Route { origin: root, relay, destination, from, to }
     });

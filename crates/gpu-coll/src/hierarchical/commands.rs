@@ -133,7 +133,7 @@ impl<'a> Commands<'a> {
         ticket.0.iter().all(|&(block, count)| self.queues[block].completed.wrapping_sub(count) as i32 >= 0)
     }
 
-    /// Ends the kernel, once it has completed every command.
+    /// Ends the kernel, which must have completed every command.
     pub(super) fn finish_call(&mut self) {
         for queue in &mut self.queues {
             queue.backlog.push_back(Command { opcode: OPCODE_FINISH as u8, ..Command::default() });

@@ -167,7 +167,7 @@ impl<'a> Lane<'a> {
             let peer = topology.local_index(rank).expect("only ranks of this node have inboxes");
             self.resources.arenas[peer] + (self.index * LANE_BYTES) as u64
         };
-        let mut clearances = incoming.iter();
+        let mut cts_messages = incoming.iter();
         let address = |location| match location {
             Location::Input(offset) => self.call.send + offset as u64,
             Location::Output(offset) => self.call.recv + offset as u64,
@@ -175,7 +175,7 @@ impl<'a> Lane<'a> {
                 lane_of(topology.rank()) + offset as u64
             }
             Location::PeerInbox { peer, .. } => {
-                lane_of(peer) + clearances.next().expect("each has one").word()
+                lane_of(peer) + cts_messages.next().expect("each has one").word()
             }
             Location::Staging { .. } => {
                 StagedMessage::at(location, self.channels).expect("it is staged").address()

@@ -1,7 +1,7 @@
 //! Hierarchical collectives, for long calls on several nodes.
 //!
-//! The proxy thread executes a [`device_schedule`](allfold_coll::plan::device_schedule), and never touches the
-//! data. It commands the worker kernel (`kernels/worker.cu`) to copy and to reduce.
+//! The proxy thread executes a [`device_schedule`](allfold_coll::plan::device_schedule). It drives the network,
+//! and commands the worker kernel (`kernels/worker.cu`) to copy and to reduce.
 //!
 //! ```text
 //!   worker kernel              proxy thread               a peer's proxy thread
@@ -14,8 +14,8 @@
 //! Within a node, a GPU writes a message into its peer's *inbox*, through peer memory. Between nodes, a
 //! message goes through a staging buffer, which is in device memory if the network has GPUDirect RDMA.
 //!
-//! A long call is divided between two *lanes*, each of which runs a schedule of its own. One lane's messages
-//! are on the network while the other waits for the GPU.
+//! A piece of 1 MiB or more is divided between two *lanes*, each of which runs a schedule of its own. One lane's
+//! messages are on the network while the other waits for the GPU.
 
 mod commands;
 mod lane;
@@ -86,6 +86,10 @@ impl<'a> HierarchicalCalls<'a> {
             poller: Poller::default(),
             plans: VecDeque::new(),
         }
+    }
+
+    pub(crate) fn is_in_a_call(&self) -> bool {
+        !matches!(self.state, State::Idle)
     }
 
     /// Returns whether it has made progress.

@@ -10,7 +10,7 @@ use allfold_engine::{self as engine, Action, Buffer, Place, Schedule, VirtualCha
 use smallvec::{SmallVec, smallvec};
 
 use super::resources::{CHANNELS, GDR_PART_BYTES, INBOX_BYTES, LANE_BYTES, LANES, NETWORK_BYTES};
-use crate::call::Signature;
+use crate::call::{Kind, Signature};
 
 const UNIT_BYTES: usize = 128;
 /// A call gets a lane for each this many bytes of a piece.
@@ -94,7 +94,9 @@ impl CallPlan {
         let unit = UNIT_BYTES / signature.data_type.size();
         let lanes = (signature.piece() / BYTES_PER_LANE).clamp(1, LANES);
         let share = signature.count.div_ceil(lanes).next_multiple_of(unit);
-        let longest = (share / unit).next_power_of_two().min(INBOX_BYTES / UNIT_BYTES).min(limit);
+        // Only an all-to-all fills a slice with several pieces.
+        let useful = if signature.kind == Kind::AllToAll { layout.size() } else { 1 } * (share / unit);
+        let longest = useful.next_power_of_two().min(INBOX_BYTES / UNIT_BYTES).min(limit);
         (0..=longest.ilog2()).rev().find_map(|exponent| {
             let slice = 1 << exponent;
             let program = |lane: usize| {
@@ -277,7 +279,6 @@ mod tests {
     use allfold_core::{DataType, ReduceOp};
 
     use super::*;
-    use crate::Kind;
 
     fn plan(
         nodes: usize,
@@ -311,6 +312,11 @@ mod tests {
                 assert!(slice >= 128 << 10, "{kind:?} on rank {rank} has slices of {slice} bytes");
             }
         }
+    }
+
+    #[test]
+    fn an_all_to_all_of_short_pieces_has_many_in_a_round() {
+        assert_eq!(plan(8, 8, 0, Kind::AllToAll, 32 << 10, DataType::U8).lanes[0].len(), 2);
     }
 
     #[test]

@@ -9,14 +9,13 @@
 //! | A long receive | Its header has arrived |
 //! | A long send | The receiver has given it a FIFO, and has answered its header with a clear-to-send |
 //!
-//! A receive thus waits only for senders that have a FIFO or will get one, and a send that has a FIFO never waits
-//! for a receiver to get one.
+//! A message thus holds a FIFO only once its peer is committed to it, so waits cannot form a cycle.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use allfold_core::Result;
 
-use super::messages::{Links, WANTS_CLEARANCE};
+use super::messages::{Links, WANTS_CTS};
 use crate::host_message::{Direction, Endpoint, HostMessage, Poller};
 use crate::layout::{END_OF_LIST, PROXY_SLOT_BYTES};
 
@@ -26,7 +25,7 @@ pub(super) enum Prepared {
     ShortReceive(Vec<u8>),
     /// Its header has been sent or received.
     Long {
-        wants_clearance: bool,
+        wants_cts: bool,
     },
 }
 
@@ -105,10 +104,10 @@ impl<'a> GroupQueue<'a> {
         let is_short = bytes < PROXY_SLOT_BYTES;
         self.prepared = Some(match arrived.filter(|_| self.direction == Direction::Receive) {
             None if is_short => Prepared::ShortSend,
-            None => Prepared::Long { wants_clearance: false },
+            None => Prepared::Long { wants_cts: false },
             Some(data) if is_short => Prepared::ShortReceive(data.into_bytes()),
             Some(header) => {
-                Prepared::Long { wants_clearance: self.links.check_header(header.word(), peer, bytes)? }
+                Prepared::Long { wants_cts: self.links.check_header(header.word(), peer, bytes)? }
             }
         });
         Ok(index)
@@ -123,10 +122,9 @@ impl PeerQueue {
         match direction {
             Direction::Send if is_short => {}
             Direction::Send => {
-                awaited.push(endpoint.start_word(bytes as u64 | WANTS_CLEARANCE)?);
-                awaited.push(
-                    Endpoint { comm: links.clearances, direction: Direction::Receive, peer }.start_word(0)?,
-                );
+                awaited.push(endpoint.start_word(bytes as u64 | WANTS_CTS)?);
+                awaited
+                    .push(Endpoint { comm: links.cts, direction: Direction::Receive, peer }.start_word(0)?);
             }
             Direction::Receive if is_short => awaited.push(endpoint.start_owned(vec![0; bytes])?),
             Direction::Receive => awaited.push(endpoint.start_word(0)?),

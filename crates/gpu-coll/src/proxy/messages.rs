@@ -1,8 +1,8 @@
 //! The host's end of the proxy FIFOs of `kernels/transfer.cu`.
 //!
 //! A *short* message, of less than a slot, travels as it is. A *long* one has a header with its length, and
-//! then travels in chunks. If the header asks for it, the receiver answers with a clear-to-send once it has
-//! given the message a FIFO.
+//! then travels in chunks. If the header asks for it, the receiver answers with a clear-to-send (CTS) once it
+//! has given the message a FIFO.
 
 use allfold_coll::Communicator;
 use allfold_core::{Result, ensure};
@@ -16,27 +16,27 @@ use crate::layout::{END_OF_LIST, Flag128, PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFi
 /// memory. The flags, and so the order and the end of every wait, are the same either way.
 pub(super) const GDR_BYTES: usize = 2 * PROXY_FIFOS * 2 * PROXY_SLOT_BYTES;
 /// The bit of a header that asks for a clear-to-send.
-pub(super) const WANTS_CLEARANCE: u64 = 1 << 63;
+pub(super) const WANTS_CTS: u64 = 1 << 63;
 
 /// What the FIFOs send and receive through.
 #[derive(Clone, Copy)]
 pub(super) struct Links<'a> {
     pub data: &'a Communicator,
     /// A clear-to-send has its own communicator, so that it does not queue behind data.
-    pub clearances: &'a Communicator,
+    pub cts: &'a Communicator,
     pub gdr_buffer: Option<&'a GdrBuffer>,
 }
 
 impl Links<'_> {
     /// Compares a header from `peer` with the `bytes` of the receive. Returns whether it wants a clear-to-send.
     pub(super) fn check_header(&self, header: u64, peer: usize, bytes: usize) -> Result<bool> {
-        let (length, rank) = (header & !WANTS_CLEARANCE, self.data.rank());
+        let (length, rank) = (header & !WANTS_CTS, self.data.rank());
         ensure!(
             length == bytes as u64,
             Mismatch,
             "rank {peer} sends {length} bytes where rank {rank} receives {bytes}"
         );
-        Ok(header & WANTS_CLEARANCE != 0)
+        Ok(header & WANTS_CTS != 0)
     }
 }
 
@@ -54,7 +54,7 @@ struct Current {
 #[derive(Clone, Copy)]
 enum Part {
     Header,
-    Clearance,
+    Cts,
     Chunk,
 }
 
@@ -95,6 +95,11 @@ impl<'a> FifoServer<'a> {
             .push(index, peer, bytes);
     }
 
+    /// Whether a kernel has begun something here that it must still finish.
+    pub(super) fn is_in_a_call(&self) -> bool {
+        self.group.is_some() || self.direction == Direction::Receive && self.current.is_some()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.pending.is_none()
     }
@@ -107,9 +112,9 @@ impl<'a> FifoServer<'a> {
             }
             match part {
                 Part::Header if self.links.check_header(message.word(), current.peer, current.bytes)? => {
-                    self.send_clearance(current.peer)?;
+                    self.send_cts(current.peer)?;
                 }
-                Part::Header | Part::Clearance => self.pending = None,
+                Part::Header | Part::Cts => self.pending = None,
                 Part::Chunk => self.finish_chunk(current),
             }
             return Ok(true);
@@ -162,8 +167,8 @@ impl<'a> FifoServer<'a> {
         match self.group.as_mut().and_then(GroupQueue::take_prepared) {
             None if bytes < PROXY_SLOT_BYTES => self.start_chunk(current)?,
             None => self.pending = Some((Part::Header, self.endpoint(peer).start_word(bytes as u64)?)),
-            Some(Prepared::Long { wants_clearance: true }) => self.send_clearance(peer)?,
-            Some(Prepared::Long { wants_clearance: false }) => self.start_chunk(current)?,
+            Some(Prepared::Long { wants_cts: true }) => self.send_cts(peer)?,
+            Some(Prepared::Long { wants_cts: false }) => self.start_chunk(current)?,
             Some(Prepared::ShortSend) => {
                 // SAFETY: the kernel has filled the slot, which is ours until we raise its flag.
                 let data = unsafe { std::slice::from_raw_parts(slot, bytes) }.to_vec();
@@ -180,9 +185,9 @@ impl<'a> FifoServer<'a> {
         Ok(())
     }
 
-    fn send_clearance(&mut self, peer: usize) -> Result<()> {
-        let endpoint = Endpoint { comm: self.links.clearances, direction: Direction::Send, peer };
-        self.pending = Some((Part::Clearance, endpoint.start_word(0)?));
+    fn send_cts(&mut self, peer: usize) -> Result<()> {
+        let endpoint = Endpoint { comm: self.links.cts, direction: Direction::Send, peer };
+        self.pending = Some((Part::Cts, endpoint.start_word(0)?));
         Ok(())
     }
 

@@ -67,7 +67,7 @@ impl Counters {
 /// that exits on the same failure could unload UCX under it.
 struct Shared {
     comm: Communicator,
-    clearances: Communicator,
+    cts: Communicator,
     memory: HostMemory,
     gdr_buffer: Option<GdrBuffer>,
     hierarchy: Option<Resources>,
@@ -89,7 +89,7 @@ impl Proxy {
         // The others must learn the cause, and not just that this rank has left `comm`.
         let give_up = |cause| raw::oob(&comm).give_up(cause);
         let memory = HostMemory::new(context, size_of::<Staging>()).map_err(give_up)?;
-        let clearances = duplicate(&comm)?;
+        let cts = duplicate(&comm)?;
         let gdr_buffer =
             GdrBuffer::new(&comm, context, allows_gdr, GDR_BYTES, PROXY_SLOT_BYTES).map_err(give_up)?;
         let blocks = peers.config.blocks;
@@ -98,7 +98,7 @@ impl Proxy {
         let hierarchy = hierarchy.transpose().map_err(give_up)?;
         let shared = Arc::new(Shared {
             comm,
-            clearances,
+            cts,
             memory,
             gdr_buffer,
             hierarchy,
@@ -176,7 +176,7 @@ impl Shared {
         let mut staged = StagedCalls::default();
         let mut hierarchical =
             self.hierarchy.as_ref().map(|resources| HierarchicalCalls::new(comm, resources, counters));
-        let links = Links { data: comm, clearances: &self.clearances, gdr_buffer: self.gdr_buffer.as_ref() };
+        let links = Links { data: comm, cts: &self.cts, gdr_buffer: self.gdr_buffer.as_ref() };
         let mut fifos: Vec<_> = staging
             .fifos
             .iter()
@@ -201,12 +201,21 @@ impl Shared {
             if moved {
                 self.monitor.own().ring_doorbell();
             }
+            if stops {
+                // The kernels have ended, so an abort has cut this call short. Its peers must not wait for it.
+                let is_in_a_call = staged.is_in_a_call()
+                    || hierarchical.as_ref().is_some_and(HierarchicalCalls::is_in_a_call)
+                    || fifos.iter().any(FifoServer::is_in_a_call);
+                if is_in_a_call {
+                    return Err(error!(Aborted, "rank {} aborted the communicator", comm.rank())
+                        .with_rank(comm.rank()));
+                }
+            }
             backoff.after_poll(moved);
             Ok(stops && !moved && fifos.iter().all(FifoServer::is_idle))
         };
-        let communicators = [comm, &self.clearances]
-            .into_iter()
-            .chain(self.hierarchy.iter().flat_map(Resources::communicators));
+        let communicators =
+            [comm, &self.cts].into_iter().chain(self.hierarchy.iter().flat_map(Resources::communicators));
         let healths: Vec<_> = [&self.monitor.health]
             .into_iter()
             .chain(communicators.map(raw::health))
@@ -225,7 +234,8 @@ fn take_list(staging: &Staging, taken: &mut u32, fifos: &mut [FifoServer<'_>]) -
     let Some([length, _]) = staging.listed.raised(taken.wrapping_add(1)) else { return false };
     *taken = taken.wrapping_add(1);
     let start = staging.inputs.as_ptr().cast::<Transfer>();
-    // SAFETY: earlier launches have stored the list, and the kernel ends only after we have assigned it all.
+    // SAFETY: earlier launches have stored the list. A later one overwrites it only once we have assigned it
+    // all, and none does after a failure.
     let list = unsafe { std::slice::from_raw_parts(start, (length >> 16) as usize) };
     for (index, transfer) in list.iter().enumerate() {
         if let Some(fifo) = transfer.proxy_fifo() {

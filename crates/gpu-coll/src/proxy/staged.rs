@@ -23,6 +23,10 @@ pub(super) struct StagedCalls {
 }
 
 impl StagedCalls {
+    pub(super) fn is_in_a_call(&self) -> bool {
+        self.request.is_some() || self.left > 0
+    }
+
     /// Returns whether it has made progress. Each launch has `blocks`.
     pub(super) fn advance(
         &mut self,

@@ -109,3 +109,13 @@ pub(crate) fn wrong_length(on: &Rank<'_>) {
         exchange(on, &ends).and(on.on_gpu.barrier(stream)).and(on.on_gpu.synchronize(stream)).unwrap_err();
     assert!(cause.to_string().contains("rank 1 sends 400000 bytes where rank 0 receives 500000"), "{cause}");
 }
+
+/// Rank 0's kernel waits long for its last send to be received. An abort must find the rank idle afterwards.
+pub(crate) fn idle_afterwards(on: &Rank<'_>) {
+    let message = Message { peer: 1, is_from_rank_0: true, offset: 0, bytes: 200_000 };
+    if on.comm.rank() == 1 {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+    }
+    exchange(on, &[message.end(on); 60]).and(on.on_gpu.synchronize(&on.streams[0])).unwrap();
+    assert!(on.device().is_idle());
+}

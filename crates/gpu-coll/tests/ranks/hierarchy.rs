@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allfold_coll::raw;
 use allfold_core::{DataType, ErrorKind, ReduceOp};
-use allfold_gpu_coll::{Call, Kind, Signature};
+use allfold_gpu_coll::{Call, DeviceCommunicator, Kind, Signature};
 use allfold_testkit::gpu::Hardware;
 
 use crate::collectives::{Case, enqueue};
@@ -135,4 +135,29 @@ pub(crate) fn short_against_long(on: &Rank<'_>) {
     let cause = enqueued.and(on.on_gpu.synchronize(&on.streams[0])).unwrap_err();
     assert_says(&cause, ErrorKind::Mismatch, &["rank 1"]);
     assert_eq!(on.read_regardless(call.recv, 48), [0xff; 48]);
+}
+
+/// Each call is one command, so a block gets only the end of the other calls. There are more of those than
+/// its queue holds.
+pub(crate) fn many_short_gathers(on: &Rank<'_>) {
+    let case = Case::new(Kind::Gather, 32 << 10, DataType::U8, ReduceOp::Sum, 0);
+    let call = case.prepare(on);
+    (0..34).for_each(|_| enqueue(on, &call, 0));
+    case.verify(on, &call);
+}
+
+/// Rank 0 ends its kernels without failing the communicator, as an abort does that cannot see a HIP graph. It
+/// then closes the communicator, while rank 1 is late for the call.
+pub(crate) fn released_in_a_call(on: &Rank<'_>) {
+    let apart = on.comm.split(Some(0), 0).unwrap().unwrap();
+    let gpu = DeviceCommunicator::new(&apart, &on.gpu).unwrap();
+    if on.comm.rank() == 0 {
+        let call = Case::new(Kind::AllReduce, 1 << 18, DataType::F32, ReduceOp::Sum, 0).prepare(on);
+        gpu.raw().release_kernels();
+        // SAFETY: the call lies within the rank's buffers.
+        unsafe { gpu.raw().enqueue(&call, on.streams[0].as_raw()) }.unwrap();
+        drop(gpu);
+    }
+    on.comm.barrier().unwrap();
+    assert_says(&apart.barrier().unwrap_err(), ErrorKind::Aborted, &["rank 0"]);
 }

@@ -66,7 +66,7 @@ on_each_hardware! {
     four_on_a_ring: in_processes(4, [("NCCL_ALGO", "Ring"), ("SIMULATED_MPS", "0")], on_route("ring"));
     three_without_peer_access: in_processes(3, [STAGED], on_route("host memory"));
     two_taking_turns_without_peer_access: in_processes(2, [STAGED, ("SIMULATED_MPS", "0")], everything);
-    three_over_ucx: in_processes(3, [UCX], on_route("host memory"));
+    three_over_ucx: in_processes(3, [UCX], on_route("staging buffers"));
     three_hand_ucx_device_memory: in_processes(3, DIRECT, messages::from_device_memory);
     two_taking_turns_hand_ucx_device_memory: in_processes(2, DIRECT_IN_TURNS, messages::from_device_memory);
     messages_in_device_memory_outlast_a_third_rank: in_processes(3, DIRECT, messages::past_a_departure);
@@ -86,6 +86,9 @@ on_each_hardware! {
     on_uneven_nodes: on_nodes(&[0, 0, 0, 1, 1, 2], [], hierarchy::calls_and_a_kill);
     on_nodes_with_a_short_last: on_nodes(&[0, 0, 1, 1, 2], [], hierarchy::calls_and_a_kill);
     on_cyclic_nodes: on_nodes(&[0, 1, 2, 0, 1], [], hierarchy::calls_and_a_kill);
+    blocks_with_no_work_keep_up: in_processes(8, [UCX, ("SIMULATED_PROCESSORS", "256")], hierarchy::many_short_gathers);
+    an_abort_that_cuts_a_call_short_fails_its_peers: on_nodes(&[0, 1], [], hierarchy::released_in_a_call);
+    a_group_that_waited_leaves_the_rank_idle: in_processes(2, [STAGED], groups::idle_afterwards);
     every_type_and_operator_between_nodes: on_nodes(&[0, 0, 1], [], hierarchy::every_type_and_operator);
     ten_nodes_sum_in_the_fixed_order: on_nodes(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9], [], hierarchy::sums);
     collectives_hand_ucx_device_memory: in_processes(3, DIRECT, hierarchy::from_device_memory);
