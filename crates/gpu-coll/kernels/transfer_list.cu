@@ -66,7 +66,7 @@ INLINE bool run_list(const TransferList& c) {
     return finished;
 }
 
-extern "C" __global__ void BOUNDS(THREADS, 1) transfer_list(PARAMETER TransferList c) {
+extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer_list(PARAMETER TransferList c) {
     const DevComm& dev_comm = c.setup.dev_comm;
     if ((leaves_broken(dev_comm) || !run_list(c)) && call_fails(dev_comm)) poison_receives(c.setup, c.list);
 }

@@ -161,6 +161,6 @@ INLINE void poison_if_last(const Worker& c) {
     }
 }
 
-extern "C" __global__ void BOUNDS(THREADS, 1) worker(PARAMETER Worker c) {
+extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) worker(PARAMETER Worker c) {
     if ((leaves_broken(c.dev_comm) || !run_commands(c)) && call_fails(c.dev_comm)) poison_if_last(c);
 }
