@@ -249,9 +249,9 @@ typedef struct {
     int opCnt, peer, sigIdx, ctx;
 } ncclWaitSignalDesc_t;
 ALLFOLD_FUNCTION(ncclPutSignal, (const void *buffer, size_t count, ncclDataType_t type, int peer, ncclWindow_t window,
-                                 size_t offset, int sigIdx, int ctx, unsigned flags, ncclComm_t comm, cudaStream_t stream));
-ALLFOLD_FUNCTION(ncclSignal, (int peer, int sigIdx, int ctx, unsigned flags, ncclComm_t comm, cudaStream_t stream));
-ALLFOLD_FUNCTION(ncclWaitSignal, (int count, ncclWaitSignalDesc_t *descriptors, ncclComm_t comm, cudaStream_t stream));
+                                 size_t offset, int sigIdx, int ctx, unsigned flags, ncclComm_t comm, ALLFOLD_STREAM stream));
+ALLFOLD_FUNCTION(ncclSignal, (int peer, int sigIdx, int ctx, unsigned flags, ncclComm_t comm, ALLFOLD_STREAM stream));
+ALLFOLD_FUNCTION(ncclWaitSignal, (int count, ncclWaitSignalDesc_t *descriptors, ncclComm_t comm, ALLFOLD_STREAM stream));
 
 #ifdef __cplusplus
 }
