@@ -73,12 +73,16 @@ fn a_git_url_gives_the_command_and_the_crate() {
         return;
     }
     let (folder, url) = (tempfile::tempdir().unwrap(), format!("file://{}", workspace().display()));
+    // Cargo would take the crates that it has built from another commit for those of this one.
+    let commit = stdout_of(Command::new("git").args(["rev-parse", "HEAD"]).current_dir(workspace()));
+    let builds = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("git");
+    let target = builds.join(commit.trim());
+    if builds.exists() && !target.exists() {
+        std::fs::remove_dir_all(&builds).unwrap();
+    }
     let cargo = |line: &str| {
         let mut cargo = Command::new(env!("CARGO"));
-        cargo
-            .args(line.split(' '))
-            .current_dir(&folder)
-            .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/git"));
+        cargo.args(line.split(' ')).current_dir(&folder).env("CARGO_TARGET_DIR", &target);
         cargo
             .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
             .env("CARGO_PROFILE_DEV_DEBUG", "false")
