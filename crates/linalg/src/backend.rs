@@ -120,6 +120,17 @@ pub trait Backend {
         self.copy(from, to, [&rows, &cols], coeffs);
     }
 
+    /// The most elements of C for which [`gemmt`](Self::gemmt) is the fastest way to update a triangle.
+    fn gemmt_len(&self) -> usize {
+        0
+    }
+
+    /// Computes `product` in only the `rows` of each column, whose starts and ends never decrease. C has at most
+    /// [`gemmt_len`](Self::gemmt_len) elements.
+    fn gemmt<T: Scalar>(&self, product: GemmArgs<'_, T>, _rows: &[Range<usize>]) {
+        assert_eq!(product.c.rows() * product.c.cols(), 0, "this back end has no gemmt");
+    }
+
     /// `to` = `from` + `beta` `to`, in only the `rows` of each column. Without `from`, it only scales them.
     fn assign_trapezoid<T: Scalar>(
         &self,

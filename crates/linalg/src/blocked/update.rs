@@ -127,6 +127,13 @@ impl<T: Scalar, B: Backend> Steps<'_, T, B> {
         scratch: &mut ViewMut<'_, T>,
     ) {
         let (rows, cols, beta) = (triangle.local(0, &range), triangle.local(1, &range), product.coeffs.beta);
+        if rows.len() * cols.len() <= self.backend.gemmt_len() {
+            let width = 0..product.x.shape()[1];
+            let (x, y) = (product.x.part(rows.clone(), width.clone()), product.y.part(width, cols.clone()));
+            return self
+                .backend
+                .gemmt(GemmArgs::new(x, y, c.part(rows, cols), product.coeffs), &triangle.trapezoid(&range));
+        }
         if rows.len() * cols.len() <= scratch_len::<B>() {
             let mut whole = scratch.reborrow().take(rows.len(), cols.len());
             self.multiply(product, [rows.clone(), cols.clone()], whole.reborrow(), T::ZERO);

@@ -9,6 +9,7 @@ use std::arch::aarch64::{float32x4_t, float64x2_t};
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
 use std::cell::Cell;
+use std::ops::Range;
 
 use allfold_core::{Complex, DataType};
 
@@ -40,8 +41,16 @@ pub(crate) fn scratch_bytes([m, n, k]: [usize; 3], size: usize) -> usize {
     ((m + 48) * 2 * kc).min(BLOCK_A) + ((n + 8) * kc).min(BLOCK_B) + 64
 }
 
+/// For each column of C, the rows to compute. Their starts and their ends never decrease. `None` means all.
+type Mask<'a> = Option<&'a [Range<usize>]>;
+
 /// Computes `product` on this thread.
 pub(super) fn gemm<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, progress: Progress<'_>) {
+    gemmt(isa, product, None, progress);
+}
+
+/// As [`gemm`], but it neither reads nor writes C outside `mask`.
+pub(super) fn gemmt<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, mask: Mask<'_>, progress: Progress<'_>) {
     // Non-generic entry points, so that the kernels are compiled once and not in each calling crate.
     let entry: Entry = match T::TYPE {
         DataType::F32 => sgemm,
@@ -51,28 +60,28 @@ pub(super) fn gemm<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, progress: Prog
     };
     let mut product = product;
     // SAFETY: `entry` was chosen by `T::TYPE`, so it casts the pointer back to this type.
-    unsafe { entry(isa, (&raw mut product).cast(), progress) }
+    unsafe { entry(isa, (&raw mut product).cast(), mask, progress) }
 }
 
-type Entry = unsafe fn(Isa, *mut (), Progress<'_>);
+type Entry = unsafe fn(Isa, *mut (), Mask<'_>, Progress<'_>);
 
 macro_rules! entries {
     ($($name:ident: $type:ty, $real:ty, $avx512:ty, $avx2:ty, $neon:ty;)*) => {$(
         /// `product` must point to a product of this type.
         #[inline(never)]
-        unsafe fn $name(isa: Isa, product: *mut (), progress: Progress<'_>) {
+        unsafe fn $name(isa: Isa, product: *mut (), mask: Mask<'_>, progress: Progress<'_>) {
             // SAFETY: `product` points to arguments of this type, and an `Isa` value exists only if the CPU
             // has its instructions.
             unsafe {
                 let product = &mut *product.cast::<GemmArgs<'_, $type>>();
                 match isa {
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx512 => blocked::<$type, $avx512, 3, 8>(product, BLOCK_A, progress),
+                    Isa::Avx512 => blocked::<$type, $avx512, 3, 8>(product, mask, BLOCK_A, progress),
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx2 => blocked::<$type, $avx2, 2, 6>(product, 200 << 10, progress),
+                    Isa::Avx2 => blocked::<$type, $avx2, 2, 6>(product, mask, 200 << 10, progress),
                     #[cfg(target_arch = "aarch64")]
-                    Isa::Neon => blocked::<$type, $neon, 4, 6>(product, 400 << 10, progress),
-                    Isa::Portable => blocked::<$type, $real, 4, 4>(product, 200 << 10, progress),
+                    Isa::Neon => blocked::<$type, $neon, 4, 6>(product, mask, 400 << 10, progress),
+                    Isa::Portable => blocked::<$type, $real, 4, 4>(product, mask, 200 << 10, progress),
                 }
             }
         }
@@ -90,13 +99,17 @@ entries! {
 /// set of `V`.
 unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const NR: usize>(
     product: &mut GemmArgs<'_, T>,
+    mask: Mask<'_>,
     block_a: usize,
     progress: Progress<'_>,
 ) {
     let [m, n, k] = product.shape();
     let [mut beta, imaginary] = product.coeffs.beta.parts();
     if k == 0 || imaginary != T::Real::ZERO {
-        scale(product.c.reborrow(), product.coeffs.beta);
+        for col in 0..n {
+            let rows = mask.map_or(0..m, |mask| mask[col].clone());
+            scale(product.c.part(rows, col..col + 1), product.coeffs.beta);
+        }
         beta = T::Real::ONE;
     }
     if m == 0 || n == 0 || k == 0 {
@@ -110,6 +123,9 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
     let in_place = T::PARTS == 1 && product.a.op == Op::None && n <= NARROW;
     let GemmArgs { a, b, ref c, coeffs } = *product;
     let mut pending = true;
+    // The rows that any of some columns has.
+    let rows_of_any =
+        |cols: Range<usize>| mask.map_or(0..m, |mask| mask[cols.start].start..mask[cols.end - 1].end);
 
     let a_bytes = (mc * T::PARTS * max_kc * real).next_multiple_of(64);
     let scratch = Pages::at_least(PACKED.try_with(Cell::take).unwrap_or(None), a_bytes + nc * max_kc * real);
@@ -127,7 +143,7 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                     || pack_b::<T, NR>(b, coeffs.alpha, packed_b),
                 )
             };
-            for rows in pieces(0..m, mc, strip) {
+            for rows in pieces(rows_of_any(cols.clone()), mc, strip) {
                 let a = a.part(rows.clone(), inner.clone());
                 let unpacked = if in_place { rows.len() / strip * strip } else { 0 };
                 let rest = a.part(unpacked..rows.len(), 0..inner.len());
@@ -143,7 +159,10 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                 for (sliver, col) in cols.clone().step_by(NR).enumerate() {
                     let b = packed_b.wrapping_add(sliver * NR * kc);
                     let mut next_b = b.wrapping_add(NR * kc).cast::<[u8; 64]>();
-                    for row in (0..rows.len()).step_by(strip) {
+                    let tile_cols = col..cols.end.min(col + NR);
+                    let wanted = rows_of_any(tile_cols.clone());
+                    let first = wanted.start.saturating_sub(rows.start) / strip * strip;
+                    for row in (first..wanted.end.min(rows.end).saturating_sub(rows.start)).step_by(strip) {
                         let (a, a_step) = match row.checked_sub(unpacked) {
                             Some(row) => (packed_a.wrapping_add(row * T::PARTS * kc).cast_const(), mr),
                             None => (a.view.at(row, 0).cast(), a.view.stride()),
@@ -152,7 +171,7 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                             start: c.at(rows.start + row, col).cast(),
                             stride: c.stride() * T::PARTS,
                             rows: strip.min(rows.len() - row) * T::PARTS,
-                            cols: NR.min(cols.end - col),
+                            cols: tile_cols.len(),
                             beta,
                         };
                         if n > NARROW {
@@ -161,9 +180,19 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                             }
                             next_b = next_b.wrapping_add(ahead);
                         }
+                        let tile_rows = rows.start + row..rows.end.min(rows.start + row + strip);
+                        let cut = mask
+                            .map(|mask| &mask[tile_cols.clone()])
+                            .filter(|mask| !covers(mask, &tile_rows));
                         // SAFETY: the micro-panels of A and B are padded to full size, and the tile lies
                         // within C.
-                        unsafe { any_kernel::<V, MV, NR>(kc, a, a_step, b, &tile) };
+                        unsafe {
+                            let kernel = |tile: &Tile<_>| any_kernel::<V, MV, NR>(kc, a, a_step, b, tile);
+                            match cut {
+                                None => kernel(&tile),
+                                Some(mask) => on_the_diagonal::<T>(&tile, tile_rows, mask, kernel),
+                            }
+                        }
                     }
                     if pending && sliver % 64 == 63 {
                         pending = progress();
@@ -183,6 +212,35 @@ struct Tile<R> {
     rows: usize,
     cols: usize,
     beta: R,
+}
+
+/// Whether every column of `mask` has all of `rows`.
+fn covers(mask: &[Range<usize>], rows: &Range<usize>) -> bool {
+    mask[mask.len() - 1].start <= rows.start && rows.end <= mask[0].end
+}
+
+/// Has `kernel` compute the whole of `tile` aside, and updates only the part that `mask` has. The tile has these
+/// `rows` of C, and must lie within it.
+#[inline(never)]
+unsafe fn on_the_diagonal<T: Scalar>(
+    tile: &Tile<T::Real>,
+    rows: Range<usize>,
+    mask: &[Range<usize>],
+    kernel: impl FnOnce(&Tile<T::Real>),
+) {
+    // The largest micro-kernel's.
+    let mut whole = [[T::Real::ZERO; 48]; 8];
+    kernel(&Tile { start: whole.as_mut_ptr().cast(), stride: 48, beta: T::Real::ZERO, ..*tile });
+    for (col, wanted) in mask.iter().enumerate() {
+        let [start, end] =
+            [wanted.start, wanted.end].map(|row| (row.clamp(rows.start, rows.end) - rows.start) * T::PARTS);
+        // SAFETY: these rows are the tile's, which lies within C.
+        let column =
+            unsafe { std::slice::from_raw_parts_mut(tile.start.add(col * tile.stride + start), end - start) };
+        for (old, &sum) in column.iter_mut().zip(&whole[col][start..end]) {
+            *old = if tile.beta == T::Real::ZERO { sum } else { sum + tile.beta * *old };
+        }
+    }
 }
 
 /// Runs the smallest micro-kernel that covers `tile`. The requirements are those of [`kernel`].

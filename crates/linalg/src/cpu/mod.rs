@@ -69,7 +69,7 @@ impl Blas {
     /// What `ALLFOLD_BLAS` asks for; otherwise the processor maker's library; otherwise the embedded
     /// kernels if they are tuned for this processor; otherwise any library.
     pub fn from_env() -> Result<Self> {
-        let tuned = cfg!(target_arch = "x86_64") && Isa::best() != Isa::Portable;
+        let tuned = is_tuned(Isa::best());
         Ok(Self::requested()?.or_else(|| Vendor::find(!tuned).map(Self::Vendor)).unwrap_or(Self::Builtin))
     }
 }
@@ -195,6 +195,11 @@ impl Cpu {
     }
 }
 
+/// Whether the embedded kernels are tuned for `isa`.
+fn is_tuned(isa: Isa) -> bool {
+    cfg!(target_arch = "x86_64") && isa != Isa::Portable
+}
+
 fn gemm_alone<T: Scalar>(isa: Isa, blas: &Blas, product: GemmArgs<'_, T>, progress: Progress<'_>) {
     match blas {
         Blas::Vendor(vendor) if Vendor::accepts(&product) => vendor.gemm(product, progress),
@@ -288,6 +293,20 @@ impl Backend for Cpu {
             }
         };
         self.pool.run(threads, || work(0, progress), &|thread| work(thread, &mut || false));
+    }
+
+    fn gemmt_len(&self) -> usize {
+        match self.blas {
+            _ if self.streams() || self.threads() > 1 => 0,
+            Blas::Builtin => usize::MAX,
+            // A library keeps the large rectangles, in which packing costs little.
+            Blas::Vendor(_) if is_tuned(self.isa) => 1 << 20,
+            Blas::Vendor(_) => 0,
+        }
+    }
+
+    fn gemmt<T: Scalar>(&self, product: GemmArgs<'_, T>, rows: &[Range<usize>]) {
+        builtin::gemmt(self.isa, product, Some(rows), &mut || false);
     }
 
     fn copy<T: Scalar>(

@@ -46,6 +46,41 @@ fn check_all_types(cpu: &Cpu, shape: [usize; 3], ops: [Op; 2], beta: [f64; 2]) {
     check_product::<Complex<f64>>(cpu, shape, ops, beta);
 }
 
+/// Outside the `rows` of each column, C holds NaN, and must keep it.
+fn check_gemmt<T: Scalar>(cpu: &Cpu, [m, n, k]: [usize; 3], rows: &[Range<usize>], beta: [f64; 2]) {
+    let coeffs = AlphaBeta { alpha: T::from_f64(0.5, -1.25), beta: T::from_f64(beta[0], beta[1]) };
+    let (a, b) = (RefMatrix::<T>::random([m, k], 1), RefMatrix::random([n, k], 2));
+    let (before, nan) = (RefMatrix::random([m, n], 3), RefMatrix::<T>::nan([m, n]));
+    let masked = |inside: &RefMatrix<T>, outside: &RefMatrix<T>| {
+        RefMatrix::from_fn([m, n], |i, j| if rows[j].contains(&i) { inside } else { outside }.get(i, j))
+    };
+    let mut c = masked(if coeffs.beta == T::ZERO { &nan } else { &before }, &nan);
+    cpu.gemmt(GemmArgs::new(a.view(), b.view().with(Op::Adjoint), c.view_mut(), coeffs), rows);
+    let expected = a.times(&b.op(Op::Adjoint)).axpby(coeffs.alpha, coeffs.beta, &before);
+    masked(&c, &expected).assert_near(&expected, k);
+    let is_nan = |i, j| c.get(i, j).to_f64().re.is_nan();
+    assert!((0..n).all(|j| (0..m).all(|i| is_nan(i, j) != rows[j].contains(&i))));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(40))]
+    #[test]
+    fn triangular_products_match(
+        shape in [1..150usize, 1..70, 1..30], (lower, deep) in (any::<bool>(), 0..8), run in 1..20usize, beta in 0..3usize,
+    ) {
+        let ([m, n, k], beta) = (shape, [[0.0, 0.0], [1.0, 0.0], [-0.5, 2.0]][beta]);
+        // The local part of a block-cyclic triangle is a staircase.
+        let edge = |col: usize| (col / run * run * m / n + col % run).min((col / run + 1) * run * m / n).min(m);
+        let rows: Vec<_> = (0..n).map(|col| if lower { edge(col)..m } else { 0..edge(col) }).collect();
+        let shape = [m, n, if deep == 0 { k + KC } else { k }];
+        for cpu in cpus(1) {
+            check_gemmt::<f32>(&cpu, shape, &rows, beta);
+            check_gemmt::<f64>(&cpu, shape, &rows, beta);
+            check_gemmt::<Complex<f64>>(&cpu, shape, &rows, beta);
+        }
+    }
+}
+
 proptest! {
     #[test]
     fn small_products_match(shape in [0..70usize, 0..45, 0..20], ops in [0..3usize, 0..3], beta in 0..3usize) {
