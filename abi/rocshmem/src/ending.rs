@@ -4,12 +4,13 @@
 //! to other PEs. They end with the process.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Health};
 use allfold_core::Result;
+use allfold_core::sync::lock;
 use allfold_gpu_shmem::Release;
 use allfold_shmem::ending::{self, EXIT_DELAY};
 
@@ -48,7 +49,7 @@ static WATCHED: Mutex<Watched> = Mutex::new(Watched {
 });
 
 fn watched() -> MutexGuard<'static, Watched> {
-    WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&WATCHED)
 }
 
 struct RocShmem;

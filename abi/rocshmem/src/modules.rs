@@ -2,8 +2,9 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
+use allfold_core::sync::lock;
 use allfold_core::{Result, ensure};
 use allfold_gpu_shmem::{LAYOUT, State};
 
@@ -22,7 +23,7 @@ static UNITS: Mutex<Vec<Unit>> = Mutex::new(Vec::new());
 static ANY_STALE: AtomicBool = AtomicBool::new(false);
 
 fn units() -> MutexGuard<'static, Vec<Unit>> {
-    UNITS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&UNITS)
 }
 
 pub(crate) fn check_layout(layout: u32) -> Result<()> {

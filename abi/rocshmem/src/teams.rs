@@ -1,10 +1,11 @@
 //! Teams, by their handles. `layout.hpp` says what a handle holds.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, ApiCallScope};
+use allfold_core::sync::lock;
 use allfold_core::{Error, ReduceOp, Result, error};
 use allfold_gpu_shmem::{MOST_TEAMS, TeamFields, team_handle};
 use allfold_shmem::{Members, Team};
@@ -40,7 +41,7 @@ impl Teams {
     }
 
     fn all(&self) -> MutexGuard<'_, HashMap<u64, Arc<Team>>> {
-        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.all)
     }
 
     pub(crate) fn get(&self, handle: u64) -> Result<Arc<Team>> {

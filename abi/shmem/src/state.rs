@@ -3,10 +3,11 @@
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use allfold_coll::{Communicator, raw};
 use allfold_core::Result;
+use allfold_core::sync::lock;
 use allfold_shmem::{SymmetricMemory, ending};
 
 use crate::table::Name;
@@ -43,7 +44,7 @@ pub(crate) fn world() -> Option<&'static Communicator> {
 
 /// Counts one initialisation. The first calls `start`.
 pub(crate) fn initialise(start: impl FnOnce() -> Runtime) -> &'static Runtime {
-    let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut depth = lock(&DEPTH);
     let runtime = RUNTIME.get_or_init(start);
     // Pairs with the Acquire in `live`.
     LIVE.store(std::ptr::from_ref(runtime).cast_mut(), Release);
@@ -68,7 +69,7 @@ pub(crate) fn finalise_at_exit(call: Name) -> Result<()> {
 /// Undoes up to `count` initialisations, and passes a barrier. Returns the runtime if none is left.
 fn undo(call: Name, count: usize) -> Result<Option<&'static Runtime>> {
     let Some(runtime) = live().filter(|_| !ending::has_begun()) else { return Ok(None) };
-    let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut depth = lock(&DEPTH);
     *depth = depth.saturating_sub(count);
     let is_last = *depth == 0;
     if is_last {

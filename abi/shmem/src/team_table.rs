@@ -1,9 +1,10 @@
 //! The teams that this PE is in.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_coll::Communicator;
+use allfold_core::sync::lock;
 use allfold_shmem::{Members, Team};
 
 /// `shmem_team_config_t`.
@@ -38,7 +39,7 @@ impl Teams {
 
     /// By address.
     pub(crate) fn splits(&self) -> MutexGuard<'_, HashMap<usize, Box<Split>>> {
-        self.splits.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.splits)
     }
 
     /// Keeps `split` until it is removed from [`splits`](Self::splits), and gives its address.
@@ -49,7 +50,7 @@ impl Teams {
 
     /// The team of an active set, which is made when it is first named.
     pub(crate) fn active_set(&self, world: &Communicator, members: Members) -> Arc<Team> {
-        let mut sets = self.active_sets.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sets = lock(&self.active_sets);
         sets.entry(members).or_insert_with(|| Arc::new(Team::of(world, members))).clone()
     }
 }

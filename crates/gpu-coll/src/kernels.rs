@@ -1,7 +1,8 @@
 //! The kernels' source, which is loaded once on each GPU.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
+use allfold_core::sync::lock;
 use allfold_core::{DataType, ReduceOp, Result};
 use allfold_gpu::{Context, Kernel, Module, Program, Source};
 
@@ -35,7 +36,7 @@ impl Kernels {
     /// Communicators on one GPU share them, so a later one starts while an earlier one's kernels wait.
     pub(crate) fn get(context: Context, max_threads: usize) -> Result<Arc<Self>> {
         static LOADED: Mutex<Vec<Weak<Kernels>>> = Mutex::new(Vec::new());
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = lock(&LOADED);
         loaded.retain(|kernels| kernels.strong_count() > 0);
         if let Some(kernels) =
             loaded.iter().filter_map(Weak::upgrade).find(|kernels| kernels.context == context)

@@ -4,9 +4,10 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_core::Result;
+use allfold_core::sync::lock;
 use allfold_gpu::{Allocation, Context, Event, RawStream};
 
 pub(crate) struct StreamOrder {
@@ -46,7 +47,7 @@ impl StreamOrder {
     }
 
     fn streams(&self) -> MutexGuard<'_, Streams> {
-        self.streams.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.streams)
     }
 
     /// Makes what `enqueue` puts on `stream` run after all earlier launches, and before all later ones.

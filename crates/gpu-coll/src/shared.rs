@@ -7,10 +7,11 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{OobCollective, all_gather_result, share_descriptors};
+use allfold_core::sync::lock;
 use allfold_core::{Backoff, Error, ErrorKind, Result};
 use allfold_gpu::{Allocation, Context, Export, Mapping, Stream};
 use allfold_transport::anonymous_file;
@@ -26,10 +27,6 @@ const UNMAP_TIME: Duration = Duration::from_millis(250);
 static IN_PROCESS: Mutex<Vec<Weak<Allocation>>> = Mutex::new(Vec::new());
 /// Memory that its owner has finished with, and that other processes still mapped at the last check.
 static STILL_MAPPED: Mutex<Vec<Exported>> = Mutex::new(Vec::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// One allocation of this rank, and the corresponding allocation of each peer that its GPU can reach.
 pub struct SharedMemory {

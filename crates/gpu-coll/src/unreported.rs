@@ -5,11 +5,12 @@
 
 use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::time::Duration;
 
 use allfold_bootstrap::exit;
 use allfold_core::Error;
+use allfold_core::sync::lock;
 
 use crate::monitor::KernelMonitor;
 
@@ -20,7 +21,7 @@ const REPLAY_LIMIT: Duration = Duration::from_secs(10);
 static MONITORS: Mutex<Vec<Arc<KernelMonitor>>> = Mutex::new(Vec::new());
 
 fn monitors() -> MutexGuard<'static, Vec<Arc<KernelMonitor>>> {
-    MONITORS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&MONITORS)
 }
 
 /// Writes a line to stderr, in one piece.

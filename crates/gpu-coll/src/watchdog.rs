@@ -1,11 +1,12 @@
 //! Times the waits of kernels, which have no thread of their own on the host.
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{Registration, WARNING_INTERVAL, watch};
 use allfold_coll::raw::Health;
+use allfold_core::sync::lock;
 use allfold_core::{Context, Result, Settings, error};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
@@ -37,7 +38,7 @@ impl Watchdog {
         let (ticks, state) = (timer.clone(), Mutex::new((check, wait_timer)));
         let watch = watch(&timer, move || {
             let _ = rustix::io::read(&ticks, &mut [0; 8]);
-            let (check, wait_timer) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
+            let (check, wait_timer) = &mut *lock(&state);
             let was_healthy = health.failure().is_none();
             supervise("watchdog", &[&health], || check(wait_timer)) || was_healthy
         })?;

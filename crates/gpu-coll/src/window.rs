@@ -1,10 +1,11 @@
 //! Windows: buffers that all ranks have registered, which kernels then read and write directly.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::JoinHandle;
 
 use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
+use allfold_core::sync::lock;
 use allfold_core::{Context as _, Result, ensure, error};
 use allfold_gpu::Vendor;
 
@@ -45,7 +46,7 @@ struct State {
 
 impl Windows {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// How each rank addresses two ranges, given by address and length, if windows hold both.

@@ -1,8 +1,8 @@
 //! The calls that the host makes on a heap in GPU memory. A kernel does them, unless a copy can.
 
 use std::ffi::c_void;
-use std::sync::PoisonError;
 
+use allfold_core::sync::lock;
 use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, RawStream, Stream};
 use allfold_gpu_coll::HostMemory;
@@ -34,7 +34,7 @@ impl DeviceMemory {
     /// Runs `work` with a stream that no other thread is using, and waits for that stream. Fails if the job
     /// has.
     pub(crate) fn with_call_context(&self, work: impl FnOnce(&HostCallContext) -> Result<()>) -> Result<()> {
-        let call_contexts = || self.call_contexts.lock().unwrap_or_else(PoisonError::into_inner);
+        let call_contexts = || lock(&self.call_contexts);
         let free = call_contexts().pop();
         let call_context = free.map_or_else(|| HostCallContext::new(self.context), Ok)?;
         let outcome = work(&call_context).and(call_context.stream.synchronize());

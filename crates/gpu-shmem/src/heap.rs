@@ -1,10 +1,11 @@
 //! One PE's heap on its GPU: start-up, allocation, and telling modules about it.
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_bootstrap::OobCollective;
 use allfold_coll::{Communicator, raw};
+use allfold_core::sync::lock;
 use allfold_core::{ErrorKind, Result, ensure, error, reword};
 use allfold_gpu::{Allocation, Context, Module, RawStream, module_variable};
 use allfold_gpu_coll::Watchdog;
@@ -217,7 +218,7 @@ impl DeviceMemory {
     }
 
     fn arena(&self) -> MutexGuard<'_, Arena> {
-        self.arena.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.arena)
     }
 
     /// A block of `bytes`, or `None` if the heap has no room. Every PE calls this with the same arguments.

@@ -1,8 +1,9 @@
 //! Whether to use a GPU at all.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use allfold_core::sync::lock;
 use allfold_core::{DeviceChoice, ErrorKind, Result, Settings, error};
 
 use crate::library;
@@ -31,7 +32,7 @@ pub fn as_chosen_for_buffers<T>(find: impl Fn() -> Result<T>) -> Result<Option<T
     if Settings::from_env()?.device != DeviceChoice::Auto {
         return as_chosen(find);
     }
-    let mut loaded_by_us = LOADED_BY_US.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut loaded_by_us = lock(&LOADED_BY_US);
     if loaded_by_us.is_none() {
         let before = loaded_runtimes()?;
         drop(find());

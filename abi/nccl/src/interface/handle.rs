@@ -7,8 +7,9 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use allfold_core::sync::lock;
 use allfold_core::{DataType, Result, ensure, error};
 use allfold_gpu_coll::AsyncComm;
 
@@ -36,7 +37,7 @@ impl Handle {
 
     /// The device memory that the handles of its windows point to.
     pub(crate) fn descriptors(&self) -> MutexGuard<'_, Descriptors> {
-        self.descriptors.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.descriptors)
     }
 }
 
@@ -57,7 +58,7 @@ struct Table {
 
 fn table() -> MutexGuard<'static, Table> {
     static TABLE: Mutex<Table> = Mutex::new(Table { open: BTreeMap::new(), next: FIRST });
-    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&TABLE)
 }
 
 // What this thread's latest call looked up. If that communicator has been closed since, it refuses calls.

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use allfold_core::sync::lock;
 use allfold_core::{ErrorKind, Result, ensure, error};
 use allfold_gpu::{AddressRange, Allocation, Context};
 
@@ -36,12 +37,12 @@ fn allocate(bytes: usize) -> Result<*mut c_void> {
         reserved.map_err(|_| error!(OutOfMemory, "cannot allocate {bytes} bytes"))?;
         ((memory.as_mut_ptr() as usize).next_multiple_of(PAGE), Box::new(memory))
     };
-    BLOCKS.lock().unwrap_or_else(PoisonError::into_inner).insert(address, block);
+    lock(&BLOCKS).insert(address, block);
     Ok(address as *mut c_void)
 }
 
 fn free(pointer: *mut c_void) -> Result<()> {
-    let block = BLOCKS.lock().unwrap_or_else(PoisonError::into_inner).remove(&(pointer as usize));
+    let block = lock(&BLOCKS).remove(&(pointer as usize));
     ensure!(block.is_some() || pointer.is_null(), InvalidArgument, "{pointer:p} is not from ncclMemAlloc");
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! The PreMulSum operators that a program creates.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
+use allfold_core::sync::lock;
 use allfold_core::{DataType, Result, ensure, error};
 use allfold_gpu_coll::PreMulScalar;
 
@@ -14,7 +15,7 @@ pub(crate) struct PreMulOps(Mutex<Vec<Option<(DataType, PreMulScalar)>>>);
 
 impl PreMulOps {
     fn all(&self) -> MutexGuard<'_, Vec<Option<(DataType, PreMulScalar)>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// The scalar of the operator `code`, which must have been created for `data_type`.

@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use allfold_core::sync::lock;
 use allfold_core::{Error, ErrorKind, Result, error};
 use allfold_gpu_coll::Progress;
 
@@ -30,7 +31,7 @@ pub(crate) fn guard<T: Into<Progress>>(name: &str, body: impl FnOnce() -> Result
 pub(crate) fn record(name: &str, cause: &Error) -> c_int {
     allfold_gpu_coll::mark_failures_reported();
     let text = format!("allfold: {name}: {cause}");
-    let mut last = LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut last = lock(&LAST_ERROR);
     if *last != text {
         let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
         *last = text;
@@ -48,7 +49,7 @@ pub(crate) fn record(name: &str, cause: &Error) -> c_int {
 
 fn last_error() -> *const c_char {
     thread_local!(static COPY: RefCell<CString> = RefCell::default());
-    let text = CString::new(LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner).replace('\0', " "));
+    let text = CString::new(lock(&LAST_ERROR).replace('\0', " "));
     let text = text.unwrap_or_default();
     let keep = |copy: &RefCell<CString>| {
         // An unchanged text keeps its address, which the caller may still hold.

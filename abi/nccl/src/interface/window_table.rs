@@ -3,9 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_core::Result;
+use allfold_core::sync::lock;
 use allfold_gpu::{Allocation, Context, Stream};
 use allfold_gpu_coll::{AsyncComm, WindowView};
 
@@ -80,7 +81,7 @@ pub(crate) struct Window {
 /// The windows on GPUs, by handle. Some functions are given a window without its communicator.
 pub(crate) fn windows() -> MutexGuard<'static, BTreeMap<u64, Window>> {
     static WINDOWS: Mutex<BTreeMap<u64, Window>> = Mutex::new(BTreeMap::new());
-    WINDOWS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&WINDOWS)
 }
 
 /// Forgets the windows of a communicator that is being closed.

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+use allfold_core::sync::lock;
 use allfold_core::{Context, Error, Result, error};
 
 pub(super) type Job = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -44,7 +45,7 @@ struct State {
 
 impl AsyncJobs {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub(super) fn is_busy(&self) -> bool {

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
+use allfold_core::sync::lock;
 use allfold_core::{Error, Result, error};
 use allfold_gpu::Context;
 
@@ -84,10 +85,6 @@ impl std::ops::Deref for InUse<'_> {
     fn deref(&self) -> &Started {
         self.0.as_ref().expect("`AsyncComm::started` has looked")
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl AsyncComm {
