@@ -32,7 +32,7 @@ on_simulated_hip! {
     fnuz_has_its_own_arithmetic: in_processes(2, [], collectives::fnuz_on_two_ranks);
     four_on_a_ring: in_processes(4, [("SIMULATED_GPUS", "4"), ("SIMULATED_LINKS", "ring")], on_route("ring"));
     two_without_peer_access: in_processes(2, [STAGED], on_route("host memory"));
-    two_over_ucx: in_processes(2, [UCX], on_route("host memory"));
+    two_over_ucx: in_processes(2, [UCX], on_route("staging buffers"));
     a_disagreement_is_named: in_processes(3, [], failures::disagreement);
     a_disagreement_is_named_without_peer_access: in_processes(2, [STAGED], failures::disagreement);
     a_message_of_another_length_is_refused: in_processes(2, [], failures::wrong_length);
