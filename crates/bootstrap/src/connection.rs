@@ -2,7 +2,7 @@
 //! with the keystreams of the [handshake](crate::handshake).
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -14,6 +14,8 @@ use serde::de::DeserializeOwned;
 use crate::fork_and_exit::Socket;
 use crate::handshake::Keystreams;
 
+/// How long closing waits for the last messages to be transmitted.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
 /// A longer message ends the connection.
 const LONGEST_MESSAGE: usize = 1 << 30;
 /// TCP keepalive: the idle time, the number of probes, and their interval. A silent node is given up after 15
@@ -129,6 +131,34 @@ impl Connection {
         true
     }
 
+    /// Whether all messages have left this node, or never will.
+    fn has_transmitted_all(&mut self) -> bool {
+        let is_flushed = self.flush();
+        let mut unsent: libc::c_int = 0;
+        // SAFETY: the request writes one `int`. It fails on a Unix socket, which has no queue of its own.
+        unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut unsent) };
+        let mut hangup = [PollFd::new(&self.socket, PollFlags::empty())];
+        is_flushed && unsent == 0 || poll(&mut hangup, Some(&Default::default())) == Ok(1)
+    }
+
+    /// Sends each of `connections` a last `message`, and waits briefly until all have been transmitted. Closing
+    /// a TCP socket that has unread data resets the connection, and discards what it has yet to transmit.
+    pub(crate) fn send_last<'a>(
+        connections: impl IntoIterator<Item = &'a mut Self>,
+        message: &impl Serialize,
+    ) {
+        let mut connections: Vec<&mut Self> = connections.into_iter().collect();
+        for connection in &mut connections {
+            connection.send(message);
+        }
+        let start = Instant::now();
+        for connection in connections {
+            while !connection.has_transmitted_all() && start.elapsed() < CLOSING_TIME {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+    }
+
     /// The next message, if all of it has arrived.
     pub(crate) fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
         loop {
@@ -204,6 +234,8 @@ impl AsFd for Connection {
 
 #[cfg(test)]
 mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixStream;
 
     use proptest::prelude::*;
@@ -214,14 +246,22 @@ mod tests {
 
     /// A listener's and a caller's end of a socket pair. The caller believes in `secret`.
     fn pair(address: &BootstrapAddress, secret: [u8; 16]) -> [Connection; 2] {
-        let (greeting, (ours, theirs)) =
-            (greeting(address.listener_id).unwrap(), UnixStream::pair().unwrap());
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        pair_on([ours.into(), theirs.into()], address, secret)
+    }
+
+    fn pair_on(
+        [ours, theirs]: [OwnedFd; 2],
+        address: &BootstrapAddress,
+        secret: [u8; 16],
+    ) -> [Connection; 2] {
+        let greeting = greeting(address.listener_id).unwrap();
         let (hello, _) = Hello::default().respond(address, &greeting).unwrap();
         let listener =
             Hello::verify(&hello.clone().try_into().unwrap(), &address.secret, &greeting).unwrap().unwrap();
         let [outgoing, incoming] = keystreams(&secret, &greeting, &hello[..CLAIM_BYTES]);
         [(ours, listener.keystreams), (theirs, Keystreams { outgoing, incoming })]
-            .map(|(socket, keystreams)| Connection::new(Socket::new(socket.into()), keystreams))
+            .map(|(socket, keystreams)| Connection::new(Socket::new(socket), keystreams))
     }
 
     #[test]
@@ -233,6 +273,25 @@ mod tests {
         let (len, _) = recv(&caller, &mut wire, RecvFlags::PEEK).unwrap();
         assert!(len > 8 && !wire.windows(6).any(|window| window == b"secret"));
         assert_eq!((caller.receive::<u8>(), caller.close_reason()), (None, Some("sent a malformed message")));
+    }
+
+    #[test]
+    fn a_last_message_behind_a_full_window_arrives_although_the_sender_has_unread_data() {
+        let (address, port) =
+            (BootstrapAddress::random().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let sockets = [TcpStream::connect(port.local_addr().unwrap()).unwrap(), port.accept().unwrap().0];
+        sockets.iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+        let [mut reader, mut leaver] = pair_on(sockets.map(OwnedFd::from), &address, address.secret);
+        reader.send(&"never read");
+        (0..300).for_each(|_| leaver.send(&"news".repeat(250)));
+        let leaving = std::thread::spawn(move || Connection::send_last([&mut leaver], &"goodbye"));
+        std::thread::sleep(Duration::from_millis(50));
+        let mut last = None;
+        while reader.close_reason().is_none() {
+            last = reader.receive::<String>().or(last);
+        }
+        leaving.join().unwrap();
+        assert!(last.is_some_and(|message| message == "goodbye"));
     }
 
     proptest! {

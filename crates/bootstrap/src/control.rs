@@ -127,7 +127,7 @@ impl ControlPlane {
         // Only the end with the lower id closes a duplicate, so that the two never close different ones.
         let is_duplicate = self.id < peer && state.links.values().any(|link| link.peer == peer);
         if peer == self.id || is_duplicate {
-            connection.send(&Message::Goodbye);
+            Connection::send_last([&mut connection], &Message::Goodbye);
             return Ok(());
         }
         state.links_made += 1;
@@ -138,8 +138,8 @@ impl ControlPlane {
                 plane.deliver();
             }
         };
-        let registration =
-            watch_edges(&connection, on_event).inspect_err(|_| connection.send(&Message::Goodbye))?;
+        let registration = watch_edges(&connection, on_event)
+            .inspect_err(|_| Connection::send_last([&mut connection], &Message::Goodbye))?;
         state.links.insert(key, Link { _registration: registration, peer, connection });
         Ok(())
     }
@@ -205,9 +205,8 @@ impl ControlPlane {
         let mut state = lock(&self.state);
         // The neighbours may have no other way to get what has arrived.
         state.receive_all();
-        for (_, mut link) in state.links.drain() {
-            link.connection.send(&Message::Goodbye);
-        }
+        Connection::send_last(state.links.values_mut().map(|link| &mut link.connection), &Message::Goodbye);
+        state.links.clear();
     }
 
     /// How many connections it has.

@@ -247,9 +247,8 @@ impl ControlOverlay {
 impl Drop for ControlOverlay {
     /// A neighbour that has finished start-up would take a closed connection for the death of this process.
     fn drop(&mut self) {
-        for neighbour in &mut self.state().neighbours {
-            neighbour.connection.send(&Message::Goodbye);
-        }
+        let mut state = self.state();
+        Connection::send_last(state.neighbours.iter_mut().map(|it| &mut it.connection), &Message::Goodbye);
     }
 }
 
