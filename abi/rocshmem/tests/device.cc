@@ -172,7 +172,7 @@ int main(int argc, char** argv) {
     if (name == "misaligned" && is_absent) LAUNCH(waits_for_ever, 1, arena);
     if (name == "misaligned" && !is_absent) usleep(200000), rocshmem_int_atomic_add((int*)(arena.memory + 1), 1, 1);
     if (name == "lateness" && !is_absent) LAUNCH(awaits_a_barrier, 1, arena);
-    if (name == "lateness" && is_absent) sleep(atoi(getenv("ALLFOLD_TIMEOUT")) + 1);
+    if (name == "lateness" && is_absent) sleep(20 * atoi(getenv("ALLFOLD_TIMEOUT")));  // The failure ends it.
     if ((name == "global_exit" || name == "exit") && !is_absent) LAUNCH(waits_for_ever, 1, arena);
     if (name == "global_exit" && is_absent) LAUNCH(waits_for_ever, 1, arena), rocshmem_global_exit(7);
     if (name == "exit" && is_absent) LAUNCH(waits_for_ever, 1, arena), exit(7);

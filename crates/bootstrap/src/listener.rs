@@ -322,7 +322,11 @@ mod tests {
                 )
                 .unwrap();
                 drop(socket);
-                listener.get_or_init(|| Listener::open(address.clone()).unwrap());
+                // A child that another test has forked keeps the socket open until it calls `exec`.
+                let open = |_| {
+                    Listener::open(address.clone()).inspect_err(|_| std::thread::sleep(POLL_INTERVAL)).ok()
+                };
+                listener.get_or_init(|| (0..1000).find_map(open).unwrap());
                 std::thread::sleep(SHORTEST_HANDSHAKE_TIME);
             }
             Ok(())

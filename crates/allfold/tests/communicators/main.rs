@@ -38,7 +38,7 @@ fn in_layouts(names: &[&str], victims: &[usize], body: impl FnOnce(Communicator,
         let statuses: Vec<_> = ranks.into_iter().map(|mut rank| rank.wait().unwrap()).collect();
         for (rank, status) in statuses.iter().enumerate() {
             let expected = if victims.contains(&rank) { status.signal().is_some() } else { status.success() };
-            assert!(expected, "rank {rank} of {layout:?} ended with {status}");
+            assert!(expected, "rank {rank} of {layout:?} ended with {status}: {statuses:?}");
         }
     }
 }

@@ -139,11 +139,14 @@ fn a_sound_communicator_can_be_shrunk_in_several_ways() {
 #[test]
 fn a_death_at_any_moment_of_a_shrink_leaves_the_survivors_together() {
     in_layouts(&["2+2+2"; 12], &[4], |world, _| {
-        let victim = process_ids(&world)[4];
-        if world.rank() == 4 {
+        // The victim waits until no rank is in any call but a shrink.
+        if world.rank() != 4 {
+            world.send(&[0u8], 4).unwrap();
+        } else {
+            [0, 1, 2, 3, 5].into_iter().for_each(|rank| world.recv(&mut [0u8], rank).unwrap());
             std::thread::spawn(move || {
                 std::thread::sleep(Duration::from_micros(fastrand::u64(..100_000)));
-                signal(victim, libc::SIGKILL);
+                signal(std::process::id(), libc::SIGKILL);
             });
         }
         // The survivors shrink again and again, each with what it knows so far.
@@ -151,10 +154,27 @@ fn a_death_at_any_moment_of_a_shrink_leaves_the_survivors_together() {
         while comm.size() == 6 {
             match comm.shrink(&lost) {
                 Ok(shrunk) => (comm, lost) = (shrunk, Vec::new()),
-                Err(error) => lost = vec![named_victim(&error)],
+                Err(error) => {
+                    assert_eq!(named_victim(&error), 4, "{error}");
+                    lost = vec![4];
+                }
             }
         }
         use_once(&comm);
+    });
+}
+
+#[test]
+fn a_survivor_that_exits_instead_of_shrinking_is_named() {
+    in_layouts(&["2+2+2"; 3], &VICTIMS, |world, _| {
+        lose_the_victims(&world);
+        world.barrier().unwrap_err();
+        if world.rank() == 5 {
+            return;
+        }
+        let error = world.shrink(&VICTIMS).unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::PeerLost, Some(5)), "{error}");
+        use_once(&world.shrink(&[1, 4, 5]).unwrap());
     });
 }
 
