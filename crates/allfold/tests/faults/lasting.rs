@@ -104,8 +104,12 @@ fn every_rank_learns_that_one_has_no_descriptor_for_a_heap() {
     };
     let (rank, id) = role.split_once(' ').unwrap();
     let id = UniqueId::from_bytes(&hex::decode(id).unwrap().try_into().unwrap()).unwrap();
+    // The helper thread may still close a duplicate connection after start-up. That one is above the limit.
+    let _hoard: Vec<File> = (0..128).map(|_| File::open("/dev/null").unwrap()).collect();
     let world = Communicator::join(&id, rank.parse().unwrap(), 3).unwrap();
-    let _hoard = (world.rank() == 1).then(|| hoard_descriptors(0));
+    if world.rank() == 1 {
+        limit(libc::RLIMIT_NOFILE, 128);
+    }
     let error = Heap::new(&world).unwrap_err();
     let names_the_rank = error.rank() == Some(1) && error.to_string().contains("rank 1");
     assert!(
