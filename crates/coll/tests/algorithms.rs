@@ -13,6 +13,8 @@ fn verify(nodes: &[u32], operation: Operation, data_type: DataType, count: usize
         nodes.len(),
         RankLayout::new(nodes.to_vec(), LinkModel::MEMORY, LinkModel::TCP, data_type.is_integer()),
     );
+    let is_one_node = nodes.iter().all(|&node| node == 0);
+    let layout = if is_one_node { layout.with_multicast() } else { layout };
     let (signature, block) = (
         Signature { operation, count, data_type, op: ReduceOp::Average, root: size - 2 },
         count * data_type.size(),
@@ -68,13 +70,14 @@ fn verify_all(nodes: &[u32]) {
     {
         verify(nodes, operation, DataType::BF16, 70_001);
         verify(nodes, operation, DataType::I32, 5);
+        verify(nodes, operation, DataType::F32, 2000);
         verify(nodes, operation, DataType::I64, 100_003);
     }
 }
 
 #[test]
 fn every_algorithm_gives_the_same_bits_on_any_placement() {
-    for nodes in [&[0, 1, 1, 2, 2, 2][..], &[0, 0, 0, 0, 1, 1, 1, 1, 2], &[0, 1, 0, 1, 0]] {
+    for nodes in [&[0, 1, 1, 2, 2, 2][..], &[0, 0, 0, 0, 1, 1, 1, 1, 2], &[0, 1, 0, 1, 0], &[0; 5]] {
         verify_all(nodes);
     }
 }

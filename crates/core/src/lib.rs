@@ -10,6 +10,7 @@ mod fp8;
 mod interrupt;
 pub mod library;
 pub mod log;
+pub mod prefetch;
 pub mod reduce;
 mod settings;
 pub mod sync;

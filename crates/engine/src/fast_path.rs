@@ -4,13 +4,14 @@
 //! done while the peers' messages are in flight, and any unusual case is left to the general executor in
 //! `task`.
 
+use allfold_core::prefetch;
 use allfold_core::reduce::{Operand, Reducer};
 use allfold_transport::{Channels, InlineMessage, InlinePeek, MatchTag, copy_untorn};
 
 use crate::task::{BufferPtrs, ByteOffset};
 
-/// The most messages that the fast path receives.
-pub(crate) const MAX_INLINE_RECEIVES: usize = 16;
+/// The bytes of a message that share a cache line with its header.
+const FIRST_LINE_BYTES: usize = 32;
 
 /// The source of a copy, or an operand of the reduction.
 #[derive(Clone, Copy)]
@@ -23,12 +24,15 @@ pub(crate) enum Origin {
 #[derive(Default)]
 pub(crate) struct FastPath {
     pub sends: Vec<(ByteOffset, InlineMessage)>,
-    pub awaited: Vec<InlineMessage>,
+    /// Each with the address of its bytes, once it has arrived.
+    pub awaited: Vec<(InlineMessage, *const u8)>,
     /// The source, the destination and the bytes of each copy.
     pub copies: Vec<(Origin, ByteOffset, usize)>,
     /// The operands, the destination and the count of the reduction. None of them is a widened partial
     /// result.
     pub reduction: Option<(Vec<Origin>, ByteOffset, usize, Reducer)>,
+    /// The operands of the current call.
+    pub operands: Vec<Operand>,
 }
 
 impl FastPath {
@@ -40,13 +44,18 @@ impl FastPath {
     pub(crate) unsafe fn send(&self, tag: &MatchTag, buffers: &BufferPtrs, channels: &mut Channels) -> bool {
         let has_room = self.sends.iter().all(|(_, inline)| channels.can_send_inline(*inline));
         if has_room {
+            if self.sends.len() > 1 {
+                for (_, inline) in &self.sends {
+                    channels.prefetch_for_sending_inline(*inline);
+                }
+            }
             for (from, inline) in &self.sends {
                 // SAFETY: every ring has a free cell, and the caller guarantees that the source has the
                 // message's length.
                 unsafe { channels.send_inline(*inline, tag, buffers.at(from, 0)) };
             }
             // These cache misses overlap with those of the stores.
-            for inline in &self.awaited {
+            for (inline, _) in &self.awaited {
                 channels.prefetch_inline(*inline);
             }
         }
@@ -60,25 +69,35 @@ impl FastPath {
     /// As for [`send`](Self::send).
     #[inline(always)]
     pub(crate) unsafe fn finish(
-        &self,
+        &mut self,
         tag: &MatchTag,
         buffers: &BufferPtrs,
         channels: &mut Channels,
         mut spin: impl FnMut() -> bool,
     ) -> bool {
-        let mut messages = [std::ptr::null(); MAX_INLINE_RECEIVES];
-        for (inline, message) in self.awaited.iter().zip(&mut messages) {
+        for index in 0..self.awaited.len() {
+            let ((inline, message), later) = self.awaited[index..].split_first_mut().expect("it is in range");
             *message = loop {
                 match channels.peek_inline(*inline, tag) {
                     InlinePeek::Ready(bytes) => break bytes,
                     InlinePeek::Empty if spin() => {}
                     InlinePeek::Empty | InlinePeek::Other => return false,
                 }
+                // Otherwise each of the later messages would be a cache miss in turn.
+                for (inline, _) in &*later {
+                    channels.prefetch_inline(*inline);
+                }
             };
+            if !later.is_empty() && inline.bytes() > FIRST_LINE_BYTES {
+                prefetch::range_to_l2(
+                    message.wrapping_add(FIRST_LINE_BYTES),
+                    inline.bytes() - FIRST_LINE_BYTES,
+                );
+            }
         }
         let locate = |origin: &Origin| match origin {
             Origin::Local(place) => buffers.at(place, 0).cast_const(),
-            Origin::Message(index) => messages[*index % MAX_INLINE_RECEIVES],
+            Origin::Message(index) => self.awaited[*index].1,
         };
         // SAFETY: the caller guarantees the buffers, and `peek_inline` has checked the length of each
         // message.
@@ -91,16 +110,14 @@ impl FastPath {
                 match &origins[..] {
                     [a, b] => reducer.combine(&[operand(a), operand(b)], buffers.at(to, 0), true, *count),
                     _ => {
-                        let mut operands = [operand(&origins[0]); MAX_INLINE_RECEIVES + 1];
-                        for (slot, origin) in operands.iter_mut().zip(origins) {
-                            *slot = operand(origin);
-                        }
-                        reducer.combine(&operands[..origins.len()], buffers.at(to, 0), true, *count);
+                        self.operands.clear();
+                        self.operands.extend(origins.iter().map(operand));
+                        reducer.combine(&self.operands, buffers.at(to, 0), true, *count);
                     }
                 }
             }
         }
-        for inline in &self.awaited {
+        for (inline, _) in &self.awaited {
             channels.consume_inline(*inline);
         }
         true

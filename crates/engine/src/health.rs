@@ -68,7 +68,8 @@ impl Health {
         &self.topology
     }
 
-    pub(crate) fn job_ranks(&self) -> &[usize] {
+    /// By rank: its rank in the job.
+    pub fn job_ranks(&self) -> &[usize] {
         &self.job_ranks
     }
 

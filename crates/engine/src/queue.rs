@@ -53,10 +53,13 @@ const CACHE_SETS: usize = 64;
 type CacheEntry = Option<(Key, Box<Task>)>;
 
 impl Key {
+    /// Fibonacci hashing, which spreads consecutive roots evenly over the sets.
     #[inline]
     fn set(self) -> usize {
-        ((self.0[0].rotate_left(44) ^ self.0[1]).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58) as usize
-            % CACHE_SETS
+        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+        let [count, kinds] = self.0;
+        let without_root = (count ^ kinds << 32).wrapping_mul(GOLDEN).rotate_left(32);
+        (without_root.wrapping_add(kinds >> 32).wrapping_mul(GOLDEN) >> 58) as usize % CACHE_SETS
     }
 }
 
@@ -124,8 +127,8 @@ pub(crate) enum Attempt {
 }
 
 #[inline(always)]
-fn fast_path_in(entry: &CacheEntry) -> Option<&FastPath> {
-    entry.as_ref()?.1.fast_path.as_ref()
+fn fast_path_in(entry: &mut CacheEntry) -> Option<&mut FastPath> {
+    entry.as_mut()?.1.fast_path.as_mut()
 }
 
 pub(crate) struct Queue {
@@ -270,7 +273,7 @@ impl Queue {
         };
         let ((sequence, tag), buffers) =
             (self.next(&args.signature), BufferPtrs::new(args.input, args.output));
-        if !fast_path_in(&self.cache[key.set()][entry])
+        if !fast_path_in(&mut self.cache[key.set()][entry])
             // SAFETY: the caller guarantees that the buffers match the signature, which is this plan's key.
             .is_some_and(|fast_path| unsafe { fast_path.send(&tag, &buffers, &mut self.channels) })
         {
@@ -413,5 +416,16 @@ impl Queue {
     /// Whether both a send to `peer` and a receive from it are pending.
     pub(crate) fn has_both_halves_for(&self, peer: usize) -> bool {
         self.busy.contains(&sends_to(peer)) && self.busy.contains(&receives_from(peer))
+    }
+}
+
+#[test]
+fn the_plans_for_64_roots_are_cached_together() {
+    for count in [2, 1024, 1 << 20, 12345] {
+        let mut in_set = [0; CACHE_SETS];
+        for root in 0..64 {
+            in_set[Key([count, Operation::Reduce as u64 | root << 32]).set()] += 1;
+        }
+        assert!(in_set.iter().all(|&plans| plans <= 2), "{in_set:?}");
     }
 }

@@ -44,12 +44,14 @@ impl Place {
 pub enum Operand {
     /// In this rank's memory.
     Local(Place),
-    /// A peer's message on [`VirtualChannel::Inputs`], which is reduced without being copied first.
+    /// A peer's message, which is reduced without being copied first.
     Peer {
         /// The sender.
         rank: usize,
         /// Whether it sends from [`Buffer::Partials`].
         partial: bool,
+        /// [`VirtualChannel::Inputs`] or [`VirtualChannel::Multicast`].
+        vchannel: VirtualChannel,
     },
 }
 

@@ -2,17 +2,19 @@
 //! progress.
 
 use allfold_core::reduce::{self, Reducer};
-use allfold_core::{Error, Result, error};
+use allfold_core::{Error, Result, error, prefetch};
 use allfold_transport::{
     Channels, Destinations, Endpoint, MatchTag, Received, RecvBuffer, ZeroCopy, copy_nontemporal, copy_untorn,
 };
 
-use crate::fast_path::{FastPath, MAX_INLINE_RECEIVES, Origin};
+use crate::fast_path::{FastPath, Origin};
 use crate::scratch::Scratch;
 use crate::{Action, Buffer, Operand, Place, Progress, Schedule, Signature, Step, VirtualChannel};
 
 /// The most bytes that a local copy or reduction handles before the other steps are polled.
 const PIECE_BYTES: usize = 256 << 10;
+/// An operand of up to this size is prefetched as it arrives, while the others are awaited.
+const PREFETCHED_BYTES: usize = 8 << 10;
 /// An output of this size does not fit a rank's share of the cache, so it is written with non-temporal
 /// stores.
 const NONTEMPORAL_THRESHOLD: usize = 8 << 20;
@@ -73,8 +75,10 @@ enum Source {
 
 struct Reduction {
     sources: Vec<Source>,
-    /// The operands of the next piece that have been found so far. Each has at least `ready` elements.
+    /// By source: the operands of the next piece. Those that are not `missing` have at least `ready` elements.
     operands: Vec<reduce::Operand>,
+    /// The sources whose next piece has not arrived. It is empty between pieces.
+    missing: Vec<usize>,
     ready: usize,
     to: ByteOffset,
     reducer: Reducer,
@@ -121,6 +125,8 @@ pub(crate) struct Task {
     round: usize,
     /// The first step of the round that is not finished.
     first: usize,
+    /// Whether the round's cells have been prefetched.
+    has_prefetched: bool,
     buffers: BufferPtrs,
     /// The bytes that it needs for [`Buffer::Scratch`], and for [`Buffer::Partials`].
     scratch: [usize; 2],
@@ -139,15 +145,13 @@ impl Task {
         };
         let source = |operand| match operand {
             Operand::Local(place) => Source::Local(offset_of(place)),
-            Operand::Peer { rank, partial } => Source::Peer {
-                rank,
-                endpoint: channels.endpoint(rank, VirtualChannel::Inputs),
-                shift: shift(partial),
-            },
+            Operand::Peer { rank, partial, vchannel } => {
+                Source::Peer { rank, endpoint: channels.endpoint(rank, vchannel), shift: shift(partial) }
+            }
         };
-        let work = |action| match action {
+        let work = |action, sends| match action {
             Action::Send { from, to, vchannel } => {
-                let destinations = channels.destinations(&to, vchannel);
+                let destinations = channels.destinations(&to, vchannel).among(sends);
                 Work::Send {
                     from: offset_of(from),
                     ranks: to,
@@ -162,8 +166,9 @@ impl Task {
             }
             Action::Copy { from, to } => Work::Copy { from: offset_of(from), to: offset_of(to) },
             Action::Reduce { operands, to } => Work::Reduce(Reduction {
+                operands: vec![reduce::Operand { data: std::ptr::null(), partial: false }; operands.len()],
                 sources: operands.into_iter().map(source).collect(),
-                operands: Vec::new(),
+                missing: Vec::new(),
                 ready: 0,
                 to: offset_of(to),
                 reducer: Reducer::new(data_type, signature.op, ranks).expect("the operator has been checked"),
@@ -172,6 +177,7 @@ impl Task {
         let (mut steps, mut ends) = (Vec::<StepState>::new(), Vec::new());
         for round in schedule.rounds.into_iter().filter(|round| !round.is_empty()) {
             let start = steps.len();
+            let sends = round.iter().filter(|step| matches!(step.action, Action::Send { .. })).count();
             for Step { action, count, depends_on } in round {
                 let depends_on = depends_on.map(|step| start + step);
                 // A step that depends on a send overwrites that send's buffer, so the send must copy.
@@ -179,7 +185,7 @@ impl Task {
                     *may_zero_copy = false;
                 }
                 steps.push(StepState {
-                    work: work(action),
+                    work: work(action, sends),
                     count,
                     progress: Progress::default(),
                     depends_on,
@@ -203,6 +209,7 @@ impl Task {
             ends,
             round: 0,
             first: 0,
+            has_prefetched: false,
             buffers,
             scratch,
         }
@@ -253,6 +260,13 @@ impl Task {
     pub(crate) unsafe fn advance(&mut self, channels: &mut Channels) -> Result<bool, Fault> {
         let Some(&end) = self.ends.get(self.round) else { return Ok(false) };
         let (mut moved, mut tag) = (false, self.tag);
+        if !std::mem::replace(&mut self.has_prefetched, true) && end - self.first > 3 {
+            for step in self.steps[self.first..end].iter().filter(|step| step.depends_on.is_none()) {
+                if let (Work::Send { from, destinations, .. }, false) = (&step.work, step.progress.finished) {
+                    channels.prefetch_for_sending(destinations, step.count << from.shift);
+                }
+            }
+        }
         for index in self.first..end {
             let step = &self.steps[index];
             let ahead = step.depends_on.map(|ahead| self.steps[ahead].progress);
@@ -269,7 +283,9 @@ impl Task {
             }
             self.first += usize::from(index == self.first && self.steps[index].progress.finished);
         }
-        self.round += usize::from(self.first == end);
+        if self.first == end {
+            (self.round, self.has_prefetched) = (self.round + 1, false);
+        }
         Ok(moved)
     }
 
@@ -281,6 +297,9 @@ impl Task {
             match &step.work {
                 Work::Send { destinations, sent: true, .. } => {
                     receivers.extend(channels.pending_receivers(destinations))
+                }
+                Work::Send { vchannel: VirtualChannel::Multicast, .. } => {
+                    receivers.extend(channels.slowest_multicast_readers())
                 }
                 Work::Send { ranks, .. } => receivers.extend(ranks),
                 Work::Receive { rank, endpoint, .. } => {
@@ -323,12 +342,13 @@ fn fast_path(steps: &[StepState], channels: &Channels) -> Option<FastPath> {
     for &StepState { ref work, count, depends_on, .. } in steps {
         depends_on.is_none_or(|ahead| matches!(steps[ahead].work, Work::Send { .. })).then_some(())?;
         let mut expect = |endpoint, shift: u32| {
-            fast_path.awaited.push(channels.inline(endpoint, count << shift)?);
+            fast_path.awaited.push((channels.inline(endpoint, count << shift)?, std::ptr::null()));
             Some(Origin::Message(fast_path.awaited.len() - 1))
         };
         match *work {
             Work::Send { from, ref ranks, vchannel, .. } => {
-                for &rank in ranks {
+                let copies = if vchannel == VirtualChannel::Multicast { 1 } else { ranks.len() };
+                for &rank in &ranks[..copies] {
                     fast_path.sends.push((
                         from,
                         channels.inline(channels.endpoint(rank, vchannel), count << from.shift)?,
@@ -353,7 +373,7 @@ fn fast_path(steps: &[StepState], channels: &Channels) -> Option<FastPath> {
             _ => return None,
         }
     }
-    (fast_path.awaited.len() <= MAX_INLINE_RECEIVES).then_some(fast_path)
+    Some(fast_path)
 }
 
 impl StepState {
@@ -450,11 +470,13 @@ impl Reduction {
         buffers: &BufferPtrs,
         channels: &mut Channels,
     ) -> Result<Option<usize>, Fault> {
-        if self.operands.is_empty() {
+        if self.missing.is_empty() {
             self.ready = PIECE_BYTES >> self.to.shift;
+            self.missing.extend((0..self.sources.len()).rev());
         }
-        while let Some(source) = self.sources.get(self.operands.len()) {
-            self.operands.push(match source {
+        for position in (0..self.missing.len()).rev() {
+            let index = self.missing[position];
+            self.operands[index] = match &self.sources[index] {
                 Source::Local(place) => reduce::Operand {
                     data: buffers.at(place, done),
                     partial: place.buffer == Buffer::Partials,
@@ -464,19 +486,25 @@ impl Reduction {
                     match unsafe { channels.receive(endpoint, tag, None) }? {
                         Received::Bytes(data, len) => {
                             self.ready = self.ready.min(len >> shift);
+                            if len <= PREFETCHED_BYTES && self.sources.len() > 2 {
+                                prefetch::range_to_l2(data, len);
+                            }
                             reduce::Operand { data, partial: 1 << shift == self.reducer.width(true) }
                         }
                         Received::TagMismatch(seen) => return Err(mismatch_with(rank, seen, tag)),
-                        Received::Nothing | Received::Placed(_) => return Ok(None),
+                        Received::Nothing | Received::Placed(_) => continue,
                     }
                 }
-            });
+            };
+            self.missing.swap_remove(position);
+        }
+        if !self.missing.is_empty() {
+            return Ok(None);
         }
         let (count, finish) = (self.ready.min(allowed), self.to.buffer != Buffer::Partials);
         // SAFETY: every operand has `count` elements, and an operand that overlaps the result is exactly the
         // same range.
         unsafe { self.reducer.combine(&self.operands, buffers.at(&self.to, done), finish, count) };
-        self.operands.clear();
         for source in &self.sources {
             if let Source::Peer { endpoint, shift, .. } = source {
                 channels.consume(*endpoint, count << shift);

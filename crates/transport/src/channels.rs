@@ -6,7 +6,7 @@ use allfold_bootstrap::Topology;
 use allfold_core::Result;
 
 use crate::message::VCHANNELS;
-use crate::shm::Rings;
+use crate::shm::{MulticastRings, Rings};
 use crate::{
     InlinePeek, MatchTag, Net, Received, RecvBuffer, RingHolder, ShmContext, VirtualChannel, ZeroCopy,
 };
@@ -19,22 +19,42 @@ pub struct Endpoint(Path);
 enum Path {
     /// An index into the shared-memory rings.
     Shm(u32),
+    /// The local rank whose multicast ring this rank reads.
+    Multicast(u32),
     /// A rank on another node, and a virtual channel.
     Net((usize, usize)),
 }
 
 /// The endpoints that one send goes to: any number on this node, which share one copy of the data, or a
 /// single one on another node.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Destinations {
     shm: Vec<u32>,
+    is_multicast: bool,
     network: Option<(usize, usize)>,
+    chunks_in_flight: usize,
+}
+
+/// The most chunks in flight from one send, and from all sends that run at once. More would only evict the first
+/// from the cache, and use up the pool on the slowest receivers.
+const CHUNKS_OF_A_SEND: usize = 8;
+const CHUNKS_OF_ALL_SENDS: usize = 24;
+
+impl Destinations {
+    /// Takes into account that this is one of so many `sends` that run at once.
+    pub fn among(self, sends: usize) -> Self {
+        // A chunk with several readers is free only when the slowest has read it.
+        let sharers = if self.shm.len() > 1 { 1 } else { sends };
+        Self { chunks_in_flight: (CHUNKS_OF_ALL_SENDS / sharers).clamp(2, CHUNKS_OF_A_SEND), ..self }
+    }
 }
 
 /// The endpoint and length of a message that fits in one cell of a shared-memory ring.
 #[derive(Clone, Copy, Debug)]
 pub struct InlineMessage {
+    /// As in [`Path::Shm`] or [`Path::Multicast`].
     endpoint: u32,
+    is_multicast: bool,
     len: u32,
 }
 
@@ -42,7 +62,16 @@ pub struct InlineMessage {
 pub struct Channels {
     topology: Arc<Topology>,
     rings: Rings,
+    multicast: MulticastRings,
     net: Option<Arc<Net>>,
+}
+
+impl InlineMessage {
+    /// The bytes of its payload.
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        self.len as usize
+    }
 }
 
 impl Channels {
@@ -53,7 +82,7 @@ impl Channels {
         net: Option<Arc<Net>>,
         holder: Weak<dyn RingHolder>,
     ) -> Self {
-        Self { topology, rings: Rings::new(shm, holder), net }
+        Self { topology, multicast: MulticastRings::new(shm.clone()), rings: Rings::new(shm, holder), net }
     }
 
     /// Gives back the shared-memory rings whose messages have all been read, and returns whether any are left.
@@ -73,19 +102,33 @@ impl Channels {
 
     /// The endpoint for `rank` on `vchannel`.
     pub fn endpoint(&self, rank: usize, vchannel: VirtualChannel) -> Endpoint {
+        if vchannel == VirtualChannel::Multicast {
+            let local = self.topology.local_index(rank).expect("a multicast stays on its node");
+            return Endpoint(Path::Multicast(local as u32));
+        }
         let shm = |local| Path::Shm((local * VCHANNELS + vchannel as usize) as u32);
         Endpoint(self.topology.local_index(rank).map_or(Path::Net((rank, vchannel as usize)), shm))
     }
 
     /// The destinations for a send to `ranks`. Either they are all on this node, or there is only one.
     pub fn destinations(&self, ranks: &[usize], vchannel: VirtualChannel) -> Destinations {
-        let mut destinations = Destinations::default();
+        let mut destinations = Destinations {
+            shm: Vec::new(),
+            is_multicast: false,
+            network: None,
+            chunks_in_flight: CHUNKS_OF_A_SEND,
+        };
         for &rank in ranks {
             match self.endpoint(rank, vchannel).0 {
                 Path::Shm(endpoint) => destinations.shm.push(endpoint),
+                Path::Multicast(_) => destinations.is_multicast = true,
                 Path::Net(stream) => destinations.network = Some(stream),
             }
         }
+        assert!(
+            !destinations.is_multicast || ranks.len() + 1 == self.topology.local_size(),
+            "a multicast goes to the whole node"
+        );
         assert!(
             destinations.network.is_none() || ranks.len() == 1,
             "a send to another node has one destination"
@@ -115,9 +158,26 @@ impl Channels {
             // SAFETY: the caller keeps `data` readable for as long as `zero_copy` allows it to be read.
             return unsafe { self.network().send(stream, tag, data, len, zero_copy != ZeroCopy::Never) };
         }
+        if to.is_multicast {
+            // SAFETY: the caller guarantees `data`.
+            return unsafe { self.multicast.send(tag, data, len) };
+        }
         let zero_copy = zero_copy == ZeroCopy::Prefer && self.rings.prefers_cma(&to.shm, len);
         // SAFETY: the caller keeps `data` readable for as long as `zero_copy` allows it to be read.
-        unsafe { self.rings.send(&to.shm, tag, data, len, zero_copy) }
+        unsafe { self.rings.send(&to.shm, tag, data, len, zero_copy, to.chunks_in_flight) }
+    }
+
+    /// Prefetches the cells for a send of `len` bytes. Before several sends, that overlaps their cache misses.
+    #[inline]
+    pub fn prefetch_for_sending(&self, to: &Destinations, len: usize) {
+        for &endpoint in &to.shm {
+            self.rings.prefetch_for_sending(endpoint, len);
+        }
+    }
+
+    /// The ranks that keep this rank from sending on [`VirtualChannel::Multicast`].
+    pub fn slowest_multicast_readers(&self) -> impl Iterator<Item = usize> {
+        self.multicast.slowest_readers().map(|local| self.topology.local_ranks()[local])
     }
 
     /// Whether all zero-copy sends to `to` have finished reading their buffers.
@@ -141,6 +201,7 @@ impl Channels {
     pub fn is_empty(&mut self, endpoint: Endpoint) -> bool {
         match endpoint.0 {
             Path::Shm(endpoint) => self.rings.is_empty(endpoint),
+            Path::Multicast(sender) => self.multicast.peek(sender).is_none(),
             Path::Net(stream) => self.network().is_empty(stream),
         }
     }
@@ -162,6 +223,7 @@ impl Channels {
         unsafe {
             match endpoint.0 {
                 Path::Shm(endpoint) => self.rings.receive(endpoint, tag, target),
+                Path::Multicast(sender) => Ok(self.multicast.receive(sender, tag)),
                 Path::Net(stream) => Ok(self.network().receive(stream, tag, target)),
             }
         }
@@ -172,6 +234,7 @@ impl Channels {
     pub fn consume(&mut self, endpoint: Endpoint, len: usize) {
         match endpoint.0 {
             Path::Shm(endpoint) => self.rings.consume(endpoint, len),
+            Path::Multicast(sender) => self.multicast.consume(sender, len),
             Path::Net(stream) => self.network().consume(stream, len),
         }
     }
@@ -179,14 +242,26 @@ impl Channels {
     /// Describes an inline message of `len` bytes through `endpoint`, if that is in shared memory and they
     /// fit a cell.
     pub fn inline(&self, endpoint: Endpoint, len: usize) -> Option<InlineMessage> {
-        let Path::Shm(endpoint) = endpoint.0 else { return None };
-        (len <= self.rings.cell_capacity()).then_some(InlineMessage { endpoint, len: len as u32 })
+        let (endpoint, is_multicast, capacity) = match endpoint.0 {
+            Path::Shm(endpoint) => (endpoint, false, self.rings.cell_capacity()),
+            Path::Multicast(sender) => (sender, true, MulticastRings::CAPACITY),
+            Path::Net(_) => return None,
+        };
+        (len <= capacity).then_some(InlineMessage { endpoint, is_multicast, len: len as u32 })
     }
 
     /// Whether `inline` can be sent now.
     #[inline(always)]
     pub fn can_send_inline(&mut self, inline: InlineMessage) -> bool {
-        self.rings.has_cell(inline.endpoint)
+        if inline.is_multicast { self.multicast.has_cell() } else { self.rings.has_cell(inline.endpoint) }
+    }
+
+    /// As [`prefetch_for_sending`](Self::prefetch_for_sending), for an inline message.
+    #[inline(always)]
+    pub fn prefetch_for_sending_inline(&self, inline: InlineMessage) {
+        if !inline.is_multicast {
+            self.rings.prefetch_for_sending(inline.endpoint, inline.len as usize);
+        }
     }
 
     /// Sends an inline message.
@@ -197,25 +272,43 @@ impl Channels {
     #[inline(always)]
     pub unsafe fn send_inline(&mut self, inline: InlineMessage, tag: &MatchTag, data: *const u8) {
         // SAFETY: the caller guarantees a free cell and readable data.
-        unsafe { self.rings.write_cell(inline.endpoint, tag, data, inline.len as usize) }
+        unsafe {
+            if inline.is_multicast {
+                self.multicast.write_cell(tag, data, inline.len as usize);
+            } else {
+                self.rings.write_cell(inline.endpoint, tag, data, inline.len as usize);
+            }
+        }
     }
 
     /// Prefetches the cell in which `inline` will arrive.
     #[inline(always)]
     pub fn prefetch_inline(&self, inline: InlineMessage) {
-        self.rings.prefetch(inline.endpoint);
+        if inline.is_multicast {
+            self.multicast.prefetch(inline.endpoint)
+        } else {
+            self.rings.prefetch(inline.endpoint)
+        }
     }
 
     /// Looks for the inline message `inline`, with `tag`.
     #[inline(always)]
     pub fn peek_inline(&mut self, inline: InlineMessage, tag: &MatchTag) -> InlinePeek {
-        self.rings.read_cell(inline.endpoint, tag, inline.len as usize)
+        if inline.is_multicast {
+            self.multicast.read_cell(inline.endpoint, tag, inline.len as usize)
+        } else {
+            self.rings.read_cell(inline.endpoint, tag, inline.len as usize)
+        }
     }
 
     /// Consumes an inline message that has been read.
     #[inline(always)]
     pub fn consume_inline(&mut self, inline: InlineMessage) {
-        self.rings.release(inline.endpoint, inline.len as usize);
+        if inline.is_multicast {
+            self.multicast.release(inline.endpoint);
+        } else {
+            self.rings.release(inline.endpoint, inline.len as usize);
+        }
     }
 
     /// Wakes the sleeping peers that have a new message or new room. Call it after sending or consuming, and
@@ -223,6 +316,7 @@ impl Channels {
     #[inline]
     pub fn notify(&mut self) {
         self.rings.notify();
+        self.multicast.notify();
     }
 
     /// The tags of collectives that other ranks are known to have made, each with its rank.
@@ -233,6 +327,7 @@ impl Channels {
             for vchannel in vchannels {
                 tags.extend(self.rings.peek((local * VCHANNELS + vchannel) as u32).map(|tag| (rank, tag)));
             }
+            tags.extend(self.multicast.peek(local as u32).map(|tag| (rank, tag)));
         }
         tags
     }

@@ -17,8 +17,11 @@ pub enum VirtualChannel {
     Results,
     /// Sends and receives.
     P2p,
+    /// A collective's short messages that go to all other ranks of the sender's node. They share one stream.
+    Multicast,
 }
 
+/// The virtual channels that each pair of ranks has to itself: all but [`VirtualChannel::Multicast`].
 pub(crate) const VCHANNELS: usize = 3;
 
 /// Whether a transport may keep reading the sender's buffer after the send has returned.

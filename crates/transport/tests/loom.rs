@@ -84,6 +84,35 @@ fn cells_are_reused_without_a_race_or_a_lost_waking() {
 }
 
 #[test]
+fn a_multicast_cell_is_reused_only_after_every_reader() {
+    model(|| {
+        let ring =
+            Arc::new(((AtomicU32::new(0), UnsafeCell::new(0)), [AtomicU32::new(0), AtomicU32::new(0)]));
+        let ((sequence, body), consumer_indices) = &*ring;
+        let mut producer = Producer::NEW;
+        // SAFETY: loom checks this.
+        let write = |value: u32| body.with_mut(|body| unsafe { *body = value });
+        write(1);
+        producer.publish(sequence);
+        for reader in 0..2 {
+            let ring = ring.clone();
+            loom::thread::spawn(move || {
+                let ((sequence, body), consumer_indices) = &*ring;
+                let mut consumer = Consumer::starting_at(Producer::NEW.next());
+                assert!(consumer.is_ready(sequence));
+                // SAFETY: loom checks this.
+                assert_eq!(body.with(|body| unsafe { *body }), 1);
+                consumer.release(&consumer_indices[reader]);
+            });
+        }
+        while !producer.has_room_for_all(1, consumer_indices.iter()) {
+            loom::thread::yield_now();
+        }
+        write(2);
+    });
+}
+
+#[test]
 fn a_chunk_is_rewritten_only_after_its_release() {
     model(|| {
         let ring = Arc::new(Ring::default());

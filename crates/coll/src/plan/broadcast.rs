@@ -1,5 +1,5 @@
 //! Pipelined broadcast, down a k-ary tree of nodes and then a k-ary tree within each node. A radix of 1 gives
-//! a chain.
+//! a chain. A short message is multicast within each node instead.
 
 use std::ops::Range;
 
@@ -25,10 +25,12 @@ pub(super) fn broadcast(plan: &mut ScheduleBuilder<'_>, count: usize, root: usiz
     let place = |of: usize| locals.partition_point(|&other| other < of);
     let local = |index: usize| locals[(place(entry_rank(node)) + index) % locals.len()];
 
+    let fan_out = plan.fan_out(locals.iter().copied(), VirtualChannel::Inputs);
+    let is_multicast = plan.channel(fan_out, rank, count) == VirtualChannel::Multicast;
     let (intra_parent, intra) = parent_and_children(
         (place(rank) + locals.len() - place(entry_rank(node))) % locals.len(),
         locals.len(),
-        radix.intra,
+        if is_multicast { locals.len() } else { radix.intra },
     );
     let (parent, inter) = match intra_parent {
         Some(parent) => (Some(local(parent)), 0..0),
@@ -40,11 +42,11 @@ pub(super) fn broadcast(plan: &mut ScheduleBuilder<'_>, count: usize, root: usiz
     let children = inter.map(entry_rank).chain(intra.map(local));
     match parent {
         Some(parent) => {
-            let dependency = plan.receive(parent, Output.at(0), count, VirtualChannel::Inputs, None);
-            plan.multicast(Output.at(0), count, children, VirtualChannel::Inputs, dependency);
+            let dependency = plan.receive(parent, Output.at(0), count, fan_out, None);
+            plan.multicast(Output.at(0), count, children, fan_out, dependency);
         }
         None => {
-            plan.multicast(Input.at(0), count, children, VirtualChannel::Inputs, None);
+            plan.multicast(Input.at(0), count, children, fan_out, None);
             if !plan.in_place {
                 plan.copy(Input.at(0), Output.at(0), count, None);
             }

@@ -18,6 +18,23 @@ pub(super) fn slice_length(ranks: usize, width: usize) -> usize {
     SLICE.max(ranks * MIN_SHARE) / width
 }
 
+/// The longest message on [`VirtualChannel::Multicast`]. A longer one is better off in a chunk.
+const MAX_MULTICAST_BYTES: usize = 8 << 10;
+
+/// The channels of a *fan-out*, in which a rank sends the same data to all others of a group.
+#[derive(Clone, Copy)]
+pub(super) struct FanOut {
+    vchannel: VirtualChannel,
+    /// Whether short messages within this node go on [`VirtualChannel::Multicast`] instead.
+    may_multicast: bool,
+}
+
+impl From<VirtualChannel> for FanOut {
+    fn from(vchannel: VirtualChannel) -> Self {
+        Self { vchannel, may_multicast: false }
+    }
+}
+
 /// The index of a step in the current round, which another step can depend on.
 pub(super) type StepDep = Option<usize>;
 
@@ -54,6 +71,7 @@ pub(super) struct ScheduleBuilder<'a> {
     pub slice: usize,
     /// Whether no message may be longer than a slice, since the executor moves each in one piece.
     pub limits_messages: bool,
+    element_bytes: usize,
     schedule: Schedule,
     /// The rounds that the current slice has.
     rounds: Range<usize>,
@@ -70,6 +88,7 @@ impl<'a> ScheduleBuilder<'a> {
             in_place: problem.in_place,
             slice: slice_length(layout.size(), problem.signature.data_type.accumulator().size()),
             limits_messages: false,
+            element_bytes: problem.signature.data_type.size(),
             schedule: Schedule::default(),
             rounds: 0..usize::MAX,
             round: 0,
@@ -161,12 +180,33 @@ impl<'a> ScheduleBuilder<'a> {
         self.push(Action::Send { from, to: vec![to], vchannel }, count, depends_on)
     }
 
+    /// The fan-out within `group`, which includes the senders. Its usual channel is `vchannel`.
+    pub(super) fn fan_out(&self, group: impl IntoIterator<Item = usize>, vchannel: VirtualChannel) -> FanOut {
+        let on_node = self.layout.ranks_on(self.layout.node_of(self.rank)).len();
+        let covers_node = || group.into_iter().filter(|&rank| self.is_local(rank)).count() == on_node;
+        // Two ranks have only one reader each, and the ring of a pair is longer.
+        let has_multicast = self.layout.has_multicast && !self.limits_messages && on_node > 2;
+        FanOut { vchannel, may_multicast: has_multicast && covers_node() }
+    }
+
+    pub(super) fn is_local(&self, rank: usize) -> bool {
+        self.layout.node_of(rank) == self.layout.node_of(self.rank)
+    }
+
+    /// The channel on which `count` elements of a fan-out pass between this rank and `peer`.
+    pub(super) fn channel(&self, fan_out: FanOut, peer: usize, count: usize) -> VirtualChannel {
+        let is_short = count * self.element_bytes <= MAX_MULTICAST_BYTES;
+        if fan_out.may_multicast && is_short && self.is_local(peer) {
+            VirtualChannel::Multicast
+        } else {
+            fan_out.vchannel
+        }
+    }
+
     /// Groups the ranks of `to` into sends: one for each rank on another node, and one for all ranks on this
     /// node.
     fn destination_sets(&self, to: impl IntoIterator<Item = usize>) -> Vec<Vec<usize>> {
-        let here = self.layout.node_of(self.rank);
-        let (intra, inter): (Vec<usize>, Vec<usize>) =
-            to.into_iter().partition(|&rank| self.layout.node_of(rank) == here);
+        let (intra, inter): (Vec<usize>, Vec<usize>) = to.into_iter().partition(|&rank| self.is_local(rank));
         inter
             .into_iter()
             .map(|rank| vec![rank])
@@ -179,10 +219,11 @@ impl<'a> ScheduleBuilder<'a> {
         from: Place,
         count: usize,
         to: impl IntoIterator<Item = usize>,
-        vchannel: VirtualChannel,
+        channels: impl Into<FanOut> + Copy,
         depends_on: StepDep,
     ) {
         for to in self.destination_sets(to) {
+            let vchannel = self.channel(channels.into(), to[0], count);
             self.push(Action::Send { from, to, vchannel }, count, depends_on);
         }
     }
@@ -194,11 +235,14 @@ impl<'a> ScheduleBuilder<'a> {
         from: Place,
         count: usize,
         to: Vec<usize>,
-        vchannel: VirtualChannel,
+        channels: FanOut,
     ) -> StepDep {
-        self.destination_sets(to)
-            .into_iter()
-            .fold(None, |depends_on, to| self.push(Action::Send { from, to, vchannel }, count, depends_on))
+        let mut depends_on = None;
+        for to in self.destination_sets(to) {
+            let vchannel = self.channel(channels, to[0], count);
+            depends_on = self.push(Action::Send { from, to, vchannel }, count, depends_on);
+        }
+        depends_on
     }
 
     pub(super) fn receive(
@@ -206,9 +250,10 @@ impl<'a> ScheduleBuilder<'a> {
         from: usize,
         to: Place,
         count: usize,
-        vchannel: VirtualChannel,
+        channels: impl Into<FanOut>,
         depends_on: StepDep,
     ) -> StepDep {
+        let vchannel = self.channel(channels.into(), from, count);
         self.push(Action::Receive { from, to, vchannel }, count, depends_on)
     }
 

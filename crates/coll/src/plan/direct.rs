@@ -3,6 +3,7 @@
 use allfold_engine::Buffer::{Input, Output};
 use allfold_engine::{Operand, Operation, VirtualChannel};
 
+use super::builder::FanOut;
 use super::{Blocks, Problem, ScheduleBuilder};
 
 /// Any collective on a communicator of one rank.
@@ -14,15 +15,9 @@ pub(super) fn alone(plan: &mut ScheduleBuilder<'_>, problem: &Problem<'_>) {
 }
 
 /// Receives every other rank's block, in the order in which they send.
-fn gather_linear(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
+fn gather_linear(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>, channels: FanOut) {
     for peer in plan.later_ranks().rev() {
-        plan.receive(
-            peer,
-            Output.at(blocks.of(peer).start),
-            blocks.count(peer),
-            VirtualChannel::Inputs,
-            None,
-        );
+        plan.receive(peer, Output.at(blocks.of(peer).start), blocks.count(peer), channels, None);
     }
 }
 
@@ -35,9 +30,10 @@ fn scatter_linear(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
 
 pub(super) fn all_gather(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
     let own = blocks.of(plan.rank);
-    plan.multicast(Input.at(0), own.len(), plan.later_ranks(), VirtualChannel::Inputs, None);
+    let fan_out = plan.fan_out(0..plan.size, VirtualChannel::Inputs);
+    plan.multicast(Input.at(0), own.len(), plan.later_ranks(), fan_out, None);
     plan.copy(Input.at(0), Output.at(own.start), own.len(), None);
-    gather_linear(plan, blocks);
+    gather_linear(plan, blocks, fan_out);
 }
 
 pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
@@ -45,7 +41,7 @@ pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>)
     let own = blocks.of(plan.rank);
     let operand = |rank| match rank == plan.rank {
         true => Operand::Local(Input.at(own.start)),
-        false => Operand::Peer { rank, partial: false },
+        false => Operand::Peer { rank, partial: false, vchannel: VirtualChannel::Inputs },
     };
     plan.reduce((0..plan.size).map(operand).collect(), Output.at(0), own.len(), None);
 }
@@ -74,7 +70,7 @@ pub(super) fn all_to_all(plan: &mut ScheduleBuilder<'_>, sent: Blocks<'_>, recei
 pub(super) fn gather(plan: &mut ScheduleBuilder<'_>, count: usize, blocks: Blocks<'_>, root: usize) {
     if plan.rank == root {
         plan.copy(Input.at(0), Output.at(blocks.of(root).start), count, None);
-        gather_linear(plan, blocks);
+        gather_linear(plan, blocks, VirtualChannel::Inputs.into());
     } else {
         plan.send(Input.at(0), count, root, VirtualChannel::Inputs, None);
     }

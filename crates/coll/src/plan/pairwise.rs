@@ -149,8 +149,13 @@ fn reduce_in_group(
         return input;
     }
     let (own, partial) = (plan.rank, plan.acquire(Partials, len));
-    let operand =
-        |rank| if rank == own { Operand::Local(input) } else { Operand::Peer { rank, partial: false } };
+    let operand = |rank| {
+        if rank == own {
+            Operand::Local(input)
+        } else {
+            Operand::Peer { rank, partial: false, vchannel: Inputs }
+        }
+    };
     plan.reduce(members.clone().map(operand).collect(), partial, len, None);
     partial
 }

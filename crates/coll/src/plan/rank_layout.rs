@@ -26,6 +26,7 @@ pub struct RankLayout {
     pub(super) intra: LinkModel,
     pub(super) inter: LinkModel,
     pub(super) any_order: bool,
+    pub(super) has_multicast: bool,
 }
 
 impl RankLayout {
@@ -42,7 +43,13 @@ impl RankLayout {
         let edges = (1..nodes.len()).filter(|&rank| nodes[rank] != nodes[rank - 1]);
         let aligned = edges.map(|rank| 1 << rank.trailing_zeros()).min().unwrap_or(usize::MAX);
         let max_ppn = sizes().max().unwrap_or(0);
-        Self { nodes, by_node, starts, aligned, max_ppn, intra, inter, any_order }
+        Self { nodes, by_node, starts, aligned, max_ppn, intra, inter, any_order, has_multicast: false }
+    }
+
+    /// Lets schedules use [`Multicast`](allfold_engine::VirtualChannel::Multicast). The nodes must then be those
+    /// that the ranks really share memory on.
+    pub fn with_multicast(self) -> Self {
+        Self { has_multicast: true, ..self }
     }
 
     /// How many ranks there are.
@@ -59,7 +66,8 @@ impl RankLayout {
         self.starts.len() - 1
     }
 
-    pub(super) fn ranks_on(&self, node: usize) -> &[usize] {
+    /// The ranks of `node`, in ascending order.
+    pub fn ranks_on(&self, node: usize) -> &[usize] {
         &self.by_node[self.starts[node]..self.starts[node + 1]]
     }
 

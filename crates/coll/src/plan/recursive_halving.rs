@@ -41,6 +41,10 @@ impl ExchangeGroup {
         part(&self.shared, self.radix, self.digit)
     }
 
+    fn ranks(&self) -> impl Iterator<Item = usize> {
+        (0..self.radix).map(|digit| self.first + digit * self.span)
+    }
+
     /// The others with their parts, starting after this rank.
     fn others(&self) -> impl DoubleEndedIterator<Item = (usize, Range<usize>)> {
         let digits = (self.digit + 1..self.radix).chain(0..self.digit);
@@ -149,7 +153,11 @@ impl RecursiveHalving {
             run = group.own();
             let operand = |digit| match digit == group.digit {
                 true => Operand::Local(within(&run)),
-                false => Operand::Peer { rank: group.first + digit * group.span, partial: level > 0 },
+                false => Operand::Peer {
+                    rank: group.first + digit * group.span,
+                    partial: level > 0,
+                    vchannel: VirtualChannel::Inputs,
+                },
             };
             let mut operands: Vec<Operand> = (0..group.radix).map(operand).collect();
             if let Some(later) = self.binary_blocks.get(self.own + 1).filter(|_| top) {
@@ -218,24 +226,13 @@ impl RecursiveHalving {
         }
         for (step, group) in groups.iter().rev().enumerate() {
             let (own, dependency) = (group.own(), dependency.take());
+            let fan_out = plan.fan_out(group.ranks(), VirtualChannel::Results);
             if !own.is_empty() {
                 let others = group.others().map(|(peer, _)| peer);
-                plan.at(start + step).multicast(
-                    Output.at(own.start),
-                    own.len(),
-                    others,
-                    VirtualChannel::Results,
-                    dependency,
-                );
+                plan.at(start + step).multicast(Output.at(own.start), own.len(), others, fan_out, dependency);
             }
             for (peer, run) in group.others().rev().filter(|(_, run)| !run.is_empty()) {
-                plan.at(start + step).receive(
-                    peer,
-                    Output.at(run.start),
-                    run.len(),
-                    VirtualChannel::Results,
-                    None,
-                );
+                plan.at(start + step).receive(peer, Output.at(run.start), run.len(), fan_out, None);
             }
         }
     }

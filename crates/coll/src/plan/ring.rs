@@ -32,7 +32,8 @@ pub(super) fn all_reduce(plan: &mut ScheduleBuilder<'_>, count: usize) {
             plan.at(round).send(held, piece(round).len(), after, VirtualChannel::Inputs, None);
             held = if round + 2 < size { spares[round % 2] } else { Output.at(next.start) };
             if round + 1 < size {
-                let theirs = Operand::Peer { rank: before, partial: round > 0 };
+                let theirs =
+                    Operand::Peer { rank: before, partial: round > 0, vchannel: VirtualChannel::Inputs };
                 plan.reduce(vec![theirs, Operand::Local(Input.at(next.start))], held, next.len(), None);
             } else {
                 plan.receive(before, held, next.len(), VirtualChannel::Inputs, None);
@@ -47,8 +48,10 @@ pub(super) fn reduce(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize) 
     plan.in_slices(count, Pipeline::overlapped(plan.slice, 1), |plan, run| {
         let (mut held, mut dependency) = (Input.at(run.start), None);
         if plan.rank != first {
-            let operands =
-                vec![Operand::Peer { rank: before, partial: before != first }, Operand::Local(held)];
+            let operands = vec![
+                Operand::Peer { rank: before, partial: before != first, vchannel: VirtualChannel::Inputs },
+                Operand::Local(held),
+            ];
             held = if plan.rank == root { Output.at(run.start) } else { plan.reserve(Partials, run.len()) };
             dependency = plan.reduce(operands, held, run.len(), None);
         }

@@ -56,14 +56,18 @@ impl Tree {
         later.into_iter().chain(earlier).filter(|&rank| rank != self.own.start).collect()
     }
 
-    fn operand(&self, rank: usize, span: usize) -> Operand {
-        Operand::Peer { rank, partial: self.subtree(rank, span).len() > 1 }
+    fn operand(&self, rank: usize, span: usize, vchannel: VirtualChannel) -> Operand {
+        Operand::Peer { rank, partial: self.subtree(rank, span).len() > 1, vchannel }
     }
 
     /// The operands of the top level. `held` is where this rank has the result of its own subtree.
-    fn top_operands(&self, held: Place) -> Vec<Operand> {
+    fn top_operands(&self, held: Place, channel_of: impl Fn(usize) -> VirtualChannel) -> Vec<Operand> {
         let operand = |rank| {
-            if rank == self.own.start { Operand::Local(held) } else { self.operand(rank, self.top_span) }
+            if rank == self.own.start {
+                Operand::Local(held)
+            } else {
+                self.operand(rank, self.top_span, channel_of(rank))
+            }
         };
         self.leaders().map(operand).collect()
     }
@@ -77,7 +81,7 @@ impl Tree {
         {
             let operands = [Operand::Local(held)]
                 .into_iter()
-                .chain(children.iter().map(|&rank| self.operand(rank, *span)));
+                .chain(children.iter().map(|&rank| self.operand(rank, *span, VirtualChannel::Inputs)));
             held = if held.buffer == Partials { held } else { plan.reserve(Partials, run.len()) };
             plan.at(level).reduce(operands.collect(), held, run.len(), None);
         }
@@ -96,24 +100,38 @@ impl Tree {
         count: usize,
         mut dependency: StepDep,
     ) {
-        if let Some(parent) = self.parent {
-            dependency = plan.receive(parent, place, count, VirtualChannel::Results, None);
-        }
         let children = self.levels.iter().rev().flat_map(|(_, children)| children.iter().copied());
-        plan.multicast(place, count, children, VirtualChannel::Results, dependency);
+        let (mut parent, mut children) = (self.parent, children.collect::<Vec<_>>());
+        // If the node is a subtree, its leader can multicast to it, past the levels in between.
+        let node = plan.layout.ranks_on(plan.layout.node_of(plan.rank));
+        let is_subtree = node.len() == plan.layout.aligned && node.len() <= self.top_span;
+        let fan_out = plan.fan_out(node.iter().copied().filter(|_| is_subtree), VirtualChannel::Results);
+        if plan.channel(fan_out, plan.rank, count) == VirtualChannel::Multicast {
+            children.retain(|&child| !plan.is_local(child));
+            if plan.rank == node[0] {
+                children.extend(&node[1..]);
+            } else {
+                parent = Some(node[0]);
+            }
+        }
+        if let Some(parent) = parent {
+            dependency = plan.receive(parent, place, count, fan_out, None);
+        }
+        plan.multicast(place, count, children, fan_out, dependency);
     }
 
     fn all_reduce(&self, plan: &mut ScheduleBuilder<'_>, run: &Range<usize>, result: Place) {
         let (held, mut dependency) = (self.reduce_up(plan, run), None);
         plan.at(self.depth);
         if self.parent.is_none() {
+            let fan_out = plan.fan_out(self.leaders(), VirtualChannel::Inputs);
             if plan.in_place && held.buffer == Input {
-                dependency =
-                    plan.multicast_chained(held, run.len(), self.other_leaders(), VirtualChannel::Inputs);
+                dependency = plan.multicast_chained(held, run.len(), self.other_leaders(), fan_out);
             } else {
-                plan.multicast(held, run.len(), self.other_leaders(), VirtualChannel::Inputs, None);
+                plan.multicast(held, run.len(), self.other_leaders(), fan_out, None);
             }
-            dependency = plan.reduce(self.top_operands(held), result, run.len(), dependency);
+            let operands = self.top_operands(held, |rank| plan.channel(fan_out, rank, run.len()));
+            dependency = plan.reduce(operands, result, run.len(), dependency);
         }
         self.broadcast_down(plan, result, run.len(), dependency);
     }
@@ -165,7 +183,12 @@ pub(super) fn reduce(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize, 
     plan.in_slices(count, tree.slicing(plan), |plan, run| {
         let held = tree.reduce_up(plan, &run);
         if plan.rank == root {
-            plan.at(tree.depth).reduce(tree.top_operands(held), Output.at(run.start), run.len(), None);
+            plan.at(tree.depth).reduce(
+                tree.top_operands(held, |_| VirtualChannel::Inputs),
+                Output.at(run.start),
+                run.len(),
+                None,
+            );
         } else if tree.parent.is_none() {
             plan.at(tree.depth).send(held, run.len(), root, VirtualChannel::Inputs, None);
         }

@@ -91,16 +91,14 @@ impl Machine {
                 (to, take(self, from, vchannel, to.buffer == Buffer::Partials, entered))
             }
             Action::Reduce { ref operands, to } => {
-                let is_missing = |operand: &Operand| matches!(*operand, Operand::Peer { rank, .. } if !has_come(rank, VirtualChannel::Inputs));
+                let is_missing = |operand: &Operand| matches!(*operand, Operand::Peer { rank, vchannel, .. } if !has_come(rank, vchannel));
                 if operands.iter().any(is_missing) {
                     return false;
                 }
                 let size = self.memories.len();
                 let fetch = |&operand| match operand {
                     Operand::Local(place) => read(self, place),
-                    Operand::Peer { rank, partial } => {
-                        take(self, rank, VirtualChannel::Inputs, partial, entered)
-                    }
+                    Operand::Peer { rank, partial, vchannel } => take(self, rank, vchannel, partial, entered),
                 };
                 let runs = reduce(&operands.iter().map(fetch).collect::<Vec<_>>(), size);
                 let is_complete = runs.iter().all(|run| run.ranks == [0, size]);

@@ -15,7 +15,7 @@ mod rank_set;
 
 use allfold_coll::plan::{self, Algorithm, Blocks, LinkModel, Problem, Radix, RankLayout};
 use allfold_core::{DataType, ReduceOp};
-use allfold_engine::{Operation, Schedule, Signature};
+use allfold_engine::{Action, Operation, Schedule, Signature, VirtualChannel};
 use allfold_testkit::layouts::LAYOUTS;
 use machine::Machine;
 use memory::{Run, push};
@@ -36,7 +36,20 @@ fn schedules(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) -
 }
 
 fn verify(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) {
-    verify_schedules(problem, &schedules(layout, problem, algorithm), algorithm);
+    let schedules = schedules(layout, problem, algorithm);
+    for (rank, schedule) in schedules.iter().enumerate() {
+        for step in schedule.rounds.iter().flatten() {
+            if let Action::Send { to, vchannel: VirtualChannel::Multicast, .. } = &step.action {
+                let node = layout.ranks_on(layout.node_of(rank));
+                let is_reached = |other: &usize| *other == rank || to.contains(other);
+                assert!(
+                    to.len() + 1 == node.len() && node.iter().all(is_reached),
+                    "{rank} multicasts to {to:?}"
+                );
+            }
+        }
+    }
+    verify_schedules(problem, &schedules, algorithm);
 }
 
 fn verify_schedules(problem: &Problem<'_>, schedules: &[Schedule], algorithm: impl std::fmt::Debug) {
@@ -94,6 +107,7 @@ fn cluster(ranks: usize, each: usize) -> RankLayout {
         LinkModel::RDMA,
         false,
     )
+    .with_multicast()
 }
 
 /// Each rank's node, from runs of consecutive ranks on the node of some name.
@@ -119,7 +133,7 @@ proptest! {
     ) {
         let nodes = placement(runs);
         let in_place = in_place && matches!(operation, Operation::AllReduce | Operation::Reduce | Operation::Broadcast | Operation::AllToAll);
-        let (problem, layout) = (problem(operation, count, root % nodes.len(), in_place), RankLayout::new(nodes, LinkModel::MEMORY, LinkModel::TCP, false));
+        let (problem, layout) = (problem(operation, count, root % nodes.len(), in_place), RankLayout::new(nodes, LinkModel::MEMORY, LinkModel::TCP, false).with_multicast());
         plan::candidates(&layout, &problem).into_iter().for_each(|algorithm| verify(&layout, &problem, algorithm));
     }
 }
@@ -128,8 +142,10 @@ proptest! {
 fn every_algorithm_is_right_in_every_layout_with_no_data_and_with_uneven_counts() {
     for placement in LAYOUTS {
         let nodes = placement.nodes.iter().map(|&node| node as u32).collect();
-        let (layout, size) =
-            (RankLayout::new(nodes, LinkModel::MEMORY, LinkModel::TCP, false), placement.size());
+        let (layout, size) = (
+            RankLayout::new(nodes, LinkModel::MEMORY, LinkModel::TCP, false).with_multicast(),
+            placement.size(),
+        );
         let counts: Vec<usize> = (0..size).map(|rank| rank % 3 * 40).collect();
         let offsets: Vec<usize> = (0..size).map(|rank| counts[..rank].iter().sum()).collect();
         let listed = [Blocks::Listed { counts: &counts, offsets: &offsets }; 2];
@@ -179,6 +195,20 @@ fn at_scale(layout: &RankLayout) -> impl Iterator<Item = (Problem<'static>, Algo
         );
         (problem, plan::choose(layout, &problem))
     })
+}
+
+#[test]
+fn the_chosen_schedules_are_right_on_nodes_of_128_and_192_cores() {
+    for (ranks, each) in [(128, 128), (192, 192), (256, 128), (384, 192)] {
+        for (operation, bytes) in
+            OPERATIONS.into_iter().flat_map(|op| [8, 512, 32 << 10, 2 << 20].map(|bytes| (op, bytes)))
+        {
+            let count =
+                (bytes / 4usize).div_ceil(if OPERATIONS[4..].contains(&operation) { ranks } else { 1 });
+            let (layout, problem) = (cluster(ranks, each), problem(operation, count, 101, false));
+            verify(&layout, &problem, plan::choose(&layout, &problem));
+        }
+    }
 }
 
 #[test]

@@ -10,7 +10,7 @@ pub mod reference;
 
 use std::mem::MaybeUninit;
 
-use crate::{DataType, ReduceOp};
+use crate::{DataType, ReduceOp, prefetch};
 use kernels::Kernels;
 
 /// One input of [`Reducer::combine`].
@@ -24,11 +24,14 @@ pub struct Operand {
 
 /// Bytes of accumulators worked on at once: a tree's worth of such blocks stays in L1.
 const BLOCK: usize = 2048;
+/// The block for a few elements. Entering a function probes each page of its stack frame, which for full blocks
+/// takes longer than such a reduction.
+const SHORT_BLOCK: usize = 64;
 /// Blocks for the deepest tree: two a level, and one for sums that await rounding.
 const DEPTH: usize = 2 * 16 + 2;
 
 #[repr(align(64))]
-struct Blocks([[u8; BLOCK]; DEPTH]);
+struct Blocks<const BYTES: usize>([[u8; BYTES]; DEPTH]);
 
 /// The loops for one type and operator, at this CPU's vector width.
 #[derive(Clone, Copy, Debug)]
@@ -74,18 +77,30 @@ impl Reducer {
             }
             // SAFETY: the operands and `out` are valid for `count` elements, and there are at most 65536
             // operands.
-            _ => unsafe { self.combine_in_blocks(operands, out, finish, count) },
+            _ => unsafe {
+                if count * self.accumulator <= SHORT_BLOCK {
+                    self.combine_in_blocks::<SHORT_BLOCK>(operands, out, finish, count)
+                } else {
+                    self.combine_in_blocks::<BLOCK>(operands, out, finish, count)
+                }
+            },
         }
     }
 
     #[inline(never)]
-    unsafe fn combine_in_blocks(&self, operands: &[Operand], out: *mut u8, finish: bool, count: usize) {
-        let mut blocks = MaybeUninit::<Blocks>::uninit();
+    unsafe fn combine_in_blocks<const BYTES: usize>(
+        &self,
+        operands: &[Operand],
+        out: *mut u8,
+        finish: bool,
+        count: usize,
+    ) {
+        let mut blocks = MaybeUninit::<Blocks<BYTES>>::uninit();
         // SAFETY: this only takes the field's address.
         let spare = unsafe { &raw mut (*blocks.as_mut_ptr()).0 }.cast::<u8>();
         let rounding = self.kernels.narrow.filter(|_| finish);
         let divisor = self.divisor.filter(|_| finish);
-        let per_block = BLOCK / self.accumulator;
+        let per_block = BYTES / self.accumulator;
         let mut first = 0;
         while first < count {
             let length = per_block.min(count - first);
@@ -94,7 +109,7 @@ impl Reducer {
             unsafe {
                 let out = out.add(first * self.width(!finish));
                 let sums = if rounding.is_some() { spare } else { out };
-                self.subtree(operands, first, length, sums, spare.add(BLOCK));
+                self.subtree::<BYTES>(operands, first, length, sums, spare.add(BYTES));
                 if let Some(ranks) = divisor {
                     (self.kernels.divide)(sums, ranks, length);
                 }
@@ -108,7 +123,7 @@ impl Reducer {
 
     /// Leaves the accumulators of `operands` in `out`, which it writes last, so that `out` may be
     /// an operand. Each level of the tree takes two blocks of `spare`.
-    unsafe fn subtree(
+    unsafe fn subtree<const BYTES: usize>(
         &self,
         operands: &[Operand],
         first: usize,
@@ -119,11 +134,16 @@ impl Reducer {
         // Where the accumulators of `side` are: in the operand itself if possible, else in `block`.
         let accumulators = |side: &[Operand], block: *mut u8| match side {
             [only] if only.partial || self.kernels.widen.is_none() => {
-                only.data.wrapping_add(first * self.accumulator)
+                let start = only.data.wrapping_add(first * self.accumulator);
+                // The hardware prefetcher loses track of many operands that each advance by a block in turn.
+                if length * self.accumulator == BLOCK {
+                    prefetch::range_to_l2(start.wrapping_add(BLOCK), BLOCK);
+                }
+                start
             }
             _ => {
                 // SAFETY: the blocks after `block` are free, and there are two for each level.
-                unsafe { self.subtree(side, first, length, block, block.add(BLOCK)) };
+                unsafe { self.subtree::<BYTES>(side, first, length, block, block.add(BYTES)) };
                 block.cast_const()
             }
         };
@@ -136,7 +156,7 @@ impl Reducer {
                 ([_], _) => std::ptr::copy(accumulators(operands, spare), out, length * self.accumulator),
                 _ => {
                     let (left, right) = operands.split_at(operands.len().next_power_of_two() / 2);
-                    let (left, right) = (accumulators(left, spare), accumulators(right, spare.add(BLOCK)));
+                    let (left, right) = (accumulators(left, spare), accumulators(right, spare.add(BYTES)));
                     (self.kernels.combine)(left, right, out, length);
                 }
             }

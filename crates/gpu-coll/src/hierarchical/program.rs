@@ -193,8 +193,8 @@ impl Binder<'_> {
                 for operand in operands {
                     sources.push(match *operand {
                         engine::Operand::Local(place) => self.local(place, &mut count),
-                        engine::Operand::Peer { rank, partial } => {
-                            self.incoming(rank, VirtualChannel::Inputs, partial, whole)?
+                        engine::Operand::Peer { rank, partial, vchannel } => {
+                            self.incoming(rank, vchannel, partial, whole)?
                         }
                     });
                 }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::simd::{Isa, prefetch, zero_nontemporal};
+use allfold_core::prefetch;
+
+use super::simd::{Isa, zero_nontemporal};
 use crate::Scalar;
 use crate::backend::{AlphaBeta, Span};
 use crate::view::{Op, Operand, View, ViewMut};
@@ -130,8 +132,8 @@ unsafe fn combine_columns<T: Scalar, const COUNT: usize>(
     let (stride, cols) = (from.stride(), first..first + COUNT);
     if let Some((top, bottom)) = rows.first().zip(rows.last()) {
         for col in cols.clone() {
-            prefetch::<false>(from.at(top.from, col + 2 * COUNT));
-            prefetch::<false>(from.at(bottom.from + bottom.len.saturating_sub(1), col + 2 * COUNT));
+            prefetch::to_l2(from.at(top.from, col + 2 * COUNT));
+            prefetch::to_l2(from.at(bottom.from + bottom.len.saturating_sub(1), col + 2 * COUNT));
         }
     }
     for row in rows {
@@ -142,7 +144,7 @@ unsafe fn combine_columns<T: Scalar, const COUNT: usize>(
         for at in (0..chunked).step_by(8) {
             for col in 0..COUNT {
                 let (new, old) = ends(at, col);
-                prefetch::<false>(new.wrapping_add(COUNT * stride));
+                prefetch::to_l2(new.wrapping_add(COUNT * stride));
                 // SAFETY: these eight elements lie within `row`, which both matrices have.
                 let (new, old) = unsafe { (*new.cast::<[T; 8]>(), &mut *old.cast::<[T; 8]>()) };
                 for at in 0..8 {
@@ -170,8 +172,8 @@ fn transpose<T: Scalar>(from: View<'_, T>, mut to: ViewMut<'_, T>, put: impl Fn(
         let last_row = rows.min(first_row + TILE[0]);
         for row in (first_row..last_row).step_by(8) {
             for col in first_col..cols.min(first_col + TILE[1]) {
-                prefetch::<false>(from.at(col, row + 8 + col % 8));
-                prefetch::<false>(to.at(row + 16, col));
+                prefetch::to_l2(from.at(col, row + 8 + col % 8));
+                prefetch::to_l2(to.at(row + 16, col));
                 let old = &mut to.column(col)[row..last_row.min(row + 8)];
                 // SAFETY: `from` has the transposed shape of `to`.
                 let new = |at: usize| unsafe { *from.at(col, row + at) };
@@ -198,7 +200,7 @@ pub(super) fn swap_columns<T: Scalar>(isa: Isa, mut x: ViewMut<'_, T>, partners:
                 let (far, far_rest) = right.column(0).as_chunks_mut::<8>();
                 for (index, (near, far)) in near.iter_mut().zip(far).enumerate() {
                     for column in next.iter() {
-                        prefetch::<false>(column.wrapping_add(8 * index));
+                        prefetch::to_l2(column.wrapping_add(8 * index));
                     }
                     (*near, *far) = (*far, *near);
                 }

@@ -13,10 +13,11 @@ use std::sync::Mutex;
 use allfold_core::sync::lock;
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::simd::{Isa, Vector, prefetch};
+use super::simd::{Isa, Vector};
 use super::triangle::subtract_multiple;
 use super::{COPY_GRAIN, Cpu};
 use crate::{Scalar, View};
+use allfold_core::prefetch;
 
 /// Independent partial sums, which the compiler keeps in vector registers.
 const LANES: usize = 16;
@@ -48,7 +49,7 @@ unsafe fn kernel<V: Vector, const N: usize>(
         for at in (0..whole).step_by(V::LANES) {
             let (x, mut new) = (V::load(x.as_ptr().add(at)), V::load(y.as_ptr().add(at)));
             for col in 0..N {
-                prefetch::<true>(columns[col].as_ptr().wrapping_add(at + 256 / size_of::<V::Real>()));
+                prefetch::to_l1(columns[col].as_ptr().wrapping_add(at + 256 / size_of::<V::Real>()));
                 let a = V::load(columns[col].as_ptr().add(at));
                 (new, sums[col]) = (new.add_product(a, V::splat(factors[col])), sums[col].add_product(a, x));
             }

@@ -145,22 +145,6 @@ vectors! {
     f64: f64, with_baseline, f64::from, |sum, a, b| sum + a * b;
 }
 
-/// Prefetches a cache line into the L1 cache if `NEAR`, and otherwise into the L2. Any address is allowed.
-#[inline(always)]
-pub(super) fn prefetch<const NEAR: bool>(address: *const impl Sized) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        if NEAR {
-            _mm_prefetch(address.cast(), _MM_HINT_T0)
-        } else {
-            _mm_prefetch(address.cast(), _MM_HINT_T1)
-        }
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
 /// Writes zeros with non-temporal stores, where the processor has them.
 pub(super) fn zero_nontemporal(bytes: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]

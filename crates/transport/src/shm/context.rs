@@ -10,6 +10,7 @@ use allfold_core::{Error, Result};
 use rustix::thread::futex;
 
 use super::ShmSegment;
+use super::multicast::MulticastArea;
 use super::rank_state::{Identity, RankState, first_failure};
 use super::slots::{Slot, SlotId};
 use super::spsc::WakeFlag;
@@ -95,6 +96,10 @@ impl ShmContext {
     /// The word in the slot of `sender` that says which ring it uses for `endpoint`.
     pub(super) fn lease_word(&self, sender: usize, endpoint: usize) -> &AtomicU64 {
         self.segment().lease_word(self.ranks[sender].slot, endpoint)
+    }
+
+    pub(super) fn multicast_area(&self, local: usize) -> MulticastArea {
+        self.segment().multicast_area(self.ranks[local].slot)
     }
 
     /// Whether any rank of the node has recorded a failure.

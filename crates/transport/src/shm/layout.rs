@@ -8,6 +8,7 @@
 //!
 //! A *member* is a rank of the job that created the segment.
 
+use super::multicast::MulticastArea;
 use crate::message::VCHANNELS;
 
 /// The most ranks of a job on one node.
@@ -73,9 +74,15 @@ impl ShmLayout {
         self.first_chunk() + self.members * POOL
     }
 
-    /// Bytes in a context slot: the rank's state, and then a word for each ring that it may send on.
-    pub(super) fn slot_bytes(&self) -> usize {
+    /// The offset of the multicast area in a context slot. Before it come the rank's state, and a word for each
+    /// ring that it may send on.
+    pub(super) fn multicast_offset(&self) -> usize {
         RANK_STATE + (8 * VCHANNELS * self.members).next_multiple_of(LINE)
+    }
+
+    /// Bytes in a context slot.
+    pub(super) fn slot_bytes(&self) -> usize {
+        self.multicast_offset() + MulticastArea::bytes(self.members)
     }
 
     /// Bytes in a ring. It starts with the consumer index, on a cache line of its own, and the cells follow.

@@ -14,9 +14,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Weak};
 
 use allfold_core::sync::lock;
-use allfold_core::{Context, Result};
+use allfold_core::{Context, Result, prefetch};
 
 use super::adaptive_copy::AdaptiveCopy;
+use super::cell::{Cell, HEADER, fill, peek_inline};
 use super::chunk_pool::Chunk;
 use super::layout::{LINE, ShmLayout};
 use super::send_buffers::{ChunkGrant, Lease, LeasedRing, RingHolder, SendBuffers};
@@ -25,20 +26,10 @@ use super::{ShmContext, cma};
 use crate::message::VCHANNELS;
 use crate::{InlinePeek, MatchTag, Received, RecvBuffer, copy_untorn};
 
-/// The header of a cell. It is followed by the bytes of an inline message, or else by a `u64`. That is the
-/// sender's address for CMA, or a chunk number, with [`TRANSFERS_OWNERSHIP`] set if the reader keeps the
-/// chunk.
-#[repr(C)]
-struct Cell {
-    sequence: AtomicU32,
-    /// The length, with [`CMA`] set for such a message. Any other message that does not fit the cell is in a
-    /// chunk.
-    len: u32,
-    tag: MatchTag,
-}
-
-const HEADER: usize = size_of::<Cell>();
+/// In the length of a [`Cell`]: the message is read by CMA, and the cell has the sender's address as a `u64`. Any
+/// other message that does not fit its cell is in a chunk, whose number the cell has.
 const CMA: u32 = 1 << 31;
+/// In a chunk's number: the reader keeps the chunk.
 const TRANSFERS_OWNERSHIP: u64 = 1 << 32;
 /// One copy by the kernel is no faster than two of ours, so CMA is not used for what the channel can buffer.
 const MIN_ZERO_COPY: usize = 256 << 10;
@@ -47,25 +38,6 @@ const MAX_CMA: usize = 1 << 30;
 /// cache.
 const PLACED_PIECE: usize = 4 << 20;
 const BOUNCE_PIECE: usize = 256 << 10;
-
-/// Writes a cell's payload. The cache line that the reader polls is written last, so that it moves between
-/// the cores only once.
-///
-/// # Safety
-/// `len` bytes fit the cell whose `body` this is, and `data` is readable for as many.
-#[inline(always)]
-unsafe fn fill(body: *mut u8, data: *const u8, len: usize) {
-    const FIRST: usize = 64 - HEADER;
-    // SAFETY: both copies stay within `len` bytes, which the caller guarantees on both sides.
-    unsafe {
-        if len > FIRST {
-            body.add(FIRST).copy_from_nonoverlapping(data.add(FIRST), len - FIRST);
-            body.copy_from_nonoverlapping(data, FIRST);
-        } else {
-            copy_untorn(data, body, len);
-        }
-    }
-}
 
 /// A ring in the shared segment. It is null for a channel that has no lease.
 #[derive(Clone, Copy)]
@@ -233,6 +205,7 @@ impl Rings {
         data: *const u8,
         len: usize,
         zero_copy: bool,
+        chunks_in_flight: usize,
     ) -> Option<usize> {
         if !endpoints.iter().all(|&endpoint| self.has_cell(endpoint)) {
             return None;
@@ -252,8 +225,8 @@ impl Rings {
                 let send_ring = &self.send_rings[endpoint as usize];
                 (send_ring.index as usize, send_ring.producer.next())
             };
-            let grant =
-                lock(&self.context.segment().send_buffers).take_chunk(endpoints.iter().map(next_message));
+            let grant = lock(&self.context.segment().send_buffers)
+                .take_chunk(endpoints.iter().map(next_message), chunks_in_flight);
             match grant {
                 ChunkGrant::Taken(chunk) => {
                     // SAFETY: each endpoint has a free cell, and the caller guarantees `data`.
@@ -365,14 +338,25 @@ impl Rings {
         Some(())
     }
 
+    /// Prefetches the cell in which the next message will arrive.
     #[inline(always)]
     pub(crate) fn prefetch(&self, endpoint: u32) {
         let recv_ring = &self.recv_rings[endpoint as usize];
         if !recv_ring.ring.0.is_null() {
-            // SAFETY: the sequence number is an atomic in the mapped segment.
-            let sequence =
-                unsafe { &(*recv_ring.ring.cell(recv_ring.consumer.next(), &self.layout)).sequence };
-            std::hint::black_box(sequence.load(Relaxed));
+            prefetch::to_l1(recv_ring.ring.cell(recv_ring.consumer.next(), &self.layout));
+        }
+    }
+
+    /// Prefetches the cell for the next message, which has `len` bytes.
+    #[inline(always)]
+    pub(crate) fn prefetch_for_sending(&self, endpoint: u32, len: usize) {
+        let send_ring = &self.send_rings[endpoint as usize];
+        if !send_ring.ring.0.is_null() {
+            let cell = send_ring.ring.cell(send_ring.producer.next(), &self.layout);
+            prefetch::range_for_writing(
+                cell.cast(),
+                HEADER + if len <= self.cell_capacity() { len } else { 0 },
+            );
         }
     }
 
@@ -528,15 +512,8 @@ impl Rings {
     /// Looks for an inline message with this tag and length.
     #[inline(always)]
     pub(crate) fn read_cell(&mut self, endpoint: u32, tag: &MatchTag, len: usize) -> InlinePeek {
-        let Some(cell) = self.head(endpoint) else { return InlinePeek::Empty };
-        // SAFETY: a published cell belongs to the consumer, which is this rank.
-        unsafe {
-            if (*cell).len == len as u32 && (*cell).tag == *tag {
-                InlinePeek::Ready(cell.add(1).cast())
-            } else {
-                InlinePeek::Other
-            }
-        }
+        // SAFETY: the head of a ring has been published and not released.
+        unsafe { peek_inline(self.head(endpoint), tag, len) }
     }
 
     /// Wakes the ranks that have been sent a message, or given room, since the last time.

@@ -12,6 +12,7 @@ use allfold_core::Result;
 
 use super::arena::Arena;
 use super::layout::{LINE, MAX_MEMBERS, MEMBER_STATE, RANK_STATE, ShmLayout};
+use super::multicast::MulticastArea;
 use super::rank_state::RankState;
 use super::slots::SlotId;
 use super::spsc::WakeFlag;
@@ -53,7 +54,7 @@ pub struct SegmentView {
 
 impl SegmentView {
     /// The name of a segment's first memfd. It ends with the version of the layout.
-    pub(super) const NAME: &str = "allfold-ranks-3";
+    pub(super) const NAME: &str = "allfold-ranks-4";
 
     pub(super) fn map(file: File, layout: ShmLayout) -> Result<Self> {
         let memory = Mapping::new(&file, layout.fixed_len())?;
@@ -111,6 +112,14 @@ impl SegmentView {
         let start = self.slots.item(slot.member, slot.index).expect("the slot is mapped");
         // SAFETY: a slot has that many words after its `RankState`, and they are only used atomically.
         unsafe { &*start.add(RANK_STATE).cast::<AtomicU64>().add(endpoint) }
+    }
+
+    /// The multicast area of a mapped `slot`.
+    pub(super) fn multicast_area(&self, slot: SlotId) -> MulticastArea {
+        assert!(slot.member < self.layout.members);
+        let start = self.slots.item(slot.member, slot.index).expect("the slot is mapped");
+        // SAFETY: a slot has its area at this offset, and stays mapped for as long as the segment.
+        unsafe { MulticastArea::new(start.add(self.layout.multicast_offset()), self.layout.members) }
     }
 
     /// The slot in which `member` has the context `key`, unless it has released that.

@@ -17,8 +17,6 @@ use super::chunk_pool::{Chunk, ChunkPool};
 use super::layout::ShmLayout;
 use super::spsc::Producer;
 
-/// The most chunks in flight on one ring. More would only evict the first from the cache.
-const MAX_CHUNKS_IN_FLIGHT: usize = 8;
 /// How many communicators are asked for their idle rings before a new one is taken.
 const HOLDERS_ASKED: usize = 8;
 
@@ -185,16 +183,18 @@ impl SendBuffers {
     }
 
     /// Takes one chunk for the next message of each of `rings`, which are given by index and message number.
+    /// No ring gets more than `in_flight` at a time.
     #[inline]
     pub(super) fn take_chunk(
         &mut self,
         rings: impl ExactSizeIterator<Item = (usize, u32)> + Clone,
+        in_flight: usize,
     ) -> ChunkGrant {
         for (index, _) in rings.clone() {
             let record = &mut self.rings[index];
-            if record.held.len() >= MAX_CHUNKS_IN_FLIGHT {
+            if record.held.len() >= in_flight {
                 record.reclaim(&mut self.pool, self.cells);
-                if record.held.len() >= MAX_CHUNKS_IN_FLIGHT {
+                if record.held.len() >= in_flight {
                     return ChunkGrant::Wait;
                 }
             }

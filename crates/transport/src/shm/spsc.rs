@@ -1,4 +1,4 @@
-//! The synchronisation of shared memory: the indices of an SPSC ring, and the futex word that a rank sleeps
+//! The synchronisation of shared memory: the indices of a ring, and the futex word that a rank sleeps
 //! on.
 //!
 //! ```text
@@ -38,6 +38,21 @@ impl Producer {
     pub(super) fn has_room(&mut self, cells: u32, consumer_index: &AtomicU32) -> bool {
         self.next.wrapping_sub(self.released) < cells || {
             self.refresh(consumer_index);
+            self.next.wrapping_sub(self.released) < cells
+        }
+    }
+
+    /// As [`has_room`](Self::has_room), for a ring in which each of several consumers reads every message.
+    #[inline]
+    pub(super) fn has_room_for_all<'a>(
+        &mut self,
+        cells: u32,
+        consumer_indices: impl Iterator<Item = &'a AtomicU32>,
+    ) -> bool {
+        self.next.wrapping_sub(self.released) < cells || {
+            // Pairs with the Release in `Consumer::release`.
+            let unread = consumer_indices.map(|index| self.next.wrapping_sub(index.load(Acquire) ^ FIRST));
+            self.released = self.next.wrapping_sub(unread.max().unwrap_or(0));
             self.next.wrapping_sub(self.released) < cells
         }
     }

@@ -102,6 +102,34 @@ impl Rank<'_> {
         got
     }
 
+    /// Every rank sends several laps of its ring while it reads the others'.
+    fn multicasts_reach_the_whole_node(&mut self) {
+        let (data, tag) = (pattern(self.own, 100_001), MatchTag([7; 3]));
+        let senders = [self.next, self.previous];
+        let destinations = self.channels.destinations(&senders, VirtualChannel::Multicast);
+        let (mut sent, mut got) = (0, [Vec::<u8>::new(), Vec::new()]);
+        // SAFETY: each piece lies within `data`, or within what a channel has returned.
+        self.until(|channels| unsafe {
+            if sent < data.len() {
+                let rest = &data[sent..];
+                sent += channels
+                    .send(&destinations, &tag, rest.as_ptr(), rest.len(), ZeroCopy::Auto)
+                    .unwrap_or(0);
+            }
+            for (sender, got) in senders.into_iter().zip(&mut got) {
+                let endpoint = channels.endpoint(sender, VirtualChannel::Multicast);
+                if let Received::Bytes(bytes, len) = channels.receive(endpoint, &tag, None).unwrap() {
+                    let other = channels.receive(endpoint, &MatchTag([8; 3]), None).unwrap();
+                    assert!(matches!(other, Received::TagMismatch(seen) if seen == tag));
+                    got.extend(std::slice::from_raw_parts(bytes, len.min(1500)));
+                    channels.consume(endpoint, len.min(1500));
+                }
+            }
+            sent == data.len() && got.iter().all(|got| got.len() == data.len())
+        });
+        assert!(got == senders.map(|sender| pattern(sender, data.len())));
+    }
+
     fn streams_arrive_whole_and_in_order(&mut self) {
         for zero_copy in [ZeroCopy::Never, ZeroCopy::Auto, ZeroCopy::Prefer] {
             for (len, placed) in lengths() {
@@ -198,6 +226,9 @@ fn take_part(id: &UniqueId, own: usize, network: Option<NetworkChoice>) {
         Rank { job: &job, channels, own, next: (own + 1) % RANKS, previous: (own + RANKS - 1) % RANKS };
     rank.streams_arrive_whole_and_in_order();
     rank.a_full_channel_refuses_more_and_holds_up_no_other();
+    if topology.node_count() == 1 {
+        rank.multicasts_reach_the_whole_node();
+    }
     rank.one_sided_access();
     rank.meet();
     rank.channels.net().inspect(|net| net.leave());
