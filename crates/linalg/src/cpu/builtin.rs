@@ -15,11 +15,12 @@ use allfold_core::{Complex, DataType};
 
 use super::copy::scale;
 use super::memory::Pages;
-use super::simd::{Isa, Vector, prefetch};
+use super::simd::{Isa, Vector};
 use crate::Scalar;
 use crate::backend::{GemmArgs, Progress};
 use crate::ranges::pieces;
 use crate::view::{Op, Operand};
+use allfold_core::prefetch;
 
 /// The cache block along k, in real numbers.
 pub(crate) const KC: usize = 384;
@@ -44,13 +45,55 @@ pub(crate) fn scratch_bytes([m, n, k]: [usize; 3], size: usize) -> usize {
 /// For each column of C, the rows to compute. Their starts and their ends never decrease. `None` means all.
 type Mask<'a> = Option<&'a [Range<usize>]>;
 
+/// A multiple of every micro-kernel's columns.
+pub(super) const COLUMN_UNIT: usize = 24;
+
+/// What a call of the five loops does. The addresses are of B in packed form, for a product with one cache block
+/// along k.
+#[derive(Clone, Copy)]
+enum Work<'a> {
+    Product(Mask<'a>),
+    PackB(*mut u8),
+    ProductWithPackedB(*mut u8),
+}
+
 /// Computes `product` on this thread.
 pub(super) fn gemm<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, progress: Progress<'_>) {
     gemmt(isa, product, None, progress);
 }
 
+/// Only packs alpha B, for [`gemm_with_packed_b`]. Column j starts at element j k, if j is a multiple of
+/// [`COLUMN_UNIT`].
+///
+/// # Safety
+/// k is at most [`KC`] real numbers. `packed` has room for B, with its columns rounded up to that unit.
+pub(super) unsafe fn pack_only<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, packed: *mut T) {
+    // SAFETY: the caller guarantees the room.
+    unsafe { run(isa, product, Work::PackB(packed.cast()), &mut || false) }
+}
+
+/// As [`gemm`], with B as [`pack_only`] has left it.
+///
+/// # Safety
+/// `packed` has this product's B, and nothing writes it meanwhile.
+pub(super) unsafe fn gemm_with_packed_b<T: Scalar>(
+    isa: Isa,
+    product: GemmArgs<'_, T>,
+    packed: *mut T,
+    progress: Progress<'_>,
+) {
+    // SAFETY: the caller guarantees the packed operand.
+    unsafe { run(isa, product, Work::ProductWithPackedB(packed.cast()), progress) }
+}
+
 /// As [`gemm`], but it neither reads nor writes C outside `mask`.
 pub(super) fn gemmt<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, mask: Mask<'_>, progress: Progress<'_>) {
+    // SAFETY: this work has no address.
+    unsafe { run(isa, product, Work::Product(mask), progress) }
+}
+
+/// An address in `work` must be as [`pack_only`] requires.
+unsafe fn run<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, work: Work<'_>, progress: Progress<'_>) {
     // Non-generic entry points, so that the kernels are compiled once and not in each calling crate.
     let entry: Entry = match T::TYPE {
         DataType::F32 => sgemm,
@@ -60,28 +103,28 @@ pub(super) fn gemmt<T: Scalar>(isa: Isa, product: GemmArgs<'_, T>, mask: Mask<'_
     };
     let mut product = product;
     // SAFETY: `entry` was chosen by `T::TYPE`, so it casts the pointer back to this type.
-    unsafe { entry(isa, (&raw mut product).cast(), mask, progress) }
+    unsafe { entry(isa, (&raw mut product).cast(), work, progress) }
 }
 
-type Entry = unsafe fn(Isa, *mut (), Mask<'_>, Progress<'_>);
+type Entry = unsafe fn(Isa, *mut (), Work<'_>, Progress<'_>);
 
 macro_rules! entries {
     ($($name:ident: $type:ty, $real:ty, $avx512:ty, $avx2:ty, $neon:ty;)*) => {$(
         /// `product` must point to a product of this type.
         #[inline(never)]
-        unsafe fn $name(isa: Isa, product: *mut (), mask: Mask<'_>, progress: Progress<'_>) {
+        unsafe fn $name(isa: Isa, product: *mut (), work: Work<'_>, progress: Progress<'_>) {
             // SAFETY: `product` points to arguments of this type, and an `Isa` value exists only if the CPU
             // has its instructions.
             unsafe {
                 let product = &mut *product.cast::<GemmArgs<'_, $type>>();
                 match isa {
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx512 => blocked::<$type, $avx512, 3, 8>(product, mask, BLOCK_A, progress),
+                    Isa::Avx512 => blocked::<$type, $avx512, 3, 8>(product, work, BLOCK_A, progress),
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx2 => blocked::<$type, $avx2, 2, 6>(product, mask, 200 << 10, progress),
+                    Isa::Avx2 => blocked::<$type, $avx2, 2, 6>(product, work, 200 << 10, progress),
                     #[cfg(target_arch = "aarch64")]
-                    Isa::Neon => blocked::<$type, $neon, 4, 6>(product, mask, 400 << 10, progress),
-                    Isa::Portable => blocked::<$type, $real, 4, 4>(product, mask, 200 << 10, progress),
+                    Isa::Neon => blocked::<$type, $neon, 4, 6>(product, work, 400 << 10, progress),
+                    Isa::Portable => blocked::<$type, $real, 4, 4>(product, work, 200 << 10, progress),
                 }
             }
         }
@@ -99,11 +142,25 @@ entries! {
 /// set of `V`.
 unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const NR: usize>(
     product: &mut GemmArgs<'_, T>,
-    mask: Mask<'_>,
+    work: Work<'_>,
     block_a: usize,
     progress: Progress<'_>,
 ) {
     let [m, n, k] = product.shape();
+    let pack_b = |b, alpha, to| {
+        // SAFETY: each caller below has room for the columns that it passes.
+        unsafe {
+            V::outlined(
+                #[inline(always)]
+                || pack_b::<T, NR>(b, alpha, to),
+            )
+        }
+    };
+    let (mask, shared_b) = match work {
+        Work::Product(mask) => (mask, None),
+        Work::PackB(to) => return pack_b(product.b, product.coeffs.alpha, to.cast()),
+        Work::ProductWithPackedB(packed) => (None, Some(packed.cast::<T::Real>())),
+    };
     let [mut beta, imaginary] = product.coeffs.beta.parts();
     if k == 0 || imaginary != T::Real::ZERO {
         for col in 0..n {
@@ -119,7 +176,9 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
     let strip = mr / T::PARTS;
     let max_kc = k.div_ceil(k.div_ceil(KC / T::PARTS)) * T::PARTS;
     let mc = (block_a / (max_kc * real * mr)).min(m.div_ceil(strip)) * strip;
-    let nc = (BLOCK_B / (max_kc * real * NR)).min(n.div_ceil(NR)) * NR;
+    let own_nc = (BLOCK_B / (max_kc * real * NR)).min(n.div_ceil(NR)) * NR;
+    let (nc, b_bytes) =
+        if shared_b.is_some() { (n.next_multiple_of(NR), 0) } else { (own_nc, own_nc * max_kc * real) };
     let in_place = T::PARTS == 1 && product.a.op == Op::None && n <= NARROW;
     let GemmArgs { a, b, ref c, coeffs } = *product;
     let mut pending = true;
@@ -128,21 +187,16 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
         |cols: Range<usize>| mask.map_or(0..m, |mask| mask[cols.start].start..mask[cols.end - 1].end);
 
     let a_bytes = (mc * T::PARTS * max_kc * real).next_multiple_of(64);
-    let scratch = Pages::at_least(PACKED.try_with(Cell::take).unwrap_or(None), a_bytes + nc * max_kc * real);
+    let scratch = Pages::at_least(PACKED.try_with(Cell::take).unwrap_or(None), a_bytes + b_bytes);
     let packed_a = scratch.start().cast::<T::Real>();
-    let packed_b = scratch.start().wrapping_add(a_bytes).cast::<T::Real>();
+    let packed_b = shared_b.unwrap_or(scratch.start().wrapping_add(a_bytes).cast());
     for cols in pieces(0..n, nc, NR) {
         for inner in pieces(0..k, KC / T::PARTS, 1) {
             let kc = inner.len() * T::PARTS;
             let beta = if inner.start == 0 { beta } else { T::Real::ONE };
-            let b = b.part(inner.clone(), cols.clone());
-            // SAFETY: the scratch has room for `nc` columns, `max_kc` deep.
-            unsafe {
-                V::outlined(
-                    #[inline(always)]
-                    || pack_b::<T, NR>(b, coeffs.alpha, packed_b),
-                )
-            };
+            if shared_b.is_none() {
+                pack_b(b.part(inner.clone(), cols.clone()), coeffs.alpha, packed_b);
+            }
             for rows in pieces(rows_of_any(cols.clone()), mc, strip) {
                 let a = a.part(rows.clone(), inner.clone());
                 let unpacked = if in_place { rows.len() / strip * strip } else { 0 };
@@ -176,7 +230,7 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                         };
                         if n > NARROW {
                             for line in 0..ahead {
-                                prefetch::<false>(next_b.wrapping_add(line));
+                                prefetch::to_l2(next_b.wrapping_add(line));
                             }
                             next_b = next_b.wrapping_add(ahead);
                         }
@@ -296,7 +350,11 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
                     column[i] = V::load(a.add(i * V::LANES));
                 }
                 for i in 0..(MV * V::LANES).div_ceil(line) {
-                    prefetch::<true>(a.wrapping_add(8 * a_step + i * line));
+                    prefetch::to_l1(a.wrapping_add(8 * a_step + i * line));
+                }
+                // With 512-bit vectors, A and a sibling thread push B out of the L1 cache between two calls.
+                if size_of::<V>() == 64 {
+                    prefetch::to_l1(b.wrapping_add(16 * NR));
                 }
                 for j in 0..NR {
                     let factor = V::splat(*b.add(j));
@@ -312,9 +370,9 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
             if round % 4 == 0 && round / 4 < NR {
                 let column = tile.start.wrapping_add(round / 4 * tile.stride);
                 for i in 0..(MV * V::LANES).div_ceil(line) {
-                    prefetch::<false>(column.wrapping_add(i * line));
+                    prefetch::to_l2(column.wrapping_add(i * line));
                 }
-                prefetch::<false>(column.wrapping_add(MV * V::LANES - 1));
+                prefetch::to_l2(column.wrapping_add(MV * V::LANES - 1));
             }
             step!();
             step!();
@@ -377,7 +435,7 @@ unsafe fn for_strips<T: Scalar>(
                     for col in first..cols.min(first + 8) {
                         let from = start.add(strip * width + col * col_step);
                         (0..width).step_by(64 / size_of::<T>()).for_each(|row| {
-                            prefetch::<false>(from.wrapping_add(8 * col_step + row));
+                            prefetch::to_l2(from.wrapping_add(8 * col_step + row));
                         });
                         let mut values = [T::ZERO; 48];
                         for (row, value) in values[..width].iter_mut().enumerate() {
@@ -394,7 +452,7 @@ unsafe fn for_strips<T: Scalar>(
                 for first in (0..width).step_by(8) {
                     for col in 0..cols {
                         let from = start.add((strip * width + first) * row_step + col * col_step);
-                        prefetch::<false>(from.wrapping_add((8 + col % 8) * row_step));
+                        prefetch::to_l2(from.wrapping_add((8 + col % 8) * row_step));
                         for row in 0..8.min(width - first) {
                             put(*from.add(row * row_step), strip, first + row, col);
                         }

@@ -11,6 +11,7 @@ mod memory;
 mod offload;
 mod panel;
 mod pool;
+mod shared_panel;
 mod simd;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ mod tiles;
 mod triangle;
 mod vendor;
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use allfold_coll::{Communicator, agree};
@@ -82,6 +84,7 @@ pub struct Cpu {
     /// The core of the calling thread.
     binding: CoreBinding,
     offload: Offload,
+    shared_panel: RefCell<Option<Pages>>,
 }
 
 impl Cpu {
@@ -98,7 +101,14 @@ impl Cpu {
 
     fn with_bindings(blas: Blas, mut bindings: Vec<CoreBinding>) -> Result<Self> {
         let (pool, offload) = (ThreadPool::new(&bindings)?, Offload::new(Settings::from_env()?.device));
-        Ok(Self { isa: Isa::best(), blas, pool, binding: bindings.swap_remove(0), offload })
+        Ok(Self {
+            isa: Isa::best(),
+            blas,
+            pool,
+            binding: bindings.swap_remove(0),
+            offload,
+            shared_panel: RefCell::default(),
+        })
     }
 
     /// How many threads share the work.
@@ -281,6 +291,18 @@ impl Backend for Cpu {
         let threads = ((m * n).saturating_mul(k) / PRODUCT_GRAIN).min(self.packing_threads()).max(1);
         if threads == 1 {
             return gemm_alone(isa, blas, product, progress);
+        }
+        if matches!(blas, Blas::Builtin)
+            && self.domain_count() == 1
+            && shared_panel::is_worthwhile([m, n], self.threads())
+        {
+            return shared_panel::gemm(
+                isa,
+                &self.pool,
+                product,
+                &mut self.shared_panel.borrow_mut(),
+                progress,
+            );
         }
         let tiles = Tiles::new([m, n], product.c.origin(), threads, self.domain_count());
         let domains = self.pool.domains();

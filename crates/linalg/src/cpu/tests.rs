@@ -200,3 +200,17 @@ fn every_recursion_factors_with_partial_pivoting() {
         }
     }
 }
+
+#[test]
+fn threads_that_share_a_panel_match() {
+    for isa in Isa::available() {
+        let cpu = Cpu { isa, ..Cpu::with_bindings(Blas::Builtin, vec![CoreBinding::default(); 2]).unwrap() };
+        let (deep, wide) = ([401, 1850, KC / 2 + 5], [385, 1950, 3]);
+        assert!(shared_panel::is_worthwhile([deep[0], deep[1]], 2));
+        check_product::<f64>(&cpu, wide, [Op::Transpose, Op::None], [0.0, 0.0]);
+        // This takes two panels of B, each in two blocks along k.
+        if isa == Isa::best() {
+            check_product::<Complex<f64>>(&cpu, deep, [Op::None, Op::Adjoint], [-0.5, 2.0]);
+        }
+    }
+}

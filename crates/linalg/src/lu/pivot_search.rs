@@ -7,6 +7,10 @@ use crate::Scalar;
 use crate::pivoting::PivotSearch;
 use crate::requests::RequestQueue;
 
+/// Up to this many bytes from all ranks together, each sends its candidate's row with the candidate. That saves
+/// a second exchange.
+const GATHERED_ROWS_BYTES: usize = 32 << 10;
+
 /// The pivot searches of one panel that spans several ranks.
 pub(super) struct DistributedPivot<'a, 'p> {
     pub(super) dist: Distribution<'a>,
@@ -23,33 +27,64 @@ pub(super) struct DistributedPivot<'a, 'p> {
 
 /// One rank's best row for a pivot.
 #[derive(Clone, Copy)]
-struct Candidate {
+pub(super) struct Candidate {
     /// The global index.
-    row: usize,
-    magnitude: f64,
+    pub row: usize,
+    pub magnitude: f64,
 }
 
 impl Candidate {
     /// What a rank with no rows offers. It loses even to a column of NaN, whose magnitude is -1.
-    const NONE: Self = Self { row: 0, magnitude: -2.0 };
+    pub(super) const NONE: Self = Self { row: 0, magnitude: -2.0 };
 
     fn beats(self, other: Self) -> bool {
         self.magnitude > other.magnitude || (self.magnitude == other.magnitude && self.row < other.row)
     }
 }
 
-impl DistributedPivot<'_, '_> {
+impl Distribution<'_> {
     /// Returns the best candidate of the process column, and leaves that row's elements in `row`.
-    fn reduce_candidates<T: Scalar>(&self, own: Candidate, row: &mut [T]) -> Result<Candidate> {
-        let column = &self.dist.grid.column;
-        let mut all = vec![[0.0; 2]; column.size()];
-        column.all_gather(&[own.row as f64, own.magnitude], all.as_flattened_mut())?;
-        let candidates = all.into_iter().map(|[row, magnitude]| Candidate { row: row as usize, magnitude });
-        let winner = candidates
-            .reduce(|best, next| if next.beats(best) { next } else { best })
-            .expect("this rank took part");
-        column.broadcast(row, self.dist.rows.coord_of(winner.row))?;
+    pub(super) fn reduce_candidates<T: Scalar>(&self, own: Candidate, row: &mut [T]) -> Result<Candidate> {
+        let column = &self.grid.column;
+        let has_rows = column.size() * size_of_val(row) <= GATHERED_ROWS_BYTES;
+        let header = [own.row as f64, own.magnitude];
+        let elements = if has_rows { bytemuck::cast_slice(row) } else { &[] };
+        let message: Vec<u8> = [bytemuck::bytes_of(&header), elements].concat();
+        let mut all = vec![0; column.size() * message.len()];
+        column.all_gather(&message, &mut all)?;
+        let decode = |message| {
+            let (header, elements) = <[u8]>::split_at(message, size_of_val(&header));
+            let [row, magnitude]: [f64; 2] = bytemuck::pod_read_unaligned(header);
+            (Candidate { row: row as usize, magnitude }, elements)
+        };
+        let candidates = all.chunks(message.len()).map(decode);
+        let best = candidates.reduce(|best, next| if next.0.beats(best.0) { next } else { best });
+        let (winner, elements) = best.expect("this rank took part");
+        if has_rows {
+            bytemuck::cast_slice_mut(row).copy_from_slice(elements);
+        } else {
+            column.broadcast(row, self.rows.coord_of(winner.row))?;
+        }
         Ok(winner)
+    }
+
+    /// The global index of row `at` of this rank's copy of `panel`.
+    pub(super) fn row_in_matrix(&self, panel: usize, at: usize) -> usize {
+        let top = self.span(panel);
+        match at.checked_sub(top.len()) {
+            Some(below) => self.rows.global(self.row, self.rows.count_below(self.row, top.end) + below),
+            None => top.start + at,
+        }
+    }
+
+    /// The inverse of [`row_in_matrix`](Self::row_in_matrix), if this rank's copy has the row.
+    pub(super) fn row_in_panel(&self, panel: usize, row: usize) -> Option<usize> {
+        let top = self.span(panel);
+        if top.contains(&row) {
+            return Some(row - top.start);
+        }
+        let below = || self.rows.count_below(self.row, row) - self.rows.count_below(self.row, top.end);
+        (self.rows.coord_of(row) == self.row).then(|| top.len() + below())
     }
 }
 
@@ -66,18 +101,12 @@ impl<T: Scalar> PivotSearch<T> for DistributedPivot<'_, '_> {
         if column.is_multiple_of(8) {
             self.requests.poll();
         }
-        let Distribution { rows, row: mine, .. } = self.dist;
-        let top = self.dist.span(self.panel);
-        let first_below = rows.count_below(mine, top.end);
-        let in_matrix = |at: usize| match at.checked_sub(top.len()) {
-            Some(below) => rows.global(mine, first_below + below),
-            None => top.start + at,
-        };
-        let candidate =
-            candidate.map_or(Candidate::NONE, |(at, magnitude)| Candidate { row: in_matrix(at), magnitude });
-        let mut pivot = top.start + column;
+        let (dist, panel) = (self.dist, self.panel);
+        let in_matrix = |(at, magnitude)| Candidate { row: dist.row_in_matrix(panel, at), magnitude };
+        let candidate = candidate.map_or(Candidate::NONE, in_matrix);
+        let mut pivot = dist.span(panel).start + column;
         if let Ok(singular) = self.outcome {
-            match self.reduce_candidates(candidate, row) {
+            match dist.reduce_candidates(candidate, row) {
                 Ok(winner) => {
                     pivot = winner.row;
                     if winner.magnitude == 0.0 && singular.is_none() {
@@ -88,9 +117,6 @@ impl<T: Scalar> PivotSearch<T> for DistributedPivot<'_, '_> {
             }
         }
         self.pivots[column] = pivot as u64;
-        if top.contains(&pivot) {
-            return Some(pivot - top.start);
-        }
-        (rows.coord_of(pivot) == mine).then(|| top.len() + rows.count_below(mine, pivot) - first_below)
+        dist.row_in_panel(panel, pivot)
     }
 }

@@ -99,7 +99,8 @@ pub(super) struct Swapper<'a, T: 'static, B> {
     chunk: usize,
     /// Staging for both batches of rows, for each of two chunks.
     stagings: [Dense<T>; 2],
-    /// U, on the ranks whose matrix has no place for it.
+    /// U, on the ranks whose matrix has no place for it. A GPU has room for both chunks, since the first's product
+    /// may still be running.
     upper: Dense<T>,
 }
 
@@ -108,7 +109,7 @@ pub(super) struct Swapper<'a, T: 'static, B> {
 /// Packing a chunk synchronises with a GPU. So a GPU gets two chunks, and both are packed before its first
 /// product.
 pub(super) fn chunk_width(grid_rows: usize, width: usize, host: bool) -> usize {
-    let chunk = if host { (width / 8).clamp(KC, 8 * KC).min(width) } else { width.div_ceil(2) };
+    let chunk = if host { (width / 4).clamp(KC, 8 * KC).min(width) } else { width.div_ceil(2) };
     if grid_rows == 1 { 0 } else { chunk.next_multiple_of(24) }
 }
 
@@ -117,10 +118,12 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
     pub(super) fn new(backend: &'a B, dist: Distribution<'a>, method: Method, width: usize) -> Result<Self> {
         let chunk = chunk_width(dist.rows.nprocs, width, B::HOST);
         let room = chunk * dist.rows.block;
-        let (stagings, upper) =
-            ([backend.host_staging(2 * room)?, backend.host_staging(2 * room)?], backend.allocate(room, 1)?);
+        let (stagings, upper) = (
+            [backend.message_buffer(2 * room)?, backend.message_buffer(2 * room)?],
+            backend.allocate(room, if B::HOST { 1 } else { 2 })?,
+        );
         Ok(Self {
-            requests: RequestQueue::new(dist.grid.comm()),
+            requests: RequestQueue::new(dist.grid.comm(), backend),
             backend,
             dist,
             method,
@@ -167,13 +170,49 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
             backend.copy(displaced_rows.into(), x.reborrow(), [&all, &batches[1].unpack], AlphaBeta::REPLACE);
             let (above, below) = x.split_cols(top.end);
             let mut upper = if top.is_empty() {
-                self.upper.view_mut().take(cols.len(), pivots.len())
+                let (room, slot) = (self.upper.view_mut(), if B::HOST { 0 } else { index });
+                let len = room.rows();
+                room.into_part(0..len, slot..slot + 1).take(cols.len(), pivots.len())
             } else {
                 above.into_part(0..cols.len(), top.clone())
             };
             backend.copy(pivot_rows.into(), upper.reborrow(), [&all, &batches[0].unpack], AlphaBeta::REPLACE);
             swap_and_solve(backend, self.method, upper.reborrow(), &[], lower);
             work(upper.view(), below, &mut self.requests)?;
+        }
+        Ok(())
+    }
+
+    /// Sends the top square of a panel from the process row `owner` to the others, down a binomial tree. `buffer`
+    /// is for messages, and has room for it.
+    pub(super) fn broadcast_top(
+        &mut self,
+        mut top: ViewMut<'_, T>,
+        owner: usize,
+        buffer: &mut Dense<T>,
+    ) -> Result<()> {
+        let (backend, dist, ranks) = (self.backend, self.dist, self.dist.rows.nprocs);
+        let (own, mut packed) =
+            ((dist.row + ranks - owner) % ranks, buffer.view_mut().take(top.rows(), top.cols()));
+        let peer = |offset: usize| dist.grid.rank_at((owner + offset) % ranks, dist.col);
+        if own == 0 {
+            backend.assign(top.view().into(), packed.reborrow(), AlphaBeta::REPLACE);
+        }
+        backend.finish()?;
+        let first_gap = (own + 1).next_power_of_two();
+        // SAFETY: nothing else touches the buffer before the queue has been drained.
+        unsafe {
+            if own > 0 {
+                self.requests.receive(&packed, peer(own - first_gap / 2))?;
+            }
+            let gaps = std::iter::successors(Some(first_gap), |gap| Some(2 * gap));
+            for gap in gaps.take_while(|gap| own + gap < ranks) {
+                self.requests.send(packed.view(), peer(own + gap), self.requests.fence())?;
+            }
+        }
+        self.requests.drain()?;
+        if own > 0 {
+            backend.assign(packed.view().into(), top.reborrow(), AlphaBeta::REPLACE);
         }
         Ok(())
     }
@@ -208,7 +247,7 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
                 if share.cols() == 0 {
                     continue;
                 }
-                // SAFETY: the shares are disjoint host memory, and `apply` waits for the fence before it uses
+                // SAFETY: the shares are disjoint, and `apply` waits for the fence before it uses
                 // them.
                 unsafe {
                     if receives {
