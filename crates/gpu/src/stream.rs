@@ -205,7 +205,7 @@ impl Event {
     }
 
     /// As [`has_happened`](Self::has_happened), but it fails if that work never will run.
-    pub(crate) fn query(&self) -> Result<bool> {
+    pub fn query(&self) -> Result<bool> {
         let (api, _current) = (self.context.api, self.context.enter()?);
         let _mode = RelaxedCapture::enter(api)?;
         let function = api.functions.event_query;

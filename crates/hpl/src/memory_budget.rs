@@ -8,9 +8,9 @@ use allfold_sys::UsableMemory;
 use crate::{Case, Input, MemoryTarget};
 
 /// What a rank takes besides its system: of the host's memory for code, packing buffers and
-/// communicators, and of a GPU's for the libraries' kernels and buffers.
+/// communicators, and of a GPU's for the libraries' kernels and buffers, and for messages.
 const HOST_OVERHEAD: u64 = 24 << 20;
-const GPU_OVERHEAD: u64 = 256 << 20;
+const GPU_OVERHEAD: u64 = 384 << 20;
 /// What a rank maps besides its system, threads and communicators: alignment, and small allocations.
 const PROCESS_OVERHEAD: u64 = 16 << 20;
 /// What a rank has mapped when it starts, beyond its launcher and its first communicator.

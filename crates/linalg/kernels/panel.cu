@@ -5,12 +5,21 @@
 // nothing but a table, in which each publishes its pivot candidate for a column with that row's elements. As
 // in the LL protocol, a word of the table carries the column's tag beside 32 bits of data, so no fence is
 // needed. Two tables alternate: no block can get more than one column ahead of another.
+//
+// If other ranks have rows too, the host compares this rank's candidate with theirs, and answers with the pivot
+// row. See src/gpu/shared_leaf.rs.
 
 constexpr u32 LEAF = 32, MOST_THREADS = 512, MOST_BLOCKS = 512, ROW_WORDS = LEAF * 4, ZERO_PIVOT = 1u << 31;
 
 struct CandidateTable {
     u64 candidates[3][MOST_BLOCKS];
     u64 rows[MOST_BLOCKS][ROW_WORDS];
+};
+
+// In host memory. Block 0 writes the candidate only after every block has read the last answer.
+struct Mailbox {
+    u64 candidate[3], is_ours;
+    u64 candidate_row[ROW_WORDS], pivot_row[ROW_WORDS];
 };
 
 struct Move {
@@ -26,7 +35,9 @@ struct Leaf {
     // amount to.
     u32* pivots;
     Move* moves;
+    Mailbox* mailbox;  // Null unless other ranks have rows. The host then works out the results.
     u32 height, width, tag, threads;
+    u32 first_candidate;  // The rows before this are copies of another rank's.
 };
 
 struct Candidate {
@@ -86,9 +97,24 @@ INLINE Candidate advance(const Leaf& p, u32 col, u64 pivoted, const T (*upper)[L
             if (col == p.width) continue;
             at[col * p.stride] = value = value - last * upper[col - 1][col];
         }
-        best = better(best, candidate(value, row));
+        if (row >= p.first_candidate) best = better(best, candidate(value, row));
     }
     return best;
+}
+
+INLINE u32 word_of(Candidate candidate, u32 index) { return index == 2 ? candidate.row : u32(candidate.key >> 32 * index); }
+
+// Replaces the `count` words of this rank's best row by those of the pivot row, and returns whether that is the same.
+INLINE bool ask_other_ranks(const Leaf& p, u32 tag, Candidate best, u32* words, u32 count) {
+    Mailbox& mailbox = *p.mailbox;
+    const u32 me = threadIdx.x;
+    if (blockIdx.x == 0) {
+        if (me < 3) publish(&mailbox.candidate[me], tag, word_of(best, me));
+        for (u32 word = me; word < count; word += p.threads) publish(&mailbox.candidate_row[word], tag, words[word]);
+    }
+    for (u32 word = me; word < count; word += p.threads)
+        words[word] = await(&mailbox.pivot_row[word], tag, load_relaxed(&mailbox.pivot_row[word]));
+    return __syncthreads_and(me != p.threads - 1 || await(&mailbox.is_ours, tag, load_relaxed(&mailbox.is_ours)));
 }
 
 extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p) {
@@ -108,7 +134,7 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
         const u32 tag = p.tag + col;
         CandidateTable& table = p.tables[tag % 2];
         const Candidate ours = best_of_block(advance(p, col, pivoted, upper), p.threads, scratch[0]);
-        if (me < 3) publish(&table.candidates[me][blockIdx.x], tag, me == 2 ? ours.row : u32(ours.key >> 32 * me));
+        if (me < 3) publish(&table.candidates[me][blockIdx.x], tag, word_of(ours, me));
         for (u32 word = me; word < p.width * WORDS && ours.key; word += p.threads)
             publish(&table.rows[blockIdx.x][word], tag, ((const u32*)(p.matrix + ours.row + word / WORDS * p.stride))[word % WORDS]);
 
@@ -121,17 +147,18 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
         }
         const Candidate best_overall = best_of_block(theirs, gridDim.x, scratch[1]);
         const u32 owner = best_overall.row % step, block = owner / p.threads;
-        for (u32 word = me; word < p.width * WORDS; word += p.threads)
+        for (u32 word = me; word < p.width * WORDS && best_overall.key; word += p.threads)
             pivot_row.words[word] = await(&table.rows[block][word], tag, load_relaxed(&table.rows[block][word]));
-        if (owner == blockIdx.x * p.threads + me) pivoted |= u64(1) << best_overall.row / step;
+        const bool is_ours = !p.mailbox || ask_other_ranks(p, tag, best_overall, pivot_row.words, p.width * WORDS);
+        if (is_ours && owner == blockIdx.x * p.threads + me) pivoted |= u64(1) << best_overall.row / step;
         __syncthreads();
 
         if (me >= col && me < p.width) {
             T value = pivot_row.elements[me];
             for (u32 i = 0; i < col && me > col; i++) value = value - pivot_row.elements[i] * upper[i][me];
             upper[col][me] = value;
-            if (block == blockIdx.x) p.matrix[best_overall.row + me * p.stride] = value;
-        } else if (me == p.threads - 1 && blockIdx.x == 0) {
+            if (is_ours && block == blockIdx.x) p.matrix[best_overall.row + me * p.stride] = value;
+        } else if (me == p.threads - 1 && blockIdx.x == 0 && !p.mailbox) {
             const u32 position = best_overall.row < p.width ? position_of[best_overall.row] : best_overall.row, displaced = row_at[col];
             position_of[displaced] = position;
             if (position < p.width) row_at[position] = displaced;
@@ -142,7 +169,7 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
         __syncthreads();
     }
     advance(p, p.width, pivoted, upper);
-    if (blockIdx.x == 0 && me < p.width) p.moves[p.width + me] = {me, position_of[me]};
+    if (blockIdx.x == 0 && me < p.width && !p.mailbox) p.moves[p.width + me] = {me, position_of[me]};
 }
 
 // One block for each column, and one thread for each move.

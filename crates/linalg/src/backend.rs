@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use allfold_core::Result;
+use allfold_gpu_runtime::DeviceMessenger;
 
 use crate::dense::{Dense, padded};
 use crate::pivoting::Recursion;
 use crate::ranges::pieces;
 use crate::view::{Op, Operand, View, ViewMut};
-use crate::{Cpu, Diag, GeneratedMatrix, Scalar, Uplo};
+use crate::{Cpu, Diag, GeneratedMatrix, GpuBackend, Scalar, Uplo};
 
 /// Local linear algebra on one kind of memory. Calls run in order, and have completed when `finish` returns.
 pub trait Backend {
@@ -23,8 +24,18 @@ pub trait Backend {
     /// The order of a square product that is large enough to show the full rate.
     fn full_rate_order(&self) -> usize;
 
-    /// The rank's CPU back end. It factors panels that span several ranks, even if the matrix is on a GPU.
+    /// The rank's CPU back end. It factors those panels of a matrix on a GPU that the GPU cannot.
     fn cpu(&self) -> &Cpu;
+
+    /// This back end, if it is a GPU.
+    fn as_gpu(&self) -> Option<&GpuBackend> {
+        None
+    }
+
+    /// What sends and receives this back end's memory, unless that takes host staging.
+    fn messenger(&self) -> Option<&DeviceMessenger> {
+        self.as_gpu()?.messenger()
+    }
 
     /// The name of the BLAS, for reports.
     fn name(&self) -> String;
@@ -37,9 +48,14 @@ pub trait Backend {
     /// A matrix of zeros.
     fn allocate<T: Scalar>(&self, rows: usize, cols: usize) -> Result<Dense<T>>;
 
-    /// A zeroed column that both the host and [`Self::copy`] can address. Messages are packed into it and
-    /// unpacked from it.
+    /// A zeroed column that both the host and [`Self::copy`] can address.
     fn host_staging<T: Scalar>(&self, len: usize) -> Result<Dense<T>>;
+
+    /// A zeroed column that messages are packed into and unpacked from. It is device memory if there is a
+    /// [`messenger`](Self::messenger).
+    fn message_buffer<T: Scalar>(&self, len: usize) -> Result<Dense<T>> {
+        if self.messenger().is_some() { self.allocate(len, 1) } else { self.host_staging(len) }
+    }
 
     /// Waits for every earlier call, and returns the first failure among them. While it waits it calls
     /// `progress`, until that returns false.
@@ -64,6 +80,14 @@ pub trait Backend {
         self.gemm(product, progress);
         LocalProduct::default()
     }
+
+    /// As [`Self::gemm`], but on a GPU later calls and waits overtake it, until [`Self::join_background`].
+    fn gemm_in_background<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {
+        self.gemm(product, progress);
+    }
+
+    /// Orders later calls after the products in the background.
+    fn join_background(&self) {}
 
     /// As [`Self::gemm`], except that a GPU rounds `f32` operands to bf16 for its tensor cores.
     fn gemm_reduced<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {
@@ -125,10 +149,12 @@ pub trait Backend {
         0
     }
 
-    /// Computes `product` in only the `rows` of each column, whose starts and ends never decrease. C has at most
-    /// [`gemmt_len`](Self::gemmt_len) elements.
-    fn gemmt<T: Scalar>(&self, product: GemmArgs<'_, T>, _rows: &[Range<usize>]) {
-        assert_eq!(product.c.rows() * product.c.cols(), 0, "this back end has no gemmt");
+    /// Computes `product` in only the `rows` of each column, whose starts and ends never decrease.
+    fn gemmt<T: Scalar>(&self, mut product: GemmArgs<'_, T>, rows: &[Range<usize>]) {
+        let [_, _, k] = product.shape();
+        for (col, rows) in rows.iter().enumerate() {
+            self.gemm(product.part(rows.clone(), col..col + 1, 0..k), &mut || false);
+        }
     }
 
     /// `to` = `from` + `beta` `to`, in only the `rows` of each column. Without `from`, it only scales them.

@@ -167,7 +167,9 @@ impl BackendConfig {
             None => Ok(AnyBackend::Cpu(cpu.into())),
             Some(GpuChoice { context, sharers }) if self.host_matrices => Streamer::new(context, sharers)
                 .map(|streamer| AnyBackend::Cpu(cpu.streaming(streamer).into())),
-            Some(gpu) => GpuBackend::new(gpu.context, cpu).map(|device| AnyBackend::Gpu(device.into())),
+            Some(gpu) => {
+                GpuBackend::connected(comm, gpu.context, cpu).map(|device| AnyBackend::Gpu(device.into()))
+            }
         };
         agree(comm, any_backend)
     }

@@ -1,12 +1,15 @@
 //! A queue of non-blocking sends and receives. No other file of this crate starts any.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Call, Request};
-use allfold_core::{Error, Result};
+use allfold_core::{Backoff, DataType, Error, Result, check_interrupt, error};
+use allfold_gpu_runtime::{DeviceMessenger, DeviceRequest, Direction};
 
 use crate::Scalar;
+use crate::backend::Backend;
 use crate::view::{View, ViewMut};
 
 /// A position in the queue: how many receives and sends had been posted at some moment.
@@ -16,14 +19,61 @@ pub(crate) struct Fence {
     sends: usize,
 }
 
+/// The arguments of a send or a receive.
+#[derive(Clone, Copy)]
+struct Message {
+    direction: Direction,
+    data: *mut u8,
+    count: usize,
+    data_type: DataType,
+    peer: usize,
+}
+
+/// A send or a receive that has started.
+enum Pending<'a> {
+    OnHost(Request),
+    OnDevice(DeviceRequest, &'a DeviceMessenger, &'a Communicator),
+}
+
+impl Pending<'_> {
+    fn test(&mut self) -> Result<bool> {
+        match self {
+            Self::OnHost(request) => request.test(),
+            Self::OnDevice(request, ..) if request.is_complete() => Ok(true),
+            Self::OnDevice(_, messenger, comm) => {
+                raw::health(comm).check().and(messenger.check()).map(|()| false)
+            }
+        }
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let comm = match self {
+            Self::OnHost(request) => return request.finish(),
+            Self::OnDevice(_, _, comm) => *comm,
+        };
+        let (start, mut backoff) = (Instant::now(), Backoff::yielding());
+        while !self.test()? {
+            if let Err(cause) = check_interrupt(start.elapsed()) {
+                raw::health(comm).fail(&raw::topology(comm).peer_error(
+                    comm.rank(),
+                    cause.kind(),
+                    "was interrupted",
+                ));
+            }
+            backoff.after_poll(false);
+        }
+        Ok(())
+    }
+}
+
 /// Requests in the order of their start.
 #[derive(Default)]
-struct Fifo {
-    pending: VecDeque<Request>,
+struct Fifo<'a> {
+    pending: VecDeque<Pending<'a>>,
     finished: usize,
 }
 
-impl Fifo {
+impl Fifo<'_> {
     fn started(&self) -> usize {
         self.finished + self.pending.len()
     }
@@ -39,8 +89,10 @@ impl Fifo {
     }
 
     fn wait_for_oldest(&mut self) -> Result<()> {
+        self.pending.front_mut().expect("a fence covers only requests that were posted").wait()?;
+        self.pending.pop_front();
         self.finished += 1;
-        self.pending.pop_front().expect("a fence covers only requests that were posted").wait()
+        Ok(())
     }
 }
 
@@ -49,10 +101,12 @@ impl Fifo {
 /// It must be dropped before the memory that its messages use.
 pub(crate) struct RequestQueue<'a> {
     comm: &'a Communicator,
-    receives: Fifo,
-    sends: Fifo,
+    /// Set if the buffers are device memory.
+    messenger: Option<&'a DeviceMessenger>,
+    receives: Fifo<'a>,
+    sends: Fifo<'a>,
     /// Sends that have not started, each with the number of receives that must complete first.
-    held: VecDeque<(usize, Call<'static>)>,
+    held: VecDeque<(usize, Message)>,
     /// An error that `poll` found, for the next wait to return.
     failure: Option<Error>,
     /// The elements of all receives posted so far.
@@ -60,9 +114,36 @@ pub(crate) struct RequestQueue<'a> {
 }
 
 impl<'a> RequestQueue<'a> {
-    pub(crate) fn new(comm: &'a Communicator) -> Self {
-        let (receives, sends) = Default::default();
-        Self { comm, receives, sends, held: VecDeque::new(), failure: None, words_received: 0 }
+    /// A queue for buffers in host memory.
+    pub(crate) fn on_host(comm: &'a Communicator) -> Self {
+        let (receives, sends, held) = Default::default();
+        Self { comm, messenger: None, receives, sends, held, failure: None, words_received: 0 }
+    }
+
+    /// A queue for the memory that [`Backend::message_buffer`] gives.
+    pub(crate) fn new(comm: &'a Communicator, backend: &'a impl Backend) -> Self {
+        let mut queue = Self::on_host(comm);
+        queue.messenger = backend.messenger();
+        queue
+    }
+
+    /// # Safety
+    /// The buffer is left to the message until that has been waited for, or the queue has been dropped.
+    unsafe fn start(&self, message: Message) -> Result<Pending<'a>> {
+        let Message { direction, data, count, data_type, peer } = message;
+        if let Some(messenger) = self.messenger {
+            // SAFETY: the caller guarantees the buffer, and dropping the queue aborts what is pending.
+            let request = unsafe {
+                messenger.start(direction, (self.comm, peer), data as u64, count * data_type.size())
+            };
+            return Ok(Pending::OnDevice(request?, messenger, self.comm));
+        }
+        let call = match direction {
+            Direction::Send => Call::send(data, count, data_type, peer),
+            Direction::Receive => Call::recv(data, count, data_type, peer),
+        };
+        // SAFETY: the caller guarantees the buffer, and dropping a request waits for it.
+        unsafe { raw::start(self.comm, call) }.map(Pending::OnHost)
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -77,20 +158,21 @@ impl<'a> RequestQueue<'a> {
     /// Posts a receive into a packed matrix.
     ///
     /// # Safety
-    /// It must be host memory, and must not be touched until a wait has covered this receive.
+    /// It must be the queue's kind of memory, and must not be touched until a wait has covered this receive.
     pub(crate) unsafe fn receive<T: Scalar>(&mut self, into: &ViewMut<'_, T>, peer: usize) -> Result<()> {
         assert!(into.view().is_packed());
         self.words_received += into.view().len() as u64;
-        let call = Call::recv(into.at(0, 0).cast(), into.view().len(), T::TYPE, peer);
-        // SAFETY: `into` is packed host memory that nothing touches until the request has been waited for.
-        self.receives.pending.push_back(unsafe { raw::start(self.comm, call) }?);
+        let (data, count) = (into.at(0, 0).cast(), into.view().len());
+        let message = Message { direction: Direction::Receive, data, count, data_type: T::TYPE, peer };
+        // SAFETY: `into` is packed, and nothing touches it until the request has been waited for.
+        self.receives.pending.push_back(unsafe { self.start(message) }?);
         Ok(())
     }
 
     /// Posts a send of a packed matrix. It starts once the receives before the fence `after` have completed.
     ///
     /// # Safety
-    /// It must be host memory. From that moment it must not change until a wait has covered this send.
+    /// It must be the queue's kind of memory. From that moment it must not change until a wait has covered this send.
     pub(crate) unsafe fn send<T: Scalar>(
         &mut self,
         data: View<'_, T>,
@@ -98,16 +180,20 @@ impl<'a> RequestQueue<'a> {
         after: Fence,
     ) -> Result<()> {
         assert!(data.is_packed());
-        self.held.push_back((after.receives, Call::send(data.at(0, 0).cast(), data.len(), T::TYPE, peer)));
+        let (data, count) = (data.at(0, 0).cast_mut().cast(), data.len());
+        self.held.push_back((
+            after.receives,
+            Message { direction: Direction::Send, data, count, data_type: T::TYPE, peer },
+        ));
         self.release()
     }
 
     fn release(&mut self) -> Result<()> {
         while self.held.front().is_some_and(|&(after, _)| after <= self.receives.finished) {
-            let (_, call) = self.held.pop_front().expect("just seen");
+            let (_, message) = self.held.pop_front().expect("just seen");
             // SAFETY: `send` requires the data to stay unchanged from now until the request has been waited
             // for.
-            self.sends.pending.push_back(unsafe { raw::start(self.comm, call) }?);
+            self.sends.pending.push_back(unsafe { self.start(message) }?);
         }
         Ok(())
     }
@@ -157,8 +243,13 @@ impl Drop for RequestQueue<'_> {
     /// Aborts the communicator if requests are pending. Otherwise the peers would wait for ever, and so would
     /// the requests' own destructors.
     fn drop(&mut self) {
-        if self.is_busy() {
-            self.comm.abort();
+        if !self.is_busy() {
+            return;
+        }
+        self.comm.abort();
+        if let Some(messenger) = self.messenger {
+            let cause = raw::health(self.comm).failure();
+            messenger.abort(&cause.unwrap_or_else(|| error!(Aborted, "a rank gave up its messages")));
         }
     }
 }

@@ -21,18 +21,19 @@ use crate::view::{Op, View, ViewMut};
 const KEPT_BYTES: usize = 64 << 20;
 const KEPT_PLANS: usize = 8;
 
-/// Back end memory and host staging, for elements of any type.
+/// Back end memory and staging, for elements of any type.
 pub(crate) struct Workspace {
     memory: [Dense<f64>; 2],
     host: bool,
 }
 
 impl Workspace {
-    /// `kept` if that is large enough, and otherwise new memory.
+    /// `kept` if that is large enough, and otherwise new memory. `new_staging` allocates the second part.
     fn at_least<T: Scalar, B: Backend>(
         kept: Option<Self>,
         backend: &B,
         size: WorkspaceSize<usize>,
+        new_staging: fn(&B, usize) -> Result<Dense<f64>>,
     ) -> Result<Self> {
         let bytes = [size.backend, size.staging].map(|words| words.saturating_mul(size_of::<T>()));
         let suffices = |kept: &Self| {
@@ -42,7 +43,7 @@ impl Workspace {
             return Ok(kept);
         }
         let [on_backend, staging] = bytes.map(|bytes| bytes.div_ceil(size_of::<f64>()));
-        Ok(Self { memory: [backend.allocate(on_backend, 1)?, backend.host_staging(staging)?], host: B::HOST })
+        Ok(Self { memory: [backend.allocate(on_backend, 1)?, new_staging(backend, staging)?], host: B::HOST })
     }
 
     fn is_worth_keeping(&self) -> bool {
@@ -159,7 +160,7 @@ impl Session {
         backend: &B,
         size: WorkspaceSize<usize>,
     ) -> Result<Workspace> {
-        Workspace::at_least::<T, B>(self.workspace.take(), backend, size)
+        Workspace::at_least::<T, B>(self.workspace.take(), backend, size, B::message_buffer)
     }
 
     /// Memory for panels, which should be [given back](Self::keep_panel_memory).
@@ -168,7 +169,7 @@ impl Session {
         backend: &B,
         size: WorkspaceSize<usize>,
     ) -> Result<Workspace> {
-        Workspace::at_least::<T, B>(self.panel_memory.take(), backend, size)
+        Workspace::at_least::<T, B>(self.panel_memory.take(), backend, size, B::host_staging)
     }
 
     pub(crate) fn keep_panel_memory(&mut self, memory: Workspace) {
@@ -215,10 +216,11 @@ impl Session {
     /// Runs `work`, and returns its result and the elements that it received.
     fn exchange<T: Scalar, R>(
         &mut self,
+        backend: &impl Backend,
         mut workspace: Workspace,
         work: impl FnOnce(&mut RequestQueue<'_>, [ViewMut<'_, T>; 2]) -> Result<R>,
     ) -> Result<(R, u64)> {
-        let mut requests = RequestQueue::new(&self.comm);
+        let mut requests = RequestQueue::new(&self.comm, backend);
         // The other ranks learn the cause, and not just that this one has stopped.
         let result = work(&mut requests, workspace.columns())
             .inspect_err(|cause| raw::health(&self.comm).fail(cause))?;
@@ -270,8 +272,9 @@ impl Session {
             None => self.fit::<T, _>(backend, plan, layouts)?,
         };
         let output = (c, AlphaBeta { alpha, beta });
-        let (work, words_received) = self
-            .exchange(workspace, |requests, buffers| plan.run(backend, requests, [a, b], output, buffers))?;
+        let (work, words_received) = self.exchange(backend, workspace, |requests, buffers| {
+            plan.run(backend, requests, [a, b], output, buffers)
+        })?;
         Ok(Report { plan: Some(plan), words_received, work })
     }
 
@@ -304,7 +307,7 @@ impl Session {
             return backend.finish();
         }
         let output = (to.reborrow(), AlphaBeta { alpha, beta });
-        self.exchange(workspace, |requests, [_, staging]| {
+        self.exchange(backend, workspace, |requests, [_, staging]| {
             plan.run(backend, requests, (from, op), output, staging)
         })
         .map(drop)

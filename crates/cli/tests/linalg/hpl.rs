@@ -120,10 +120,19 @@ fn the_blas_of_aocl_is_found_under_its_root() {
 }
 
 fn grids_share_a_gpu(hardware: Hardware, n: usize, nb: usize) {
-    for grid in ["1x1", "2x2", "1x3"] {
-        let script = format!("./allfold hpl --n {n} --nb {nb} --grid {grid} --json");
+    // Without MPS, the GPU cannot wait for the pivot search of another rank.
+    let shared_panels = if hardware == Hardware::Simulated { "on the GPU" } else { "on the" };
+    for (setting, grid, panels) in [
+        ("", "1x1", "on the GPU"),
+        ("", "2x2", shared_panels),
+        ("", "1x3", "on the GPU"),
+        ("NCCL_P2P_DISABLE=1", "3x1", shared_panels),
+        ("SIMULATED_MPS=0", "2x2", if hardware == Hardware::Simulated { "on the CPU" } else { "on the" }),
+    ] {
+        let script =
+            format!("{setting} ALLFOLD_LOG=info ./allfold hpl --n {n} --nb {nb} --grid {grid} --json");
         let Some(ran) = Folder::new().run_on(hardware, &script) else { return };
-        let report = ran.ending(0).json();
+        let report = ran.ending(0).saying(&format!("panels are factored {panels}")).json();
         assert!(
             report["passed"] == true && report["runs"][0]["backend"].as_str().unwrap().contains("BLAS on "),
             "{report}"

@@ -140,7 +140,7 @@ impl Linalg {
         if let Some(context) = place
             && known.is_none()
         {
-            self.device = Some(agree(comm, GpuBackend::new(context, Cpu::for_rank(comm, Blas::Builtin)?))?);
+            self.device = Some(GpuBackend::connected(comm, context, Cpu::for_rank(comm, Blas::Builtin)?)?);
         }
         Ok(operands)
     }

@@ -1,5 +1,7 @@
 //! The kernels of one element type, and their parameters. Each struct mirrors one in `kernels/`.
 
+use std::sync::atomic::AtomicU64;
+
 use allfold_core::Result;
 use allfold_gpu::{Context, Kernel, Module, Source};
 
@@ -13,9 +15,10 @@ pub(super) const SCALES_NEW: u32 = 8;
 pub(super) const READS_OLD: u32 = 16;
 pub(super) const BATCH: usize = 4;
 
-pub(super) const LEAF: usize = 32;
+pub(crate) const LEAF: usize = 32;
 pub(super) const MOST_THREADS: usize = 512;
 pub(super) const ROWS_PER_THREAD: usize = 64;
+pub(super) const KEY_OF_ZERO: u64 = 2;
 pub(super) const ZERO_PIVOT: u32 = 1 << 31;
 /// The size of both tables, through which the blocks of the panel kernel exchange pivot candidates.
 pub(super) const TABLE_BYTES: usize = 2 * 8 * (3 + 4 * LEAF) * MOST_THREADS;
@@ -50,10 +53,21 @@ pub(super) struct Leaf {
     pub tables: u64,
     pub pivots: u64,
     pub moves: u64,
+    pub mailbox: u64,
     pub height: u32,
     pub width: u32,
     pub tag: u32,
     pub threads: u32,
+    pub first_candidate: u32,
+}
+
+/// Each word has a column's tag above 32 bits of data.
+#[repr(C)]
+pub(super) struct Mailbox {
+    pub candidate: [AtomicU64; 3],
+    pub is_ours: AtomicU64,
+    pub candidate_row: [AtomicU64; 4 * LEAF],
+    pub pivot_row: [AtomicU64; 4 * LEAF],
 }
 
 #[repr(C)]
@@ -85,6 +99,7 @@ fn source<T: Scalar>() -> Source {
         ("Copy", size_of::<Copy<T>>()),
         ("Swap", size_of::<Swap>()),
         ("Leaf", size_of::<Leaf>()),
+        ("Mailbox", size_of::<Mailbox>()),
         ("Permute", size_of::<Permute>()),
         ("CandidateTable[2]", TABLE_BYTES),
     ];

@@ -1,23 +1,33 @@
-//! The back end for device memory: cuBLAS or hipBLAS and a few kernels of our own, on one stream.
+//! The back end for device memory: cuBLAS or hipBLAS and a few kernels of our own, on one stream. Only
+//! the trailing updates of LU have another.
 
+mod background;
 mod emulation;
 mod kernels;
 mod memory;
 mod mixed;
 mod panel;
+mod shared_leaf;
 mod streamer;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::ThreadId;
 
-use allfold_core::{DataType, Error, Result};
+use allfold_bootstrap::all_gather_result;
+use allfold_coll::{Communicator, agree, raw};
+use allfold_core::sync::lock;
+use allfold_core::{DataType, Error, ReduceOp, Result};
 use allfold_gpu::{
     Allocation, Blas, BlasMatrix, BlasTriangle, Context, Eigensolver, Event, Properties, Stream,
 };
+use allfold_gpu_runtime::{DeviceMessenger, duplicate};
 
+use self::background::Background;
 pub(crate) use self::emulation::Emulator;
 use self::kernels::Kernels;
+pub(crate) use self::kernels::LEAF;
 use self::memory::{IndexRing, PinnedBuffer};
 use self::mixed::MixedKernels;
 pub(crate) use self::streamer::Streamer;
@@ -36,7 +46,17 @@ const PEELED: usize = if cfg!(test) { 16 } else { 1024 };
 /// The GPU back end of one rank.
 pub struct GpuBackend {
     cpu: Cpu,
+    /// Set if there are other ranks.
+    messenger: Option<DeviceMessenger>,
+    /// How many ranks use this GPU.
+    sharers: usize,
+    /// The most rows that every rank can have of a shared panel. `None` if kernels cannot wait for each other.
+    shared_panel_height: Option<usize>,
+    /// For shared panels. Made on first use.
+    mailbox: OnceCell<Result<PinnedBuffer>>,
     blas: Blas,
+    /// Made on first use.
+    background: OnceCell<Result<Background>>,
     /// Loaded on first use.
     eigensolver: OnceCell<Result<Eigensolver>>,
     /// The kernels of each element type, compiled on first use.
@@ -91,9 +111,44 @@ fn describe(blas: &Blas, properties: &Properties) -> String {
 }
 
 impl GpuBackend {
-    /// `cpu` prepares matrices, and factors the panels that several ranks share.
+    /// The back end of each rank of `comm`, whose messages to each other stay in device memory. Collective.
+    pub(crate) fn connected(comm: &Communicator, context: Context, cpu: Cpu) -> Result<Self> {
+        let mut backend = agree(comm, Self::new(context, cpu))?;
+        if comm.size() == 1 {
+            return Ok(backend);
+        }
+        // A lack of memory fails only the duplicate, so that `comm` stays usable.
+        backend.messenger = Some(agree(comm, DeviceMessenger::new(&duplicate(comm)?, context))?);
+        let Properties { uuid, time_sliced, .. } = backend.properties;
+        let mut users = all_gather_result(&raw::oob(comm), Ok((uuid, std::process::id(), time_sliced)))?;
+        users.sort_unstable();
+        // Processes that are time-sliced would wait a slice for each pivot. Threads of one process could deadlock,
+        // since loading a kernel waits for the running ones.
+        let can_wait =
+            |sharers: &[(_, u32, bool)]| sharers.windows(2).all(|pair| pair[0].1 != pair[1].1 && !pair[1].2);
+        backend.sharers = users.iter().filter(|user| user.0 == uuid).count();
+        let mut tallest =
+            [if backend.is_beside_another_thread() { 0 } else { backend.tallest_leaf() as u64 }];
+        comm.all_reduce_in_place(&mut tallest, ReduceOp::Min)?;
+        backend.shared_panel_height =
+            users.chunk_by(|a, b| a.0 == b.0).all(can_wait).then_some(tallest[0] as usize);
+        Ok(backend)
+    }
+
+    /// Registers this back end, and returns whether another thread of the process has one on the same GPU. That
+    /// may be a rank of another communicator.
+    fn is_beside_another_thread(&self) -> bool {
+        type User = ([u8; 16], ThreadId, Weak<Stream>);
+        static USERS: Mutex<Vec<User>> = Mutex::new(Vec::new());
+        let (mut users, uuid, thread) = (lock(&USERS), self.properties.uuid, std::thread::current().id());
+        users.retain(|(.., stream)| stream.strong_count() > 0);
+        users.push((uuid, thread, Arc::downgrade(&self.stream)));
+        users.iter().any(|user| user.0 == uuid && user.1 != thread)
+    }
+
+    /// A back end whose messages go through host memory. `cpu` prepares matrices.
     pub(crate) fn new(context: Context, cpu: Cpu) -> Result<Self> {
-        let stream = Arc::new(Stream::in_context(context)?);
+        let stream = Arc::new(Stream::high_priority(context)?);
         let scratch = Allocation::new(context, panel::SCRATCH_BYTES)?;
         // SAFETY: the range is the allocation, and the stream is dropped last.
         let blas = unsafe {
@@ -101,7 +156,12 @@ impl GpuBackend {
         }?;
         Ok(Self {
             cpu,
+            messenger: None,
+            sharers: 1,
+            shared_panel_height: None,
+            mailbox: OnceCell::new(),
             blas,
+            background: OnceCell::new(),
             eigensolver: OnceCell::new(),
             kernels: Default::default(),
             mixed_kernels: OnceCell::new(),
@@ -120,6 +180,10 @@ impl GpuBackend {
 
     pub(crate) fn context(&self) -> Context {
         self.stream.context()
+    }
+
+    pub(crate) fn messenger(&self) -> Option<&DeviceMessenger> {
+        self.messenger.as_ref()
     }
 
     pub(crate) fn stream(&self) -> &Stream {
@@ -294,6 +358,10 @@ impl Backend for GpuBackend {
         &self.cpu
     }
 
+    fn as_gpu(&self) -> Option<&GpuBackend> {
+        Some(self)
+    }
+
     fn name(&self) -> String {
         describe(&self.blas, &self.properties)
     }
@@ -368,6 +436,23 @@ impl Backend for GpuBackend {
             Ok(())
         });
         outcome
+    }
+
+    fn gemm_in_background<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {
+        if product.shape().contains(&0) {
+            return self.gemm(product, progress);
+        }
+        self.enqueue(|| {
+            let background = self.background.get_or_init(|| Background::new(self.context()));
+            // SAFETY: freeing device memory waits for all streams, so the matrices outlive the product.
+            unsafe { background.as_ref().map_err(Error::clone)?.multiply(&self.stream, product) }
+        });
+    }
+
+    fn join_background(&self) {
+        if let Some(Ok(background)) = self.background.get() {
+            self.enqueue(|| background.join(&self.stream));
+        }
     }
 
     fn gemm_reduced<T: Scalar>(&self, product: GemmArgs<'_, T>, progress: Progress<'_>) {

@@ -90,9 +90,10 @@ impl GpuLeaders {
             let mut start = || {
                 let context = Gpu::open(index)?.context();
                 group.pin(context)?;
-                GpuBackend::new(context, Cpu::alone(Blas::Builtin, 1)?)
+                Ok((context, Cpu::alone(Blas::Builtin, 1)?))
             };
-            let backend = agree(&of_leaders, start())?;
+            let (context, cpu) = agree(&of_leaders, start())?;
+            let backend = GpuBackend::connected(&of_leaders, context, cpu)?;
             Ok(Leader { session: Session::new(of_leaders, &backend)?, backend })
         };
         match agree(comm, of_leaders.map(open).transpose()) {

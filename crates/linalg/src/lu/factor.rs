@@ -11,12 +11,14 @@ use std::time::{Duration, Instant};
 
 use allfold_core::Result;
 
+use super::gpu_panel::GpuPanel;
 use super::pivot_search::DistributedPivot;
 use super::swap::Swapper;
 use super::unpivoted::{FACTOR_LEAF, factor_square, solve_right};
 use super::{Distribution, LookAhead, Method, Times, Tuning};
 use crate::backend::{AlphaBeta, Backend, GemmArgs};
 use crate::dense::{Dense, padded};
+use crate::gpu::LEAF;
 use crate::ranges::share;
 use crate::requests::{Fence, RequestQueue};
 use crate::view::{Op, View, ViewMut};
@@ -25,10 +27,11 @@ use crate::{Diag, Scalar};
 /// The buffer of one panel: its pivots, its top square, and this process row's part of what lies below.
 struct Slot<T: 'static> {
     staging: Dense<T>,
-    /// The copy in device memory, for a GPU back end, and the number of the panel that it holds.
+    /// The copy in device memory, for a GPU back end, and the number of the panel that it holds. With a
+    /// [messenger](Backend::messenger), this is what is sent and received.
     resident: Dense<T>,
     uploaded: Option<usize>,
-    /// Covers the messages that use the staging buffer.
+    /// Covers the messages that use the slot.
     fence: Fence,
 }
 
@@ -79,6 +82,24 @@ fn factor_unpivoted<T: Scalar>(
     Ok(zero)
 }
 
+/// Whether panels are factored on the GPU. That is not so if their pivot searches span ranks whose kernels cannot
+/// wait for each other.
+fn factors_on_device<B: Backend>(backend: &B, dist: Distribution<'_>, method: Method) -> bool {
+    let tallest = dist.rows.len.div_ceil(dist.rows.nprocs) + 2 * dist.rows.block;
+    let can_share = backend.as_gpu().is_some_and(|gpu| gpu.can_share_panels(tallest));
+    !B::HOST && (dist.rows.nprocs == 1 || method == Method::MixedPrecision || can_share)
+}
+
+/// Copies the pivots of a panel of `width` columns between the two copies of its message.
+fn copy_header<T: Scalar>(backend: &impl Backend, from: &Dense<T>, to: &mut Dense<T>, width: usize) {
+    let rows = 0..header::<T>(width);
+    backend.assign(
+        from.view().part(rows.clone(), 0..1).into(),
+        to.view_mut().into_part(rows, 0..1),
+        AlphaBeta::REPLACE,
+    );
+}
+
 /// The rows of a panel that this rank holds.
 struct OwnRows {
     /// Their local indices in the matrix.
@@ -102,8 +123,11 @@ pub(super) struct Factoring<'a, T: 'static, B> {
     /// The panel that was parked last, and its top square.
     parked: Option<usize>,
     parked_top: Dense<T>,
-    /// Without pivoting: host staging for all or part of a top square.
+    /// Host staging for all or part of a top square, and for a shared panel on GPUs a message buffer for it.
     top_staging: Dense<T>,
+    top_message: Dense<T>,
+    /// See [`factors_on_device`].
+    on_device: bool,
     pub(super) pivots: Vec<usize>,
     pub(super) singular: Option<usize>,
     pub(super) times: Times,
@@ -116,25 +140,35 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         tuning: Tuning,
         store: ViewMut<'a, T>,
     ) -> Result<Self> {
+        let on_device = factors_on_device(backend, dist, tuning.method);
+        if !B::HOST && dist.grid.comm().rank() == 0 {
+            allfold_core::info!("LU's panels are factored on the {}", if on_device { "GPU" } else { "CPU" });
+        }
         let slot = |_| {
             let shape @ [_, width] = dist.panel_shape(0);
             let resident = backend.allocate(if B::HOST { 0 } else { message_len::<T>(shape) }, 1)?;
-            // A GPU that works alone needs nothing on the host but the pivots.
-            let is_alone = !B::HOST && dist.grid.shape() == [1, 1];
-            let staging =
-                backend.host_staging(if is_alone { header::<T>(width) } else { message_len::<T>(shape) })?;
+            let needs_only_pivots = on_device && (dist.cols.nprocs == 1 || backend.messenger().is_some());
+            let staging = backend.host_staging(if needs_only_pivots {
+                header::<T>(width)
+            } else {
+                message_len::<T>(shape)
+            })?;
             Ok(Slot { staging, resident, uploaded: None, fence: Fence::default() })
         };
         let LookAhead { depth, slots } = tuning.look_ahead(dist.panels(), dist.grid.shape(), B::HOST);
         let parked_width = if slots == depth { dist.rows.block } else { 0 };
-        let staged_width = match tuning.method {
-            Method::Pivoted => 0,
-            Method::MixedPrecision if dist.rows.nprocs == 1 => FACTOR_LEAF,
-            Method::MixedPrecision => dist.rows.block,
+        let (block, is_shared) = (dist.rows.block, dist.rows.nprocs > 1);
+        let (staged, sent) = match tuning.method {
+            Method::Pivoted if on_device && is_shared => (2 * LEAF * block, block * block),
+            Method::Pivoted => (0, 0),
+            Method::MixedPrecision if is_shared => (block * block, 0),
+            Method::MixedPrecision => (FACTOR_LEAF * FACTOR_LEAF, 0),
         };
         Ok(Self {
-            top_staging: backend.host_staging(staged_width * staged_width)?,
-            requests: RequestQueue::new(dist.grid.comm()),
+            top_staging: backend.host_staging(staged)?,
+            top_message: backend.message_buffer(sent)?,
+            on_device,
+            requests: RequestQueue::new(dist.grid.comm(), backend),
             swapper: Swapper::new(backend, dist, tuning.method, store.rows())?,
             slots: (0..slots).map(slot).collect::<Result<_>>()?,
             parked: None,
@@ -174,9 +208,9 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 }
             }
             if !cols.is_empty() {
+                self.backend.join_background();
                 self.timed(|times| &mut times.panels, |this| this.copy_out(round, cols.clone()))?;
-                // A GPU runs the update while the CPU factors the panel.
-                if let Some(panel) = due.take_if(|_| !B::HOST && depth > 0 && !self.factors_on_device()) {
+                if let Some(panel) = due.take_if(|_| self.updates_in_background()) {
                     self.update(panel, beyond.clone())?;
                 }
                 self.timed(|times| &mut times.panels, |this| this.factor(round, cols))?;
@@ -189,6 +223,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
             progress(dist.span(round.saturating_sub(depth)).end);
         }
         self.requests.drain()?;
+        self.backend.join_background();
         if self.tuning.keeps_lower && self.tuning.method == Method::Pivoted {
             for panel in 1..dist.panels() {
                 let (span, height) = (dist.span(panel), self.store.cols());
@@ -214,16 +249,16 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         panel % self.slots.len()
     }
 
-    /// Whether panels are factored on the GPU. A panel that spans several ranks is not, since the search for
-    /// each pivot needs messages.
-    fn factors_on_device(&self) -> bool {
-        !B::HOST && (self.dist.rows.nprocs == 1 || self.tuning.method == Method::MixedPrecision)
+    /// Whether a GPU runs the trailing update while the next panel is being factored.
+    fn updates_in_background(&self) -> bool {
+        !B::HOST && self.tuning.depth > 0 && self.tuning.method == Method::Pivoted
     }
 
     /// Waits until this panel's slot is free: its previous panel has been received and forwarded, and the GPU
     /// has finished with it.
     fn claim(&mut self, panel: usize) -> Result<()> {
         let fence = self.slots[self.slot(panel)].fence;
+        self.backend.join_background();
         self.timed(|times| &mut times.products, |this| this.backend.wait(&mut || this.requests.poll()))?;
         self.timed(|times| &mut times.waiting, |this| this.requests.wait(fence))
     }
@@ -267,7 +302,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
     /// Copies the panel out of the transposed matrix into its slot, which transposes it back.
     fn copy_out(&mut self, panel: usize, cols: Range<usize>) -> Result<()> {
         let (OwnRows { stored, in_panel: rows }, slot) = (self.own_rows(panel), self.slot(panel));
-        let (on_device, Slot { staging, resident, .. }) = (self.factors_on_device(), &mut self.slots[slot]);
+        let (on_device, Slot { staging, resident, .. }) = (self.on_device, &mut self.slots[slot]);
         let matrix = matrix_in(if on_device { resident } else { staging }, self.dist.panel_shape(panel));
         let target = matrix.into_part(rows, 0..cols.len());
         self.backend.assign(
@@ -284,7 +319,7 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         let (dist, slot, width) = (self.dist, self.slot(panel), cols.len());
         let (shape, top_owner) = (dist.panel_shape(panel), dist.owner(panel)[0]);
         let (backend, how, on_device, first) =
-            (self.backend, self.tuning.recursion, self.factors_on_device(), dist.span(panel).start);
+            (self.backend, self.tuning.recursion, self.on_device, dist.span(panel).start);
         let (Slot { staging, resident, uploaded, .. }, requests) =
             (&mut self.slots[slot], &mut self.requests);
         let mut pivots = vec![0; width];
@@ -298,6 +333,10 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
                 *row += first as u64;
             }
             singular
+        } else if let Some(gpu) = backend.as_gpu().filter(|_| on_device) {
+            self.swapper.broadcast_top(matrix.part(0..width, 0..width), top_owner, &mut self.top_message)?;
+            GpuPanel { gpu, dist, panel, requests, staging: &mut self.top_staging, pivots: &mut pivots }
+                .factor(matrix)?
         } else {
             let cpu = backend.cpu();
             let mut top = cpu.read(matrix.view().part(0..width, 0..width))?;
@@ -314,15 +353,16 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         };
         self.singular = self.singular.or(singular.map(|column| first + column));
         pivots_in(&mut staging.view_mut(), width).copy_from_slice(&pivots);
-        *uploaded = on_device.then_some(panel);
-        if on_device && dist.cols.nprocs > 1 {
-            backend.assign(
-                matrix_in(resident, shape).view().into(),
-                matrix_in(staging, shape),
-                AlphaBeta::REPLACE,
-            );
-            backend.wait(&mut || requests.poll())?;
+        let sends_resident = backend.messenger().is_some();
+        *uploaded = (on_device || sends_resident).then_some(panel);
+        if sends_resident {
+            copy_header(backend, staging, resident, width);
         }
+        if !B::HOST && on_device != sends_resident && (sends_resident || dist.cols.nprocs > 1) {
+            let (from, to) = if on_device { (resident, staging) } else { (staging, resident) };
+            backend.assign(matrix_in(from, shape).view().into(), matrix_in(to, shape), AlphaBeta::REPLACE);
+        }
+        backend.wait(&mut || requests.poll())?;
         self.broadcast(panel)?;
 
         let OwnRows { stored, in_panel: rows } = self.own_rows(panel);
@@ -349,9 +389,10 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         let peer = |offset: usize| dist.grid.rank_at(dist.row, (root + offset) % ranks);
         let len = message_len::<T>(dist.panel_shape(panel));
         let segments = self.tuning.broadcast.segments(len * size_of::<T>(), ranks).min(len);
-        let Slot { staging, fence, .. } = &mut self.slots[slot];
+        let Slot { staging, resident, fence, .. } = &mut self.slots[slot];
+        let message = if self.backend.messenger().is_some() { resident } else { staging };
         for hop in self.tuning.broadcast.hops((dist.col + ranks - root) % ranks, ranks, segments) {
-            let segment = staging.view_mut().into_part(share(len, segments, hop.segment), 0..1);
+            let segment = message.view_mut().into_part(share(len, segments, hop.segment), 0..1);
             // SAFETY: `update` reads the buffer only after the receives, and `claim` waits for the sends
             // before it is reused.
             unsafe {
@@ -375,11 +416,19 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         if !is_parked {
             let fence = self.slots[slot].fence;
             self.timed(|times| &mut times.waiting, |this| this.requests.wait_for_receives(fence))?;
+            let Slot { staging, resident, uploaded, .. } = &mut self.slots[slot];
+            if backend.messenger().is_some() && uploaded.replace(panel) != Some(panel) {
+                copy_header(backend, resident, staging, span.len());
+                backend.finish()?;
+            }
             self.note_pivots(panel);
         }
+        backend.join_background();
         let (start, shape @ [height, width]) = (Instant::now(), self.dist.panel_shape(panel));
-        let (on_device, Slot { staging, resident, uploaded, .. }) =
-            (self.factors_on_device(), &mut self.slots[slot]);
+        let (in_background, Slot { staging, resident, uploaded, .. }) =
+            (self.updates_in_background(), &mut self.slots[slot]);
+        // Waiting for the GPU then costs nothing, and attributes the time correctly.
+        let waits = self.on_device && !in_background;
         if !B::HOST && uploaded.replace(panel) != Some(panel) {
             backend.assign(
                 matrix_in(staging, shape).view().into(),
@@ -399,17 +448,17 @@ impl<'a, T: Scalar, B: Backend> Factoring<'a, T, B> {
         let (requests, method, mut products) = (&mut self.requests, self.tuning.method, Duration::ZERO);
         let mut subtract = |upper: View<'_, T>, rest: ViewMut<'_, T>, swaps: &mut RequestQueue<'_>| {
             let mut progress = || requests.poll() | swaps.poll();
-            // The CPU is idle in this case, so waiting costs nothing and attributes the time correctly.
-            if on_device {
+            if waits {
                 backend.wait(&mut progress)?;
             }
             let start = Instant::now();
             let product = GemmArgs::new(upper, lower, rest, AlphaBeta::subtract());
             match method {
+                Method::Pivoted if in_background => backend.gemm_in_background(product, &mut progress),
                 Method::Pivoted => backend.gemm(product, &mut progress),
                 Method::MixedPrecision => backend.gemm_reduced(product, &mut progress),
             }
-            if on_device {
+            if waits {
                 backend.wait(&mut progress)?;
             }
             products += start.elapsed();

@@ -6,6 +6,7 @@
 mod broadcast;
 mod factor;
 mod factors;
+mod gpu_panel;
 mod grid;
 mod in_place;
 mod pivot_search;
@@ -229,8 +230,12 @@ impl Shape {
         let chunk = swap::chunk_width(grid[0], width, host) as f64 * rows.block as f64;
         let matrix = padded::<T>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.
-        let mut staging = panels + 4.0 * (chunk + self.n as f64);
-        let mut backend = matrix + chunk + if host { 0.0 } else { panels };
+        let mut staging = panels + 4.0 * self.n as f64;
+        // Two chunks of swapped rows are in flight, with two batches each. A GPU also has U twice, and a top square.
+        let mut backend = matrix + 5.0 * chunk;
+        if !host {
+            backend += panels + chunk + if grid[0] > 1 { (rows.block as f64).powi(2) } else { 0.0 };
+        }
         if tuning.method == Method::MixedPrecision {
             // A panel's top square, the vectors of a few steps of GMRES, and a GPU's operands in bf16.
             staging += (rows.block as f64).powi(2) + 48.0 * self.n as f64;

@@ -42,7 +42,7 @@ pub(super) fn substitute<T: Scalar, B: Backend>(
     let buffers = backend.host_staging(count * (rows.block + 2 * widest));
     let buffers = buffers.and_then(|staging| Ok((staging, backend.allocate(count * rows.block, 1)?)));
     let (mut staging, mut resident) = agree(grid.comm(), buffers)?;
-    let mut requests = RequestQueue::new(grid.comm());
+    let mut requests = RequestQueue::on_host(grid.comm());
     for step in (0..=last).filter(|&step| dist.owner(block_at(step))[1] == col) {
         let (block, mut buffer) = (block_at(step), staging.view_mut());
         let (span, diagonal) = (dist.span(block), dist.owner(block)[0]);

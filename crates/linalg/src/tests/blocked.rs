@@ -93,7 +93,7 @@ impl Case {
     /// Runs `routine` on all ranks, and returns the whole output and its result. All else must stay as it is.
     fn run<T: Scalar, B: Backend, R: Send + PartialEq + std::fmt::Debug>(
         &self,
-        backend: fn() -> B,
+        backend: fn(&Communicator) -> B,
         inputs: &[&RefMatrix<T>],
         output: &RefMatrix<T>,
         routine: Routine<'_, T, B, R>,
@@ -102,7 +102,7 @@ impl Case {
         let inputs: Vec<Sample<T>> = inputs.iter().zip(&self.recipes[1..]).map(sample).collect();
         let target = sample((&output, &self.recipes[0]));
         let mut ranks = on_ranks(self.ranks, |comm| {
-            let backend = backend();
+            let backend = backend(&comm);
             let (rank, mut session) = session(comm, &backend)?;
             let mut memory: Vec<Dense<T>> = inputs.iter().map(|input| input.place(rank, &backend)).collect();
             let matrices: Vec<_> =
@@ -162,7 +162,7 @@ impl Case {
         (l, stored)
     }
 
-    pub(super) fn check<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    pub(super) fn check<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         match self.routine {
             0 => self.symm::<T, B>(backend),
             1 | 2 => self.syrk::<T, B>(backend),
@@ -175,7 +175,7 @@ impl Case {
         }
     }
 
-    fn symm<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn symm<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let (a, b) = (RefMatrix::<T>::symmetric(self.order(), self.flip()), RefMatrix::random(self.shape, 1));
         let [alpha, beta] = self.scalars([0.5, 0.25]);
         let c = if beta == T::ZERO { RefMatrix::nan(self.shape) } else { RefMatrix::random(self.shape, 2) };
@@ -196,7 +196,7 @@ impl Case {
         self.assert_near(&got, &self.product(&a, &b).axpby(alpha, beta, &c));
     }
 
-    fn syrk<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn syrk<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let (has_two, flip, n) = (self.routine == 2, self.flip(), self.shape[0]);
         let complex = f64::from(flip == Op::Transpose);
         let [alpha, beta]: [T; 2] = self.scalars([if has_two { 0.5 } else { 0.5 * complex }, 0.25 * complex]);
@@ -221,7 +221,7 @@ impl Case {
         assert!(flip != Op::Adjoint || (0..n).all(|at| got.get(at, at).to_f64().im == 0.0));
     }
 
-    fn trmm_or_trsm<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn trmm_or_trsm<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let Self { side, uplo, op, diag, .. } = *self;
         let (a, x) = (
             RefMatrix::triangular(self.order(), uplo, diag, T::from_f64(1.0, 0.5)),
@@ -241,7 +241,7 @@ impl Case {
         self.assert_near(&got, &expected.axpby(alpha, T::ZERO, b));
     }
 
-    fn potrf_and_potrs<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn potrf_and_potrs<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let ((l, factor), n) = (self.factor::<T>(), self.shape[0]);
         let (mut a, x) = (l.times(&l.op(Op::Adjoint)), RefMatrix::random(self.shape, 1));
         let (got, ()) = self.run(backend, &[&factor], &a.times(&x), &|session, backend, inputs, b| {
@@ -262,7 +262,7 @@ impl Case {
         }
     }
 
-    fn trtri<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn trtri<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let (Self { uplo, diag, .. }, n) = (*self, self.shape[0]);
         let mut a = RefMatrix::triangular(n, uplo, diag, T::from_f64(1.0, 0.5));
         let zero = (self.variant == 0 && n > 0 && diag == Diag::NonUnit).then(|| self.shape[1] % n);
@@ -284,7 +284,7 @@ impl Case {
         );
     }
 
-    fn potri<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn potri<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let ((l, factor), n) = (self.factor::<T>(), self.shape[0]);
         let (got, singular) =
             self.run(backend, &[], &factor, &|session, backend, _, a| session.potri(backend, self.uplo, a));
@@ -296,7 +296,7 @@ impl Case {
         self.assert_near(&l.times(&l.op(Op::Adjoint)).times(&inverse), &RefMatrix::identity(n));
     }
 
-    fn hegst<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn hegst<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let ((l, factor), inverts) = (self.factor::<T>(), self.side == Side::Left);
         let (h, adjoint) = (RefMatrix::symmetric(self.shape[0], Op::Adjoint), l.op(Op::Adjoint));
         let (a, expected) =
@@ -310,7 +310,7 @@ impl Case {
         self.assert_near(&got, &expected.stored(self.uplo, Diag::NonUnit));
     }
 
-    fn getrf_and_getrs<T: Scalar, B: Backend>(&self, backend: fn() -> B) {
+    fn getrf_and_getrs<T: Scalar, B: Backend>(&self, backend: fn(&Communicator) -> B) {
         let (m, n) = (self.shape[0], if self.variant < 3 { self.shape[1] } else { self.shape[0] });
         let (mut a, order) = (RefMatrix::<T>::random([m, n], 1), m.min(n));
         let zero = (self.variant == 0 && order > 0).then_some(order / 2);
@@ -353,7 +353,7 @@ impl Case {
             a = RefMatrix::identity(n);
         }
         let scaled = a.axpby(scale, T::ZERO, &a).stored(self.uplo, Diag::NonUnit);
-        let (got, found) = self.run(cpu, &[], &scaled, &|session, cpu, _, a| match a.layout.copies {
+        let (got, found) = self.run(|_| cpu(), &[], &scaled, &|session, cpu, _, a| match a.layout.copies {
             1 => session.hetrd(cpu, self.uplo, a).map(Some),
             _ => Ok(None),
         });
@@ -406,7 +406,7 @@ proptest! {
 
     #[test]
     fn routines_match_in_any_layouts(case in cases(150, 7), is_complex: bool) {
-        if is_complex { case.check::<Complex<f64>, _>(fake_device) } else { case.check::<f64, _>(cpu) }
+        if is_complex { case.check::<Complex<f64>, _>(|_| fake_device()) } else { case.check::<f64, _>(|_| cpu()) }
     }
 }
 

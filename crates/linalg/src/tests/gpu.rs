@@ -44,6 +44,10 @@ pub(super) fn device() -> GpuBackend {
     GpuBackend::new(context(), cpu()).unwrap()
 }
 
+fn connected(comm: &Communicator) -> GpuBackend {
+    GpuBackend::connected(comm, context(), cpu()).unwrap()
+}
+
 /// Small tiles, and room for only a part of B.
 fn streaming() -> Cpu {
     let mut streamer = Streamer::new(context(), 1).unwrap();
@@ -66,7 +70,7 @@ fn sampled<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
 }
 
 fn blocked_routines(_: Hardware) {
-    sampled(20, super::blocked::cases(70, 3), |case| case.check::<Complex<f32>, _>(device));
+    sampled(20, super::blocked::cases(70, 3), |case| case.check::<Complex<f32>, _>(connected));
 }
 
 /// Host matrices, of ranks that share GPUs. The simulator has two.
@@ -122,7 +126,7 @@ fn leaders(_: Hardware) {
     }
 }
 
-fn multiply<B: Backend>(backend: fn() -> B) {
+fn multiply<B: Backend>(backend: fn(&Communicator) -> B) {
     let shapes = [0..100usize, 0..100, 0..100];
     let strategy = (shapes, [0..3usize, 0..3], 1..5usize, any::<[bool; 2]>(), [recipe(), recipe(), recipe()]);
     sampled(16, strategy, |(shape, ops, ranks, [reads_c, complex], recipes)| {
@@ -136,25 +140,26 @@ fn multiply<B: Backend>(backend: fn() -> B) {
 }
 
 fn products(_: Hardware) {
-    multiply(device);
+    multiply(connected);
+    multiply(|_| device());
 }
 
 fn streamed_products(_: Hardware) {
-    multiply(streaming);
+    multiply(|_| streaming());
 }
 
 fn copies(_: Hardware) {
     let strategy = ([0..90usize, 0..90], 0..3usize, 1..5usize, [recipe(), recipe()], 0..2u8);
     sampled(16, strategy, |(shape, op, ranks, recipes, beta)| {
-        check_copy::<Complex<f32>, _>(device, shape, OPS[op], ranks, recipes, beta.into());
+        check_copy::<Complex<f32>, _>(connected, shape, OPS[op], ranks, recipes, beta.into());
     });
 }
 
 fn solutions(_: Hardware) {
     for ranks in 1..5 {
         sampled(1, ([200..400usize, 1..9], 0..3usize, [recipe(), recipe()]), |(shape, op, recipes)| {
-            check_solve::<f64, _>(device, shape, OPS[op], ranks, recipes);
-            check_solve::<Complex<f32>, _>(device, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes);
+            check_solve::<f64, _>(connected, shape, OPS[op], ranks, recipes);
+            check_solve::<Complex<f32>, _>(connected, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes);
         });
     }
 }
@@ -187,7 +192,7 @@ fn mixed_precision(_: Hardware) {
         let dimensions = Shape { n, block, augmented: false };
         let [rows, cols] = dimensions.axes(shape);
         let parts = on_ranks(shape[0] * shape[1], |comm| {
-            let (device, grid) = (device(), Grid::new(&comm, shape, false)?.unwrap());
+            let (device, grid) = (connected(&comm), Grid::new(&comm, shape, false)?.unwrap());
             let (mut system, [row, col]) = (System::new(&device, &grid, dimensions)?, grid.here());
             device.fill(system.transposed_mut(&grid), |local, values| {
                 values

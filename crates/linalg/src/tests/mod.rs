@@ -139,7 +139,7 @@ impl Trial {
     /// Multiplies, checks the result and the traffic on every rank, and returns the plan.
     fn run<T: Scalar, B: Backend>(
         &self,
-        backend: fn() -> B,
+        backend: fn(&Communicator) -> B,
         sample: impl Fn(usize, &RefMatrix<T>) -> Sample<T>,
     ) -> Option<Arc<Plan>> {
         let ([m, n, k], [op_a, op_b]) = (self.shape, self.ops);
@@ -150,7 +150,7 @@ impl Trial {
         let expected = a.op(op_a).times(&b.op(op_b)).axpby(scalars[0], scalars[1], &c);
         let samples = [sample(0, &a), sample(1, &b), sample(2, &c)];
         let mut plans = on_ranks(self.ranks, |comm| {
-            let backend = backend();
+            let backend = backend(&comm);
             let (rank, mut session) = session(comm, &backend)?;
             let [mut a, mut b, mut local_c] = samples.each_ref().map(|sample| sample.place(rank, &backend));
             let (a, b) = (samples[0].matrix(rank, &mut a), samples[1].matrix(rank, &mut b));
@@ -180,7 +180,7 @@ impl Trial {
 }
 
 fn check_copy<T: Scalar, B: Backend>(
-    backend: fn() -> B,
+    backend: fn(&Communicator) -> B,
     shape: [usize; 2],
     op: Op,
     ranks: usize,
@@ -193,7 +193,7 @@ fn check_copy<T: Scalar, B: Backend>(
     let expected = from.op(op).axpby(scalars[0], scalars[1], &to);
     let (from, to) = (Sample::new(&from, ranks, recipes[0]), Sample::new(&to, ranks, recipes[1]));
     on_ranks(ranks, |comm| {
-        let backend = backend();
+        let backend = backend(&comm);
         let (rank, mut session) = session(comm, &backend)?;
         let (mut source, mut target) = (from.place(rank, &backend), to.place(rank, &backend));
         session.copy(
@@ -208,7 +208,7 @@ fn check_copy<T: Scalar, B: Backend>(
 }
 
 fn check_solve<T: Scalar, B: Backend>(
-    backend: fn() -> B,
+    backend: fn(&Communicator) -> B,
     [n, count]: [usize; 2],
     op: Op,
     ranks: usize,
@@ -226,7 +226,7 @@ fn check_solve<T: Scalar, B: Backend>(
     let x = RefMatrix::random([n, count], 2);
     let (b, a) = (Sample::new(&a.op(op).times(&x), ranks, recipes[1]), Sample::new(&a, ranks, recipes[0]));
     on_ranks(ranks, |comm| {
-        let backend = backend();
+        let backend = backend(&comm);
         let (rank, mut session) = session(comm, &backend)?;
         let (mut matrix, mut rhs) = (a.place(rank, &backend), b.place(rank, &backend));
         let factors = Factors::new(&mut session, &backend, (&a.matrix(rank, &mut matrix).view(), op))?;
@@ -250,10 +250,10 @@ proptest! {
     ) {
         let trial = Trial { shape, ops: ops.map(|op| OPS[op]), ranks, reads_c, room };
         match kind {
-            0 => trial.run::<f32, _>(cpu, |x, reference| Sample::new(reference, ranks, recipes[x])),
-            1 => trial.run::<f64, _>(cpu, |x, reference| Sample::new(reference, ranks, recipes[x])),
-            2 => trial.run::<Complex<f32>, _>(fake_device, |x, reference| Sample::new(reference, ranks, recipes[x])),
-            _ => trial.run::<Complex<f64>, _>(cpu, |x, reference| Sample::new(reference, ranks, recipes[x])),
+            0 => trial.run::<f32, _>(|_| cpu(), |x, reference| Sample::new(reference, ranks, recipes[x])),
+            1 => trial.run::<f64, _>(|_| cpu(), |x, reference| Sample::new(reference, ranks, recipes[x])),
+            2 => trial.run::<Complex<f32>, _>(|_| fake_device(), |x, reference| Sample::new(reference, ranks, recipes[x])),
+            _ => trial.run::<Complex<f64>, _>(|_| cpu(), |x, reference| Sample::new(reference, ranks, recipes[x])),
         };
     }
 }
@@ -267,9 +267,9 @@ proptest! {
         ranks in 1..10usize, recipes in [recipe(), recipe()], beta in 0..2u8, host: bool,
     ) {
         if host {
-            check_copy::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes, beta.into())
+            check_copy::<Complex<f64>, _>(|_| cpu(), shape, OPS[op], ranks, recipes, beta.into())
         } else {
-            check_copy::<f32, _>(fake_device, shape, OPS[op], ranks, recipes, beta.into())
+            check_copy::<f32, _>(|_| fake_device(), shape, OPS[op], ranks, recipes, beta.into())
         }
     }
 
@@ -278,16 +278,16 @@ proptest! {
         shape in [0..300usize, 0..40], op in 0..3usize, ranks in 1..10usize, recipes in [recipe(), recipe()], host: bool,
     ) {
         if host {
-            check_solve::<Complex<f64>, _>(cpu, shape, OPS[op], ranks, recipes)
+            check_solve::<Complex<f64>, _>(|_| cpu(), shape, OPS[op], ranks, recipes)
         } else {
-            check_solve::<f32, _>(fake_device, [shape[0] / 3, shape[1]], OPS[op], ranks, recipes)
+            check_solve::<f32, _>(|_| fake_device(), [shape[0] / 3, shape[1]], OPS[op], ranks, recipes)
         }
     }
 }
 
 #[test]
 fn many_right_hand_sides_go_in_batches() {
-    check_solve::<f64, _>(cpu, [150, 1100], Op::None, 4, [[1; 12], [3; 12]]);
+    check_solve::<f64, _>(|_| cpu(), [150, 1100], Op::None, 4, [[1; 12], [3; 12]]);
 }
 
 /// Runs in the planner's own layouts.
@@ -295,7 +295,7 @@ fn in_own_layouts(shape: [usize; 3], ranks: usize, room: Option<f64>) -> Arc<Pla
     let problem = Problem { networked: false, ..Problem::new(shape, ranks) };
     let layouts = Plan::new(problem, None).unwrap().layouts();
     let trial = Trial { shape, ops: [Op::None; 2], ranks, reads_c: true, room };
-    trial.run::<f64, _>(cpu, |x, reference| Sample::exactly(reference, &layouts[x])).unwrap()
+    trial.run::<f64, _>(|_| cpu(), |x, reference| Sample::exactly(reference, &layouts[x])).unwrap()
 }
 
 #[test]
@@ -321,7 +321,8 @@ fn the_shape_of_cp2k_splits_only_k() {
         let layouts = [&tall, &tall, &Layout::block_cyclic([m, m], [34, 34], [ranks, 1]).unwrap()];
         let trial =
             Trial { shape: [m, m, k], ops: [Op::Transpose, Op::None], ranks, reads_c: false, room: None };
-        let plan = trial.run::<f64, _>(cpu, |x, reference| Sample::exactly(reference, layouts[x])).unwrap();
+        let plan =
+            trial.run::<f64, _>(|_| cpu(), |x, reference| Sample::exactly(reference, layouts[x])).unwrap();
         assert_eq!(plan.grid(), [1, 1, ranks]);
     }
 }

@@ -136,7 +136,7 @@ impl<'a, T: Scalar> Exchange<'a, T> {
         ends: ExchangeBuffers<'_, '_, T>,
     ) -> Result<Self> {
         let (ExchangeBuffers { sources, targets, mut staging }, me) = (ends, requests.rank());
-        let capacity = staging.rows();
+        let (capacity, needs_no_staging) = (staging.rows(), B::HOST || backend.messenger().is_some());
         let mut by_peer = BTreeMap::<usize, Vec<Piece>>::new();
         for piece in mapping.pieces(sources, 0) {
             for peer in mapping.to.holders(mapping.block(piece, 1)).iter().map(|&peer| peer as usize) {
@@ -152,7 +152,7 @@ impl<'a, T: Scalar> Exchange<'a, T> {
                 let source = sources[pieces[0].block].1;
                 let whole = mapping.rectangle(pieces, 0).map(|[rows, cols]| source.part(rows, cols));
                 if let Some(whole) =
-                    whole.filter(|whole| B::HOST && whole.op == Op::None && whole.view.is_packed())
+                    whole.filter(|whole| needs_no_staging && whole.op == Op::None && whole.view.is_packed())
                 {
                     return whole.view;
                 }
@@ -174,7 +174,7 @@ impl<'a, T: Scalar> Exchange<'a, T> {
         }
         backend.finish()?;
         for (peer, message) in sends {
-            // SAFETY: the message is in a host source or in the staging buffer, which stay unchanged until
+            // SAFETY: the message is in a source that the queue can send from, or in the staging buffer, which stay unchanged until
             // `finish`.
             unsafe { requests.send(message, peer, Fence::default()) }?;
         }
@@ -197,14 +197,14 @@ impl<'a, T: Scalar> Exchange<'a, T> {
             if peer != me {
                 let target = &mut targets[pieces[0].block].1;
                 let whole = mapping.rectangle(&pieces, 1).map(|[rows, cols]| target.part(rows, cols));
-                let is_direct = B::HOST && coeffs == AlphaBeta::REPLACE && !mapping.sums;
+                let is_direct = needs_no_staging && coeffs == AlphaBeta::REPLACE && !mapping.sums;
                 if let Some(whole) = whole.filter(|whole| is_direct && whole.view().is_packed()) {
-                    // SAFETY: the target is host memory, which is not touched until `finish`.
+                    // SAFETY: the queue can receive into the target, which is not touched until `finish`.
                     unsafe { requests.receive(&whole, peer) }?;
                     continue;
                 }
                 offset = Some(capacity - staging.rows());
-                // SAFETY: the staging buffer is host memory, which is not touched until `finish`.
+                // SAFETY: the staging buffer is not touched until `finish`.
                 unsafe { requests.receive(&staging.take(mapping.len(&pieces), 1), peer) }?;
             }
             arrivals.push(PendingUnpack { pieces, offset, adds: term > 0 });

@@ -84,7 +84,7 @@ pub(crate) struct Redistribution {
     layouts: [Layout; 2],
     dimensions: [Dimension; 2],
     steps: [usize; 2],
-    /// The elements of host staging that it needs.
+    /// The elements of staging that it needs.
     pub(crate) staging: f64,
     /// Bytes for lists of indices.
     pub(crate) table_bytes: f64,
