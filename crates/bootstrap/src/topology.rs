@@ -85,7 +85,8 @@ pub struct Topology {
     /// By local rank.
     processes: Vec<u32>,
     pipes: Vec<Option<LivenessPipe>>,
-    oversubscribed: bool,
+    /// The CPUs that the ranks of this machine may use, divided among them and rounded down.
+    cpus_per_rank: usize,
     shares_machine: bool,
     interface: Option<Arc<str>>,
     user_ranks: UserRanks,
@@ -138,7 +139,7 @@ impl Topology {
             local_ranks,
             processes,
             pipes,
-            oversubscribed: colocated().count() > cpus.len(),
+            cpus_per_rank: cpus.len() / colocated().count(),
             shares_machine,
             interface: interface.map(Arc::from),
             user_ranks,
@@ -286,7 +287,12 @@ impl Topology {
 
     /// Whether the job's ranks on this machine outnumber the CPUs that they may use.
     pub fn is_oversubscribed(&self) -> bool {
-        self.oversubscribed
+        self.cpus_per_rank == 0
+    }
+
+    /// This rank's share of the CPUs that the job has on its machine, rounded down.
+    pub fn cpus_per_rank(&self) -> usize {
+        self.cpus_per_rank
     }
 
     /// The network interface that is known to reach the other nodes.

@@ -18,7 +18,7 @@ use crate::scratch::Scratch;
 use crate::stall::{Awaited, StallDetector};
 use crate::task::Fault;
 use crate::trace::Trace;
-use crate::{CollArgs, Health, Runtime, Schedule, active_engines, mismatch};
+use crate::{CollArgs, Health, Runtime, Schedule, Signature, active_engines, mismatch};
 
 /// The longest sleep while other communicators have pending requests. Their peers may be unable to wake this thread.
 const SHORT_SLEEP: Duration = Duration::from_micros(200);
@@ -298,6 +298,14 @@ impl Engine {
         drop(queue);
         let moved = moved? | (self.others_active() && active_engines::drive(Some(self)));
         Ok(if moved { Poll::Progressed } else { Poll::Idle })
+    }
+
+    /// As `MPI_Iprobe` from any source: makes progress once, and returns the next send of each rank for which no
+    /// receive has been started. Its root is the sender.
+    pub fn probe(&self) -> Result<Vec<Signature>> {
+        let mut queue = self.queue();
+        self.progress_all(&mut queue)?;
+        Ok(queue.unexpected_sends())
     }
 
     fn others_active(&self) -> bool {

@@ -42,5 +42,5 @@ pub use rma::Completion;
 pub use runtime::Runtime;
 pub use schedule::{Action, Buffer, Operand, Place, Progress, Schedule, Step};
 pub use signature::{Operation, Signature};
-pub use stall::Awaited;
+pub use stall::{Awaited, PolledWait};
 pub use trace::{TraceSpan, trace_has_failed};

@@ -413,6 +413,15 @@ impl Queue {
         Some(Blocked { signature: head.args.signature, number: head.sequence.number, senders, receivers })
     }
 
+    /// The sends that have arrived from ranks from which no receive is pending. The root is the sender.
+    pub(crate) fn unexpected_sends(&mut self) -> Vec<Signature> {
+        let arrived = self.channels.probe().into_iter();
+        arrived
+            .filter(|&(sender, _)| !self.busy.contains(&receives_from(sender)))
+            .filter_map(|(sender, tag)| Some(Signature { root: sender, ..Signature::of(&tag)? }))
+            .collect()
+    }
+
     /// Whether both a send to `peer` and a receive from it are pending.
     pub(crate) fn has_both_halves_for(&self, peer: usize) -> bool {
         self.busy.contains(&sends_to(peer)) && self.busy.contains(&receives_from(peer))

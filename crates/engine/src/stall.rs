@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{WARNING_INTERVAL, name_ranks};
 use allfold_core::{Error, ErrorKind, Result, error};
@@ -59,6 +59,30 @@ pub(crate) struct StallDetector {
     warnings: u64,
     /// Where the wait has been published, so that it can be withdrawn.
     published: Option<(Arc<ShmContext>, RelatedComms)>,
+}
+
+/// A wait whose caller does its own polling.
+pub struct PolledWait {
+    since: Instant,
+    detector: StallDetector,
+}
+
+impl PolledWait {
+    /// A wait that begins now.
+    pub fn begin() -> Self {
+        Self { since: Instant::now(), detector: StallDetector::default() }
+    }
+
+    /// Call it after each poll that has found nothing. It fails if `awaited` can no longer end the wait in
+    /// `call`, or at the timeout.
+    pub fn check(&mut self, engine: &Engine, call: &str, awaited: Awaited) -> Result<()> {
+        let waited = self.since.elapsed();
+        if self.detector.is_due(waited) {
+            self.detector.check_wait(engine, call, awaited, waited)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Drop for StallDetector {

@@ -319,6 +319,18 @@ impl Channels {
         self.multicast.notify();
     }
 
+    /// The tag of each rank's next point-to-point message, if one has arrived.
+    pub fn probe(&mut self) -> Vec<(usize, MatchTag)> {
+        let (vchannel, mut tags) = (VirtualChannel::P2p as usize, Vec::new());
+        if let Some(net) = &self.net {
+            net.probe(vchannel, &mut tags);
+        }
+        for (local, &rank) in self.topology.local_ranks().iter().enumerate() {
+            tags.extend(self.rings.peek((local * VCHANNELS + vchannel) as u32).map(|tag| (rank, tag)));
+        }
+        tags
+    }
+
     /// The tags of collectives that other ranks are known to have made, each with its rank.
     pub fn observed_tags(&mut self) -> Vec<(usize, MatchTag)> {
         let vchannels = [VirtualChannel::Inputs as usize, VirtualChannel::Results as usize];

@@ -23,6 +23,7 @@ mod regions;
 mod rma;
 mod streams;
 mod tcp;
+mod tcp_writer;
 mod ucx;
 mod wire;
 mod worker;
@@ -44,6 +45,7 @@ use network::WorkerId;
 pub use ofi::ofi_offers;
 pub use regions::pinning_limit;
 use streams::Streams;
+pub use tcp_writer::WRITER_THREAD;
 pub use ucx::ucx_offers;
 use wire::{Header, Kind};
 pub use worker::Sleeper;
@@ -239,6 +241,17 @@ impl Net {
             }
             tags
         })
+    }
+
+    /// Adds the tag of each peer's next message on `vchannel` to `tags`, with its rank.
+    pub(crate) fn probe(&self, vchannel: usize, tags: &mut Vec<(usize, MatchTag)>) {
+        self.streams(|streams| {
+            for peer in streams.context.peers.values() {
+                tags.extend(
+                    peer.recv_streams[vchannel].fragments.front().map(|head| (peer.rank, head.header.words)),
+                );
+            }
+        });
     }
 
     /// Asks `rank` for a status report. Its helper thread replies, whatever the rank is doing.
