@@ -235,16 +235,16 @@ ALLFOLD_FUNCTION(ncclMemAlloc, (void **pointer, size_t bytes));
 ALLFOLD_FUNCTION(ncclMemFree, (void *pointer));
 ALLFOLD_FUNCTION(ncclCommWindowRegister, (ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags));
 ALLFOLD_FUNCTION(ncclCommWindowDeregister, (ncclComm_t comm, ncclWindow_t window));
-/* Where this rank's kernels find `offset` in the window of `peer`. */
+/* Where this rank's kernels find `offset` in the window of `peer`. NULL if that is on another node. */
 ALLFOLD_FUNCTION(ncclGetPeerDevicePointer, (ncclWindow_t window, size_t offset, int peer, void **pointer));
 /* The buffer that this rank has registered. */
 ALLFOLD_FUNCTION(ncclWinGetUserPtr, (ncclComm_t comm, ncclWindow_t window, void **pointer));
 ALLFOLD_FUNCTION(ncclCommRegister, (const ncclComm_t comm, void *buffer, size_t bytes, void **handle));
 ALLFOLD_FUNCTION(ncclCommDeregister, (const ncclComm_t comm, void *handle));
 
-/* One-sided calls, for NVIDIA GPUs of one node that all have peer access. ncclPutSignal copies into the window
- * of `peer`, and then sends it one signal. ncclWaitSignal holds the stream until `opCnt` more signals have
- * arrived from each `peer`, with their data. `sigIdx`, `ctx` and `flags` must be 0. */
+/* One-sided calls. ncclPutSignal copies into the window of `peer`, and then sends it one signal. ncclWaitSignal
+ * holds the stream until `opCnt` more signals have arrived from each `peer`, with their data. `sigIdx`, `ctx` and
+ * `flags` must be 0. Within a single node they need NVIDIA GPUs. */
 typedef struct {
     int opCnt, peer, sigIdx, ctx;
 } ncclWaitSignalDesc_t;

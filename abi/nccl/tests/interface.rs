@@ -6,7 +6,7 @@ use std::process::Command;
 
 use allfold_testkit::gpu::{Hardware, toolchain};
 use allfold_testkit::jobs::Outputs;
-use allfold_testkit::{have, prefix, skip, stdout_of, tools};
+use allfold_testkit::{have, layouts, prefix, skip, stdout_of, tools};
 
 /// `semantics.c`, built in a folder that goes when it is dropped.
 struct Program(tempfile::TempDir);
@@ -115,8 +115,8 @@ cases! {
     anywhere: collectives groups bad_arguments split_and_shrink non_blocking one_thread_drives_all
         death disagreement abort_from_a_watchdog abort_a_shrink abort_at_exit groups_at_exit device_memory
         suspend_and_resume properties one_rank_refuses_a_setting revoke_and_split shrink_and_grow abort_a_grow;
-    on_gpus: abort_with_a_window window_in_a_capture window_pointers puts_and_signals one_sided_errors
-        exit_aware exit_after_aborting exit_after_shrinking exit_after_revoking replay_aware failed_group;
+    on_gpus: abort_with_a_window window_in_a_capture window_pointers puts_and_signals one_sided_errors long_puts
+                exit_aware exit_after_aborting exit_after_shrinking exit_after_revoking replay_aware failed_group;
     ended: exit_unaware "exits with status 1" exit_unaware_after_destroying "exits with status 1"
         replay_unaware "still replays graphs";
 }
@@ -142,17 +142,56 @@ fn properties_and_windows_hold_on_several_gpus() {
     }
 }
 
-#[test]
-fn signals_work_where_ranks_take_turns_and_are_refused_without_peer_access() {
-    for (case, variable) in [
-        ("puts_and_signals", ("SIMULATED_MPS", "0")),
-        ("puts_and_signals", ("SIMULATED_GPUS", "3")),
-        ("one_sided_without_peer_access", ("NCCL_P2P_DISABLE", "1")),
-        ("one_sided_without_peer_access", ("ALLFOLD_DEVICE", "cpu")),
-    ] {
-        let Some(ending) = outputs(case, Hardware::Simulated, &[variable]) else { return };
-        assert_eq!(ending.status, Some(0), "{variable:?}: {ending:?}");
+fn passes_with(case: &str, hardware: Hardware, variables: &[(&str, &str)]) {
+    if let Some(ending) = outputs(case, hardware, variables) {
+        assert_eq!(ending.status, Some(0), "{case} with {variables:?}: {ending:?}");
     }
+}
+
+const NO_PEER_ACCESS: (&str, &str) = ("NCCL_P2P_DISABLE", "1");
+const IN_TURNS: (&str, &str) = ("SIMULATED_MPS", "0");
+
+#[test]
+fn signals_work_where_ranks_take_turns_and_are_refused_without_a_gpu() {
+    passes_with("puts_and_signals", Hardware::Simulated, &[IN_TURNS]);
+    passes_with("puts_and_signals", Hardware::Simulated, &[("SIMULATED_GPUS", "3")]);
+    passes_with("one_sided_without_a_gpu", Hardware::Simulated, &[("ALLFOLD_DEVICE", "cpu")]);
+}
+
+#[test]
+fn signals_work_without_peer_access() {
+    for case in ["puts_and_signals", "long_puts", "one_sided_errors"] {
+        passes_with(case, Hardware::Simulated, &[NO_PEER_ACCESS]);
+        passes_with(case, Hardware::Simulated, &[NO_PEER_ACCESS, IN_TURNS]);
+    }
+}
+
+fn signals_work_between_nodes(hardware: Hardware) {
+    if layouts::available() {
+        for case in ["puts_and_signals", "long_puts", "one_sided_errors", "pointers_on_two_nodes"] {
+            passes_with(case, hardware, &[("TWO_NODES", "1"), layouts::LOOPBACK]);
+        }
+    }
+}
+
+#[test]
+fn signals_work_between_simulated_nodes() {
+    signals_work_between_nodes(Hardware::Simulated);
+}
+
+#[test]
+fn signals_work_between_real_nodes() {
+    signals_work_between_nodes(Hardware::Real);
+}
+
+#[test]
+fn the_short_collectives_of_a_group_share_launches() {
+    passes_with("grouped_collectives", Hardware::Simulated, &[]);
+}
+
+#[test]
+fn a_send_arrives_though_its_rank_exits_without_destroying() {
+    passes_with("exit_after_a_send", Hardware::Simulated, &[NO_PEER_ACCESS]);
 }
 
 #[test]

@@ -4,13 +4,14 @@
  *
  * forks its ranks, and exits 0 if they all pass, or else as the first that does not.
  * Buffers are on the GPU if libcuda has one and
- * ALLFOLD_DEVICE is not cpu. */
+ * ALLFOLD_DEVICE is not cpu. With TWO_NODES set, as root, the odd ranks are on another node. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <malloc.h>
 #include <math.h>
 #include <nccl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -360,6 +361,49 @@ static void groups_at_exit(void) {
     atexit(use_groups);
 }
 
+/* Rank 0 exits without destroying the communicator, while its proxy thread still has the end of a message. */
+static void exit_after_a_send(void) {
+    enum { BYTES = 400000 };
+    static char bytes[BYTES];
+    char *buffer;
+    OK(ncclMemAlloc((void **)&buffer, BYTES));
+    copy(buffer, memset(bytes, 5 + rank, BYTES), BYTES);
+    if (rank == 0) OK(outcome(ncclSend(buffer, BYTES, ncclChar, 1, comm, stream)));
+    meet();
+    if (rank == 0) exit(0);
+    usleep(300000);
+    OK(outcome(ncclRecv(buffer, BYTES, ncclChar, 0, comm, stream)));
+    copy(bytes, buffer, BYTES);
+    REQUIRE(bytes[0] == 5 && bytes[BYTES - 1] == 5);
+}
+
+/* Short collectives share launches, though rank 1 makes them one by one. The last needs the result of the one before. */
+static void grouped_collectives(void) {
+    enum { CALLS = 48 };
+    float *inputs[CALLS], *outputs[CALLS];
+    void *graph, *instance;
+    size_t nodes;
+    for (int i = 0; i < CALLS; i++) inputs[i] = pieces(size, rank + i, 0), outputs[i] = pieces(size, -1, 0);
+    REQUIRE(!DRIVER(cuStreamBeginCapture_v2, stream, 0));
+    if (rank != 1) OK(ncclGroupStart());
+    for (int i = 0; i < CALLS; i += 4) {
+        OK(ncclAllReduce(inputs[i], outputs[i], COUNT, ncclFloat, ncclSum, comm, stream));
+        OK(ncclAllGather(inputs[i + 1], outputs[i + 1], COUNT, ncclFloat, comm, stream));
+        OK(ncclBroadcast(inputs[i + 2], outputs[i + 2], COUNT, ncclFloat, i % size, comm, stream));
+        OK(ncclReduceScatter(inputs[i + 3], outputs[i + 3], COUNT, ncclFloat, ncclSum, comm, stream));
+    }
+    OK(ncclAllReduce(outputs[CALLS - 1], inputs[0], COUNT, ncclFloat, ncclSum, comm, stream));
+    if (rank != 1) OK(ncclGroupEnd());
+    REQUIRE(!DRIVER(cuStreamEndCapture, stream, &graph) && !DRIVER(cuGraphGetNodes, graph, NULL, &nodes));
+    REQUIRE(rank == 1 ? nodes > CALLS : nodes < CALLS / 4);
+    REQUIRE(!DRIVER(cuGraphInstantiateWithFlags, &instance, graph, 0ULL) && !DRIVER(cuGraphLaunch, instance, stream));
+    for (int i = 0; i < CALLS; i += 4) {
+        REQUIRE(holds(outputs[i], 1, 3 + 3 * i, 0, 3) && holds(outputs[i + 1], size, i + 1, 1, 1));
+        REQUIRE(holds(outputs[i + 2], 1, i % size + i + 2, 0, 1) && holds(outputs[i + 3], 1, 3 + 3 * (i + 3), 0, 3));
+    }
+    REQUIRE(holds(inputs[0], 1, 9 * CALLS, 0, 9));
+}
+
 /* A rank that aborts with nothing under way has only left, and what it sent still arrives. */
 static void abort_at_exit(void) {
     float *buffer = pieces(1, rank, 0);
@@ -423,7 +467,7 @@ static const struct {
 } cases[] = {
     CASE(collectives, 3),   CASE(groups, 3),        CASE(bad_arguments, 3),         CASE(split_and_shrink, 3),
     CASE(non_blocking, 3),  CASE(death, 3),         CASE(one_thread_drives_all, 1), CASE(disagreement, 2),
-    CASE(abort_at_exit, 2), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2), CASE(abort_a_shrink, 3),
+    CASE(abort_at_exit, 2), CASE(exit_after_a_send, 2), CASE(grouped_collectives, 3), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2), CASE(abort_a_shrink, 3),
     CASE(groups_at_exit, 1), CASE(every_rank_is_root, 2), CASE(one_rank_refuses_a_setting, 3),
     CASE(many_communicators, 1),
     /* failed_calls.h */
@@ -432,7 +476,8 @@ static const struct {
     CASE(exit_with_no_failed_call, 2), CASE(replay_unaware, 2), CASE(replay_aware, 2),
     CASE(failed_group, 2), CASE(runtime_without_a_gpu, 0),
     /* one_sided.h */
-    CASE(puts_and_signals, 3), CASE(one_sided_errors, 2), CASE(one_sided_without_peer_access, 2),
+    CASE(puts_and_signals, 3), CASE(one_sided_errors, 2), CASE(long_puts, 3), CASE(pointers_on_two_nodes, 3),
+    CASE(one_sided_without_a_gpu, 2),
     /* properties.h */
     CASE(suspend_and_resume, 2), CASE(properties, 2),
     /* recovery.h */
@@ -456,6 +501,7 @@ int main(int argc, char **argv) {
     for (rank = 0; rank < size; rank++) {
         if ((children[rank] = fork())) continue;
         alarm(200);
+        if (getenv("TWO_NODES")) REQUIRE(!unshare(CLONE_NEWUTS) && !sethostname(rank % 2 ? "node1.test" : "node0.test", 10));
         open_gpu();
         if (rank == 0) OK(ncclGetUniqueId(&shared->ids[0]));
         meet();

@@ -20,3 +20,4 @@
 #define AS_HIP_cuStreamEndCapture(...) HIP(hipStreamEndCapture, __VA_ARGS__)
 #define AS_HIP_cuGraphInstantiateWithFlags(...) HIP(hipGraphInstantiateWithFlags, __VA_ARGS__)
 #define AS_HIP_cuGraphLaunch(...) HIP(hipGraphLaunch, __VA_ARGS__)
+#define AS_HIP_cuGraphGetNodes(...) HIP(hipGraphGetNodes, __VA_ARGS__)

@@ -38,11 +38,11 @@ template <u32 PROTOCOL> struct Call {
         return sends(from) && (c.split || receives(to)) ? bytes(to, round) : 0;
     }
 
-    // Thread t raises and polls the flags of rank t, if the protocol connects the two ranks.
-    INLINE bool has_peer() const {
-        const u32 peer = threadIdx.x;
+    INLINE bool is_connected_to(u32 peer) const {
         return protocol() == PROTOCOL_RING ? peer == c.ring[1] || peer == c.ring[size - 1] : peer < size && peer != me;
     }
+    // Thread t polls the flags of rank t.
+    INLINE bool has_peer() const { return is_connected_to(threadIdx.x); }
 
     INLINE bool peers_finished(u32 step) const {
         if (!has_peer()) return true;
@@ -59,9 +59,11 @@ template <u32 PROTOCOL> struct Call {
             for (u32 i = threadIdx.x; i < LL_BYTES / 8; i += THREADS) channel(me).lines[(base + step + 1) % 2][i] = {};
         }
         if (publishes || wipes) barrier_before_release();
-        if (!has_peer()) return;
-        Flag128* at = &channel(threadIdx.x).flags[(base + step) % 2][me];
-        if (publishes || wipes) release(at, flag(c.signature, base + step), c.dev_comm.system, c.dev_comm.doorbells[threadIdx.x]);
+        // Other threads than those that poll wait for the fence, so that the two overlap.
+        const u32 peer = threadIdx.x - (publishes ? THREADS / 2 : 0);
+        if (!is_connected_to(peer)) return;
+        Flag128* at = &channel(peer).flags[(base + step) % 2][me];
+        if (publishes || wipes) release(at, flag(c.signature, base + step), c.dev_comm.system, c.dev_comm.doorbells[peer]);
         else store_relaxed(at, flag(c.signature, base + step));
     }
 
@@ -85,6 +87,7 @@ template <u32 PROTOCOL> struct Call {
     }
 
     INLINE bool ll_step() const;
+    INLINE void prefetch_inputs(u32 step) const;
     INLINE void simple_step(u32 step) const;
     INLINE bool direct_step(u32 step) const;
     INLINE void withdraw() const;

@@ -83,6 +83,25 @@ INLINE void copy(u32 copies, u32 longest, Describe describe, u32 block = 0, u32 
     });
 }
 
+// Copies `bytes` of the caller's buffer to `target(i)` for each i below `targets`, and loads them only once. All
+// must be whole vectors.
+template <class Target> INLINE void copy_to_all(const u8* from, u32 bytes, u32 targets, Target target) {
+#pragma unroll 1
+    for (u32 at = threadIdx.x / GROUP * SPAN + threadIdx.x % GROUP * sizeof(Vector); at < bytes; at += GROUPS * SPAN) {
+        Vector held[DEPTH] = {};
+#pragma unroll
+        for (u32 i = 0; i < DEPTH; i++)
+            if (at + i * ROW < bytes) held[i] = load_once((const Vector*)(from + at) + i * GROUP);
+#pragma unroll 1
+        for (u32 t = 0; t < targets; t++) {
+            Vector* to = (Vector*)(target(t) + at);
+#pragma unroll
+            for (u32 i = 0; i < DEPTH; i++)
+                if (at + i * ROW < bytes) to[i * GROUP] = held[i];
+        }
+    }
+}
+
 // Sets to `value` exactly the bytes that this block would write in the same call of `copy`. No source is
 // read.
 template <class Describe>

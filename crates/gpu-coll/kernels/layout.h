@@ -28,6 +28,7 @@ struct ChannelState {
     u32 chunks_moved[FIFOS], cursors[FIFOS];  // By thread: where a transfer kernel that yielded left off.
     u32 assignments[FIFOS];  // How many each proxy FIFO has taken.
     u32 lists;               // In block 0: how many lists of transfers have been announced.
+    u32 puts_sent, puts_applied, signal_waits;  // In block 0: the steps of the proxy's two FIFOs for puts.
 
     // Peers write these. Even and odd steps alternate between the two halves of an array.
     alignas(1024) Flag128 flags[2][MAX_RANKS];
@@ -71,6 +72,15 @@ struct Staging {
     alignas(64) u8 inputs[2][STAGED_BYTES];
     u8 outputs[2][STAGED_BYTES];
     ProxyFifo fifos[2 * PROXY_FIFOS];
+    ProxyFifo outgoing_puts, incoming_puts;
+};
+
+// It begins each slot of the proxy's FIFOs for puts, and is followed by one chunk of a put.
+struct alignas(64) PutHeader {
+    u8* target;   // As the peer's kernels address it.
+    u64 window;
+    u32 peer, bytes;
+    u32 is_last;  // On the way out: whether the signal follows this chunk. On the way in: whether the wait is over.
 };
 
 // Work for one block of the worker kernel.
@@ -206,6 +216,37 @@ struct ListPart {
 struct Signals {
     DevComm dev_comm;
     u64 to_send[MAX_RANKS], to_take[MAX_RANKS];
+};
+
+// A put with a signal, through the proxy thread.
+struct ProxyPut {
+    DevComm dev_comm;
+    const u8* source;
+    u8* target;
+    u64 bytes, window;
+    u32 peer, chunks;
+};
+
+// A wait for signals that come through the proxy thread.
+struct ProxyWait {
+    DevComm dev_comm;
+    Flag128 request;  // Only the proxy thread interprets it.
+};
+
+// The fields in which the LL calls of one launch differ.
+struct LlCall {
+    Flag128 signature;
+    const u8* send;
+    u8* recv;
+    u32 piece, total, send_stride, recv_stride, chunk;
+    u8 blocks, from, to, reduces, data_type, op;
+    Poison poison;
+};
+
+struct LlGroup {
+    DevComm dev_comm;
+    u32 count;
+    LlCall calls[GROUP_CALLS];
 };
 
 struct Scale {

@@ -26,7 +26,10 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c)
         auto row = [&](u32 i) { return Span{staging.inputs[parity] + i * length, from + i * c.piece, length}; };
         copy<IS_EITHER>(c.send_pieces, length, row, blockIdx.x, gridDim.x);
         barrier_before_release();
-        if (threadIdx.x == 0) release(&staging.filled[parity][blockIdx.x], flag(c.signature, base + step + 1), true, nullptr);
+        Flag128* filled = &staging.filled[parity][blockIdx.x];
+        // A fence at system scope takes microseconds, and a first step without input has nothing to publish.
+        if (threadIdx.x == 0 && step == 0 && c.send_pieces == 0) store_relaxed(filled, flag(c.signature, base + 1));
+        else if (threadIdx.x == 0) release(filled, flag(c.signature, base + step + 1), true, nullptr);
         return true;
     };
     const Progress progress = leaves_broken(c.dev_comm) ? UNFINISHED : run_steps(c.dev_comm, c.rounds + 1, ready, work);

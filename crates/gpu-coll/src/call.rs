@@ -245,6 +245,13 @@ impl Call {
         check_buffer("receive", self.recv, count.saturating_mul(outputs), data_type)
     }
 
+    /// The address and the length of the input of `rank`, and of its output.
+    #[inline]
+    pub(crate) fn buffers(&self, rank: usize, size: usize) -> [(u64, usize); 2] {
+        let (Pieces { inputs, outputs }, bytes) = (self.signature.pieces(rank, size), self.signature.piece());
+        [(self.send, inputs * bytes), (self.recv, outputs * bytes)]
+    }
+
     /// Fails unless kernels can load the elements that this call reduces.
     #[inline]
     pub(crate) fn check_alignment(&self) -> Result<()> {

@@ -8,16 +8,15 @@ use allfold_bootstrap::{OobCollective, all_gather_result};
 use allfold_coll::{Communicator, raw};
 use allfold_core::Result;
 use allfold_gpu::{Allocation, Context, Event, Pinned, RawStream, Stream};
+use allfold_gpu_runtime::{GdrBuffer, Watchdog, duplicate};
 
-use crate::gdr::GdrBuffer;
 use crate::kernels::Kernels;
 use crate::layout::DevComm;
 use crate::monitor::KernelMonitor;
 use crate::order::StreamOrder;
 use crate::peers::{PeerInfo, Peers};
-use crate::proxy::{HostTraffic, Proxy, duplicate};
+use crate::proxy::{HostTraffic, Proxy};
 use crate::unreported;
-use crate::watchdog::Watchdog;
 use crate::window::Windows;
 
 /// Holds a pre-multiplied sum's scaled input, a segment at a time, or a long group's list of transfers.

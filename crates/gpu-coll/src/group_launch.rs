@@ -51,11 +51,12 @@ pub(crate) unsafe fn enqueue_group(batches: &[Batch<'_>]) -> Result<()> {
         // SAFETY: the buffers stay valid until the puts have run, and the stream belongs to this GPU.
         outcome = outcome.and(unsafe { batch.device.send_signals(batch.one_sided, stream.handle()) });
     }
-    for index in 0..batches.iter().map(|batch| batch.calls.len()).max().unwrap_or(0) {
-        for Launch { batch, stream, .. } in &launches {
-            if let Some(call) = batch.calls.get(index) {
-                // SAFETY: the buffers stay valid until the call has run, and the stream belongs to this GPU.
-                outcome = outcome.and(unsafe { batch.device.enqueue(call, stream.handle()) });
+    let mut left: SmallVec<[&[Call]; 2]> = batches.iter().map(|batch| batch.calls).collect();
+    while left.iter().any(|calls| !calls.is_empty()) {
+        for (Launch { batch, stream, .. }, calls) in launches.iter().zip(&mut left) {
+            if !calls.is_empty() {
+                // SAFETY: the buffers stay valid until the calls have run, and the stream belongs to this GPU.
+                outcome = outcome.and(unsafe { batch.device.enqueue_next(calls, stream.handle()) });
             }
         }
     }

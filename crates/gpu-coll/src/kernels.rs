@@ -26,6 +26,9 @@ pub(crate) struct Kernels {
     pub store_list: Kernel,
     pub transfer_list: Kernel,
     pub signals: Kernel,
+    pub proxy_put: Kernel,
+    pub proxy_wait: Kernel,
+    pub ll_group: Kernel,
     pub scale: Kernel,
     pub threads: u32,
     context: Context,
@@ -57,6 +60,9 @@ impl Kernels {
             store_list: rare.kernel(c"store_list")?,
             transfer_list: rare.kernel(c"transfer_list")?,
             signals: rare.kernel(c"signals")?,
+            proxy_put: rare.kernel(c"proxy_put")?,
+            proxy_wait: rare.kernel(c"proxy_wait")?,
+            ll_group: rare.kernel(c"ll_group")?,
             scale: common.kernel(c"scale")?,
             threads: threads as u32,
             context,
@@ -79,7 +85,7 @@ impl Kernels {
 }
 
 /// Whether a call only copies, or is a reduction that `sum_vectors` in `kernels/reduce.cu` can do.
-fn is_common(signature: &Signature, size: usize) -> bool {
+pub(crate) fn is_common(signature: &Signature, size: usize) -> bool {
     let sums = signature.op == ReduceOp::Sum || signature.op == ReduceOp::Average && size.is_power_of_two();
     let floats = matches!(signature.data_type, DataType::F32 | DataType::BF16 | DataType::F16);
     !signature.kind.reduces() || sums && floats && size <= 8
@@ -106,7 +112,11 @@ fn sources(threads: usize) -> [Source; 2] {
     };
     let specialised = [("ll", "PROTOCOL_LL"), ("simple", "PROTOCOL_SIMPLE"), ("direct", "PROTOCOL_DIRECT")];
     [
-        source(true, &[("any_call", "ANY_CALL")], files!("transfer_list.cu" "signal.cu")),
+        source(
+            true,
+            &[("any_call", "ANY_CALL")],
+            files!("transfer_list.cu" "signal.cu" "proxy_put.cu" "ll_group.cu"),
+        ),
         source(false, &specialised, files!("staged.cu" "worker.cu" "scale.cu")),
     ]
 }
@@ -115,7 +125,16 @@ fn sources(threads: usize) -> [Source; 2] {
 mod rare {
     allfold_testkit::compiles_for_each_gpu!(
         &super::sources(super::THREADS)[0],
-        ["any_call", "transfer", "store_list", "transfer_list", "signals"]
+        [
+            "any_call",
+            "transfer",
+            "store_list",
+            "transfer_list",
+            "signals",
+            "proxy_put",
+            "proxy_wait",
+            "ll_group"
+        ]
     );
 }
 

@@ -9,8 +9,9 @@ use crate::call::{Call, Kind, Pieces, PreMulScalar, Signature};
 use crate::comm::{GpuComm, SCRATCH_BYTES};
 use crate::hierarchical::{self, Resources};
 use crate::layout::{Aligned, Collective, DevComm, EVERYONE, STAGED_BLOCKS, Scale, Staged, Status, Worker};
-use crate::plan::staged_chunk;
+use crate::plan::{Plan, staged_chunk};
 use crate::proxy::Proxy;
+use crate::window::SeenFrom;
 
 /// The most yielding launches of one call. After them it spins.
 const MOST_LAUNCHES: usize = 256;
@@ -33,6 +34,8 @@ waits! {
     Collective: dev_comm;
     Staged: dev_comm;
     crate::layout::Signals: dev_comm;
+    crate::layout::ProxyPut: dev_comm;
+    crate::layout::ProxyWait: dev_comm;
     crate::layout::Transfers: setup.dev_comm;
     crate::layout::TransferList: setup.dev_comm;
 }
@@ -130,14 +133,34 @@ impl GpuComm {
 
     unsafe fn through_peers(&self, call: &Call, stream: RawStream<'_>) -> Result<()> {
         let (signature, config) = (&call.signature, &self.peers.config);
-        let (kind, bytes) = (signature.kind, signature.piece());
-        let Pieces { inputs, outputs } = signature.pieces(self.rank, self.size);
-        let buffers = [(call.send, inputs * bytes), (call.recv, outputs * bytes)];
+        let buffers = call.buffers(self.rank, self.size);
         let registered = if config.may_be_direct(signature) { self.windows.locate(buffers) } else { None };
         let plan = config.plan(signature, registered.is_some());
+        let kernel = self.kernels.collective(signature, self.size, plan.protocol);
+        // SAFETY: the plan keeps the kernel within the buffers and the slots.
+        unsafe {
+            self.launch(
+                kernel,
+                plan.blocks,
+                plan.waits(self.size),
+                self.arguments(call, &plan, registered),
+                stream,
+            )
+        }
+    }
+
+    /// The kernel's arguments for `call`. `registered` has its two buffers, if windows hold them.
+    pub(crate) fn arguments(
+        &self,
+        call: &Call,
+        plan: &Plan,
+        registered: Option<[SeenFrom; 2]>,
+    ) -> Collective {
+        let (signature, config) = (&call.signature, &self.peers.config);
+        let (kind, bytes) = (signature.kind, signature.piece());
         let (piece, root) = (plan.piece as u64, signature.root as u32);
         let [send_at, recv_at] = registered.unwrap_or_default();
-        let arguments = Collective {
+        Collective {
             dev_comm: self.dev_comm,
             signature: Aligned(signature.pack(registered.is_some())),
             send: call.send,
@@ -160,10 +183,7 @@ impl GpuComm {
             send_at,
             recv_at,
             poison: call.poison(self.rank, self.size),
-        };
-        let kernel = self.kernels.collective(signature, self.size, plan.protocol);
-        // SAFETY: the plan keeps the kernel within the buffers and the slots.
-        unsafe { self.launch(kernel, plan.blocks, plan.waits(self.size), arguments, stream) }
+        }
     }
 
     unsafe fn through_hierarchy(

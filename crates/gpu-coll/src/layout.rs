@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use allfold_core::{DataType, ReduceOp};
+use bytemuck::{Pod, Zeroable};
 
 use crate::plan::Protocol;
 
@@ -37,12 +38,16 @@ constants! {
     MAX_TRANSFERS = 32;
     /// How many of a longer list one launch stores. Arguments are limited to 4 KiB.
     LIST_PART = 120;
+    /// The most LL calls that share a launch.
+    GROUP_CALLS = 40;
     /// In place of an index in a list: no transfer follows, or the proxy thread will say which does.
     END_OF_LIST = u32::MAX as usize;
     UNASSIGNED = END_OF_LIST - 1;
     /// How many sends, and as many receives, the proxy thread can serve at once.
     PROXY_FIFOS = 8;
     PROXY_SLOT_BYTES = 256 << 10;
+    /// The bytes of a put in one slot.
+    PUT_CHUNK_BYTES = PROXY_SLOT_BYTES - size_of::<PutHeader>();
     FIFOS = 2 * MAX_RANKS + 2 * PROXY_FIFOS;
     /// The most blocks that copy to and from host memory: enough to fill PCIe.
     STAGED_BLOCKS = 8;
@@ -183,6 +188,19 @@ pub(crate) struct Staging {
     pub inputs: [Slot<STAGED_BYTES>; 2],
     pub outputs: [Slot<STAGED_BYTES>; 2],
     pub fifos: [ProxyFifo; 2 * PROXY_FIFOS],
+    pub outgoing_puts: ProxyFifo,
+    pub incoming_puts: ProxyFifo,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct PutHeader {
+    pub target: u64,
+    pub window: u64,
+    pub peer: u32,
+    pub bytes: u32,
+    pub is_last: u32,
+    unused: [u32; 9],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -355,6 +373,50 @@ pub(crate) struct Signals {
 }
 
 #[repr(C)]
+pub(crate) struct ProxyPut {
+    pub dev_comm: DevComm,
+    pub source: u64,
+    pub target: u64,
+    pub bytes: u64,
+    pub window: u64,
+    pub peer: u32,
+    pub chunks: u32,
+}
+
+#[repr(C)]
+pub(crate) struct ProxyWait {
+    pub dev_comm: DevComm,
+    pub request: Aligned<Flag128>,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct LlCall {
+    pub signature: Aligned<Flag128>,
+    pub send: u64,
+    pub recv: u64,
+    pub piece: u32,
+    pub total: u32,
+    pub send_stride: u32,
+    pub recv_stride: u32,
+    pub chunk: u32,
+    pub blocks: u8,
+    pub from: u8,
+    pub to: u8,
+    pub reduces: bool,
+    pub data_type: u8,
+    pub op: u8,
+    pub poison: Poison,
+}
+
+#[repr(C)]
+pub(crate) struct LlGroup {
+    pub dev_comm: DevComm,
+    pub count: u32,
+    pub calls: [LlCall; GROUP_CALLS],
+}
+
+#[repr(C)]
 pub(crate) struct Scale {
     pub factor: Aligned<[u8; 16]>,
     pub factor_at: u64,
@@ -403,7 +465,8 @@ pub(crate) fn assertions() -> String {
     same! {
         Status doorbell awaited advanced ours theirs call disagrees left failed_call;
         ProxyFifo drained wanted assigned slots;
-        Staging done listed inputs outputs fifos;
+        Staging done listed inputs outputs fifos outgoing_puts incoming_puts;
+        PutHeader window peer is_last;
         Command count partials opcode targets;
         CommandQueue completed commands;
         WorkQueues send recv queues;
@@ -418,6 +481,10 @@ pub(crate) fn assertions() -> String {
         TransferList list first uses_proxy;
         ListPart on_host count list;
         Signals to_send to_take;
+        ProxyPut source window chunks;
+        ProxyWait request;
+        LlCall send piece chunk blocks op poison;
+        LlGroup count calls;
         Scale factor_at to count rows;
     }
     text

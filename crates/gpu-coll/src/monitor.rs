@@ -9,12 +9,12 @@ use std::time::Instant;
 use allfold_bootstrap::{OobCollective, share_descriptors};
 use allfold_coll::raw::Health;
 use allfold_core::{Error, ErrorKind, Result, error};
+use allfold_gpu_runtime::{WaitTimer, Watchdog};
 use allfold_transport::{Mapping, anonymous_file};
 
 use crate::call::describe_mismatch;
 use crate::layout::Status;
 use crate::unreported;
-use crate::watchdog::{WaitTimer, Watchdog};
 
 /// The [`Status`] of each rank of this node, and what is needed to interpret it.
 pub(crate) struct KernelMonitor {

@@ -1,16 +1,19 @@
 //! One-sided calls on windows: a put with a signal, a signal alone, and waiting for signals.
 //!
-//! A put is a copy on the stream, into the peer's mapped buffer. `kernels/signal.cu` does the rest.
+//! Where the peer's buffer is mapped, a put is a copy on the stream, and `kernels/signal.cu` does the rest. Other
+//! calls go through the proxy threads: see `proxy/puts.rs`.
 
 use std::ffi::c_void;
 
 use allfold_core::{Result, ensure};
+use allfold_gpu::RawStream;
 
 use crate::GpuComm;
-use crate::layout::Signals;
+use crate::layout::{Aligned, PUT_CHUNK_BYTES, ProxyPut, ProxyWait, Signals};
+use crate::proxy::SignalWait;
 
 /// A copy into a peer's buffer of a window.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Put {
     /// The source's address.
     pub data: u64,
@@ -42,23 +45,24 @@ pub enum OneSided {
 }
 
 impl GpuComm {
+    /// Whether there are one-sided calls. AMD cards of one node have neither mapped windows nor a proxy thread.
+    pub fn has_one_sided_calls(&self) -> bool {
+        self.maps_windows() || self.proxy.is_some()
+    }
+
     /// Fails unless this rank can make `call`.
     pub fn check_one_sided(&self, call: &OneSided) -> Result<()> {
-        ensure!(
-            self.maps_windows(),
-            Unsupported,
-            "one-sided calls need NVIDIA GPUs of one node, all with peer access"
-        );
+        ensure!(self.has_one_sided_calls(), Unsupported, "one-sided calls within one node need NVIDIA GPUs");
         let (&(OneSided::Signal { peer, .. } | OneSided::Wait { peer, .. }), size) = (call, self.size);
         ensure!(peer < size, InvalidArgument, "the peer is rank {peer}, but there are {size} ranks");
         if let OneSided::Signal { put: Some(put), .. } = call {
             ensure!(put.data != 0 || put.bytes == 0, InvalidArgument, "the send buffer is null");
-            self.windows.target_of(put, peer)?;
+            self.windows.target_of(put, peer, self.mapped_index(peer))?;
         }
         Ok(())
     }
 
-    /// Enqueues the puts and signals among `calls`, which have passed their check. They wait for no peer.
+    /// Enqueues the puts and signals among `calls`, which have passed their check. They wait for no peer's program.
     ///
     /// # Safety
     /// As for [`Self::enqueue`].
@@ -74,14 +78,39 @@ impl GpuComm {
                 let mut arguments = Signals { dev_comm: self.dev_comm, ..Signals::default() };
                 for call in calls {
                     let OneSided::Signal { peer, put } = *call else { continue };
-                    arguments.to_send[peer] += 1;
-                    if let Some(put) = put.filter(|put| put.bytes > 0) {
-                        stream.copy(self.windows.target_of(&put, peer)?, put.data, put.bytes)?;
+                    let put = put.filter(|put| put.bytes > 0);
+                    let Some(index) = self.mapped_index(peer) else {
+                        self.put_through_proxy(peer, put, stream)?;
+                        continue;
+                    };
+                    arguments.to_send[index] += 1;
+                    if let Some(put) = put {
+                        stream.copy(self.windows.target_of(&put, peer, Some(index))?, put.data, put.bytes)?;
                     }
+                }
+                if arguments.to_send.iter().all(|&signals| signals == 0) {
+                    return Ok(());
                 }
                 self.kernels.signals.launch(stream, 1, self.kernels.threads, &arguments)
             })
         }
+    }
+
+    unsafe fn put_through_proxy(&self, peer: usize, put: Option<Put>, stream: RawStream<'_>) -> Result<()> {
+        let target = put.map(|put| self.windows.target_of(&put, peer, None)).transpose()?.unwrap_or(0);
+        let Put { data, bytes, window, .. } = put.unwrap_or_default();
+        let chunks = bytes.div_ceil(PUT_CHUNK_BYTES).max(1);
+        let arguments = ProxyPut {
+            dev_comm: self.dev_comm,
+            source: data,
+            target,
+            bytes: bytes as u64,
+            window,
+            peer: peer as u32,
+            chunks: chunks as u32,
+        };
+        // SAFETY: the kernel reads only the put's source.
+        unsafe { self.launch(self.kernels.proxy_put, 1, chunks, arguments, stream) }
     }
 
     /// Enqueues the waits among `calls`, which have passed their check.
@@ -89,20 +118,35 @@ impl GpuComm {
     /// # Safety
     /// `stream` is null or a stream of this rank's GPU.
     pub unsafe fn wait_for_signals(&self, calls: &[OneSided], stream: *mut c_void) -> Result<()> {
-        let mut arguments = Signals { dev_comm: self.dev_comm, ..Signals::default() };
-        for call in calls {
-            if let OneSided::Wait { peer, signals } = *call {
-                arguments.to_take[peer] += u64::from(signals);
-            }
-        }
-        let waits = arguments.to_take.iter().sum::<u64>() as usize;
-        if waits == 0 {
+        if !calls.iter().any(|call| matches!(call, OneSided::Wait { signals: 1.., .. })) {
             return Ok(());
         }
-        // SAFETY: `stream` belongs to this GPU, and the kernel touches only the communicator's memory.
+        // SAFETY: `stream` belongs to this GPU. The kernels touch only the communicator's memory and its windows.
         unsafe {
             let stream = self.stream(stream);
-            self.in_order(stream, || self.launch(self.kernels.signals, 1, waits, arguments, stream))
+            self.in_order(stream, || {
+                let mut arguments = Signals { dev_comm: self.dev_comm, ..Signals::default() };
+                for call in calls {
+                    let OneSided::Wait { peer, signals: signals @ 1.. } = *call else { continue };
+                    match self.mapped_index(peer) {
+                        Some(index) => arguments.to_take[index] += u64::from(signals),
+                        None => self.wait_through_proxy(peer, signals, stream)?,
+                    }
+                }
+                match arguments.to_take.iter().sum::<u64>() as usize {
+                    0 => Ok(()),
+                    waits => self.launch(self.kernels.signals, 1, waits, arguments, stream),
+                }
+            })
         }
+    }
+
+    unsafe fn wait_through_proxy(&self, peer: usize, signals: u32, stream: RawStream<'_>) -> Result<()> {
+        let proxy = self.proxy.as_ref().expect("the call has passed its check");
+        let deregistered = proxy.deregistered_windows().count();
+        let request = Aligned(SignalWait { peer, signals, deregistered }.pack());
+        let arguments = ProxyWait { dev_comm: self.dev_comm, request };
+        // SAFETY: the kernel writes only into windows that are registered, or were when it was launched.
+        unsafe { self.launch(self.kernels.proxy_wait, 1, signals as usize, arguments, stream) }
     }
 }

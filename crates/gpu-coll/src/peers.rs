@@ -6,6 +6,7 @@ use std::sync::Once;
 use allfold_bootstrap::{OobCollective, all_gather_result};
 use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, Distance, Location, Properties, Stream};
+use allfold_gpu_runtime::SharedMemory;
 use serde::{Deserialize, Serialize};
 
 use crate::hierarchical::ARENA_BYTES;
@@ -13,7 +14,6 @@ use crate::layout::{CHANNEL_BYTES, MAX_RANKS, MOST_BLOCKS};
 use crate::peer_access;
 use crate::plan::LaunchConfig;
 use crate::ring::{find_ring, mutual};
-use crate::shared::SharedMemory;
 
 /// What a rank publishes about its GPU and its settings.
 #[derive(Serialize, Deserialize)]

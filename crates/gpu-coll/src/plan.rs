@@ -31,6 +31,8 @@ const LL_BYTES_PER_BLOCK: usize = 4 << 10;
 const ONE_SHOT_BYTES: usize = 1 << 20;
 /// Between two ranks a second shot saves nothing on the link, so it pays later.
 const ONE_SHOT_PAIR_BYTES: usize = 4 << 20;
+/// With a root, only that one rank moves so many bytes.
+const ONE_SHOT_ROOTED_BYTES: usize = 4 << 20;
 /// Otherwise a call gets a block for each this many bytes.
 const BYTES_PER_BLOCK: usize = 8 << 10;
 /// The most that a block receives in a step, so that the slots stay in the cache.
@@ -87,6 +89,7 @@ impl LaunchConfig {
         let one_shot = match size {
             _ if self.yields => self.blocks * self.slot(),
             2 => ONE_SHOT_PAIR_BYTES / size,
+            _ if signature.kind.has_root() => ONE_SHOT_ROOTED_BYTES / size,
             _ => ONE_SHOT_BYTES / size,
         };
         let split = match signature.kind {
@@ -99,7 +102,7 @@ impl LaunchConfig {
             (Protocol::Direct, 1 << 20)
         } else if self.ring {
             (Protocol::Ring, self.slot())
-        } else if self.yields {
+        } else if self.yields || (signature.kind.has_root() && !split) {
             (Protocol::Simple, self.slot())
         } else {
             (Protocol::Simple, self.slot().min(CACHED_STEP / size / ROW * ROW))

@@ -11,6 +11,7 @@ use allfold_gpu::Vendor;
 
 use crate::layout::MAX_RANKS;
 use crate::order::StreamOrder;
+use crate::proxy::LastUse;
 use crate::window_memory::{PeerBuffers, WindowView};
 use crate::{GpuComm, Put};
 
@@ -21,15 +22,15 @@ struct Window {
     id: u64,
     address: u64,
     bytes: usize,
-    /// `None` if some rank could not map it. Calls then use the unregistered protocols.
+    /// By rank: the address and the length of its buffer.
+    all_buffers: Vec<(u64, usize)>,
+    /// The buffers of this node. `None` if some rank could not map it. Calls then use the unregistered protocols.
     mapped: Option<Mapped>,
 }
 
 struct Mapped {
     seen_from: SeenFrom,
     buffers: PeerBuffers,
-    /// By rank: the bytes in its buffer.
-    lengths: Vec<usize>,
 }
 
 /// A communicator's windows. Their lock is never held across a wait, so an abort can always take it.
@@ -40,7 +41,7 @@ pub(crate) struct Windows(Mutex<State>);
 struct State {
     registered: Vec<Window>,
     made: u64,
-    /// It starts with the first window that has anything to unmap.
+    /// It starts with the first window that has anything to unmap, or that a proxy thread may write.
     unmapper: Option<Unmapper>,
 }
 
@@ -62,23 +63,21 @@ impl Windows {
         Some([locate(ranges[0])?, locate(ranges[1])?])
     }
 
-    /// Where `put` to `peer` goes. Fails unless it lies within that rank's buffer.
-    pub(crate) fn target_of(&self, put: &Put, peer: usize) -> Result<u64> {
+    /// Where `put` to `peer` goes: as this rank addresses it if `peer` has a `mapped_index`, and otherwise as
+    /// `peer` does. Fails unless it lies within that rank's buffer.
+    pub(crate) fn target_of(&self, put: &Put, peer: usize, mapped_index: Option<usize>) -> Result<u64> {
         let state = self.state();
-        let mapped = &state.registered[state.index_of(put.window)?].mapped;
-        let Some(Mapped { buffers, lengths, .. }) = mapped else {
-            return Err(error!(
-                Unsupported,
-                "the window's memory cannot be exported: allocate it with ncclMemAlloc"
-            ));
-        };
-        let (&Put { bytes, offset, .. }, length) = (put, lengths[peer]);
+        let window = &state.registered[state.index_of(put.window)?];
+        let (&Put { bytes, offset, .. }, (address, length)) = (put, window.all_buffers[peer]);
         ensure!(
             offset.saturating_add(bytes) <= length,
             InvalidArgument,
             "{bytes} bytes at offset {offset} are outside the window of rank {peer}, which has {length} bytes"
         );
-        Ok(buffers.view.addresses[peer] + offset as u64)
+        let Some(index) = mapped_index else { return Ok(address + offset as u64) };
+        let why = "the window's memory cannot be exported: allocate it with ncclMemAlloc";
+        let mapped = window.mapped.as_ref().ok_or_else(|| error!(Unsupported, "{why}"))?;
+        Ok(mapped.buffers.view.addresses[index] + offset as u64)
     }
 }
 
@@ -90,10 +89,10 @@ impl State {
 }
 
 impl GpuComm {
-    /// Whether each rank maps the others' buffers of a window. On AMD cards, ordinary memory is not coherent
+    /// Whether each rank maps its node's other buffers of a window. On AMD cards, ordinary memory is not coherent
     /// while kernels run.
     pub fn maps_windows(&self) -> bool {
-        self.is_fully_connected() && self.context().vendor() == Vendor::Cuda
+        (self.is_fully_connected() || self.peers.hierarchical) && self.context().vendor() == Vendor::Cuda
     }
 
     /// Registers a buffer of each rank, and returns the window's number, which is never 0. Collective over
@@ -117,30 +116,41 @@ impl GpuComm {
         address: u64,
         bytes: usize,
     ) -> Result<(u64, Option<WindowView>)> {
-        let (group, context) = (&raw::oob(comm), self.context());
-        let mut mapped = None;
-        if self.maps_windows() {
-            // Mapping may wait for this rank's kernels. That is safe: it follows an all-gather, so every peer
-            // has launched the collectives that those kernels wait for.
-            let buffers = PeerBuffers::map(group, context, address, bytes)?;
-            let addresses = buffers.as_ref().map(|it| it.view.addresses.clone());
-            let (all, lengths): (Vec<Option<Vec<u64>>>, Vec<usize>) =
-                all_gather_result(group, Ok((addresses, bytes)))?.into_iter().unzip();
-            if let (Some(all), Some(buffers)) = (all.into_iter().collect::<Option<Vec<_>>>(), buffers) {
-                let seen_from =
-                    std::array::from_fn(|rank| all.get(rank).map_or(0, |theirs| theirs[self.rank]));
-                mapped = Some(Mapped { seen_from, buffers, lengths });
-            }
-        }
+        let all_buffers = all_gather_result(&raw::oob(comm), Ok((address, bytes)))?;
+        let mapped = if self.maps_windows() { self.map_on_node(comm, address, bytes) } else { Ok(None) };
+        // An error may be known only on its own node.
+        all_gather_result(&raw::oob(comm), mapped.as_ref().map(drop).map_err(Clone::clone))?;
+        let mapped = mapped?;
         let view = mapped.as_ref().map(|mapped| mapped.buffers.view.clone());
         let mut state = self.windows.state();
-        if mapped.is_some() && state.unmapper.is_none() {
+        if (mapped.is_some() || self.proxy.is_some()) && state.unmapper.is_none() {
             state.unmapper = Some(Unmapper::start(self.order.clone())?);
         }
         state.made += 1;
         let id = state.made;
-        state.registered.push(Window { id, address, bytes, mapped });
+        state.registered.push(Window { id, address, bytes, all_buffers, mapped });
         Ok((id, view))
+    }
+
+    /// Mapping may wait for this rank's kernels. That is safe after an all-gather, since every peer has then
+    /// launched the collectives that those kernels wait for.
+    fn map_on_node(&self, comm: &Communicator, address: u64, bytes: usize) -> Result<Option<Mapped>> {
+        let topology = raw::topology(comm);
+        let own_node = topology.node_of(self.rank) as u32;
+        let node = if topology.node_count() > 1 { raw::split(comm, Some(own_node))? } else { None };
+        let group = &raw::oob(node.as_ref().unwrap_or(comm));
+        let buffers = PeerBuffers::map(group, self.context(), address, bytes)?;
+        let all = all_gather_result(group, Ok(buffers.as_ref().map(|it| it.view.addresses.clone())))?;
+        Ok(all.into_iter().collect::<Option<Vec<Vec<u64>>>>().zip(buffers).map(|(all, buffers)| {
+            let seen_from =
+                std::array::from_fn(|index| all.get(index).map_or(0, |theirs| theirs[self.peers.index]));
+            Mapped { seen_from, buffers }
+        }))
+    }
+
+    /// The index of `peer` in the views of windows, if they have it.
+    pub fn mapped_index(&self, peer: usize) -> Option<usize> {
+        self.peers.linked(peer).filter(|_| self.maps_windows())
     }
 
     /// Forgets a window without waiting for the calls already made, which keep their mappings. It works
@@ -148,21 +158,24 @@ impl GpuComm {
     pub fn deregister(&self, id: u64) -> Result<()> {
         let mut state = self.windows.state();
         let index = state.index_of(id)?;
-        let Some(Mapped { buffers, .. }) = state.registered.remove(index).mapped else { return Ok(()) };
+        let buffers = state.registered.remove(index).mapped.map(|mapped| mapped.buffers);
         drop(state);
         // Memory with an IPC handle must not be freed while it is mapped, and its owner may do so next.
-        if buffers.has_ipc_mappings() && self.are_kernels_idle() {
-            drop(buffers);
-        } else if let Some(unmapper) = &self.windows.state().unmapper {
-            unmapper.retire(buffers);
+        let buffers = buffers.filter(|buffers| !buffers.has_ipc_mappings() || !self.are_kernels_idle());
+        let last_use = self.proxy.as_ref().map(|proxy| proxy.deregistered_windows().add(id));
+        if let Some(unmapper) = &self.windows.state().unmapper {
+            unmapper.retire((buffers, last_use));
         }
         Ok(())
     }
 }
 
+/// What is left of a deregistered window.
+type Retired = (Option<PeerBuffers>, Option<LastUse>);
+
 /// A thread that unmaps deregistered windows once the launches that may use them have run. The caller
 /// cannot wait for that: PyTorch deregisters just before the abort that would end those launches.
-struct Unmapper(Option<(mpsc::Sender<PeerBuffers>, JoinHandle<()>)>);
+struct Unmapper(Option<(mpsc::Sender<Retired>, JoinHandle<()>)>);
 
 impl Unmapper {
     fn start(order: Arc<StreamOrder>) -> Result<Self> {
@@ -177,7 +190,7 @@ impl Unmapper {
         Ok(Self(Some((sender, thread.context("start a thread")?))))
     }
 
-    fn retire(&self, buffers: PeerBuffers) {
+    fn retire(&self, buffers: Retired) {
         if let Some((sender, _)) = &self.0 {
             // Without the thread the mappings must stay, since kernels may be using them.
             sender.send(buffers).unwrap_or_else(std::mem::forget);

@@ -9,26 +9,25 @@ use std::os::fd::{AsFd, OwnedFd};
 use allfold_bootstrap::{OobCollective, all_gather_result, exchange_descriptors};
 use allfold_core::Result;
 use allfold_gpu::{AddressRange, Context, Mapping, PhysicalMemory};
+use allfold_gpu_runtime::Region;
 use serde::{Deserialize, Serialize};
-
-use crate::shared::Region;
 
 /// Strides are multiples of this, so that a kernel finds a peer by adding to an address's upper half.
 const STRIDE_UNIT: usize = 1 << 32;
 
-/// Where this rank's kernels find each rank's buffer of a window.
+/// Where this rank's kernels find the buffers that the ranks of its node have in a window.
 #[derive(Clone, Debug)]
 pub struct WindowView {
-    /// By rank. This rank's own is the address that it registered.
+    /// By rank on the node. This rank's own is the address that it registered.
     pub addresses: Vec<u64>,
     /// Set if the buffers also lie at equal strides.
     pub strided: Option<Strided>,
 }
 
-/// Rank `r`'s buffer is at `first + r * stride`.
+/// The buffer of the node's rank `r` is at `first + r * stride`.
 #[derive(Clone, Copy, Debug)]
 pub struct Strided {
-    /// The address of rank 0's buffer.
+    /// The address of the first rank's buffer.
     pub first: u64,
     /// A multiple of 4 GiB.
     pub stride: usize,

@@ -332,6 +332,7 @@ int cuStreamGetCaptureInfo_v2(Stream* handle, int* status, uint64_t* id, void*, 
     return *status = stream.captures(), *id = *status ? stream.capture->id : 0, SUCCESS;
 }
 int cuGraphInstantiateWithFlags(Graph** instance, Graph* graph, uint64_t) { return *instance = new Graph(*graph), SUCCESS; }
+int cuGraphGetNodes(Graph* graph, void*, size_t* count) { return *count = graph->nodes.size(), SUCCESS; }
 int cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
 int cuGraphExecDestroy(Graph* instance) { return delete instance, SUCCESS; }
 int cuGraphLaunch(Graph* instance, Stream* stream) {

@@ -43,8 +43,14 @@ unsafe fn query(handle: &Handle, out: *mut Properties) -> Result<()> {
         InvalidUsage,
         "the ncclCommProperties_t was not made with NCCL_COMM_PROPERTIES_INITIALIZER"
     );
-    let is_one_team = handle.comm.started()?.device.as_ref().is_some_and(GpuComm::is_fully_connected);
-    let has_one_sided_calls = handle.comm.started()?.device.as_ref().is_some_and(GpuComm::maps_windows);
+    let lsa_teams = {
+        let started = handle.comm.started()?;
+        let maps_nodes =
+            started.device.as_ref().is_some_and(|gpu| gpu.is_fully_connected() || gpu.maps_windows());
+        if maps_nodes { allfold_coll::raw::topology(&started.comm).node_count() } else { handle.comm.size() }
+    };
+    let has_one_sided_calls =
+        handle.comm.started()?.device.as_ref().is_some_and(GpuComm::has_one_sided_calls);
     let device = handle.comm.gpu().map_or(0, Context::index);
     let bus_id =
         handle.comm.gpu().filter(|gpu| gpu.vendor() == Vendor::Cuda).map(Context::bus_id).transpose()?;
@@ -56,7 +62,7 @@ unsafe fn query(handle: &Handle, out: *mut Properties) -> Result<()> {
         (*out).nvml_device = bus_id.and_then(|id| nvml_index(&id)).unwrap_or(device) as c_int;
         (*out).features = [0; 8];
         if has_later {
-            (*out).lsa_teams = if is_one_team { 1 } else { handle.comm.size() as c_int };
+            (*out).lsa_teams = lsa_teams as c_int;
             (*out).later_features = [has_one_sided_calls.into(), 0, 0, 0, 0, 0, 0, 0];
         }
     }

@@ -24,12 +24,12 @@ pub(crate) struct Descriptor {
 }
 
 impl Descriptor {
-    pub(crate) fn new(rank: usize, view: Option<&WindowView>) -> Self {
+    pub(crate) fn new(rank: usize, node_rank: usize, view: Option<&WindowView>) -> Self {
         let strided = view.and_then(|view| view.strided);
         Self {
             host_object: 0,
             first_buffer: strided.map_or(0, |strided| strided.first),
-            node_rank: rank as c_int,
+            node_rank: node_rank as c_int,
             rank: rank as c_int,
             stride_4gib: strided.map_or(0, |strided| (strided.stride >> 32) as u32),
             rest: [0; 100],

@@ -20,7 +20,9 @@ unsafe fn register(owner: &Handle, address: u64, bytes: usize) -> Result<u64> {
     let Some(device) = &started.device else { return Ok(address) };
     // SAFETY: the buffer stays allocated for as long as the window is used.
     let (id, view) = unsafe { device.register(&started.comm, address, bytes) }?;
-    let added = owner.descriptors().add(device.context(), &Descriptor::new(owner.comm.rank(), view.as_ref()));
+    let rank = owner.comm.rank();
+    let descriptor = Descriptor::new(rank, device.mapped_index(rank).unwrap_or(0), view.as_ref());
+    let added = owner.descriptors().add(device.context(), &descriptor);
     // No rank launches a kernel that waits while another still allocates or copies.
     match all_gather_result(&raw::oob(&started.comm), added.clone()).and(added) {
         Ok(handle) => {
@@ -62,18 +64,29 @@ fn with_window<T>(handle: u64, offset: usize, read: impl FnOnce(&Window) -> Resu
     read(window)
 }
 
-/// Where this rank's kernels find `offset` in the buffer of `peer`.
-fn peer_pointer(handle: u64, offset: usize, peer: c_int) -> Result<*mut c_void> {
-    with_window(handle, offset, |window| {
-        let (peer, size) = (natural("the peer", peer)?, window.owner.size());
-        ensure!(peer < size, InvalidArgument, "the peer is rank {peer}, but there are {size} ranks");
-        let why = "that needs NVIDIA GPUs of one node, all with peer access, and memory that can be exported";
-        let view = window
-            .view
-            .as_ref()
-            .ok_or_else(|| error!(Unsupported, "peers' buffers are not mapped: {why}"))?;
-        Ok((view.addresses[peer] + offset as u64) as *mut c_void)
-    })
+/// Where this rank's kernels find `offset` in the buffer of `peer`. As in NCCL, it is null on another node.
+fn peer_pointer(handle: u64, offset: usize, peer: usize) -> Result<*mut c_void> {
+    let owner = with_window(handle, offset, |window| Ok(window.owner.clone()))?;
+    let size = owner.size();
+    ensure!(peer < size, InvalidArgument, "the peer is rank {peer}, but there are {size} ranks");
+    let Some(node_rank) = raw::topology(&owner.started()?.comm).local_index(peer) else {
+        return Ok(std::ptr::null_mut());
+    };
+    with_window(handle, offset, |window| node_pointer(window, offset, node_rank))
+}
+
+/// The same for a rank of this node, by its number there.
+fn node_pointer(window: &Window, offset: usize, node_rank: usize) -> Result<*mut c_void> {
+    let why = "that needs NVIDIA GPUs with peer access within each node, and memory that can be exported";
+    let view =
+        window.view.as_ref().ok_or_else(|| error!(Unsupported, "peers' buffers are not mapped: {why}"))?;
+    let ranks = view.addresses.len();
+    ensure!(
+        node_rank < ranks,
+        InvalidArgument,
+        "the peer is rank {node_rank}, but the node has {ranks} ranks"
+    );
+    Ok((view.addresses[node_rank] + offset as u64) as *mut c_void)
 }
 
 exports! {
@@ -97,13 +110,13 @@ exports! {
     }
 
     fn ncclGetPeerDevicePointer(window: u64, offset: usize, peer: c_int, out: *mut *mut c_void) {
-        output(out)?.write(peer_pointer(window, offset, peer)?);
+        output(out)?.write(peer_pointer(window, offset, natural("the peer", peer)?)?);
         Ok(())
     }
 
-    // A window is mapped only where all ranks are on one node, so their ranks on the node are the same.
-    fn ncclGetLsaDevicePointer(window: u64, offset: usize, peer: c_int, out: *mut *mut c_void) {
-        output(out)?.write(peer_pointer(window, offset, peer)?);
+    fn ncclGetLsaDevicePointer(window: u64, offset: usize, node_rank: c_int, out: *mut *mut c_void) {
+        let node_rank = natural("the peer", node_rank)?;
+        output(out)?.write(with_window(window, offset, |window| node_pointer(window, offset, node_rank))?);
         Ok(())
     }
 

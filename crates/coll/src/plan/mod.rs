@@ -116,6 +116,7 @@ pub fn device_schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, 
     let plan = &mut builder;
     match operation {
         Operation::AllReduce => recursive_halving::all_reduce(plan, count, RADIX),
+        Operation::Reduce if pairwise::suits_reduce(plan, count) => pairwise::reduce(plan, count, root),
         Operation::Reduce => recursive_halving::reduce(plan, count, root, RADIX),
         Operation::ReduceScatter => pairwise::reduce_scatter(plan, count),
         Operation::AllToAll => pairwise::all_to_all(plan, count),

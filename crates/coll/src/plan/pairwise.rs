@@ -7,6 +7,7 @@ use allfold_engine::Buffer::{Input, Output, Partials, Scratch};
 use allfold_engine::VirtualChannel::{Inputs, Results};
 use allfold_engine::{Operand, Place};
 
+use super::blocks::part;
 use super::builder::StepDep;
 use super::{MAX_DEVICE_OPERANDS, ScheduleBuilder};
 
@@ -133,6 +134,57 @@ pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, count: usize) {
                 };
                 let leaf = Subtree { groups: other_group..other_group + 1, place };
                 push_and_reduce(plan, &mut stack, leaf, dependency, groups.count, &run);
+            }
+        }
+    }
+}
+
+/// Whether [`reduce`] can plan a reduction of `count` elements, and is faster than recursive halving. It has
+/// fewer rounds, but the root's node receives a whole vector from every other group.
+pub(super) fn suits_reduce(plan: &ScheduleBuilder<'_>, count: usize) -> bool {
+    let groups = Groups::new(plan);
+    let most = if count <= plan.slice { MAX_DEVICE_OPERANDS / 2 } else { 2 };
+    plan.size.is_multiple_of(groups.width) && (2..=most).contains(&groups.count)
+}
+
+/// In three rounds: each group reduces a share of a slice on each rail, the root's group reduces the shares of all
+/// groups, and the root gathers them.
+pub(super) fn reduce(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize) {
+    let (groups, rank) = (Groups::new(plan), plan.rank);
+    let (own_group, index, root_group) = (rank / groups.width, rank % groups.width, root / groups.width);
+    let members = groups.members(own_group);
+    for (round, run) in plan.slices(count).enumerate() {
+        for rail in 0..groups.width.min(run.len()) {
+            let (share, owner) = (part(&run, groups.width, rail), groups.members(root_group).start + rail);
+            let (input, output, len) = (Input.at(share.start), Output.at(share.start), share.len());
+            if rail != index {
+                plan.at(round).send(input, len, members.start + rail, Inputs, None);
+                if rank == root {
+                    plan.at(round + 2).receive(owner, output, len, Results, None);
+                }
+                continue;
+            }
+            let partial = reduce_in_group(plan.at(round), &members, input, len);
+            plan.at(round + 1);
+            if rank == owner {
+                let operand = |group| match group == own_group {
+                    true => Operand::Local(partial),
+                    false => Operand::Peer {
+                        rank: groups.members(group).start + rail,
+                        partial: groups.width > 1,
+                        vchannel: Results,
+                    },
+                };
+                let result = if rank == root { output } else { plan.acquire(Scratch, len) };
+                plan.reduce((0..groups.count).map(operand).collect(), result, len, None);
+                plan.release(partial);
+                if rank != root {
+                    plan.at(round + 2).send(result, len, root, Results, None);
+                    plan.release(result);
+                }
+            } else {
+                plan.send(partial, len, owner, Results, None);
+                plan.release(partial);
             }
         }
     }

@@ -22,6 +22,12 @@ pub(super) struct Announcement {
     pub recv: u64,
 }
 
+impl Announcement {
+    pub(super) fn is_in_place(&self) -> bool {
+        self.send == self.recv
+    }
+}
+
 /// The commands of one step: for each, its block and that block's count of commands once it has run.
 pub(super) struct Ticket(SmallVec<[(usize, u32); 4]>);
 

@@ -17,12 +17,12 @@ use std::rc::Rc;
 
 use allfold_coll::raw;
 use allfold_core::Result;
+use allfold_gpu_runtime::{Direction, HostMessage, Poller};
 use smallvec::SmallVec;
 
 use super::commands::{Announcement, Commands, Ticket};
 use super::program::{CallPlan, Location, Step, padded};
 use super::resources::{CHANNELS, Channel, GDR_PART_BYTES, LANE_BYTES, Resources};
-use crate::host_message::{Direction, HostMessage, Poller};
 use crate::proxy::Counters;
 
 enum Stage {
@@ -47,6 +47,7 @@ pub(super) struct Lane<'a> {
     round: usize,
     /// Empty between rounds.
     steps: Vec<ActiveStep>,
+    has_posted_receives: bool,
     outgoing: Vec<HostMessage>,
 }
 
@@ -68,21 +69,32 @@ impl<'a> Lane<'a> {
             index,
             round: 0,
             steps: Vec::new(),
+            has_posted_receives: false,
             outgoing: Vec::new(),
         }
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.round == self.plan.lanes[self.index].len()
+        self.round == self.plan.lanes(self.call.is_in_place())[self.index].len()
     }
 
-    /// Returns whether it has made progress.
-    pub(super) fn advance(&mut self, commands: &mut Commands<'_>, poller: &mut Poller) -> Result<bool> {
+    /// Returns whether it has made progress. Until `is_agreed`, a peer's messages may be those of another call,
+    /// so only steps that need none can run.
+    pub(super) fn advance(
+        &mut self,
+        commands: &mut Commands<'_>,
+        poller: &mut Poller,
+        is_agreed: bool,
+    ) -> Result<bool> {
         let plan = self.plan.clone();
-        let Some(round) = plan.lanes[self.index].get(self.round) else { return Ok(false) };
+        let Some(round) = plan.lanes(self.call.is_in_place())[self.index].get(self.round) else {
+            return Ok(false);
+        };
         let mut moved = self.steps.is_empty();
-        if moved {
-            self.begin_round(round)?;
+        self.steps.resize_with(round.len(), || ActiveStep { stage: Stage::Waiting, incoming: Vec::new() });
+        if is_agreed && !self.has_posted_receives {
+            self.post_receives(round)?;
+            (self.has_posted_receives, moved) = (true, true);
         }
         for (index, step) in round.iter().enumerate() {
             moved |= self.advance_step(index, step, commands, poller)?;
@@ -91,6 +103,7 @@ impl<'a> Lane<'a> {
         {
             self.steps.clear();
             self.outgoing.clear();
+            self.has_posted_receives = false;
             self.round += 1;
             moved = true;
         }
@@ -99,8 +112,7 @@ impl<'a> Lane<'a> {
 
     /// Posts every receive of the round. A peer's clear-to-send precedes its other notice, so the receives for
     /// those come first.
-    fn begin_round(&mut self, round: &[Step]) -> Result<()> {
-        self.steps.resize_with(round.len(), || ActiveStep { stage: Stage::Waiting, incoming: Vec::new() });
+    fn post_receives(&mut self, round: &[Step]) -> Result<()> {
         for (step, active) in round.iter().zip(&mut self.steps) {
             for target in &step.targets {
                 if let Location::PeerInbox { peer, channel } = target.location {
@@ -135,7 +147,8 @@ impl<'a> Lane<'a> {
             Stage::Waiting => {
                 let may_run =
                     step.depends_on.is_none_or(|ahead| matches!(self.steps[ahead].stage, Stage::Done));
-                if !may_run || !poller.poll(&mut self.steps[index].incoming)? {
+                let lacks_receives = !self.has_posted_receives && step.awaits_a_peer();
+                if !may_run || lacks_receives || !poller.poll(&mut self.steps[index].incoming)? {
                     return Ok(false);
                 }
                 Stage::OnGpu(commands.post(step, &self.addresses(step, &self.steps[index].incoming)))

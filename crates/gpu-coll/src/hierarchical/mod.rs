@@ -11,6 +11,8 @@
 //!        | <------- finish -------- |                          |
 //! ```
 //!
+//! A call that has run before starts to send while the signatures are being compared.
+//!
 //! Within a node, a GPU writes a message into its peer's *inbox*, through peer memory. Between nodes, a
 //! message goes through a staging buffer, which is in device memory if the network has GPUDirect RDMA.
 //!
@@ -28,6 +30,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use allfold_coll::{Communicator, raw};
 use allfold_core::{Result, error};
+use allfold_gpu_runtime::Poller;
 
 use self::commands::{Announcement, Commands};
 use self::lane::Lane;
@@ -35,7 +38,6 @@ use self::program::CallPlan;
 pub(crate) use self::resources::{ARENA_BYTES, Resources};
 use crate::agreement::Agreement;
 use crate::call::Signature;
-use crate::host_message::Poller;
 use crate::proxy::Counters;
 
 /// A call is hierarchical if its pieces, and its largest buffer, have at least this many bytes. A shorter one
@@ -60,7 +62,11 @@ enum State<'a> {
         plan: Rc<CallPlan>,
         agreement: Agreement,
     },
-    Running(Vec<Lane<'a>>),
+    Running {
+        lanes: Vec<Lane<'a>>,
+        /// `None` once all ranks are known to have the same call.
+        agreement: Option<Agreement>,
+    },
 }
 
 /// The proxy thread's state.
@@ -71,7 +77,7 @@ pub(crate) struct HierarchicalCalls<'a> {
     state: State<'a>,
     commands: Commands<'a>,
     poller: Poller,
-    /// The most recently used comes first.
+    /// The plans whose slices have been agreed on. The most recently used comes first, so all ranks keep the same.
     plans: VecDeque<Rc<CallPlan>>,
 }
 
@@ -97,26 +103,30 @@ impl<'a> HierarchicalCalls<'a> {
         match &mut self.state {
             State::Idle => {
                 let Some(call) = self.commands.take_announcement() else { return Ok(false) };
-                self.propose(call, usize::MAX)?;
+                self.begin(call)?;
             }
             State::Agreeing { call, plan, agreement } => {
                 let Some(slices) = agreement.poll(self.comm, self.counters)? else { return Ok(false) };
-                let call = *call;
+                let (call, plan) = (*call, plan.clone());
                 if slices.least < slices.greatest {
                     self.propose(call, slices.least as usize)?;
                 } else {
-                    let lane = |index| Lane::new(self.resources, self.counters, call, plan.clone(), index);
-                    self.state = State::Running((0..plan.lanes.len()).map(lane).collect());
+                    self.run(call, plan);
                 }
             }
-            State::Running(lanes) => {
+            State::Running { lanes, agreement } => {
                 let mut moved = self.commands.read_completions();
+                if let Some(pending) = agreement
+                    && pending.poll(self.comm, self.counters)?.is_some()
+                {
+                    (*agreement, moved) = (None, true);
+                }
                 for lane in lanes.iter_mut() {
-                    moved |= lane.advance(&mut self.commands, &mut self.poller)?;
+                    moved |= lane.advance(&mut self.commands, &mut self.poller, agreement.is_none())?;
                     self.commands.flush();
                 }
                 self.poller.end_pass();
-                if !lanes.iter().all(Lane::is_finished) {
+                if agreement.is_some() || !lanes.iter().all(Lane::is_finished) {
                     return Ok(moved);
                 }
                 self.state = State::Idle;
@@ -127,20 +137,41 @@ impl<'a> HierarchicalCalls<'a> {
         Ok(true)
     }
 
+    fn begin(&mut self, call: Announcement) -> Result<()> {
+        let signature = Signature::unpack(call.signature);
+        let cached = self.plans.iter().position(|plan| plan.signature == signature);
+        let Some(plan) = cached.and_then(|index| self.plans.remove(index)) else {
+            return self.propose(call, usize::MAX);
+        };
+        let slice = plan.slice as u64;
+        self.run(call, plan);
+        let State::Running { lanes, agreement } = &mut self.state else {
+            unreachable!("it has just been set")
+        };
+        // The GPU can copy while this thread is in the network's system calls.
+        for lane in lanes {
+            lane.advance(&mut self.commands, &mut self.poller, false)?;
+        }
+        self.commands.flush();
+        *agreement = Some(Agreement::start(self.comm, call.signature, slice)?);
+        Ok(())
+    }
+
     /// Plans `call` with the longest slice that fits this rank's buffers, up to `limit`, and proposes that.
     fn propose(&mut self, call: Announcement, limit: usize) -> Result<()> {
-        let (signature, in_place) = (Signature::unpack(call.signature), call.send == call.recv);
-        let is_for_call = |plan: &Rc<CallPlan>| (plan.signature, plan.in_place) == (signature, in_place);
-        let cached = self.plans.iter().position(is_for_call).and_then(|index| self.plans.remove(index));
-        let plan = cached.filter(|plan| plan.slice <= limit).or_else(|| {
-            CallPlan::new(raw::layout(self.comm), self.comm.rank(), signature, in_place, limit).map(Rc::new)
-        });
-        let plan =
-            plan.ok_or_else(|| error!(Internal, "no schedule for the {signature} fits the GPU's buffers"))?;
-        self.plans.push_front(plan.clone());
-        self.plans.truncate(CACHED_PLANS);
+        let signature = Signature::unpack(call.signature);
+        let plan = CallPlan::new(raw::layout(self.comm), self.comm.rank(), signature, limit)
+            .ok_or_else(|| error!(Internal, "no schedule for the {signature} fits the GPU's buffers"))?;
         let agreement = Agreement::start(self.comm, call.signature, plan.slice as u64)?;
-        self.state = State::Agreeing { call, plan, agreement };
+        self.state = State::Agreeing { call, plan: Rc::new(plan), agreement };
         Ok(())
+    }
+
+    fn run(&mut self, call: Announcement, plan: Rc<CallPlan>) {
+        let lane = |index| Lane::new(self.resources, self.counters, call, plan.clone(), index);
+        let lanes = (0..plan.lanes(call.is_in_place()).len()).map(lane).collect();
+        self.state = State::Running { lanes, agreement: None };
+        self.plans.push_front(plan);
+        self.plans.truncate(CACHED_PLANS);
     }
 }

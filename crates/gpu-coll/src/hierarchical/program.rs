@@ -69,6 +69,14 @@ impl Step {
     pub(super) fn operands(&self) -> impl Iterator<Item = &Operand> {
         self.sources.iter().chain(&self.targets)
     }
+
+    /// Whether it needs a message or a clear-to-send.
+    pub(super) fn awaits_a_peer(&self) -> bool {
+        let is_message =
+            |source: &Operand| matches!(source.location, Location::Inbox { .. } | Location::Staging { .. });
+        self.sources.iter().any(is_message)
+            || self.targets.iter().any(|target| matches!(target.location, Location::PeerInbox { .. }))
+    }
 }
 
 /// One lane's rounds of steps.
@@ -76,21 +84,15 @@ pub(super) type Program = Vec<Vec<Step>>;
 
 pub(super) struct CallPlan {
     pub signature: Signature,
-    pub in_place: bool,
     /// The most units in a step. It is a power of two, and all ranks must have the same.
     pub slice: usize,
-    pub lanes: Vec<Program>,
+    /// Each lane's program: out of place, and in place. Ranks differ in that, but must find the same slice.
+    programs: [Vec<Program>; 2],
 }
 
 impl CallPlan {
     /// The plan with the longest slice that fits the buffers, up to `limit`.
-    pub(super) fn new(
-        layout: &RankLayout,
-        rank: usize,
-        signature: Signature,
-        in_place: bool,
-        limit: usize,
-    ) -> Option<Self> {
+    pub(super) fn new(layout: &RankLayout, rank: usize, signature: Signature, limit: usize) -> Option<Self> {
         let unit = UNIT_BYTES / signature.data_type.size();
         let lanes = (signature.piece() / BYTES_PER_LANE).clamp(1, LANES);
         let share = signature.count.div_ceil(lanes).next_multiple_of(unit);
@@ -99,7 +101,7 @@ impl CallPlan {
         let longest = useful.next_power_of_two().min(INBOX_BYTES / UNIT_BYTES).min(limit);
         (0..=longest.ilog2()).rev().find_map(|exponent| {
             let slice = 1 << exponent;
-            let program = |lane: usize| {
+            let program = |lane: usize, in_place| {
                 let elements = lane * share..signature.count.min((lane + 1) * share);
                 let units = elements.len().div_ceil(unit);
                 let problem = Problem::even(Signature { count: units, ..signature }.into(), in_place);
@@ -116,8 +118,14 @@ impl CallPlan {
                 };
                 binder.bind(schedule)
             };
-            Some(Self { signature, in_place, slice, lanes: (0..lanes).map(program).collect::<Option<_>>()? })
+            let programs = |in_place| (0..lanes).map(|lane| program(lane, in_place)).collect::<Option<_>>();
+            Some(Self { signature, slice, programs: [programs(false)?, programs(true)?] })
         })
+    }
+
+    /// The program of each lane.
+    pub(super) fn lanes(&self, in_place: bool) -> &[Program] {
+        &self.programs[usize::from(in_place)]
     }
 }
 
@@ -291,11 +299,11 @@ mod tests {
         let placement = (0..nodes * each).map(|rank| (rank / each) as u32).collect();
         let layout = RankLayout::new(placement, LinkModel::MEMORY, LinkModel::RDMA, false);
         let signature = Signature { kind, count, data_type, op: ReduceOp::Sum, root: 0 };
-        CallPlan::new(&layout, rank, signature, false, usize::MAX).unwrap()
+        CallPlan::new(&layout, rank, signature, usize::MAX).unwrap()
     }
 
     fn bytes_sent(plan: &CallPlan) -> Vec<usize> {
-        let targets = plan.lanes.iter().flatten().flatten().flat_map(|step| &step.targets);
+        let targets = plan.lanes(false).iter().flatten().flatten().flat_map(|step| &step.targets);
         let bytes = |target: &Operand| match target.location {
             Location::Staging { bytes, .. } => Some(bytes),
             _ => None,
@@ -316,7 +324,7 @@ mod tests {
 
     #[test]
     fn an_all_to_all_of_short_pieces_has_many_in_a_round() {
-        assert_eq!(plan(8, 8, 0, Kind::AllToAll, 32 << 10, DataType::U8).lanes[0].len(), 2);
+        assert_eq!(plan(8, 8, 0, Kind::AllToAll, 32 << 10, DataType::U8).lanes(false)[0].len(), 2);
     }
 
     #[test]
@@ -326,6 +334,7 @@ mod tests {
             |each, kind| bytes_sent(&plan(2, each, 1, kind, count, DataType::BF16)).iter().sum::<usize>();
         assert_eq!(sent(1, Kind::AllReduce), 2 * count);
         assert_eq!(sent(1, Kind::ReduceScatter), 2 * count);
+        assert_eq!(sent(1, Kind::Reduce), 2 * count);
         // Half of a rank's quarter leaves as f32, and the other half's result as bf16.
         assert_eq!(sent(4, Kind::AllReduce), (4 + 2) * count / 8);
         assert_eq!(sent(4, Kind::ReduceScatter), 4 * count);

@@ -5,12 +5,9 @@ use allfold_bootstrap::OobCollective;
 use allfold_coll::{Communicator, raw};
 use allfold_core::Result;
 use allfold_gpu::Context;
+use allfold_gpu_runtime::{Direction, Endpoint, GdrBuffer, HostMemory, duplicate};
 
-use crate::HostMemory;
-use crate::gdr::GdrBuffer;
-use crate::host_message::{Direction, Endpoint};
 use crate::layout::WorkQueues;
-use crate::proxy::duplicate;
 
 pub(super) const LANES: usize = 2;
 /// A lane has a channel for each virtual channel of a schedule: inputs and results.

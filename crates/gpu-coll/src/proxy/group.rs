@@ -14,9 +14,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use allfold_core::Result;
+use allfold_gpu_runtime::{Direction, Endpoint, HostMessage, Poller};
 
 use super::messages::{Links, WANTS_CTS};
-use crate::host_message::{Direction, Endpoint, HostMessage, Poller};
 use crate::layout::{END_OF_LIST, PROXY_SLOT_BYTES};
 
 /// What has been done for a message before it was assigned.

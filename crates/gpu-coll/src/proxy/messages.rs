@@ -6,10 +6,9 @@
 
 use allfold_coll::Communicator;
 use allfold_core::{Result, ensure};
+use allfold_gpu_runtime::{Direction, Endpoint, GdrBuffer, HostMessage, Poller};
 
 use super::group::{GroupQueue, Prepared};
-use crate::gdr::GdrBuffer;
-use crate::host_message::{Direction, Endpoint, HostMessage, Poller};
 use crate::layout::{END_OF_LIST, Flag128, PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFifo};
 
 /// Two slots for each FIFO. With GPUDirect RDMA, a whole chunk goes through these instead of those in host

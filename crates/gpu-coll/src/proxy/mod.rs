@@ -6,32 +6,39 @@
 
 mod group;
 mod messages;
+mod puts;
 mod staged;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::OobCollective;
 use allfold_coll::Communicator;
 use allfold_coll::raw;
+use allfold_core::sync::lock;
 use allfold_core::{Backoff, Context as _, Result, error};
 use allfold_gpu::Context;
+use allfold_gpu_runtime::{GdrBuffer, HostMemory, Poller, duplicate, supervise};
 
 use self::messages::{FifoServer, GDR_BYTES, Links};
+use self::puts::{DeregisteredWindows, PutServer};
+pub(crate) use self::puts::{LastUse, SignalWait};
 use self::staged::StagedCalls;
-use crate::gdr::GdrBuffer;
 use crate::hierarchical::{HierarchicalCalls, Resources};
-use crate::host_message::Poller;
-use crate::layout::{PROXY_FIFOS, PROXY_SLOT_BYTES, ProxyFifo, STAGED_BLOCKS, Staging, Transfer};
+use crate::layout::{PROXY_SLOT_BYTES, STAGED_BLOCKS, Staging, Transfer};
 use crate::monitor::KernelMonitor;
 use crate::peers::Peers;
-use crate::{HostMemory, supervise};
 
 /// A chunk that has not been sent in this time is waiting for its receiver.
 const SOON: Duration = Duration::from_millis(500);
+/// How long a process that exits waits for its proxy threads to send what its kernels have left to them.
+const EXIT_TIME: Duration = Duration::from_secs(10);
+
+/// The proxies of this process.
+static PROXIES: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Proxy {
     shared: Arc<Shared>,
@@ -68,6 +75,8 @@ impl Counters {
 struct Shared {
     comm: Communicator,
     cts: Communicator,
+    puts: Communicator,
+    deregistered: Arc<DeregisteredWindows>,
     memory: HostMemory,
     gdr_buffer: Option<GdrBuffer>,
     hierarchy: Option<Resources>,
@@ -75,6 +84,9 @@ struct Shared {
     monitor: Arc<KernelMonitor>,
     /// The blocks in each staged launch.
     blocks: usize,
+    /// How many passes the thread has finished, and whether work was left after the latest.
+    passes: AtomicU64,
+    is_busy: AtomicBool,
     stops: AtomicBool,
 }
 
@@ -89,7 +101,7 @@ impl Proxy {
         // The others must learn the cause, and not just that this rank has left `comm`.
         let give_up = |cause| raw::oob(&comm).give_up(cause);
         let memory = HostMemory::new(context, size_of::<Staging>()).map_err(give_up)?;
-        let cts = duplicate(&comm)?;
+        let (cts, puts) = (duplicate(&comm)?, duplicate(&comm)?);
         let gdr_buffer =
             GdrBuffer::new(&comm, context, allows_gdr, GDR_BYTES, PROXY_SLOT_BYTES).map_err(give_up)?;
         let blocks = peers.config.blocks;
@@ -99,14 +111,19 @@ impl Proxy {
         let shared = Arc::new(Shared {
             comm,
             cts,
+            puts,
+            deregistered: Arc::default(),
             memory,
             gdr_buffer,
             hierarchy,
             counters: Counters::default(),
             monitor,
             blocks: blocks.min(STAGED_BLOCKS),
+            passes: AtomicU64::new(0),
+            is_busy: AtomicBool::new(false),
             stops: AtomicBool::new(false),
         });
+        flush_at_exit(&shared);
         let served = shared.clone();
         let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || served.serve());
         Ok(Self { shared, thread: Some(thread.context("start a thread")?) })
@@ -117,20 +134,13 @@ impl Proxy {
         self.shared.memory.address(0)
     }
 
-    /// Whether the sending FIFOs drain within `SOON`. Once the kernels have run, no other work can be left.
+    /// Whether all that the kernels have left to be sent is gone within `SOON`. They must have run.
     pub(crate) fn sends_all_soon(&self) -> bool {
-        let is_empty = |fifo: &ProxyFifo| {
-            let step = fifo.drained.count();
-            fifo.filled[step as usize % 2].raised(step.wrapping_add(1)).is_none()
-        };
-        let (start, mut backoff) = (Instant::now(), Backoff::yielding());
-        while !self.shared.staging().fifos[..PROXY_FIFOS].iter().all(is_empty) {
-            if start.elapsed() > SOON || self.shared.monitor.check().is_err() {
-                return false;
-            }
-            backoff.after_poll(false);
-        }
-        true
+        self.shared.flushes_within(SOON)
+    }
+
+    pub(crate) fn deregistered_windows(&self) -> &Arc<DeregisteredWindows> {
+        &self.shared.deregistered
     }
 
     /// The bytes of device memory that it holds.
@@ -171,6 +181,22 @@ impl Shared {
         unsafe { &*self.memory.at(0).cast() }
     }
 
+    /// Whether the thread runs out of work within `limit`. It gives up at once if a kernel is still waiting.
+    fn flushes_within(&self, limit: Duration) -> bool {
+        let (start, mut backoff) = (Instant::now(), Backoff::yielding());
+        // The pass that is under way may have looked before the kernels' last flags.
+        let complete = self.passes.load(Relaxed) + 2;
+        while self.passes.load(Acquire) < complete || self.is_busy.load(Relaxed) {
+            let has_waiting_kernel = self.monitor.own().awaited.load(Relaxed) != 0;
+            let has_ended = self.stops.load(Relaxed) || self.monitor.check().is_err();
+            if start.elapsed() > limit || has_waiting_kernel || has_ended {
+                return false;
+            }
+            backoff.after_poll(false);
+        }
+        true
+    }
+
     fn serve(&self) {
         let (comm, staging, counters) = (&self.comm, self.staging(), &self.counters);
         let mut staged = StagedCalls::default();
@@ -183,6 +209,7 @@ impl Shared {
             .enumerate()
             .map(|(index, fifo)| FifoServer::new(links, fifo, index))
             .collect();
+        let mut puts = PutServer::new(&self.puts, staging, &self.deregistered);
         let (mut poller, mut lists) = (Poller::default(), 0);
         let mut backoff = Backoff::yielding();
         let mut poll = || -> Result<bool> {
@@ -193,6 +220,7 @@ impl Shared {
             if let Some(hierarchical) = &mut hierarchical {
                 moved |= hierarchical.advance()?;
             }
+            moved |= puts.advance()?;
             moved |= take_list(staging, &mut lists, &mut fifos);
             for fifo in &mut fifos {
                 moved |= fifo.advance(&mut poller)?;
@@ -211,11 +239,17 @@ impl Shared {
                         .with_rank(comm.rank()));
                 }
             }
+            let is_busy =
+                moved || !staged.is_idle() || !puts.is_idle() || !fifos.iter().all(FifoServer::is_idle);
+            self.is_busy.store(is_busy, Relaxed);
+            // Acquired in `Shared::flushes_within`.
+            self.passes.fetch_add(1, Release);
             backoff.after_poll(moved);
-            Ok(stops && !moved && fifos.iter().all(FifoServer::is_idle))
+            Ok(stops && !is_busy)
         };
-        let communicators =
-            [comm, &self.cts].into_iter().chain(self.hierarchy.iter().flat_map(Resources::communicators));
+        let communicators = [comm, &self.cts, &self.puts]
+            .into_iter()
+            .chain(self.hierarchy.iter().flat_map(Resources::communicators));
         let healths: Vec<_> = [&self.monitor.health]
             .into_iter()
             .chain(communicators.map(raw::health))
@@ -227,6 +261,23 @@ impl Shared {
             Ok(())
         });
     }
+}
+
+/// A call that only sends has left its stream before the data has left the process. A program may then exit
+/// without destroying its communicator.
+fn flush_at_exit(shared: &Arc<Shared>) {
+    fn flush_all() {
+        let end = Instant::now() + EXIT_TIME;
+        let proxies: Vec<Arc<Shared>> = lock(&PROXIES).iter().filter_map(Weak::upgrade).collect();
+        for proxy in proxies {
+            proxy.flushes_within(end.saturating_duration_since(Instant::now()));
+        }
+    }
+    static HANDLER: Once = Once::new();
+    HANDLER.call_once(|| allfold_bootstrap::at_exit(flush_all));
+    let mut proxies = lock(&PROXIES);
+    proxies.retain(|proxy| proxy.strong_count() > 0);
+    proxies.push(Arc::downgrade(shared));
 }
 
 /// If a kernel has announced a list of transfers, after `taken` earlier ones, hands them to their FIFOs.
@@ -243,9 +294,4 @@ fn take_list(staging: &Staging, taken: &mut u32, fifos: &mut [FifoServer<'_>]) -
         }
     }
     true
-}
-
-/// An internal communicator of the same ranks. Collective over `comm`.
-pub(crate) fn duplicate(comm: &Communicator) -> Result<Communicator> {
-    raw::split(comm, Some(0))?.ok_or_else(|| error!(Internal, "a split left out rank {}", comm.rank()))
 }

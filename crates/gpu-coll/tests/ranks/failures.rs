@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use allfold_coll::raw;
 use allfold_core::{Error, ErrorKind, ReduceOp};
 use allfold_gpu::DeviceBuffer;
-use allfold_gpu_coll::{DeviceCommunicator, Watchdog};
+use allfold_gpu_coll::DeviceCommunicator;
+use allfold_gpu_runtime::Watchdog;
 
 use crate::rank::{ON_PURPOSE, Rank};
 

@@ -161,3 +161,36 @@ pub(crate) fn released_in_a_call(on: &Rank<'_>) {
     on.comm.barrier().unwrap();
     assert_says(&apart.barrier().unwrap_err(), ErrorKind::Aborted, &["rank 0"]);
 }
+
+/// A call that has run before starts to send before the ranks have compared signatures. Each rank is late in
+/// turn, and only some are in place. In the end rank 2 repeats another call than the others.
+pub(crate) fn repeated_calls(on: &Rank<'_>) {
+    let rank = on.comm.rank();
+    let case = |kind| Case::new(kind, long(on, kind) / 4, DataType::F32, ReduceOp::Sum, 1);
+    for kind in [Kind::Broadcast, Kind::Reduce, Kind::AllGather, Kind::AllReduce] {
+        for late in 0..on.comm.size() {
+            if rank == late {
+                std::thread::sleep(Duration::from_millis(30));
+            }
+            Case { seed: late as u64, in_place: (rank + late).is_multiple_of(2), ..case(kind) }.run(on);
+        }
+    }
+    on.comm.barrier().unwrap();
+    let call = case(if rank == 2 { Kind::Broadcast } else { Kind::AllReduce }).prepare(on);
+    // SAFETY: the call lies within the rank's buffers.
+    let enqueued = unsafe { on.device().enqueue(&call, on.streams[0].as_raw()) };
+    let cause = enqueued.and(on.on_gpu.synchronize(&on.streams[0])).unwrap_err();
+    assert_says(&cause, ErrorKind::Mismatch, &["ranks disagree", "rank 2"]);
+    assert_eq!(on.read_regardless(call.recv, 64), [0xff; 64]);
+}
+
+/// The root's kernels all end before the other rank makes its first call.
+pub(crate) fn short_broadcasts_ahead(on: &Rank<'_>) {
+    let case = |seed| Case { seed, ..Case::new(Kind::Broadcast, 1000, DataType::F32, ReduceOp::Sum, 0) };
+    for turn in 0..2 {
+        if on.comm.rank() == turn {
+            (0..5).for_each(|seed| case(seed).run(on));
+        }
+        on.comm.barrier().unwrap();
+    }
+}

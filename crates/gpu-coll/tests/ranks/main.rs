@@ -93,6 +93,9 @@ on_each_hardware! {
     ten_nodes_sum_in_the_fixed_order: on_nodes(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9], [], hierarchy::sums);
     collectives_hand_ucx_device_memory: in_processes(3, DIRECT, hierarchy::from_device_memory);
     a_disagreement_is_named_between_nodes: on_nodes(&[0, 0, 1], [], failures::disagreement);
+    a_repeated_call_waits_for_a_late_rank_and_is_compared: on_nodes(&[0, 0, 1, 1], [], hierarchy::repeated_calls);
+    a_rank_that_only_sends_runs_ahead: on_nodes(&[0, 1], [], hierarchy::short_broadcasts_ahead);
+    on_2_nodes_with_threads_that_write: on_nodes(&[0, 1], [("ALLFOLD_TEST_SPARE_CPU", "1")], hierarchy::calls_and_a_kill);
     a_short_call_is_not_taken_for_a_long_one: on_nodes(&[0, 1], [], hierarchy::short_against_long);
     failed_calls_are_poisoned_between_nodes: on_nodes(&[0, 0, 1], [], poison::every_call);
     poison_is_never_summed_between_nodes: on_nodes(&[0, 0, 1], [], poison::an_abort_amid_sums);
