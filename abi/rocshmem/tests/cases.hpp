@@ -124,7 +124,8 @@ extern "C" __global__ void large_moves(Arena a) {
         const size_t bytes = ROOM - 1000 - 4 * skew / 3, first = skew == 2 ? 5 : 0;
         char *put = a.memory + (1 + 2 * skew) * ROOM + (skew ? 5 : 0), *got = put + ROOM;
         rocshmem_putmem_wg(put, a.memory + first, bytes, right());
-        rocshmem_getmem_wg(got, a.memory + first, bytes, right());
+        if (skew == 1) rocshmem_getmem_wg(got, a.memory + first, bytes, right());
+        else rocshmem_getmem_nbi_wg(got, a.memory + first, bytes, right()), rocshmem_quiet();
         EXPECT(holds(got, bytes, bytes + 64, right(), first), skew);
         rocshmem_barrier_all_wg();
         EXPECT(holds(put, bytes, bytes + 64, left(), first), skew);

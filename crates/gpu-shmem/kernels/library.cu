@@ -62,31 +62,70 @@ extern "C" __global__ void __launch_bounds__(THREADS) operate(Launch launch) {
     });
 }
 
-// Applies a batch of requests. It is one block, which waits for nothing. The requests of a run need no order
-// among themselves.
-extern "C" __global__ void __launch_bounds__(THREADS) deliver(Delivery d) {
-    if (Group::lane() == 0) store(&state().status->started, d.number);
-    if (!Group::all(Group::lane() != 0 || claim(d.number))) return;
-    const u32 waves = Group::lanes() / wave_width();
-    for (u32 first = 0, end; first < d.count; first = end) {
-        end = d.requests[first].run_end;
-        for (u32 i = first + Group::lane(); i < end; i += Group::lanes()) {
-            const Request r = d.requests[i];
-            if (!is_atomic(r.kind)) continue;
-            with_word(r.bytes, [&](auto word) {
-                using U = decltype(word);
-                word = apply<U>(r.kind, (U*)(state().heap + r.offset), r.operand, r.expected, r.fetches);
-                if (r.fetches) *(U*)(d.results + r.payload) = word;
-            });
-        }
-        for (u32 i = first + Group::lane() / wave_width(); i < end; i += waves) {
-            const Request r = d.requests[i];
-            if (r.kind == PUT) copy<false>(state().heap + r.offset, d.data + r.payload, r.bytes, Wave::lane(), wave_width());
-            if (r.kind == GET) copy<true>(d.results + r.payload, state().heap + r.offset, r.bytes, Wave::lane(), wave_width());
-        }
-        Group::sync_to_release();
-        memory_fence(state().system);  // Acquired by whoever sees a word of the next run.
+// Applies `count` requests that need no order among themselves.
+ALLFOLD_DEVICE void apply_run(StagingSlot& slot, const Request* requests, u32 count) {
+    for (u32 i = Group::lane(); i < count; i += Group::lanes()) {
+        const Request& r = requests[i];
+        if (!is_atomic(r.kind)) continue;
+        with_word(r.bytes, [&](auto word) {
+            using U = decltype(word);
+            word = apply<U>(r.kind, (U*)(state().heap + r.offset), r.operand, r.expected, r.fetches);
+            if (r.fetches) *(U*)(slot.results + r.payload) = word;
+        });
     }
-    // Acquired by Inbox::reply.
-    if (Group::lane() == 0) memory_fence(true), store(d.applied, 1u);
+    // The fewer the copies, the more threads each gets.
+    const u32 waves = Group::lanes() / wave_width(), at_once = count < waves ? count : waves;
+    const u32 width = waves / at_once * wave_width(), first = Group::lane() / width, lane = Group::lane() % width;
+    for (u32 i = first; i < count && first < at_once; i += at_once) {
+        const Request& r = requests[i];
+        if (r.kind == PUT) copy<true>(state().heap + r.offset, slot.batch + r.payload, r.bytes, lane, width);
+        if (r.kind == GET) copy<true>(slot.results + r.payload, state().heap + r.offset, r.bytes, lane, width);
+    }
+}
+
+// Each read of host memory takes microseconds, so the block reads many requests at once.
+ALLFOLD_DEVICE void apply_delivery(Delivery delivery) {
+    constexpr u32 TILE = 64, WORDS = sizeof(Request) / sizeof(u64);
+    __shared__ Request tile[TILE];
+    for (u32 base = 0; base < delivery.count(); base += TILE) {
+        const u32 count = delivery.count() - base < TILE ? delivery.count() - base : TILE;
+        for (u32 i = Group::lane(); i < count * WORDS; i += Group::lanes()) {
+            const u64 word = load((const u64*)(delivery.requests() + base) + i);
+            for (u32 byte = 0; byte < sizeof word; byte++) ((u8*)tile)[i * sizeof word + byte] = word >> 8 * byte;
+        }
+        Group::sync();
+        for (u32 first = 0, end; first < count; first = end) {
+            const u32 run_end = tile[first].run_end - base;
+            end = run_end < count ? run_end : count;
+            apply_run(delivery.slot(), tile + first, end - first);
+            Group::sync_to_release();
+            // Acquired by whoever sees a word of the next run.
+            if (end == run_end && base + end < delivery.count()) memory_fence(state().system);
+        }
+    }
+}
+
+// Claims the next delivery, if it comes soon. Returns 0 if not.
+ALLFOLD_DEVICE u64 await_delivery(u32 began) {
+    // About 100 microseconds, and 1 millisecond.
+    constexpr u32 MOST_POLLS = 64, MOST_TICKS = 2;
+    for (u32 polls = 0; polls < MOST_POLLS && tick() - began <= MOST_TICKS; polls++, relax()) {
+        const u64 number = next_delivery();
+        const Delivery delivery = read_delivery(number);
+        if (delivery.has_number(number) && claim(number)) return delivery.posted;
+    }
+    return 0;
+}
+
+// Applies deliveries. It is one block, which stays while they follow each other closely, since a launch takes
+// longer than most of them do. It never stays long, since the program may be waiting for the GPU to become idle.
+extern "C" __global__ void __launch_bounds__(THREADS) deliver(u64 launch) {
+    const bool leads = Group::lane() == 0;
+    const u32 began = tick();
+    if (leads) store(&state().status->started, launch);
+    while (const u64 posted = Group::broadcast(leads ? await_delivery(began) : 0)) {
+        apply_delivery({posted});
+        if (leads) finish({posted});
+    }
+    if (leads) store(&state().status->ended, launch);
 }

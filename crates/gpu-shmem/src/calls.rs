@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use allfold_core::sync::lock;
 use allfold_core::{Result, ensure};
 use allfold_gpu::{Context, RawStream, Stream};
-use allfold_gpu_coll::HostMemory;
+use allfold_gpu_runtime::HostMemory;
 
 use crate::DeviceMemory;
 use crate::layout::{Kind, Launch, Operation, Phases};

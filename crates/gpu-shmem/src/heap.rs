@@ -8,7 +8,7 @@ use allfold_coll::{Communicator, raw};
 use allfold_core::sync::lock;
 use allfold_core::{ErrorKind, Result, ensure, error, reword};
 use allfold_gpu::{Allocation, Context, Module, RawStream, module_variable};
-use allfold_gpu_coll::Watchdog;
+use allfold_gpu_runtime::Watchdog;
 use allfold_shmem::{Arena, HeapSize, Team, check_same};
 
 use crate::calls::HostCallContext;
@@ -105,7 +105,8 @@ impl DeviceMemory {
             heap_bytes: whole as u64,
             status: monitor.memory.address(0),
             local: private.address(),
-            slots: proxy.as_ref().map_or(0, Proxy::slots),
+            slots: proxy.as_ref().map_or(0, |proxy| proxy.slots),
+            staging: proxy.as_ref().map_or(0, |proxy| proxy.staging),
             heaps: private.address() + HEAPS_AT as u64,
             cached: [CachedHeap { heap: 0, pe: -1, unused: 0 }; CACHED_HEAPS],
             ..State::new(rank, size, Team::shared(world).members())

@@ -10,7 +10,7 @@ use allfold_shmem::Members;
 use bytemuck::{Pod, Zeroable};
 
 /// The version of all that programs compile in.
-pub const LAYOUT: u32 = 2;
+pub const LAYOUT: u32 = 3;
 /// A team handle has 10 bits for the index of its sync area, and the last value means none.
 pub const MOST_TEAMS: usize = 1022;
 /// A handle has 18 bits for each of its other numbers.
@@ -18,9 +18,15 @@ pub(crate) const MOST_PES: usize = (1 << 18) - 1;
 pub(crate) const CACHED_HEAPS: usize = 32;
 pub(crate) const SLOTS: usize = 512;
 pub(crate) const SLOT_BYTES: usize = 16 << 10;
+pub(crate) const STAGING_SLOTS: usize = 4;
+/// The most bytes in a batch, and in its results.
+pub(crate) const BATCH_BYTES: usize = 512 << 10;
+/// The values of `Request::fetches`, besides 0.
+pub(crate) const TO_SLOT: u32 = 1;
+pub(crate) const TO_HEAP: u32 = 2;
 /// The sizes of `TeamSync` and of `Local`, whose fields only kernels use.
-pub(crate) const TEAM_SYNC_BYTES: usize = 1024 + (64 << 10);
-pub(crate) const LOCAL_BYTES: usize = 40;
+pub(crate) const TEAM_SYNC_BYTES: usize = 1024 + 4096 + (64 << 10);
+pub(crate) const LOCAL_BYTES: usize = 48;
 
 macro_rules! kinds {
     ($($kind:ident = $name:literal,)*) => {
@@ -90,10 +96,11 @@ pub(crate) struct Status {
     pub fault: AtomicU32,
     pub details: [AtomicU64; 3],
     pub completed: AtomicU64,
+    pub writable: AtomicU64,
+    pub wanted: AtomicU64,
     pub started: AtomicU64,
+    pub ended: AtomicU64,
     pub offered: AtomicU64,
-    /// Only the proxy thread writes it.
-    pub overdue: UnsafeCell<Delivery>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -109,7 +116,7 @@ pub(crate) struct Request {
     pub fetches: u32,
     pub payload: u32,
     pub run_end: u32,
-    unused: u32,
+    pub signal_kind: u32,
 }
 
 /// A slot of the request queue. Its `sequence` says whether the rest belongs to a kernel or to the proxy
@@ -143,6 +150,7 @@ pub struct State {
     pub(crate) status: u64,
     pub(crate) local: u64,
     pub(crate) slots: u64,
+    pub(crate) staging: u64,
     pub(crate) heaps: u64,
     pub(crate) lacks_atomics: u64,
     pub(crate) cached: [CachedHeap; CACHED_HEAPS],
@@ -266,15 +274,15 @@ impl Phases {
     pub(crate) const CLOSING_BARRIER: Self = Self { opening_barrier: 0, moves_data: 0, closing_barrier: 1 };
 }
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Delivery {
-    pub requests: u64,
-    pub data: u64,
-    pub results: u64,
-    pub applied: u64,
-    pub number: u64,
-    pub count: u32,
+/// It belongs to the proxy thread while `applied` equals `posted`, and otherwise to the kernels.
+#[repr(C, align(64))]
+pub(crate) struct StagingSlot {
+    pub posted: AtomicU64,
+    _gap: [u64; 7],
+    pub applied: AtomicU64,
+    _second_gap: [u64; 7],
+    pub batch: UnsafeCell<[u8; BATCH_BYTES]>,
+    pub results: UnsafeCell<[u8; BATCH_BYTES]>,
 }
 
 /// C++ that fails to compile unless the headers say the same as this file.
@@ -282,6 +290,9 @@ pub(crate) fn assertions() -> String {
     let mut claims: Vec<(String, usize)> = vec![
         ("LAYOUT".into(), LAYOUT as usize),
         ("SLOTS".into(), SLOTS),
+        ("STAGING_SLOTS".into(), STAGING_SLOTS),
+        ("TO_SLOT".into(), TO_SLOT as usize),
+        ("TO_HEAP".into(), TO_HEAP as usize),
         ("DISAGREEMENT".into(), Fault::Disagreement as usize),
         ("sizeof(TeamSync)".into(), TEAM_SYNC_BYTES),
         ("sizeof(Local)".into(), LOCAL_BYTES),
@@ -294,14 +305,14 @@ pub(crate) fn assertions() -> String {
         )*};
     }
     same! {
-        Status awaited fault details completed started offered overdue;
-        Request pe offset fetches run_end;
+        Status awaited fault details completed writable wanted started ended offered;
+        Request pe offset fetches run_end signal_kind;
         Slot request payload;
-        State most_contexts heap shared_team local slots lacks_atomics cached;
+        State most_contexts heap shared_team local slots staging lacks_atomics cached;
         Operation pe bytes signal team op;
         Launch phases;
         Phases moves_data closing_barrier;
-        Delivery results number count;
+        StagingSlot applied batch results;
     }
     let offset = "#ifdef __CUDACC_RTC__\n#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)\n\
                   #else\n#define OFFSET __builtin_offsetof\n#endif\n";

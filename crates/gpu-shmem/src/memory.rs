@@ -4,7 +4,7 @@ use allfold_bootstrap::all_gather_result;
 use allfold_coll::{Communicator, raw};
 use allfold_core::{Result, ensure};
 use allfold_gpu::{Location, Pinned, Stream};
-use allfold_gpu_coll::SharedMemory;
+use allfold_gpu_runtime::SharedMemory;
 use allfold_transport::Window;
 
 /// Each PE has its own heap at a multiple of this.

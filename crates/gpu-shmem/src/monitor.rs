@@ -9,7 +9,7 @@ use allfold_coll::raw::Health;
 use allfold_coll::{Communicator, raw};
 use allfold_core::{Error, Result, error};
 use allfold_gpu::Context;
-use allfold_gpu_coll::{HostMemory, WaitTimer, Watchdog};
+use allfold_gpu_runtime::{HostMemory, WaitTimer, Watchdog};
 
 use crate::layout::{Fault, Kind, Status, reduction};
 
@@ -56,6 +56,10 @@ impl KernelMonitor {
     pub(crate) fn status(&self) -> &Status {
         // SAFETY: the memory has room for a status, in which zeros are valid and every field is a cell.
         unsafe { &*self.memory.at(0).cast() }
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.topology.rank()
     }
 
     /// Ends every wait of this PE's kernels, now and later.

@@ -36,6 +36,17 @@ extern "C" __global__ void awaits_flood(int* word) {
     rocshmem_int_wait_until(word, ROCSHMEM_CMP_GT, 0);
     rocshmem_int_atomic_inc(word, 0);
 }
+
+// A put of more than a slot holds, as a bug in the headers might ask for.
+extern "C" __global__ void overflows(int* word) {
+    using namespace detail;
+    auto post = [&](u32, Slot& slot) { slot.request = device::request(PUT, 1, word, 2 * SLOT_BYTES, NO_RESULT); };
+    if (rocshmem_my_pe() == 0) device::submit<device::Thread>(1, 1, false, post, post);
+    rocshmem_int_wait_until(word, ROCSHMEM_CMP_EQ, 1);
+}
+
+extern "C" __global__ void fetches(int* words) { rocshmem_int_get_nbi(words + 1, words, 1, 1); }
+extern "C" __global__ void completes(int* words) { rocshmem_quiet(); }
 "#;
 
 /// Rank 0's kernel waits for ever, and rank 1's names a PE that does not exist.
@@ -131,6 +142,63 @@ fn the_last_requests_of_a_rank_that_drops_its_heap_arrive() {
             unsafe { kernels[rank].launch(1, 1, &words.as_ptr(), &stream) }.unwrap();
             heap.synchronize(&stream).unwrap();
         }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| as_rank(1));
+        as_rank(0);
+    });
+}
+
+#[test]
+fn a_panic_in_a_proxy_fails_every_rank() {
+    if !is_on_two_nodes() {
+        return;
+    }
+    let id = UniqueId::new().unwrap();
+    let as_rank = |rank| {
+        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
+        let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+        let word = heap.allocate::<i32>(1).unwrap();
+        let [kernel] = heap.compile(KERNELS, ["overflows"]).unwrap();
+        // SAFETY: the kernel takes one pointer, and we wait for it below.
+        let launched = heap.barrier().and_then(|()| unsafe { kernel.launch(1, 1, &word.as_ptr(), &stream) });
+        let cause = heap.synchronize(&stream).and(launched).unwrap_err().to_string();
+        assert!(cause.contains("proxy") && cause.contains("panicked"), "{cause}");
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| as_rank(1));
+        as_rank(0);
+    });
+}
+
+/// Rank 1 has dropped its heap, so the get's result never comes.
+#[test]
+fn a_non_blocking_get_leaves_the_wait_to_quiet() {
+    if !is_on_two_nodes() {
+        return;
+    }
+    let (id, has_dropped) = (UniqueId::new().unwrap(), std::sync::Barrier::new(2));
+    let as_rank = |rank| {
+        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
+        let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+        let words = heap.allocate::<i32>(2).unwrap();
+        let kernels = heap.compile(KERNELS, ["fetches", "completes"]).unwrap();
+        heap.barrier().unwrap();
+        if rank == 1 {
+            drop((kernels, words));
+            drop(heap);
+            has_dropped.wait();
+            return drop(world.barrier());
+        }
+        has_dropped.wait();
+        let outcomes = kernels.each_ref().map(|kernel| {
+            // SAFETY: each kernel takes one pointer, and we wait for it.
+            unsafe { kernel.launch(1, 1, &words.as_ptr(), &stream) }.and(heap.synchronize(&stream))
+        });
+        assert!(
+            matches!(&outcomes, [Ok(()), Err(cause)] if cause.to_string().contains("left")),
+            "{outcomes:?}"
+        );
     };
     std::thread::scope(|scope| {
         scope.spawn(|| as_rank(1));

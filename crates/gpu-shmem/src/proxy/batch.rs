@@ -1,13 +1,12 @@
-//! The wire format of a batch of requests: a header, the payloads of the puts, and then the requests.
+//! The wire format of the proxies' messages. A *batch* is a header, the payloads of the puts, and then the
+//! requests. A message without requests is a *reply*, in which the results of a batch may follow the header.
 
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::layout::{Kind, Request};
+use crate::layout::{BATCH_BYTES, Kind, Request};
 
-/// The most bytes in a batch, and in a reply.
-pub(super) const BATCH_BYTES: usize = 512 << 10;
 /// Payloads are aligned for the kernels' widest copies.
 const GRAIN: usize = 16;
 
@@ -18,10 +17,24 @@ pub(super) struct BatchHeader {
     /// Where the requests start.
     pub requests: u32,
     pub reply_bytes: u32,
-    unused: u32,
+    /// Whether to reply as soon as the sender's batches so far have been applied.
+    pub wants_reply: u32,
+    /// How many of the receiver's batches the sender has applied.
+    pub applied: u64,
+    unused: u64,
 }
 
 impl BatchHeader {
+    /// The header at the start of `message`.
+    pub(super) fn of(message: &[u8]) -> Option<Self> {
+        message.get(..size_of::<Self>()).map(bytemuck::pod_read_unaligned)
+    }
+
+    /// The header of a message without requests.
+    pub(super) fn bare(wants_reply: bool, applied: u64) -> Self {
+        Self { wants_reply: wants_reply.into(), applied, ..Self::zeroed() }
+    }
+
     /// Bytes in the whole batch.
     pub(super) fn len(&self) -> usize {
         self.requests as usize + self.count as usize * size_of::<Request>()
@@ -42,14 +55,14 @@ impl BatchBuilder {
         Self { bytes, requests: Vec::new(), reply_bytes: 0 }
     }
 
-    /// Adds `request` if there is room, and returns where its result will be in the reply.
+    /// Adds `request` if there is room, with its signal, and returns where its result will be in the reply.
     pub(super) fn add(&mut self, mut request: Request, payload: &[u8]) -> Option<Range<usize>> {
         let bytes = request.bytes as usize;
         let sent = if request.kind == Kind::Put as u32 { bytes } else { 0 };
         let fetched = if request.fetches != 0 { bytes } else { 0 };
         let end = (self.bytes.len() + sent).next_multiple_of(GRAIN);
         let reply_end = (self.reply_bytes + fetched).next_multiple_of(GRAIN);
-        if (end + (self.requests.len() + 1) * size_of::<Request>()).max(reply_end) > BATCH_BYTES {
+        if (end + (self.requests.len() + 2) * size_of::<Request>()).max(reply_end) > BATCH_BYTES {
             return None;
         }
         let result = self.reply_bytes..self.reply_bytes + fetched;
@@ -57,15 +70,21 @@ impl BatchBuilder {
         self.bytes.extend_from_slice(&payload[..sent]);
         self.bytes.resize(end, 0);
         self.requests.push(request);
+        if request.signal_kind != 0 {
+            // A count of fences that neither neighbour has makes it a run of its own.
+            let (kind, offset, fences) = (request.signal_kind, request.expected, request.fences ^ 1 << 31);
+            self.requests.push(Request { kind, bytes: 8, offset, fences, payload: 0, ..request });
+        }
         self.reply_bytes = reply_end;
         Some(result)
     }
 
     /// Finishes the batch. It is divided into runs, whose requests are applied in any order. A run ends at a
     /// fence, and where reads begin or end, so that a thread sees its own writes.
-    pub(super) fn seal(mut self) -> Vec<u8> {
+    pub(super) fn seal(mut self, wants_reply: bool, applied: u64) -> Vec<u8> {
         let mut end = 0;
-        for run in self.requests.chunk_by_mut(|a, b| (a.fences, a.fetches) == (b.fences, b.fetches)) {
+        for run in self.requests.chunk_by_mut(|a, b| (a.fences, a.fetches == 0) == (b.fences, b.fetches == 0))
+        {
             end += run.len() as u32;
             for request in run {
                 request.run_end = end;
@@ -75,7 +94,7 @@ impl BatchBuilder {
             count: end,
             requests: self.bytes.len() as u32,
             reply_bytes: self.reply_bytes as u32,
-            unused: 0,
+            ..BatchHeader::bare(wants_reply, applied)
         };
         self.bytes[..size_of::<BatchHeader>()].copy_from_slice(bytemuck::bytes_of(&header));
         self.bytes.extend(bytemuck::cast_slice(&self.requests));
@@ -86,8 +105,10 @@ impl BatchBuilder {
 /// Validates the batch at the start of `bytes`. Returns its header if a kernel that applies it stays within
 /// the batch, the reply and a heap of `heap_bytes`.
 pub(super) fn validate(bytes: &[u8], heap_bytes: usize) -> Option<BatchHeader> {
-    let header: BatchHeader = bytemuck::pod_read_unaligned(bytes.get(..size_of::<BatchHeader>())?);
-    if !(header.requests as usize).is_multiple_of(GRAIN) || header.reply_bytes as usize > BATCH_BYTES {
+    let header = BatchHeader::of(bytes)?;
+    if !(header.requests as usize).is_multiple_of(GRAIN)
+        || bytes.len().max(header.reply_bytes as usize) > BATCH_BYTES
+    {
         return None;
     }
     let requests = bytes.get(header.requests as usize..header.len())?.chunks_exact(size_of::<Request>());
@@ -135,7 +156,7 @@ mod tests {
         for &request in requests {
             assert!(builder.add(request, &[7; 100]).is_some());
         }
-        builder.seal()
+        builder.seal(false, 0)
     }
 
     #[test]
@@ -150,6 +171,19 @@ mod tests {
     }
 
     #[test]
+    fn a_signal_follows_its_put_in_a_run_of_its_own() {
+        let put = request(Kind::Put, 100, 0, 5);
+        let bytes =
+            batch(&[Request { signal_kind: Kind::Add as u32, operand: 3, expected: 104, ..put }, put]);
+        let header = validate(&bytes, 112).unwrap();
+        let requests: Vec<Request> = bytemuck::pod_collect_to_vec(&bytes[header.requests as usize..]);
+        let found: Vec<_> =
+            requests.iter().map(|it| (Kind::from_code(it.kind).unwrap(), it.offset, it.run_end)).collect();
+        assert_eq!(found, [(Kind::Put, 0, 1), (Kind::Add, 104, 2), (Kind::Put, 0, 3)]);
+        assert!(validate(&bytes, 111).is_none());
+    }
+
+    #[test]
     fn what_would_leave_the_heap_or_the_batch_is_refused() {
         for bad in [(Kind::Put, 100, 901), (Kind::Get, 8, u64::MAX), (Kind::Add, 8, 4), (Kind::Barrier, 8, 0)]
         {
@@ -160,11 +194,11 @@ mod tests {
     }
 
     #[test]
-    fn a_full_batch_fits_its_receive_buffer() {
+    fn a_full_batch_fits_a_staging_slot() {
         for kind in [Kind::Put, Kind::Get] {
             let mut builder = BatchBuilder::new(Vec::new());
             while builder.add(request(kind, 100, 0, 0), &[7; 100]).is_some() {}
-            let bytes = builder.seal();
+            let bytes = builder.seal(false, 0);
             assert!(bytes.len() <= BATCH_BYTES && validate(&bytes, 100).unwrap().count > 3000);
         }
     }

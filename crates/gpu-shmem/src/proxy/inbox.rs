@@ -1,63 +1,71 @@
-//! The target's side of the proxy: from the receive buffers to the kernel that applies a batch, and the
-//! reply.
+//! The target's side of the proxy: from a batch that has arrived to the kernel that applies it, and the reply.
 //!
 //! That kernel cannot start while the program's grid fills the GPU, and the grid may be waiting for the
 //! batch. So an overdue batch is also offered to the waiting threads. Whoever claims it first applies it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use allfold_core::{Result, error};
 use allfold_gpu::Context;
-use allfold_gpu_coll::HostMemory;
+use allfold_gpu_runtime::{ActiveMessages, HostMemory};
 
-use super::batch::{self, BATCH_BYTES};
+use super::batch::{self, BatchHeader};
 use super::launcher::Launcher;
-use super::{Message, RecvBuffers};
 use crate::kernels::Kernels;
-use crate::layout::Delivery;
+use crate::layout::{STAGING_SLOTS, StagingSlot};
 use crate::monitor::KernelMonitor;
 
-/// How many batches the GPU can have at once. A staging slot holds one batch, its reply, and a flag that says
-/// it has been applied.
-const STAGING_SLOTS: usize = 4;
-const REPLY_AT: usize = BATCH_BYTES;
-const APPLIED_AT: usize = 2 * BATCH_BYTES;
 /// Longer than a time slice, since one thread applies a batch far more slowly than the kernel.
 const OVERDUE: Duration = Duration::from_millis(5);
+/// After so many batches a reply is sent unasked, so that their origin can go on sending.
+const MOST_UNREPORTED: u64 = super::outbox::MOST_IN_FLIGHT as u64 - 1;
+
+/// Where a batch comes from.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    /// The proxy thread of that PE.
+    Pe(usize),
+    /// This proxy thread. It writes the results of non-blocking gets, from this ticket on.
+    Gets(u64),
+}
+
+/// The counts of one PE's batches.
+#[derive(Default)]
+struct Origin {
+    arrived: u64,
+    applied: u64,
+    /// How many it wants to hear of as soon as they are applied, and how many it has been told of.
+    wanted: u64,
+    reported: u64,
+}
+
+/// A batch in a staging slot.
+struct Delivery {
+    number: u64,
+    source: Source,
+    reply_bytes: usize,
+    since: Instant,
+}
 
 pub(super) struct Inbox {
     /// Declared first, so that its kernels have ended before the staging slots are dropped.
     launcher: Launcher,
+    staging: HostMemory,
     monitor: Arc<KernelMonitor>,
     heap_bytes: usize,
-    /// The PEs whose batches are still in their receive buffers.
-    waiting: VecDeque<usize>,
-    free: Vec<HostMemory>,
-    /// In the order of their numbers.
-    busy: VecDeque<Busy>,
-    /// The number of the latest delivery.
-    latest: u64,
-    /// The latest delivery that has been applied, among those that were given a kernel.
-    applied_with_kernel: u64,
-}
-
-/// A batch in a staging slot.
-struct Busy {
-    staging_slot: HostMemory,
-    delivery: Delivery,
-    sender: usize,
-    reply_bytes: usize,
-    since: Instant,
-    has_kernel: bool,
-}
-
-fn applied(staging_slot: &HostMemory) -> &AtomicU32 {
-    // SAFETY: the word is in the staging slot, and is only ever used atomically.
-    unsafe { AtomicU32::from_ptr(staging_slot.at(APPLIED_AT).cast()) }
+    origins: BTreeMap<usize, Origin>,
+    /// The batches that have no staging slot yet.
+    waiting: VecDeque<(Source, Vec<u8>)>,
+    /// Oldest first.
+    staged: VecDeque<Delivery>,
+    /// How many deliveries have been staged, and how many kernels launched.
+    deliveries: u64,
+    launches: u64,
+    /// Whether a delivery has been applied since the latest launch.
+    has_applied_since_launch: bool,
 }
 
 impl Inbox {
@@ -69,110 +77,149 @@ impl Inbox {
     ) -> Result<Self> {
         Ok(Self {
             launcher: Launcher::start(context, monitor.health.clone(), kernels)?,
+            staging: HostMemory::new(context, STAGING_SLOTS * size_of::<StagingSlot>())?,
             monitor,
             heap_bytes,
+            origins: BTreeMap::new(),
             waiting: VecDeque::new(),
-            free: (0..STAGING_SLOTS)
-                .map(|_| HostMemory::new(context, APPLIED_AT + 4))
-                .collect::<Result<_>>()?,
-            busy: VecDeque::new(),
-            latest: 0,
-            applied_with_kernel: 0,
+            staged: VecDeque::new(),
+            deliveries: 0,
+            launches: 0,
+            has_applied_since_launch: false,
         })
     }
 
-    /// Notes that a batch from `rank` has arrived.
-    pub(super) fn expect(&mut self, rank: usize) {
-        self.waiting.push_back(rank);
+    /// The staging slots, as kernels address them.
+    pub(super) fn address(&self) -> u64 {
+        self.staging.address(0)
     }
 
-    /// Whether every batch that has arrived has been replied to.
+    fn slot(&self, number: u64) -> &StagingSlot {
+        // SAFETY: the memory holds so many slots, in which any bits are valid.
+        unsafe { &*self.staging.at(number as usize % STAGING_SLOTS * size_of::<StagingSlot>()).cast() }
+    }
+
+    /// Queues a batch.
+    pub(super) fn add(&mut self, source: Source, batch: Vec<u8>) {
+        if let Source::Pe(rank) = source {
+            self.origins.entry(rank).or_default().arrived += 1;
+        }
+        self.waiting.push_back((source, batch));
+    }
+
+    /// Replies to `rank` as soon as its batches so far have been applied.
+    pub(super) fn promise_reply(&mut self, rank: usize, messages: &mut ActiveMessages<'_>) -> Result<()> {
+        let origin = self.origins.entry(rank).or_default();
+        origin.wanted = origin.arrived;
+        if origin.applied == origin.wanted && origin.reported < origin.wanted {
+            send_reply(rank, origin, &[], messages)?;
+        }
+        Ok(())
+    }
+
+    /// Promises that to every PE.
+    pub(super) fn promise_all_replies(&mut self, messages: &mut ActiveMessages<'_>) -> Result<()> {
+        let ranks: Vec<usize> = self.origins.keys().copied().collect();
+        ranks.into_iter().try_for_each(|rank| self.promise_reply(rank, messages))
+    }
+
+    /// How many batches of `rank` have been applied. The caller must tell it so.
+    pub(super) fn report_to(&mut self, rank: usize) -> u64 {
+        let Some(origin) = self.origins.get_mut(&rank) else { return 0 };
+        origin.reported = origin.applied;
+        origin.applied
+    }
+
+    /// Whether every batch that has arrived has been applied.
     pub(super) fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.busy.is_empty()
+        self.waiting.is_empty() && self.staged.is_empty()
+    }
+
+    /// The first ticket of a get whose result has come, but is not in the heap yet.
+    pub(super) fn first_unwritten_get(&self) -> Option<u64> {
+        let sources = self.staged.iter().map(|it| it.source).chain(self.waiting.iter().map(|it| it.0));
+        sources.filter_map(|source| if let Source::Gets(ticket) = source { Some(ticket) } else { None }).min()
     }
 
     /// Moves the oldest waiting batch into a staging slot, and returns whether it could.
-    pub(super) fn deliver(&mut self, buffers: &RecvBuffers) -> Result<bool> {
-        let Some(&rank) = self.waiting.front() else { return Ok(false) };
-        // It stays in the list until the end: dropping it on an error would wait for the kernels.
-        let Some(staging_slot) = self.free.last() else { return Ok(false) };
-        self.waiting.pop_front();
-        // SAFETY: the batch has arrived, and the slice is gone before we reply.
-        let bytes = unsafe { buffers.read(rank, Message::Batch) };
-        let header = batch::validate(bytes, self.heap_bytes).ok_or_else(|| {
+    pub(super) fn stage(&mut self, messages: &mut ActiveMessages<'_>) -> Result<bool> {
+        if self.staged.len() == STAGING_SLOTS {
+            return Ok(false);
+        }
+        let Some((source, bytes)) = self.waiting.pop_front() else { return Ok(false) };
+        let header = batch::validate(&bytes, self.heap_bytes).ok_or_else(|| {
+            let rank = if let Source::Pe(rank) = source { rank } else { self.monitor.rank() };
             error!(
                 InvalidUsage,
                 "a GPU call of rank {rank} names a word that is not aligned, or not in the heap"
             )
             .with_rank(rank)
         })?;
-        applied(staging_slot).store(0, Relaxed);
-        self.latest += 1;
-        let delivery = Delivery {
-            requests: staging_slot.address(header.requests as usize),
-            data: staging_slot.address(0),
-            results: staging_slot.address(REPLY_AT),
-            applied: staging_slot.address(APPLIED_AT),
-            number: self.latest,
-            count: header.count,
-        };
-        // SAFETY: the staging slot is free, and has room for any batch.
-        unsafe { staging_slot.at(0).copy_from(bytes.as_ptr(), header.len()) };
-        let (reply_bytes, since) = (header.reply_bytes as usize, Instant::now());
-        let fill = |staging_slot| Busy {
-            staging_slot,
-            delivery,
-            sender: rank,
-            reply_bytes,
-            since,
-            has_kernel: false,
-        };
-        self.busy.extend(self.free.pop().map(fill));
+        self.deliveries += 1;
+        let (number, slot) = (self.deliveries, self.slot(self.deliveries));
+        // SAFETY: the slot's previous delivery has been applied.
+        unsafe { (&mut *slot.batch.get())[..bytes.len()].copy_from_slice(&bytes) };
+        let posted = (number % (1 << 24)) | u64::from(header.count) << 24 | u64::from(header.requests) << 40;
+        // Acquired by the header's `read_delivery`.
+        slot.posted.store(posted, Release);
+        let reply_bytes = header.reply_bytes as usize;
+        self.staged.push_back(Delivery { number, source, reply_bytes, since: Instant::now() });
+        messages.recycle(bytes);
         Ok(true)
     }
 
-    /// Launches a kernel for each staged batch, and offers the oldest to waiting threads if it is overdue.
+    /// Sees to it that a kernel runs for the staged batches, and offers the oldest to waiting threads if it is overdue.
     pub(super) fn dispatch(&mut self) {
-        let Some(oldest) = self.busy.front() else { return };
-        // A waiting thread has overtaken a kernel that still has not started. More would only queue up.
-        let is_starved = self.monitor.status().started.load(Relaxed) < self.applied_with_kernel;
+        let (Some(oldest), status) = (self.staged.front(), self.monitor.status()) else { return };
+        if status.ended.load(Relaxed) == self.launches {
+            self.launches += 1;
+            self.has_applied_since_launch = false;
+            self.launcher.launch(self.launches);
+        }
+        // A waiting thread has overtaken the kernel, which still has not started.
+        let is_starved = self.has_applied_since_launch && status.started.load(Relaxed) < self.launches;
         if is_starved || oldest.since.elapsed() > OVERDUE {
-            self.offer(oldest.delivery);
-        }
-        for busy in self.busy.iter_mut().filter(|busy| !is_starved && !busy.has_kernel) {
-            // SAFETY: `batch::validate` has checked all that the kernel touches, and only `reply` frees the
-            // staging slot.
-            unsafe { self.launcher.launch(busy.delivery) };
-            busy.has_kernel = true;
-        }
-    }
-
-    /// Lets any waiting thread claim `delivery`, which is the oldest.
-    fn offer(&self, delivery: Delivery) {
-        let status = self.monitor.status();
-        if status.offered.load(Relaxed) != delivery.number {
-            // SAFETY: only a thread that has claimed the offer reads it, and the last offer has been applied.
-            unsafe { status.overdue.get().write(delivery) };
             // Acquired by the header's `has_failed`.
-            status.offered.store(delivery.number, Release);
+            status.offered.store(oldest.number, Release);
         }
     }
 
-    /// Replies to the oldest batch if it has been applied, and returns whether it has.
-    pub(super) fn reply(&mut self, buffers: &RecvBuffers) -> Result<bool> {
-        // Acquires the last fence of the kernel `deliver`, or of `apply_overdue`.
-        let is_applied = self.busy.front().is_some_and(|busy| applied(&busy.staging_slot).load(Acquire) != 0);
-        if !is_applied {
+    /// Frees the oldest staging slot if its batch has been applied, and replies if that is due. Returns whether it has.
+    pub(super) fn take_applied(&mut self, messages: &mut ActiveMessages<'_>) -> Result<bool> {
+        let Some(&Delivery { number, source, reply_bytes, .. }) = self.staged.front() else {
+            return Ok(false);
+        };
+        let slot = self.slot(number);
+        // Acquires the header's `finish`.
+        if slot.applied.load(Acquire) != slot.posted.load(Relaxed) {
             return Ok(false);
         }
-        let done = self.busy.pop_front().expect("it has just been seen");
-        if done.has_kernel {
-            self.applied_with_kernel = done.delivery.number;
+        // SAFETY: whoever claimed the batch has finished with the slot, and only `stage` hands it out again.
+        let results = unsafe { &(&*slot.results.get())[..reply_bytes] };
+        self.staged.pop_front();
+        self.has_applied_since_launch = true;
+        if let Source::Pe(rank) = source {
+            let origin = self.origins.entry(rank).or_default();
+            origin.applied += 1;
+            let is_due =
+                origin.applied == origin.wanted || origin.applied >= origin.reported + MOST_UNREPORTED;
+            if is_due || !results.is_empty() {
+                send_reply(rank, origin, results, messages)?;
+            }
         }
-        // SAFETY: whoever claimed the batch has finished with the staging slot.
-        let reply = unsafe { std::slice::from_raw_parts(done.staging_slot.at(REPLY_AT), done.reply_bytes) };
-        let sent = buffers.send(done.sender, Message::Reply, reply);
-        self.free.push(done.staging_slot);
-        sent.map(|()| true)
+        Ok(true)
     }
+}
+
+fn send_reply(
+    rank: usize,
+    origin: &mut Origin,
+    results: &[u8],
+    messages: &mut ActiveMessages<'_>,
+) -> Result<()> {
+    origin.reported = origin.applied;
+    let mut reply = messages.take_buffer();
+    reply.extend_from_slice(bytemuck::bytes_of(&BatchHeader::bare(false, origin.applied)));
+    reply.extend_from_slice(results);
+    messages.send(rank, reply)
 }

@@ -11,16 +11,15 @@ use std::time::{Duration, Instant};
 use allfold_coll::raw::Health;
 use allfold_core::{Context as _, Result};
 use allfold_gpu::{Context, Stream};
-use allfold_gpu_coll::supervise;
+use allfold_gpu_runtime::supervise;
 
 use crate::kernels::Kernels;
-use crate::layout::Delivery;
 
 /// How long the thread polls before it sleeps: longer than a round trip between nodes.
 const POLL_TIME: Duration = Duration::from_micros(200);
 
 /// Dropping it waits for its kernels.
-pub(super) struct Launcher(Option<(Sender<Delivery>, JoinHandle<()>)>);
+pub(super) struct Launcher(Option<(Sender<u64>, JoinHandle<()>)>);
 
 impl Launcher {
     /// `kernels` outlive it. A launch that fails fails `health`.
@@ -29,10 +28,9 @@ impl Launcher {
         let (sender, receiver) = mpsc::channel();
         let launch_all = move || {
             supervise("proxy", &[&health], || {
-                while let Some(delivery) = receive(&receiver) {
-                    // SAFETY: the module is live, and `launch` requires the delivery to stay within valid
-                    // memory.
-                    unsafe { kernel.launch(stream.raw(), 1, threads, &delivery) }?;
+                while let Some(number) = receive(&receiver) {
+                    // SAFETY: the module is live, and the kernel applies only what `Inbox::stage` has checked.
+                    unsafe { kernel.launch(stream.raw(), 1, threads, &number) }?;
                 }
                 Ok(())
             });
@@ -42,20 +40,16 @@ impl Launcher {
         Ok(Self(Some((sender, thread.context("start a thread")?))))
     }
 
-    /// Has a kernel launched for `delivery`, after those before it. It never blocks.
-    ///
-    /// # Safety
-    /// The requests stay within the delivery's memory and the heap. That memory is left alone until
-    /// the delivery has been applied, or this has been dropped.
-    pub(super) unsafe fn launch(&self, delivery: Delivery) {
+    /// Has the kernel launched, which reports `number` as it starts and ends. This never blocks.
+    pub(super) fn launch(&self, number: u64) {
         if let Some((sender, _)) = &self.0 {
             // The thread ends early only after failing the job.
-            let _ = sender.send(delivery);
+            let _ = sender.send(number);
         }
     }
 }
 
-fn receive(receiver: &Receiver<Delivery>) -> Option<Delivery> {
+fn receive(receiver: &Receiver<u64>) -> Option<u64> {
     let start = Instant::now();
     while start.elapsed() < POLL_TIME {
         match receiver.try_recv() {

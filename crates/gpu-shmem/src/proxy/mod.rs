@@ -1,17 +1,16 @@
 //! The proxy thread, which carries kernels' requests to the heaps that they cannot address, or cannot update
 //! atomically.
 //!
-//! Requests for one PE are sent together as a *batch*, into that PE's receive buffer in host memory. There a
-//! short kernel applies them, so that atomics are atomic against running kernels, and a *reply* returns what
-//! they read.
+//! Requests for one PE are sent together as a *batch*, in an active message. There a kernel applies them, so
+//! that atomics are atomic against running kernels, and a *reply* returns what they read.
 //!
 //! ```text
 //!  kernel -> request queue -> Outbox == batch ==> Inbox -> staging slot -> kernel `deliver`
 //!  kernel <- request queue <- Outbox <== reply == Inbox <- staging slot <-'
 //! ```
 //!
-//! A PE has at most one batch in flight to each other PE. That keeps requests in order, and those that arrive
-//! meanwhile go in the next batch.
+//! Several batches can be in flight to a PE, which applies them in order. Every message says how many of the
+//! receiver's batches have been applied, so an exchange of puts needs no replies.
 
 mod batch;
 mod inbox;
@@ -19,35 +18,36 @@ mod launcher;
 mod outbox;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use allfold_coll::raw::Health;
 use allfold_coll::{Communicator, raw};
-use allfold_core::{Backoff, Context as _, Result};
+use allfold_core::{Backoff, Context as _, Result, error};
 use allfold_gpu::Context;
-use allfold_gpu_coll::supervise;
-use allfold_shmem::{Completion, HeapSize, SymmetricMemory};
-use allfold_transport::{AmoOp, Atomic};
+use allfold_gpu_runtime::{ActiveMessages, supervise};
 
 use crate::kernels::Kernels;
 use crate::monitor::KernelMonitor;
-use batch::BATCH_BYTES;
-use inbox::Inbox;
+use batch::BatchHeader;
+use inbox::{Inbox, Source};
 use outbox::Outbox;
 
 /// How long a proxy that is stopping waits for the replies of a PE that is alive.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
 pub(crate) struct Proxy {
-    slots: u64,
+    /// The request queue and the staging slots, as kernels address them.
+    pub slots: u64,
+    pub staging: u64,
     stops: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Proxy {
-    /// Collective over `proxy_comm`, which nothing else may call. `kernels` must outlive the proxy.
+    /// Nothing else may call `proxy_comm`. `kernels` must outlive the proxy.
     pub(crate) fn new(
         proxy_comm: Arc<Communicator>,
         context: Context,
@@ -55,34 +55,27 @@ impl Proxy {
         kernels: &Kernels,
         heap_bytes: usize,
     ) -> Result<Self> {
-        let (mut outbox, mut inbox) =
+        let (outbox, inbox) =
             (Outbox::new(context)?, Inbox::new(context, monitor.clone(), kernels, heap_bytes)?);
-        let (slots, stops) = (outbox.address(), Arc::new(AtomicBool::new(false)));
+        let (slots, staging, stops) = (outbox.address(), inbox.address(), Arc::new(AtomicBool::new(false)));
         let stopped = stops.clone();
         let serve = move || {
-            let mut buffers = None;
-            supervise("proxy", &[&monitor.health, raw::health(&proxy_comm)], || {
-                let (buffers, mut backoff) =
-                    (buffers.insert(RecvBuffers::new(&proxy_comm)?), Backoff::yielding());
+            let (messages, health) = (ActiveMessages::new(&proxy_comm), raw::health(&proxy_comm));
+            let mut server = Server { messages, outbox, inbox, monitor: &monitor };
+            supervise("proxy", &[&monitor.health, health], || {
+                let mut backoff = Backoff::yielding();
                 while !stopped.load(Relaxed) {
-                    monitor.check()?;
-                    backoff.after_poll(progress(buffers, &mut outbox, &mut inbox, &monitor)?);
+                    backoff.after_poll(server.progress()?);
                 }
-                drain(buffers, &mut outbox, &mut inbox, &monitor)
+                server.drain(health)
             });
-            drop(buffers);
             // After a failure, kernels may still be using the slots.
             while !stopped.load(Relaxed) {
                 std::thread::park();
             }
         };
         let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(serve);
-        Ok(Self { slots, stops, thread: Some(thread.context("start a thread")?) })
-    }
-
-    /// The address of the request queue, as kernels see it.
-    pub(crate) fn slots(&self) -> u64 {
-        self.slots
+        Ok(Self { slots, staging, stops, thread: Some(thread.context("start a thread")?) })
     }
 }
 
@@ -96,129 +89,56 @@ impl Drop for Proxy {
     }
 }
 
-/// Completes the requests of kernels that have ended. Other PEs may be waiting for them, as for the flags of
-/// a kernel's last barrier.
-fn drain(
-    buffers: &RecvBuffers,
-    outbox: &mut Outbox,
-    inbox: &mut Inbox,
-    monitor: &KernelMonitor,
-) -> Result<()> {
-    let (proxy_comm, start) = (raw::health(buffers.memory.world()), Instant::now());
-    let mut backoff = Backoff::yielding();
-    while start.elapsed() < DRAIN_TIME {
-        monitor.check()?;
-        let moved = progress(buffers, outbox, inbox, monitor)?;
-        if !moved && inbox.is_idle() && outbox.targets().all(|rank| proxy_comm.has_departed(rank)) {
-            break;
-        }
-        backoff.after_poll(moved);
-    }
-    Ok(())
+/// The proxy thread's state.
+struct Server<'a> {
+    messages: ActiveMessages<'a>,
+    outbox: Outbox,
+    inbox: Inbox,
+    monitor: &'a KernelMonitor,
 }
 
-/// Makes all the progress that it can, and returns whether there was any.
-fn progress(
-    buffers: &RecvBuffers,
-    outbox: &mut Outbox,
-    inbox: &mut Inbox,
-    monitor: &KernelMonitor,
-) -> Result<bool> {
-    let mut moved = false;
-    buffers.each_arrival(|rank, message| {
-        moved = true;
-        match message {
-            Message::Batch => inbox.expect(rank),
-            Message::Reply => outbox.take_reply(rank, buffers)?,
-        }
-        Ok(())
-    })?;
-    moved |= inbox.reply(buffers)? | inbox.deliver(buffers)? | outbox.collect();
-    inbox.dispatch();
-    outbox.send(buffers)?;
-    outbox.publish(monitor.status());
-    Ok(moved)
-}
-
-#[derive(Clone, Copy)]
-enum Message {
-    Batch,
-    Reply,
-}
-
-/// Every PE's receive buffers, in a symmetric heap in host memory. A bitmap of the full buffers is followed
-/// by two buffers for each PE: one for its batch and one for its reply. Untouched buffers cost no memory.
-struct RecvBuffers {
-    memory: SymmetricMemory,
-    words: usize,
-}
-
-impl RecvBuffers {
-    const CALL: &'static str = "a kernel's request";
-
-    fn new(proxy_comm: &Communicator) -> Result<Self> {
-        let words = (2 * proxy_comm.size()).div_ceil(64);
-        let bytes = (8 * words).next_multiple_of(BATCH_BYTES) + 2 * proxy_comm.size() * BATCH_BYTES;
-        Ok(Self {
-            memory: SymmetricMemory::new(proxy_comm, HeapSize { bytes, variable: "the number of PEs" })?,
-            words,
-        })
-    }
-
-    /// The start of this PE's receive buffer for what `rank` sends.
-    fn recv_buffer(&self, rank: usize, message: Message) -> *mut u8 {
-        let offset =
-            (8 * self.words).next_multiple_of(BATCH_BYTES) + (2 * rank + message as usize) * BATCH_BYTES;
-        self.memory.heap().own().wrapping_add(offset)
-    }
-
-    /// The whole receive buffer that holds what `rank` has sent.
-    ///
-    /// # Safety
-    /// The message must have arrived. The slice must be gone before this PE sends what lets `rank` write
-    /// there again.
-    unsafe fn read(&self, rank: usize, message: Message) -> &[u8] {
-        // SAFETY: the buffer has this size, and `rank` does not write to it again while the slice lives.
-        unsafe { std::slice::from_raw_parts(self.recv_buffer(rank, message), BATCH_BYTES) }
-    }
-
-    fn send(&self, rank: usize, message: Message, bytes: &[u8]) -> Result<()> {
-        assert!(bytes.len() <= BATCH_BYTES);
-        let own = self.memory.world().rank();
-        let bit = 2 * own + message as usize;
-        let (word, mask) = (self.memory.heap().own().wrapping_add(bit / 64 * 8), 1u64 << (bit % 64));
-        // SAFETY: the target's buffer is empty, and `bytes` have been read when the put returns.
-        unsafe {
-            self.memory.put(
-                Self::CALL,
-                self.recv_buffer(own, message),
-                bytes.as_ptr(),
-                bytes.len(),
-                rank,
-                Completion::Local,
-            )?;
-            self.memory.atomic(
-                Self::CALL,
-                word,
-                Atomic::of(AmoOp::Or, mask, 0),
-                None,
-                rank,
-                Completion::Local,
-            )
-        }
-    }
-
-    fn each_arrival(&self, mut take: impl FnMut(usize, Message) -> Result<()>) -> Result<()> {
-        raw::engine(self.memory.world()).progress_or_yield()?;
-        // SAFETY: the words are at the heap's start, and are only ever used atomically.
-        let words: &[AtomicU64] =
-            unsafe { std::slice::from_raw_parts(self.memory.heap().own().cast(), self.words) };
-        for (index, word) in words.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
-            // Acquires the `Atomic::apply` that `send` asks for.
-            let bits = word.swap(0, Acquire);
-            for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-                take((64 * index + bit) / 2, [Message::Batch, Message::Reply][bit % 2])?;
+impl Server<'_> {
+    /// Makes all the progress that it can, and returns whether there was any.
+    fn progress(&mut self) -> Result<bool> {
+        self.monitor.check()?;
+        let Self { messages, outbox, inbox, monitor } = self;
+        let mut moved = outbox.collect(messages) | inbox.take_applied(messages)?;
+        outbox.send(monitor.status(), inbox, messages)?;
+        for (rank, message) in messages.poll()? {
+            moved = true;
+            let header = BatchHeader::of(&message).expect("every message has a header");
+            outbox.complete(rank, header.applied, &message[size_of::<BatchHeader>()..], inbox)?;
+            if header.count > 0 {
+                inbox.add(Source::Pe(rank), message);
+            } else {
+                messages.recycle(message);
             }
+            if header.wants_reply != 0 {
+                inbox.promise_reply(rank, messages)?;
+            }
+        }
+        moved |= inbox.stage(messages)?;
+        inbox.dispatch();
+        outbox.publish(monitor.status(), inbox);
+        Ok(moved)
+    }
+
+    /// Completes the requests of kernels that have ended. Other PEs may be waiting for them, as for the flags of
+    /// a kernel's last barrier. They may be waiting for replies too.
+    fn drain(&mut self, proxy_comm: &Health) -> Result<()> {
+        let (start, mut backoff) = (Instant::now(), Backoff::yielding());
+        while start.elapsed() < DRAIN_TIME {
+            let moved = self.progress()?;
+            self.inbox.promise_all_replies(&mut self.messages)?;
+            let is_idle = !moved && self.inbox.is_idle() && self.messages.is_idle();
+            if is_idle && self.outbox.targets().all(|rank| proxy_comm.has_departed(rank)) {
+                return Ok(());
+            }
+            backoff.after_poll(moved);
+        }
+        if !self.messages.is_idle() {
+            // Dropping the messages would otherwise wait for them.
+            proxy_comm.fail(&error!(Timeout, "rank {} gave up on its last requests", self.monitor.rank()));
         }
         Ok(())
     }

@@ -62,6 +62,7 @@ template <class T> Operation reduction(Kind kind, rocshmem_team_t team, T* dest,
 
 inline void put(void* dest, const void* source, size_t bytes, int pe) { call(access(PUT, dest, source, bytes, pe)); }
 inline void get(void* dest, const void* source, size_t bytes, int pe) { call(access(GET, dest, source, bytes, pe)); }
+inline void get_nbi(void* dest, const void* source, size_t bytes, int pe) { get(dest, source, bytes, pe); }
 inline void put_signal(void* dest, const void* source, size_t bytes, uint64_t* at, uint64_t value, int op, int pe) {
     call(access(PUT_SIGNAL, dest, source, bytes, pe, at, value, op));
 }

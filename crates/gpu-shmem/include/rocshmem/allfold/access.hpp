@@ -1,7 +1,7 @@
 // Put, get, atomics and ordering in kernels.
 //
 // A heap of this node is plain memory. For any other, a thread takes a ticket and writes a request into a
-// queue in host memory. The library's proxy thread sends it, and a short kernel at the target applies it. If
+// queue in host memory. The library's proxy thread sends it, and a kernel at the target applies it. If
 // the GPU has no room for that kernel, a thread that is waiting there applies it instead.
 //
 // A kernel needs the registers of the deepest call that it might make, so an ALLFOLD_RARE function here calls
@@ -23,9 +23,9 @@ ALLFOLD_DEVICE bool has_failed() {
     if (load(&local.failed)) return true;
     if (!is_first_in_tick(&local.status_read_at, tick())) return false;
     if (state().slots) {
-        // Acquires Inbox::offer.
+        // Acquires Inbox::dispatch.
         const u64 offered = acquire(&state().status->offered, true);
-        if (offered == load(&local.claimed) + 1) apply_overdue(offered);
+        if (offered == next_delivery()) apply_overdue(offered);
     }
     if (!load(&state().status->failed)) return false;
     return store(&local.failed, 1u), true;
@@ -97,6 +97,15 @@ template <class T> ALLFOLD_DEVICE T* locate(T* at, size_t bytes, int pe) {
 
 // Requests.
 
+// Whether the slot of `ticket` is free. It seldom needs to read host memory.
+ALLFOLD_DEVICE bool is_writable(u64 ticket) {
+    u64* const known = &state().local->writable;
+    if (ticket < acquire(known, false)) return true;
+    // Acquires Outbox::publish.
+    const u64 writable = acquire(&state().status->writable, true);
+    return store(known, writable), ticket < writable;
+}
+
 // Takes `count` tickets. `post(i, slot)` fills the slot of each, and `take(i, slot)` reads its result if it
 // has one. The loop never blocks on one condition, since lanes of an AMD wave cannot wait for each other.
 // Returns whether it finished before the job failed.
@@ -104,11 +113,11 @@ template <class Scope, class Post, class Take> ALLFOLD_DEVICE bool submit(u32 co
     const bool leads = Scope::lane() == 0;
     const u64 first = Scope::broadcast(leads ? update(ADD, &state().local->tickets, u64(count), 0ull) : 0);
     auto slot_of = [&](u32 i) -> Slot& { return state().slots[(u32(first) + i) % SLOTS]; };
-    auto has_sequence = [&](u32 i, u32 sequence) { return Scope::all(!leads || acquire(&slot_of(i).sequence, true) == 4 * (first + i) + sequence); };
+    auto has_result = [&](u32 i) { return Scope::all(!leads || acquire(&slot_of(i).sequence, true) == 4 * (first + i) + 2); };
     SpinWait spin;
     for (u32 posted = 0, finished = 0; finished < count;) {
-        const bool posts = posted < count && has_sequence(posted, 0);
-        if (!posts && !(finished < posted && has_sequence(finished, 2))) {
+        const bool posts = posted < count && Scope::all(!leads || is_writable(first + posted));
+        if (!posts && !(finished < posted && has_result(finished))) {
             if (!Scope::all(!leads || !spin.gives_up(pe))) return false;
             continue;
         }
@@ -116,7 +125,7 @@ template <class Scope, class Post, class Take> ALLFOLD_DEVICE bool submit(u32 co
         posts ? post(i, slot_of(i)) : take(i, slot_of(i));
         finished += !posts || !fetches;
         Scope::sync_to_release();
-        // Acquired by Outbox::collect, or by the holder of the slot's next ticket.
+        // Acquired by Outbox::collect or Outbox::publish.
         if (leads) memory_fence(true), store(&slot_of(i).sequence, posts ? 4 * (first + i) + 1 : 4 * (first + i + SLOTS));
     }
     return true;
@@ -128,19 +137,29 @@ ALLFOLD_DEVICE bool check_target(const void* there, size_t bytes, int pe) {
     return report(is_pe ? OUTSIDE_HEAP : NO_SUCH_PE, is_pe ? u64(there) : pe, bytes), false;
 }
 
-ALLFOLD_DEVICE Request request(u32 kind, int pe, const void* there, u32 bytes, bool fetches, u64 operand = 0, u64 expected = 0) {
+ALLFOLD_DEVICE Request request(u32 kind, int pe, const void* there, u32 bytes, u32 fetches, u64 operand = 0, u64 expected = 0) {
     return {kind, bytes, pe, load(&state().local->fences), u64(there) - u64(state().heap), operand, expected, fetches, 0, 0, 0};
 }
 
+// The update that follows a put. A `kind` of 0 means none.
+struct Signal {
+    u32 kind = 0;
+    u64 value = 0, offset = 0;
+};
+
 // Has the proxy PUT the `bytes` that are `here` to `there`, or GET them.
-template <class Scope, Kind KIND> ALLFOLD_RARE void proxy_transfer(const char* there, char* here, size_t bytes, int pe) {
+template <class Scope, Kind KIND> ALLFOLD_RARE void proxy_transfer(const char* there, char* here, size_t bytes, int pe, Signal signal = {}) {
     // A scope that awaits results holds this many bytes of slots at most.
     constexpr u32 BURST = 8 * SLOT_BYTES;
     for (bool goes = check_target(there, bytes, pe); goes; there += BURST, here += BURST, bytes -= BURST) {
         const u32 length = bytes < BURST ? bytes : BURST;
         auto part = [&](u32 i) { return length - i * SLOT_BYTES < SLOT_BYTES ? length - i * SLOT_BYTES : SLOT_BYTES; };
         auto post = [&](u32 i, Slot& slot) {
-            if (Scope::lane() == 0) slot.request = request(KIND, pe, there + i * SLOT_BYTES, part(i), KIND == GET);
+            if (Scope::lane() == 0) {
+                Request made = request(KIND, pe, there + i * SLOT_BYTES, part(i), KIND == GET ? TO_SLOT : NO_RESULT, signal.value, signal.offset);
+                if (KIND == PUT && bytes <= (i + 1) * SLOT_BYTES) made.signal_kind = signal.kind;
+                slot.request = made;
+            }
             if (KIND == PUT) copy_payload<false, Scope>((char*)slot.payload, here + i * SLOT_BYTES, part(i));
         };
         auto take = [&](u32 i, Slot& slot) {
@@ -150,10 +169,20 @@ template <class Scope, Kind KIND> ALLFOLD_RARE void proxy_transfer(const char* t
     }
 }
 
+// Has the proxy get `bytes` into this PE's heap. The kernel `deliver` writes them there.
+ALLFOLD_RARE void proxy_get_nbi(const char* dest, const char* there, size_t bytes, int pe) {
+    constexpr u64 PART = BATCH_BYTES / 4 - 1024;
+    auto post = [&](u32 i, Slot& slot) {
+        const u64 at = i * PART;
+        slot.request = request(GET, pe, there + at, bytes - at < PART ? bytes - at : PART, TO_HEAP, dest + at - state().heap);
+    };
+    if (check_target(there, bytes, pe)) submit<Thread>((bytes + PART - 1) / PART, pe, false, post, [](u32, Slot&) {});
+}
+
 // Only the first `bytes` of the result mean something.
 ALLFOLD_RARE u64 proxy_atomic(u32 kind, const void* at, u32 bytes, u64 operand, u64 expected, int pe, bool fetches) {
     u64 old = 0;
-    auto post = [&](u32, Slot& slot) { slot.request = request(kind, pe, at, bytes, fetches, operand, expected); };
+    auto post = [&](u32, Slot& slot) { slot.request = request(kind, pe, at, bytes, fetches ? TO_SLOT : NO_RESULT, operand, expected); };
     if (check_target(at, bytes, pe)) submit<Thread>(1, pe, fetches, post, [&](u32, Slot& slot) { old = load((u64*)slot.payload); });
     return old;
 }
@@ -176,7 +205,7 @@ template <class T> ALLFOLD_DEVICE T atomic(u32 kind, const T* at, T operand, T e
 
 template <class Scope, Kind KIND> ALLFOLD_DEVICE void transfer(const void* there, const void* here, size_t bytes, int pe) {
     char* const mapped = locate((char*)there, bytes, pe);
-    if (mapped) copy<KIND == GET>(KIND == GET ? (char*)here : mapped, KIND == GET ? mapped : (char*)here, bytes, Scope::lane(), Scope::lanes());
+    if (mapped) copy_by<KIND == GET, Scope>(KIND == GET ? (char*)here : mapped, KIND == GET ? mapped : (char*)here, bytes);
     else if (bytes) proxy_transfer<Scope, KIND>((const char*)there, (char*)here, bytes, pe);
 }
 
@@ -190,6 +219,14 @@ template <class Scope = Thread> ALLFOLD_DEVICE void get(void* dest, const void* 
     Scope::sync();
     transfer<Scope, GET>(source, dest, bytes, pe);
     Scope::sync_to_release();
+}
+
+// A get from another node returns before its data has come, if `dest` is in the heap, where other kernels can write.
+template <class Scope = Thread> ALLFOLD_DEVICE void get_nbi(void* dest, const void* source, size_t bytes, int pe) {
+    if (!state().slots || !bytes || !is_in_heap(dest, bytes) || locate((char*)source, bytes, pe)) return get<Scope>(dest, source, bytes, pe);
+    Scope::sync_to_release();
+    if (Scope::lane() == 0) proxy_get_nbi((const char*)dest, (const char*)source, bytes, pe);
+    Scope::sync();
 }
 
 // A thread's single element stays in a register, where the caller's variable would otherwise need memory.
@@ -216,7 +253,8 @@ ALLFOLD_DEVICE void fence() {
 
 ALLFOLD_RARE void await_requests() {
     const u64 issued = load(&state().local->tickets);
-    wait_for([&] { return acquire(&state().status->completed, true) >= issued; });
+    // Other threads write `wanted` too, so each poll repeats it.
+    wait_for([&] { return store(&state().status->wanted, issued), acquire(&state().status->completed, true) >= issued; });
 }
 
 ALLFOLD_DEVICE void quiet() {
@@ -224,10 +262,19 @@ ALLFOLD_DEVICE void quiet() {
     if (state().slots) await_requests();
 }
 
+template <class T> ALLFOLD_DEVICE bool is_one_element(const T*, size_t bytes) { return bytes == sizeof(T); }
+ALLFOLD_DEVICE bool is_one_element(const void*, size_t) { return false; }
+
 // All that can be is worked out before the fence, which the signal follows at once.
 template <class Scope = Thread, class T>
 ALLFOLD_DEVICE void put_signal(T* dest, const T* source, size_t bytes, uint64_t* at, uint64_t value, int op, int pe) {
     const Kind kind = op == ROCSHMEM_SIGNAL_ADD ? ADD : STORE;
+    const bool may_share_request = state().slots && bytes && !(Scope::IS_THREAD && is_one_element(source, bytes));
+    if (may_share_request && is_in_heap(at, sizeof(u64)) && !locate(at, sizeof(u64), pe)) {
+        Scope::sync();
+        proxy_transfer<Scope, PUT>((const char*)dest, (char*)source, bytes, pe, {kind, value, u64(at) - u64(state().heap)});
+        return Scope::sync_to_release();
+    }
     put<Scope>(dest, source, bytes, pe);
     if (Scope::lane() != 0) return;
     u64* const word = locate((u64*)at, sizeof(u64), pe);

@@ -42,6 +42,16 @@ template <bool FRESH> ALLFOLD_RARE void copy(char* to, const char* from, size_t 
     asm volatile("" ::: "memory");
 }
 
+// The same for a scope. Where each thread has at most one vector to copy, it saves the call.
+template <bool FRESH, class Scope> ALLFOLD_DEVICE void copy_by(char* to, const char* from, size_t bytes) {
+    const u32 lane = Scope::lane(), lanes = Scope::lanes();
+    if (Scope::IS_THREAD || (u64(to) | u64(from) | bytes) % sizeof(Vector) || bytes > lanes * sizeof(Vector))
+        return copy<FRESH>(to, from, bytes, lane, lanes);
+    asm volatile("" ::: "memory");
+    if (lane * sizeof(Vector) < bytes) ((Vector*)to)[lane] = FRESH ? load((const Vector*)from + lane) : ((const Vector*)from)[lane];
+    asm volatile("" ::: "memory");
+}
+
 // To or from a slot, with few registers.
 template <bool FRESH, class Scope> ALLFOLD_DEVICE void copy_payload(char* to, const char* from, u32 bytes) {
     const u32 bits = u32(u64(to) | u64(from)), vectors = bits % 16 ? 0 : bytes / 16, words = bits % 4 ? 0 : bytes / 4;
@@ -72,20 +82,44 @@ template <class Act> ALLFOLD_DEVICE void with_word(u32 bytes, Act act) {
 
 // Other PEs' requests.
 
-// Says whether this thread is the one to apply delivery `number`.
-ALLFOLD_DEVICE bool claim(u64 number) { return update(COMPARE_SWAP, &state().local->claimed, number, number - 1) == number - 1; }
+// A staging slot's `posted`, unpacked.
+struct Delivery {
+    u64 posted;
+
+    ALLFOLD_DEVICE bool has_number(u64 number) const { return (posted ^ number) % (1 << 24) == 0; }
+    ALLFOLD_DEVICE StagingSlot& slot() const { return state().staging[posted % STAGING_SLOTS]; }
+    ALLFOLD_DEVICE u32 count() const { return u16(posted >> 24); }
+    ALLFOLD_DEVICE const Request* requests() const { return (const Request*)(slot().batch + (posted >> 40)); }
+};
+
+// The number of the first delivery that has not been applied.
+ALLFOLD_DEVICE u64 next_delivery() { return load(&state().local->progress) / 2 + 1; }
+
+// Acquires Inbox::stage.
+ALLFOLD_DEVICE Delivery read_delivery(u64 number) { return {acquire(&state().staging[number % STAGING_SLOTS].posted, true)}; }
+
+// Says whether this thread is the one to apply delivery `number`. It never is before the previous one has been applied.
+ALLFOLD_DEVICE bool claim(u64 number) {
+    return update(COMPARE_SWAP, &state().local->progress, 2 * number - 1, 2 * number - 2) == 2 * number - 2;
+}
+
+// Publishes the delivery that this thread has claimed: to the next `claim`, and to Inbox::take_applied.
+ALLFOLD_DEVICE void finish(Delivery delivery) {
+    memory_fence(true);
+    add(&state().local->progress, 1ull);
+    store(&delivery.slot().applied, delivery.posted);
+}
 
 // Applies a delivery on this one thread, slowly, if the kernel `deliver` has not begun it.
 ALLFOLD_RARE void apply_overdue(u64 number) {
     if (!claim(number)) return;
-    // The host leaves it as it is until it has been applied.
-    const Delivery& delivery = state().status->overdue;
+    const Delivery delivery = read_delivery(number);
 #pragma unroll 1
-    for (u32 i = 0; i < load(&delivery.count); i++) {
-        const Request& request = ((const Request*)load((const u64*)&delivery.requests))[i];
+    for (u32 i = 0; i < delivery.count(); i++) {
+        const Request& request = delivery.requests()[i];
         const u32 kind = load(&request.kind), bytes = load(&request.bytes);
         char* const in_heap = state().heap + load(&request.offset);
-        char* const payload = (char*)load(kind == PUT ? (const u64*)&delivery.data : (const u64*)&delivery.results) + load(&request.payload);
+        char* const payload = (kind == PUT ? delivery.slot().batch : delivery.slot().results) + load(&request.payload);
         if (!is_atomic(kind)) {
             copy_payload<true, Thread>(kind == PUT ? in_heap : payload, kind == PUT ? payload : in_heap, bytes);
         } else {
@@ -95,10 +129,10 @@ ALLFOLD_RARE void apply_overdue(u64 number) {
                 if (load(&request.fetches)) *(U*)payload = word;
             });
         }
-        // Acquired by whoever sees a word of the next run, and after the last by Inbox::reply.
+        // Acquired by whoever sees a word of the next run.
         if (load(&request.run_end) == i + 1) memory_fence(true);
     }
-    store((u32*)load((const u64*)&delivery.applied), 1u);
+    finish(delivery);
 }
 
 }  // namespace rocshmem::detail::device

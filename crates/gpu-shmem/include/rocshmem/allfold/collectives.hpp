@@ -1,7 +1,7 @@
 // Barriers and collectives in kernels. On each PE, one scope at a time may use a team.
 //
-// A collective begins with a synchronisation, in which the PEs also compare their arguments, and
-// ends with a barrier. So its buffers need no other protection.
+// A collective touches peers' buffers only after a synchronisation, in which the PEs also compare their
+// arguments, and then ends with a barrier. So its buffers need no other protection.
 #pragma once
 
 #include <rocshmem/allfold/access.hpp>
@@ -213,6 +213,32 @@ template <class Scope, class T> ALLFOLD_DEVICE Pack<T> reduce_pack(const Team& t
     }
 }
 
+// A short reduction touches no peer's buffers, and so synchronises only once. Every PE writes its input into each
+// sync area first, and reduces all of them afterwards. Kernels must be able to address every heap.
+template <class Scope, class T> ALLFOLD_DEVICE int reduce_short(const Team& team, u64 signature, T* dest, const T* source, u32 count, u32 op) {
+    using U = Unsigned<T>;
+    Scope::sync();
+    // Nobody still reads these: all PEs have come to the previous epoch.
+    auto& inputs = sync_area_of(team).short_inputs[(load(&sync_area_of(team).epoch) + 1) % 2];
+    U* const own = (U*)inputs[team.index(state().pe)];
+    for (u32 i = Scope::lane(); i < count * team.size; i += Scope::lanes())
+        *locate(own + i % count, sizeof(U), team.pe(i / count)) = ((const U*)source)[i % count];
+    if (!synchronize<Scope>(team, signature, false)) return ROCSHMEM_ERROR;
+    for (u32 at = Scope::lane(); at < count; at += Scope::lanes()) {
+        decltype(widen(T())) node[SHORT_PES];
+#pragma unroll
+        for (int i = 0; i < SHORT_PES; i++) node[i] = widen(from_bits<T>(load((const U*)inputs[i] + at)));
+#pragma unroll
+        for (int gap = 1; gap < SHORT_PES; gap *= 2)
+#pragma unroll
+            for (int i = 0; i < SHORT_PES; i += 2 * gap)
+                if (i + gap < team.size) node[i] = combine(op, node[i], node[i + gap]);
+        narrow(dest[at], node[0]);
+    }
+    Scope::sync_to_release();
+    return ROCSHMEM_SUCCESS;
+}
+
 // Every PE reduces one part. For REDUCE it then writes that to all, which is safe in place because
 // nobody else touches that part. For REDUCE_SCATTER, `count` is of one part.
 template <class Scope, class T>
@@ -223,6 +249,8 @@ ALLFOLD_RARE int reduce(Kind kind, rocshmem_team_t handle, T* dest, const T* sou
     asm volatile("" ::: "memory");
     const u64 agreed = signature(kind, type << 4 | op, count * sizeof(T));
     if (type >= U8 && type <= U64) op = op == ROCSHMEM_MIN ? UNSIGNED_MIN : op == ROCSHMEM_MAX ? UNSIGNED_MAX : op;
+    const bool is_short = kind == REDUCE && count * sizeof(T) <= SHORT_BYTES && team.size <= SHORT_PES && !state().slots;
+    if (is_short && slice.begins && slice.ends && team.index(state().pe) >= 0) return reduce_short<Scope>(team, agreed, dest, source, count, op);
     return collective<Scope>(team, agreed, slice, [&](int me) {
         const size_t per_pe = kind == REDUCE ? ((count + team.size - 1) / team.size + COUNT - 1) / COUNT * COUNT : count;
         const size_t first = me * per_pe, end = kind == REDUCE && first + per_pe > count ? count : first + per_pe;

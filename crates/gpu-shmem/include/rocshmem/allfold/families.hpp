@@ -1,8 +1,8 @@
 // The typed families of calls. Each translates to one call in access.hpp, collectives.hpp or host.hpp.
 //
 // A name with no suffix is for one thread, and for the host where it is ALLFOLD_BOTH. One that ends in
-// _wave is for all threads of a wave, and one in _wg for all of a work-group. Forms with _nbi are as
-// complete when they return as those without.
+// _wave is for all threads of a wave, and one in _wg for all of a work-group. A put returns once it has
+// read its source, so only a get has an _nbi form that differs.
 #pragma once
 
 #include <rocshmem/allfold/layout.hpp>
@@ -116,7 +116,8 @@ template <class T> ALLFOLD_BOTH size_t wait_any(const T* at, size_t count, const
 #define ALLFOLD_ENDS(T) (detail::Stored<T>*)dest, (const detail::Stored<T>*)source
 #define ALLFOLD_BLOCKS(put_name, get_name, T, size)                                                                \
     ALLFOLD_FORMS(put_name, (T* dest, const T* source, size_t nelems), put, (ALLFOLD_ENDS(T), nelems * size, pe)) \
-    ALLFOLD_FORMS(get_name, (T* dest, const T* source, size_t nelems), get, (dest, source, nelems * size, pe))     \
+    ALLFOLD_SCOPES(get_name, (T* dest, const T* source, size_t nelems), get, (dest, source, nelems * size, pe))    \
+    ALLFOLD_SCOPES(get_name##_nbi, (T* dest, const T* source, size_t nelems), get_nbi, (dest, source, nelems * size, pe)) \
     ALLFOLD_FORMS(put_name##_signal, (T* dest, const T* source, size_t nelems, uint64_t* sig_addr, uint64_t signal, int sig_op), \
                   put_signal, (ALLFOLD_ENDS(T), nelems * size, sig_addr, signal, sig_op, pe))
 

@@ -11,10 +11,12 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 // Changes with anything in this file. A program built with another is refused.
-constexpr u32 LAYOUT = 2;
+constexpr u32 LAYOUT = 3;
 constexpr u32 CACHED_HEAPS = 32;
 constexpr u32 SLOTS = 512, SLOT_BYTES = 16 << 10;
+constexpr u32 STAGING_SLOTS = 4, BATCH_BYTES = 512 << 10;
 constexpr u32 SCRATCH_BYTES = 64 << 10;
+constexpr u32 SHORT_PES = 8, SHORT_BYTES = 256;  // The limits of a short reduction.
 
 enum Kind : u32 {
     // On one word.
@@ -30,16 +32,14 @@ ALLFOLD_BOTH bool is_atomic(u32 kind) { return kind != PUT && kind != GET; }
 enum Type : u32 { I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
 enum Fault : u32 { NO_FAULT, NO_SUCH_PE, OUTSIDE_HEAP, NOT_A_MEMBER, DISAGREEMENT };
 
-struct Request;
-
-// A batch of another PE's requests for this one's heap. The pointers are to host memory.
-struct Delivery {
-    const Request* requests;
-    const char* data;
-    char* results;
-    u32* applied;  // Set once all of them are.
-    u64 number;    // Deliveries are claimed in this order, from 1.
-    u32 count;
+// In host memory: a *delivery*, which is a batch of requests for this PE's heap. Deliveries are numbered from 1,
+// and applied in that order. Number n uses slot n % STAGING_SLOTS.
+struct StagingSlot {
+    // From the lowest bit: the number's low 24 bits, the count of requests in 16, and where they are in `batch`.
+    u64 posted;
+    alignas(64) u64 applied;  // Set to `posted` once all the requests are.
+    alignas(64) char batch[BATCH_BYTES];
+    char results[BATCH_BYTES];
 };
 
 // In host memory.
@@ -50,20 +50,25 @@ struct Status {
     u32 fault;     // The first misuse that a kernel found, and what it involved.
     u64 details[3];
     u64 completed;  // Every request with a lower ticket has taken effect.
-    u64 started;    // The latest delivery whose kernel has begun to run.
-    u64 offered;    // The number of `overdue`, a delivery that any waiting thread may claim.
-    Delivery overdue;
+    u64 writable;   // Every lower ticket has a free slot.
+    u64 wanted;     // Set by a kernel that waits for `completed` to reach this.
+    u64 started, ended;  // The latest launch of the kernel `deliver` that has begun to run, and that has ended.
+    u64 offered;    // The number of an overdue delivery, which any waiting thread may claim.
 };
 
 // In device memory, for this PE alone.
 struct Local {
     u64 tickets;
-    u64 claimed;   // The latest delivery that a kernel has taken on.
+    u64 writable;  // A recent value of Status::writable.
+    u64 progress;  // Twice the deliveries that have been applied, plus 1 while the next is claimed.
     u32 fences;    // Requests that bear different counts take effect in order.
     u32 contexts;  // How many exist.
     u32 failed, faulted;
     u32 status_read_at, status_written_at;  // The last tick in which a thread read, and wrote, the Status.
 };
+
+// Where the result of a request goes. For TO_HEAP, `operand` is its offset in the origin's heap.
+enum Fetch : u32 { NO_RESULT, TO_SLOT, TO_HEAP };
 
 // An operation on the heap of a PE that kernels cannot address.
 struct Request {
@@ -71,9 +76,11 @@ struct Request {
     int pe;
     u32 fences;
     u64 offset, operand, expected;
-    u32 fetches;  // Whether the origin awaits a result.
+    u32 fetches;  // A Fetch.
     // For the PE that applies it: where its bytes are, and the next request that must come after it.
-    u32 payload, run_end, unused;
+    u32 payload, run_end;
+    // If not 0, a put is followed by a signal: this kind of update with `operand`, at the offset `expected`.
+    u32 signal_kind;
 };
 
 // A slot of the request queue, in host memory. Ticket t uses slot t % SLOTS. Its `sequence` is 4t when it is
@@ -88,7 +95,8 @@ struct Slot {
 struct TeamSync {
     u64 flags[2][6][8];
     alignas(256) u64 epoch;
-    alignas(256) u8 scratch[SCRATCH_BYTES];
+    alignas(256) u8 short_inputs[2][SHORT_PES][SHORT_BYTES];  // By the epoch's parity, and by sender.
+    u8 scratch[SCRATCH_BYTES];
 };
 
 // In constant memory, once in each module.
@@ -102,6 +110,7 @@ struct State {
     Status* status;
     Local* local;
     Slot* slots;         // Null if the job needs no proxy thread.
+    StagingSlot* staging;
     char* const* heaps;  // By PE: null for those that kernels cannot address.
     // By PE: whether its heap can be addressed, but only its own GPU can update it atomically. Null if none is so.
     const u8* lacks_atomics;
