@@ -85,8 +85,7 @@ pub struct Topology {
     /// By local rank.
     processes: Vec<u32>,
     pipes: Vec<Option<LivenessPipe>>,
-    /// The CPUs that the ranks of this machine may use, divided among them and rounded down.
-    cpus_per_rank: usize,
+    oversubscribed: bool,
     shares_machine: bool,
     interface: Option<Arc<str>>,
     user_ranks: UserRanks,
@@ -139,7 +138,7 @@ impl Topology {
             local_ranks,
             processes,
             pipes,
-            cpus_per_rank: cpus.len() / colocated().count(),
+            oversubscribed: colocated().count() > cpus.len(),
             shares_machine,
             interface: interface.map(Arc::from),
             user_ranks,
@@ -287,12 +286,7 @@ impl Topology {
 
     /// Whether the job's ranks on this machine outnumber the CPUs that they may use.
     pub fn is_oversubscribed(&self) -> bool {
-        self.cpus_per_rank == 0
-    }
-
-    /// This rank's share of the CPUs that the job has on its machine, rounded down.
-    pub fn cpus_per_rank(&self) -> usize {
-        self.cpus_per_rank
+        self.oversubscribed
     }
 
     /// The network interface that is known to reach the other nodes.

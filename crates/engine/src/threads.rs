@@ -8,7 +8,6 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
 use allfold_core::sync::lock;
-use allfold_transport::WRITER_THREAD;
 use rustix::thread::{Pid, gettid};
 
 /// The threads that have a [`StuckThread`].
@@ -90,10 +89,6 @@ fn blocked(thread: &Path) -> Option<Blocked> {
         |signal: i32| field("SigBlk:").and_then(hex).is_some_and(|mask| mask >> (signal - 1) & 1 == 1);
     let blocks_signals = [libc::SIGINT, libc::SIGSEGV, libc::SIGUSR1].into_iter().all(blocks);
 
-    // It moves data for a connection, as the network's event loop does.
-    if field("Name:") == Some(WRITER_THREAD) {
-        return Some(Blocked::InEventLoop);
-    }
     // The call's number and its arguments, or "running".
     let syscall = std::fs::read_to_string(thread.join("syscall")).ok()?;
     let words: Vec<&str> = syscall.split_whitespace().collect();

@@ -89,7 +89,6 @@ INLINE bool barrier_after_acquire(bool vote) {
 INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
 INLINE Vector load_once(const Vector* at) { return *at; }
 INLINE void store_once(Vector* at, Vector value) { *at = value; }
-INLINE void prefetch(const void*, u32) {}
 INLINE float half_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
 INLINE u16 float_to_half(float value) { return bit_cast<u16>(_Float16(value)); }
 
@@ -132,12 +131,6 @@ INLINE Vector load_once(const Vector* at) {
 INLINE void store_once(Vector* at, Vector v) {
     asm volatile("st.cs.v4.u32 [%0], {%1, %2, %3, %4};"
                  ::"l"(at), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]) : "memory");
-}
-// Starts to bring whole vectors of global memory into the L2 cache, on GPUs that do so with one instruction.
-INLINE void prefetch(const void* at, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes) : "memory");
-#endif
 }
 INLINE float half_to_float(u16 bits) {
     float value;

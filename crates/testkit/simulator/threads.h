@@ -90,7 +90,6 @@ template <class T> void store_relaxed(T* at, T value) {
 }
 template <class T> T load_acquire(const T* at) { return load_relaxed(at); }
 template <class T> T load_once(const T* at) { return *at; }
-inline void prefetch(const void*, unsigned) {}
 template <class T> void store_once(T* at, T value) { *at = value; }
 inline void fence(bool) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void barrier_before_release() { __syncthreads(); }

@@ -22,8 +22,8 @@ pub use copy::copy_untorn;
 pub use mapping::{Mapping, anonymous_file};
 pub use message::{InlinePeek, MatchTag, Received, RecvBuffer, VirtualChannel, ZeroCopy};
 pub use net::{
-    JobNetwork, Net, NetReservation, RmaMark, Sleeper, WRITER_THREAD, has_fast_network, ofi_offers,
-    pinning_limit, rdma_ports, ucx_offers,
+    JobNetwork, Net, NetReservation, RmaMark, Sleeper, has_fast_network, ofi_offers, pinning_limit,
+    rdma_ports, ucx_offers,
 };
 pub use shm::{
     AlarmCallback, ApiCall, CallName, HISTORY, Identity, RankState, RingHolder, SegmentView, ShmContext,

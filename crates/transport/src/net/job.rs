@@ -10,9 +10,6 @@ use super::choice::open_fastest;
 use super::network::{Limits, NetworkKind, WorkerId};
 use super::worker::Worker;
 
-/// The threads that a rank may keep busy already: the caller's, and a GPU's proxy thread.
-const BUSY_THREADS: usize = 2;
-
 /// How to reach each rank of a job.
 pub(super) struct Directory {
     /// By rank.
@@ -80,10 +77,6 @@ impl JobNetwork {
             // Only an endpoint shows whether the library can reach another node.
             all_gather_result(oob, connect_to(&worker, workers[sample], sample, oob, address_book))?;
         }
-        let spare_cpus = spare_cpus(topology);
-        worker.with(|protocol| {
-            protocol.connections.network.iter_mut().for_each(|it| it.allow_threads(spare_cpus))
-        });
         let limits = worker.capabilities.limits;
         Ok(Arc::new(Self {
             worker,
@@ -106,14 +99,6 @@ impl JobNetwork {
             self.worker.release();
         }
     }
-}
-
-/// The CPUs that are left for the network's own threads.
-fn spare_cpus(topology: &Topology) -> usize {
-    if cfg!(debug_assertions) && allfold_core::env::is_set("ALLFOLD_TEST_SPARE_CPU") {
-        return 1;
-    }
-    topology.cpus_per_rank().min(allfold_sys::allowed_cpus().len()).saturating_sub(BUSY_THREADS)
 }
 
 /// The libfabric provider, or nothing for another network.

@@ -119,9 +119,6 @@ pub(super) trait Network: Send {
         None
     }
 
-    /// Lets it keep so many threads of its own busy.
-    fn allow_threads(&mut self, _threads: usize) {}
-
     /// Fails if this process lacks what another connection takes.
     fn check_resources(&self) -> Result<()> {
         probe_descriptors().context("open a connection")

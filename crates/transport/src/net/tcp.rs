@@ -13,8 +13,7 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allfold_bootstrap::{Socket, Stream, is_cut_off};
 use allfold_core::{Context, Result, error};
@@ -27,7 +26,6 @@ use smallvec::SmallVec;
 
 use super::network::{Body, Capabilities, Event, Limits, Network, RndvRequest, Transfer, Wakeup, WorkerId};
 use super::peer::BufferPool;
-use super::tcp_writer::Writer;
 use super::wire::Header;
 
 const PREFIX_BYTES: usize = 4 + size_of::<Header>();
@@ -41,11 +39,6 @@ const POLLED_DIRECTLY: usize = 1;
 const BUSY_POLLS: u64 = 1000;
 /// Up to this length, joining a message's pieces is faster than handing the kernel several.
 const JOINED_BYTES: usize = 4 << 10;
-/// A payload of this length is worth a copy for a [`Writer`], if one that long has arrived within this time.
-const DUPLEX_BYTES: usize = 128 << 10;
-const DUPLEX_TIME: Duration = Duration::from_millis(2);
-/// The most connections that get a writer.
-const MOST_WRITERS: usize = 4;
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
@@ -71,8 +64,7 @@ struct Incoming {
 #[derive(Default)]
 struct Link {
     /// `None` until the lookup is over.
-    socket: Option<Arc<Socket>>,
-    writer: Option<Writer>,
+    socket: Option<Socket>,
     /// Bytes that have been read, and do not yet make a message.
     staged: Vec<u8>,
     incoming: Option<Incoming>,
@@ -92,8 +84,6 @@ struct Payloads {
     stored: FxHashMap<usize, Vec<u8>>,
     last_request: usize,
     buffers: BufferPool,
-    /// When the latest of at least [`DUPLEX_BYTES`] was announced.
-    last_long: Option<Instant>,
 }
 
 pub(super) struct Tcp {
@@ -107,7 +97,6 @@ pub(super) struct Tcp {
     /// For the bytes of discarded payloads, and for joining the pieces of a short message.
     scrap: Vec<u8>,
     polls_since_armed: u64,
-    most_writers: usize,
 }
 
 // SAFETY: the raw pointers are to buffers whose owners allow any thread to use them until completion.
@@ -123,32 +112,7 @@ impl Tcp {
             finished: Vec::new(),
             scrap: Vec::with_capacity(STAGING_BYTES),
             polls_since_armed: 0,
-            most_writers: 0,
         })
-    }
-
-    /// Queues `pieces` for the writer of the link to `peer`, if they must follow its other messages or if this
-    /// thread is better used for receiving. Returns whether it has.
-    fn hand_to_writer(&mut self, peer: WorkerId, pieces: &[&[u8]]) -> bool {
-        let len = pieces.iter().map(|piece| piece.len()).sum();
-        let is_duplex =
-            len >= DUPLEX_BYTES && self.payloads.last_long.is_some_and(|when| when.elapsed() < DUPLEX_TIME);
-        let may_start =
-            is_duplex && self.links.values().filter(|link| link.writer.is_some()).count() < self.most_writers;
-        let Some(link) = self.links.get_mut(&peer).filter(|link| link.backlog.is_empty()) else {
-            return false;
-        };
-        if may_start && link.writer.is_none() {
-            link.writer = link.socket.clone().and_then(Writer::start);
-        }
-        let Some(writer) = link.writer.as_ref().filter(|writer| is_duplex || writer.is_busy()) else {
-            return false;
-        };
-        writer.written().for_each(|buffer| self.payloads.buffers.give(buffer));
-        let mut message = self.payloads.buffers.take(len);
-        pieces.iter().for_each(|piece| message.extend_from_slice(piece));
-        writer.queue(message);
-        true
     }
 
     /// Puts back the links that busy polling has taken out of `epoll`.
@@ -178,8 +142,7 @@ impl Tcp {
         match outcome {
             Ok(has_received) => has_sent || has_received,
             Err(Closed(read_error)) => {
-                let errors = [link.writer.take().and_then(Writer::into_error), link.write_error, read_error];
-                let timeout = errors.into_iter().flatten().find(|&cause| is_cut_off(cause));
+                let timeout = link.write_error.or(read_error).filter(|&cause| is_cut_off(cause));
                 self.disconnect(peer);
                 sink(timeout.map_or(Event::Lost(peer), |cause| Event::CutOff(peer, cause)));
                 true
@@ -240,7 +203,7 @@ impl Link {
         let mut has_sent = false;
         while let Some(piece) = self.backlog.front() {
             let (rest, whole) = (IoSlice::new(&piece[self.flushed..]), piece.len());
-            let len = Self::write(self.socket.as_deref(), &mut self.write_error, &[rest]);
+            let len = Self::write(self.socket.as_ref(), &mut self.write_error, &[rest]);
             has_sent |= len > 0;
             self.flushed += len;
             if self.flushed < whole {
@@ -346,9 +309,6 @@ impl Link {
                 return Err(Closed(None));
             }
             if len > STAGING_BYTES {
-                if len >= DUPLEX_BYTES {
-                    payloads.last_long = Some(Instant::now());
-                }
                 payloads.last_request += 1;
                 let (request, mut start) = (payloads.last_request, payloads.buffers.take(len));
                 start.extend_from_slice(after);
@@ -383,10 +343,6 @@ impl Network for Tcp {
         Capabilities { limits, is_rdma: false, knows_cuda: false, copies_eager_sends: true }
     }
 
-    fn allow_threads(&mut self, threads: usize) {
-        self.most_writers = threads.min(MOST_WRITERS);
-    }
-
     fn connect(&mut self, peer: WorkerId, _address: &[u8], stream: Stream) -> Result<()> {
         // BBR paces packets by its estimate of the bandwidth, which bursts of collectives leave far too low.
         // Reno is the one algorithm that any process may choose.
@@ -394,7 +350,7 @@ impl Network for Tcp {
             let _ = sockopt::set_tcp_congestion(&stream.socket, "reno");
         }
         let link = self.links.entry(peer).or_default();
-        (link.socket, link.staged) = (Some(Arc::new(stream.socket)), stream.read_ahead);
+        (link.socket, link.staged) = (Some(stream.socket), stream.read_ahead);
         link.flush();
         self.unsettled.push(peer);
         link.watch(&self.epoll, peer).context("watch a connection")
@@ -418,15 +374,11 @@ impl Network for Tcp {
     ) -> Result<Option<Transfer>> {
         // SAFETY: the caller guarantees `len` bytes at `data`.
         let payload = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } };
-        let length = (len as u32).to_le_bytes();
+        let (link, length) = (self.links.entry(peer).or_default(), (len as u32).to_le_bytes());
         let pieces = [&length[..], header, payload];
-        if self.hand_to_writer(peer, &pieces) {
-            return Ok(None);
-        }
-        let link = self.links.entry(peer).or_default();
         link.flush();
         let mut write =
-            |pieces: &[IoSlice<'_>]| Link::write(link.socket.as_deref(), &mut link.write_error, pieces);
+            |pieces: &[IoSlice<'_>]| Link::write(link.socket.as_ref(), &mut link.write_error, pieces);
         let mut sent = if !link.backlog.is_empty() {
             0
         } else if len > JOINED_BYTES {

@@ -276,11 +276,6 @@ fn tcp_between_processes() {
 }
 
 #[test]
-fn tcp_with_a_thread_that_writes() {
-    as_processes(Some(NetworkChoice::Tcp), &[("ALLFOLD_TEST_SPARE_CPU", "1".into())]);
-}
-
-#[test]
 fn ucx_between_threads() {
     have_ucx().then(|| as_threads(Some(NetworkChoice::Ucx)));
 }
