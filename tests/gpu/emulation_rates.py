@@ -1,7 +1,7 @@
 """Usage: python3 emulation_rates.py
 
 Times FP64 products of normally distributed matrices in turns: by cuBLAS, and by allfold with ALLFOLD_FP64=emulated.
-Each figure is the better of two calls, after one small call. It needs a GPU of 80 GB.
+Each figure is the best of two calls, or of more if they are short, after one small call. It needs a GPU of 80 GB.
 """
 
 import os
@@ -15,6 +15,7 @@ import cupy
 from allfold.linalg import Layout, Linalg, Matrix
 
 LARGE = [(16384, 16384, 16384), (32768, 32768, 32768), (8192, 8192, 262144)]
+LEAST_SECONDS = 0.3
 OTHERS = [(32768, 32768, 1024), (16384, 16384, 4096), (4096, 4096, 4096), (8192, 8192, 8192)]
 
 
@@ -47,7 +48,10 @@ def compare(linalg: Linalg, m: int, n: int, k: int, dtype: str = "float64", is_g
     theirs, ours = cupy.empty((n, m), dtype), cupy.empty((n, m), dtype)
     matrices = [column_major(matrix) for matrix in (a, b, ours)]
     calls = [lambda: cupy.dot(b, a, out=theirs), lambda: linalg.gemm(1.0, matrices[0], matrices[1], 0.0, matrices[2])]
-    native, emulated = map(min, zip(*[[seconds(call) for call in calls] for _ in range(2)]))
+    times = [[seconds(call) for call in calls]]
+    while len(times) < 2 or sum(map(sum, times)) < LEAST_SECONDS:
+        times.append([seconds(call) for call in calls])
+    native, emulated = map(min, zip(*times))
     ours -= theirs
     # It is relative to |A| |B|, whose elements are about 0.64 k.
     difference = float(cupy.abs(ours.view("float64"), out=ours.view("float64")).max()) / k

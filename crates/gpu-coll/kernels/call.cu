@@ -87,7 +87,6 @@ template <u32 PROTOCOL> struct Call {
     }
 
     INLINE bool ll_step() const;
-    INLINE void prefetch_inputs(u32 step) const;
     INLINE void simple_step(u32 step) const;
     INLINE bool direct_step(u32 step) const;
     INLINE void withdraw() const;

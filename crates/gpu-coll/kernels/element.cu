@@ -1,5 +1,5 @@
 // The arithmetic of each element type. Every function here gives the same bits as its counterpart in
-// allfold-core.
+// allfold-core, apart from the payload of a NaN.
 
 template <class T> struct Complex {
     T re, im;
@@ -23,6 +23,9 @@ template <u32 MANTISSA, u32 BIAS, u32 LARGEST> struct F8 {
 template <class T> constexpr bool INTEGER = T(1) / T(2) == T(0);
 template <class T> constexpr bool INTEGER<Complex<T>> = false;
 
+template <class T> constexpr bool IS_BF16 = false;
+template <> constexpr bool IS_BF16<BF16> = true;
+
 // Converts to the accumulator type, exactly.
 template <class T> INLINE T widen(T value) { return value; }
 INLINE float widen(F16 value) { return half_to_float(value.bits); }
@@ -40,10 +43,7 @@ template <u32 M, u32 B, u32 LARGEST> INLINE float widen(F8<M, B, LARGEST> value)
 // Converts back, rounding to nearest even. The 8-bit floats saturate.
 template <class T> INLINE void narrow(T& to, T value) { to = value; }
 INLINE void narrow(F16& to, float value) { to.bits = float_to_half(value); }
-INLINE void narrow(BF16& to, float value) {
-    const u32 bits = bit_cast<u32>(value);
-    to.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+INLINE void narrow(BF16& to, float value) { to.bits = float_to_bfloat16(value); }
 template <u32 M, u32 B, u32 LARGEST> INLINE void narrow(F8<M, B, LARGEST>& to, float value) {
     using F = F8<M, B, LARGEST>;
     const u32 magnitude = bit_cast<u32>(value) & 0x7fffffff;
@@ -54,6 +54,36 @@ template <u32 M, u32 B, u32 LARGEST> INLINE void narrow(F8<M, B, LARGEST>& to, f
     const u32 sign = F::FNUZ && finite == 0 ? 0 : bit_cast<u32>(value) >> 24 & 0x80;
     const u32 nan = F::FNUZ ? 0x80 : 0x7f | sign;
     to.bits = value != value ? nan : finite | sign;
+}
+
+// The same for two neighbours, which NVIDIA's GPUs convert and pack with one instruction.
+template <class T> INLINE void narrow_pair(T* to, float first, float second) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(T) == 2) {
+        u32 packed;
+        if constexpr (IS_BF16<T>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(first), "f"(second));
+        else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(first), "f"(second));
+        COPY_BITS(to, &packed, sizeof packed);
+        return;
+    }
+#endif
+    narrow(to[0], first), narrow(to[1], second);
+}
+
+// Adds `b` to `a` without widening them, and returns true, if this GPU can. A float has more than twice their
+// digits, so one sum that is rounded twice has the same bits as one that is rounded once.
+template <class T> INLINE bool add_packed(Vector& a, const Vector& b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) {
+            if constexpr (IS_BF16<T>) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a.word[i]) : "r"(b.word[i]));
+            else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a.word[i]) : "r"(b.word[i]));
+        }
+        return true;
+    }
+#endif
+    return false;
 }
 
 // Equal floats differ at most in the sign of zero, and -0 is the lesser.

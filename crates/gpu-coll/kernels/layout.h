@@ -64,10 +64,15 @@ struct ProxyFifo {
     alignas(64) u8 slots[2][PROXY_SLOT_BYTES];
 };
 
+// A GPU's reads of one line of host memory wait for each other, so each block polls a line of its own.
+struct alignas(128) LoneFlag {
+    Flag128 flag;
+};
+
 // In host memory: the buffers through which a collective passes to and from the proxy thread.
 struct Staging {
     Flag128 filled[2][STAGED_BLOCKS];
-    Flag128 done;
+    LoneFlag done[STAGED_BLOCKS];
     Flag128 listed;  // The length of a list of transfers, which is in `inputs`.
     alignas(64) u8 inputs[2][STAGED_BYTES];
     u8 outputs[2][STAGED_BYTES];
@@ -94,8 +99,7 @@ struct alignas(16) Command {
 
 // In host memory: an SPSC ring from the proxy thread to one block. Its two flags are plain counts.
 struct CommandQueue {
-    Flag128 posted;
-    alignas(64) Flag128 completed;
+    LoneFlag posted, completed;
     alignas(64) Command commands[QUEUE_DEPTH];
 };
 

@@ -123,7 +123,8 @@ template <class T, u32 WIDTH> INLINE void sum_vectors(const Reduction& f, u32 by
         }
 #pragma unroll
         for (u32 i = 0; i < COLUMNS; i++) {
-            Elements sums;
+            if (WIDTH == 2 && factor == 1 && add_packed<T>(held[i][0], held[i][1])) continue;
+            float sums[COUNT];
 #pragma unroll
             for (u32 e = 0; e < COUNT; e++) {
                 float node[WIDTH];
@@ -133,9 +134,12 @@ template <class T, u32 WIDTH> INLINE void sum_vectors(const Reduction& f, u32 by
                 for (u32 gap = 1; gap < WIDTH; gap *= 2)
 #pragma unroll
                     for (u32 rank = 0; rank < WIDTH; rank += 2 * gap) node[rank] += node[rank + gap];
-                narrow(sums.at[e], node[0] * factor);
+                sums[e] = node[0] * factor;
             }
-            held[i][0] = bit_cast<Vector>(sums);
+            Elements rounded;
+#pragma unroll
+            for (u32 e = 0; e < COUNT; e += 2) narrow_pair(rounded.at + e, sums[e], sums[e + 1]);
+            held[i][0] = bit_cast<Vector>(rounded);
         }
 #pragma unroll 1
         for (u32 t = 0; t < targets; t++) {

@@ -3,18 +3,6 @@
 // pipelined reduce-scatter and all-gather. Slot r holds what rank r pushed, and slot `size` this rank's
 // result.
 
-// Steps wait for each other, so the memory's latency would show in each. One thread for each piece prefetches
-// the input that the next step reads first.
-template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::prefetch_inputs(u32 step) const {
-    const u32 to = THREADS - 1 - threadIdx.x;
-    if (to >= size) return;
-    const bool reads_own_late = c.reduces || c.send_stride;
-    if (to != me && !c.send_stride && to != (c.to == EVERYONE ? after_me(1) : c.to)) return;
-    if (to == me && !reads_own_late) return;
-    const u32 round = to == me ? step : step + 1, length = round < c.rounds ? bytes(me, to, round) : 0;
-    if (length && whole_vectors(input(to, round), length)) prefetch(input(to, round), length);
-}
-
 template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::simple_step(u32 step) const {
     auto straight = [&](u32 round) { return !c.reduces || whole_vectors(input(me, round), bytes(me, round)); };
     // Whether this rank's chunk goes to every output, its own included, so that one pass can write them all.
@@ -22,7 +10,6 @@ template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::simple_step(u32 step) const 
         return !c.reduces && !c.send_stride && c.to == EVERYONE && sends(me) &&
                whole_vectors(input(me, round), bytes(me, round)) && whole_vectors(output(me, round), 0);
     };
-    if (c.rounds > 1) prefetch_inputs(step);
     if (step >= 1 && step <= c.rounds) {
         const u32 round = step - 1;
         auto from = [&](u32 rank) { return rank == me && straight(round) ? input(me, round) : slot(me, round, rank); };

@@ -9,8 +9,9 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c)
     const u32 base = own.staged_steps;
     auto bytes = [&](u32 round) { return within(c.piece, u64(round) * c.chunk, c.chunk); };
     auto ready = [&](u32 step) {
-        auto done = [&] { return i32(u32(load_acquire(&staging.done).low) - (base + step - 1)) >= 0; };
-        return threadIdx.x || spin(c.dev_comm, PROXY, done);
+        auto done = [&] { return i32(u32(load_acquire(&staging.done[blockIdx.x].flag).low) - (base + step - 1)) >= 0; };
+        // Step 1 needs only the earlier calls, for which their kernels have waited.
+        return threadIdx.x || step == 1 || spin(c.dev_comm, PROXY, done);
     };
     auto work = [&](u32 step) {
         const u32 parity = (base + step) % 2;

@@ -117,7 +117,7 @@ INLINE bool run_commands(const Worker& c) {
         release(&c.work->announced, flag(c.signature, ++own.announcements), true, nullptr);
     }
     u32 next = own.commands, posted = next;
-    auto has_command = [&] { return (posted = u32(load_acquire(&queue.posted).low)) != next; };
+    auto has_command = [&] { return (posted = u32(load_acquire(&queue.posted.flag).low)) != next; };
 #pragma unroll 1
     while (barrier_after_acquire(threadIdx.x != 0 || posted != next || spin(c.dev_comm, PROXY, has_command))) {
         if (threadIdx.x < sizeof(Command) / sizeof(u64)) {
@@ -134,7 +134,7 @@ INLINE bool run_commands(const Worker& c) {
             copy<IS_EITHER>(command.targets, command.count, span);
         }
         barrier_before_release();
-        if (threadIdx.x == 0) release(&queue.completed, Flag128{next, 0}, true, nullptr);
+        if (threadIdx.x == 0) release(&queue.completed.flag, Flag128{next, 0}, true, nullptr);
         if (opcode == OPCODE_FINISH) {
             if (threadIdx.x == 0) own.commands = next;
             return true;

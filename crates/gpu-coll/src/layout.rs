@@ -183,13 +183,22 @@ pub(crate) struct ProxyFifo {
 #[repr(C)]
 pub(crate) struct Staging {
     pub filled: [[Flag; STAGED_BLOCKS]; 2],
-    pub done: Flag,
+    pub done: [LoneFlag; STAGED_BLOCKS],
     pub listed: Flag,
     pub inputs: [Slot<STAGED_BYTES>; 2],
     pub outputs: [Slot<STAGED_BYTES>; 2],
     pub fifos: [ProxyFifo; 2 * PROXY_FIFOS],
     pub outgoing_puts: ProxyFifo,
     pub incoming_puts: ProxyFifo,
+}
+
+impl Staging {
+    /// Tells the blocks of the staged kernel how many chunks have finished.
+    pub(crate) fn set_done(&self, chunks: u32) {
+        for flag in &self.done {
+            flag.0.set_count(chunks);
+        }
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -215,7 +224,7 @@ pub(crate) struct Command {
 }
 
 /// A flag that has a cache line to itself.
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 pub(crate) struct LoneFlag(pub Flag);
 
 #[repr(C)]

@@ -35,7 +35,8 @@ const ONE_SHOT_PAIR_BYTES: usize = 4 << 20;
 const ONE_SHOT_ROOTED_BYTES: usize = 4 << 20;
 /// Otherwise a call gets a block for each this many bytes.
 const BYTES_PER_BLOCK: usize = 8 << 10;
-/// The most that a block receives in a step, so that the slots stay in the cache.
+/// The most that a block receives in a step, so that the slots stay in the cache. Two ranks, and one-shot calls
+/// with a root, use few enough slots to fill them.
 const CACHED_STEP: usize = 128 << 10;
 
 /// The launch parameters on which the ranks that share device memory have agreed.
@@ -102,7 +103,7 @@ impl LaunchConfig {
             (Protocol::Direct, 1 << 20)
         } else if self.ring {
             (Protocol::Ring, self.slot())
-        } else if self.yields || (signature.kind.has_root() && !split) {
+        } else if self.yields || size == 2 || (signature.kind.has_root() && !split) {
             (Protocol::Simple, self.slot())
         } else {
             (Protocol::Simple, self.slot().min(CACHED_STEP / size / ROW * ROW))

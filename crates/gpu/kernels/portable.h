@@ -51,6 +51,18 @@ template <class To, class From> INLINE To bit_cast(From from) {
     return to;
 }
 
+// Rounds to the nearest bfloat16, and to even. The payload of a NaN differs between GPUs.
+INLINE u16 float_to_bfloat16(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    u16 rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+    return rounded;
+#else
+    const u32 bits = bit_cast<u32>(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
 // Loads and stores named `relaxed` or `acquire` are atomic at system scope. A fence's `system` says
 // whether an observer may be the host or another GPU.
 

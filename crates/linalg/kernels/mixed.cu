@@ -9,12 +9,6 @@ struct Narrow {
 
 constexpr u32 PER_THREAD = 8;
 
-// To nearest, and to even in a tie.
-INLINE u16 to_bf16(float value) {
-    const u32 bits = bit_cast<u32>(value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 // Copies a matrix of f32 to one of bf16.
 extern "C" __global__ void narrow(PARAMETER Narrow p) {
     const u64 run = p.threads * PER_THREAD, down = (p.rows + run - 1) / run;
@@ -29,7 +23,7 @@ extern "C" __global__ void narrow(PARAMETER Narrow p) {
 #pragma unroll
         for (u32 i = 0; i < PER_THREAD; i++) {
             const u64 row = first + i * p.threads;
-            if (row < p.rows) p.to[row + col * p.to_stride] = to_bf16(values[i]);
+            if (row < p.rows) p.to[row + col * p.to_stride] = float_to_bfloat16(values[i]);
         }
     }
 }

@@ -14,12 +14,13 @@ constexpr u32 LEAF = 32, MOST_THREADS = 512, MOST_BLOCKS = 512, ROW_WORDS = LEAF
 struct CandidateTable {
     u64 candidates[3][MOST_BLOCKS];
     u64 rows[MOST_BLOCKS][ROW_WORDS];
+    u64 answer[1 + ROW_WORDS];  // Block 0's copy of the mailbox's.
 };
 
-// In host memory. Block 0 writes the candidate only after every block has read the last answer.
+// In host memory. Only block 0 uses it, since a GPU's reads of one line of host memory wait for each other.
 struct Mailbox {
-    u64 candidate[3], is_ours;
-    u64 candidate_row[ROW_WORDS], pivot_row[ROW_WORDS];
+    u64 candidate[3], candidate_row[ROW_WORDS];
+    alignas(128) u64 answer[1 + ROW_WORDS];  // Whether the pivot row is this rank's, and then that row.
 };
 
 struct Move {
@@ -105,16 +106,23 @@ INLINE Candidate advance(const Leaf& p, u32 col, u64 pivoted, const T (*upper)[L
 INLINE u32 word_of(Candidate candidate, u32 index) { return index == 2 ? candidate.row : u32(candidate.key >> 32 * index); }
 
 // Replaces the `count` words of this rank's best row by those of the pivot row, and returns whether that is the same.
-INLINE bool ask_other_ranks(const Leaf& p, u32 tag, Candidate best, u32* words, u32 count) {
+INLINE bool ask_other_ranks(const Leaf& p, CandidateTable& table, u32 tag, Candidate best, u32* words, u32 count) {
     Mailbox& mailbox = *p.mailbox;
     const u32 me = threadIdx.x;
     if (blockIdx.x == 0) {
         if (me < 3) publish(&mailbox.candidate[me], tag, word_of(best, me));
         for (u32 word = me; word < count; word += p.threads) publish(&mailbox.candidate_row[word], tag, words[word]);
     }
-    for (u32 word = me; word < count; word += p.threads)
-        words[word] = await(&mailbox.pivot_row[word], tag, load_relaxed(&mailbox.pivot_row[word]));
-    return __syncthreads_and(me != p.threads - 1 || await(&mailbox.is_ours, tag, load_relaxed(&mailbox.is_ours)));
+    bool is_ours = true;
+    const u64* answer = blockIdx.x == 0 ? mailbox.answer : table.answer;
+    // A thread replaces only the words that it has sent.
+    for (u32 word = me; word <= count; word += p.threads) {
+        const u32 at = word == count ? 0 : 1 + word, data = await(&answer[at], tag, load_relaxed(&answer[at]));
+        if (blockIdx.x == 0) publish(&table.answer[at], tag, data);
+        if (word == count) is_ours = data;
+        else words[word] = data;
+    }
+    return __syncthreads_and(is_ours);
 }
 
 extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p) {
@@ -149,7 +157,7 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
         const u32 owner = best_overall.row % step, block = owner / p.threads;
         for (u32 word = me; word < p.width * WORDS && best_overall.key; word += p.threads)
             pivot_row.words[word] = await(&table.rows[block][word], tag, load_relaxed(&table.rows[block][word]));
-        const bool is_ours = !p.mailbox || ask_other_ranks(p, tag, best_overall, pivot_row.words, p.width * WORDS);
+        const bool is_ours = !p.mailbox || ask_other_ranks(p, table, tag, best_overall, pivot_row.words, p.width * WORDS);
         if (is_ours && owner == blockIdx.x * p.threads + me) pivoted |= u64(1) << best_overall.row / step;
         __syncthreads();
 

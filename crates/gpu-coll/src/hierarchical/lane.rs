@@ -11,7 +11,8 @@
 //! ```
 //!
 //! A round's messages all fit their buffers, and both ends have each in the same round. So the ranks in the
-//! earliest round can always go on.
+//! earliest round can always go on. Receives from other nodes are posted a round ahead, so that the network can place
+//! their data at once.
 
 use std::rc::Rc;
 
@@ -48,6 +49,8 @@ pub(super) struct Lane<'a> {
     /// Empty between rounds.
     steps: Vec<ActiveStep>,
     has_posted_receives: bool,
+    /// For each step of the next round: its receives from other nodes. Empty until they have been posted.
+    posted_ahead: Vec<Vec<HostMessage>>,
     outgoing: Vec<HostMessage>,
 }
 
@@ -70,6 +73,7 @@ impl<'a> Lane<'a> {
             round: 0,
             steps: Vec::new(),
             has_posted_receives: false,
+            posted_ahead: Vec::new(),
             outgoing: Vec::new(),
         }
     }
@@ -87,13 +91,14 @@ impl<'a> Lane<'a> {
         is_agreed: bool,
     ) -> Result<bool> {
         let plan = self.plan.clone();
-        let Some(round) = plan.lanes(self.call.is_in_place())[self.index].get(self.round) else {
+        let [round, later @ ..] = &plan.lanes(self.call.is_in_place())[self.index][self.round..] else {
             return Ok(false);
         };
         let mut moved = self.steps.is_empty();
         self.steps.resize_with(round.len(), || ActiveStep { stage: Stage::Waiting, incoming: Vec::new() });
         if is_agreed && !self.has_posted_receives {
             self.post_receives(round)?;
+            self.post_network_receives(later.first().map_or(&[], Vec::as_slice))?;
             (self.has_posted_receives, moved) = (true, true);
         }
         for (index, step) in round.iter().enumerate() {
@@ -128,9 +133,23 @@ impl<'a> Lane<'a> {
                     let channel = &self.channels[channel];
                     self.outgoing.push(channel.endpoint(Direction::Send, peer).start_word(offset as u64)?);
                     active.incoming.push(channel.endpoint(Direction::Receive, peer).start_word(0)?);
-                } else if let Some(staged) = StagedMessage::at(source.location, self.channels) {
-                    staged.start(Direction::Receive, &mut active.incoming, self.counters)?;
                 }
+            }
+        }
+        if self.posted_ahead.is_empty() {
+            self.post_network_receives(round)?;
+        }
+        for (active, receives) in self.steps.iter_mut().zip(self.posted_ahead.drain(..)) {
+            active.incoming.extend(receives);
+        }
+        Ok(())
+    }
+
+    fn post_network_receives(&mut self, round: &[Step]) -> Result<()> {
+        self.posted_ahead.resize_with(round.len(), Vec::new);
+        for (step, receives) in round.iter().zip(&mut self.posted_ahead) {
+            for staged in step.sources.iter().filter_map(|it| StagedMessage::at(it.location, self.channels)) {
+                staged.start(Direction::Receive, receives, self.counters)?;
             }
         }
         Ok(())
@@ -232,8 +251,8 @@ impl<'a> StagedMessage<'a> {
         counters: &Counters,
     ) -> Result<()> {
         let mut start = |data: *mut u8, bytes| {
-            // SAFETY: the program gives each message of a round its own part of the staging buffer, and a round
-            // ends only when all its messages are complete.
+            // SAFETY: the program gives each message of a round, and each receive of the next, its own part of the
+            // staging buffer. A round ends only when all its messages are complete.
             unsafe { self.channel.endpoint(direction, self.peer).start_borrowed(data, bytes) }
                 .map(|message| messages.push(message))
         };

@@ -132,6 +132,8 @@ impl CallPlan {
 /// The bytes of each buffer that the messages of the current round have taken.
 #[derive(Default)]
 struct RoundUsage {
+    /// The round's number, modulo 2.
+    parity: usize,
     inbox: usize,
     sent: [usize; CHANNELS],
     received: [usize; CHANNELS],
@@ -173,7 +175,7 @@ impl Binder<'_> {
         }
         let mut program = Program::new();
         for round in schedule.rounds.iter().filter(|round| !round.is_empty()) {
-            self.used = RoundUsage::default();
+            self.used = RoundUsage { parity: program.len() % 2, ..RoundUsage::default() };
             program.push(round.iter().map(|step| self.step(step)).collect::<Option<_>>()?);
         }
         Some(program)
@@ -273,8 +275,8 @@ impl Binder<'_> {
         let location = if self.is_on_this_node(peer) {
             Location::Inbox { peer, channel, offset: take(&mut self.used.inbox, bytes, INBOX_BYTES)? }
         } else {
-            let offset =
-                NETWORK_BYTES + take(&mut self.used.received[channel], padded(bytes), NETWORK_BYTES)?;
+            let start = (1 + self.used.parity) * NETWORK_BYTES;
+            let offset = start + take(&mut self.used.received[channel], padded(bytes), NETWORK_BYTES)?;
             Location::Staging { peer, channel, offset, bytes }
         };
         Some(self.operand(location, is_partial))

@@ -80,7 +80,7 @@ impl StagedCalls {
             }
             (self.request, self.step) = (None, next);
             counters.calls.fetch_add(u64::from(self.left == 0), Relaxed);
-            staging.done.set_count(next);
+            staging.set_done(next);
             return Ok(true);
         }
         if let Some(agreement) = &mut self.agreement {
@@ -126,7 +126,7 @@ impl StagedCalls {
                 copy.copy_from_nonoverlapping(input, inputs * bytes);
                 output.copy_from_nonoverlapping(input.add(own_piece * bytes), outputs * bytes);
             }
-            staging.done.set_count(next);
+            staging.set_done(next);
             (input, output) = (copy, copy.wrapping_add(inputs * bytes));
         }
         let call = part.on_host(input, output);

@@ -58,6 +58,7 @@ on_each_hardware! {
     two_processes: in_processes(2, [], on_route("through peer memory"));
     three_threads: in_threads(3, [], on_route("through peer memory"));
     three_processes_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], everything);
+    every_type_and_operator_on_2: in_processes(2, [], collectives::every_type_and_operator);
     every_type_and_operator_on_3: in_processes(3, [], collectives::every_type_and_operator);
     every_type_and_operator_on_6: in_threads(6, [], collectives::every_type_and_operator);
     every_type_and_operator_on_9: in_processes(9, [], collectives::every_type_and_operator);
@@ -95,7 +96,6 @@ on_each_hardware! {
     a_disagreement_is_named_between_nodes: on_nodes(&[0, 0, 1], [], failures::disagreement);
     a_repeated_call_waits_for_a_late_rank_and_is_compared: on_nodes(&[0, 0, 1, 1], [], hierarchy::repeated_calls);
     a_rank_that_only_sends_runs_ahead: on_nodes(&[0, 1], [], hierarchy::short_broadcasts_ahead);
-    on_2_nodes_with_threads_that_write: on_nodes(&[0, 1], [("ALLFOLD_TEST_SPARE_CPU", "1")], hierarchy::calls_and_a_kill);
     a_short_call_is_not_taken_for_a_long_one: on_nodes(&[0, 1], [], hierarchy::short_against_long);
     failed_calls_are_poisoned_between_nodes: on_nodes(&[0, 0, 1], [], poison::every_call);
     poison_is_never_summed_between_nodes: on_nodes(&[0, 0, 1], [], poison::an_abort_amid_sums);

@@ -21,7 +21,7 @@ pub(super) const ROWS_PER_THREAD: usize = 64;
 pub(super) const KEY_OF_ZERO: u64 = 2;
 pub(super) const ZERO_PIVOT: u32 = 1 << 31;
 /// The size of both tables, through which the blocks of the panel kernel exchange pivot candidates.
-pub(super) const TABLE_BYTES: usize = 2 * 8 * (3 + 4 * LEAF) * MOST_THREADS;
+pub(super) const TABLE_BYTES: usize = 2 * 8 * ((3 + 4 * LEAF) * MOST_THREADS + 1 + 4 * LEAF);
 
 #[repr(C)]
 pub(super) struct Copy<T> {
@@ -65,8 +65,13 @@ pub(super) struct Leaf {
 #[repr(C)]
 pub(super) struct Mailbox {
     pub candidate: [AtomicU64; 3],
-    pub is_ours: AtomicU64,
     pub candidate_row: [AtomicU64; 4 * LEAF],
+    pub answer: Answer,
+}
+
+#[repr(C, align(128))]
+pub(super) struct Answer {
+    pub is_ours: AtomicU64,
     pub pivot_row: [AtomicU64; 4 * LEAF],
 }
 

@@ -11,7 +11,6 @@ use super::GpuBackend;
 use super::kernels::{KEY_OF_ZERO, LEAF, Leaf, Mailbox};
 use super::memory::PinnedBuffer;
 use crate::Scalar;
-use crate::backend::Backend;
 use crate::view::ViewMut;
 
 /// Chooses a pivot. It gets this rank's best row of the panel with its magnitude, and that row's elements in the
@@ -24,7 +23,7 @@ impl GpuBackend {
         self.shared_panel_height.is_some_and(|tallest| height <= tallest)
     }
 
-    /// Factors `cols` of `panel`, and waits for that. It moves no row. Those before `first_candidate` are copies of
+    /// Factors `cols` of `panel`, and returns once the last pivot has been chosen. It moves no row. Those before `first_candidate` are copies of
     /// another rank's, and so are never pivots here.
     pub(crate) fn factor_shared_leaf<T: Scalar>(
         &self,
@@ -58,12 +57,12 @@ impl GpuBackend {
             let is_ours = choose((key != 0).then_some((cols.start + candidate[2] as usize, magnitude)), row);
             let publish =
                 |word: &AtomicU64, data: u32| word.store(u64::from(tag) << 32 | u64::from(data), Relaxed);
-            for (word, &data) in mailbox.pivot_row.iter().zip(bytemuck::cast_slice(row)) {
+            publish(&mailbox.answer.is_ours, is_ours.into());
+            for (word, &data) in mailbox.answer.pivot_row.iter().zip(bytemuck::cast_slice(row)) {
                 publish(word, data);
             }
-            publish(&mailbox.is_ours, is_ours.into());
         }
-        recorded.and(self.finish())
+        recorded
     }
 
     /// Waits until the first of `words` have `tag`, and fills `data` from them.
