@@ -11,6 +11,8 @@ use crate::chart;
 enum Suite {
     /// Six collectives on 2 ranks, against MPI
     Collectives,
+    /// Six collectives with a rank on every core, and buffers that are rewritten and read, against MPI
+    Node,
     /// All-reduce with four ranks per core, against Open MPI
     Crowded,
     /// Six collectives between two Slurm nodes on this machine, against Open MPI over TCP (as root)
@@ -31,9 +33,10 @@ pub(crate) struct Comparison {
     /// What `cargo xtask install` has laid out
     #[arg(long)]
     prefix: PathBuf,
-    /// The folder with the peer's mpicc, mpirun, oshcc and oshrun, if they are not on the path
+    /// The folder with the peer's mpicc, mpirun, oshcc and oshrun, if they are not on the path. Given several
+    /// times, each case is compared with the peer that does best in it
     #[arg(long, value_name = "FOLDER")]
-    peer: Option<PathBuf>,
+    peer: Vec<PathBuf>,
     /// How to link ScaLAPACK
     #[arg(long, value_name = "FLAGS", default_value = "-lscalapack-openmpi", allow_hyphen_values = true)]
     scalapack: String,
@@ -66,6 +69,7 @@ fn scripts(suite: Suite) -> Scripts {
         r#"mpicc -O2 "$SOURCES/collectives.c" -I"$OURS/include" -L"$OURS/lib" -Wl,-rpath,"$OURS/lib" -lnccl"#;
     let (build, run): (_, &[_]) = match suite {
         Suite::Collectives => (WITH_MPI, &["mpirun -n 2 ./a.out 6"]),
+        Suite::Node => (WITH_MPI, &["mpirun -n $(nproc) ./a.out 6 rewritten"]),
         Suite::Crowded => {
             (WITH_MPI, &["mpirun --oversubscribe --bind-to none -n $((4 * $(nproc))) ./a.out 1"])
         }
@@ -108,9 +112,9 @@ fn median(mut values: Vec<f64>) -> f64 {
 }
 
 impl Comparison {
-    fn shell(&self, script: &str, folder: &Path) -> Result<String> {
+    fn shell(&self, script: &str, folder: &Path, peer: Option<&PathBuf>) -> Result<String> {
         let path = std::env::var_os("PATH").unwrap_or_default();
-        let peer = self.peer.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;
+        let peer = peer.map(std::path::absolute).transpose()?;
         let mut shell = Command::new("sh");
         shell.args(["-ec", script]).current_dir(folder).stderr(Stdio::inherit());
         shell.env("PATH", std::env::join_paths(peer.into_iter().chain(std::env::split_paths(&path)))?);
@@ -122,11 +126,11 @@ impl Comparison {
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
-    fn round(&self, folder: &Path) -> Result<Vec<Row>> {
+    fn round(&self, folder: &Path, peer: Option<&PathBuf>) -> Result<Vec<Row>> {
         let outputs = scripts(self.suite)
             .run
             .iter()
-            .map(|script| self.shell(script, folder))
+            .map(|script| self.shell(script, folder, peer))
             .collect::<Result<Vec<_>>>()?;
         let row = |(first, last): (&str, &str)| {
             let mut words = first.split(' ');
@@ -139,10 +143,11 @@ impl Comparison {
         lines.map(|pair| row(pair).with_context(|| format!("a benchmark printed {pair:?}"))).collect()
     }
 
-    pub(crate) fn run(&self) -> Result<()> {
+    /// Each case's medians beside one peer.
+    fn beside(&self, peer: Option<&PathBuf>) -> Result<Vec<Row>> {
         let folder = tempfile::tempdir()?;
-        self.shell(scripts(self.suite).build, folder.path())?;
-        let rounds = (0..self.rounds).map(|_| self.round(folder.path())).collect::<Result<Vec<_>>>()?;
+        self.shell(scripts(self.suite).build, folder.path(), peer)?;
+        let rounds = (0..self.rounds).map(|_| self.round(folder.path(), peer)).collect::<Result<Vec<_>>>()?;
         let summary = |(index, first): (usize, &Row)| {
             let of =
                 |figure: fn(&Row) -> f64| median(rounds.iter().map(|round| figure(&round[index])).collect());
@@ -154,7 +159,18 @@ impl Comparison {
                 ..*first
             }
         };
-        let rows: Vec<Row> = rounds[0].iter().enumerate().map(summary).collect();
+        Ok(rounds[0].iter().enumerate().map(summary).collect())
+    }
+
+    pub(crate) fn run(&self) -> Result<()> {
+        let mut rows = self.beside(self.peer.first())?;
+        for peer in self.peer.iter().skip(1) {
+            for (row, other) in rows.iter_mut().zip(self.beside(Some(peer))?) {
+                if other.ratio < row.ratio {
+                    *row = other;
+                }
+            }
+        }
         println!("{:<34}{:>10}{:>14}{:>14}{:>8}", "case", "bytes", "peer (µs)", "allfold (µs)", "ratio");
         for Row { case, bytes, theirs, ours, ratio } in &rows {
             println!("{case:<34}{bytes:>10}{theirs:>14.3}{ours:>14.3}{ratio:>8.2}");
