@@ -49,7 +49,7 @@ fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
     let pages = workspace().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     for page in pages
         .filter(|page| page.extension().is_some_and(|end| end == "md"))
-        .chain(["README.md", "CHANGELOG.md"].map(|name| workspace().join(name)))
+        .chain(["README.md", "CHANGELOG.md", "ARCHITECTURE.md"].map(|name| workspace().join(name)))
     {
         let text = std::fs::read_to_string(&page).unwrap();
         let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());

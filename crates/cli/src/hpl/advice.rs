@@ -15,8 +15,8 @@ pub(super) fn advise(runner: &Runner, file: Option<&Input>) {
 
 /// Names the lines that have no effect on these grids with this back end.
 fn on_lines(runner: &Runner, grids: &[[usize; 2]]) {
-    if runner.on_gpu && grids.iter().any(|&[p, _]| p == 1) {
-        note_on_stderr("with P = 1 a GPU factors panels itself: PFACT, RFACT, NBMIN and NDIV have no effect");
+    if runner.on_gpu {
+        note_on_stderr("where GPUs factor the panels, PFACT, RFACT, NBMIN and NDIV have no effect");
     }
     if grids.iter().all(|&[_, q]| q == 1) {
         let looks_ahead = runner.on_gpu && grids.iter().any(|&[p, _]| p > 1);
