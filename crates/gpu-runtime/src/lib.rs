@@ -13,7 +13,7 @@ mod supervise;
 mod watchdog;
 
 pub use active_messages::ActiveMessages;
-pub use gdr::GdrBuffer;
+pub use gdr::{GdrBuffer, GdrRegistration};
 pub use host_memory::HostMemory;
 pub use host_message::{Direction, Endpoint, HostMessage, Poller, duplicate};
 pub use messenger::{DeviceMessenger, DeviceRequest};

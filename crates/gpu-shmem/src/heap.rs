@@ -16,7 +16,7 @@ use crate::kernels::Kernels;
 use crate::layout::{CACHED_HEAPS, CachedHeap, LOCAL_BYTES, MOST_PES, MOST_TEAMS, State, TEAM_SYNC_BYTES};
 use crate::memory::{ALIGNMENT, Heaps};
 use crate::monitor::{KernelMonitor, Release};
-use crate::proxy::Proxy;
+use crate::proxy::{DirectLinks, Proxy};
 
 /// Where things are in a PE's private device memory, after the kernels' `Local`.
 const STATE_AT: usize = LOCAL_BYTES.next_multiple_of(256);
@@ -93,14 +93,24 @@ impl DeviceMemory {
         let lacks_atomics_at = HEAPS_AT + 8 * size;
         let (proxy_comm, private) =
             (Arc::new(proxy_comm), Allocation::new(context, lacks_atomics_at + size)?);
+        let allows_rdma = !on_host && context.properties()?.orders_remote_writes;
+        let start = heaps.addresses[rank] as usize;
+        // SAFETY: the proxy, which gets the links, is dropped before the heaps.
+        let direct = unsafe { DirectLinks::new(world, context, allows_rdma, start..start + whole) }?;
+        let maps_its_node = raw::topology(world).local_ranks().iter().all(|&pe| heaps.addresses[pe] != 0);
+        let has_rdma = direct.is_some() && maps_its_node;
+        if has_rdma {
+            allfold_core::info!("long puts and gets between nodes use GPUDirect RDMA");
+        }
         let proxy = heaps
             .needs_proxy
-            .then(|| Proxy::new(proxy_comm.clone(), context, monitor.clone(), &kernels, whole));
+            .then(|| Proxy::new(proxy_comm.clone(), context, monitor.clone(), &kernels, whole, direct));
         let proxy = proxy.transpose()?;
 
         let mut state = State {
             system: heaps.is_exposed.into(),
             most_contexts: contexts,
+            has_rdma: has_rdma.into(),
             heap: heaps.addresses[rank],
             heap_bytes: whole as u64,
             status: monitor.memory.address(0),

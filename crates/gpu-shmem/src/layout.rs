@@ -24,6 +24,9 @@ pub(crate) const BATCH_BYTES: usize = 512 << 10;
 /// The values of `Request::fetches`, besides 0.
 pub(crate) const TO_SLOT: u32 = 1;
 pub(crate) const TO_HEAP: u32 = 2;
+pub(crate) const DIRECT: u32 = 3;
+/// The length of the messages between two heaps.
+pub(crate) const DIRECT_BYTES: usize = 256 << 10;
 /// The sizes of `TeamSync` and of `Local`, whose fields only kernels use.
 pub(crate) const TEAM_SYNC_BYTES: usize = 1024 + 4096 + (64 << 10);
 pub(crate) const LOCAL_BYTES: usize = 48;
@@ -144,6 +147,7 @@ pub struct State {
     pub(crate) pes: i32,
     pub(crate) system: u32,
     pub(crate) most_contexts: u32,
+    pub(crate) has_rdma: u64,
     pub(crate) heap: u64,
     pub(crate) heap_bytes: u64,
     pub(crate) shared_team: u64,
@@ -293,6 +297,8 @@ pub(crate) fn assertions() -> String {
         ("STAGING_SLOTS".into(), STAGING_SLOTS),
         ("TO_SLOT".into(), TO_SLOT as usize),
         ("TO_HEAP".into(), TO_HEAP as usize),
+        ("DIRECT".into(), DIRECT as usize),
+        ("DIRECT_BYTES".into(), DIRECT_BYTES),
         ("DISAGREEMENT".into(), Fault::Disagreement as usize),
         ("sizeof(TeamSync)".into(), TEAM_SYNC_BYTES),
         ("sizeof(Local)".into(), LOCAL_BYTES),
@@ -308,7 +314,7 @@ pub(crate) fn assertions() -> String {
         Status awaited fault details completed writable wanted started ended offered;
         Request pe offset fetches run_end signal_kind;
         Slot request payload;
-        State most_contexts heap shared_team local slots staging lacks_atomics cached;
+        State most_contexts has_rdma heap shared_team local slots staging lacks_atomics cached;
         Operation pe bytes signal team op;
         Launch phases;
         Phases moves_data closing_barrier;

@@ -249,7 +249,11 @@ union IpcHandle {
     Memory memory;
     char bytes[64];
 };
-int cuIpcGetMemHandle(IpcHandle* handle, char* base) {
+// An address within an allocation gives the handle of the whole, as UCX expects.
+int cuIpcGetMemHandle(IpcHandle* handle, char* at) {
+    char* base;
+    size_t bytes;
+    if (cuMemGetAddressRange_v2(&base, &bytes, at)) return INVALID_VALUE;
     const std::lock_guard lock(tables);
     return handle->memory = allocations.at(base), handle->memory.is_virtual ? INVALID_VALUE : SUCCESS;
 }

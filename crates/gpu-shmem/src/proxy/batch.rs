@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::layout::{BATCH_BYTES, Kind, Request};
+use crate::layout::{BATCH_BYTES, DIRECT, DIRECT_BYTES, Kind, Request};
 
 /// Payloads are aligned for the kernels' widest copies.
 const GRAIN: usize = 16;
@@ -57,7 +57,11 @@ impl BatchBuilder {
 
     /// Adds `request` if there is room, with its signal, and returns where its result will be in the reply.
     pub(super) fn add(&mut self, mut request: Request, payload: &[u8]) -> Option<Range<usize>> {
-        let bytes = request.bytes as usize;
+        let is_direct = |request: &Request| request.fetches == DIRECT;
+        if self.requests.first().is_some_and(|first| is_direct(first) || is_direct(&request)) {
+            return None;
+        }
+        let bytes = if is_direct(&request) { 0 } else { request.bytes as usize };
         let sent = if request.kind == Kind::Put as u32 { bytes } else { 0 };
         let fetched = if request.fetches != 0 { bytes } else { 0 };
         let end = (self.bytes.len() + sent).next_multiple_of(GRAIN);
@@ -121,10 +125,22 @@ pub(super) fn validate(bytes: &[u8], heap_bytes: usize) -> Option<BatchHeader> {
     Some(header)
 }
 
+/// The request of a valid batch, if that is a direct one.
+pub(super) fn direct_request(bytes: &[u8], header: &BatchHeader) -> Option<Request> {
+    let first: Request =
+        bytemuck::pod_read_unaligned(&bytes[header.requests as usize..][..size_of::<Request>()]);
+    (first.fetches == DIRECT).then_some(first)
+}
+
 /// Whether `request` is a put, a get or an aligned atomic that stays within the batch, its reply and the heap.
 fn is_in_bounds(request: &Request, header: &BatchHeader, heap_bytes: usize) -> bool {
     let Request { kind, bytes, offset, fetches, payload, .. } = *request;
     let fits = |start: u64, room: u64| start.checked_add(bytes.into()).is_some_and(|end| end <= room);
+    if fetches == DIRECT {
+        return header.count == 1
+            && (bytes as usize).is_multiple_of(DIRECT_BYTES)
+            && fits(offset, heap_bytes as u64);
+    }
     let fits_reply = fits(payload.into(), header.reply_bytes.into());
     let suits_kind = match Kind::from_code(kind) {
         Some(Kind::Put) => fits(payload.into(), header.requests.into()),

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use allfold_core::{Result, error};
 use allfold_gpu::Context;
-use allfold_gpu_runtime::{ActiveMessages, HostMemory};
+use allfold_gpu_runtime::{ActiveMessages, HostMemory, HostMessage, Poller};
 
 use super::batch::{self, BatchHeader};
+use super::direct::{DirectLinks, Role};
 use super::launcher::Launcher;
 use crate::kernels::Kernels;
 use crate::layout::{STAGING_SLOTS, StagingSlot};
@@ -61,6 +62,8 @@ pub(super) struct Inbox {
     waiting: VecDeque<(Source, Vec<u8>)>,
     /// Oldest first.
     staged: VecDeque<Delivery>,
+    /// The origin and the messages of the direct request that is under way. No batch is staged meanwhile.
+    transfers: Option<(usize, Vec<HostMessage>)>,
     /// How many deliveries have been staged, and how many kernels launched.
     deliveries: u64,
     launches: u64,
@@ -83,6 +86,7 @@ impl Inbox {
             origins: BTreeMap::new(),
             waiting: VecDeque::new(),
             staged: VecDeque::new(),
+            transfers: None,
             deliveries: 0,
             launches: 0,
             has_applied_since_launch: false,
@@ -132,7 +136,7 @@ impl Inbox {
 
     /// Whether every batch that has arrived has been applied.
     pub(super) fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.staged.is_empty()
+        self.waiting.is_empty() && self.staged.is_empty() && self.transfers.is_none()
     }
 
     /// The first ticket of a get whose result has come, but is not in the heap yet.
@@ -141,9 +145,13 @@ impl Inbox {
         sources.filter_map(|source| if let Source::Gets(ticket) = source { Some(ticket) } else { None }).min()
     }
 
-    /// Moves the oldest waiting batch into a staging slot, and returns whether it could.
-    pub(super) fn stage(&mut self, messages: &mut ActiveMessages<'_>) -> Result<bool> {
-        if self.staged.len() == STAGING_SLOTS {
+    /// Moves the oldest waiting batch into a staging slot, or starts its messages. Returns whether it could.
+    pub(super) fn stage(
+        &mut self,
+        messages: &mut ActiveMessages<'_>,
+        direct: Option<&DirectLinks>,
+    ) -> Result<bool> {
+        if self.staged.len() == STAGING_SLOTS || self.transfers.is_some() {
             return Ok(false);
         }
         let Some((source, bytes)) = self.waiting.pop_front() else { return Ok(false) };
@@ -155,6 +163,16 @@ impl Inbox {
             )
             .with_rank(rank)
         })?;
+        if let (Some(request), Source::Pe(rank)) = (batch::direct_request(&bytes, &header), source) {
+            if !self.staged.is_empty() {
+                self.waiting.push_front((source, bytes));
+                return Ok(false);
+            }
+            let (direct, (_, transfers)) =
+                (direct.expect("all PEs agree on it"), self.transfers.insert((rank, Vec::new())));
+            // SAFETY: `validate` has checked the range.
+            return unsafe { direct.start(&request, (Role::Target, rank), transfers) }.map(|()| true);
+        }
         self.deliveries += 1;
         let (number, slot) = (self.deliveries, self.slot(self.deliveries));
         // SAFETY: the slot's previous delivery has been applied.
@@ -199,16 +217,37 @@ impl Inbox {
         self.staged.pop_front();
         self.has_applied_since_launch = true;
         if let Source::Pe(rank) = source {
-            let origin = self.origins.entry(rank).or_default();
-            origin.applied += 1;
-            let is_due =
-                origin.applied == origin.wanted || origin.applied >= origin.reported + MOST_UNREPORTED;
-            if is_due || !results.is_empty() {
-                send_reply(rank, origin, results, messages)?;
-            }
+            count_applied(rank, self.origins.entry(rank).or_default(), results, messages)?;
         }
         Ok(true)
     }
+
+    /// Makes progress on the direct request, and returns whether it has ended.
+    pub(super) fn poll_transfers(
+        &mut self,
+        poller: &mut Poller,
+        messages: &mut ActiveMessages<'_>,
+    ) -> Result<bool> {
+        let Some((rank, transfers)) = &mut self.transfers else { return Ok(false) };
+        if !poller.poll(transfers)? {
+            return Ok(false);
+        }
+        count_applied(*rank, self.origins.entry(*rank).or_default(), &[], messages)?;
+        self.transfers = None;
+        Ok(true)
+    }
+}
+
+/// Notes that a batch of `rank` has been applied, and replies if that is due.
+fn count_applied(
+    rank: usize,
+    origin: &mut Origin,
+    results: &[u8],
+    messages: &mut ActiveMessages<'_>,
+) -> Result<()> {
+    origin.applied += 1;
+    let is_due = origin.applied == origin.wanted || origin.applied >= origin.reported + MOST_UNREPORTED;
+    if is_due || !results.is_empty() { send_reply(rank, origin, results, messages) } else { Ok(()) }
 }
 
 fn send_reply(

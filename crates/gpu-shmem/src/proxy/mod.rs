@@ -13,6 +13,7 @@
 //! receiver's batches have been applied, so an exchange of puts needs no replies.
 
 mod batch;
+mod direct;
 mod inbox;
 mod launcher;
 mod outbox;
@@ -27,11 +28,12 @@ use allfold_coll::raw::Health;
 use allfold_coll::{Communicator, raw};
 use allfold_core::{Backoff, Context as _, Result, error};
 use allfold_gpu::Context;
-use allfold_gpu_runtime::{ActiveMessages, supervise};
+use allfold_gpu_runtime::{ActiveMessages, Poller, supervise};
 
 use crate::kernels::Kernels;
 use crate::monitor::KernelMonitor;
 use batch::BatchHeader;
+pub(crate) use direct::DirectLinks;
 use inbox::{Inbox, Source};
 use outbox::Outbox;
 
@@ -54,20 +56,26 @@ impl Proxy {
         monitor: Arc<KernelMonitor>,
         kernels: &Kernels,
         heap_bytes: usize,
+        direct: Option<DirectLinks>,
     ) -> Result<Self> {
         let (outbox, inbox) =
             (Outbox::new(context)?, Inbox::new(context, monitor.clone(), kernels, heap_bytes)?);
         let (slots, staging, stops) = (outbox.address(), inbox.address(), Arc::new(AtomicBool::new(false)));
         let stopped = stops.clone();
         let serve = move || {
-            let (messages, health) = (ActiveMessages::new(&proxy_comm), raw::health(&proxy_comm));
-            let mut server = Server { messages, outbox, inbox, monitor: &monitor };
-            supervise("proxy", &[&monitor.health, health], || {
+            let (messages, direct) = (ActiveMessages::new(&proxy_comm), direct.as_ref());
+            let mut server =
+                Server { messages, outbox, inbox, direct, poller: Poller::default(), monitor: &monitor };
+            let own: Vec<&Health> = [&**raw::health(&proxy_comm)]
+                .into_iter()
+                .chain(direct.iter().flat_map(|it| it.healths()))
+                .collect();
+            supervise("proxy", &[&[&*monitor.health], &own[..]].concat(), || {
                 let mut backoff = Backoff::yielding();
                 while !stopped.load(Relaxed) {
                     backoff.after_poll(server.progress()?);
                 }
-                server.drain(health)
+                server.drain(&own)
             });
             // After a failure, kernels may still be using the slots.
             while !stopped.load(Relaxed) {
@@ -94,6 +102,8 @@ struct Server<'a> {
     messages: ActiveMessages<'a>,
     outbox: Outbox,
     inbox: Inbox,
+    direct: Option<&'a DirectLinks>,
+    poller: Poller,
     monitor: &'a KernelMonitor,
 }
 
@@ -101,9 +111,12 @@ impl Server<'_> {
     /// Makes all the progress that it can, and returns whether there was any.
     fn progress(&mut self) -> Result<bool> {
         self.monitor.check()?;
-        let Self { messages, outbox, inbox, monitor } = self;
+        let Self { messages, outbox, inbox, direct, poller, monitor } = self;
         let mut moved = outbox.collect(messages) | inbox.take_applied(messages)?;
-        outbox.send(monitor.status(), inbox, messages)?;
+        outbox.send(monitor.status(), inbox, messages, *direct)?;
+        outbox.poll_transfers(poller)?;
+        moved |= inbox.poll_transfers(poller, messages)?;
+        poller.end_pass();
         for (rank, message) in messages.poll()? {
             moved = true;
             let header = BatchHeader::of(&message).expect("every message has a header");
@@ -117,7 +130,7 @@ impl Server<'_> {
                 inbox.promise_reply(rank, messages)?;
             }
         }
-        moved |= inbox.stage(messages)?;
+        moved |= inbox.stage(messages, *direct)?;
         inbox.dispatch();
         outbox.publish(monitor.status(), inbox);
         Ok(moved)
@@ -125,21 +138,21 @@ impl Server<'_> {
 
     /// Completes the requests of kernels that have ended. Other PEs may be waiting for them, as for the flags of
     /// a kernel's last barrier. They may be waiting for replies too.
-    fn drain(&mut self, proxy_comm: &Health) -> Result<()> {
+    /// `own` are the proxy's communicators, with that of its batches first.
+    fn drain(&mut self, own: &[&Health]) -> Result<()> {
         let (start, mut backoff) = (Instant::now(), Backoff::yielding());
         while start.elapsed() < DRAIN_TIME {
             let moved = self.progress()?;
             self.inbox.promise_all_replies(&mut self.messages)?;
             let is_idle = !moved && self.inbox.is_idle() && self.messages.is_idle();
-            if is_idle && self.outbox.targets().all(|rank| proxy_comm.has_departed(rank)) {
+            if is_idle && self.outbox.targets().all(|rank| own[0].has_departed(rank)) {
                 return Ok(());
             }
             backoff.after_poll(moved);
         }
-        if !self.messages.is_idle() {
-            // Dropping the messages would otherwise wait for them.
-            proxy_comm.fail(&error!(Timeout, "rank {} gave up on its last requests", self.monitor.rank()));
-        }
+        // Dropping the messages would otherwise wait for them.
+        let cause = error!(Timeout, "rank {} gave up on its last requests", self.monitor.rank());
+        own[usize::from(self.messages.is_idle())..].iter().for_each(|health| health.fail(&cause));
         Ok(())
     }
 }

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use allfold_core::{Result, error};
 use allfold_gpu::Context;
-use allfold_gpu_runtime::{ActiveMessages, HostMemory};
+use allfold_gpu_runtime::{ActiveMessages, HostMemory, HostMessage, Poller};
 use bytemuck::Zeroable;
 
 use super::batch::{BatchBuilder, BatchHeader};
+use super::direct::{DirectLinks, Role};
 use super::inbox::{Inbox, Source};
-use crate::layout::{Kind, Request, SLOTS, Slot, Status, TO_HEAP, TO_SLOT};
+use crate::layout::{DIRECT, Kind, Request, SLOTS, Slot, Status, TO_HEAP, TO_SLOT};
 
 /// The most batches on their way to one PE. Requests that come meanwhile go in the next.
 pub(super) const MOST_IN_FLIGHT: usize = 4;
@@ -32,6 +33,9 @@ struct PendingBatch {
     /// When it was begun, and later when it was sent.
     since: Instant,
     has_only_puts: bool,
+    /// Its one request, if that is direct, and this PE's messages for it.
+    direct: Option<Request>,
+    transfers: Vec<HostMessage>,
 }
 
 struct OutstandingRead {
@@ -108,7 +112,9 @@ impl Outbox {
                     first: ticket,
                     reads: Vec::new(),
                     since: Instant::now(),
-                    has_only_puts: true,
+                    has_only_puts: request.fetches != DIRECT,
+                    direct: (request.fetches == DIRECT).then_some(request),
+                    transfers: Vec::new(),
                 };
                 (BatchBuilder::new(messages.take_buffer()), pending)
             };
@@ -118,7 +124,7 @@ impl Outbox {
             pending.has_only_puts &=
                 request.kind == Kind::Put as u32 && request.signal_kind == 0 && added.is_some();
             let Some(result) = added else { break };
-            if request.fetches != 0 {
+            if [TO_SLOT, TO_HEAP].contains(&request.fetches) {
                 let heap_offset = (request.fetches == TO_HEAP).then_some(request.operand);
                 pending.reads.push(OutstandingRead { ticket, result, heap_offset });
             }
@@ -136,6 +142,7 @@ impl Outbox {
         status: &Status,
         inbox: &mut Inbox,
         messages: &mut ActiveMessages<'_>,
+        direct: Option<&DirectLinks>,
     ) -> Result<()> {
         let (now, wanted) = (Instant::now(), status.wanted.load(Relaxed));
         if wanted > self.wanted {
@@ -154,6 +161,12 @@ impl Outbox {
                 pending.first < self.wanted || now < self.asks_until || !pending.reads.is_empty();
             sent.batches.push_back(PendingBatch { since: now, ..pending });
             messages.send(rank, builder.seal(sent.has_asked, inbox.report_to(rank)))?;
+            if let (Some(PendingBatch { direct: Some(request), transfers, .. }), Some(direct)) =
+                (sent.batches.back_mut(), direct)
+            {
+                // SAFETY: the kernel has checked its own range.
+                unsafe { direct.start(request, (Role::Origin, rank), transfers) }?;
+            }
         }
         for (&rank, sent) in self.in_flight.iter_mut().filter(|(_, sent)| !sent.has_asked) {
             let oldest = &sent.batches[0];
@@ -178,8 +191,12 @@ impl Outbox {
     ) -> Result<()> {
         for _ in std::mem::replace(self.applied.entry(rank).or_default(), applied)..applied {
             let batch = self.in_flight.get_mut(&rank).and_then(|sent| sent.batches.pop_front());
-            let batch =
+            let mut batch =
                 batch.ok_or_else(|| error!(Mismatch, "rank {rank} replied to no request").with_rank(rank))?;
+            // The target has finished with them, so they are about to end.
+            for transfer in &mut batch.transfers {
+                while !transfer.test()? {}
+            }
             self.hand_over(&batch, results, inbox);
         }
         if self.in_flight.get(&rank).is_some_and(|sent| sent.batches.is_empty()) {
@@ -216,6 +233,12 @@ impl Outbox {
         for builder in puts {
             inbox.add(Source::Gets(batch.first), builder.seal(false, 0));
         }
+    }
+
+    /// Makes progress on the messages of direct requests.
+    pub(super) fn poll_transfers(&mut self, poller: &mut Poller) -> Result<()> {
+        let mut batches = self.in_flight.values_mut().flat_map(|sent| &mut sent.batches);
+        batches.try_for_each(|batch| poller.poll(&mut batch.transfers).map(drop))
     }
 
     /// The PEs for which requests are outstanding.

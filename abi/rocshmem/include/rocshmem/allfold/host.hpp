@@ -62,10 +62,13 @@ template <class T> Operation reduction(Kind kind, rocshmem_team_t team, T* dest,
 
 inline void put(void* dest, const void* source, size_t bytes, int pe) { call(access(PUT, dest, source, bytes, pe)); }
 inline void get(void* dest, const void* source, size_t bytes, int pe) { call(access(GET, dest, source, bytes, pe)); }
-inline void get_nbi(void* dest, const void* source, size_t bytes, int pe) { get(dest, source, bytes, pe); }
 inline void put_signal(void* dest, const void* source, size_t bytes, uint64_t* at, uint64_t value, int op, int pe) {
     call(access(PUT_SIGNAL, dest, source, bytes, pe, at, value, op));
 }
+// On the host these are as complete as the others.
+template <class... Arguments> void put_nbi(Arguments... arguments) { put(arguments...); }
+template <class... Arguments> void get_nbi(Arguments... arguments) { get(arguments...); }
+template <class... Arguments> void put_signal_nbi(Arguments... arguments) { put_signal(arguments...); }
 
 // A put or a get of one aligned word is never torn.
 template <class T> T atomic(Kind kind, const T* at, T operand, T expected, int pe, bool fetches) {

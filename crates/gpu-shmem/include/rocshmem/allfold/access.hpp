@@ -147,11 +147,42 @@ struct Signal {
     u64 value = 0, offset = 0;
 };
 
-// Has the proxy PUT the `bytes` that are `here` to `there`, or GET them.
-template <class Scope, Kind KIND> ALLFOLD_RARE void proxy_transfer(const char* there, char* here, size_t bytes, int pe, Signal signal = {}) {
+// Waits until every request so far has taken effect.
+ALLFOLD_DEVICE void await_completion() {
+    const u64 issued = load(&state().local->tickets);
+    // Other threads write `wanted` too, so each poll repeats it.
+    wait_for([&] { return store(&state().status->wanted, issued), acquire(&state().status->completed, true) >= issued; });
+}
+
+// How many of the first `bytes` the network can move between `here` and another node's heap.
+ALLFOLD_DEVICE size_t direct_bytes(const char* here, size_t bytes) {
+    return state().has_rdma && is_in_heap(here, bytes) ? bytes / DIRECT_BYTES * DIRECT_BYTES : 0;
+}
+
+// Posts requests that only name two ranges, of which the one `here` is in this PE's heap.
+ALLFOLD_DEVICE void post_ranges(Kind kind, Fetch how, const char* there, const char* here, size_t bytes, int pe) {
+    const u64 part = how == DIRECT ? 32 * DIRECT_BYTES : BATCH_BYTES / 4 - 1024;
+    auto post = [&](u32 i, Slot& slot) {
+        const u64 at = i * part;
+        slot.request = request(kind, pe, there + at, bytes - at < part ? bytes - at : part, how, here + at - state().heap);
+    };
+    if (bytes) submit<Thread>((bytes + part - 1) / part, pe, false, post, [](u32, Slot&) {});
+}
+
+// Has the proxy PUT the `bytes` that are `here` to `there`, or GET them. Unless it `blocks`, the network may still
+// be reading `here` afterwards.
+template <class Scope, Kind KIND>
+ALLFOLD_RARE void proxy_transfer(const char* there, char* here, size_t bytes, int pe, bool blocks, Signal signal = {}) {
+    if (!check_target(there, bytes, pe)) return;
+    const size_t direct = direct_bytes(here, bytes);
+    if (direct) {
+        Scope::sync_to_release();
+        if (Scope::lane() == 0) post_ranges(KIND, DIRECT, there, here, direct, pe);
+        there += direct, here += direct, bytes -= direct;
+    }
     // A scope that awaits results holds this many bytes of slots at most.
     constexpr u32 BURST = 8 * SLOT_BYTES;
-    for (bool goes = check_target(there, bytes, pe); goes; there += BURST, here += BURST, bytes -= BURST) {
+    for (bool goes = bytes || signal.kind; goes; there += BURST, here += BURST, bytes -= BURST) {
         const u32 length = bytes < BURST ? bytes : BURST;
         auto part = [&](u32 i) { return length - i * SLOT_BYTES < SLOT_BYTES ? length - i * SLOT_BYTES : SLOT_BYTES; };
         auto post = [&](u32 i, Slot& slot) {
@@ -165,18 +196,19 @@ template <class Scope, Kind KIND> ALLFOLD_RARE void proxy_transfer(const char* t
         auto take = [&](u32 i, Slot& slot) {
             if (KIND == GET) copy_payload<true, Scope>(here + i * SLOT_BYTES, (char*)slot.payload, part(i));
         };
-        goes = submit<Scope>((length + SLOT_BYTES - 1) / SLOT_BYTES, pe, KIND == GET, post, take) && bytes > BURST;
+        goes = submit<Scope>(length ? (length + SLOT_BYTES - 1) / SLOT_BYTES : 1, pe, KIND == GET, post, take) && bytes > BURST;
     }
+    if (!direct || !blocks) return;
+    if (Scope::lane() == 0) await_completion();
+    Scope::all(true);
 }
 
-// Has the proxy get `bytes` into this PE's heap. The kernel `deliver` writes them there.
+// Has the proxy get `bytes` into this PE's heap. The kernel `deliver` writes those that the network does not.
 ALLFOLD_RARE void proxy_get_nbi(const char* dest, const char* there, size_t bytes, int pe) {
-    constexpr u64 PART = BATCH_BYTES / 4 - 1024;
-    auto post = [&](u32 i, Slot& slot) {
-        const u64 at = i * PART;
-        slot.request = request(GET, pe, there + at, bytes - at < PART ? bytes - at : PART, TO_HEAP, dest + at - state().heap);
-    };
-    if (check_target(there, bytes, pe)) submit<Thread>((bytes + PART - 1) / PART, pe, false, post, [](u32, Slot&) {});
+    if (!check_target(there, bytes, pe)) return;
+    const size_t direct = direct_bytes(dest, bytes);
+    post_ranges(GET, DIRECT, there, dest, direct, pe);
+    post_ranges(GET, TO_HEAP, there + direct, dest + direct, bytes - direct, pe);
 }
 
 // Only the first `bytes` of the result mean something.
@@ -203,21 +235,21 @@ template <class T> ALLFOLD_DEVICE T atomic(u32 kind, const T* at, T operand, T e
     return from_bits<T>(proxy_atomic(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, fetches || word));
 }
 
-template <class Scope, Kind KIND> ALLFOLD_DEVICE void transfer(const void* there, const void* here, size_t bytes, int pe) {
+template <class Scope, Kind KIND> ALLFOLD_DEVICE void transfer(const void* there, const void* here, size_t bytes, int pe, bool blocks) {
     char* const mapped = locate((char*)there, bytes, pe);
     if (mapped) copy_by<KIND == GET, Scope>(KIND == GET ? (char*)here : mapped, KIND == GET ? mapped : (char*)here, bytes);
-    else if (bytes) proxy_transfer<Scope, KIND>((const char*)there, (char*)here, bytes, pe);
+    else if (bytes) proxy_transfer<Scope, KIND>((const char*)there, (char*)here, bytes, pe, blocks);
 }
 
-template <class Scope = Thread> ALLFOLD_DEVICE void put(void* dest, const void* source, size_t bytes, int pe) {
+template <class Scope = Thread> ALLFOLD_DEVICE void put(void* dest, const void* source, size_t bytes, int pe, bool blocks = true) {
     Scope::sync();
-    transfer<Scope, PUT>(dest, source, bytes, pe);
+    transfer<Scope, PUT>(dest, source, bytes, pe, blocks);
     Scope::sync_to_release();
 }
 
 template <class Scope = Thread> ALLFOLD_DEVICE void get(void* dest, const void* source, size_t bytes, int pe) {
     Scope::sync();
-    transfer<Scope, GET>(source, dest, bytes, pe);
+    transfer<Scope, GET>(source, dest, bytes, pe, true);
     Scope::sync_to_release();
 }
 
@@ -231,9 +263,14 @@ template <class Scope = Thread> ALLFOLD_DEVICE void get_nbi(void* dest, const vo
 
 // A thread's single element stays in a register, where the caller's variable would otherwise need memory.
 // The last parameter keeps `void` out.
-template <class Scope = Thread, class T, class = Unsigned<T>> ALLFOLD_DEVICE void put(T* dest, const T* source, size_t bytes, int pe) {
+template <class Scope = Thread, class T, class = Unsigned<T>>
+ALLFOLD_DEVICE void put(T* dest, const T* source, size_t bytes, int pe, bool blocks = true) {
     if (Scope::IS_THREAD && bytes == sizeof(T)) atomic<T>(STORE, dest, *source, T(), pe, false);
-    else put<Scope>((void*)dest, (const void*)source, bytes, pe);
+    else put<Scope>((void*)dest, (const void*)source, bytes, pe, blocks);
+}
+
+template <class Scope = Thread, class T> ALLFOLD_DEVICE void put_nbi(T* dest, const T* source, size_t bytes, int pe) {
+    put<Scope>(dest, source, bytes, pe, false);
 }
 
 // Reads a word of this PE's, and acquires what was written before it.
@@ -251,11 +288,7 @@ ALLFOLD_DEVICE void fence() {
     memory_fence(state().system);
 }
 
-ALLFOLD_RARE void await_requests() {
-    const u64 issued = load(&state().local->tickets);
-    // Other threads write `wanted` too, so each poll repeats it.
-    wait_for([&] { return store(&state().status->wanted, issued), acquire(&state().status->completed, true) >= issued; });
-}
+ALLFOLD_RARE void await_requests() { await_completion(); }
 
 ALLFOLD_DEVICE void quiet() {
     memory_fence(state().system);
@@ -267,19 +300,24 @@ ALLFOLD_DEVICE bool is_one_element(const void*, size_t) { return false; }
 
 // All that can be is worked out before the fence, which the signal follows at once.
 template <class Scope = Thread, class T>
-ALLFOLD_DEVICE void put_signal(T* dest, const T* source, size_t bytes, uint64_t* at, uint64_t value, int op, int pe) {
+ALLFOLD_DEVICE void put_signal(T* dest, const T* source, size_t bytes, uint64_t* at, uint64_t value, int op, int pe, bool blocks = true) {
     const Kind kind = op == ROCSHMEM_SIGNAL_ADD ? ADD : STORE;
     const bool may_share_request = state().slots && bytes && !(Scope::IS_THREAD && is_one_element(source, bytes));
     if (may_share_request && is_in_heap(at, sizeof(u64)) && !locate(at, sizeof(u64), pe)) {
         Scope::sync();
-        proxy_transfer<Scope, PUT>((const char*)dest, (char*)source, bytes, pe, {kind, value, u64(at) - u64(state().heap)});
+        proxy_transfer<Scope, PUT>((const char*)dest, (char*)source, bytes, pe, blocks, {kind, value, u64(at) - u64(state().heap)});
         return Scope::sync_to_release();
     }
-    put<Scope>(dest, source, bytes, pe);
+    put<Scope>(dest, source, bytes, pe, blocks);
     if (Scope::lane() != 0) return;
     u64* const word = locate((u64*)at, sizeof(u64), pe);
     if (word && !must_delegate(kind, pe)) memory_fence(state().system), apply<u64>(kind, word, value, 0, false);
     else fence(), proxy_atomic(kind, at, sizeof(u64), value, 0, pe, word != nullptr);
+}
+
+template <class Scope = Thread, class T>
+ALLFOLD_DEVICE void put_signal_nbi(T* dest, const T* source, size_t bytes, uint64_t* at, uint64_t value, int op, int pe) {
+    put_signal<Scope>(dest, source, bytes, at, value, op, pe, false);
 }
 
 ALLFOLD_DEVICE void* pointer(const void* at, int pe) { return is_in_heap(at, 0) ? locate((void*)at, 0, pe) : nullptr; }

@@ -1,8 +1,7 @@
 // The typed families of calls. Each translates to one call in access.hpp, collectives.hpp or host.hpp.
 //
 // A name with no suffix is for one thread, and for the host where it is ALLFOLD_BOTH. One that ends in
-// _wave is for all threads of a wave, and one in _wg for all of a work-group. A put returns once it has
-// read its source, so only a get has an _nbi form that differs.
+// _wave is for all threads of a wave, and one in _wg for all of a work-group.
 #pragma once
 
 #include <rocshmem/allfold/layout.hpp>
@@ -109,15 +108,14 @@ template <class T> ALLFOLD_BOTH size_t wait_any(const T* at, size_t count, const
         ALLFOLD_WITH_CTX(ALLFOLD_DEVICE, void, name##_wave, parameters, detail::device::call<detail::device::Wave> arguments) \
         ALLFOLD_WITH_CTX(ALLFOLD_DEVICE, void, name##_wg, parameters, detail::device::call<detail::device::Group> arguments))
 #define ALLFOLD_FORMS(name, parameters, call, arguments) \
-    ALLFOLD_SCOPES(name, parameters, call, arguments) ALLFOLD_SCOPES(name##_nbi, parameters, call, arguments)
+    ALLFOLD_SCOPES(name, parameters, call, arguments) ALLFOLD_SCOPES(name##_nbi, parameters, call##_nbi, arguments)
 
 // Put, get, and put with a signal.
 
 #define ALLFOLD_ENDS(T) (detail::Stored<T>*)dest, (const detail::Stored<T>*)source
 #define ALLFOLD_BLOCKS(put_name, get_name, T, size)                                                                \
     ALLFOLD_FORMS(put_name, (T* dest, const T* source, size_t nelems), put, (ALLFOLD_ENDS(T), nelems * size, pe)) \
-    ALLFOLD_SCOPES(get_name, (T* dest, const T* source, size_t nelems), get, (dest, source, nelems * size, pe))    \
-    ALLFOLD_SCOPES(get_name##_nbi, (T* dest, const T* source, size_t nelems), get_nbi, (dest, source, nelems * size, pe)) \
+    ALLFOLD_FORMS(get_name, (T* dest, const T* source, size_t nelems), get, (dest, source, nelems * size, pe))     \
     ALLFOLD_FORMS(put_name##_signal, (T* dest, const T* source, size_t nelems, uint64_t* sig_addr, uint64_t signal, int sig_op), \
                   put_signal, (ALLFOLD_ENDS(T), nelems * size, sig_addr, signal, sig_op, pe))
 

@@ -15,6 +15,7 @@ constexpr u32 LAYOUT = 3;
 constexpr u32 CACHED_HEAPS = 32;
 constexpr u32 SLOTS = 512, SLOT_BYTES = 16 << 10;
 constexpr u32 STAGING_SLOTS = 4, BATCH_BYTES = 512 << 10;
+constexpr u32 DIRECT_BYTES = 256 << 10;  // A direct request moves a multiple of this.
 constexpr u32 SCRATCH_BYTES = 64 << 10;
 constexpr u32 SHORT_PES = 8, SHORT_BYTES = 256;  // The limits of a short reduction.
 
@@ -67,8 +68,9 @@ struct Local {
     u32 status_read_at, status_written_at;  // The last tick in which a thread read, and wrote, the Status.
 };
 
-// Where the result of a request goes. For TO_HEAP, `operand` is its offset in the origin's heap.
-enum Fetch : u32 { NO_RESULT, TO_SLOT, TO_HEAP };
+// Where the result of a request goes. A DIRECT put or get has none, since the network moves its bytes between the
+// two heaps. For the last two, `operand` is the offset in the origin's heap.
+enum Fetch : u32 { NO_RESULT, TO_SLOT, TO_HEAP, DIRECT };
 
 // An operation on the heap of a PE that kernels cannot address.
 struct Request {
@@ -104,6 +106,7 @@ struct State {
     int pe, pes;
     u32 system;  // Whether another GPU or the CPU may touch the heap.
     u32 most_contexts;
+    u64 has_rdma;  // Whether the network reaches every heap that kernels cannot address.
     char* heap;
     u64 heap_bytes;
     u64 shared_team;
