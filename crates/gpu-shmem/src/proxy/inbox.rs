@@ -139,6 +139,11 @@ impl Inbox {
         self.waiting.is_empty() && self.staged.is_empty() && self.transfers.is_none()
     }
 
+    /// Whether a direct request is under way.
+    pub(super) fn has_transfers(&self) -> bool {
+        self.transfers.is_some()
+    }
+
     /// The first ticket of a get whose result has come, but is not in the heap yet.
     pub(super) fn first_unwritten_get(&self) -> Option<u64> {
         let sources = self.staged.iter().map(|it| it.source).chain(self.waiting.iter().map(|it| it.0));

@@ -150,9 +150,11 @@ impl Server<'_> {
             }
             backoff.after_poll(moved);
         }
-        // Dropping the messages would otherwise wait for them.
-        let cause = error!(Timeout, "rank {} gave up on its last requests", self.monitor.rank());
-        own[usize::from(self.messages.is_idle())..].iter().for_each(|health| health.fail(&cause));
+        if !self.messages.is_idle() || self.inbox.has_transfers() || self.outbox.has_transfers() {
+            // Dropping the messages would otherwise wait for them.
+            let cause = error!(Timeout, "rank {} gave up on its last requests", self.monitor.rank());
+            own.iter().for_each(|health| health.fail(&cause));
+        }
         Ok(())
     }
 }

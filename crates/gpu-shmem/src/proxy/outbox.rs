@@ -235,6 +235,11 @@ impl Outbox {
         }
     }
 
+    /// Whether a direct request is under way.
+    pub(super) fn has_transfers(&self) -> bool {
+        self.in_flight.values().flat_map(|sent| &sent.batches).any(|batch| !batch.transfers.is_empty())
+    }
+
     /// Makes progress on the messages of direct requests.
     pub(super) fn poll_transfers(&mut self, poller: &mut Poller) -> Result<()> {
         let mut batches = self.in_flight.values_mut().flat_map(|sent| &mut sent.batches);

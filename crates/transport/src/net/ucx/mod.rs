@@ -374,7 +374,9 @@ impl Network for Ucx {
     }
 
     fn deregister_cuda(&mut self, range: Range<usize>) {
-        for memory in self.registrations.extract_if(.., |memory| memory.range == range) {
+        // If several communicators have registered the range, all requests use the first handle, which goes last.
+        if let Some(index) = self.registrations.iter().rposition(|memory| memory.range == range) {
+            let memory = self.registrations.remove(index);
             // SAFETY: no request uses the handle, and it is given up once.
             unsafe { (self.api.ucp_mem_unmap)(self.context, memory.handle) };
         }
