@@ -33,17 +33,21 @@ struct Usage {
     process: u32,
     processors: usize,
     time_sliced: bool,
-    max_blocks: usize,
+    /// The program's limit, if it has set one.
+    max_blocks: Option<usize>,
 }
 
 impl PeerInfo {
-    pub(crate) fn new(context: Context, properties: &Properties, max_blocks: Option<usize>) -> Result<Self> {
+    pub(crate) fn new(
+        context: Context,
+        properties: &Properties,
+        mut max_blocks: Option<usize>,
+    ) -> Result<Self> {
         let variable = |name| allfold_core::env::text(name);
-        let mut max_blocks = max_blocks.unwrap_or(MOST_BLOCKS);
         if let Some(text) = variable("NCCL_MAX_CTAS") {
-            max_blocks = text.parse().unwrap_or(0);
+            max_blocks = text.parse().ok();
             ensure!(
-                max_blocks > 0,
+                max_blocks > Some(0),
                 InvalidArgument,
                 "NCCL_MAX_CTAS is {text:?}, but must be a number above 0"
             );
@@ -71,15 +75,22 @@ struct Budget {
 
 /// Kernels that wait for each other must all be resident, so ranks divide a GPU that they share. A rank with
 /// a GPU of its own leaves three quarters of it to the application.
+///
+/// Ranks that share a GPU take only half of it, unless they have set a limit. A late rank's other kernels must still
+/// be able to start, and those with thread block clusters need several free multiprocessors side by side.
 fn budget<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> Budget {
     let mut by_gpu: Vec<&Usage> = usages.into_iter().collect();
     by_gpu.sort_by_key(|info| info.uuid);
     let (mut blocks, mut yields) = (MOST_BLOCKS, false);
     for sharers in by_gpu.chunk_by(|a, b| a.uuid == b.uuid) {
-        let parts = if sharers.len() == 1 { 4 } else { sharers.len() };
-        blocks = sharers
-            .iter()
-            .fold(blocks, |least, info| least.min(info.max_blocks).min(info.processors / parts));
+        for info in sharers {
+            let parts = match (sharers.len(), info.max_blocks) {
+                (1, _) => 4,
+                (ranks, None) => 2 * ranks,
+                (ranks, Some(_)) => ranks,
+            };
+            blocks = blocks.min(info.max_blocks.unwrap_or(MOST_BLOCKS)).min(info.processors / parts);
+        }
         yields |= sharers.iter().any(|info| info.time_sliced && info.process != sharers[0].process);
     }
     Budget { blocks: blocks.max(1), yields }
@@ -236,7 +247,7 @@ mod tests {
             process,
             processors: 132,
             time_sliced,
-            max_blocks: MOST_BLOCKS,
+            max_blocks: None,
         };
         budget(&ranks.iter().map(info).collect::<Vec<_>>())
     }
@@ -245,7 +256,7 @@ mod tests {
     fn ranks_divide_a_shared_gpu_and_yield_only_to_other_processes() {
         assert_eq!(on_h100(&[(0, 1), (1, 2)], true), Budget { blocks: 32, yields: false });
         assert_eq!(on_h100(&[(0, 1), (1, 2), (0, 3)], true), Budget { blocks: 32, yields: true });
-        assert_eq!(on_h100(&[(0, 1); 8], true), Budget { blocks: 16, yields: false });
+        assert_eq!(on_h100(&[(0, 1); 8], true), Budget { blocks: 8, yields: false });
         assert_eq!(
             on_h100(&(0..200).map(|process| (0, process)).collect::<Vec<_>>(), false),
             Budget { blocks: 1, yields: false }

@@ -121,6 +121,7 @@ functions!(Functions {
 
     granularity: "cuMemGetAllocationGranularity" "" (*mut usize, *const c_void, c_int) -> c_int;
     physical_create: "cuMemCreate" "" (*mut u64, usize, *const c_void, u64) -> c_int;
+    pointer_attribute: "cuPointerGetAttribute" "" (*mut c_void, c_int, u64) -> c_int;
     physical_retain: "cuMemRetainAllocationHandle" "" (*mut u64, u64) -> c_int;
     physical_release: "cuMemRelease" "" (u64) -> c_int;
     physical_export: "cuMemExportToShareableHandle" "" (*mut c_int, u64, c_int, u64) -> c_int;
@@ -188,6 +189,7 @@ constants! {
     CUDA_SHARES_DESCRIPTORS: "CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED" = 103, "" = 0;
     CUDA_VMM_RDMA: "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED" = 110, "" = 0;
     CUDA_PINNED: "CU_MEM_ALLOCATION_TYPE_PINNED" = 1, "" = 0;
+    CUDA_HAS_IPC_HANDLE: "CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE" = 10, "" = 0;
     CUDA_DESCRIPTOR: "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR" = 1, "" = 0;
     CUDA_ON_DEVICE: "CU_MEM_LOCATION_TYPE_DEVICE" = 1, "" = 0;
     CUDA_READ_WRITE: "CU_MEM_ACCESS_FLAGS_PROT_READWRITE" = 3, "" = 0;

@@ -94,9 +94,15 @@ impl PhysicalMemory {
     /// of another kind, such as `cudaMalloc`'s, and if the next `length` bytes are not all in it.
     pub fn at(context: Context, address: u64, length: usize) -> Result<(Self, usize)> {
         check_support(context)?;
-        let (mut base, mut bytes, mut handle) = (0, 0, 0);
+        let (mut base, mut bytes, mut handle, mut is_plain) = (0, 0, 0, 0u64);
         // SAFETY: the pointers are to locals, and the driver checks the address.
         unsafe {
+            // Trying to retain `cudaMalloc`'s memory would be an error in compute-sanitizer's report.
+            call_relaxed!(
+                context,
+                pointer_attribute((&raw mut is_plain).cast(), cuda(api::CUDA_HAS_IPC_HANDLE), address)
+            )?;
+            ensure!(is_plain == 0, Unsupported, "the buffer is from cudaMalloc");
             call_relaxed!(context, address_range(&mut base, &mut bytes, address))?;
             call_relaxed!(context, physical_retain(&mut handle, address))?;
         }

@@ -39,7 +39,7 @@ int cuPointerGetAttribute(void* value, int attribute, char* at) {
     if (attribute == BUFFER_ID) *(uint64_t*)value = uint64_t(base);
     if (attribute == GPU) *(int*)value = memory.gpu;
     if (attribute == MEMORY_TYPE) *(int*)value = DEVICE_MEMORY;
-    if (attribute == IS_MANAGED || attribute == CAN_EXPORT) *(int*)value = attribute == CAN_EXPORT;
+    if (attribute == IS_MANAGED || attribute == CAN_EXPORT) *(int*)value = attribute == CAN_EXPORT && !memory.is_virtual;
     return SUCCESS;
 }
 int cuPointerGetAttributes(unsigned count, const int* attributes, void** values, char* at) {

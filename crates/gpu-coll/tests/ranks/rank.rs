@@ -171,6 +171,8 @@ fn start_and_wait(
     let base =
         hardware.variables().and_then(|base| if needs_ucx { with_ucx_for_cuda(base) } else { Some(base) });
     let (mut base, folder) = (base?, tempfile::tempdir().unwrap());
+    // The ranks run no kernels of their own, so they can have the whole GPU.
+    base.push(("NCCL_MAX_CTAS", "32".into()));
     if variables.contains(&AS_ADAPTER) {
         let library = lasting_mappings(folder.path())?;
         // compute-sanitizer has libraries there too.
