@@ -5,7 +5,7 @@
 //! process passes it to all of its neighbours, once.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_core::sync::{PerProcess, WeakList, lock};
@@ -53,7 +53,7 @@ pub struct ControlPlane {
     id: u64,
     /// The process that it belongs to. A forked child has a copy, but none of its sockets.
     owner: u32,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
     subscribers: WeakList<NoticeCallback>,
 }
 
@@ -78,9 +78,15 @@ struct Link {
     connection: Connection,
 }
 
+/// The states of this process's control planes, including one that another thread is just dropping.
+fn live_states() -> &'static WeakList<Mutex<State>> {
+    static LIVE: PerProcess<OnceLock<WeakList<Mutex<State>>>> = PerProcess::new();
+    LIVE.get().get_or_init(WeakList::default)
+}
+
 impl ControlPlane {
     /// This process's control plane. It lasts for as long as any job holds it.
-    pub(crate) fn get() -> Result<Arc<Self>> {
+    pub fn get() -> Result<Arc<Self>> {
         static CURRENT: PerProcess<Mutex<Weak<ControlPlane>>> = PerProcess::new();
         let mut current = lock(CURRENT.get());
         if let Some(plane) = current.upgrade() {
@@ -89,9 +95,10 @@ impl ControlPlane {
         let plane = Arc::new(Self {
             id: random_id()?,
             owner: std::process::id(),
-            state: Mutex::default(),
+            state: Arc::default(),
             subscribers: WeakList::default(),
         });
+        live_states().add(&plane.state);
         *current = Arc::downgrade(&plane);
         Ok(plane)
     }
@@ -197,16 +204,12 @@ impl ControlPlane {
         state.is_delivering = false;
     }
 
-    /// Closes the connections, and tells the neighbours that this is no failure.
-    pub fn close(&self) {
-        if self.owner != std::process::id() {
-            return;
+    /// Closes the connections before the process exits. Dropping the last job is not enough: the helper thread may
+    /// hold the control plane at that moment, and the exit would then look like a death.
+    pub fn close_at_exit() {
+        for state in live_states().live() {
+            lock(&state).close();
         }
-        let mut state = lock(&self.state);
-        // The neighbours may have no other way to get what has arrived.
-        state.receive_all();
-        Connection::send_last(state.links.values_mut().map(|link| &mut link.connection), &Message::Goodbye);
-        state.links.clear();
     }
 
     /// How many connections it has.
@@ -217,11 +220,21 @@ impl ControlPlane {
 
 impl Drop for ControlPlane {
     fn drop(&mut self) {
-        self.close();
+        if self.owner == std::process::id() {
+            lock(&self.state).close();
+        }
     }
 }
 
 impl State {
+    /// Closes the connections, and tells the neighbours that this is no failure.
+    fn close(&mut self) {
+        // The neighbours may have no other way to get what has arrived.
+        self.receive_all();
+        Connection::send_last(self.links.values_mut().map(|link| &mut link.connection), &Message::Goodbye);
+        self.links.clear();
+    }
+
     fn flood(&mut self, notice: Notice) {
         while let Some((_, expired)) = self.recent.front().filter(|(when, _)| when.elapsed() > RETENTION) {
             self.seen.remove(&expired.key());

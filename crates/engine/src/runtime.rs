@@ -238,9 +238,7 @@ fn leave_at_exit(runtime: &Arc<Runtime>) {
                 engine.leave();
             }
         }
-        for runtime in &runtimes {
-            runtime.control.close();
-        }
+        ControlPlane::close_at_exit();
     }
     let live = LIVE.get().get_or_init(|| {
         at_exit(leave_all);

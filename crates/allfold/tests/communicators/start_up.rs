@@ -24,15 +24,27 @@ fn new_ranks_join_a_running_job_on_any_node() {
     });
 }
 
+/// Ranks 0 and 3 exchange a message, two seconds after the others have dropped `world`.
+fn exchange_after_the_others_have_gone(world: Communicator) {
+    if world.rank().is_multiple_of(3) {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        let (peer, mut theirs) = (3 - world.rank(), [9]);
+        world.send(&[world.rank() as u8], peer).and_then(|()| world.recv(&mut theirs, peer)).unwrap();
+        assert_eq!(theirs, [peer as u8]);
+    }
+}
+
 #[test]
 fn two_ranks_that_have_never_met_can_connect_after_all_others_have_gone() {
+    in_layouts(&["2+2+2"], &[], |world, _| exchange_after_the_others_have_gone(world));
+}
+
+#[test]
+fn an_exit_is_no_death_while_the_helper_thread_holds_the_control_plane() {
     in_layouts(&["2+2+2"], &[], |world, _| {
-        if world.rank() % 3 == 0 {
-            std::thread::sleep(std::time::Duration::from_secs(2));
-            let (peer, mut theirs) = (3 - world.rank(), [9]);
-            world.send(&[world.rank() as u8], peer).and_then(|()| world.recv(&mut theirs, peer)).unwrap();
-            assert_eq!(theirs, [peer as u8]);
-        }
+        // The helper thread holds it like this while it handles a neighbour's goodbye.
+        std::mem::forget(allfold_bootstrap::ControlPlane::get().unwrap());
+        exchange_after_the_others_have_gone(world);
     });
 }
 
