@@ -186,7 +186,8 @@ fn signals_work_between_real_nodes() {
 
 #[test]
 fn the_short_collectives_of_a_group_share_launches() {
-    passes_with("grouped_collectives", Hardware::Simulated, &[]);
+    // With the one block that a rank gets by default, these calls would be too long for LL.
+    passes_with("grouped_collectives", Hardware::Simulated, &[("NCCL_MAX_CTAS", "3")]);
 }
 
 #[test]
