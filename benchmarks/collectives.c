@@ -68,6 +68,10 @@ static void measure(int which, int bytes) {
         for (int library = PEER; library <= OURS; library++)
             times[library][turn] = batch(library, which, in, out[0], count, calls) - rest;
     }
+    if (median(times[PEER]) <= 0 || median(times[OURS]) <= 0) {
+        fprintf(stderr, "%s of %d bytes cannot be timed: other work is using the cores\n", NAMES[which], bytes);
+        exit(1);
+    }
     if (rank == 0) printf("%s %d %g %g\n", NAMES[which], bytes, median(times[0]), median(times[1]));
     free(in), free(out[0]), free(out[1]);
 }

@@ -69,10 +69,8 @@ fn scripts(suite: Suite) -> Scripts {
         r#"mpicc -O2 "$SOURCES/collectives.c" -I"$OURS/include" -L"$OURS/lib" -Wl,-rpath,"$OURS/lib" -lnccl"#;
     let (build, run): (_, &[_]) = match suite {
         Suite::Collectives => (WITH_MPI, &["mpirun -n 2 ./a.out 6"]),
-        Suite::Node => (WITH_MPI, &["mpirun -n $(nproc) ./a.out 6 rewritten"]),
-        Suite::Crowded => {
-            (WITH_MPI, &["mpirun --oversubscribe --bind-to none -n $((4 * $(nproc))) ./a.out 1"])
-        }
+        Suite::Node => (WITH_MPI, &["mpirun -n $CORES ./a.out 6 rewritten"]),
+        Suite::Crowded => (WITH_MPI, &["mpirun --oversubscribe --bind-to none -n $((4 * CORES)) ./a.out 1"]),
         Suite::Tcp => (
             WITH_MPI,
             // Open MPI's start-up needs a fence that spans the nodes: see docs/clusters.md.
@@ -120,6 +118,8 @@ impl Comparison {
         shell.env("PATH", std::env::join_paths(peer.into_iter().chain(std::env::split_paths(&path)))?);
         shell.env("OURS", std::path::absolute(self.prefix.join("lib/allfold"))?);
         shell.env("SOURCES", crate::workspace().join("benchmarks")).env("SCALAPACK", &self.scalapack);
+        // `nproc` would give the value of OMP_NUM_THREADS.
+        shell.env("CORES", std::thread::available_parallelism()?.to_string());
         let ones = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMP_NUM_THREADS"];
         let output = shell.envs(ones.map(|name| (name, "1"))).env("ALLFOLD_DEVICE", "cpu").output()?;
         ensure!(output.status.success(), "`{script}` ended with {}", output.status);
