@@ -92,6 +92,18 @@ impl Search {
         }
     }
 
+    fn try_grids(&mut self, problem: Problem, grids: Vec<[usize; 3]>, layouts: Option<[&Layout; 3]>) {
+        for grid in grids {
+            let partition = Partition::even(&problem, grid);
+            if let Some(layouts) = layouts {
+                self.try_partition(problem, &partition, layouts, None);
+            } else {
+                let own = [0, 1, 2].map(|matrix| partition.balanced(&problem, matrix));
+                self.consider(Strategy::new(problem, &partition, own.each_ref(), [false; 3]), None);
+            }
+        }
+    }
+
     fn try_partition(
         &mut self,
         problem: Problem,
@@ -139,15 +151,11 @@ impl Plan {
             2.0 * problem.shape.iter().map(|&size| size as f64).product::<f64>() / problem.ranks as f64;
         let elsewhere = work + COPY * problem.least_touched() + problem.word_cost() * problem.least_moved();
         if search.best.as_ref().is_none_or(|best| best.0 > elsewhere) {
-            for grid in problem.candidate_grids() {
-                let partition = Partition::even(&problem, grid);
-                if let Some(layouts) = layouts {
-                    search.try_partition(problem, &partition, layouts, None);
-                } else {
-                    let own = [0, 1, 2].map(|matrix| partition.balanced(&problem, matrix));
-                    search.consider(Strategy::new(problem, &partition, own.each_ref(), [false; 3]), None);
-                }
-            }
+            search.try_grids(problem, problem.candidate_grids(), layouts);
+        }
+        // The candidates depend on the limit, and those for no memory at all may fit where these do not.
+        if search.best.is_none() {
+            search.try_grids(problem, Problem { limit: Some(0), ..problem }.candidate_grids(), layouts);
         }
         search.best.map(|best| best.1).ok_or_else(|| {
             let (limit, least) = (problem.limit.unwrap_or(0), search.least.ceil());
