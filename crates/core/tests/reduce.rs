@@ -73,7 +73,7 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(24))]
 
     #[test]
-    fn every_loop_matches_its_twin(ranks in 2usize..12, count in 0usize..700, seed: u64, any_bits: bool) {
+    fn every_loop_matches_its_twin(ranks in prop_oneof![2usize..36, Just(4), Just(8), Just(16)], count in 0usize..700, seed: u64, any_bits: bool) {
         for (&data_type, &op) in DataType::ALL.iter().flat_map(|t| ReduceOp::ALL.iter().map(move |op| (t, op))) {
             prop_assert_eq!(op.check(data_type).is_ok(), Reducer::new(data_type, op, ranks).is_some());
             if op.check(data_type).is_err() {

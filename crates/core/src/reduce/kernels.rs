@@ -3,6 +3,7 @@
 //! Every loop takes pointers of any alignment to `count` elements. Its output may be exactly one
 //! of its inputs.
 
+use std::marker::PhantomData;
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use bytemuck::Pod;
@@ -10,10 +11,12 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use num_complex::Complex;
 
+use super::Operand;
 use super::arithmetic::{Narrow, Number, Ordered};
 use crate::{DataType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp};
 
 type Combine = unsafe fn(*const u8, *const u8, *mut u8, usize);
+type CombineTree = unsafe fn(&[Operand], *mut u8, usize);
 type Convert = unsafe fn(*const u8, *mut u8, usize);
 type Divide = unsafe fn(*mut u8, usize, usize);
 
@@ -21,6 +24,9 @@ type Divide = unsafe fn(*mut u8, usize, usize);
 pub(super) struct Kernels {
     /// `out = a op b`, on accumulators.
     pub combine: Combine,
+    /// The whole tree over 4, 8 or 16 operands, on accumulators. Reading them all in one loop overlaps their cache
+    /// misses.
+    pub combine_tree: CombineTree,
     /// `sums /= ranks`, on accumulators.
     pub divide: Divide,
     /// Elements to accumulators, where the two differ.
@@ -112,6 +118,75 @@ fn combine<T: Pod, O: Operator<T>>() -> Combine {
     widest!(body [T: Pod, O: Operator<T>] [T, O] (a: *const u8, b: *const u8, out: *mut u8, count: usize) -> Combine)
 }
 
+/// `N` elements of each operand, from `first` on, combined in a binary tree.
+struct Columns<'a, T, O, const N: usize> {
+    operands: &'a [Operand],
+    first: usize,
+    types: PhantomData<(T, O)>,
+}
+
+impl<T: Pod, O: Operator<T>, const N: usize> Columns<'_, T, O, N> {
+    #[inline(always)]
+    fn join(mut left: [T; N], right: [T; N]) -> [T; N] {
+        for lane in 0..N {
+            left[lane] = O::apply(left[lane], right[lane]);
+        }
+        left
+    }
+
+    /// The subtree of the four operands from `start` on.
+    #[inline(always)]
+    unsafe fn quad(&self, start: usize) -> [T; N] {
+        // SAFETY: the caller guarantees the operands and their elements, and no access assumes alignment.
+        let load = |index: usize| unsafe {
+            self.operands
+                .get_unchecked(start + index)
+                .data
+                .cast::<T>()
+                .add(self.first)
+                .cast::<[T; N]>()
+                .read_unaligned()
+        };
+        Self::join(Self::join(load(0), load(1)), Self::join(load(2), load(3)))
+    }
+
+    /// Does `N` elements at a time from `first` on, and returns where fewer are left.
+    #[inline(always)]
+    unsafe fn combine(operands: &[Operand], out: *mut T, mut first: usize, count: usize) -> usize {
+        while count - first >= N {
+            let columns = Columns::<T, O, N> { operands, first, types: PhantomData };
+            // SAFETY: there are 4, 8 or 16 operands, and every index is below `count`.
+            unsafe {
+                // As in `zip`.
+                std::arch::asm!("", options(nomem, nostack, preserves_flags));
+                let mut results = columns.quad(0);
+                if operands.len() >= 8 {
+                    results = Self::join(results, columns.quad(4));
+                }
+                if operands.len() == 16 {
+                    results = Self::join(results, Self::join(columns.quad(8), columns.quad(12)));
+                }
+                out.add(first).cast::<[T; N]>().write_unaligned(results);
+            }
+            first += N;
+        }
+        first
+    }
+}
+
+fn combine_tree<T: Pod, O: Operator<T>>() -> CombineTree {
+    #[inline(always)]
+    unsafe fn body<T: Pod, O: Operator<T>>(operands: &[Operand], out: *mut u8, count: usize) {
+        // SAFETY: all pointers are valid for `count` elements, and `out` overlaps an input only exactly.
+        unsafe {
+            let done = Columns::<T, O, 16>::combine(operands, out.cast(), 0, count);
+            let done = Columns::<T, O, 4>::combine(operands, out.cast(), done, count);
+            Columns::<T, O, 1>::combine(operands, out.cast(), done, count);
+        }
+    }
+    widest!(body [T: Pod, O: Operator<T>] [T, O] (operands: &[Operand], out: *mut u8, count: usize) -> CombineTree)
+}
+
 fn divide<T: Number>() -> Divide {
     #[inline(always)]
     unsafe fn body<T: Number>(sums: *mut u8, ranks: usize, count: usize) {
@@ -198,7 +273,13 @@ impl Kernels {
     }
 
     fn of<T: Number, O: Operator<T>>() -> Option<Self> {
-        Some(Self { combine: combine::<T, O>(), divide: divide::<T>(), widen: None, narrow: None })
+        Some(Self {
+            combine: combine::<T, O>(),
+            combine_tree: combine_tree::<T, O>(),
+            divide: divide::<T>(),
+            widen: None,
+            narrow: None,
+        })
     }
 
     fn number<T: Number>(op: ReduceOp) -> Option<Self> {

@@ -9,8 +9,9 @@ mod kernels;
 pub mod reference;
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
-use crate::{DataType, ReduceOp, prefetch};
+use crate::{DataType, ReduceOp};
 use kernels::Kernels;
 
 /// One input of [`Reducer::combine`].
@@ -68,20 +69,41 @@ impl Reducer {
     /// for `count` results, and overlaps an operand only exactly.
     #[inline]
     pub unsafe fn combine(&self, operands: &[Operand], out: *mut u8, finish: bool, count: usize) {
-        let _ieee = float_mode::Ieee::enter();
+        // SAFETY: the caller guarantees these elements.
+        unsafe { self.combine_part(operands, out, finish, 0..count) }
+    }
+
+    /// As [`combine`](Self::combine), for only these `elements` of each operand and of `out`.
+    ///
+    /// # Safety
+    /// As for that, with a count of `elements.end`.
+    #[inline]
+    pub unsafe fn combine_part(
+        &self,
+        operands: &[Operand],
+        out: *mut u8,
+        finish: bool,
+        elements: Range<usize>,
+    ) {
+        let (_ieee, count) = (float_mode::Ieee::enter(), elements.len());
+        let only_combines = self.element == self.accumulator && self.divisor.is_none();
         match operands {
-            [a, b] if self.element == self.accumulator && self.divisor.is_none() => {
-                // SAFETY: both operands and `out` are valid for `count` accumulators, and overlap only
-                // exactly.
-                unsafe { (self.kernels.combine)(a.data, b.data, out, count) }
+            _ if only_combines && matches!(operands.len(), 4 | 8 | 16) && elements.start == 0 => {
+                // SAFETY: the operands and `out` are valid for these accumulators, and overlap only exactly.
+                unsafe { (self.kernels.combine_tree)(operands, out, count) }
             }
-            // SAFETY: the operands and `out` are valid for `count` elements, and there are at most 65536
+            [a, b] if only_combines => {
+                let start = elements.start * self.element;
+                // SAFETY: both operands and `out` are valid for these accumulators, and overlap only exactly.
+                unsafe { (self.kernels.combine)(a.data.add(start), b.data.add(start), out.add(start), count) }
+            }
+            // SAFETY: the operands and `out` are valid for these elements, and there are at most 65536
             // operands.
             _ => unsafe {
                 if count * self.accumulator <= SHORT_BLOCK {
-                    self.combine_in_blocks::<SHORT_BLOCK>(operands, out, finish, count)
+                    self.combine_in_blocks::<SHORT_BLOCK>(operands, out, finish, elements)
                 } else {
-                    self.combine_in_blocks::<BLOCK>(operands, out, finish, count)
+                    self.combine_in_blocks::<BLOCK>(operands, out, finish, elements)
                 }
             },
         }
@@ -93,7 +115,7 @@ impl Reducer {
         operands: &[Operand],
         out: *mut u8,
         finish: bool,
-        count: usize,
+        elements: Range<usize>,
     ) {
         let mut blocks = MaybeUninit::<Blocks<BYTES>>::uninit();
         // SAFETY: this only takes the field's address.
@@ -101,9 +123,9 @@ impl Reducer {
         let rounding = self.kernels.narrow.filter(|_| finish);
         let divisor = self.divisor.filter(|_| finish);
         let per_block = BYTES / self.accumulator;
-        let mut first = 0;
-        while first < count {
-            let length = per_block.min(count - first);
+        let mut first = elements.start;
+        while first < elements.end {
+            let length = per_block.min(elements.end - first);
             // SAFETY: elements `first..first + length` lie within every operand and `out`, and as
             // accumulators they fit one block of `spare`.
             unsafe {
@@ -131,16 +153,10 @@ impl Reducer {
         out: *mut u8,
         spare: *mut u8,
     ) {
+        let is_accumulators = |operand: &Operand| operand.partial || self.kernels.widen.is_none();
         // Where the accumulators of `side` are: in the operand itself if possible, else in `block`.
         let accumulators = |side: &[Operand], block: *mut u8| match side {
-            [only] if only.partial || self.kernels.widen.is_none() => {
-                let start = only.data.wrapping_add(first * self.accumulator);
-                // The hardware prefetcher loses track of many operands that each advance by a block in turn.
-                if length * self.accumulator == BLOCK {
-                    prefetch::range_to_l2(start.wrapping_add(BLOCK), BLOCK);
-                }
-                start
-            }
+            [only] if is_accumulators(only) => only.data.wrapping_add(first * self.accumulator),
             _ => {
                 // SAFETY: the blocks after `block` are free, and there are two for each level.
                 unsafe { self.subtree::<BYTES>(side, first, length, block, block.add(BYTES)) };
@@ -154,6 +170,13 @@ impl Reducer {
                     widen(only.data.add(first * self.element), out, length)
                 }
                 ([_], _) => std::ptr::copy(accumulators(operands, spare), out, length * self.accumulator),
+                _ if matches!(operands.len(), 4 | 8 | 16) && operands.iter().all(is_accumulators) => {
+                    let mut moved = [operands[0]; 16];
+                    for (to, operand) in moved.iter_mut().zip(operands) {
+                        to.data = operand.data.add(first * self.accumulator);
+                    }
+                    (self.kernels.combine_tree)(&moved[..operands.len()], out, length);
+                }
                 _ => {
                     let (left, right) = operands.split_at(operands.len().next_power_of_two() / 2);
                     let (left, right) = (accumulators(left, spare), accumulators(right, spare.add(BYTES)));
