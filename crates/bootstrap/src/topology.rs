@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use allfold_core::{Error, ErrorKind, ReduceOrder, Result, Settings, TransportChoice, ensure};
+use allfold_sys::Locality;
 use serde::{Deserialize, Serialize};
 
 use crate::address::{BootstrapAddress, this_kernel};
@@ -24,6 +25,7 @@ pub(crate) struct Member {
     pipe: Option<LivenessPipe>,
     /// Its CPU affinity mask, as inclusive ranges.
     cpus: Vec<(usize, usize)>,
+    locality: Locality,
     /// An address through which it has reached another node.
     working_ip: Option<IpAddr>,
     /// Settings on which all must agree.
@@ -47,6 +49,7 @@ impl Member {
             process: std::process::id(),
             pipe: LivenessPipe::own(),
             cpus: cpus.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect(),
+            locality: Locality::of(&cpus),
             working_ip,
             forces_network: settings.transport == TransportChoice::Ucx,
             allows_any_order: settings.reduce_order == ReduceOrder::Any,
@@ -79,6 +82,8 @@ pub struct Topology {
     rank: usize,
     /// By rank. Nodes are numbered in the order of their first ranks.
     nodes: Vec<u32>,
+    /// By rank.
+    localities: Vec<Locality>,
     /// By node.
     hosts: Vec<Arc<str>>,
     local_ranks: Vec<usize>,
@@ -86,6 +91,7 @@ pub struct Topology {
     processes: Vec<u32>,
     pipes: Vec<Option<LivenessPipe>>,
     oversubscribed: bool,
+    mask_sharers: usize,
     shares_machine: bool,
     interface: Option<Arc<str>>,
     user_ranks: UserRanks,
@@ -129,6 +135,8 @@ impl Topology {
             }
         };
         let shares_machine = colocated().count() > local_ranks.len();
+        let overlaps_own =
+            |&(first, last): &(usize, usize)| own.cpus.iter().any(|&(a, b)| a <= last && first <= b);
         let processes = local_ranks.iter().map(|&other| members[other].process).collect();
         let pipes = local_ranks.iter().map(|&other| members[other].pipe).collect();
         Ok(Self {
@@ -138,7 +146,9 @@ impl Topology {
             local_ranks,
             processes,
             pipes,
+            localities: members.iter().map(|member| member.locality).collect(),
             oversubscribed: colocated().count() > cpus.len(),
+            mask_sharers: colocated().filter(|member| member.cpus.iter().any(overlaps_own)).count(),
             shares_machine,
             interface: interface.map(Arc::from),
             user_ranks,
@@ -172,6 +182,7 @@ impl Topology {
             local_ranks,
             processes,
             pipes,
+            localities: members.iter().map(|&member| self.localities[member]).collect(),
             interface: self.interface.clone(),
             user_ranks: UserRanks::new(user_ranks),
             ..*self
@@ -193,6 +204,11 @@ impl Topology {
     /// Every rank's node. Nodes are numbered in the order of their first ranks.
     pub fn nodes(&self) -> &[u32] {
         &self.nodes
+    }
+
+    /// Where on its node every rank is bound.
+    pub fn localities(&self) -> &[Locality] {
+        &self.localities
     }
 
     /// The node that `rank` is on.
@@ -287,6 +303,11 @@ impl Topology {
     /// Whether the job's ranks on this machine outnumber the CPUs that they may use.
     pub fn is_oversubscribed(&self) -> bool {
         self.oversubscribed
+    }
+
+    /// How many of the job's ranks may run on this rank's CPUs, with this one.
+    pub fn mask_sharers(&self) -> usize {
+        self.mask_sharers
     }
 
     /// The network interface that is known to reach the other nodes.

@@ -66,14 +66,6 @@ impl<'a> Call<'a> {
         scatter => Scatter; root.
     }
 
-    /// An all-reduce of `count` words in place, with the maximum. It is for allfold's own use among a program's
-    /// calls, and has a root so that none of those has its signature. There must be two ranks or more.
-    pub fn internal_maximum(words: *mut u64, count: usize) -> Self {
-        let mut call = Self::all_reduce(words.cast(), words.cast(), count, DataType::U64, ReduceOp::Max);
-        call.args.signature.root = 1;
-        call
-    }
-
     /// No rank finishes before all have begun.
     #[inline]
     pub fn barrier() -> Self {

@@ -96,7 +96,9 @@ impl Communicator {
         };
         let inter = if engine.has_rdma() { LinkModel::RDMA } else { LinkModel::TCP };
         let any_order = engine.settings().reduce_order == ReduceOrder::Any;
-        let layout = RankLayout::new(topology.nodes().to_vec(), intra, inter, any_order).with_multicast();
+        let layout = RankLayout::new(topology.nodes().to_vec(), intra, inter, any_order)
+            .with_localities(topology.localities())
+            .with_multicast();
         let shared =
             Arc::new(Shared { layout, counts: Mutex::default(), is_revoked: AtomicBool::new(false) });
         Self { rank: topology.rank(), size: topology.size(), engine, shared }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use allfold_bootstrap::{Deadline, OobCollective, Topology, UniqueId};
 use allfold_core::sync::lock;
 use allfold_core::{Error, Result, Settings};
-pub use allfold_engine::{ApiCallScope, Health, Request, has_fast_network};
+pub use allfold_engine::{ApiCallScope, Health, RecordedCall, Request, has_fast_network};
 use allfold_engine::{Engine, Schedule};
 
 pub use crate::call::Call;
@@ -47,6 +47,20 @@ pub unsafe fn start(communicator: &Communicator, mut call: Call<'_>) -> Result<R
     prepare(communicator, &mut call)?;
     // SAFETY: the caller guarantees that the buffers match the call, until the request is complete.
     unsafe { communicator.engine.start(&call.args, || schedule(communicator, &call)) }
+}
+
+/// Starts a send or a receive that is part of the collective `whole`.
+///
+/// # Safety
+/// As for [`start`].
+pub unsafe fn start_within(
+    communicator: &Communicator,
+    whole: RecordedCall,
+    mut call: Call<'_>,
+) -> Result<Request> {
+    prepare(communicator, &mut call)?;
+    // SAFETY: the caller guarantees that the buffer matches the call, until the request is complete.
+    unsafe { communicator.engine.start_within(whole, &call.args) }
 }
 
 /// Names the program's collective call on `communicator`, for messages, until the result is dropped.

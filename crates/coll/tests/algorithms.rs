@@ -1,6 +1,6 @@
 //! Each algorithm, forced, on running ranks that pretend to be on several nodes.
 
-use allfold_coll::plan::{self, Algorithm, LinkModel, Problem, RankLayout};
+use allfold_coll::plan::{self, Algorithm, LinkModel, Locality, Problem, RankLayout};
 use allfold_coll::{raw, with_threads};
 use allfold_core::reduce::reference;
 use allfold_core::{DataType, ReduceOp};
@@ -12,6 +12,10 @@ fn verify(nodes: &[u32], operation: Operation, data_type: DataType, count: usize
     let (size, layout) = (
         nodes.len(),
         RankLayout::new(nodes.to_vec(), LinkModel::MEMORY, LinkModel::TCP, data_type.is_integer()),
+    );
+    // Pairs of ranks share a cache.
+    let layout = layout.with_localities(
+        &(0..size as u16).map(|rank| Locality([None, None, Some(rank / 2)])).collect::<Vec<_>>(),
     );
     let is_one_node = nodes.iter().all(|&node| node == 0);
     let layout = if is_one_node { layout.with_multicast() } else { layout };
@@ -80,6 +84,43 @@ fn every_algorithm_gives_the_same_bits_on_any_placement() {
     for nodes in [&[0, 1, 1, 2, 2, 2][..], &[0, 0, 0, 0, 1, 1, 1, 1, 2], &[0, 1, 0, 1, 0], &[0; 5]] {
         verify_all(nodes);
     }
+}
+
+/// The ranks are threads of one process, so they also compete for the workers.
+#[test]
+fn and_with_worker_threads() {
+    if jobs::role().is_none() {
+        stdout_of(jobs::copy("ranks").env("ALLFOLD_TEST_CORES", "4").env_remove("OMP_NUM_THREADS"));
+        return;
+    }
+    for operation in [Operation::AllReduce, Operation::Reduce, Operation::Broadcast, Operation::ReduceScatter]
+    {
+        verify(&[0, 0, 1], operation, DataType::BF16, 700_001);
+    }
+    let workers = || {
+        let names = std::fs::read_dir("/proc/self/task")
+            .unwrap()
+            .map(|task| std::fs::read_to_string(task.unwrap().path().join("comm")));
+        names.filter(|name| name.as_ref().is_ok_and(|name| name.trim() == "allfold-reduce")).count()
+    };
+    let becomes = |count: usize| {
+        (0..10_000).any(|_| {
+            workers() == count || {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+                false
+            }
+        })
+    };
+    with_threads(2, |comm| {
+        comm.all_reduce_in_place(&mut [1.0f32; 1000], ReduceOp::Sum).unwrap();
+        assert!(becomes(0), "a short call needs none");
+        comm.barrier().unwrap();
+        let mut data = vec![1.0f32; 1 << 20];
+        comm.all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
+        assert!(data.iter().all(|&sum| sum == 2.0));
+        assert!(!cfg!(debug_assertions) || becomes(3));
+    })
+    .unwrap();
 }
 
 #[test]

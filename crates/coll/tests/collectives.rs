@@ -218,6 +218,45 @@ fn a_scope_moves_sends_and_receives_together_and_in_order() {
     .unwrap();
 }
 
+/// Each call has a late rank, and ranks that block meet ranks that have two calls pending. The communicators
+/// reuse each other's shared memory.
+#[test]
+fn short_calls_of_a_full_node_mix_with_late_and_non_blocking_ranks() {
+    const RANKS: usize = 12;
+    with_threads(RANKS, |world| {
+        for (turn, count) in [1, 8, 9, 300, 9000, 49_000].into_iter().enumerate() {
+            let (rank, [first, second]) =
+                (world.rank(), [(); 2].map(|()| world.split(Some(0), 0).unwrap().unwrap()));
+            let expected = reduced::<f32>(RANKS, count, ReduceOp::Sum);
+            for late in [turn, turn + 6, RANKS] {
+                if rank == late {
+                    std::thread::sleep(std::time::Duration::from_millis(20));
+                }
+                let [mut a, mut b] = [(); 2].map(|()| input::<f32>(rank, count));
+                if (rank + late).is_multiple_of(2) {
+                    first.all_reduce_in_place(&mut a, ReduceOp::Sum).unwrap();
+                    second.all_reduce_in_place(&mut b, ReduceOp::Sum).unwrap();
+                } else {
+                    let both = second.scope(|scope| {
+                        scope.all_reduce_in_place(&mut b, ReduceOp::Sum).map(drop)?;
+                        first.all_reduce_in_place(&mut a, ReduceOp::Sum)
+                    });
+                    both.unwrap();
+                }
+                same(&a, &expected);
+                same(&b, &expected);
+            }
+            even::<bf16>(&first, count.min(2000), ReduceOp::Average, turn);
+        }
+    })
+    .unwrap();
+}
+
+#[test]
+fn an_all_to_all_of_many_long_blocks_arrives_whole() {
+    everything::<f32>(9, 33_000, 0, 3);
+}
+
 #[test]
 fn one_thread_drives_several_ranks() {
     let comms = with_threads(3, |comm| comm).unwrap();

@@ -66,8 +66,11 @@ fn a_disagreement_names_the_call_the_field_and_both_values() {
         ),
     ];
     on_each_transport(&[], |_| {
-        for (most, odd, [field, theirs, its]) in cases {
-            let errors = errors(5, |comm| {
+        // Twelve ranks of a node use its exchange buffers.
+        for ((most, odd, [field, theirs, its]), ranks) in
+            cases.into_iter().flat_map(|case| [(case, 5), (case, 12)])
+        {
+            let errors = errors(ranks, |comm| {
                 comm.barrier()?;
                 if comm.rank() == 2 { odd(comm) } else { most(comm) }?;
                 comm.barrier()
@@ -84,6 +87,17 @@ fn a_disagreement_names_the_call_the_field_and_both_values() {
             &["count of a message from rank 0 to rank 1: rank 0 has 3, rank 1 has 4"],
         );
     });
+}
+
+#[test]
+fn a_rank_that_leaves_a_full_node_is_named() {
+    let results = with_threads(12, |comm| {
+        comm.barrier()?;
+        if comm.rank() == 7 { Ok(()) } else { comm.all_reduce_in_place(&mut [1f32; 4000], SUM) }
+    });
+    let errors: Vec<Error> = results.unwrap().into_iter().filter_map(Result::err).collect();
+    assert_eq!(errors.len(), 11);
+    assert_all(&errors, ErrorKind::PeerLost, &["rank 7", "left"]);
 }
 
 #[test]

@@ -40,6 +40,11 @@ impl ApiCallScope {
         Self::enter(|| CallName { name, number: 0, element_size: 1 })
     }
 
+    /// For collectives that together carry out the program's call `number`. Messages describe them by their signatures.
+    pub fn numbered(number: u64) -> Self {
+        Self::enter(|| CallName { name: "", number, element_size: 1 })
+    }
+
     #[inline]
     fn enter(call: impl FnOnce() -> CallName) -> Self {
         let is_outermost = CURRENT.get().is_none();

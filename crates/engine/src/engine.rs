@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use allfold_bootstrap::Topology;
 use allfold_core::sync::lock;
 use allfold_core::{Backoff, Error, Result, Settings, check_interrupt};
-use allfold_transport::{Channels, Net, RingHolder, ShmContext, ZeroCopy};
+use allfold_transport::{Channels, MatchTag, Net, RingHolder, ShmContext, ZeroCopy};
 use rustc_hash::FxHashMap;
 
 use crate::formation::{Membership, Reservation};
@@ -52,6 +52,10 @@ pub struct Request {
     stalled: Option<Box<(Instant, StallDetector)>>,
 }
 
+/// A collective from [`Engine::record_call`]: its number, its signature, and the digest of those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecordedCall(MatchTag);
+
 /// The outcome of one poll of a wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Poll {
@@ -80,7 +84,14 @@ impl Engine {
             let channels = Channels::new(topology.clone(), shm.clone(), net.clone(), weak.clone());
             let scratch = Scratch::new(runtime.scratch.clone());
             Self {
-                queue: Mutex::new(Queue::new(channels, shm.clone(), topology.size(), scratch, trace)),
+                queue: Mutex::new(Queue::new(
+                    channels,
+                    shm.clone(),
+                    topology.size(),
+                    scratch,
+                    runtime.workers.clone(),
+                    trace,
+                )),
                 health: Health::new(runtime, id, topology.clone(), job_ranks, shm.clone(), net.clone()),
                 topology,
                 shm,
@@ -231,10 +242,39 @@ impl Engine {
     ) -> Result<Request> {
         self.health.check()?;
         let mut queue = self.queue();
-        let mut pending = queue.submit(args, plan, ZeroCopy::Prefer);
+        let pending = queue.submit(args, plan, ZeroCopy::Prefer);
+        // SAFETY: the caller guarantees the buffers until the request is complete.
+        unsafe { self.begin(&mut queue, pending) }
+    }
+
+    /// Counts a collective that the caller carries out itself, with [`start_within`](Self::start_within) or on another
+    /// communicator. This sends nothing, but ranks that disagree on it find that out as for any other collective.
+    /// No collective may be pending.
+    pub fn record_call(&self, signature: &Signature) -> RecordedCall {
+        RecordedCall(self.queue().record(signature))
+    }
+
+    /// Starts a send or a receive that is part of `call`, and matches only a message of the same call.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    pub unsafe fn start_within(self: &Arc<Self>, call: RecordedCall, args: &CollArgs) -> Result<Request> {
+        self.health.check()?;
+        let mut queue = self.queue();
+        let pending = queue.submit(args, || Schedule::point_to_point(&args.signature), ZeroCopy::Prefer);
+        // SAFETY: the caller guarantees the buffer until the request is complete.
+        unsafe { self.begin(&mut queue, pending.with_tag(call.0)) }
+    }
+
+    /// Polls a submitted operation once, and queues it unless that has completed it.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    unsafe fn begin(self: &Arc<Self>, queue: &mut Queue, mut pending: Pending) -> Result<Request> {
         let sequence = pending.sequence;
         // SAFETY: the caller guarantees the buffers until the request is complete.
-        unsafe { queue.advance(&mut pending) }.map_err(|fault| self.fail_and_cancel(&mut queue, fault))?;
+        unsafe { queue.advance(&mut pending) }.map_err(|fault| self.fail_and_cancel(queue, fault))?;
         queue.channels.notify();
         if pending.is_finished() {
             queue.retire(pending);

@@ -9,6 +9,7 @@
 mod active_engines;
 mod api_call;
 mod engine;
+mod exchange_round;
 mod fast_path;
 mod finalize;
 mod formation;
@@ -24,16 +25,18 @@ mod schedule;
 mod scratch;
 mod signature;
 mod stall;
+mod step;
 mod task;
 mod threads;
 mod trace;
+mod workers;
 
 pub use allfold_transport::{
-    AmoOp, Atomic, Mapping, RecvBuffer, RmaOp, VirtualChannel, Window, anonymous_file, copy_untorn,
-    has_fast_network,
+    AmoOp, Atomic, EXCHANGE_BYTES, EXCHANGE_RANKS, Mapping, RecvBuffer, RmaOp, VirtualChannel, Window,
+    anonymous_file, copy_untorn, has_fast_network,
 };
 pub use api_call::{ApiCallScope, current_api_call};
-pub use engine::{Engine, Request};
+pub use engine::{Engine, RecordedCall, Request};
 pub use formation::{Reservation, Ticket};
 pub use health::Health;
 pub use inspect::{CommSnapshot, RankStatus, inspect};

@@ -12,6 +12,7 @@ use crate::fast_path::FastPath;
 use crate::scratch::Scratch;
 use crate::task::{BufferPtrs, Fault, Task};
 use crate::trace::{self, Trace};
+use crate::workers::Workers;
 use crate::{Operation, Schedule, Signature, api_call};
 
 /// The arguments of one collective, send or receive.
@@ -93,6 +94,7 @@ struct Domain {
 pub(crate) struct Pending {
     pub sequence: Sequence,
     args: CollArgs,
+    tag: MatchTag,
     zero_copy: ZeroCopy,
     /// A send or receive gets its task only when its turn comes, so a long queue of them needs just one.
     task: Option<Box<Task>>,
@@ -105,6 +107,12 @@ pub(crate) struct Pending {
 unsafe impl Send for Pending {}
 
 impl Pending {
+    /// Makes a send or a receive that has not begun use `tag`.
+    pub(crate) fn with_tag(self, tag: MatchTag) -> Self {
+        assert!(self.task.is_none(), "a collective has its own tag");
+        Self { tag, ..self }
+    }
+
     #[inline]
     pub(crate) fn is_finished(&self) -> bool {
         self.begun && self.task.as_ref().is_some_and(|task| task.is_finished())
@@ -114,6 +122,7 @@ impl Pending {
 /// An operation that makes no progress, and the ranks that it waits to receive from and to send to.
 pub(crate) struct Blocked {
     pub signature: Signature,
+    pub tag: MatchTag,
     pub number: u64,
     pub senders: Vec<usize>,
     pub receivers: Vec<usize>,
@@ -146,6 +155,7 @@ pub(crate) struct Queue {
     /// A two-way set-associative cache of tasks. The more recently used one comes first.
     cache: [[CacheEntry; 2]; CACHE_SETS],
     scratch: Scratch,
+    workers: Arc<Workers>,
 }
 
 impl Queue {
@@ -154,6 +164,7 @@ impl Queue {
         shm: Arc<ShmContext>,
         ranks: usize,
         scratch: Scratch,
+        workers: Arc<Workers>,
         trace: Option<Trace>,
     ) -> Self {
         Self {
@@ -167,6 +178,7 @@ impl Queue {
             digest: 0,
             cache: [const { [None, None] }; CACHE_SETS],
             scratch,
+            workers,
         }
     }
 
@@ -224,7 +236,7 @@ impl Queue {
         });
         let mut task = match cached {
             Some((_, task)) => task,
-            None => Box::new(Task::new(args.signature, plan(), &self.channels, self.ranks)),
+            None => Box::new(Task::new(args.signature, plan(), &mut self.channels, self.ranks)),
         };
         task.prepare(tag, args.input, args.output, zero_copy);
         task
@@ -242,7 +254,16 @@ impl Queue {
         let task = (sequence.domain == COLLECTIVES).then(|| self.task_for(args, tag, zero_copy, plan));
         self.issue(&args.signature, sequence, tag);
         let submitted = if self.trace.is_some() { trace::now() } else { Duration::ZERO };
-        Pending { sequence, args: *args, zero_copy, task, begun: false, submitted }
+        Pending { sequence, args: *args, tag, zero_copy, task, begun: false, submitted }
+    }
+
+    /// Numbers a collective that needs no task, and returns its tag. No other may be pending.
+    pub(crate) fn record(&mut self, signature: &Signature) -> MatchTag {
+        assert!(self.collectives.pending.is_empty(), "collectives finish in order");
+        let (sequence, tag) = self.next(signature);
+        self.issue(signature, sequence, tag);
+        self.close(sequence);
+        tag
     }
 
     /// Leaves a submitted operation to [`progress_all`](Self::progress_all).
@@ -297,6 +318,7 @@ impl Queue {
         Attempt::Begun(Pending {
             sequence,
             args: *args,
+            tag,
             zero_copy,
             task: Some(task),
             begun: false,
@@ -322,18 +344,19 @@ impl Queue {
         if !pending.begun && self.domain(pending.sequence.domain).finished + 1 != pending.sequence.number {
             return Ok(false);
         }
-        let Pending { args, zero_copy, task, begun, .. } = pending;
+        let Pending { args, tag, zero_copy, task, begun, .. } = pending;
         let task = task.get_or_insert_with(|| {
-            self.task_for(args, args.signature.p2p_tag(), *zero_copy, || {
-                Schedule::point_to_point(&args.signature)
-            })
+            self.task_for(args, *tag, *zero_copy, || Schedule::point_to_point(&args.signature))
         });
         if !*begun {
             task.provide(&mut self.scratch)?;
             *begun = true;
         }
+        // During a non-blocking call, the program is using its cores.
+        let is_blocking = *zero_copy != ZeroCopy::Prefer;
+        let workers = if task.is_long && is_blocking { self.workers.pool() } else { None };
         // SAFETY: the caller guarantees the buffers, and `provide` has given the task its scratch memory.
-        unsafe { task.advance(&mut self.channels) }
+        unsafe { task.advance(&mut self.channels, workers) }
     }
 
     /// Records that an operation is complete, and puts its task in the cache.
@@ -410,7 +433,13 @@ impl Queue {
         };
         let head = domain.pending.front()?;
         let (senders, receivers) = head.task.as_ref()?.awaited(&mut self.channels);
-        Some(Blocked { signature: head.args.signature, number: head.sequence.number, senders, receivers })
+        Some(Blocked {
+            signature: head.args.signature,
+            tag: head.tag,
+            number: head.sequence.number,
+            senders,
+            receivers,
+        })
     }
 
     /// The sends that have arrived from ranks from which no receive is pending. The root is the sender.

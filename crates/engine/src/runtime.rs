@@ -20,6 +20,7 @@ use rustc_hash::FxHashMap;
 use crate::formation::{Membership, Reservation};
 use crate::scratch::ScratchPool;
 use crate::trace::Trace;
+use crate::workers::Workers;
 use crate::{Engine, Health};
 
 /// One rank's runtime. Ranks are numbered as in the job.
@@ -34,6 +35,7 @@ pub struct Runtime {
     pub(crate) control: Arc<ControlPlane>,
     pub(crate) address_book: AddressBook,
     pub(crate) scratch: Arc<ScratchPool>,
+    pub(crate) workers: Arc<Workers>,
     /// By rank: the id of its process's control plane.
     processes: Vec<u64>,
     /// The communicators, by context id.
@@ -85,6 +87,7 @@ impl Runtime {
             control: job.control.clone(),
             address_book: job.address_book.clone(),
             scratch: ScratchPool::shared(),
+            workers: Arc::new(Workers::new(&topology)),
             processes: job.processes.clone(),
             contexts: Mutex::default(),
             engines: AtomicUsize::new(0),

@@ -13,6 +13,7 @@ use crate::api_call::describe_call;
 use crate::mismatch::first_disagreement;
 use crate::queue::{Blocked, Queue, Sequence};
 use crate::related::RelatedComms;
+use crate::signature::call_number;
 use crate::threads::{StuckThread, is_only_thread};
 use crate::{Engine, Signature};
 
@@ -115,13 +116,20 @@ impl StallDetector {
         sequence: Sequence,
         waited: Duration,
     ) -> Result<()> {
-        let Some(Blocked { signature: own_signature, number, senders, receivers }) = queue.blocked(sequence)
+        let Some(Blocked { signature: own_signature, tag, number, senders, receivers }) =
+            queue.blocked(sequence)
         else {
             return Ok(());
         };
         let topology = engine.topology();
         let signature = Signature { root: topology.user_rank(own_signature.root), ..own_signature };
-        let call = describe_call(engine.shm.own(), number, &signature);
+        let call = match Signature::of(&tag) {
+            // A send or a receive within a recorded collective.
+            Some(whole) if signature.operation.is_p2p() && !whole.operation.is_p2p() => {
+                describe_call(engine.shm.own(), call_number(&tag, engine.shm.own().calls()), &whole)
+            }
+            _ => describe_call(engine.shm.own(), number, &signature),
+        };
         if let Some(cause) = first_disagreement(engine, queue) {
             return Err(cause);
         }

@@ -2,22 +2,24 @@
 //! progress.
 
 use allfold_core::reduce::{self, Reducer};
-use allfold_core::{Error, Result, error, prefetch};
-use allfold_transport::{
-    Channels, Destinations, Endpoint, MatchTag, Received, RecvBuffer, ZeroCopy, copy_nontemporal, copy_untorn,
-};
+use allfold_core::{Error, Result, error};
+use allfold_sys::WorkerPool;
+use allfold_transport::{Channels, MatchTag, ZeroCopy};
 
+use crate::exchange_round::ExchangeRound;
 use crate::fast_path::{FastPath, Origin};
 use crate::scratch::Scratch;
-use crate::{Action, Buffer, Operand, Place, Progress, Schedule, Signature, Step, VirtualChannel};
+use crate::step::{PIECE_BYTES, Reduction, Source, StepState, Work};
+use crate::{Action, Buffer, Operand, Operation, Place, Progress, Schedule, Signature, Step, VirtualChannel};
 
-/// The most bytes that a local copy or reduction handles before the other steps are polled.
-const PIECE_BYTES: usize = 256 << 10;
-/// An operand of up to this size is prefetched as it arrives, while the others are awaited.
-const PREFETCHED_BYTES: usize = 8 << 10;
 /// An output of this size does not fit a rank's share of the cache, so it is written with non-temporal
 /// stores.
 const NONTEMPORAL_THRESHOLD: usize = 8 << 20;
+
+/// With fewer sends than this, an all-to-all is no faster by CMA.
+const MIN_SINGLE_COPY_SENDS: usize = 7;
+/// A task that sends, receives and writes this many bytes repays the time to wake worker threads.
+const LONG_BYTES: usize = 1 << 20;
 
 /// Why a task cannot go on.
 pub(crate) enum Fault {
@@ -39,17 +41,17 @@ impl From<Error> for Fault {
 }
 
 #[cold]
-fn mismatch_with(rank: usize, seen: MatchTag, expected: &MatchTag) -> Fault {
+pub(crate) fn mismatch_with(rank: usize, seen: MatchTag, expected: &MatchTag) -> Fault {
     Fault::TagMismatch(Box::new(Mismatch { rank, seen, expected: *expected }))
 }
 
 /// A [`Place`] in bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct ByteOffset {
-    buffer: Buffer,
+    pub buffer: Buffer,
     offset: usize,
     /// The base-2 logarithm of an element's size.
-    shift: u32,
+    pub shift: u32,
 }
 
 /// The start of each [`Buffer`].
@@ -68,60 +70,21 @@ impl BufferPtrs {
     }
 }
 
-enum Source {
-    Local(ByteOffset),
-    Peer { rank: usize, endpoint: Endpoint, shift: u32 },
-}
-
-struct Reduction {
-    sources: Vec<Source>,
-    /// By source: the operands of the next piece. Those that are not `missing` have at least `ready` elements.
-    operands: Vec<reduce::Operand>,
-    /// The sources whose next piece has not arrived. It is empty between pieces.
-    missing: Vec<usize>,
-    ready: usize,
-    to: ByteOffset,
-    reducer: Reducer,
-}
-
-enum Work {
-    Send {
-        from: ByteOffset,
-        ranks: Vec<usize>,
-        vchannel: VirtualChannel,
-        destinations: Destinations,
-        may_zero_copy: bool,
-        sent: bool,
-    },
-    Receive {
-        rank: usize,
-        endpoint: Endpoint,
-        to: ByteOffset,
-    },
-    Copy {
-        from: ByteOffset,
-        to: ByteOffset,
-    },
-    Reduce(Reduction),
-}
-
-struct StepState {
-    work: Work,
-    count: usize,
-    progress: Progress,
-    depends_on: Option<usize>,
-    /// Whether it writes with non-temporal stores.
-    is_nontemporal: bool,
+enum Round {
+    /// Steps that are polled in turn. They end at this index of the task's.
+    Steps(usize),
+    Exchange(Box<ExchangeRound>),
 }
 
 pub(crate) struct Task {
     pub signature: Signature,
+    /// Whether worker threads would speed it up.
+    pub is_long: bool,
     tag: MatchTag,
     zero_copy: ZeroCopy,
     pub fast_path: Option<FastPath>,
     steps: Vec<StepState>,
-    /// Where each round ends in `steps`.
-    ends: Vec<usize>,
+    rounds: Vec<Round>,
     round: usize,
     /// The first step of the round that is not finished.
     first: usize,
@@ -136,20 +99,26 @@ pub(crate) struct Task {
 unsafe impl Send for Task {}
 
 impl Task {
-    pub(crate) fn new(signature: Signature, schedule: Schedule, channels: &Channels, ranks: usize) -> Self {
+    pub(crate) fn new(
+        signature: Signature,
+        schedule: Schedule,
+        channels: &mut Channels,
+        ranks: usize,
+    ) -> Self {
         let data_type = signature.data_type;
         let shift = |partial| if partial { data_type.accumulator() } else { data_type }.size().ilog2();
         let offset_of = |Place { buffer, offset }| {
             let shift = shift(buffer == Buffer::Partials);
             ByteOffset { buffer, offset: offset << shift, shift }
         };
-        let source = |operand| match operand {
+        let reducer = || Reducer::new(data_type, signature.op, ranks).expect("the operator has been checked");
+        let source = |operand, channels: &Channels| match operand {
             Operand::Local(place) => Source::Local(offset_of(place)),
             Operand::Peer { rank, partial, vchannel } => {
                 Source::Peer { rank, endpoint: channels.endpoint(rank, vchannel), shift: shift(partial) }
             }
         };
-        let work = |action, sends| match action {
+        let work = |action, sends, channels: &Channels| match action {
             Action::Send { from, to, vchannel } => {
                 let destinations = channels.destinations(&to, vchannel).among(sends);
                 Work::Send {
@@ -167,15 +136,20 @@ impl Task {
             Action::Copy { from, to } => Work::Copy { from: offset_of(from), to: offset_of(to) },
             Action::Reduce { operands, to } => Work::Reduce(Reduction {
                 operands: vec![reduce::Operand { data: std::ptr::null(), partial: false }; operands.len()],
-                sources: operands.into_iter().map(source).collect(),
+                sources: operands.into_iter().map(|operand| source(operand, channels)).collect(),
                 missing: Vec::new(),
                 ready: 0,
                 to: offset_of(to),
-                reducer: Reducer::new(data_type, signature.op, ranks).expect("the operator has been checked"),
+                reducer: reducer(),
             }),
         };
-        let (mut steps, mut ends) = (Vec::<StepState>::new(), Vec::new());
+        let (mut steps, mut rounds) = (Vec::<StepState>::new(), Vec::new());
         for round in schedule.rounds.into_iter().filter(|round| !round.is_empty()) {
+            if let Some(exchange) = ExchangeRound::new(&round, data_type.size(), reducer, offset_of, channels)
+            {
+                rounds.push(Round::Exchange(Box::new(exchange)));
+                continue;
+            }
             let start = steps.len();
             let sends = round.iter().filter(|step| matches!(step.action, Action::Send { .. })).count();
             for Step { action, count, depends_on } in round {
@@ -185,28 +159,34 @@ impl Task {
                     *may_zero_copy = false;
                 }
                 steps.push(StepState {
-                    work: work(action, sends),
+                    work: work(action, sends, channels),
                     count,
                     progress: Progress::default(),
                     depends_on,
                     is_nontemporal: false,
                 });
             }
-            ends.push(steps.len());
+            rounds.push(Round::Steps(steps.len()));
         }
         choose_nontemporal(&mut steps);
+        if matches!(signature.operation, Operation::AllToAll | Operation::AllToAllV) {
+            choose_single_copies(&mut steps);
+        }
         let scratch =
             [(schedule.scratch << shift(false)).next_multiple_of(64), schedule.partials << shift(true)];
         let buffers = BufferPtrs([std::ptr::null_mut(); 4]);
-        let simple = ends.len() == 1 && scratch == [0; 2] && !signature.operation.counts_each_message();
+        let simple = matches!(rounds[..], [Round::Steps(_)])
+            && scratch == [0; 2]
+            && !signature.operation.counts_each_message();
         let fast_path = simple.then(|| fast_path(&steps, channels)).flatten();
         Self {
             signature,
+            is_long: steps.iter().map(|step| step.count * data_type.size()).sum::<usize>() >= LONG_BYTES,
             fast_path,
             tag: MatchTag::default(),
             zero_copy: ZeroCopy::Never,
             steps,
-            ends,
+            rounds,
             round: 0,
             first: 0,
             has_prefetched: false,
@@ -249,7 +229,7 @@ impl Task {
 
     #[inline]
     pub(crate) fn is_finished(&self) -> bool {
-        self.round == self.ends.len()
+        self.round == self.rounds.len()
     }
 
     /// Polls each step of the current round once, and returns whether any made progress.
@@ -257,9 +237,25 @@ impl Task {
     /// # Safety
     /// The buffers are as large as the schedule assumes.
     #[inline]
-    pub(crate) unsafe fn advance(&mut self, channels: &mut Channels) -> Result<bool, Fault> {
-        let Some(&end) = self.ends.get(self.round) else { return Ok(false) };
+    pub(crate) unsafe fn advance(
+        &mut self,
+        channels: &mut Channels,
+        workers: Option<&WorkerPool>,
+    ) -> Result<bool, Fault> {
         let (mut moved, mut tag) = (false, self.tag);
+        let end = loop {
+            match self.rounds.get_mut(self.round) {
+                Some(&mut Round::Steps(end)) => break end,
+                Some(Round::Exchange(round)) => {
+                    // SAFETY: the caller vouches for the buffers.
+                    if !unsafe { round.advance(&tag, &self.buffers, channels) }? {
+                        return Ok(moved);
+                    }
+                    (self.round, moved) = (self.round + 1, true);
+                }
+                None => return Ok(moved),
+            }
+        };
         if !std::mem::replace(&mut self.has_prefetched, true) && end - self.first > 3 {
             for step in self.steps[self.first..end].iter().filter(|step| step.depends_on.is_none()) {
                 if let (Work::Send { from, destinations, .. }, false) = (&step.work, step.progress.finished) {
@@ -278,7 +274,14 @@ impl Task {
                 }
                 // SAFETY: the caller vouches for the buffers, and `allowed` stays within the step's count.
                 moved |= unsafe {
-                    self.steps[index].advance_piece(allowed, &tag, self.zero_copy, &self.buffers, channels)
+                    self.steps[index].advance_piece(
+                        allowed,
+                        &tag,
+                        self.zero_copy,
+                        &self.buffers,
+                        channels,
+                        workers,
+                    )
                 }?;
             }
             self.first += usize::from(index == self.first && self.steps[index].progress.finished);
@@ -292,7 +295,15 @@ impl Task {
     /// The ranks that the task waits to receive from, and those that it waits to send to.
     pub(crate) fn awaited(&self, channels: &mut Channels) -> (Vec<usize>, Vec<usize>) {
         let (mut senders, mut receivers) = (Vec::new(), Vec::new());
-        let end = self.ends.get(self.round).map_or(self.first, |&end| end);
+        let end = match self.rounds.get(self.round) {
+            Some(&Round::Steps(end)) => end,
+            Some(Round::Exchange(_)) => {
+                let missing: Vec<usize> = channels.exchange().missing_ranks().collect();
+                senders.extend(missing.into_iter().map(|local| channels.topology().local_ranks()[local]));
+                self.first
+            }
+            None => self.first,
+        };
         for step in self.steps[self.first..end].iter().filter(|step| !step.progress.finished) {
             match &step.work {
                 Work::Send { destinations, sent: true, .. } => {
@@ -331,6 +342,19 @@ fn choose_nontemporal(steps: &mut [StepState]) {
             if let Some(ahead) = steps[index].depends_on {
                 steps[ahead].is_nontemporal = false;
             }
+        }
+    }
+}
+
+/// Lets an all-to-all of many ranks use CMA, unless its output is too long for the kernel's cached stores.
+fn choose_single_copies(steps: &mut [StepState]) {
+    let sends = steps.iter().filter(|step| matches!(step.work, Work::Send { .. })).count();
+    if sends < MIN_SINGLE_COPY_SENDS || steps.iter().any(|step| step.is_nontemporal) {
+        return;
+    }
+    for step in steps {
+        if let Work::Send { destinations, .. } = &mut step.work {
+            destinations.set_all_to_all();
         }
     }
 }
@@ -374,142 +398,4 @@ fn fast_path(steps: &[StepState], channels: &Channels) -> Option<FastPath> {
         }
     }
     Some(fast_path)
-}
-
-impl StepState {
-    /// Handles one piece of the next `allowed` elements, if it can.
-    #[inline]
-    unsafe fn advance_piece(
-        &mut self,
-        allowed: usize,
-        tag: &MatchTag,
-        zero_copy: ZeroCopy,
-        buffers: &BufferPtrs,
-        channels: &mut Channels,
-    ) -> Result<bool, Fault> {
-        let done = self.progress.done;
-        // SAFETY: the caller guarantees that the step's elements lie within their buffers, and a channel
-        // returns only bytes that it holds.
-        let handled = unsafe {
-            let is_nontemporal = self.is_nontemporal;
-            let copy = |from, to: *mut u8, len| {
-                if is_nontemporal { copy_nontemporal(from, to, len) } else { copy_untorn(from, to, len) }
-            };
-            match &mut self.work {
-                Work::Send { from, destinations, may_zero_copy, sent, .. } => {
-                    let mut moved = false;
-                    if !*sent {
-                        let (data, len) = (buffers.at(from, done), allowed << from.shift);
-                        let Some(len) = channels.send(
-                            destinations,
-                            tag,
-                            data,
-                            len,
-                            if *may_zero_copy { zero_copy } else { ZeroCopy::Never },
-                        ) else {
-                            return Ok(false);
-                        };
-                        self.progress.done += len >> from.shift;
-                        (*sent, moved) = (self.progress.done == self.count, true);
-                    }
-                    self.progress.finished = *sent && channels.send_complete(destinations);
-                    *sent &= !self.progress.finished;
-                    return Ok(moved || self.progress.finished);
-                }
-                Work::Receive { rank, endpoint, to } => {
-                    let target = RecvBuffer { data: buffers.at(to, done), len: allowed << to.shift };
-                    // A transport may write a posted buffer at any time, so a step with a dependency posts
-                    // none.
-                    match channels.receive(*endpoint, tag, self.depends_on.is_none().then_some(target))? {
-                        Received::Nothing => return Ok(false),
-                        Received::TagMismatch(seen) => return Err(mismatch_with(*rank, seen, tag)),
-                        Received::Placed(len) => len >> to.shift,
-                        Received::Bytes(data, len) => {
-                            let len = len.min(target.len);
-                            copy(data, target.data, len);
-                            channels.consume(*endpoint, len);
-                            len >> to.shift
-                        }
-                    }
-                }
-                Work::Copy { from, to } => match (buffers.at(from, done), buffers.at(to, done)) {
-                    (source, target) if source == target => allowed,
-                    (source, target) => {
-                        let len = (allowed << to.shift).min(if is_nontemporal {
-                            PIECE_BYTES / 4
-                        } else {
-                            PIECE_BYTES
-                        });
-                        copy(source, target, len);
-                        len >> to.shift
-                    }
-                },
-                Work::Reduce(reduction) => {
-                    match reduction.advance_piece(done, allowed, tag, buffers, channels)? {
-                        Some(count) => count,
-                        None => return Ok(false),
-                    }
-                }
-            }
-        };
-        self.progress.done += handled;
-        self.progress.finished = self.progress.done == self.count;
-        Ok(true)
-    }
-}
-
-impl Reduction {
-    /// Reduces the next piece, if every source has one. It is at most `allowed` elements, and starts at
-    /// element `done`.
-    #[inline]
-    unsafe fn advance_piece(
-        &mut self,
-        done: usize,
-        allowed: usize,
-        tag: &MatchTag,
-        buffers: &BufferPtrs,
-        channels: &mut Channels,
-    ) -> Result<Option<usize>, Fault> {
-        if self.missing.is_empty() {
-            self.ready = PIECE_BYTES >> self.to.shift;
-            self.missing.extend((0..self.sources.len()).rev());
-        }
-        for position in (0..self.missing.len()).rev() {
-            let index = self.missing[position];
-            self.operands[index] = match &self.sources[index] {
-                Source::Local(place) => reduce::Operand {
-                    data: buffers.at(place, done),
-                    partial: place.buffer == Buffer::Partials,
-                },
-                &Source::Peer { rank, endpoint, shift } => {
-                    // SAFETY: no receive buffer is posted.
-                    match unsafe { channels.receive(endpoint, tag, None) }? {
-                        Received::Bytes(data, len) => {
-                            self.ready = self.ready.min(len >> shift);
-                            if len <= PREFETCHED_BYTES && self.sources.len() > 2 {
-                                prefetch::range_to_l2(data, len);
-                            }
-                            reduce::Operand { data, partial: 1 << shift == self.reducer.width(true) }
-                        }
-                        Received::TagMismatch(seen) => return Err(mismatch_with(rank, seen, tag)),
-                        Received::Nothing | Received::Placed(_) => continue,
-                    }
-                }
-            };
-            self.missing.swap_remove(position);
-        }
-        if !self.missing.is_empty() {
-            return Ok(None);
-        }
-        let (count, finish) = (self.ready.min(allowed), self.to.buffer != Buffer::Partials);
-        // SAFETY: every operand has `count` elements, and an operand that overlaps the result is exactly the
-        // same range.
-        unsafe { self.reducer.combine(&self.operands, buffers.at(&self.to, done), finish, count) };
-        for source in &self.sources {
-            if let Source::Peer { endpoint, shift, .. } = source {
-                channels.consume(*endpoint, count << shift);
-            }
-        }
-        Ok(Some(count))
-    }
 }

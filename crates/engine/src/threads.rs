@@ -2,7 +2,7 @@
 //!
 //! `/proc/self/task` shows each thread's system call. A thread cannot act if it sleeps on a futex with no
 //! timeout, as in a join or an idle thread pool. Nor does the event loop of a library (ours, UCX's or
-//! PMIx's), which polls with all signals blocked. Any other thread, or one that cannot be read, may.
+//! PMIx's), which polls with all signals blocked, or a worker of ours. Any other thread, or one that cannot be read, may.
 
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
@@ -96,6 +96,9 @@ fn blocked(thread: &Path) -> Option<Blocked> {
     if number == libc::SYS_futex {
         let (operation, timeout) = (hex(words.get(2)?)? as i32 & libc::FUTEX_CMD_MASK, hex(words.get(4)?)?);
         let waits_for_ever = [libc::FUTEX_WAIT, libc::FUTEX_WAIT_BITSET].contains(&operation) && timeout == 0;
+        if field("Name:") == Some(allfold_sys::WORKER_NAME) {
+            return Some(Blocked::InEventLoop);
+        }
         return waits_for_ever
             .then_some(Blocked::OnFutex { wakeups: field("voluntary_ctxt_switches:")?.into() });
     }

@@ -4,17 +4,18 @@ use allfold_coll::{Communicator, agree};
 use allfold_core::{DeviceChoice, ReduceOp, Result, Settings};
 use allfold_gpu::{Context, Gpu, Stream};
 use allfold_sys::UsableMemory;
+use allfold_sys::requested_threads;
 
-use crate::cpu::requested_threads;
 use crate::gpu::Streamer;
 use crate::{Blas, Cpu, GpuBackend};
 
-/// The address space that a thread maps: a stack and packing buffers, and the buffers of a BLAS library.
-const THREAD_MAPPINGS: u64 = 14 << 20;
+/// The address space that is mapped for each core: two threads' stacks and packing buffers, and the buffers of a
+/// BLAS library.
+const THREAD_MAPPINGS: u64 = 16 << 20;
 const VENDOR_MAPPINGS: u64 = 128 << 20;
 /// The address space that a job maps when it starts, and at most as much again as its buffers grow: for each
 /// rank of the node, and for a network.
-const SEGMENT_MAPPINGS: u64 = 8 << 20;
+const SEGMENT_MAPPINGS: u64 = 10 << 20;
 const NETWORK_MAPPINGS: u64 = 32 << 20;
 
 /// The GPU that a rank uses.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use allfold_core::{Context, Result};
+use allfold_core::{Context, Result, env};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::read_text;
@@ -43,6 +43,17 @@ pub fn allowed_cpus() -> Vec<usize> {
     (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect()
 }
 
+/// More threads than any machine has cores.
+const MAX_THREADS: usize = 4096;
+
+/// The first number in `OMP_NUM_THREADS`.
+pub fn requested_threads() -> Result<Option<usize>> {
+    let first = |list: &str| {
+        list.split(',').next()?.trim().parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))
+    };
+    env::parse("OMP_NUM_THREADS", &format!("a whole number from 1 to {MAX_THREADS}"), first)
+}
+
 /// Confines this thread, and threads that it starts later, to `cpus`.
 pub fn bind_thread(cpus: &[usize]) -> Result<()> {
     sched_setaffinity(None, &mask_of(cpus)).context(format_args!("bind to CPUs {cpus:?}"))
@@ -56,14 +67,28 @@ pub(crate) fn mask_of(cpus: &[usize]) -> CpuSet {
     mask
 }
 
-fn cpu_folder(cpu: usize) -> PathBuf {
+pub(crate) fn cpu_folder(cpu: usize) -> PathBuf {
     format!("/sys/devices/system/cpu/cpu{cpu}").into()
 }
 
 /// The cores in this thread's affinity mask, with neighbours in the memory system side by side.
 pub fn cores() -> Vec<Core> {
+    cores_of(&allowed_cpus())
+}
+
+/// How many cores of `cpus` this process can keep busy. Its cgroup's CPU quota can make that fewer than there are.
+pub fn usable_cores(cpus: &[usize]) -> usize {
+    // The standard library's count is limited by the quota, and by the mask of the thread that asks.
+    let count = || bind_thread(cpus).ok().and_then(|()| std::thread::available_parallelism().ok());
+    let counted = std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, count).ok()?.join().ok()?
+    });
+    cores_of(cpus).len().min(counted.map_or(1, usize::from))
+}
+
+fn cores_of(cpus: &[usize]) -> Vec<Core> {
     let mut cores = BTreeMap::<_, Core>::new();
-    for cpu in allowed_cpus() {
+    for &cpu in cpus {
         let folder = cpu_folder(cpu);
         // The files hold a number or a list; a list's first CPU stands for all of them.
         let first =
@@ -96,7 +121,7 @@ pub fn last_level_caches() -> Vec<u64> {
     cpus.filter_map(cache_of).collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
-fn numa_node(cpu_folder: &Path) -> Option<usize> {
+pub(crate) fn numa_node(cpu_folder: &Path) -> Option<usize> {
     let mut names = cpu_folder.read_dir().ok()?.flatten().map(|entry| entry.file_name());
     names.find_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok())
 }

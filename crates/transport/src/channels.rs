@@ -4,9 +4,10 @@ use std::sync::{Arc, Weak};
 
 use allfold_bootstrap::Topology;
 use allfold_core::Result;
+use allfold_sys::WorkerPool;
 
 use crate::message::VCHANNELS;
-use crate::shm::{MulticastRings, Rings};
+use crate::shm::{Exchange, MulticastRings, Rings, SendMode};
 use crate::{
     InlinePeek, MatchTag, Net, Received, RecvBuffer, RingHolder, ShmContext, VirtualChannel, ZeroCopy,
 };
@@ -33,19 +34,41 @@ pub struct Destinations {
     is_multicast: bool,
     network: Option<(usize, usize)>,
     chunks_in_flight: usize,
+    /// The most that goes into one chunk.
+    piece_bytes: usize,
+    is_all_to_all: bool,
 }
 
 /// The most chunks in flight from one send, and from all sends that run at once. More would only evict the first
 /// from the cache, and use up the pool on the slowest receivers.
 const CHUNKS_OF_A_SEND: usize = 8;
 const CHUNKS_OF_ALL_SENDS: usize = 24;
+/// For the same reason, one chunk from each of those sends has at most so many bytes together, unless that would make
+/// the pieces too short to be worth a message.
+const PIECES_OF_ALL_SENDS: usize = 256 << 10;
+const MIN_PIECE_BYTES: usize = 16 << 10;
+
+/// Between two ranks, one copy by the kernel is no faster than two of ours. So CMA only serves to make progress
+/// without the sender, on what the channel cannot buffer.
+const MIN_CMA: usize = 256 << 10;
+/// In an all-to-all of many ranks, the shared cache is the limit, and one copy is faster.
+const MIN_ALL_TO_ALL_CMA: usize = 128 << 10;
 
 impl Destinations {
     /// Takes into account that this is one of so many `sends` that run at once.
     pub fn among(self, sends: usize) -> Self {
         // A chunk with several readers is free only when the slowest has read it.
         let sharers = if self.shm.len() > 1 { 1 } else { sends };
-        Self { chunks_in_flight: (CHUNKS_OF_ALL_SENDS / sharers).clamp(2, CHUNKS_OF_A_SEND), ..self }
+        Self {
+            chunks_in_flight: (CHUNKS_OF_ALL_SENDS / sharers).clamp(2, CHUNKS_OF_A_SEND),
+            piece_bytes: (PIECES_OF_ALL_SENDS / sharers.next_power_of_two()).max(MIN_PIECE_BYTES),
+            ..self
+        }
+    }
+
+    /// Takes into account that many ranks are sending to each other, and only copy what they receive.
+    pub fn set_all_to_all(&mut self) {
+        self.is_all_to_all = true;
     }
 }
 
@@ -63,6 +86,7 @@ pub struct Channels {
     topology: Arc<Topology>,
     rings: Rings,
     multicast: MulticastRings,
+    exchange: Exchange,
     net: Option<Arc<Net>>,
 }
 
@@ -82,7 +106,13 @@ impl Channels {
         net: Option<Arc<Net>>,
         holder: Weak<dyn RingHolder>,
     ) -> Self {
-        Self { topology, multicast: MulticastRings::new(shm.clone()), rings: Rings::new(shm, holder), net }
+        Self {
+            topology,
+            multicast: MulticastRings::new(shm.clone()),
+            exchange: Exchange::new(shm.clone()),
+            rings: Rings::new(shm, holder),
+            net,
+        }
     }
 
     /// Gives back the shared-memory rings whose messages have all been read, and returns whether any are left.
@@ -96,6 +126,17 @@ impl Channels {
         self.net.as_ref()
     }
 
+    /// The node's exchange buffers.
+    #[inline(always)]
+    pub fn exchange(&mut self) -> &mut Exchange {
+        &mut self.exchange
+    }
+
+    /// Where the ranks are.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
     fn network(&self) -> &Net {
         self.net.as_ref().expect("a rank is on another node")
     }
@@ -106,6 +147,7 @@ impl Channels {
             let local = self.topology.local_index(rank).expect("a multicast stays on its node");
             return Endpoint(Path::Multicast(local as u32));
         }
+        assert!((vchannel as usize) < VCHANNELS, "{vchannel:?} has no endpoints");
         let shm = |local| Path::Shm((local * VCHANNELS + vchannel as usize) as u32);
         Endpoint(self.topology.local_index(rank).map_or(Path::Net((rank, vchannel as usize)), shm))
     }
@@ -117,6 +159,8 @@ impl Channels {
             is_multicast: false,
             network: None,
             chunks_in_flight: CHUNKS_OF_A_SEND,
+            piece_bytes: PIECES_OF_ALL_SENDS,
+            is_all_to_all: false,
         };
         for &rank in ranks {
             match self.endpoint(rank, vchannel).0 {
@@ -140,7 +184,7 @@ impl Channels {
     /// message was sent.
     ///
     /// A partial send is a multiple of 32 bytes. If `zero_copy` allows, the bytes may be read at any time
-    /// until [`send_complete`](Self::send_complete) returns true.
+    /// until [`send_complete`](Self::send_complete) returns true. `workers` share a copy into shared memory.
     ///
     /// # Safety
     /// `data` is readable for `len` bytes. Unless `zero_copy` is `Never`, it stays readable and unchanged
@@ -153,6 +197,7 @@ impl Channels {
         data: *const u8,
         len: usize,
         zero_copy: ZeroCopy,
+        workers: Option<&WorkerPool>,
     ) -> Option<usize> {
         if let Some(stream) = to.network {
             // SAFETY: the caller keeps `data` readable for as long as `zero_copy` allows it to be read.
@@ -162,9 +207,18 @@ impl Channels {
             // SAFETY: the caller guarantees `data`.
             return unsafe { self.multicast.send(tag, data, len) };
         }
-        let zero_copy = zero_copy == ZeroCopy::Prefer && self.rings.prefers_cma(&to.shm, len);
+        let min_cma = match zero_copy {
+            ZeroCopy::Never => None,
+            ZeroCopy::Auto => to.is_all_to_all.then_some(MIN_ALL_TO_ALL_CMA),
+            ZeroCopy::Prefer => Some(if to.is_all_to_all { MIN_ALL_TO_ALL_CMA } else { MIN_CMA }),
+        };
+        let (mode, len) = if min_cma.is_some_and(|min| len >= min) && self.rings.can_use_cma(&to.shm) {
+            (SendMode::Cma, len)
+        } else {
+            (SendMode::Copy { chunks_in_flight: to.chunks_in_flight, workers }, len.min(to.piece_bytes))
+        };
         // SAFETY: the caller keeps `data` readable for as long as `zero_copy` allows it to be read.
-        unsafe { self.rings.send(&to.shm, tag, data, len, zero_copy, to.chunks_in_flight) }
+        unsafe { self.rings.send(&to.shm, tag, data, len, mode) }
     }
 
     /// Prefetches the cells for a send of `len` bytes. Before several sends, that overlaps their cache misses.
@@ -317,6 +371,7 @@ impl Channels {
     pub fn notify(&mut self) {
         self.rings.notify();
         self.multicast.notify();
+        self.exchange.notify();
     }
 
     /// The tag of each rank's next point-to-point message, if one has arrived.

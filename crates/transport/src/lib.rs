@@ -26,7 +26,8 @@ pub use net::{
     rdma_ports, ucx_offers,
 };
 pub use shm::{
-    AlarmCallback, ApiCall, CallName, HISTORY, Identity, RankState, RingHolder, SegmentView, ShmContext,
-    ShmSegment, Slot, SlotId, StatusReport, copy_nontemporal, first_failure,
+    AlarmCallback, ApiCall, CallName, EXCHANGE_BYTES, EXCHANGE_RANKS, Exchange, HISTORY, Identity, Pattern,
+    RankState, RingHolder, SegmentView, ShmContext, ShmSegment, Slot, SlotId, StatusReport, copy_nontemporal,
+    first_failure,
 };
 pub use window::{RmaOp, Window};

@@ -19,9 +19,14 @@ pub enum VirtualChannel {
     P2p,
     /// A collective's short messages that go to all other ranks of the sender's node. They share one stream.
     Multicast,
+    /// The messages of a round in which each rank of a node sends every other one of its own, and does nothing else
+    /// but copy and reduce. They pass through the [`Exchange`](crate::Exchange) buffers, and have no endpoints.
+    ExchangeAllToAll,
+    /// The same, where each rank sends all others one message.
+    ExchangeAllGather,
 }
 
-/// The virtual channels that each pair of ranks has to itself: all but [`VirtualChannel::Multicast`].
+/// The virtual channels that each pair of ranks has to itself, which come first.
 pub(crate) const VCHANNELS: usize = 3;
 
 /// Whether a transport may keep reading the sender's buffer after the send has returned.

@@ -271,6 +271,14 @@ impl<'a> ScheduleBuilder<'a> {
         self.push(Action::Reduce { operands, to }, count, depends_on)
     }
 
+    /// The operands of a reduction over all ranks: this rank's `own`, and a message from each other.
+    pub(super) fn operands_of_all(&self, own: Place, vchannel: VirtualChannel) -> Vec<Operand> {
+        let mut operands: Vec<Operand> =
+            (0..self.size).map(|rank| Operand::Peer { rank, partial: false, vchannel }).collect();
+        operands[self.rank] = Operand::Local(own);
+        operands
+    }
+
     /// The other ranks, starting after this one, so that the ranks do not all begin with rank 0.
     pub(super) fn later_ranks(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
         (self.rank + 1..self.size).chain(0..self.rank)

@@ -1,13 +1,14 @@
 //! The cost model, from which all ranks choose the same algorithm.
 //!
 //! It is a LogGP-style model: a step costs its link's latency, an overhead for each message, and a time for
-//! each byte. The ranks of a node share its network link. The model ignores the gain from pipelining.
+//! each byte. The ranks of a node share its network link, and those of a socket, NUMA node or cache its link to
+//! the others. The model ignores the gain from pipelining.
 
-use allfold_engine::Operation;
+use allfold_engine::{Operation, Signature};
 
 use super::builder::slice_length;
 use super::recursive_halving::BinaryBlock;
-use super::{Algorithm, Problem, Radix, RankLayout, ring};
+use super::{Algorithm, Problem, Radix, RankLayout, direct, exchange, ring};
 
 /// The costs of moving data between two ranks, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +23,13 @@ impl LinkModel {
     pub const MEMORY: Self = Self { latency: 0.15e-6, per_message: 0.04e-6, per_byte: 1.0 / 12e9 };
     /// Shared memory on an oversubscribed node, where a rank can reply only once it is scheduled.
     pub(crate) const OVERSUBSCRIBED: Self = Self { latency: 1.5e-6, ..Self::MEMORY };
+    /// Between sockets, NUMA nodes and level 3 caches: what one core gets, and how many cores saturate the link
+    /// that they share. These are estimates for a server with two sockets of several chiplets.
+    pub(super) const BETWEEN_DOMAINS: [(Self, f64); 3] = [
+        (Self { latency: 0.4e-6, per_message: 0.07e-6, per_byte: 1.0 / 6e9 }, 16.0),
+        (Self { latency: 0.3e-6, per_message: 0.05e-6, per_byte: 1.0 / 8e9 }, 12.0),
+        (Self { latency: 0.25e-6, per_message: 0.05e-6, per_byte: 1.0 / 8e9 }, 4.0),
+    ];
     /// A network of 200 Gbit/s with RDMA.
     pub const RDMA: Self = Self { latency: 1.5e-6, per_message: 0.25e-6, per_byte: 1.0 / 24e9 };
     /// TCP, where the CPU does the work.
@@ -31,21 +39,34 @@ impl LinkModel {
 /// Seconds for each byte of a reduction's operand, and for the overhead of a copy step.
 const REDUCING: f64 = 1.0 / 100e9;
 const COPY_STEP: f64 = 0.01e-6;
+/// What a byte costs in the exchange buffers, relative to the rings. A message there costs a quarter, and a round
+/// as much as so many more messages.
+const EXCHANGE_SAVING: f64 = 0.75;
+const EXCHANGE_MESSAGES: usize = 4;
 
-/// The link that a level is limited by, and how many ranks of a node use it at once.
+/// The link that a level is limited by, and by how much the ranks that use it at once slow each other.
 struct Level {
     link: LinkModel,
     sharers: f64,
+    is_network: bool,
 }
 
 impl Level {
     /// The level whose groups have `joined` ranks, of which every `stride`-th communicates.
     fn new(layout: &RankLayout, joined: usize, stride: usize) -> Self {
-        match joined <= layout.aligned {
-            true => Self { link: layout.intra, sharers: 1.0 },
-            // Only the ranks whose groups span several nodes use the network.
-            false => Self { link: layout.inter, sharers: layout.max_ppn.min(joined).div_ceil(stride) as f64 },
+        // Only the ranks whose groups span several nodes or domains use the link between them.
+        let users = |most_ranks: usize| most_ranks.min(joined).div_ceil(stride) as f64;
+        if joined > layout.aligned {
+            return Self { link: layout.inter, sharers: users(layout.max_ppn), is_network: true };
         }
+        let within = Self { link: layout.intra, sharers: 1.0, is_network: false };
+        let crossed = layout.domain_levels.iter().filter(|level| joined > level.aligned);
+        // A message to another socket also leaves its cache, and the slowest of the links sets the pace.
+        crossed.rev().fold(within, |inner, level| {
+            let sharers = f64::max(1.0, users(level.max_ranks) / level.saturating_cores);
+            let inner_sharers = inner.sharers * inner.link.per_byte / level.link.per_byte;
+            Self { link: level.link, sharers: sharers.max(inner_sharers), is_network: false }
+        })
     }
 
     /// One step in which a rank moves `bytes` in all, in so many messages.
@@ -125,7 +146,7 @@ fn length(layout: &RankLayout, problem: &Problem<'_>) -> usize {
 
 /// The modelled time of solving `problem` by one of its [`candidates`].
 pub fn seconds(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) -> f64 {
-    use Algorithm::{Bruck, Direct, Halving, Ring, Tree};
+    use Algorithm::{Bruck, Direct, Halving, OneShot, Ring, Tree, TwoShot};
     use Operation as Op;
     let (operation, data_type) = (problem.signature.operation, problem.signature.data_type);
     let (size, count, ranks) = (layout.size(), length(layout, problem), layout.size() as f64);
@@ -138,7 +159,7 @@ pub fn seconds(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm)
         level.step(branches, moved) + moved * REDUCING
     };
     let down = |level: &Level, branches| {
-        level.step(branches, if level.link == layout.intra { 1.0 } else { branches as f64 } * bytes)
+        level.step(branches, if level.is_network { branches as f64 } else { 1.0 } * bytes)
     };
     let collect = |level: &Level, span, branches| {
         level.step(branches, bytes.min(bytes / ranks * (span * branches) as f64))
@@ -146,7 +167,11 @@ pub fn seconds(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm)
     let halving_phase =
         |radix| halving(layout, radix, bytes, grown, slices) + bytes * (1.0 - 1.0 / ranks) * REDUCING;
     let doubling_phase = |radix| halving(layout, radix, bytes, bytes, slices);
+    let exchanged = |moved: f64| everyone.step(size / 4 + EXCHANGE_MESSAGES, moved * EXCHANGE_SAVING);
     match (operation, algorithm) {
+        (Op::AllReduce, OneShot) => exchanged(bytes * (ranks - 1.0)),
+        (_, OneShot) => exchanged(bytes * (1.0 - 1.0 / ranks)),
+        (_, TwoShot) => 2.0 * exchanged(bytes * (1.0 - 1.0 / ranks)),
         (Op::Broadcast, Tree(radix)) => broadcast(layout, radix, bytes),
         (Op::Broadcast, _) => broadcast(layout, Radix { intra: size, inter: 1 }, bytes),
         (Op::Reduce, Tree(radix)) => {
@@ -170,6 +195,10 @@ pub fn seconds(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm)
             halving(layout, radix, bytes, grown, slices)
                 + halving(layout, radix, bytes, bytes, slices)
                 + bytes * (1.0 - 1.0 / ranks) * REDUCING
+        }
+        // The root gathers while the others reduce, which hides half of that.
+        (Op::Reduce, Direct) => {
+            everyone.step(size - 1, bytes) + one_each.step(size - 1, bytes / 2.0) + bytes * REDUCING
         }
         (Op::Reduce, Halving(radix)) => halving_phase(radix) + doubling_phase(radix),
         (Op::AllGather | Op::AllGatherV, Halving(radix)) => {
@@ -195,7 +224,7 @@ pub fn seconds(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm)
 
 /// The algorithms that can solve `problem`.
 pub fn candidates(layout: &RankLayout, problem: &Problem<'_>) -> Vec<Algorithm> {
-    use Algorithm::{Bruck, Direct, Halving, Ring, Tree};
+    use Algorithm::{Bruck, Direct, Halving, OneShot, Ring, Tree, TwoShot};
     use Operation as Op;
     // Once a radix covers all ranks in one level, any larger one gives the same schedule.
     let up_to = |limit: usize, radices: &'static [usize]| {
@@ -210,10 +239,14 @@ pub fn candidates(layout: &RankLayout, problem: &Problem<'_>) -> Vec<Algorithm> 
     // their calls.
     let halvings = || radices().filter(|_| length(layout, problem) > 0).map(Halving);
     let trees = radices().map(Tree);
-    match problem.signature.operation {
+    let Signature { operation, data_type, .. } = problem.signature;
+    let mut candidates: Vec<Algorithm> = match operation {
         Op::Barrier => trees.collect(),
         Op::AllReduce | Op::Reduce => {
-            trees.chain(halvings()).chain(layout.any_order.then_some(Ring)).collect()
+            let is_on_a_full_node = layout.node_count() == 1 && layout.size() >= direct::MIN_REDUCE_RANKS;
+            let may_be_direct = operation == Op::Reduce && is_on_a_full_node && length(layout, problem) > 0;
+            let others = [may_be_direct.then_some(Direct), layout.any_order.then_some(Ring)];
+            trees.chain(halvings()).chain(others.into_iter().flatten()).collect()
         }
         Op::Broadcast => trees.chain([Ring]).collect(),
         Op::AllGather | Op::AllGatherV | Op::ReduceScatter | Op::ReduceScatterV => {
@@ -222,7 +255,12 @@ pub fn candidates(layout: &RankLayout, problem: &Problem<'_>) -> Vec<Algorithm> 
         Op::Gather | Op::Scatter => [Direct].into_iter().chain(trees).collect(),
         Op::AllToAll => vec![Direct, Bruck],
         Op::Send | Op::Receive | Op::AllToAllV | Op::GatherV | Op::ScatterV => vec![Direct],
+    };
+    if exchange::suits(layout, operation, length(layout, problem) * data_type.size()) {
+        candidates.push(OneShot);
+        candidates.extend((operation == Op::AllReduce).then_some(TwoShot));
     }
+    candidates
 }
 
 /// The candidate that the model says is fastest.

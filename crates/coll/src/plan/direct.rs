@@ -1,10 +1,14 @@
 //! Linear algorithms: one round, in which every block is sent straight to the rank that needs it.
 
-use allfold_engine::Buffer::{Input, Output};
-use allfold_engine::{Operand, Operation, VirtualChannel};
+use allfold_engine::Buffer::{Input, Output, Scratch};
+use allfold_engine::{Operation, VirtualChannel};
 
-use super::builder::FanOut;
+use super::blocks::part;
+use super::builder::{FanOut, Pipeline};
 use super::{Blocks, Problem, ScheduleBuilder};
+
+/// With fewer ranks, too few would share the work of [`reduce`].
+pub(super) const MIN_REDUCE_RANKS: usize = 5;
 
 /// Any collective on a communicator of one rank.
 pub(super) fn alone(plan: &mut ScheduleBuilder<'_>, problem: &Problem<'_>) {
@@ -39,11 +43,44 @@ pub(super) fn all_gather(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
 pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, blocks: Blocks<'_>) {
     scatter_linear(plan, blocks);
     let own = blocks.of(plan.rank);
-    let operand = |rank| match rank == plan.rank {
-        true => Operand::Local(Input.at(own.start)),
-        false => Operand::Peer { rank, partial: false, vchannel: VirtualChannel::Inputs },
-    };
-    plan.reduce((0..plan.size).map(operand).collect(), Output.at(0), own.len(), None);
+    plan.reduce(
+        plan.operands_of_all(Input.at(own.start), VirtualChannel::Inputs),
+        Output.at(0),
+        own.len(),
+        None,
+    );
+}
+
+/// Each rank but the root reduces a share, and sends it to the root. The root has none, because gathering the
+/// result takes it as long.
+pub(super) fn reduce(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize) {
+    let (rank, size) = (plan.rank, plan.size);
+    plan.in_slices(count, Pipeline::overlapped(plan.slice, 1), |plan, whole| {
+        let share_of = |owner: usize| part(&whole, size - 1, owner - usize::from(owner > root));
+        let mut sends = Vec::new();
+        for owner in plan.later_ranks().filter(|&owner| owner != root && !share_of(owner).is_empty()) {
+            let share = share_of(owner);
+            sends.push((
+                owner,
+                plan.send(Input.at(share.start), share.len(), owner, VirtualChannel::Inputs, None),
+            ));
+        }
+        if rank == root {
+            for (owner, send) in sends {
+                let (share, depends_on) = (share_of(owner), send.filter(|_| plan.in_place));
+                plan.receive(owner, Output.at(share.start), share.len(), VirtualChannel::Results, depends_on);
+            }
+        } else if !share_of(rank).is_empty() {
+            let (own, result) = (share_of(rank), plan.reserve(Scratch, share_of(rank).len()));
+            let reduction = plan.reduce(
+                plan.operands_of_all(Input.at(own.start), VirtualChannel::Inputs),
+                result,
+                own.len(),
+                None,
+            );
+            plan.send(result, own.len(), root, VirtualChannel::Results, reduction);
+        }
+    });
 }
 
 pub(super) fn all_to_all(plan: &mut ScheduleBuilder<'_>, sent: Blocks<'_>, received: Blocks<'_>) {

@@ -9,6 +9,8 @@ mod bruck;
 mod builder;
 mod cost;
 mod direct;
+mod domains;
+mod exchange;
 mod pairwise;
 mod rails;
 mod rank_layout;
@@ -18,6 +20,7 @@ mod tree;
 
 use allfold_engine::{Operation, Schedule, Signature};
 
+pub use allfold_sys::Locality;
 pub use blocks::Blocks;
 use builder::ScheduleBuilder;
 pub use cost::{LinkModel, candidates, choose, seconds};
@@ -36,6 +39,10 @@ pub enum Algorithm {
     Ring,
     /// Bruck's all-to-all, in log P steps.
     Bruck,
+    /// One round through a node's exchange buffers.
+    OneShot,
+    /// An all-reduce in two such rounds, where each rank reduces a share.
+    TwoShot,
 }
 
 /// A call, without its buffers.
@@ -58,7 +65,7 @@ impl Problem<'_> {
 
 /// The schedule of `rank` for `problem`. `algorithm` must be one of its [`candidates`].
 pub fn schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, algorithm: Algorithm) -> Schedule {
-    use Algorithm::{Bruck, Direct, Halving, Ring, Tree};
+    use Algorithm::{Bruck, Direct, Halving, OneShot, Ring, Tree, TwoShot};
     use Operation as Op;
     let Problem { signature: Signature { operation, count, root, .. }, blocks: [sent, received], .. } =
         *problem;
@@ -67,12 +74,15 @@ pub fn schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, algorit
     match (operation, algorithm) {
         (Op::Send | Op::Receive, _) => return Schedule::point_to_point(&problem.signature),
         (_, _) if layout.size() == 1 => direct::alone(plan, problem),
+        (_, OneShot) => exchange::one_shot(plan, problem),
+        (Op::AllReduce, TwoShot) => exchange::two_shot(plan, problem),
         (Op::Barrier, Tree(radix)) => tree::all_reduce(plan, 0, radix),
         (Op::AllReduce, Tree(radix)) => tree::all_reduce(plan, count, radix),
         (Op::AllReduce, Halving(radix)) => recursive_halving::all_reduce(plan, count, radix),
         (Op::AllReduce, Ring) => ring::all_reduce(plan, count),
         (Op::Reduce, Tree(radix)) => tree::reduce(plan, count, root, radix),
         (Op::Reduce, Halving(radix)) => recursive_halving::reduce(plan, count, root, radix),
+        (Op::Reduce, Direct) => direct::reduce(plan, count, root),
         (Op::Reduce, Ring) => ring::reduce(plan, count, root),
         (Op::Broadcast, Tree(radix)) => broadcast::broadcast(plan, count, root, radix),
         (Op::Broadcast, Ring) => {

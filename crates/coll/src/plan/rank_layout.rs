@@ -1,11 +1,14 @@
 //! The placement of ranks on nodes, as the planner sees it. It is the same on every rank.
 
+use allfold_sys::Locality;
+
 use super::LinkModel;
+use super::domains::{DomainLevel, aligned_run};
 
 /// The radix of a tree: how many subtrees are joined at each level. Reductions need powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Radix {
-    /// Within a node.
+    /// Within a node. Unless it covers the whole node, no level spans more domains than it must.
     pub intra: usize,
     /// Between nodes.
     pub inter: usize,
@@ -23,6 +26,8 @@ pub struct RankLayout {
     pub(super) aligned: usize,
     /// The most ranks on a node.
     pub(super) max_ppn: usize,
+    /// How the nodes are divided, from the outermost level.
+    pub(super) domain_levels: Vec<DomainLevel>,
     pub(super) intra: LinkModel,
     pub(super) inter: LinkModel,
     pub(super) any_order: bool,
@@ -40,10 +45,25 @@ impl RankLayout {
             Some(*end)
         });
         let starts = [0].into_iter().chain(ends).collect();
-        let edges = (1..nodes.len()).filter(|&rank| nodes[rank] != nodes[rank - 1]);
-        let aligned = edges.map(|rank| 1 << rank.trailing_zeros()).min().unwrap_or(usize::MAX);
+        let aligned = aligned_run(&nodes);
         let max_ppn = sizes().max().unwrap_or(0);
-        Self { nodes, by_node, starts, aligned, max_ppn, intra, inter, any_order, has_multicast: false }
+        Self {
+            nodes,
+            by_node,
+            starts,
+            aligned,
+            max_ppn,
+            domain_levels: Vec::new(),
+            intra,
+            inter,
+            any_order,
+            has_multicast: false,
+        }
+    }
+
+    /// Lets schedules follow the sockets, NUMA nodes and caches that the ranks are bound to.
+    pub fn with_localities(self, by_rank: &[Locality]) -> Self {
+        Self { domain_levels: DomainLevel::all(&self.nodes, self.node_count(), by_rank), ..self }
     }
 
     /// Lets schedules use [`Multicast`](allfold_engine::VirtualChannel::Multicast). The nodes must then be those
@@ -76,12 +96,16 @@ impl RankLayout {
         &self.by_node
     }
 
-    /// The radix of the level that joins subtrees of `span` ranks, and whether that level saves network
-    /// traffic.
+    /// The radix of the level that joins subtrees of `span` ranks, and whether that level saves traffic
+    /// between nodes or domains.
     fn radix_at(&self, span: usize, radix: Radix) -> (usize, bool) {
-        match span < self.aligned {
-            true => (radix.intra.min(self.aligned / span), self.node_count() > 1),
-            false => (radix.inter, false),
+        if span >= self.aligned {
+            return (radix.inter, false);
+        }
+        let covers_node = radix.intra >= self.aligned.min(self.size());
+        match self.domain_levels.iter().rfind(|level| span < level.aligned && !covers_node) {
+            Some(level) => (radix.intra.min(level.aligned / span), true),
+            None => (radix.intra.min(self.aligned / span), self.node_count() > 1),
         }
     }
 

@@ -8,6 +8,8 @@
 //! | No data race | Two steps of a round that touch the same memory are ordered, unless both only read it |
 
 mod device;
+mod domains;
+mod exchange;
 mod machine;
 mod memory;
 mod races;
@@ -49,6 +51,7 @@ fn verify(layout: &RankLayout, problem: &Problem<'_>, algorithm: Algorithm) {
             }
         }
     }
+    exchange::check(&schedules, problem.signature.data_type.size());
     verify_schedules(problem, &schedules, algorithm);
 }
 
@@ -126,9 +129,9 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(400))]
     #[test]
     fn every_algorithm_is_right_on_any_placement(
-        runs in prop::collection::vec((0..5u32, prop_oneof![1..9usize, Just(4), Just(8)]), 1..7),
+        runs in prop::collection::vec((prop_oneof![Just(0), 0..5u32], prop_oneof![1..9usize, Just(4), Just(8)]), 1..7),
         operation in prop::sample::select(&OPERATIONS[..]),
-        count in prop_oneof![0..70usize, 0..3_000_000usize],
+        count in prop_oneof![0..70usize, 0..130_000usize, 0..3_000_000usize],
         (root, in_place) in (0..64usize, any::<bool>()),
     ) {
         let nodes = placement(runs);

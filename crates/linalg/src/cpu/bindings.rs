@@ -3,21 +3,10 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use allfold_coll::{Communicator, agree, raw};
-use allfold_core::{Result, env};
-use allfold_sys::Core;
+use allfold_core::Result;
+use allfold_sys::{Core, requested_threads};
 
 use super::pool::CoreBinding;
-
-/// More threads than any machine has cores.
-const MAX_THREADS: usize = 4096;
-
-/// The first number in `OMP_NUM_THREADS`.
-pub(crate) fn requested_threads() -> Result<Option<usize>> {
-    let first = |list: &str| {
-        list.split(',').next()?.trim().parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))
-    };
-    env::parse("OMP_NUM_THREADS", &format!("a whole number from 1 to {MAX_THREADS}"), first)
-}
 
 /// The bindings of this rank's threads. Ranks of one node that have the same CPU mask divide it. Collective.
 pub fn core_bindings(comm: &Communicator) -> Result<Vec<CoreBinding>> {

@@ -26,7 +26,6 @@ use allfold_coll::{Communicator, agree};
 use allfold_core::{BlasChoice, Result, Settings};
 
 pub use self::bindings::core_bindings;
-pub(crate) use self::bindings::requested_threads;
 pub(crate) use self::builtin::{KC, scratch_bytes};
 pub(crate) use self::level2::Trapezoid;
 pub(crate) use self::memory::Pages;

@@ -87,6 +87,13 @@ impl RecvStream {
             .is_some_and(|head| matches!(head.contents, Contents::Buffered(_) | Contents::Placed))
     }
 
+    /// Takes the next `len` bytes of the posted receive, if it has `tag` and that much room.
+    fn match_posted(&mut self, tag: &MatchTag, len: usize) -> Option<*mut u8> {
+        let (tag, target) = self.posted.take_if(|(expected, to)| expected == tag && len <= to.len)?;
+        self.posted = target.after(len).map(|rest| (tag, rest));
+        Some(target.data)
+    }
+
     /// Consumes `len` bytes of the first fragment, and returns that if none are left.
     pub(super) fn take(&mut self, len: usize) -> Option<Fragment> {
         self.taken += len;
@@ -172,6 +179,9 @@ pub(super) struct Peer {
     pub hardware: Option<Box<HardwareRma>>,
     /// Requests for keys, and keys, that have arrived and are yet to be served.
     pub key_messages: Vec<(Header, Vec<u8>)>,
+    /// Rendezvous requests that have matched a posted receive in the current poll: the stream, the index among its
+    /// fragments, and where the data goes.
+    pub matched: Vec<(usize, usize, *mut u8)>,
     pub wants_report: bool,
     pub status_report: Option<StatusReport>,
     /// A cause of failure that it has sent, and that this rank has yet to record.
@@ -191,12 +201,10 @@ impl Peer {
 
     /// Copies `bytes` to the posted receive buffer, if there is a matching one, and returns their fragment.
     pub(super) fn place(&mut self, header: Header, bytes: &[u8]) -> Option<Fragment> {
-        let posted = &mut self.recv_streams[header.stream()?].posted;
-        let (tag, target) = posted.take_if(|(tag, to)| *tag == header.words && bytes.len() <= to.len)?;
+        let target = self.recv_streams[header.stream()?].match_posted(&header.words, bytes.len())?;
         // SAFETY: a posted buffer stays writable until it is full or the traffic is cancelled, and its length
         // was checked above.
-        unsafe { copy_untorn(bytes.as_ptr(), target.data, bytes.len()) };
-        *posted = target.after(bytes.len()).map(|rest| (tag, rest));
+        unsafe { copy_untorn(bytes.as_ptr(), target, bytes.len()) };
         Some(Fragment {
             header,
             len: bytes.len(),
@@ -215,8 +223,15 @@ impl Peer {
         match (fragment.header.stream(), fragment.header.kind, &fragment.contents) {
             (Some(stream), _, contents) => {
                 let incoming = &mut self.recv_streams[stream];
-                if !matches!(contents, Contents::Placed) {
-                    incoming.posted = None;
+                match contents {
+                    Contents::Placed => {}
+                    Contents::Rendezvous(_) => {
+                        match incoming.match_posted(&fragment.header.words, fragment.len) {
+                            Some(to) => self.matched.push((stream, incoming.fragments.len(), to)),
+                            None => incoming.posted = None,
+                        }
+                    }
+                    _ => incoming.posted = None,
                 }
                 incoming.fragments.push_back(fragment);
             }

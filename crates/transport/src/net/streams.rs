@@ -19,7 +19,7 @@ use allfold_bootstrap::encode;
 use super::connection::{Connections, Dispatched, InFlight, ZeroCopyRole};
 use super::context::Context;
 use super::network::{Transfer, WorkerId};
-use super::peer::{CREDIT, Contents, Peer, cost};
+use super::peer::{CREDIT, Contents, Fragment, Peer, cost};
 use super::wire::{Header, Kind, REPLIES};
 use crate::{MatchTag, Received, RecvBuffer};
 
@@ -137,12 +137,19 @@ impl Streams<'_> {
         self.track(peer, transfer, ZeroCopyRole::Trial);
     }
 
-    /// Acts on what has arrived from `worker`, apart from the messages of channels.
+    /// Acts on what has arrived from `worker`. Of the messages of channels, it only fetches those that have a
+    /// posted receive.
     pub(super) fn serve(&mut self, worker: WorkerId) {
         let Some(peer) = self.context.peers.get_mut(&worker) else { return };
         if peer.has_left || peer.failure.is_some() {
             // The peer is waiting to get its buffers back.
             self.release_rendezvous_requests(worker, |header| header.is_rendezvous != 0);
+        }
+        while let Some((stream, index, to)) =
+            self.context.peers.get_mut(&worker).and_then(|peer| peer.matched.pop())
+        {
+            // SAFETY: `to` is in a posted buffer, which has room for the fragment and has not been cancelled.
+            unsafe { self.fetch(worker, stream, index, Some(to)) };
         }
         let Some(shm) = self.context.owner.as_ref().map(|owner| owner.shm.clone()) else { return };
         if let Some(cause) = self.peer(worker).failure.take() {
@@ -201,6 +208,7 @@ impl Streams<'_> {
             self.release_rendezvous_requests(worker, |_| true);
             let peer = self.context.peers.get_mut(&worker).expect("it has just been listed");
             peer.outstanding_reads.clear();
+            peer.matched.clear();
             for stream in &mut peer.recv_streams {
                 stream.posted = None;
                 for fragment in &stream.fragments {
@@ -268,48 +276,55 @@ impl Streams<'_> {
         tag: &MatchTag,
         target: Option<RecvBuffer>,
     ) {
+        let incoming = &mut self.peer(worker).recv_streams[stream];
+        let (mut room, mut taken) = (target, incoming.taken);
+        incoming.posted = None;
+        for index in 0..incoming.fragments.len() {
+            let &Fragment { header, len, .. } = &self.peer(worker).recv_streams[stream].fragments[index];
+            let wanted = if target.is_some() { room.is_some() } else { index < MAX_RNDV_IN_FLIGHT / 2 };
+            if header.words != *tag || !wanted {
+                return;
+            }
+            // SAFETY: the caller guarantees the room.
+            unsafe {
+                self.fetch(worker, stream, index, room.filter(|room| len <= room.len).map(|room| room.data))
+            };
+            room = room.and_then(|room| room.after(len - std::mem::take(&mut taken)));
+        }
+        self.peer(worker).recv_streams[stream].posted = room.map(|room| (*tag, room));
+    }
+
+    /// If fragment `index` of a stream is a rendezvous request, starts to get it: to `posted`, or else into a buffer
+    /// from the pool.
+    ///
+    /// # Safety
+    /// `posted` has room for the fragment, until that has arrived or the traffic has been cancelled.
+    unsafe fn fetch(&mut self, worker: WorkerId, stream: usize, index: usize, posted: Option<*mut u8>) {
         let Connections { network: Some(network), buffers, in_flight, failed_sends, .. } =
             &mut *self.connections
         else {
             return;
         };
         let Context { id, peers, zero_copy_in_flight, .. } = &mut *self.context;
-        let incoming = &mut peers.get_mut(&worker).expect("the peer is known").recv_streams[stream];
-        let (mut room, mut taken) = (target, incoming.taken);
-        incoming.posted = None;
-        for (index, fragment) in incoming.fragments.iter_mut().enumerate() {
-            let wanted = if target.is_some() { room.is_some() } else { index < MAX_RNDV_IN_FLIGHT / 2 };
-            if fragment.header.words != *tag || !wanted {
-                return;
+        let fragment =
+            &mut peers.get_mut(&worker).expect("the peer is known").recv_streams[stream].fragments[index];
+        let Contents::Rendezvous(request) = fragment.contents else { return };
+        let mut buffer = posted.is_none().then(|| buffers.take(fragment.len));
+        let to = buffer.as_mut().map(Vec::as_mut_ptr).or(posted).expect("there is one or the other");
+        // SAFETY: `to` is either the caller's posted buffer, or a pool buffer that is kept until the get is complete.
+        fragment.contents = match unsafe { network.rndv_get(request, to, fragment.len) } {
+            Ok(Some(transfer)) => {
+                let role = ZeroCopyRole::Fetch { buffer, stream };
+                in_flight.insert(transfer, InFlight::ZeroCopy { context: *id, peer: worker, role });
+                *zero_copy_in_flight += 1;
+                Contents::Fetching(transfer)
             }
-            if let Contents::Rendezvous(request) = fragment.contents {
-                let (buffer, to) = match room.filter(|room| fragment.len <= room.len) {
-                    Some(room) => (None, room.data),
-                    None => {
-                        let mut buffer = buffers.take(fragment.len);
-                        let to = buffer.as_mut_ptr();
-                        (Some(buffer), to)
-                    }
-                };
-                // SAFETY: `to` is either the caller's posted buffer, or a pool buffer that is kept until the
-                // get is complete.
-                fragment.contents = match unsafe { network.rndv_get(request, to, fragment.len) } {
-                    Ok(Some(transfer)) => {
-                        let role = ZeroCopyRole::Fetch { buffer, stream };
-                        in_flight.insert(transfer, InFlight::ZeroCopy { context: *id, peer: worker, role });
-                        *zero_copy_in_flight += 1;
-                        Contents::Fetching(transfer)
-                    }
-                    Ok(None) => Contents::fetched(buffer, fragment.len),
-                    Err(_) => {
-                        failed_sends.push(worker);
-                        Contents::Missing
-                    }
-                };
+            Ok(None) => Contents::fetched(buffer, fragment.len),
+            Err(_) => {
+                failed_sends.push(worker);
+                Contents::Missing
             }
-            room = room.and_then(|room| room.after(fragment.len - std::mem::take(&mut taken)));
-        }
-        incoming.posted = room.map(|room| (*tag, room));
+        };
     }
 
     /// Drops the first `len` bytes of a stream's first message.

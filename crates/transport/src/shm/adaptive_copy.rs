@@ -4,7 +4,10 @@
 //! slower than going through memory. Under a hypervisor the topology is unknown, and changes while a job
 //! runs. So the writer times its copies, and occasionally tries the other kind of store.
 
+use std::ops::Range;
 use std::time::Instant;
+
+use allfold_sys::{WorkerPool, in_parts};
 
 /// Shorter writes are not worth timing.
 const SHORTEST_TIMED: usize = 4 << 10;
@@ -36,7 +39,13 @@ impl AdaptiveCopy {
     /// # Safety
     /// As for [`std::ptr::copy_nonoverlapping`].
     #[inline]
-    pub(super) unsafe fn write(&mut self, from: *const u8, to: *mut u8, len: usize) {
+    pub(super) unsafe fn write(
+        &mut self,
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+        workers: Option<&WorkerPool>,
+    ) {
         if len < SHORTEST_TIMED {
             // SAFETY: the caller guarantees two disjoint ranges of `len` bytes.
             return unsafe { copy_cached(from, to, len) };
@@ -45,7 +54,12 @@ impl AdaptiveCopy {
         let (is_nontemporal, start) =
             (self.prefers_nontemporal() != self.writes.is_multiple_of(TRIAL_PERIOD), Instant::now());
         // SAFETY: the caller guarantees two disjoint ranges of `len` bytes.
-        unsafe { if is_nontemporal { copy_nontemporal(from, to, len) } else { copy_cached(from, to, len) } };
+        unsafe {
+            let copy = if is_nontemporal { copy_nontemporal } else { copy_cached };
+            in_parts(workers, len, 1, |part: Range<usize>| {
+                copy(from.add(part.start), to.add(part.start), part.len())
+            });
+        }
         let costs = &mut self.costs[usize::from(is_nontemporal)];
         *costs = [start.elapsed().as_secs_f32() / len as f32, costs[0]];
     }

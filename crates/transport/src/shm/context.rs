@@ -10,6 +10,7 @@ use allfold_core::{Error, Result};
 use rustix::thread::futex;
 
 use super::ShmSegment;
+use super::exchange::ExchangeArea;
 use super::multicast::MulticastArea;
 use super::rank_state::{Identity, RankState, first_failure};
 use super::slots::{Slot, SlotId};
@@ -98,6 +99,10 @@ impl ShmContext {
         self.segment().lease_word(self.ranks[sender].slot, endpoint)
     }
 
+    pub(super) fn exchange_area(&self, local: usize) -> ExchangeArea {
+        self.segment().exchange_area(self.ranks[local].slot)
+    }
+
     pub(super) fn multicast_area(&self, local: usize) -> MulticastArea {
         self.segment().multicast_area(self.ranks[local].slot)
     }
@@ -148,6 +153,15 @@ impl ShmContext {
     pub fn wake(&self) {
         WakeFlag::fence_before_wake();
         self.wake_if_asleep(self.local_rank);
+    }
+
+    /// The same for the node's other ranks.
+    #[inline]
+    pub(super) fn wake_others(&self) {
+        WakeFlag::fence_before_wake();
+        for local in (0..self.ranks.len()).filter(|&local| local != self.local_rank) {
+            self.wake_if_asleep(local);
+        }
     }
 
     #[inline]

@@ -8,6 +8,7 @@
 //!
 //! A *member* is a rank of the job that created the segment.
 
+use super::exchange::{EXCHANGE_BYTES, EXCHANGE_RANKS, FLAGS_BYTES};
 use super::multicast::MulticastArea;
 use crate::message::VCHANNELS;
 
@@ -74,15 +75,26 @@ impl ShmLayout {
         self.first_chunk() + self.members * POOL
     }
 
-    /// The offset of the multicast area in a context slot. Before it come the rank's state, and a word for each
+    /// The offset of the exchange flags in a context slot. Before them come the rank's state, and a word for each
     /// ring that it may send on.
-    pub(super) fn multicast_offset(&self) -> usize {
+    pub(super) fn exchange_flags_offset(&self) -> usize {
         RANK_STATE + (8 * VCHANNELS * self.members).next_multiple_of(LINE)
+    }
+
+    /// The multicast area follows.
+    pub(super) fn multicast_offset(&self) -> usize {
+        self.exchange_flags_offset() + FLAGS_BYTES
+    }
+
+    /// The exchange buffers come last. Their pages take memory only once they are used.
+    pub(super) fn exchange_buffers_offset(&self) -> usize {
+        self.multicast_offset() + MulticastArea::bytes(self.members)
     }
 
     /// Bytes in a context slot.
     pub(super) fn slot_bytes(&self) -> usize {
-        self.multicast_offset() + MulticastArea::bytes(self.members)
+        self.exchange_buffers_offset()
+            + if self.members < *EXCHANGE_RANKS.start() { 0 } else { 2 * EXCHANGE_BYTES }
     }
 
     /// Bytes in a ring. It starts with the consumer index, on a cache line of its own, and the cells follow.

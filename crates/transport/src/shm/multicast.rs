@@ -16,7 +16,7 @@ use allfold_core::prefetch;
 use super::ShmContext;
 use super::cell::{Cell, HEADER, fill, peek_inline};
 use super::layout::LINE;
-use super::spsc::{Consumer, Producer, WakeFlag};
+use super::spsc::{Consumer, Producer};
 use crate::{InlinePeek, MatchTag, Received};
 
 const CELLS: u32 = 8;
@@ -248,10 +248,7 @@ impl MulticastRings {
     #[inline]
     pub(crate) fn notify(&mut self) {
         if std::mem::take(&mut self.needs_wakeup) {
-            WakeFlag::fence_before_wake();
-            for local in (0..self.readers.len()).filter(|&local| local != self.context.local_rank) {
-                self.context.wake_if_asleep(local);
-            }
+            self.context.wake_others();
         }
     }
 }

@@ -15,6 +15,7 @@ use std::sync::{Arc, Weak};
 
 use allfold_core::sync::lock;
 use allfold_core::{Context, Result, prefetch};
+use allfold_sys::{WorkerPool, in_parts};
 
 use super::adaptive_copy::AdaptiveCopy;
 use super::cell::{Cell, HEADER, fill, peek_inline};
@@ -31,13 +32,22 @@ use crate::{InlinePeek, MatchTag, Received, RecvBuffer, copy_untorn};
 const CMA: u32 = 1 << 31;
 /// In a chunk's number: the reader keeps the chunk.
 const TRANSFERS_OWNERSHIP: u64 = 1 << 32;
-/// One copy by the kernel is no faster than two of ours, so CMA is not used for what the channel can buffer.
-const MIN_ZERO_COPY: usize = 256 << 10;
 const MAX_CMA: usize = 1 << 30;
 /// The bytes that one CMA read takes: into the posted buffer, and into a bounce buffer that should stay in
 /// cache.
 const PLACED_PIECE: usize = 4 << 20;
 const BOUNCE_PIECE: usize = 256 << 10;
+
+/// How a message that does not fit a cell travels.
+#[derive(Clone, Copy)]
+pub(crate) enum SendMode<'a> {
+    /// In chunks, of which the channel may hold so many. `workers` share the copying.
+    Copy {
+        chunks_in_flight: usize,
+        workers: Option<&'a WorkerPool>,
+    },
+    Cma,
+}
 
 /// A ring in the shared segment. It is null for a channel that has no lease.
 #[derive(Clone, Copy)]
@@ -185,18 +195,18 @@ impl Rings {
         has_unread
     }
 
-    /// Whether CMA is better than copying for `len` bytes to `endpoints`.
+    /// Whether a send to `endpoints` can go by CMA.
     #[inline]
-    pub(crate) fn prefers_cma(&self, endpoints: &[u32], len: usize) -> bool {
+    pub(crate) fn can_use_cma(&self, endpoints: &[u32]) -> bool {
         // Several readers would contend for the lock on the sender's page tables.
-        len >= MIN_ZERO_COPY && self.context.segment().uses_cma && endpoints.len() == 1
+        self.context.segment().uses_cma && endpoints.len() == 1
     }
 
-    /// Sends as many of `len` bytes as possible to all of `endpoints`, by CMA if `zero_copy` is set. Returns how
-    /// many, or `None` if there is no room for a message.
+    /// Sends as many of `len` bytes as possible to all of `endpoints`. Returns how many, or
+    /// `None` if there is no room for a message.
     ///
     /// # Safety
-    /// `data` is readable for `len` bytes. With `zero_copy`, it stays so until the send is complete.
+    /// `data` is readable for `len` bytes. With CMA, it stays so until the send is complete.
     #[inline]
     pub(crate) unsafe fn send(
         &mut self,
@@ -204,13 +214,12 @@ impl Rings {
         tag: &MatchTag,
         data: *const u8,
         len: usize,
-        zero_copy: bool,
-        chunks_in_flight: usize,
+        mode: SendMode<'_>,
     ) -> Option<usize> {
         if !endpoints.iter().all(|&endpoint| self.has_cell(endpoint)) {
             return None;
         }
-        if zero_copy {
+        let SendMode::Copy { chunks_in_flight, workers } = mode else {
             let len = len.min(MAX_CMA);
             for &endpoint in endpoints {
                 let send_ring = &mut self.send_rings[endpoint as usize];
@@ -219,7 +228,7 @@ impl Rings {
                 unsafe { self.write_reference(endpoint, tag, len as u32 | CMA, data as u64) };
             }
             return Some(len);
-        }
+        };
         if len > self.cell_capacity() {
             let next_message = |&endpoint: &u32| {
                 let send_ring = &self.send_rings[endpoint as usize];
@@ -230,7 +239,7 @@ impl Rings {
             match grant {
                 ChunkGrant::Taken(chunk) => {
                     // SAFETY: each endpoint has a free cell, and the caller guarantees `data`.
-                    return Some(unsafe { self.send_chunk(endpoints, tag, data, len, chunk) });
+                    return Some(unsafe { self.send_chunk(endpoints, tag, data, len, chunk, workers) });
                 }
                 ChunkGrant::Wait => return None,
                 // Waiting could deadlock, so the bytes go in inline messages. The chunks may be in the unread
@@ -260,6 +269,7 @@ impl Rings {
         data: *const u8,
         len: usize,
         chunk: Chunk,
+        workers: Option<&WorkerPool>,
     ) -> usize {
         let len = len.min(self.layout.chunk);
         let reference =
@@ -268,9 +278,11 @@ impl Rings {
         unsafe {
             let start = self.chunks.add(self.layout.chunk_offset(chunk.number as usize));
             if chunk.is_warm {
-                copy_untorn(data, start, len);
+                in_parts(workers, len, 1, |part| {
+                    copy_untorn(data.add(part.start), start.add(part.start), part.len())
+                });
             } else {
-                self.send_rings[endpoints[0] as usize].copier.write(data, start, len);
+                self.send_rings[endpoints[0] as usize].copier.write(data, start, len, workers);
             }
             for &endpoint in endpoints {
                 self.write_reference(endpoint, tag, len as u32, reference);

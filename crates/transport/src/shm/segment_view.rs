@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use allfold_core::Result;
 
 use super::arena::Arena;
+use super::exchange::ExchangeArea;
 use super::layout::{LINE, MAX_MEMBERS, MEMBER_STATE, RANK_STATE, ShmLayout};
 use super::multicast::MulticastArea;
 use super::rank_state::RankState;
@@ -54,7 +55,7 @@ pub struct SegmentView {
 
 impl SegmentView {
     /// The name of a segment's first memfd. It ends with the version of the layout.
-    pub(super) const NAME: &str = "allfold-ranks-4";
+    pub(super) const NAME: &str = "allfold-ranks-5";
 
     pub(super) fn map(file: File, layout: ShmLayout) -> Result<Self> {
         let memory = Mapping::new(&file, layout.fixed_len())?;
@@ -112,6 +113,16 @@ impl SegmentView {
         let start = self.slots.item(slot.member, slot.index).expect("the slot is mapped");
         // SAFETY: a slot has that many words after its `RankState`, and they are only used atomically.
         unsafe { &*start.add(RANK_STATE).cast::<AtomicU64>().add(endpoint) }
+    }
+
+    /// The exchange flags and buffers of a mapped `slot`.
+    pub(super) fn exchange_area(&self, slot: SlotId) -> ExchangeArea {
+        assert!(slot.member < self.layout.members);
+        let start = self.slots.item(slot.member, slot.index).expect("the slot is mapped");
+        ExchangeArea {
+            flags: start.wrapping_add(self.layout.exchange_flags_offset()),
+            buffers: start.wrapping_add(self.layout.exchange_buffers_offset()),
+        }
     }
 
     /// The multicast area of a mapped `slot`.

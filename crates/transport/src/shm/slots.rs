@@ -75,7 +75,9 @@ impl Slot {
         let (peers, unread_rings, owner) = (None, Default::default(), std::process::id());
         // A key of 0 marks a free slot.
         let slot = Self { segment: segment.clone(), key: key.max(1), index, peers, unread_rings, owner };
-        segment.multicast_area(SlotId { member: segment.own, index }).reset();
+        let id = SlotId { member: segment.own, index };
+        segment.multicast_area(id).reset();
+        segment.exchange_area(id).reset();
         slot.state().reset(slot.key);
         Ok(slot)
     }

@@ -77,7 +77,7 @@ impl Rank<'_> {
             if sent != Some(len) {
                 let at = sent.unwrap_or(0);
                 sent = channels
-                    .send(&destinations, &tag, data[at..].as_ptr(), len - at, zero_copy)
+                    .send(&destinations, &tag, data[at..].as_ptr(), len - at, zero_copy, None)
                     .map(|more| at + more)
                     .or(sent);
             }
@@ -113,7 +113,7 @@ impl Rank<'_> {
             if sent < data.len() {
                 let rest = &data[sent..];
                 sent += channels
-                    .send(&destinations, &tag, rest.as_ptr(), rest.len(), ZeroCopy::Auto)
+                    .send(&destinations, &tag, rest.as_ptr(), rest.len(), ZeroCopy::Auto, None)
                     .unwrap_or(0);
             }
             for (sender, got) in senders.into_iter().zip(&mut got) {
@@ -158,6 +158,42 @@ impl Rank<'_> {
         }
     }
 
+    /// Polls for other communicators must not make a message miss the buffer that is posted for it.
+    fn the_network_fills_a_posted_buffer_without_another_receive(&mut self) {
+        let (tag, data, mut got) = (MatchTag([9; 3]), pattern(self.own, 300_000), vec![0u8; 300_000]);
+        let destinations = self.channels.destinations(&[self.next], VirtualChannel::Results);
+        let (endpoint, last) = (
+            self.channels.endpoint(self.previous, VirtualChannel::Results),
+            pattern(self.previous, 300_000)[299_999],
+        );
+        let (start, mut sent, mut received) = (got.as_mut_ptr(), 0, 0);
+        let rest = |at: usize| Some(RecvBuffer { data: start.wrapping_add(at), len: 300_000 - at });
+        // SAFETY: both buffers outlive their messages. The last byte is only polled.
+        unsafe {
+            assert!(matches!(self.channels.receive(endpoint, &tag, rest(0)), Ok(Received::Nothing)));
+            self.meet();
+            self.until(|channels| {
+                if sent < data.len() {
+                    let left = &data[sent..];
+                    sent += channels
+                        .send(&destinations, &tag, left.as_ptr(), left.len(), ZeroCopy::Auto, None)
+                        .unwrap_or(0);
+                }
+                sent == data.len()
+                    && channels.send_complete(&destinations)
+                    && start.add(299_999).read_volatile() == last
+            });
+            self.until(|channels| {
+                match channels.receive(endpoint, &tag, rest(received)).unwrap() {
+                    Received::Placed(len) => received += len,
+                    other => assert!(matches!(other, Received::Nothing), "{other:?}"),
+                }
+                received == data.len()
+            });
+        }
+        assert!(got == pattern(self.previous, 300_000));
+    }
+
     fn a_full_channel_refuses_more_and_holds_up_no_other(&mut self) {
         let (tag, mut count) = (MatchTag([7; 3]), 0);
         let (destinations, endpoint) = (
@@ -165,7 +201,8 @@ impl Rank<'_> {
             self.channels.endpoint(self.previous, VirtualChannel::P2p),
         );
         // SAFETY: the byte is copied.
-        while unsafe { self.channels.send(&destinations, &tag, &(count as u8), 1, ZeroCopy::Never) }.is_some()
+        while unsafe { self.channels.send(&destinations, &tag, &(count as u8), 1, ZeroCopy::Never, None) }
+            .is_some()
         {
             count += 1;
             assert!(count < 100_000, "a channel is bounded");
@@ -225,6 +262,10 @@ fn take_part(id: &UniqueId, own: usize, network: Option<NetworkChoice>) {
     let mut rank =
         Rank { job: &job, channels, own, next: (own + 1) % RANKS, previous: (own + RANKS - 1) % RANKS };
     rank.streams_arrive_whole_and_in_order();
+    // The other networks may reorder messages, which are then buffered.
+    if settings.network == NetworkChoice::Tcp {
+        rank.the_network_fills_a_posted_buffer_without_another_receive();
+    }
     rank.a_full_channel_refuses_more_and_holds_up_no_other();
     if topology.node_count() == 1 {
         rank.multicasts_reach_the_whole_node();
