@@ -184,10 +184,19 @@ fn signals_work_between_real_nodes() {
     signals_work_between_nodes(Hardware::Real);
 }
 
+fn the_short_collectives_of_a_group_share_launches(hardware: Hardware) {
+    // With the one block that a simulated rank gets by default, these calls would be too long for LL.
+    passes_with("grouped_collectives", hardware, &[("NCCL_MAX_CTAS", "3")]);
+}
+
 #[test]
-fn the_short_collectives_of_a_group_share_launches() {
-    // With the one block that a rank gets by default, these calls would be too long for LL.
-    passes_with("grouped_collectives", Hardware::Simulated, &[("NCCL_MAX_CTAS", "3")]);
+fn simulated_groups_share_launches() {
+    the_short_collectives_of_a_group_share_launches(Hardware::Simulated);
+}
+
+#[test]
+fn real_groups_share_launches() {
+    the_short_collectives_of_a_group_share_launches(Hardware::Real);
 }
 
 #[test]

@@ -67,7 +67,7 @@ impl GpuComm {
         // On a ring, messages between ranks that are not neighbours need the proxy.
         let proxy = (peers.staged || peers.config.ring).then(|| {
             let own = duplicate(comm)?;
-            let allows = properties.orders_remote_writes && infos[rank].allows_peer_access;
+            let allows = properties.orders_remote_writes && infos[rank].access.is_allowed;
             Proxy::new(own, allows, context, monitor.clone(), &peers)
         });
         let proxy = proxy.transpose()?;

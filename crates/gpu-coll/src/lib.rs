@@ -11,7 +11,6 @@
 //!
 //! Internal to allfold: programs depend on the `allfold` crate.
 
-mod agreement;
 mod async_comm;
 mod call;
 mod comm;
@@ -24,7 +23,6 @@ mod ll_group;
 mod monitor;
 mod one_sided;
 mod order;
-mod peer_access;
 mod peers;
 mod plan;
 mod poison;

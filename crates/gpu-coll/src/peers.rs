@@ -1,17 +1,15 @@
 //! Start-up: ranks agree on a budget of blocks, allocate their shared memory and map each other's.
 
-use std::collections::BTreeSet;
 use std::sync::Once;
 
 use allfold_bootstrap::{OobCollective, all_gather_result};
 use allfold_core::{Result, ensure};
-use allfold_gpu::{Context, Distance, Location, Properties, Stream};
-use allfold_gpu_runtime::SharedMemory;
+use allfold_gpu::{Context, Properties, Stream};
+use allfold_gpu_runtime::{PeerAccess, SharedMemory};
 use serde::{Deserialize, Serialize};
 
 use crate::hierarchical::ARENA_BYTES;
 use crate::layout::{CHANNEL_BYTES, MAX_RANKS, MOST_BLOCKS};
-use crate::peer_access;
 use crate::plan::LaunchConfig;
 use crate::ring::{find_ring, mutual};
 
@@ -19,10 +17,7 @@ use crate::ring::{find_ring, mutual};
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
     usage: Usage,
-    location: Location,
-    /// `NCCL_P2P_LEVEL`.
-    level: Option<Distance>,
-    pub allows_peer_access: bool,
+    pub access: PeerAccess,
     wants_ring: bool,
 }
 
@@ -52,14 +47,10 @@ impl PeerInfo {
                 "NCCL_MAX_CTAS is {text:?}, but must be a number above 0"
             );
         }
-        let level = variable("NCCL_P2P_LEVEL").map(|text| peer_access::parse_level(&text)).transpose()?;
         let Properties { uuid, processors, time_sliced, .. } = *properties;
         Ok(Self {
             usage: Usage { uuid, process: std::process::id(), processors, time_sliced, max_blocks },
-            location: Location::of(context)?,
-            level,
-            allows_peer_access: variable("NCCL_P2P_DISABLE").is_none_or(|text| text == "0")
-                && level != Some(Distance::SameGpu),
+            access: PeerAccess::of(context)?,
             wants_ring: variable("NCCL_ALGO").is_some_and(|text| text.eq_ignore_ascii_case("ring")),
         })
     }
@@ -94,28 +85,6 @@ fn budget<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> Budget {
         yields |= sharers.iter().any(|info| info.time_sliced && info.process != sharers[0].process);
     }
     Budget { blocks: blocks.max(1), yields }
-}
-
-/// Those of `ranks`, all on this node, whose GPUs are close enough to that of `rank` for peer access. A GPU
-/// at an unknown distance counts as close, and the attempt to map it decides.
-fn ranks_in_range(context: Context, infos: &[PeerInfo], rank: usize, ranks: &[usize]) -> Result<Vec<usize>> {
-    let (own, gpus) =
-        (&infos[rank], ranks.iter().map(|&other| infos[other].usage.uuid).collect::<BTreeSet<_>>());
-    if gpus.len() == 1 {
-        return Ok(ranks.to_vec());
-    }
-    let limit =
-        peer_access::limit(own.level, &context.properties()?.target, gpus.len(), peer_access::has_amd_cpu());
-    let is_in_range = |&other: &usize| match own.location.distance(&infos[other].location) {
-        Some(distance) if distance > limit => {
-            allfold_core::info!(
-                "no peer access to rank {other}: its GPU is beyond NCCL_P2P_LEVEL ({distance:?})"
-            );
-            false
-        }
-        _ => true,
-    };
-    Ok(ranks.iter().copied().filter(is_in_range).collect())
 }
 
 /// Whether every rank has mapped all ranks of its node. `mapped` has a bit for each that it has.
@@ -155,14 +124,15 @@ impl Peers {
         let topology = group.topology();
         let (rank, Budget { blocks, yields }) =
             (topology.rank(), budget(infos.iter().map(|info| &info.usage)));
-        let shares = topology.local_size() <= MAX_RANKS && infos.iter().all(|info| info.allows_peer_access);
+        let shares = topology.local_size() <= MAX_RANKS && infos.iter().all(|info| info.access.is_allowed);
         let ranks = if shares { topology.local_ranks().to_vec() } else { vec![rank] };
         let (index, size) = (ranks.partition_point(|&other| other < rank), ranks.len());
 
-        let in_range = ranks_in_range(stream.context(), infos, rank, &ranks)?;
+        let in_range =
+            infos[rank].access.ranks_in_range(stream.context(), &ranks, |other| &infos[other].access)?;
         // Where processes are time-sliced, each command of the proxy would cost a context switch.
         let has_arena =
-            topology.node_count() > 1 && !yields && infos.iter().all(|info| info.allows_peer_access);
+            topology.node_count() > 1 && !yields && infos.iter().all(|info| info.access.is_allowed);
         let memory_bytes = blocks * CHANNEL_BYTES + if has_arena { ARENA_BYTES } else { 0 };
         let mut memory = SharedMemory::new(group, stream, memory_bytes, &in_range)?;
         let mapped = (0..size).map(|peer| u32::from(memory.address(ranks[peer]).is_some()) << peer).sum();

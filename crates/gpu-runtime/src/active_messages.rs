@@ -41,8 +41,7 @@ impl<'a> ActiveMessages<'a> {
     /// Starts to send `bytes`, which must not be empty. A rank that has left gets nothing.
     pub fn send(&mut self, peer: usize, bytes: Vec<u8>) -> Result<()> {
         if !raw::health(self.comm).has_departed(peer) {
-            self.sends
-                .push(Endpoint { comm: self.comm, direction: Direction::Send, peer }.start_owned(bytes)?);
+            self.sends.push(Endpoint::new(self.comm, Direction::Send, peer).start_owned(bytes)?);
         }
         Ok(())
     }
@@ -62,7 +61,7 @@ impl<'a> ActiveMessages<'a> {
         for send in raw::engine(self.comm).probe()? {
             let (peer, mut buffer) = (send.root, self.take_buffer());
             buffer.resize(send.count, 0);
-            let endpoint = Endpoint { comm: self.comm, direction: Direction::Receive, peer };
+            let endpoint = Endpoint::new(self.comm, Direction::Receive, peer);
             self.receives.push((peer, endpoint.start_owned(buffer)?));
         }
         for message in self.sends.iter_mut().chain(self.receives.iter_mut().map(|(_, message)| message)) {

@@ -4,7 +4,7 @@
 //! and is dropped only once it is complete, or after its communicator has been failed.
 
 use allfold_coll::Communicator;
-use allfold_coll::raw::{self, Call, Request};
+use allfold_coll::raw::{self, Call, RecordedCall, Request};
 use allfold_core::{DataType, Result, error};
 
 /// Which end of a message.
@@ -25,6 +25,8 @@ pub struct Endpoint<'a> {
     pub direction: Direction,
     /// The other rank.
     pub peer: usize,
+    /// The collective that the messages are part of, if any.
+    pub within: Option<RecordedCall>,
 }
 
 /// A send or a receive that has started.
@@ -35,7 +37,12 @@ pub struct HostMessage {
     buffer: Vec<u8>,
 }
 
-impl Endpoint<'_> {
+impl<'a> Endpoint<'a> {
+    /// An end of messages that are part of no collective.
+    pub fn new(comm: &'a Communicator, direction: Direction, peer: usize) -> Self {
+        Self { comm, direction, peer, within: None }
+    }
+
     /// # Safety
     /// The buffer is left to the message until that is complete or has been dropped.
     unsafe fn start(self, data: *mut u8, count: usize, data_type: DataType) -> Result<Request> {
@@ -44,7 +51,12 @@ impl Endpoint<'_> {
             Direction::Receive => Call::recv(data, count, data_type, self.peer),
         };
         // SAFETY: the caller guarantees the buffer.
-        unsafe { raw::start(self.comm, call) }
+        unsafe {
+            match self.within {
+                Some(whole) => raw::start_within(self.comm, whole, call),
+                None => raw::start(self.comm, call),
+            }
+        }
     }
 
     /// Starts a message in the caller's buffer.

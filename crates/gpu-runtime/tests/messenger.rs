@@ -37,7 +37,7 @@ impl Rank {
     }
 }
 
-/// Runs `test` on three ranks: with peer memory, and with staging slots.
+/// Runs `test` on three ranks: with peer memory, with staging slots, and each on a node of its own.
 fn on_each_route(hardware: Hardware, test: fn(&Rank)) {
     if jobs::role().is_some() {
         let body = |comm| {
@@ -47,8 +47,9 @@ fn on_each_route(hardware: Hardware, test: fn(&Rank)) {
         };
         with_threads(3, body).unwrap();
     } else if let Some(variables) = hardware.variables() {
-        for disables in ["0", "1"] {
-            stdout_of(jobs::copy("ranks").envs(variables.clone()).env("NCCL_P2P_DISABLE", disables));
+        let nodes = [("ALLFOLD_TRANSPORT", "ucx"), ("ALLFOLD_NETWORK", "tcp")];
+        for route in [&[][..], &[("NCCL_P2P_LEVEL", "LOC")], &nodes] {
+            stdout_of(jobs::copy("ranks").envs(variables.clone()).envs(route.iter().copied()));
         }
     }
 }
@@ -72,6 +73,22 @@ fn messages_arrive_whole_and_in_order(rank: &Rank) {
     rank.wait(&rank.start(Direction::Receive, next, &received[2])).unwrap();
     rank.wait(&early).unwrap();
     assert!(received[2].to_vec(&rank.stream).unwrap().into_iter().eq(values(next, lengths[2])));
+}
+
+fn each_rank_may_be_late(rank: &Rank) {
+    let (own, len) = (rank.comm.rank(), 3 << 20);
+    for late in 0..3 {
+        let values = |sender: usize| (0..len).map(move |at| at + 7 * (3 * late + sender) as u32);
+        let (sent, received) = (rank.buffer(values(own)), rank.buffer((0..len).map(|_| 0)));
+        if own == late {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+        let send = rank.start(Direction::Send, (own + 1) % 3, &sent);
+        rank.wait(&rank.start(Direction::Receive, (own + 2) % 3, &received)).and(rank.wait(&send)).unwrap();
+        assert!(received.to_vec(&rank.stream).unwrap().into_iter().eq(values((own + 2) % 3)));
+        // Freeing device memory waits for the whole GPU.
+        rank.comm.barrier().unwrap();
+    }
 }
 
 fn another_length_fails_both_ends(rank: &Rank) {
@@ -102,4 +119,4 @@ macro_rules! cases {
     };
 }
 
-cases!(messages_arrive_whole_and_in_order another_length_fails_both_ends an_abort_ends_the_waits_of_others);
+cases!(messages_arrive_whole_and_in_order each_rank_may_be_late another_length_fails_both_ends an_abort_ends_the_waits_of_others);

@@ -1,6 +1,6 @@
 //! A Rust program is handed its failures as errors, so there the kernels' waits end. Ranks are threads.
 
-use allfold_coll::{Communicator, UniqueId};
+use allfold_coll::{Communicator, with_threads};
 use allfold_gpu::{Gpu, Stream};
 use allfold_gpu_shmem::DeviceHeap;
 use allfold_testkit::gpu::Hardware;
@@ -49,6 +49,10 @@ extern "C" __global__ void fetches(int* words) { rocshmem_int_get_nbi(words + 1,
 extern "C" __global__ void completes(int* words) { rocshmem_quiet(); }
 "#;
 
+fn on_two_ranks(body: impl Fn(usize, &Communicator, &Gpu) + Sync) {
+    with_threads(2, |world| body(world.rank(), &world, &Gpu::open(0).unwrap())).unwrap();
+}
+
 /// Rank 0's kernel waits for ever, and rank 1's names a PE that does not exist.
 fn a_fault_ends_every_wait_and_is_returned(hardware: Hardware) {
     if jobs::role().is_none() {
@@ -58,10 +62,8 @@ fn a_fault_ends_every_wait_and_is_returned(hardware: Hardware) {
         copy.envs(variables).env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
         return assert!(stdout_of(&mut copy).contains("1 passed"));
     }
-    let id = UniqueId::new().unwrap();
-    let as_rank = |rank| {
-        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
-        let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+    on_two_ranks(|rank, world, gpu| {
+        let (heap, stream) = (DeviceHeap::new(world, gpu, 4096).unwrap(), Stream::new(gpu).unwrap());
         let word = heap.allocate::<i32>(1).unwrap();
         let kernels = heap.compile(KERNELS, ["waits", "strays"]).unwrap();
         // Rank 0's kernel is under way before rank 1 can fail the job.
@@ -79,10 +81,6 @@ fn a_fault_ends_every_wait_and_is_returned(hardware: Hardware) {
         }
         let cause = heap.synchronize(&stream).unwrap_err().to_string();
         assert!(cause.contains("rank 1 names PE 7, but there are 2"), "{cause}");
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| as_rank(1));
-        as_rank(0);
     });
 }
 
@@ -105,10 +103,8 @@ fn requests_that_arrive_while_a_heap_is_dropped_touch_no_freed_memory() {
         return;
     }
     for _ in 0..10 {
-        let id = UniqueId::new().unwrap();
-        let as_rank = |rank| {
-            let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
-            let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+        on_two_ranks(|rank, world, gpu| {
+            let (heap, stream) = (DeviceHeap::new(world, gpu, 4096).unwrap(), Stream::new(gpu).unwrap());
             let word = heap.allocate::<i32>(1).unwrap();
             let kernels = heap.compile(KERNELS, ["floods", "awaits_flood"]).unwrap();
             heap.barrier().unwrap();
@@ -116,10 +112,6 @@ fn requests_that_arrive_while_a_heap_is_dropped_touch_no_freed_memory() {
             unsafe { kernels[rank].launch(1, 1, &word.as_ptr(), &stream) }.unwrap();
             // Rank 0 may learn that rank 1 has left.
             assert!(heap.synchronize(&stream).is_ok() || rank == 0);
-        };
-        std::thread::scope(|scope| {
-            scope.spawn(|| as_rank(1));
-            as_rank(0);
         });
     }
 }
@@ -129,12 +121,9 @@ fn the_last_requests_of_a_rank_that_drops_its_heap_arrive() {
     if !is_on_two_nodes() {
         return;
     }
-    let id = UniqueId::new().unwrap();
-    let as_rank = |rank| {
-        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
+    on_two_ranks(|rank, world, gpu| {
         for _ in 0..5 {
-            let (heap, stream) =
-                (DeviceHeap::new(&world, &gpu, 5 << 20).unwrap(), Stream::new(&gpu).unwrap());
+            let (heap, stream) = (DeviceHeap::new(world, gpu, 5 << 20).unwrap(), Stream::new(gpu).unwrap());
             let words = heap.allocate::<i32>(1 + (1 << 20)).unwrap();
             let kernels = heap.compile(KERNELS, ["counts", "awaits_count"]).unwrap();
             heap.barrier().unwrap();
@@ -142,10 +131,6 @@ fn the_last_requests_of_a_rank_that_drops_its_heap_arrive() {
             unsafe { kernels[rank].launch(1, 1, &words.as_ptr(), &stream) }.unwrap();
             heap.synchronize(&stream).unwrap();
         }
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| as_rank(1));
-        as_rank(0);
     });
 }
 
@@ -154,20 +139,14 @@ fn a_panic_in_a_proxy_fails_every_rank() {
     if !is_on_two_nodes() {
         return;
     }
-    let id = UniqueId::new().unwrap();
-    let as_rank = |rank| {
-        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
-        let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+    on_two_ranks(|_, world, gpu| {
+        let (heap, stream) = (DeviceHeap::new(world, gpu, 4096).unwrap(), Stream::new(gpu).unwrap());
         let word = heap.allocate::<i32>(1).unwrap();
         let [kernel] = heap.compile(KERNELS, ["overflows"]).unwrap();
         // SAFETY: the kernel takes one pointer, and we wait for it below.
         let launched = heap.barrier().and_then(|()| unsafe { kernel.launch(1, 1, &word.as_ptr(), &stream) });
         let cause = heap.synchronize(&stream).and(launched).unwrap_err().to_string();
         assert!(cause.contains("proxy") && cause.contains("panicked"), "{cause}");
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| as_rank(1));
-        as_rank(0);
     });
 }
 
@@ -177,10 +156,9 @@ fn a_non_blocking_get_leaves_the_wait_to_quiet() {
     if !is_on_two_nodes() {
         return;
     }
-    let (id, has_dropped) = (UniqueId::new().unwrap(), std::sync::Barrier::new(2));
-    let as_rank = |rank| {
-        let (world, gpu) = (Communicator::join(&id, rank, 2).unwrap(), Gpu::open(0).unwrap());
-        let (heap, stream) = (DeviceHeap::new(&world, &gpu, 4096).unwrap(), Stream::new(&gpu).unwrap());
+    let has_dropped = std::sync::Barrier::new(2);
+    on_two_ranks(|rank, world, gpu| {
+        let (heap, stream) = (DeviceHeap::new(world, gpu, 4096).unwrap(), Stream::new(gpu).unwrap());
         let words = heap.allocate::<i32>(2).unwrap();
         let kernels = heap.compile(KERNELS, ["fetches", "completes"]).unwrap();
         heap.barrier().unwrap();
@@ -199,10 +177,6 @@ fn a_non_blocking_get_leaves_the_wait_to_quiet() {
             matches!(&outcomes, [Ok(()), Err(cause)] if cause.to_string().contains("left")),
             "{outcomes:?}"
         );
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| as_rank(1));
-        as_rank(0);
     });
 }
 

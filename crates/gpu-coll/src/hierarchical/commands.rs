@@ -12,7 +12,7 @@ use crate::layout::{
 use crate::plan::ROW;
 
 /// A step gets a block for each this many bytes that it reads and writes.
-const BYTES_PER_BLOCK: usize = 64 << 10;
+const BYTES_PER_BLOCK: usize = 32 << 10;
 
 /// A call that the kernel has begun.
 #[derive(Clone, Copy)]

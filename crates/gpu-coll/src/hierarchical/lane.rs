@@ -16,13 +16,14 @@
 
 use std::rc::Rc;
 
-use allfold_coll::raw;
+use allfold_coll::raw::{self, RecordedCall};
 use allfold_core::Result;
 use allfold_gpu_runtime::{Direction, HostMessage, Poller};
 use smallvec::SmallVec;
 
-use super::commands::{Announcement, Commands, Ticket};
-use super::program::{CallPlan, Location, Step, padded};
+use super::ActiveCall;
+use super::commands::{Commands, Ticket};
+use super::program::{Location, Program, Step, padded};
 use super::resources::{CHANNELS, Channel, GDR_PART_BYTES, LANE_BYTES, Resources};
 use crate::proxy::Counters;
 
@@ -42,13 +43,12 @@ pub(super) struct Lane<'a> {
     resources: &'a Resources,
     channels: &'a [Channel],
     counters: &'a Counters,
-    call: Announcement,
-    plan: Rc<CallPlan>,
+    call: ActiveCall,
+    program: Rc<Program>,
     index: usize,
     round: usize,
     /// Empty between rounds.
     steps: Vec<ActiveStep>,
-    has_posted_receives: bool,
     /// For each step of the next round: its receives from other nodes. Empty until they have been posted.
     posted_ahead: Vec<Vec<HostMessage>>,
     outgoing: Vec<HostMessage>,
@@ -58,8 +58,8 @@ impl<'a> Lane<'a> {
     pub(super) fn new(
         resources: &'a Resources,
         counters: &'a Counters,
-        call: Announcement,
-        plan: Rc<CallPlan>,
+        call: ActiveCall,
+        program: Rc<Program>,
         index: usize,
     ) -> Self {
         let channels = &resources.channels[index * CHANNELS..][..CHANNELS];
@@ -68,47 +68,61 @@ impl<'a> Lane<'a> {
             channels,
             counters,
             call,
-            plan,
+            program,
             index,
             round: 0,
             steps: Vec::new(),
-            has_posted_receives: false,
             posted_ahead: Vec::new(),
             outgoing: Vec::new(),
         }
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.round == self.plan.lanes(self.call.is_in_place())[self.index].len()
+        self.round == self.program.len()
     }
 
-    /// Returns whether it has made progress. Until `is_agreed`, a peer's messages may be those of another call,
-    /// so only steps that need none can run.
-    pub(super) fn advance(
-        &mut self,
-        commands: &mut Commands<'_>,
-        poller: &mut Poller,
-        is_agreed: bool,
-    ) -> Result<bool> {
-        let plan = self.plan.clone();
-        let [round, later @ ..] = &plan.lanes(self.call.is_in_place())[self.index][self.round..] else {
-            return Ok(false);
+    /// Whether the GPU has completed every step.
+    pub(super) fn is_done_with_gpu(&self, commands: &Commands<'_>) -> bool {
+        let has_run = |step: &ActiveStep| match &step.stage {
+            Stage::Waiting => false,
+            Stage::OnGpu(ticket) => commands.has_completed(ticket),
+            Stage::Done => true,
         };
+        let is_in_last_round = self.round + 1 == self.program.len() && !self.steps.is_empty();
+        self.is_finished() || (is_in_last_round && self.steps.iter().all(has_run))
+    }
+
+    /// Returns whether it has made progress.
+    pub(super) fn advance(&mut self, commands: &mut Commands<'_>, poller: &mut Poller) -> Result<bool> {
+        let program = self.program.clone();
+        let [round, later @ ..] = &program[self.round..] else { return Ok(false) };
         let mut moved = self.steps.is_empty();
-        self.steps.resize_with(round.len(), || ActiveStep { stage: Stage::Waiting, incoming: Vec::new() });
-        if is_agreed && !self.has_posted_receives {
+        if self.steps.is_empty() {
+            self.steps
+                .resize_with(round.len(), || ActiveStep { stage: Stage::Waiting, incoming: Vec::new() });
             self.post_receives(round)?;
             self.post_network_receives(later.first().map_or(&[], Vec::as_slice))?;
-            (self.has_posted_receives, moved) = (true, true);
+        }
+        // The GPU gets its commands first, and works on them while this thread is in the network's system calls.
+        for (index, step) in round.iter().enumerate() {
+            moved |= self.command_if_ready(index, step, commands, poller)?;
+        }
+        commands.flush();
+        for (index, step) in round.iter().enumerate() {
+            if matches!(&self.steps[index].stage, Stage::OnGpu(ticket) if commands.has_completed(ticket)) {
+                self.notify_peers(step)?;
+            }
         }
         for (index, step) in round.iter().enumerate() {
-            moved |= self.advance_step(index, step, commands, poller)?;
+            if matches!(&self.steps[index].stage, Stage::OnGpu(ticket) if commands.has_completed(ticket)) {
+                self.send_to_other_nodes(step)?;
+                (self.steps[index].stage, moved) = (Stage::Done, true);
+            }
         }
         if poller.poll(&mut self.outgoing)? && self.steps.iter().all(|step| matches!(step.stage, Stage::Done))
         {
             self.steps.clear();
             self.outgoing.clear();
-            self.has_posted_receives = false;
             self.round += 1;
             moved = true;
         }
@@ -118,12 +132,13 @@ impl<'a> Lane<'a> {
     /// Posts every receive of the round. A peer's clear-to-send precedes its other notice, so the receives for
     /// those come first.
     fn post_receives(&mut self, round: &[Step]) -> Result<()> {
+        let call = self.call.recorded;
         for (step, active) in round.iter().zip(&mut self.steps) {
             for target in &step.targets {
                 if let Location::PeerInbox { peer, channel } = target.location {
                     active
                         .incoming
-                        .push(self.channels[channel].endpoint(Direction::Receive, peer).start_word(0)?);
+                        .push(self.channels[channel].endpoint(call, Direction::Receive, peer).start_word(0)?);
                 }
             }
         }
@@ -131,8 +146,9 @@ impl<'a> Lane<'a> {
             for source in &step.sources {
                 if let Location::Inbox { peer, channel, offset } = source.location {
                     let channel = &self.channels[channel];
-                    self.outgoing.push(channel.endpoint(Direction::Send, peer).start_word(offset as u64)?);
-                    active.incoming.push(channel.endpoint(Direction::Receive, peer).start_word(0)?);
+                    self.outgoing
+                        .push(channel.endpoint(call, Direction::Send, peer).start_word(offset as u64)?);
+                    active.incoming.push(channel.endpoint(call, Direction::Receive, peer).start_word(0)?);
                 }
             }
         }
@@ -149,45 +165,47 @@ impl<'a> Lane<'a> {
         self.posted_ahead.resize_with(round.len(), Vec::new);
         for (step, receives) in round.iter().zip(&mut self.posted_ahead) {
             for staged in step.sources.iter().filter_map(|it| StagedMessage::at(it.location, self.channels)) {
-                staged.start(Direction::Receive, receives, self.counters)?;
+                staged.start(self.call.recorded, Direction::Receive, receives, self.counters)?;
             }
         }
         Ok(())
     }
 
-    fn advance_step(
+    /// Hands the GPU a waiting step, once that has its messages and the step that it depends on is done.
+    fn command_if_ready(
         &mut self,
         index: usize,
         step: &Step,
         commands: &mut Commands<'_>,
         poller: &mut Poller,
     ) -> Result<bool> {
-        self.steps[index].stage = match &self.steps[index].stage {
-            Stage::Waiting => {
-                let may_run =
-                    step.depends_on.is_none_or(|ahead| matches!(self.steps[ahead].stage, Stage::Done));
-                let lacks_receives = !self.has_posted_receives && step.awaits_a_peer();
-                if !may_run || lacks_receives || !poller.poll(&mut self.steps[index].incoming)? {
-                    return Ok(false);
-                }
-                Stage::OnGpu(commands.post(step, &self.addresses(step, &self.steps[index].incoming)))
-            }
-            Stage::OnGpu(ticket) if commands.has_completed(ticket) => {
-                self.send_targets(step)?;
-                Stage::Done
-            }
-            Stage::OnGpu(_) | Stage::Done => return Ok(false),
-        };
+        let is_done = |ahead: usize| matches!(self.steps[ahead].stage, Stage::Done);
+        let may_run =
+            matches!(self.steps[index].stage, Stage::Waiting) && step.depends_on.is_none_or(is_done);
+        if !may_run || !poller.poll(&mut self.steps[index].incoming)? {
+            return Ok(false);
+        }
+        let ticket = commands.post(step, &self.addresses(step, &self.steps[index].incoming));
+        self.steps[index].stage = Stage::OnGpu(ticket);
         Ok(true)
     }
 
-    fn send_targets(&mut self, step: &Step) -> Result<()> {
+    /// Tells the ranks of this node whose inboxes the step has written.
+    fn notify_peers(&mut self, step: &Step) -> Result<()> {
         for target in &step.targets {
             if let Location::PeerInbox { peer, channel } = target.location {
-                self.outgoing.push(self.channels[channel].endpoint(Direction::Send, peer).start_word(0)?);
-            } else if let Some(staged) = StagedMessage::at(target.location, self.channels) {
-                staged.start(Direction::Send, &mut self.outgoing, self.counters)?;
+                let endpoint = self.channels[channel].endpoint(self.call.recorded, Direction::Send, peer);
+                self.outgoing.push(endpoint.start_word(0)?);
             }
+        }
+        Ok(())
+    }
+
+    fn send_to_other_nodes(&mut self, step: &Step) -> Result<()> {
+        for staged in
+            step.targets.iter().filter_map(|target| StagedMessage::at(target.location, self.channels))
+        {
+            staged.start(self.call.recorded, Direction::Send, &mut self.outgoing, self.counters)?;
         }
         Ok(())
     }
@@ -201,8 +219,8 @@ impl<'a> Lane<'a> {
         };
         let mut cts_messages = incoming.iter();
         let address = |location| match location {
-            Location::Input(offset) => self.call.send + offset as u64,
-            Location::Output(offset) => self.call.recv + offset as u64,
+            Location::Input(offset) => self.call.announced.send + offset as u64,
+            Location::Output(offset) => self.call.announced.recv + offset as u64,
             Location::Scratch(offset) | Location::Inbox { offset, .. } => {
                 lane_of(topology.rank()) + offset as u64
             }
@@ -246,6 +264,7 @@ impl<'a> StagedMessage<'a> {
     /// Starts to send or to receive it, and adds the requests to `messages`.
     fn start(
         &self,
+        call: RecordedCall,
         direction: Direction,
         messages: &mut Vec<HostMessage>,
         counters: &Counters,
@@ -253,7 +272,7 @@ impl<'a> StagedMessage<'a> {
         let mut start = |data: *mut u8, bytes| {
             // SAFETY: the program gives each message of a round, and each receive of the next, its own part of the
             // staging buffer. A round ends only when all its messages are complete.
-            unsafe { self.channel.endpoint(direction, self.peer).start_borrowed(data, bytes) }
+            unsafe { self.channel.endpoint(call, direction, self.peer).start_borrowed(data, bytes) }
                 .map(|message| messages.push(message))
         };
         if let Some(address) = self.gdr_address() {

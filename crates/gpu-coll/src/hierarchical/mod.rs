@@ -5,40 +5,42 @@
 //!
 //! ```text
 //!   worker kernel              proxy thread               a peer's proxy thread
-//!        | -- announces the call -> | <- compare signatures -> |
+//!        | -- announces the call -> | <-- agree on a slice --> |    if the call is new
 //!        | <------ commands ------- | <------ messages ------> |    for each round
 //!        | ------ completions ----> |                          |
 //!        | <------- finish -------- |                          |
 //! ```
 //!
-//! A call that has run before starts to send while the signatures are being compared.
+//! A call that has run before waits for no rank but those whose data or room it needs, so successive broadcasts and
+//! reduces overlap. Each message carries the call's signature: see [`CallLog`].
 //!
 //! Within a node, a GPU writes a message into its peer's *inbox*, through peer memory. Between nodes, a
 //! message goes through a staging buffer, which is in device memory if the network has GPUDirect RDMA.
 //!
-//! A piece of 1 MiB or more is divided between two *lanes*, each of which runs a schedule of its own. One lane's
-//! messages are on the network while the other waits for the GPU.
+//! A piece of 1 MiB or more is divided among two or three *lanes*, each of which runs a schedule of its own. One
+//! lane's messages are on the network while another waits for the GPU.
 
 mod commands;
 mod lane;
 mod program;
 mod resources;
+mod slice_agreement;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use allfold_coll::{Communicator, raw};
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, RecordedCall};
 use allfold_core::{Result, error};
 use allfold_gpu_runtime::Poller;
 
 use self::commands::{Announcement, Commands};
 use self::lane::Lane;
-use self::program::CallPlan;
+use self::program::{CallPlan, Program};
 pub(crate) use self::resources::{ARENA_BYTES, Resources};
-use crate::agreement::Agreement;
+use self::slice_agreement::SliceAgreement;
 use crate::call::Signature;
-use crate::proxy::Counters;
+use crate::proxy::{CallLog, Counters};
 
 /// A call is hierarchical if its pieces, and its largest buffer, have at least this many bytes. A shorter one
 /// is staged: that takes a single exchange with the GPU, and the host's algorithms have fewer rounds.
@@ -53,19 +55,26 @@ pub(crate) fn is_long(signature: &Signature, size: usize) -> bool {
     signature.piece() >= LEAST_PIECE_BYTES && signature.piece() * pieces >= LEAST_BUFFER_BYTES
 }
 
+/// A call that the kernel has begun, and that has been recorded.
+#[derive(Clone, Copy)]
+struct ActiveCall {
+    announced: Announcement,
+    recorded: RecordedCall,
+}
+
 enum State<'a> {
     Idle,
     /// How long a slice can be depends on a rank's part in the schedule. Each proposes its longest, and plans
     /// again until all have the same.
     Agreeing {
-        call: Announcement,
+        call: ActiveCall,
         plan: Rc<CallPlan>,
-        agreement: Agreement,
+        agreement: SliceAgreement,
     },
     Running {
         lanes: Vec<Lane<'a>>,
-        /// `None` once all ranks are known to have the same call.
-        agreement: Option<Agreement>,
+        /// The kernel ends as soon as it has done its part. The call's last messages may then be still to send.
+        has_released_kernel: bool,
     },
 }
 
@@ -74,6 +83,7 @@ pub(crate) struct HierarchicalCalls<'a> {
     comm: &'a Communicator,
     resources: &'a Resources,
     counters: &'a Counters,
+    log: &'a CallLog<'a>,
     state: State<'a>,
     commands: Commands<'a>,
     poller: Poller,
@@ -82,11 +92,17 @@ pub(crate) struct HierarchicalCalls<'a> {
 }
 
 impl<'a> HierarchicalCalls<'a> {
-    pub(crate) fn new(comm: &'a Communicator, resources: &'a Resources, counters: &'a Counters) -> Self {
+    pub(crate) fn new(
+        comm: &'a Communicator,
+        resources: &'a Resources,
+        counters: &'a Counters,
+        log: &'a CallLog<'a>,
+    ) -> Self {
         Self {
             comm,
             resources,
             counters,
+            log,
             state: State::Idle,
             commands: Commands::new(resources.work_queues(), resources.blocks),
             poller: Poller::default(),
@@ -94,83 +110,89 @@ impl<'a> HierarchicalCalls<'a> {
         }
     }
 
+    /// Whether a kernel is waiting for this thread.
     pub(crate) fn is_in_a_call(&self) -> bool {
-        !matches!(self.state, State::Idle)
+        !matches!(self.state, State::Idle | State::Running { has_released_kernel: true, .. })
     }
 
-    /// Returns whether it has made progress.
-    pub(crate) fn advance(&mut self) -> Result<bool> {
+    pub(crate) fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle)
+    }
+
+    /// Returns whether it has made progress. It takes a new call only if it `may_begin`.
+    pub(crate) fn advance(&mut self, may_begin: bool) -> Result<bool> {
         match &mut self.state {
+            State::Idle if !may_begin => return Ok(false),
             State::Idle => {
-                let Some(call) = self.commands.take_announcement() else { return Ok(false) };
-                self.begin(call)?;
+                let Some(announced) = self.commands.take_announcement() else { return Ok(false) };
+                self.begin(announced)?;
             }
             State::Agreeing { call, plan, agreement } => {
-                let Some(slices) = agreement.poll(self.comm, self.counters)? else { return Ok(false) };
+                let Some(slices) = agreement.poll()? else { return Ok(false) };
                 let (call, plan) = (*call, plan.clone());
-                if slices.least < slices.greatest {
-                    self.propose(call, slices.least as usize)?;
+                if slices.start() < slices.end() {
+                    self.propose(call, *slices.start())?;
                 } else {
                     self.run(call, plan);
                 }
             }
-            State::Running { lanes, agreement } => {
+            State::Running { lanes, has_released_kernel } => {
                 let mut moved = self.commands.read_completions();
-                if let Some(pending) = agreement
-                    && pending.poll(self.comm, self.counters)?.is_some()
-                {
-                    (*agreement, moved) = (None, true);
+                // The stream's next kernel can start while this thread is in the network's system calls.
+                if !*has_released_kernel && lanes.iter().all(|lane| lane.is_done_with_gpu(&self.commands)) {
+                    self.commands.finish_call();
+                    (*has_released_kernel, moved) = (true, true);
                 }
                 for lane in lanes.iter_mut() {
-                    moved |= lane.advance(&mut self.commands, &mut self.poller, agreement.is_none())?;
-                    self.commands.flush();
+                    moved |= lane.advance(&mut self.commands, &mut self.poller)?;
+                    moved |= self.commands.read_completions();
                 }
+                self.commands.flush();
                 self.poller.end_pass();
-                if agreement.is_some() || !lanes.iter().all(Lane::is_finished) {
+                if !*has_released_kernel || !lanes.iter().all(Lane::is_finished) {
                     return Ok(moved);
                 }
                 self.state = State::Idle;
-                self.counters.calls.fetch_add(1, Relaxed);
-                self.commands.finish_call();
             }
         }
         Ok(true)
     }
 
-    fn begin(&mut self, call: Announcement) -> Result<()> {
-        let signature = Signature::unpack(call.signature);
+    fn begin(&mut self, announced: Announcement) -> Result<()> {
+        let signature = Signature::unpack(announced.signature);
+        let call = ActiveCall {
+            announced,
+            recorded: self.log.record_everywhere(signature).expect("there are lanes"),
+        };
         let cached = self.plans.iter().position(|plan| plan.signature == signature);
-        let Some(plan) = cached.and_then(|index| self.plans.remove(index)) else {
-            return self.propose(call, usize::MAX);
-        };
-        let slice = plan.slice as u64;
-        self.run(call, plan);
-        let State::Running { lanes, agreement } = &mut self.state else {
-            unreachable!("it has just been set")
-        };
-        // The GPU can copy while this thread is in the network's system calls.
-        for lane in lanes {
-            lane.advance(&mut self.commands, &mut self.poller, false)?;
+        match cached.and_then(|index| self.plans.remove(index)) {
+            Some(plan) => self.run(call, plan),
+            None => self.propose(call, usize::MAX)?,
         }
-        self.commands.flush();
-        *agreement = Some(Agreement::start(self.comm, call.signature, slice)?);
         Ok(())
     }
 
     /// Plans `call` with the longest slice that fits this rank's buffers, up to `limit`, and proposes that.
-    fn propose(&mut self, call: Announcement, limit: usize) -> Result<()> {
-        let signature = Signature::unpack(call.signature);
-        let plan = CallPlan::new(raw::layout(self.comm), self.comm.rank(), signature, limit)
+    fn propose(&mut self, call: ActiveCall, limit: usize) -> Result<()> {
+        let (signature, in_place) =
+            (Signature::unpack(call.announced.signature), call.announced.is_in_place());
+        let plan = CallPlan::new(raw::layout(self.comm), self.comm.rank(), signature, in_place, limit)
             .ok_or_else(|| error!(Internal, "no schedule for the {signature} fits the GPU's buffers"))?;
-        let agreement = Agreement::start(self.comm, call.signature, plan.slice as u64)?;
+        let _scope = self.log.latest_call();
+        let agreement = SliceAgreement::start(self.comm, plan.slice)?;
         self.state = State::Agreeing { call, plan: Rc::new(plan), agreement };
         Ok(())
     }
 
-    fn run(&mut self, call: Announcement, plan: Rc<CallPlan>) {
-        let lane = |index| Lane::new(self.resources, self.counters, call, plan.clone(), index);
-        let lanes = (0..plan.lanes(call.is_in_place()).len()).map(lane).collect();
-        self.state = State::Running { lanes, agreement: None };
+    fn run(&mut self, call: ActiveCall, plan: Rc<CallPlan>) {
+        let programs = plan.programs(raw::layout(self.comm), self.comm.rank(), call.announced.is_in_place());
+        let lane = |(index, program): (usize, &Rc<Program>)| {
+            Lane::new(self.resources, self.counters, call, program.clone(), index)
+        };
+        self.state = State::Running {
+            lanes: programs.iter().enumerate().map(lane).collect(),
+            has_released_kernel: false,
+        };
         self.plans.push_front(plan);
         self.plans.truncate(CACHED_PLANS);
     }

@@ -3,7 +3,9 @@
 //! The schedule is made in *units* of [`UNIT_BYTES`], so that every step of an aligned buffer is aligned. A
 //! piece's last unit may be short. Messages carry whole units, but only real elements are read and written.
 
+use std::cell::OnceCell;
 use std::ops::Range;
+use std::rc::Rc;
 
 use allfold_coll::plan::{self, Problem, RankLayout};
 use allfold_engine::{self as engine, Action, Buffer, Place, Schedule, VirtualChannel};
@@ -69,14 +71,6 @@ impl Step {
     pub(super) fn operands(&self) -> impl Iterator<Item = &Operand> {
         self.sources.iter().chain(&self.targets)
     }
-
-    /// Whether it needs a message or a clear-to-send.
-    pub(super) fn awaits_a_peer(&self) -> bool {
-        let is_message =
-            |source: &Operand| matches!(source.location, Location::Inbox { .. } | Location::Staging { .. });
-        self.sources.iter().any(is_message)
-            || self.targets.iter().any(|target| matches!(target.location, Location::PeerInbox { .. }))
-    }
 }
 
 /// One lane's rounds of steps.
@@ -86,46 +80,74 @@ pub(super) struct CallPlan {
     pub signature: Signature,
     /// The most units in a step. It is a power of two, and all ranks must have the same.
     pub slice: usize,
-    /// Each lane's program: out of place, and in place. Ranks differ in that, but must find the same slice.
-    programs: [Vec<Program>; 2],
+    /// Each lane's program: out of place, and in place. Ranks may differ in that, and the same slice fits both.
+    programs: [OnceCell<Vec<Rc<Program>>>; 2],
+}
+
+/// How a call's pieces are divided among its lanes.
+struct LaneShares {
+    lanes: usize,
+    /// Elements in a unit, and in a lane's part of a piece.
+    unit: usize,
+    share: usize,
+}
+
+impl LaneShares {
+    fn of(signature: Signature) -> Self {
+        let unit = UNIT_BYTES / signature.data_type.size();
+        let lanes = (signature.piece() / BYTES_PER_LANE).clamp(1, LANES);
+        Self { lanes, unit, share: signature.count.div_ceil(lanes).next_multiple_of(unit) }
+    }
 }
 
 impl CallPlan {
     /// The plan with the longest slice that fits the buffers, up to `limit`.
-    pub(super) fn new(layout: &RankLayout, rank: usize, signature: Signature, limit: usize) -> Option<Self> {
-        let unit = UNIT_BYTES / signature.data_type.size();
-        let lanes = (signature.piece() / BYTES_PER_LANE).clamp(1, LANES);
-        let share = signature.count.div_ceil(lanes).next_multiple_of(unit);
+    pub(super) fn new(
+        layout: &RankLayout,
+        rank: usize,
+        signature: Signature,
+        in_place: bool,
+        limit: usize,
+    ) -> Option<Self> {
+        let LaneShares { unit, share, .. } = LaneShares::of(signature);
         // Only an all-to-all fills a slice with several pieces.
         let useful = if signature.kind == Kind::AllToAll { layout.size() } else { 1 } * (share / unit);
         let longest = useful.next_power_of_two().min(INBOX_BYTES / UNIT_BYTES).min(limit);
         (0..=longest.ilog2()).rev().find_map(|exponent| {
-            let slice = 1 << exponent;
-            let program = |lane: usize, in_place| {
-                let elements = lane * share..signature.count.min((lane + 1) * share);
-                let units = elements.len().div_ceil(unit);
-                let problem = Problem::even(Signature { count: units, ..signature }.into(), in_place);
-                let schedule = plan::device_schedule(layout, rank, &problem, slice);
-                let binder = Binder {
-                    layout,
-                    rank,
-                    signature,
-                    unit,
-                    elements,
-                    units,
-                    partials_offset: INBOX_BYTES + schedule.scratch * UNIT_BYTES,
-                    used: RoundUsage::default(),
-                };
-                binder.bind(schedule)
-            };
-            let programs = |in_place| (0..lanes).map(|lane| program(lane, in_place)).collect::<Option<_>>();
-            Some(Self { signature, slice, programs: [programs(false)?, programs(true)?] })
+            let mut plan = Self { signature, slice: 1 << exponent, programs: Default::default() };
+            plan.programs[usize::from(in_place)] = plan.bind(layout, rank, in_place)?.into();
+            Some(plan)
         })
     }
 
     /// The program of each lane.
-    pub(super) fn lanes(&self, in_place: bool) -> &[Program] {
-        &self.programs[usize::from(in_place)]
+    pub(super) fn programs(&self, layout: &RankLayout, rank: usize, in_place: bool) -> &[Rc<Program>] {
+        let bind = || self.bind(layout, rank, in_place).expect("being in place changes no message");
+        self.programs[usize::from(in_place)].get_or_init(bind)
+    }
+
+    /// `None` if the slice does not fit.
+    fn bind(&self, layout: &RankLayout, rank: usize, in_place: bool) -> Option<Vec<Rc<Program>>> {
+        let (signature, LaneShares { lanes, unit, share }) = (self.signature, LaneShares::of(self.signature));
+        let program = |lane: usize| {
+            let elements = lane * share..signature.count.min((lane + 1) * share);
+            let units = elements.len().div_ceil(unit);
+            let problem = Problem::even(Signature { count: units, ..signature }.into(), in_place);
+            let schedule = plan::device_schedule(layout, rank, &problem, self.slice);
+            let partials_offset = INBOX_BYTES + schedule.scratch * UNIT_BYTES;
+            let binder = Binder {
+                layout,
+                rank,
+                signature,
+                unit,
+                elements,
+                units,
+                partials_offset,
+                used: RoundUsage::default(),
+            };
+            binder.bind(schedule).map(Rc::new)
+        };
+        (0..lanes).map(program).collect()
     }
 }
 
@@ -301,11 +323,18 @@ mod tests {
         let placement = (0..nodes * each).map(|rank| (rank / each) as u32).collect();
         let layout = RankLayout::new(placement, LinkModel::MEMORY, LinkModel::RDMA, false);
         let signature = Signature { kind, count, data_type, op: ReduceOp::Sum, root: 0 };
-        CallPlan::new(&layout, rank, signature, usize::MAX).unwrap()
+        let [plan, in_place] = [false, true]
+            .map(|in_place| CallPlan::new(&layout, rank, signature, in_place, usize::MAX).unwrap());
+        assert_eq!(plan.slice, in_place.slice);
+        plan
+    }
+
+    fn rounds(plan: &CallPlan) -> impl Iterator<Item = &Vec<Step>> {
+        plan.programs[0].get().unwrap().iter().flat_map(|program| program.iter())
     }
 
     fn bytes_sent(plan: &CallPlan) -> Vec<usize> {
-        let targets = plan.lanes(false).iter().flatten().flatten().flat_map(|step| &step.targets);
+        let targets = rounds(plan).flatten().flat_map(|step| &step.targets);
         let bytes = |target: &Operand| match target.location {
             Location::Staging { bytes, .. } => Some(bytes),
             _ => None,
@@ -326,7 +355,7 @@ mod tests {
 
     #[test]
     fn an_all_to_all_of_short_pieces_has_many_in_a_round() {
-        assert_eq!(plan(8, 8, 0, Kind::AllToAll, 32 << 10, DataType::U8).lanes(false)[0].len(), 2);
+        assert_eq!(rounds(&plan(8, 8, 0, Kind::AllToAll, 32 << 10, DataType::U8)).count(), 2);
     }
 
     #[test]

@@ -2,14 +2,15 @@
 //! can wait for a running kernel.
 
 use allfold_bootstrap::OobCollective;
-use allfold_coll::{Communicator, raw};
+use allfold_coll::Communicator;
+use allfold_coll::raw::{self, RecordedCall};
 use allfold_core::Result;
 use allfold_gpu::Context;
 use allfold_gpu_runtime::{Direction, Endpoint, GdrBuffer, HostMemory, duplicate};
 
 use crate::layout::WorkQueues;
 
-pub(super) const LANES: usize = 2;
+pub(super) const LANES: usize = 3;
 /// A lane has a channel for each virtual channel of a schedule: inputs and results.
 pub(super) const CHANNELS: usize = 2;
 
@@ -35,8 +36,8 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn endpoint(&self, direction: Direction, peer: usize) -> Endpoint<'_> {
-        Endpoint { comm: &self.comm, direction, peer }
+    pub(super) fn endpoint(&self, call: RecordedCall, direction: Direction, peer: usize) -> Endpoint<'_> {
+        Endpoint { comm: &self.comm, direction, peer, within: Some(call) }
     }
 }
 

@@ -118,13 +118,12 @@ impl PeerQueue {
     /// Starts what the first transfer must wait for.
     fn start_first(&mut self, links: Links<'_>, direction: Direction, peer: usize) -> Result<()> {
         let (bytes, awaited) = (self.transfers[0].bytes, self.awaited.insert(Vec::new()));
-        let (endpoint, is_short) = (Endpoint { comm: links.data, direction, peer }, bytes < PROXY_SLOT_BYTES);
+        let (endpoint, is_short) = (Endpoint::new(links.data, direction, peer), bytes < PROXY_SLOT_BYTES);
         match direction {
             Direction::Send if is_short => {}
             Direction::Send => {
                 awaited.push(endpoint.start_word(bytes as u64 | WANTS_CTS)?);
-                awaited
-                    .push(Endpoint { comm: links.cts, direction: Direction::Receive, peer }.start_word(0)?);
+                awaited.push(Endpoint::new(links.cts, Direction::Receive, peer).start_word(0)?);
             }
             Direction::Receive if is_short => awaited.push(endpoint.start_owned(vec![0; bytes])?),
             Direction::Receive => awaited.push(endpoint.start_word(0)?),

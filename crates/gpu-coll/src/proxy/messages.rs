@@ -132,7 +132,7 @@ impl<'a> FifoServer<'a> {
     }
 
     fn endpoint(&self, peer: usize) -> Endpoint<'a> {
-        Endpoint { comm: self.links.data, direction: self.direction, peer }
+        Endpoint::new(self.links.data, self.direction, peer)
     }
 
     /// The message whose next chunk can move: the kernel has filled a slot, or wants a free one filled.
@@ -185,7 +185,7 @@ impl<'a> FifoServer<'a> {
     }
 
     fn send_cts(&mut self, peer: usize) -> Result<()> {
-        let endpoint = Endpoint { comm: self.links.cts, direction: Direction::Send, peer };
+        let endpoint = Endpoint::new(self.links.cts, Direction::Send, peer);
         self.pending = Some((Part::Cts, endpoint.start_word(0)?));
         Ok(())
     }

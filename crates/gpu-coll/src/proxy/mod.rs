@@ -4,6 +4,7 @@
 //! that launches them. It has a communicator of its own, so the program's calls cannot disturb the order of
 //! its calls.
 
+mod call_log;
 mod group;
 mod messages;
 mod puts;
@@ -11,18 +12,20 @@ mod staged;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::OobCollective;
 use allfold_coll::Communicator;
 use allfold_coll::raw;
-use allfold_core::sync::lock;
+use allfold_core::sync::{PerProcess, WeakList};
 use allfold_core::{Backoff, Context as _, Result, error};
 use allfold_gpu::Context;
 use allfold_gpu_runtime::{GdrBuffer, HostMemory, Poller, duplicate, supervise};
+use allfold_sys::PollingBackoff;
 
+pub(crate) use self::call_log::CallLog;
 use self::messages::{FifoServer, GDR_BYTES, Links};
 use self::puts::{DeregisteredWindows, PutServer};
 pub(crate) use self::puts::{LastUse, SignalWait};
@@ -36,9 +39,6 @@ use crate::peers::Peers;
 const SOON: Duration = Duration::from_millis(500);
 /// How long a process that exits waits for its proxy threads to send what its kernels have left to them.
 const EXIT_TIME: Duration = Duration::from_secs(10);
-
-/// The proxies of this process.
-static PROXIES: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Proxy {
     shared: Arc<Shared>,
@@ -57,8 +57,6 @@ pub struct HostTraffic {
 /// Totals since start-up. Only the proxy thread writes them.
 #[derive(Default)]
 pub(crate) struct Counters {
-    /// The collectives that have finished.
-    pub calls: AtomicU64,
     to_host: AtomicU64,
     from_host: AtomicU64,
 }
@@ -199,9 +197,9 @@ impl Shared {
 
     fn serve(&self) {
         let (comm, staging, counters) = (&self.comm, self.staging(), &self.counters);
-        let mut staged = StagedCalls::default();
+        let (log, mut staged) = (CallLog::new(comm, self.hierarchy.as_ref()), StagedCalls::default());
         let mut hierarchical =
-            self.hierarchy.as_ref().map(|resources| HierarchicalCalls::new(comm, resources, counters));
+            self.hierarchy.as_ref().map(|resources| HierarchicalCalls::new(comm, resources, counters, &log));
         let links = Links { data: comm, cts: &self.cts, gdr_buffer: self.gdr_buffer.as_ref() };
         let mut fifos: Vec<_> = staging
             .fifos
@@ -211,14 +209,14 @@ impl Shared {
             .collect();
         let mut puts = PutServer::new(&self.puts, staging, &self.deregistered);
         let (mut poller, mut lists) = (Poller::default(), 0);
-        let mut backoff = Backoff::yielding();
+        let mut backoff = PollingBackoff::default();
         let mut poll = || -> Result<bool> {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);
             self.monitor.check()?;
-            let mut moved = staged.advance(comm, staging, self.monitor.own(), self.blocks, counters)?;
+            let mut moved = staged.advance(comm, staging, self.monitor.own(), self.blocks, counters, &log)?;
             if let Some(hierarchical) = &mut hierarchical {
-                moved |= hierarchical.advance()?;
+                moved |= hierarchical.advance(staged.is_idle())?;
             }
             moved |= puts.advance()?;
             moved |= take_list(staging, &mut lists, &mut fifos);
@@ -239,12 +237,15 @@ impl Shared {
                         .with_rank(comm.rank()));
                 }
             }
-            let is_busy =
-                moved || !staged.is_idle() || !puts.is_idle() || !fifos.iter().all(FifoServer::is_idle);
+            let is_busy = moved
+                || !staged.is_idle()
+                || !hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle)
+                || !puts.is_idle()
+                || !fifos.iter().all(FifoServer::is_idle);
             self.is_busy.store(is_busy, Relaxed);
             // Acquired in `Shared::flushes_within`.
             self.passes.fetch_add(1, Release);
-            backoff.after_poll(moved);
+            backoff.after_poll(moved, is_busy);
             Ok(stops && !is_busy)
         };
         let communicators = [comm, &self.cts, &self.puts]
@@ -266,18 +267,18 @@ impl Shared {
 /// A call that only sends has left its stream before the data has left the process. A program may then exit
 /// without destroying its communicator.
 fn flush_at_exit(shared: &Arc<Shared>) {
+    static PROXIES: PerProcess<OnceLock<WeakList<Shared>>> = PerProcess::new();
     fn flush_all() {
         let end = Instant::now() + EXIT_TIME;
-        let proxies: Vec<Arc<Shared>> = lock(&PROXIES).iter().filter_map(Weak::upgrade).collect();
-        for proxy in proxies {
+        for proxy in PROXIES.get().get().map(WeakList::live).unwrap_or_default() {
             proxy.flushes_within(end.saturating_duration_since(Instant::now()));
         }
     }
-    static HANDLER: Once = Once::new();
-    HANDLER.call_once(|| allfold_bootstrap::at_exit(flush_all));
-    let mut proxies = lock(&PROXIES);
-    proxies.retain(|proxy| proxy.strong_count() > 0);
-    proxies.push(Arc::downgrade(shared));
+    let proxies = PROXIES.get().get_or_init(|| {
+        allfold_bootstrap::at_exit(flush_all);
+        WeakList::default()
+    });
+    proxies.add(shared);
 }
 
 /// If a kernel has announced a list of transfers, after `taken` earlier ones, hands them to their FIFOs.

@@ -10,8 +10,7 @@ use allfold_coll::raw::{self, Request};
 use allfold_core::Result;
 use allfold_engine::{Action, Operand};
 
-use super::Counters;
-use crate::agreement::Agreement;
+use super::{CallLog, Counters};
 use crate::call::{Pieces, Signature};
 use crate::layout::{Staging, Status};
 use crate::plan::staged_chunk;
@@ -23,7 +22,6 @@ const MOST_COPIED_BYTES: usize = 16 << 10;
 pub(super) struct StagedCalls {
     /// It comes first, to be dropped before `copy`.
     request: Option<Request>,
-    agreement: Option<Agreement>,
     /// How many chunks have finished since start-up.
     step: u32,
     /// Bytes of each piece that this call has yet to start.
@@ -72,6 +70,7 @@ impl StagedCalls {
         status: &Status,
         blocks: usize,
         counters: &Counters,
+        log: &CallLog<'_>,
     ) -> Result<bool> {
         let (parity, next) = (self.step as usize % 2, self.step.wrapping_add(1));
         if let Some(request) = &mut self.request {
@@ -79,15 +78,8 @@ impl StagedCalls {
                 return Ok(false);
             }
             (self.request, self.step) = (None, next);
-            counters.calls.fetch_add(u64::from(self.left == 0), Relaxed);
             staging.set_done(next);
             return Ok(true);
-        }
-        if let Some(agreement) = &mut self.agreement {
-            if agreement.poll(comm, counters)?.is_none() {
-                return Ok(false);
-            }
-            self.agreement = None;
         }
         let Some(Some(packed)) = staging.filled[parity][..blocks].iter().map(|flag| flag.raised(next)).min()
         else {
@@ -102,11 +94,11 @@ impl StagedCalls {
         let chunk = staged_chunk(signature.kind, comm.size());
         if self.left == 0 {
             self.left = signature.piece();
-            // The host's collective sees only a chunk's count, so a longer call first compares whole
-            // signatures.
+            // The host's collective sees only a chunk's count, so a longer call must also be in its history.
             if self.left > chunk {
-                self.agreement = Some(Agreement::start(comm, packed, 0)?);
-                return Ok(true);
+                log.record_everywhere(signature);
+            } else {
+                log.record_in_lanes(signature);
             }
         }
         let bytes = self.left.min(chunk);
@@ -129,7 +121,7 @@ impl StagedCalls {
             staging.set_done(next);
             (input, output) = (copy, copy.wrapping_add(inputs * bytes));
         }
-        let call = part.on_host(input, output);
+        let (call, _scope) = (part.on_host(input, output), log.latest_call());
         // SAFETY: the slots are ours until `done` says otherwise, and the copy until the next chunk starts.
         self.request = Some(unsafe { raw::start(comm, call) }?);
         Ok(true)

@@ -31,7 +31,11 @@ pub(crate) fn assert_says(cause: &Error, kind: ErrorKind, words: &[&str]) {
 
 pub(crate) fn disagreement(on: &Rank<'_>) {
     let cause = failing_sums(on, &on.on_gpu, if on.comm.rank() == 1 { 1_048_576 } else { 1_572_864 });
-    assert_says(&cause, ErrorKind::Mismatch, &["rank 1 called all-reduce of 1048576 f32", "1572864"]);
+    assert_says(
+        &cause,
+        ErrorKind::Mismatch,
+        &["ranks disagree", "all-reduce", "rank 1", "1048576", "1572864"],
+    );
 }
 
 pub(crate) fn wrong_length(on: &Rank<'_>) {

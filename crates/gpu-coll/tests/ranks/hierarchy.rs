@@ -126,15 +126,15 @@ pub(crate) fn from_device_memory(on: &Rank<'_>) {
     assert_eq!(on.device().host_traffic(), Default::default());
 }
 
-/// Rank 0's short call has the count, the type and the operator with which rank 1 compares signatures.
+/// Rank 0's short call has the count, the type and the operator with which rank 1 proposes its slice.
 pub(crate) fn short_against_long(on: &Rank<'_>) {
-    let count = if on.comm.rank() == 0 { 6 } else { 1 << 16 };
+    let count = if on.comm.rank() == 0 { 2 } else { 1 << 16 };
     let call = Case::new(Kind::AllReduce, count, DataType::U64, ReduceOp::Max, 0).prepare(on);
     // SAFETY: the call lies within the rank's buffers.
     let enqueued = unsafe { on.device().enqueue(&call, on.streams[0].as_raw()) };
     let cause = enqueued.and(on.on_gpu.synchronize(&on.streams[0])).unwrap_err();
     assert_says(&cause, ErrorKind::Mismatch, &["rank 1"]);
-    assert_eq!(on.read_regardless(call.recv, 48), [0xff; 48]);
+    assert_eq!(on.read_regardless(call.recv, 16), [0xff; 16]);
 }
 
 /// Each call is one command, so a block gets only the end of the other calls. There are more of those than
@@ -162,8 +162,8 @@ pub(crate) fn released_in_a_call(on: &Rank<'_>) {
     assert_says(&apart.barrier().unwrap_err(), ErrorKind::Aborted, &["rank 0"]);
 }
 
-/// A call that has run before starts to send before the ranks have compared signatures. Each rank is late in
-/// turn, and only some are in place. In the end rank 2 repeats another call than the others.
+/// A call that has run before needs no agreement. Each rank is late in turn, and only some are in place. In the
+/// end rank 2 repeats another call than the others.
 pub(crate) fn repeated_calls(on: &Rank<'_>) {
     let rank = on.comm.rank();
     let case = |kind| Case::new(kind, long(on, kind) / 4, DataType::F32, ReduceOp::Sum, 1);
@@ -177,20 +177,69 @@ pub(crate) fn repeated_calls(on: &Rank<'_>) {
     }
     on.comm.barrier().unwrap();
     let call = case(if rank == 2 { Kind::Broadcast } else { Kind::AllReduce }).prepare(on);
+    fails_with_poison(on, &call, "rank 2");
+}
+
+fn fails_with_poison(on: &Rank<'_>, call: &Call, words: &str) {
     // SAFETY: the call lies within the rank's buffers.
-    let enqueued = unsafe { on.device().enqueue(&call, on.streams[0].as_raw()) };
+    let enqueued = unsafe { on.device().enqueue(call, on.streams[0].as_raw()) };
     let cause = enqueued.and(on.on_gpu.synchronize(&on.streams[0])).unwrap_err();
-    assert_says(&cause, ErrorKind::Mismatch, &["ranks disagree", "rank 2"]);
+    assert_says(&cause, ErrorKind::Mismatch, &["ranks disagree", words]);
     assert_eq!(on.read_regardless(call.recv, 64), [0xff; 64]);
 }
 
-/// The root's kernels all end before the other rank makes its first call.
-pub(crate) fn short_broadcasts_ahead(on: &Rank<'_>) {
-    let case = |seed| Case { seed, ..Case::new(Kind::Broadcast, 1000, DataType::F32, ReduceOp::Sum, 0) };
-    for turn in 0..2 {
-        if on.comm.rank() == turn {
-            (0..5).for_each(|seed| case(seed).run(on));
+/// The root's kernels all end before the other rank makes its first call. A long call must have run before.
+pub(crate) fn broadcasts_ahead(on: &Rank<'_>) {
+    for count in [1000, 1 << 16] {
+        let case = |seed| Case { seed, ..Case::new(Kind::Broadcast, count, DataType::F32, ReduceOp::Sum, 0) };
+        case(9).run(on);
+        for turn in 0..2 {
+            if on.comm.rank() == turn {
+                (0..5).for_each(|seed| case(seed).run(on));
+            }
+            on.comm.barrier().unwrap();
         }
-        on.comm.barrier().unwrap();
     }
+}
+
+/// Runs each of `cases`, and then rank 1 repeats the second where rank 0 repeats the first. Rank 0 may only send.
+fn repeat_different_calls(on: &Rank<'_>, cases: [Case; 2], words: &str) {
+    cases.iter().for_each(|case| case.run(on));
+    let call = cases[on.comm.rank()].prepare(on);
+    on.comm.barrier().unwrap();
+    if on.comm.rank() == 1 {
+        return fails_with_poison(on, &call, words);
+    }
+    // SAFETY: the call lies within the rank's buffers.
+    let enqueued = unsafe { on.device().enqueue(&call, on.streams[0].as_raw()) };
+    let cause = enqueued.and(on.on_gpu.synchronize(&on.streams[0])).and(on.comm.barrier()).unwrap_err();
+    assert_says(&cause, ErrorKind::Mismatch, &["ranks disagree", words]);
+}
+
+fn broadcast_of(count: usize, data_type: DataType, root: usize) -> Case {
+    Case::new(Kind::Broadcast, count, data_type, ReduceOp::Sum, root)
+}
+
+/// The root's messages have the lengths that rank 1 expects.
+pub(crate) fn repeated_with_other_operands(on: &Rank<'_>) {
+    let reduce = |data_type| Case::new(Kind::Reduce, 1 << 16, data_type, ReduceOp::Sum, 1);
+    repeat_different_calls(on, [reduce(DataType::F32), reduce(DataType::I32)], "type of call 3");
+}
+
+/// Each rank takes the other for the root, so no message passes.
+pub(crate) fn repeated_with_other_roots(on: &Rank<'_>) {
+    repeat_different_calls(
+        on,
+        [1, 0].map(|root| broadcast_of(1 << 18, DataType::U8, root)),
+        "root of call 3",
+    );
+}
+
+/// The root's call is staged, and its message goes where rank 1 does not look.
+pub(crate) fn repeated_long_against_short(on: &Rank<'_>) {
+    repeat_different_calls(
+        on,
+        [100, 1 << 18].map(|count| broadcast_of(count, DataType::U8, 0)),
+        "count of call 3",
+    );
 }

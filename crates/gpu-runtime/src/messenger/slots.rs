@@ -3,10 +3,10 @@
 use allfold_bootstrap::all_gather_result;
 use allfold_coll::raw::Health;
 use allfold_coll::{Communicator, raw};
-use allfold_core::{Result, env};
+use allfold_core::Result;
 use allfold_gpu::{Context, Event, Stream};
 
-use crate::{Direction, GdrBuffer, HostMemory, SharedMemory, duplicate};
+use crate::{Direction, GdrBuffer, HostMemory, PeerAccess, SharedMemory, duplicate};
 
 /// How the chunks of a message travel.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,15 +91,16 @@ impl Links {
         let (group, topology) = (&raw::oob(comm), raw::topology(comm));
         let (forward, backward) = (duplicate(comm)?, duplicate(comm)?);
         let streams = [Stream::high_priority(context)?, Stream::high_priority(context)?];
-        let allows_peers = env::text("NCCL_P2P_DISABLE").is_none_or(|text| text == "0");
-        let candidates = if allows_peers { topology.local_ranks() } else { &[] };
+        let access: Vec<PeerAccess> = all_gather_result(group, PeerAccess::of(context))?;
+        let (own, allows_peers) = (comm.rank(), access[comm.rank()].is_allowed);
+        let local_ranks = if allows_peers { topology.local_ranks() } else { &[] };
+        let candidates = &access[own].ranks_in_range(context, local_ranks, |rank| &access[rank])?;
         let shared = (topology.node_count() < comm.size())
             .then(|| SharedMemory::new(group, &streams[0], Route::Peer.bytes(), candidates))
             .transpose()?;
         let is_mapped = |&rank: &usize| shared.as_ref().is_some_and(|shared| shared.address(rank).is_some());
         let mut peers: Vec<usize> = candidates.iter().copied().filter(is_mapped).collect();
         let mapped: Vec<Vec<usize>> = all_gather_result(group, Ok(peers.clone()))?;
-        let own = comm.rank();
         peers.retain(|&rank| mapped[rank].contains(&own) && mapped[rank].contains(&rank) && is_mapped(&own));
 
         let allows_gdr = allows_peers && context.properties()?.orders_remote_writes;

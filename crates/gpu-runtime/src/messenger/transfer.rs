@@ -125,7 +125,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn endpoint(&self, comm: &'a Communicator, direction: Direction) -> Endpoint<'a> {
-        Endpoint { comm, direction, peer: self.submission.peer }
+        Endpoint::new(comm, direction, self.submission.peer)
     }
 
     fn clear_to_send(&mut self, poller: &mut Poller) -> Result<bool> {

@@ -70,7 +70,7 @@ impl DirectLinks {
     ) -> Result<()> {
         let is_put = request.kind == Kind::Put as u32;
         let direction = if is_put == (role == Role::Origin) { Direction::Send } else { Direction::Receive };
-        let endpoint = Endpoint { comm: &self.links[usize::from(!is_put)].1, direction, peer };
+        let endpoint = Endpoint::new(&self.links[usize::from(!is_put)].1, direction, peer);
         let start = self.heap + if role == Role::Origin { request.operand } else { request.offset } as usize;
         for address in (start..start + request.bytes as usize).step_by(DIRECT_BYTES) {
             // SAFETY: the range is registered, and outlives the messages. The program orders its own accesses to it.
