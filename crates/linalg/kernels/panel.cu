@@ -79,7 +79,21 @@ INLINE u32 await(const u64* word, u32 tag, u64 seen) {
     return u32(seen);
 }
 
-// Finishes column `col` - 1 of this thread's rows, updates column `col`, and returns its best candidate.
+// The part of column `col` + 1's update that needs no pivot for `col`. It runs while that pivot is awaited, once the
+// block's candidate row has been published.
+INLINE void update_ahead(const Leaf& p, u32 col, u64 pivoted, const T (*upper)[LEAF]) {
+    if (col == 0 || col + 1 == p.width) return;
+    for (u32 row = blockIdx.x * p.threads + threadIdx.x; row < p.height; row += gridDim.x * p.threads, pivoted >>= 1) {
+        if (pivoted & 1) continue;
+        T* at = p.matrix + row;
+        T value = at[(col + 1) * p.stride];
+#pragma unroll 8
+        for (u32 i = 0; i < col; i++) value = value - at[i * p.stride] * upper[i][col + 1];
+        at[(col + 1) * p.stride] = value;
+    }
+}
+
+// Finishes column `col` - 1 of this thread's rows, and the update of column `col`. Returns its best candidate.
 INLINE Candidate advance(const Leaf& p, u32 col, u64 pivoted, const T (*upper)[LEAF]) {
     Candidate best{0, 0};
     for (u32 row = blockIdx.x * p.threads + threadIdx.x; row < p.height; row += gridDim.x * p.threads, pivoted >>= 1) {
@@ -88,10 +102,6 @@ INLINE Candidate advance(const Leaf& p, u32 col, u64 pivoted, const T (*upper)[L
         T value = col < p.width ? at[col * p.stride] : T{};
         if (col > 0) {
             T last = at[(col - 1) * p.stride];
-            if (col < p.width) {
-#pragma unroll 8
-                for (u32 i = 0; i < col - 1; i++) value = value - at[i * p.stride] * upper[i][col];
-            }
             const T pivot = upper[col - 1][col - 1];
             if (magnitude(pivot) != 0) last = last / pivot;
             at[(col - 1) * p.stride] = last;
@@ -105,14 +115,18 @@ INLINE Candidate advance(const Leaf& p, u32 col, u64 pivoted, const T (*upper)[L
 
 INLINE u32 word_of(Candidate candidate, u32 index) { return index == 2 ? candidate.row : u32(candidate.key >> 32 * index); }
 
-// Replaces the `count` words of this rank's best row by those of the pivot row, and returns whether that is the same.
-INLINE bool ask_other_ranks(const Leaf& p, CandidateTable& table, u32 tag, Candidate best, u32* words, u32 count) {
+// Hands the host this rank's best candidate, and the `count` words of its row.
+INLINE void ask_other_ranks(const Leaf& p, u32 tag, Candidate best, const u32* words, u32 count) {
+    if (blockIdx.x != 0) return;
+    const u32 me = threadIdx.x;
+    if (me < 3) publish(&p.mailbox->candidate[me], tag, word_of(best, me));
+    for (u32 word = me; word < count; word += p.threads) publish(&p.mailbox->candidate_row[word], tag, words[word]);
+}
+
+// Replaces those words by the pivot row's, and returns whether that is the same row.
+INLINE bool await_answer(const Leaf& p, CandidateTable& table, u32 tag, u32* words, u32 count) {
     Mailbox& mailbox = *p.mailbox;
     const u32 me = threadIdx.x;
-    if (blockIdx.x == 0) {
-        if (me < 3) publish(&mailbox.candidate[me], tag, word_of(best, me));
-        for (u32 word = me; word < count; word += p.threads) publish(&mailbox.candidate_row[word], tag, words[word]);
-    }
     bool is_ours = true;
     const u64* answer = blockIdx.x == 0 ? mailbox.answer : table.answer;
     // A thread replaces only the words that it has sent.
@@ -145,6 +159,10 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
         if (me < 3) publish(&table.candidates[me][blockIdx.x], tag, word_of(ours, me));
         for (u32 word = me; word < p.width * WORDS && ours.key; word += p.threads)
             publish(&table.rows[blockIdx.x][word], tag, ((const u32*)(p.matrix + ours.row + word / WORDS * p.stride))[word % WORDS]);
+        if (!p.mailbox) {
+            __syncthreads();
+            update_ahead(p, col, pivoted, upper);
+        }
 
         Candidate theirs{0, 0};
         if (me < gridDim.x) {
@@ -157,7 +175,12 @@ extern "C" __global__ void BOUNDS(MOST_THREADS, 1) factor_leaf(PARAMETER Leaf p)
         const u32 owner = best_overall.row % step, block = owner / p.threads;
         for (u32 word = me; word < p.width * WORDS && best_overall.key; word += p.threads)
             pivot_row.words[word] = await(&table.rows[block][word], tag, load_relaxed(&table.rows[block][word]));
-        const bool is_ours = !p.mailbox || ask_other_ranks(p, table, tag, best_overall, pivot_row.words, p.width * WORDS);
+        bool is_ours = true;
+        if (p.mailbox) {
+            ask_other_ranks(p, tag, best_overall, pivot_row.words, p.width * WORDS);
+            update_ahead(p, col, pivoted, upper);
+            is_ours = await_answer(p, table, tag, pivot_row.words, p.width * WORDS);
+        }
         if (is_ours && owner == blockIdx.x * p.threads + me) pivoted |= u64(1) << best_overall.row / step;
         __syncthreads();
 

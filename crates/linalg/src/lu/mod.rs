@@ -231,8 +231,8 @@ impl Shape {
         let matrix = padded::<T>(width) as f64 * height as f64;
         // Pivots, the solution and its check are vectors of the whole order.
         let mut staging = panels + 4.0 * self.n as f64;
-        // Two chunks of swapped rows are in flight, with two batches each. A GPU also has U twice, and a top square.
-        let mut backend = matrix + 5.0 * chunk;
+        // Each chunk of swapped rows in flight has two batches, and then there is U. A GPU has that twice, and a top square.
+        let mut backend = matrix + (2 * swap::chunks_in_flight(host) + 1) as f64 * chunk;
         if !host {
             backend += panels + chunk + if grid[0] > 1 { (rows.block as f64).powi(2) } else { 0.0 };
         }

@@ -3,21 +3,28 @@
 //! The swaps reduce to two moves, each one round of messages. The pivot rows go to every rank of the process
 //! column, where they become U. The rows of the top square that they displace go to where the pivot rows
 //! were. Columns are pipelined in chunks: one chunk is in flight while the previous one is updated.
+//!
+//! On CPUs the process column also divides the triangular solve that makes U. Each rank gets the pivot rows of only a
+//! *block* of the chunk's columns, solves that, and all-gathers it in a second round.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use allfold_core::Result;
+use allfold_gpu_runtime::Direction;
 
 use super::unpivoted::solve_right;
 use super::{Distribution, Method};
 use crate::backend::{AlphaBeta, Backend, Span};
 use crate::cpu::KC;
 use crate::dense::Dense;
-use crate::ranges::pieces;
+use crate::ranges::{pieces, share};
 use crate::requests::{Fence, RequestQueue};
 use crate::view::{View, ViewMut};
 use crate::{Diag, Op, Scalar};
+
+/// Chunks and their blocks have multiples of this many columns, which is whole tiles of the embedded kernels.
+const UNIT: usize = 24;
 
 /// Rows that are sent together, packed in the order of the process rows at their other end.
 struct RowBatch {
@@ -97,8 +104,8 @@ pub(super) struct Swapper<'a, T: 'static, B> {
     method: Method,
     /// The most columns in a chunk.
     chunk: usize,
-    /// Staging for both batches of rows, for each of two chunks.
-    stagings: [Dense<T>; 2],
+    /// Staging for both batches of rows, for each chunk in flight.
+    stagings: Vec<Dense<T>>,
     /// U, on the ranks whose matrix has no place for it. A GPU has room for both chunks, since the first's product
     /// may still be running.
     upper: Dense<T>,
@@ -110,7 +117,46 @@ pub(super) struct Swapper<'a, T: 'static, B> {
 /// product.
 pub(super) fn chunk_width(grid_rows: usize, width: usize, host: bool) -> usize {
     let chunk = if host { (width / 4).clamp(KC, 8 * KC).min(width) } else { width.div_ceil(2) };
-    if grid_rows == 1 { 0 } else { chunk.next_multiple_of(24) }
+    if grid_rows == 1 { 0 } else { chunk.next_multiple_of(UNIT) }
+}
+
+/// How many chunks are in flight or being updated at once.
+pub(super) fn chunks_in_flight(host: bool) -> usize {
+    if host { 3 } else { 2 }
+}
+
+/// The columns of a chunk, and how they are divided.
+struct Chunk {
+    index: usize,
+    cols: Range<usize>,
+    /// Within the chunk: the columns that each process row solves, or a single block that all of them solve.
+    blocks: Vec<Range<usize>>,
+    /// Covers its latest round of messages.
+    arrival: Fence,
+}
+
+impl Chunk {
+    fn block_of(&self, grid_row: usize) -> usize {
+        grid_row % self.blocks.len()
+    }
+
+    /// Its parts of the `stagings`: each block's pivot rows, and the displaced rows. A panel has `rows` of each.
+    fn buffers<'s, T: Scalar>(
+        &self,
+        stagings: &'s mut [Dense<T>],
+        rows: usize,
+    ) -> (Vec<ViewMut<'s, T>>, ViewMut<'s, T>) {
+        let mut staging = stagings[self.index % stagings.len()].view_mut();
+        (
+            self.blocks.iter().map(|block| staging.take(block.len(), rows)).collect(),
+            staging.take(self.cols.len(), rows),
+        )
+    }
+}
+
+/// A copy of all `len` indices.
+fn all(len: usize) -> [Span; 1] {
+    [Span { from: 0, to: 0, len }]
 }
 
 impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
@@ -118,10 +164,10 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
     pub(super) fn new(backend: &'a B, dist: Distribution<'a>, method: Method, width: usize) -> Result<Self> {
         let chunk = chunk_width(dist.rows.nprocs, width, B::HOST);
         let room = chunk * dist.rows.block;
-        let (stagings, upper) = (
-            [backend.message_buffer(2 * room)?, backend.message_buffer(2 * room)?],
-            backend.allocate(room, if B::HOST { 1 } else { 2 })?,
-        );
+        let stagings = (0..chunks_in_flight(B::HOST))
+            .map(|_| backend.message_buffer(2 * room))
+            .collect::<Result<_>>()?;
+        let upper = backend.allocate(room, if B::HOST { 1 } else { 2 })?;
         Ok(Self {
             requests: RequestQueue::new(dist.grid.comm(), backend),
             backend,
@@ -155,32 +201,99 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
             return work(upper.view(), below, &mut self.requests);
         }
         let batches = batches(dist, panel, pivots);
-        let chunks: Vec<_> = pieces(0..width, self.chunk, 24).collect();
-        let mut next = self.start(0, x.view().part(chunks[0].clone(), 0..height), panel, &batches)?;
-        for (index, cols) in chunks.iter().enumerate() {
-            let arrival = next;
-            if let Some(cols) = chunks.get(index + 1) {
-                next = self.start(index + 1, x.view().part(cols.clone(), 0..height), panel, &batches)?;
+        let divided_by = lower.filter(|_| B::HOST);
+        let solvers = if divided_by.is_some() { dist.rows.nprocs } else { 1 };
+        let chunk = |(index, cols): (usize, Range<usize>)| {
+            let edge = |units: usize| cols.len().min(units * UNIT);
+            let units = (0..solvers).map(|solver| share(cols.len().div_ceil(UNIT), solvers, solver));
+            let blocks = units.map(|units| edge(units.start)..edge(units.end)).collect();
+            Chunk { index, cols, blocks, arrival: Fence::default() }
+        };
+        let mut chunks: Vec<Chunk> = pieces(0..width, self.chunk, UNIT).enumerate().map(chunk).collect();
+        // In each turn, one chunk starts each round of messages, and the oldest is updated.
+        let rounds = if divided_by.is_some() { 2 } else { 1 };
+        for turn in 0..chunks.len() + rounds {
+            if let Some(chunk) = chunks.get_mut(turn) {
+                chunk.arrival = self.start(chunk, x.view(), panel, &batches)?;
             }
-            self.requests.wait(arrival)?;
-            let (mut x, all) = (x.part(cols.clone(), 0..height), [Span { from: 0, to: 0, len: cols.len() }]);
-            let mut staging = self.stagings[index % 2].view_mut();
-            let [pivot_rows, displaced_rows] =
-                [(); 2].map(|()| staging.take(cols.len(), pivots.len()).into_view());
-            backend.copy(displaced_rows.into(), x.reborrow(), [&all, &batches[1].unpack], AlphaBeta::REPLACE);
+            if let Some((lower, chunk)) =
+                divided_by.zip(turn.checked_sub(1).and_then(|index| chunks.get_mut(index)))
+            {
+                chunk.arrival = self.solve_block(chunk, lower, &batches[0])?;
+            }
+            let Some(chunk) = turn.checked_sub(rounds).map(|index| &chunks[index]) else { continue };
+            self.requests.wait(chunk.arrival)?;
+            let (mut x, len) = (x.part(chunk.cols.clone(), 0..height), chunk.cols.len());
+            let (blocks, displaced_rows) = chunk.buffers(&mut self.stagings, pivots.len());
+            backend.copy(
+                displaced_rows.view().into(),
+                x.reborrow(),
+                [&all(len), &batches[1].unpack],
+                AlphaBeta::REPLACE,
+            );
             let (above, below) = x.split_cols(top.end);
             let mut upper = if top.is_empty() {
-                let (room, slot) = (self.upper.view_mut(), if B::HOST { 0 } else { index });
-                let len = room.rows();
-                room.into_part(0..len, slot..slot + 1).take(cols.len(), pivots.len())
+                let (room, slot) = (self.upper.view_mut(), if B::HOST { 0 } else { chunk.index });
+                let room_len = room.rows();
+                room.into_part(0..room_len, slot..slot + 1).take(len, pivots.len())
             } else {
-                above.into_part(0..cols.len(), top.clone())
+                above.into_part(0..len, top.clone())
             };
-            backend.copy(pivot_rows.into(), upper.reborrow(), [&all, &batches[0].unpack], AlphaBeta::REPLACE);
-            swap_and_solve(backend, self.method, upper.reborrow(), &[], lower);
+            if divided_by.is_some() {
+                for (block, cols) in blocks.iter().zip(&chunk.blocks) {
+                    backend.assign(
+                        block.view().into(),
+                        upper.part(cols.clone(), 0..pivots.len()),
+                        AlphaBeta::REPLACE,
+                    );
+                }
+            } else {
+                backend.copy(
+                    blocks[0].view().into(),
+                    upper.reborrow(),
+                    [&all(len), &batches[0].unpack],
+                    AlphaBeta::REPLACE,
+                );
+                swap_and_solve(backend, self.method, upper.reborrow(), &[], lower);
+            }
             work(upper.view(), below, &mut self.requests)?;
         }
         Ok(())
+    }
+
+    /// Turns this rank's block of the `pivot_rows` into U, and starts the all-gather of the blocks.
+    fn solve_block(&mut self, chunk: &Chunk, lower: View<'_, T>, pivot_rows: &RowBatch) -> Result<Fence> {
+        self.requests.wait(chunk.arrival)?;
+        let (backend, dist, rows) = (self.backend, self.dist, lower.cols());
+        let (mut blocks, _) = chunk.buffers(&mut self.stagings, rows);
+        let own = &mut blocks[dist.row];
+        let mut solved = self.upper.view_mut().take(own.rows(), rows);
+        backend.copy(
+            own.view().into(),
+            solved.reborrow(),
+            [&all(own.rows()), &pivot_rows.unpack],
+            AlphaBeta::REPLACE,
+        );
+        swap_and_solve(backend, self.method, solved.reborrow(), &[], Some(lower));
+        backend.assign(solved.view().into(), own.reborrow(), AlphaBeta::REPLACE);
+        for other in other_rows(dist) {
+            // SAFETY: the blocks are disjoint, and `apply` waits for the fence before it uses them.
+            unsafe {
+                post(
+                    &mut self.requests,
+                    Direction::Receive,
+                    &blocks[other],
+                    dist.grid.rank_at(other, dist.col),
+                )?;
+                post(
+                    &mut self.requests,
+                    Direction::Send,
+                    &blocks[dist.row],
+                    dist.grid.rank_at(other, dist.col),
+                )?;
+            }
+        }
+        Ok(self.requests.fence())
     }
 
     /// Sends the top square of a panel from the process row `owner` to the others, down a binomial tree. `buffer`
@@ -217,47 +330,67 @@ impl<'a, T: Scalar, B: Backend> Swapper<'a, T, B> {
         Ok(())
     }
 
-    /// Packs chunk `index`, and starts its messages.
+    /// Packs a chunk of `x`, and starts its first round of messages.
     fn start(
         &mut self,
-        index: usize,
+        chunk: &Chunk,
         x: View<'_, T>,
         panel: usize,
-        batches: &[RowBatch; 2],
+        [pivots, displaced]: &[RowBatch; 2],
     ) -> Result<Fence> {
-        let (dist, width) = (self.dist, x.rows());
+        let (backend, dist, x) = (self.backend, self.dist, x.part(chunk.cols.clone(), 0..x.cols()));
         let (mine, top) = (dist.row, dist.owner(panel)[0]);
-        let mut staging = self.stagings[index % 2].view_mut();
-        let mut packed = [(); 2].map(|()| staging.take(width, dist.span(panel).len()));
-        for (batch, packed) in batches.iter().zip(&mut packed) {
-            let spans = [&[Span { from: 0, to: 0, len: width }], &batch.pack[..]];
-            self.backend.copy(x.into(), packed.reborrow(), spans, AlphaBeta::REPLACE);
+        let (mut blocks, mut displaced_rows) = chunk.buffers(&mut self.stagings, dist.span(panel).len());
+        for (block, cols) in blocks.iter_mut().zip(&chunk.blocks) {
+            let cols = [Span { from: cols.start, to: 0, len: cols.len() }];
+            backend.copy(x.into(), block.reborrow(), [&cols, &pivots.pack], AlphaBeta::REPLACE);
         }
-        self.backend.finish()?;
-        let grid_rows = dist.rows.nprocs;
-        for other in (1..grid_rows).map(|offset| (mine + offset) % grid_rows) {
-            let peer = dist.grid.rank_at(other, dist.col);
-            // Each message is a batch, the process row whose share of it is sent, and whether this rank
-            // receives it.
-            let messages = [(0, other, true), (0, mine, false)].into_iter();
-            let displaced =
-                [(other == top).then_some((1, mine, true)), (mine == top).then_some((1, other, false))];
-            for (batch, whose, receives) in messages.chain(displaced.into_iter().flatten()) {
-                let share = packed[batch].part(0..width, batches[batch].shares[whose].clone());
-                if share.cols() == 0 {
-                    continue;
-                }
-                // SAFETY: the shares are disjoint, and `apply` waits for the fence before it uses
-                // them.
-                unsafe {
-                    if receives {
-                        self.requests.receive(&share, peer)?;
-                    } else {
-                        self.requests.send(share.view(), peer, Fence::default())?;
-                    }
-                }
+        backend.copy(
+            x.into(),
+            displaced_rows.reborrow(),
+            [&all(x.rows()), &displaced.pack],
+            AlphaBeta::REPLACE,
+        );
+        backend.finish()?;
+        for other in other_rows(dist) {
+            let mut post_share = |direction, packed: &mut ViewMut<'_, T>, share: &Range<usize>| {
+                let share = packed.part(0..packed.rows(), share.clone());
+                // SAFETY: the shares are disjoint, and `apply` waits for the fence before it uses them.
+                unsafe { post(&mut self.requests, direction, &share, dist.grid.rank_at(other, dist.col)) }
+            };
+            post_share(Direction::Receive, &mut blocks[chunk.block_of(mine)], &pivots.shares[other])?;
+            post_share(Direction::Send, &mut blocks[chunk.block_of(other)], &pivots.shares[mine])?;
+            if other == top {
+                post_share(Direction::Receive, &mut displaced_rows, &displaced.shares[mine])?;
+            } else if mine == top {
+                post_share(Direction::Send, &mut displaced_rows, &displaced.shares[other])?;
             }
         }
         Ok(self.requests.fence())
+    }
+}
+
+/// The other process rows, starting after this rank's.
+fn other_rows(dist: Distribution<'_>) -> impl Iterator<Item = usize> + use<> {
+    (dist.row + 1..dist.rows.nprocs).chain(0..dist.row)
+}
+
+/// Sends or receives `buffer`, unless it is empty.
+///
+/// # Safety
+/// Nothing else touches it until the queue has been waited for.
+unsafe fn post<T: Scalar>(
+    requests: &mut RequestQueue<'_>,
+    direction: Direction,
+    buffer: &ViewMut<'_, T>,
+    peer: usize,
+) -> Result<()> {
+    // SAFETY: the caller leaves the buffer to the message.
+    unsafe {
+        match direction {
+            _ if buffer.rows() == 0 || buffer.cols() == 0 => Ok(()),
+            Direction::Receive => requests.receive(buffer, peer),
+            Direction::Send => requests.send(buffer.view(), peer, Fence::default()),
+        }
     }
 }
