@@ -150,11 +150,14 @@ impl Plan {
         let work =
             2.0 * problem.shape.iter().map(|&size| size as f64).product::<f64>() / problem.ranks as f64;
         let elsewhere = work + COPY * problem.least_touched() + problem.word_cost() * problem.least_moved();
+        let least_if_stationary = search.least;
         if search.best.as_ref().is_none_or(|best| best.0 > elsewhere) {
             search.try_grids(problem, problem.candidate_grids(), layouts);
         }
-        // The candidates depend on the limit, and those for no memory at all may fit where these do not.
+        // The candidates depend on the limit, and those for no memory at all may fit where these do not. An error
+        // quotes the need of a strategy that is tried at any limit, so that a caller who grants it succeeds.
         if search.best.is_none() {
+            search.least = least_if_stationary;
             search.try_grids(problem, Problem { limit: Some(0), ..problem }.candidate_grids(), layouts);
         }
         search.best.map(|best| best.1).ok_or_else(|| {
