@@ -104,6 +104,11 @@ macro_rules! cases {
 #[test]
 fn ranks_that_each_broadcast_as_root_are_told_when_they_destroy() {
     passes("every_rank_is_root", None);
+    passes_with(
+        "every_gpu_is_root",
+        Hardware::Simulated,
+        &[("ALLFOLD_TRANSPORT", "ucx"), ("ALLFOLD_NETWORK", "tcp")],
+    );
 }
 
 #[test]

@@ -444,6 +444,18 @@ static void every_rank_is_root(void) {
     comm = NULL;
 }
 
+/* The same on GPUs of two nodes, with a long call that has run before from either root. */
+static void every_gpu_is_root(void) {
+    enum { FLOATS = 1 << 16 };
+    float *buffer;
+    OK(ncclMemAlloc((void **)&buffer, FLOATS * sizeof(float)));
+    for (int root = 0; root < 2; root++) OK(outcome(ncclBroadcast(buffer, buffer, FLOATS, ncclFloat, root, comm, stream)));
+    OK(outcome(ncclBroadcast(buffer, buffer, FLOATS, ncclFloat, rank, comm, stream)));
+    meet();
+    FAILS(ncclCommDestroy(comm), ncclInvalidUsage, "root of call 3 (broadcast): rank 0 has 0, rank 1 has 1");
+    comm = NULL;
+}
+
 static void one_rank_refuses_a_setting(void) {
     ncclComm_t second;
     if (rank == 0) OK(ncclGetUniqueId(&shared->ids[1]));
@@ -468,7 +480,7 @@ static const struct {
     CASE(collectives, 3),   CASE(groups, 3),        CASE(bad_arguments, 3),         CASE(split_and_shrink, 3),
     CASE(non_blocking, 3),  CASE(death, 3),         CASE(one_thread_drives_all, 1), CASE(disagreement, 2),
     CASE(abort_at_exit, 2), CASE(exit_after_a_send, 2), CASE(grouped_collectives, 3), CASE(device_memory, 1), CASE(abort_from_a_watchdog, 2), CASE(abort_a_shrink, 3),
-    CASE(groups_at_exit, 1), CASE(every_rank_is_root, 2), CASE(one_rank_refuses_a_setting, 3),
+    CASE(groups_at_exit, 1), CASE(every_gpu_is_root, 2), CASE(every_rank_is_root, 2), CASE(one_rank_refuses_a_setting, 3),
     CASE(many_communicators, 1),
     /* failed_calls.h */
     CASE(exit_unaware, 2), CASE(exit_unaware_after_destroying, 2), CASE(exit_aware, 2), CASE(exit_after_aborting, 2),

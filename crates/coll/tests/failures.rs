@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use std::sync::{Barrier, Mutex};
 
 use allfold_coll::{Communicator, UniqueId, raw, with_threads};
-use allfold_core::{Error, ErrorKind, ReduceOp, Result};
+use allfold_core::{DataType, Error, ErrorKind, ReduceOp, Result};
+use allfold_engine::{Operation, Signature};
 use allfold_testkit::have_ucx;
 use allfold_testkit::jobs::{self, Outputs, on_each_transport};
 
@@ -86,6 +87,35 @@ fn a_disagreement_names_the_call_the_field_and_both_values() {
             ErrorKind::Mismatch,
             &["count of a message from rank 0 to rank 1: rank 0 has 3, rank 1 has 4"],
         );
+    });
+}
+
+/// Rank 1 waits for a broadcast from rank 2, which makes calls that do not involve it until its history has lost the first.
+#[test]
+fn a_rank_that_has_run_far_past_a_disagreement_is_named() {
+    on_each_transport(&[], |_| {
+        let has_run_ahead = Barrier::new(2);
+        let errors = errors(3, |comm| {
+            if comm.rank() == 1 {
+                has_run_ahead.wait();
+                return comm.broadcast(&mut [0u8], 2);
+            }
+            let signature = Signature {
+                operation: Operation::Gather,
+                count: 1,
+                data_type: DataType::U8,
+                op: SUM,
+                root: 0,
+            };
+            for _ in 0..100 {
+                raw::engine(comm).record_call(&signature);
+            }
+            if comm.rank() == 2 {
+                has_run_ahead.wait();
+            }
+            await_failure(comm)
+        });
+        assert_all(&errors, ErrorKind::Mismatch, &["rank 1 and rank 2", "call 1", "too long ago"]);
     });
 }
 

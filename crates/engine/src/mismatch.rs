@@ -152,15 +152,29 @@ pub(crate) fn explain(
         (call_number(&seen, calls) == number)
             .then(|| describe(engine, view(own, ours), view(rank, theirs)))?
     };
-    first_disagreement(engine, queue).or_else(in_this_call).unwrap_or_else(|| {
-        let [own, rank] = [own, rank].map(|rank| engine.topology().user_rank(rank));
-        let number = engine.shm.own().api_call(number).map_or(number, |call| call.number);
-        error!(
-            Mismatch,
-            "rank {own} and rank {rank} disagreed on a call up to call {number}, too long ago to say how"
-        )
-        .with_rank(rank)
-    })
+    first_disagreement(engine, queue)
+        .or_else(in_this_call)
+        .unwrap_or_else(|| forgotten_disagreement(engine, rank, number))
+}
+
+/// Whether `rank` has finished collective `number`, and has made so many calls since that its history has lost it.
+pub(crate) fn has_forgotten(engine: &Engine, rank: usize, number: u64) -> bool {
+    let counts = match engine.topology().local_index(rank) {
+        Some(local) => Some((engine.shm.rank_state(local).finished(), engine.shm.rank_state(local).calls())),
+        None => engine.net.as_ref().and_then(|net| net.status_report(rank)).map(|it| (it.finished, it.calls)),
+    };
+    counts.is_some_and(|(finished, calls)| finished > number && calls + 1 >= number + HISTORY as u64)
+}
+
+/// The error for a disagreement with `rank` on collective `number` or an earlier one, which no history has.
+pub(crate) fn forgotten_disagreement(engine: &Engine, rank: usize, number: u64) -> Error {
+    let [own, rank] = [engine.topology().rank(), rank].map(|rank| engine.topology().user_rank(rank));
+    let number = engine.shm.own().api_call(number).map_or(number, |call| call.number);
+    error!(
+        Mismatch,
+        "rank {own} and rank {rank} disagreed on a call up to call {number}, too long ago to say how"
+    )
+    .with_rank(rank)
 }
 
 impl Engine {

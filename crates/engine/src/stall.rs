@@ -10,7 +10,7 @@ use allfold_core::{Error, ErrorKind, Result, error};
 use allfold_transport::ShmContext;
 
 use crate::api_call::describe_call;
-use crate::mismatch::first_disagreement;
+use crate::mismatch::{first_disagreement, forgotten_disagreement, has_forgotten};
 use crate::queue::{Blocked, Queue, Sequence};
 use crate::related::RelatedComms;
 use crate::signature::call_number;
@@ -51,6 +51,8 @@ pub(crate) struct StallDetector {
     /// An awaited rank that had left at this time. The wait has polled again since, so it has seen all that
     /// the rank sent.
     gone: Option<(usize, Duration)>,
+    /// When an awaited rank was first seen to be far beyond the call.
+    overtaken_at: Option<Duration>,
     /// An awaited rank that was finalising at the last check. The wait has polled again since.
     finalizing: Option<usize>,
     /// For a wait on any rank: all other ranks below this one have left, or are finalising.
@@ -123,13 +125,16 @@ impl StallDetector {
         };
         let topology = engine.topology();
         let signature = Signature { root: topology.user_rank(own_signature.root), ..own_signature };
-        let call = match Signature::of(&tag) {
-            // A send or a receive within a recorded collective.
-            Some(whole) if signature.operation.is_p2p() && !whole.operation.is_p2p() => {
-                describe_call(engine.shm.own(), call_number(&tag, engine.shm.own().calls()), &whole)
+        // The collective that it is, or that a send or a receive is part of.
+        let collective = match Signature::of(&tag) {
+            _ if !signature.operation.is_p2p() => Some((number, signature)),
+            Some(whole) if !whole.operation.is_p2p() => {
+                Some((call_number(&tag, engine.shm.own().calls()), whole))
             }
-            _ => describe_call(engine.shm.own(), number, &signature),
+            _ => None,
         };
+        let (described_number, described) = collective.unwrap_or((number, signature));
+        let call = describe_call(engine.shm.own(), described_number, &described);
         if let Some(cause) = first_disagreement(engine, queue) {
             return Err(cause);
         }
@@ -146,6 +151,9 @@ impl StallDetector {
             .filter(|(local, _)| engine.shm.rank_state(*local).calls() < number)
             .map(|(_, &rank)| rank);
         let awaited = [&senders[..], &receivers].concat();
+        if let Some((number, _)) = collective {
+            self.check_overtaken(engine, &awaited, number, waited)?;
+        }
         let late = [absent.collect(), senders, receivers].into_iter().find(|ranks| !ranks.is_empty());
         if !signature.operation.is_p2p() {
             let never_comes =
@@ -189,6 +197,24 @@ impl StallDetector {
             _ => {}
         }
         self.check_peers(engine, call, &[], &[], waited)
+    }
+
+    /// Fails if an awaited rank has finished collective `number` without this one, and so made another call.
+    fn check_overtaken(
+        &mut self,
+        engine: &Engine,
+        awaited: &[usize],
+        number: u64,
+        waited: Duration,
+    ) -> Result<()> {
+        let Some(&rank) = awaited.iter().find(|&&rank| has_forgotten(engine, rank, number)) else {
+            return Ok(());
+        };
+        // What it has sent may still be on its way.
+        if waited >= *self.overtaken_at.get_or_insert(waited) + GRACE {
+            return Err(forgotten_disagreement(engine, rank, number));
+        }
+        Ok(())
     }
 
     /// Fails if an awaited rank was finalising at the last check, and remembers `awaited` for the next.

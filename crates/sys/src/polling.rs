@@ -14,6 +14,8 @@ use crate::{allowed_cpus, bind_thread, without_signals};
 const LOST_SLICE: Duration = Duration::from_micros(500);
 /// The time from one move to the next doubles up to this, since on a crowded node no CPU is idle.
 const LONGEST_INTERVAL: Duration = Duration::from_millis(128);
+/// The longest wait for the thread that finds the idlest CPU.
+const PROBE_TIME: Duration = Duration::from_millis(1);
 
 /// The state of a polling loop.
 pub struct PollingBackoff {
@@ -53,7 +55,16 @@ impl PollingBackoff {
 /// The kernel searches all CPUs of the mask only for a new thread. So one is started to find out where it runs.
 fn move_to_idlest_cpu() {
     let probe = without_signals(|| std::thread::Builder::new().spawn(rustix::thread::sched_getcpu));
-    if let Ok(Ok(cpu)) = probe.map(std::thread::JoinHandle::join) {
+    let Ok(probe) = probe else { return };
+    // A new thread can wait for the dynamic loader's lock, whose holder may be waiting for this one.
+    let start = Instant::now();
+    while !probe.is_finished() {
+        if start.elapsed() > PROBE_TIME {
+            return;
+        }
+        std::thread::sleep(PROBE_TIME / 50);
+    }
+    if let Ok(cpu) = probe.join() {
         let mask = allowed_cpus();
         let _ = bind_thread(&[cpu]).and_then(|()| bind_thread(&mask));
     }

@@ -212,7 +212,7 @@ impl Channels {
             ZeroCopy::Auto => to.is_all_to_all.then_some(MIN_ALL_TO_ALL_CMA),
             ZeroCopy::Prefer => Some(if to.is_all_to_all { MIN_ALL_TO_ALL_CMA } else { MIN_CMA }),
         };
-        let (mode, len) = if min_cma.is_some_and(|min| len >= min) && self.rings.can_use_cma(&to.shm) {
+        let (mode, len) = if min_cma.is_some_and(|min| len >= min) && self.rings.can_use_cma(&to.shm, data) {
             (SendMode::Cma, len)
         } else {
             (SendMode::Copy { chunks_in_flight: to.chunks_in_flight, workers }, len.min(to.piece_bytes))

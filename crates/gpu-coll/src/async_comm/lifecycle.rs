@@ -12,6 +12,7 @@ use allfold_core::{Result, ensure};
 use super::group;
 use super::jobs::Progress;
 use super::state::{AsyncComm, AsyncConfig};
+use crate::GpuComm;
 
 impl AsyncComm {
     /// Runs `job` as one of this communicator's jobs, and gives its error.
@@ -122,7 +123,7 @@ impl AsyncComm {
         Ok(child)
     }
 
-    /// Waits for this rank's kernels. It fails if the ranks disagreed on the last call, or if this rank has
+    /// Waits for this rank's kernels, and for what they have left to be sent. It fails if the ranks disagreed on the last call, or if this rank has
     /// revoked the communicator.
     pub fn finalize(self: &Arc<Self>) -> Result<Progress> {
         ensure!(
@@ -132,6 +133,9 @@ impl AsyncComm {
         );
         self.submit(|this| {
             this.drain()?;
+            if let Some(proxy) = this.started()?.device.as_ref().and_then(|device| device.proxy.as_ref()) {
+                proxy.flush();
+            }
             this.confirm_last_call()
         })
     }
@@ -178,9 +182,16 @@ impl AsyncComm {
 
     /// Fails if the ranks disagreed on the last call, in which this rank only sent and so could not notice.
     fn confirm_last_call(&self) -> Result<()> {
-        match self.started() {
-            Ok(started) => raw::engine(&started.comm).confirm_last_call(),
-            Err(_) => Ok(()),
-        }
+        let Ok(started) = self.started() else { return Ok(()) };
+        raw::engine(&started.comm).confirm_last_call()?;
+        let is_settled = |device: &&GpuComm| !raw::health(&started.comm).is_reported() && device.is_idle();
+        let Some(proxy) = started.device.as_ref().filter(is_settled).and_then(|device| device.proxy.as_ref())
+        else {
+            return Ok(());
+        };
+        proxy.confirm_last_call().inspect_err(|cause| {
+            raw::health(&started.comm).fail(cause);
+            self.mark_reported();
+        })
     }
 }

@@ -81,17 +81,6 @@ impl<'a> Lane<'a> {
         self.round == self.program.len()
     }
 
-    /// Whether the GPU has completed every step.
-    pub(super) fn is_done_with_gpu(&self, commands: &Commands<'_>) -> bool {
-        let has_run = |step: &ActiveStep| match &step.stage {
-            Stage::Waiting => false,
-            Stage::OnGpu(ticket) => commands.has_completed(ticket),
-            Stage::Done => true,
-        };
-        let is_in_last_round = self.round + 1 == self.program.len() && !self.steps.is_empty();
-        self.is_finished() || (is_in_last_round && self.steps.iter().all(has_run))
-    }
-
     /// Returns whether it has made progress.
     pub(super) fn advance(&mut self, commands: &mut Commands<'_>, poller: &mut Poller) -> Result<bool> {
         let program = self.program.clone();

@@ -71,11 +71,7 @@ enum State<'a> {
         plan: Rc<CallPlan>,
         agreement: SliceAgreement,
     },
-    Running {
-        lanes: Vec<Lane<'a>>,
-        /// The kernel ends as soon as it has done its part. The call's last messages may then be still to send.
-        has_released_kernel: bool,
-    },
+    Running(Vec<Lane<'a>>),
 }
 
 /// The proxy thread's state.
@@ -110,13 +106,8 @@ impl<'a> HierarchicalCalls<'a> {
         }
     }
 
-    /// Whether a kernel is waiting for this thread.
     pub(crate) fn is_in_a_call(&self) -> bool {
-        !matches!(self.state, State::Idle | State::Running { has_released_kernel: true, .. })
-    }
-
-    pub(crate) fn is_idle(&self) -> bool {
-        matches!(self.state, State::Idle)
+        !matches!(self.state, State::Idle)
     }
 
     /// Returns whether it has made progress. It takes a new call only if it `may_begin`.
@@ -136,23 +127,19 @@ impl<'a> HierarchicalCalls<'a> {
                     self.run(call, plan);
                 }
             }
-            State::Running { lanes, has_released_kernel } => {
-                let mut moved = self.commands.read_completions();
-                // The stream's next kernel can start while this thread is in the network's system calls.
-                if !*has_released_kernel && lanes.iter().all(|lane| lane.is_done_with_gpu(&self.commands)) {
-                    self.commands.finish_call();
-                    (*has_released_kernel, moved) = (true, true);
-                }
+            State::Running(lanes) => {
+                let mut moved = false;
                 for lane in lanes.iter_mut() {
-                    moved |= lane.advance(&mut self.commands, &mut self.poller)?;
                     moved |= self.commands.read_completions();
+                    moved |= lane.advance(&mut self.commands, &mut self.poller)?;
                 }
                 self.commands.flush();
                 self.poller.end_pass();
-                if !*has_released_kernel || !lanes.iter().all(Lane::is_finished) {
+                if !lanes.iter().all(Lane::is_finished) {
                     return Ok(moved);
                 }
                 self.state = State::Idle;
+                self.commands.finish_call();
             }
         }
         Ok(true)
@@ -189,10 +176,7 @@ impl<'a> HierarchicalCalls<'a> {
         let lane = |(index, program): (usize, &Rc<Program>)| {
             Lane::new(self.resources, self.counters, call, program.clone(), index)
         };
-        self.state = State::Running {
-            lanes: programs.iter().enumerate().map(lane).collect(),
-            has_released_kernel: false,
-        };
+        self.state = State::Running(programs.iter().enumerate().map(lane).collect());
         self.plans.push_front(plan);
         self.plans.truncate(CACHED_PLANS);
     }

@@ -137,6 +137,16 @@ impl Proxy {
         self.shared.flushes_within(SOON)
     }
 
+    /// Waits for the same, for as long as a process that exits would.
+    pub(crate) fn flush(&self) {
+        self.shared.flushes_within(EXIT_TIME);
+    }
+
+    /// Fails if the ranks disagreed on the last collective, in which this rank only sent. Its kernels must have run.
+    pub(crate) fn confirm_last_call(&self) -> Result<()> {
+        raw::engine(&self.shared.comm).confirm_last_call()
+    }
+
     pub(crate) fn deregistered_windows(&self) -> &Arc<DeregisteredWindows> {
         &self.shared.deregistered
     }
@@ -239,7 +249,7 @@ impl Shared {
             }
             let is_busy = moved
                 || !staged.is_idle()
-                || !hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle)
+                || hierarchical.as_ref().is_some_and(HierarchicalCalls::is_in_a_call)
                 || !puts.is_idle()
                 || !fifos.iter().all(FifoServer::is_idle);
             self.is_busy.store(is_busy, Relaxed);

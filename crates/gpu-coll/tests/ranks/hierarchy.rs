@@ -184,7 +184,7 @@ fn fails_with_poison(on: &Rank<'_>, call: &Call, words: &str) {
     // SAFETY: the call lies within the rank's buffers.
     let enqueued = unsafe { on.device().enqueue(call, on.streams[0].as_raw()) };
     let cause = enqueued.and(on.on_gpu.synchronize(&on.streams[0])).unwrap_err();
-    assert_says(&cause, ErrorKind::Mismatch, &["ranks disagree", words]);
+    assert_says(&cause, ErrorKind::Mismatch, &["disagree", words]);
     assert_eq!(on.read_regardless(call.recv, 64), [0xff; 64]);
 }
 
@@ -242,4 +242,20 @@ pub(crate) fn repeated_long_against_short(on: &Rank<'_>) {
         [100, 1 << 18].map(|count| broadcast_of(count, DataType::U8, 0)),
         "count of call 3",
     );
+}
+
+/// Rank 0 skips a long call, and makes more short ones than its history holds before rank 1 begins to wait.
+pub(crate) fn skipped_far_behind(on: &Rank<'_>) {
+    let [long, short] = [1 << 18, 100].map(|count| broadcast_of(count, DataType::U8, 0));
+    long.run(on);
+    if on.comm.rank() == 0 {
+        (0..100).for_each(|_| short.run(on));
+    }
+    let call = long.prepare(on);
+    on.comm.barrier().unwrap();
+    if on.comm.rank() == 1 {
+        fails_with_poison(on, &call, "too long ago");
+    } else {
+        assert_says(&on.comm.barrier().unwrap_err(), ErrorKind::Mismatch, &["too long ago"]);
+    }
 }

@@ -99,6 +99,7 @@ on_each_hardware! {
     a_repeated_call_takes_no_data_of_another_type: on_nodes(&[0, 1], [], hierarchy::repeated_with_other_operands);
     repeated_calls_that_wait_for_each_other_are_compared: on_nodes(&[0, 1], [], hierarchy::repeated_with_other_roots);
     a_repeated_long_call_is_compared_with_a_short_one: on_nodes(&[0, 1], [], hierarchy::repeated_long_against_short);
+    a_rank_that_has_run_far_past_a_long_call_is_named: on_nodes(&[0, 1], [], hierarchy::skipped_far_behind);
     a_short_call_is_not_taken_for_a_long_one: on_nodes(&[0, 1], [], hierarchy::short_against_long);
     failed_calls_are_poisoned_between_nodes: on_nodes(&[0, 0, 1], [], poison::every_call);
     poison_is_never_summed_between_nodes: on_nodes(&[0, 0, 1], [], poison::an_abort_amid_sums);

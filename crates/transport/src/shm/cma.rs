@@ -30,3 +30,11 @@ pub(super) fn can_read_peers(segment: &SegmentView, processes: &[u32]) -> bool {
         unsafe { read(process, address, (&raw mut seen).cast(), 8) }.is_ok() && seen == address
     })
 }
+
+/// Whether ranks that could read this process at start-up can read `data`. The kernel refuses memory that belongs to
+/// a device or is secret, and processes that have since changed their credentials.
+pub(super) fn is_readable(data: *const u8) -> bool {
+    let is_dumpable = rustix::process::dumpable_behavior() == Ok(rustix::process::DumpableBehavior::Dumpable);
+    // SAFETY: the target is one byte on the stack.
+    is_dumpable && unsafe { read(std::process::id(), data as u64, &mut 0, 1) }.is_ok()
+}

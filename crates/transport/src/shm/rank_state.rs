@@ -82,6 +82,8 @@ pub struct StatusReport {
     pub final_call: u64,
     /// As [`RankState::calls`], read after `final_call`.
     pub calls: u64,
+    /// As [`RankState::finished`].
+    pub finished: u64,
     /// For each of its latest collectives: the number, and the program's call that it is part of.
     pub api_history: Vec<(u64, ApiCall)>,
     /// The tags of its latest collectives.
@@ -258,6 +260,7 @@ impl RankState {
             blocked_on: self.blocked_on(),
             final_call,
             calls,
+            finished: self.finished(),
             api_history: recent().filter_map(|number| Some((number, self.api_call(number)?))).collect(),
             history: recent().filter_map(|number| Some(self.tag_of_call(number)?.0)).collect(),
             failure,

@@ -195,11 +195,11 @@ impl Rings {
         has_unread
     }
 
-    /// Whether a send to `endpoints` can go by CMA.
+    /// Whether a send of `data` to `endpoints` can go by CMA.
     #[inline]
-    pub(crate) fn can_use_cma(&self, endpoints: &[u32]) -> bool {
+    pub(crate) fn can_use_cma(&self, endpoints: &[u32], data: *const u8) -> bool {
         // Several readers would contend for the lock on the sender's page tables.
-        self.context.segment().uses_cma && endpoints.len() == 1
+        self.context.segment().uses_cma && endpoints.len() == 1 && cma::is_readable(data)
     }
 
     /// Sends as many of `len` bytes as possible to all of `endpoints`. Returns how many, or
