@@ -360,7 +360,8 @@ mod tests {
 
     #[test]
     fn only_partial_sums_travel_wide() {
-        let count = 1 << 22;
+        // It divides evenly among the lanes, and then among the ranks.
+        let count = LANES << 21;
         let sent =
             |each, kind| bytes_sent(&plan(2, each, 1, kind, count, DataType::BF16)).iter().sum::<usize>();
         assert_eq!(sent(1, Kind::AllReduce), 2 * count);
