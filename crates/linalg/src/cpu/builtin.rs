@@ -30,6 +30,8 @@ const BLOCK_A: usize = 600 << 10;
 pub(super) const BLOCK_B: usize = 4 << 20;
 /// A is not packed if B has at most this many columns.
 const NARROW: usize = 32;
+/// The steps along k in one round of the micro-kernel's loop.
+const UNROLL: usize = 4;
 
 thread_local! {
     /// This thread's packing buffer. It has been destroyed by the time exit handlers run, hence `try_with`.
@@ -209,10 +211,12 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                     )
                 };
                 // Each micro-kernel call prefetches its share of the next micro-panel of B from the L3 cache.
-                let ahead = (NR * kc * real).div_ceil(64 * rows.len().div_ceil(strip));
+                let share =
+                    if n > NARROW { (NR * kc * real).div_ceil(rows.len().div_ceil(strip)) } else { 0 };
+                let next_b_step = share.div_ceil((kc / UNROLL).max(1)).min(64);
                 for (sliver, col) in cols.clone().step_by(NR).enumerate() {
                     let b = packed_b.wrapping_add(sliver * NR * kc);
-                    let mut next_b = b.wrapping_add(NR * kc).cast::<[u8; 64]>();
+                    let mut next_b = b.wrapping_add(NR * kc).cast::<u8>();
                     let tile_cols = col..cols.end.min(col + NR);
                     let wanted = rows_of_any(tile_cols.clone());
                     let first = wanted.start.saturating_sub(rows.start) / strip * strip;
@@ -227,13 +231,10 @@ unsafe fn blocked<T: Scalar, V: Vector<Real = T::Real>, const MV: usize, const N
                             rows: strip.min(rows.len() - row) * T::PARTS,
                             cols: tile_cols.len(),
                             beta,
+                            next_b,
+                            next_b_step,
                         };
-                        if n > NARROW {
-                            for line in 0..ahead {
-                                prefetch::to_l2(next_b.wrapping_add(line));
-                            }
-                            next_b = next_b.wrapping_add(ahead);
-                        }
+                        next_b = next_b.wrapping_add(next_b_step * (kc / UNROLL));
                         let tile_rows = rows.start + row..rows.end.min(rows.start + row + strip);
                         let cut = mask
                             .map(|mask| &mask[tile_cols.clone()])
@@ -266,6 +267,9 @@ struct Tile<R> {
     rows: usize,
     cols: usize,
     beta: R,
+    /// Where the call starts to prefetch a later part of B, and the bytes that it advances in each round.
+    next_b: *const u8,
+    next_b_step: usize,
 }
 
 /// Whether every column of `mask` has all of `rows`.
@@ -339,6 +343,7 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
     tile: &Tile<V::Real>,
 ) {
     let line = 64 / size_of::<V::Real>();
+    let lines = (MV * V::LANES).div_ceil(line);
     // SAFETY: the loops read `kc` columns of `a` and rows of `b`, and write only `tile.rows` x `tile.cols` of
     // C.
     unsafe {
@@ -349,7 +354,7 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
                 for i in 0..MV {
                     column[i] = V::load(a.add(i * V::LANES));
                 }
-                for i in 0..(MV * V::LANES).div_ceil(line) {
+                for i in 0..lines {
                     prefetch::to_l1(a.wrapping_add(8 * a_step + i * line));
                 }
                 // With 512-bit vectors, A and a sibling thread push B out of the L1 cache between two calls.
@@ -365,21 +370,30 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
                 (a, b) = (a.wrapping_add(a_step), b.add(NR));
             };
         }
-        // C comes from memory. Prefetching one column at a time leaves the line fill buffers free for A.
-        for round in 0..kc / 4 {
+        // C and the next B come from far away. Prefetching a little at a time leaves the line fill buffers free
+        // for A.
+        for round in 0..kc / UNROLL {
+            prefetch::to_l2(tile.next_b.wrapping_add(round * tile.next_b_step));
             if round % 4 == 0 && round / 4 < NR {
                 let column = tile.start.wrapping_add(round / 4 * tile.stride);
-                for i in 0..(MV * V::LANES).div_ceil(line) {
+                for i in 0..lines {
                     prefetch::to_l2(column.wrapping_add(i * line));
                 }
                 prefetch::to_l2(column.wrapping_add(MV * V::LANES - 1));
+            }
+            // Only the last rounds bring C into the L1 cache, since A would push it out again.
+            if let Some(j) = (round + NR).checked_sub(kc / UNROLL) {
+                let column = tile.start.wrapping_add(j * tile.stride);
+                for i in 0..lines {
+                    prefetch::to_l1(column.wrapping_add(i * line));
+                }
             }
             step!();
             step!();
             step!();
             step!();
         }
-        for _ in 0..kc % 4 {
+        for _ in 0..kc % UNROLL {
             step!();
         }
 
