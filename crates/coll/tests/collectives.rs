@@ -257,25 +257,16 @@ fn an_all_to_all_of_many_long_blocks_arrives_whole() {
     everything::<f32>(9, 33_000, 0, 3);
 }
 
-/// The kernel does not let `process_vm_readv` read secret memory, nor that of a device.
+/// The kernel does not let `process_vm_readv` read a device's memory. It also refuses a mapping that is only
+/// writable, although the CPU can read that.
 #[test]
 fn a_send_buffer_that_cannot_be_attached_is_copied() {
     const BLOCK: usize = 128 << 10;
     with_threads(8, |comm| {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the mapping is new, has this length, and is never unmapped.
         let sent = unsafe {
-            // Where the kernel has no secret memory, ordinary memory stands in.
-            let secret = libc::syscall(libc::SYS_memfd_secret, 0) as i32;
-            let file = if secret < 0 { libc::memfd_create(c"blocks".as_ptr(), 0) } else { secret };
-            libc::ftruncate(file, 8 * BLOCK as i64);
-            let start = libc::mmap(
-                std::ptr::null_mut(),
-                8 * BLOCK,
-                libc::PROT_READ | libc::PROT_WRITE,
-                libc::MAP_SHARED,
-                file,
-                0,
-            );
+            let start = libc::mmap(std::ptr::null_mut(), 8 * BLOCK, libc::PROT_WRITE, flags, -1, 0);
             assert_ne!(start, libc::MAP_FAILED);
             std::slice::from_raw_parts_mut(start.cast::<u8>(), 8 * BLOCK)
         };

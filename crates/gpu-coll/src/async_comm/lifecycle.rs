@@ -123,8 +123,8 @@ impl AsyncComm {
         Ok(child)
     }
 
-    /// Waits for this rank's kernels, and for what they have left to be sent. It fails if the ranks disagreed on the last call, or if this rank has
-    /// revoked the communicator.
+    /// Waits for this rank's kernels, and for what they have left to be sent. It fails if the ranks
+    /// disagreed on the last call, or if this rank has revoked the communicator.
     pub fn finalize(self: &Arc<Self>) -> Result<Progress> {
         ensure!(
             !self.is_revoked.load(Relaxed),
