@@ -267,7 +267,7 @@ struct Tile<R> {
     rows: usize,
     cols: usize,
     beta: R,
-    /// Where the call starts to prefetch a later part of B, and the bytes that it advances in each round.
+    /// Where the micro-kernel starts to prefetch the next micro-panel of B, and its stride in bytes.
     next_b: *const u8,
     next_b_step: usize,
 }
@@ -370,8 +370,8 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
                 (a, b) = (a.wrapping_add(a_step), b.add(NR));
             };
         }
-        // C and the next B come from far away. Prefetching a little at a time leaves the line fill buffers free
-        // for A.
+        // C comes from memory, and the next micro-panel of B from the L3 cache. Prefetching a little in each
+        // round leaves the line fill buffers free for A.
         for round in 0..kc / UNROLL {
             prefetch::to_l2(tile.next_b.wrapping_add(round * tile.next_b_step));
             if round % 4 == 0 && round / 4 < NR {
@@ -388,10 +388,9 @@ unsafe fn kernel<V: Vector, const MV: usize, const NR: usize>(
                     prefetch::to_l1(column.wrapping_add(i * line));
                 }
             }
-            step!();
-            step!();
-            step!();
-            step!();
+            for _ in 0..UNROLL {
+                step!();
+            }
         }
         for _ in 0..kc % UNROLL {
             step!();
