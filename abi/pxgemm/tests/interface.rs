@@ -8,11 +8,12 @@ use allfold_testkit::gpu::Hardware;
 use allfold_testkit::jobs::{am_root, slurm};
 use allfold_testkit::{have, have_ucx, prefix, skip, stdout_of};
 
-const SOURCES: [(&str, &str); 8] = [
+const SOURCES: [(&str, &str); 9] = [
     ("calls.c", include_str!("calls.c")),
     ("eigen.c", include_str!("eigen.c")),
     ("forked_blacs.c", include_str!("forked_blacs.c")),
     ("inner.c", include_str!("inner.c")),
+    ("lacon.c", include_str!("lacon.c")),
     ("layouts.cc", include_str!("layouts.cc")),
     ("matrices.h", include_str!("matrices.h")),
     ("solvers.c", include_str!("solvers.c")),
@@ -92,8 +93,9 @@ impl Bench {
 fn preloaded(bench: &Bench, tester: &str, mode: &str) -> (String, Vec<String>) {
     let tester = testers().join(tester);
     let (data, tester) = (tester.parent().unwrap().display(), tester.display());
-    let options =
-        format!("-n 4 -x LD_PRELOAD=$OURS/lib/libpxgemm.so -x ALLFOLD_LOG=info -x ALLFOLD_PXGEMM={mode}");
+    bench.run("cc -shared -fPIC -Wall -Werror lacon.c -o lacon.so -ldl");
+    let preload = "$OURS/lib/libpxgemm.so:$PWD/lacon.so";
+    let options = format!("-n 4 -x LD_PRELOAD={preload} -x ALLFOLD_LOG=info -x ALLFOLD_PXGEMM={mode}");
     let text = bench.run(&format!(
         "cp --update {data}/*.dat .; {OPEN_MPI} {options} {tester} 2> log; grep ^P.*[UK]$ log || true"
     ));
