@@ -285,3 +285,9 @@ extern "C" __global__ void strays(Arena a) {
     if (rocshmem_my_pe() == 1) rocshmem_int_p((int*)a.memory, 1, 7);
     rocshmem_barrier_all_wg();
 }
+
+// Translating a PE that is not in a team gives this number.
+extern "C" __global__ void strays_below(Arena a) {
+    if (rocshmem_my_pe() == 1) rocshmem_int_atomic_add((int*)a.memory, 1, -1);
+    rocshmem_barrier_all_wg();
+}

@@ -167,6 +167,7 @@ int main(int argc, char** argv) {
     if (name == "contends") REQUIRE(rocshmem_uint_g(arena.failure, 0) == 0);
     if (name == "disagrees") LAUNCH(disagrees, 1, arena);
     if (name == "strays") LAUNCH(strays, 1, arena);
+    if (name == "strays_below") LAUNCH(strays_below, 1, arena);
     if (name == "death" && !is_absent) LAUNCH(waits_for_ever, 1, arena);
     if (name == "death" && is_absent) usleep(200000), _exit(0);
     if (name == "misaligned" && is_absent) LAUNCH(waits_for_ever, 1, arena);

@@ -152,6 +152,7 @@ on_each! { [kernels_simulated = Hardware::Simulated, kernels_hip = Hardware::Sim
     a_late_rank_is_named: fails(device("lateness", 2, [("ALLFOLD_TIMEOUT", "4")]), 1, &["gave up on rank 1"]);
     a_disagreement_is_named: fails(device("disagrees", 2, []), 1, &["reduce of 10 i32 with sum", "reduce of 11 i32"]);
     a_stray_put_is_named: fails(device("strays", 2, []), 1, &["rank 1 names PE 7, but there are 2"]);
+    a_negative_pe_is_named: fails(device("strays_below", 2, []), 1, &["rank 1 names PE -1, but there are 2"]);
 }}
 
 /// The simulator aborts on an atomic update that crosses PCIe.

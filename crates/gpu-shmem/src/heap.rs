@@ -118,15 +118,16 @@ impl DeviceMemory {
             slots: proxy.as_ref().map_or(0, |proxy| proxy.slots),
             staging: proxy.as_ref().map_or(0, |proxy| proxy.staging),
             heaps: private.address() + HEAPS_AT as u64,
-            cached: [CachedHeap { heap: 0, pe: -1, unused: 0 }; CACHED_HEAPS],
             ..State::new(rank, size, Team::shared(world).members())
         };
         if heaps.lacks_atomics.contains(&true) {
             state.lacks_atomics = private.address() + lacks_atomics_at as u64;
         }
         for &pe in raw::topology(world).local_ranks() {
-            state.cached[pe % CACHED_HEAPS] =
-                CachedHeap { heap: heaps.addresses[pe], pe: pe as i32, unused: 0 };
+            if heaps.addresses[pe] != 0 && !heaps.lacks_atomics[pe] {
+                state.cached[pe % CACHED_HEAPS] =
+                    CachedHeap { heap: heaps.addresses[pe], pe: pe as i32, unused: 0 };
+            }
         }
         let contents = [
             &[0; STATE_AT],

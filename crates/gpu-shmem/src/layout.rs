@@ -163,7 +163,14 @@ pub struct State {
 impl State {
     /// All that the host's half of the headers reads: who this PE is, and who shares its node.
     pub fn new(pe: usize, pes: usize, shared: Members) -> Self {
-        Self { pe: pe as i32, pes: pes as i32, shared_team: team_handle(1, shared), ..Self::zeroed() }
+        Self {
+            pe: pe as i32,
+            pes: pes as i32,
+            shared_team: team_handle(1, shared),
+            // No PE number, valid or not, finds an entry whose `pe` belongs to the next index.
+            cached: std::array::from_fn(|index| CachedHeap { heap: 0, pe: index as i32 + 1, unused: 0 }),
+            ..Self::zeroed()
+        }
     }
 }
 

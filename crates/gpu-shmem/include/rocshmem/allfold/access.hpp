@@ -79,20 +79,24 @@ template <class Ready> ALLFOLD_DEVICE bool wait_for(Ready ready, int awaited = -
 
 ALLFOLD_DEVICE bool is_in_heap(const void* at, size_t bytes) {
     const u64 offset = u64(at) - u64(state().heap);
-    return offset <= state().heap_bytes && bytes <= state().heap_bytes - offset;
+    return (offset <= state().heap_bytes) & (bytes <= state().heap_bytes - offset);
 }
+
+// The common case, which reads only constant memory and takes one branch: the bytes are in a heap of State::cached.
+ALLFOLD_DEVICE bool is_cached(const void* at, size_t bytes, int pe) {
+    const bool has_entry = state().cached[u32(pe) % CACHED_HEAPS].pe == pe;
+    return has_entry & is_in_heap(at, bytes);
+}
+
+template <class T> ALLFOLD_DEVICE T* in_heap_at(char* heap, T* at) { return (T*)(heap + ((const char*)at - state().heap)); }
+template <class T> ALLFOLD_DEVICE T* cached_address(T* at, int pe) { return in_heap_at(state().cached[u32(pe) % CACHED_HEAPS].heap, at); }
 
 // Where this GPU finds the bytes of `pe` that are at `at` here. Null if it cannot, or if there are none.
 template <class T> ALLFOLD_DEVICE T* locate(T* at, size_t bytes, int pe) {
-    const State& s = state();
-    const auto& cached = s.cached[u32(pe) % CACHED_HEAPS];
-    const bool is_symmetric = is_in_heap(at, bytes);
-    char* heap = cached.heap;
-    if (__builtin_expect(!is_symmetric || cached.pe != pe, 0)) {
-        if (!is_symmetric) return pe == s.pe ? at : nullptr;
-        heap = u32(pe) < u32(s.pes) ? s.heaps[pe] : nullptr;
-    }
-    return heap ? (T*)(heap + ((const char*)at - s.heap)) : nullptr;
+    if (__builtin_expect(is_cached(at, bytes, pe), 1)) return cached_address(at, pe);
+    if (!is_in_heap(at, bytes)) return pe == state().pe ? at : nullptr;
+    char* const heap = u32(pe) < u32(state().pes) ? state().heaps[pe] : nullptr;
+    return heap ? in_heap_at(heap, at) : nullptr;
 }
 
 // Requests.
@@ -230,9 +234,13 @@ ALLFOLD_DEVICE bool must_delegate(u32 kind, int pe) {
 // The result means something only if `fetches`.
 template <class T> ALLFOLD_DEVICE T atomic(u32 kind, const T* at, T operand, T expected, int pe, bool fetches) {
     using U = Unsigned<T>;
-    U* const word = locate((U*)at, sizeof(T), pe);
-    if (word && !must_delegate(kind, pe)) return from_bits<T>(apply<U>(kind, word, to_bits(operand), to_bits(expected), fetches));
-    return from_bits<T>(proxy_atomic(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, fetches || word));
+    U* word = cached_address((U*)at, pe);
+    if (__builtin_expect(!is_cached(at, sizeof(T), pe), 0)) {
+        word = locate((U*)at, sizeof(T), pe);
+        if (!word || must_delegate(kind, pe))
+            return from_bits<T>(proxy_atomic(kind, at, sizeof(T), to_bits(operand), to_bits(expected), pe, fetches || word));
+    }
+    return from_bits<T>(apply<U>(kind, word, to_bits(operand), to_bits(expected), fetches));
 }
 
 template <class Scope, Kind KIND> ALLFOLD_DEVICE void transfer(const void* there, const void* here, size_t bytes, int pe, bool blocks) {

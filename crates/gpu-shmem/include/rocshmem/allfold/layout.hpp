@@ -117,7 +117,8 @@ struct State {
     char* const* heaps;  // By PE: null for those that kernels cannot address.
     // By PE: whether its heap can be addressed, but only its own GPU can update it atomically. Null if none is so.
     const u8* lacks_atomics;
-    // Saves reading `heaps`, for a PE whose number is the index modulo CACHED_HEAPS.
+    // Saves reading `heaps` and `lacks_atomics`, for a PE whose number is the index modulo CACHED_HEAPS. It holds only heaps
+    // that kernels can address and update atomically. An empty entry has a `pe` that belongs to another index.
     struct {
         char* heap;
         int pe;
