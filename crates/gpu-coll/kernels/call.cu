@@ -26,13 +26,18 @@ template <u32 PROTOCOL> struct Call {
     INLINE u32 after_me(u32 distance) const { return me + distance < size ? me + distance : me + distance - size; }
     INLINE u8* slot(u32 rank, u32 step, u32 index) const { return channel(rank).slots[(base + step) % 2] + index * c.slot; }
 
+    // The position of a rank's piece in the buffers. LL and Direct never move the first piece away from rank 0.
+    INLINE u32 piece_of(u32 rank) const {
+        if (PROTOCOL == PROTOCOL_LL || PROTOCOL == PROTOCOL_DIRECT) return rank;
+        return rank >= c.first_owner ? rank - c.first_owner : rank + size - c.first_owner;
+    }
     // Where in each piece this block's chunk of `round` lies, and how long it is in the piece of `owner`.
     INLINE u64 offset(u32 round) const { return (u64(round) * gridDim.x + blockIdx.x) * c.chunk; }
     INLINE u32 bytes(u32 owner, u32 round) const {
-        return within(c.total, owner * c.piece + offset(round), within(c.piece, offset(round), c.chunk));
+        return within(c.total, piece_of(owner) * c.piece + offset(round), within(c.piece, offset(round), c.chunk));
     }
-    INLINE const u8* input(u32 to, u32 round) const { return c.send + to * c.send_stride + offset(round); }
-    INLINE u8* output(u32 from, u32 round) const { return c.recv + from * c.recv_stride + offset(round); }
+    INLINE const u8* input(u32 to, u32 round) const { return c.send + piece_of(to) * c.send_stride + offset(round); }
+    INLINE u8* output(u32 from, u32 round) const { return c.recv + piece_of(from) * c.recv_stride + offset(round); }
     // The bytes that `from` sends to `to` in `round`, before any result is forwarded.
     INLINE u32 bytes(u32 from, u32 to, u32 round) const {
         return sends(from) && (c.split || receives(to)) ? bytes(to, round) : 0;

@@ -177,6 +177,7 @@ impl GpuComm {
             protocol: plan.protocol as u8,
             reduces: kind.reduces(),
             split: plan.split,
+            first_owner: plan.first_owner as u8,
             data_type: signature.data_type as u8,
             op: signature.op as u8,
             ring: self.peers.ring,

@@ -282,6 +282,7 @@ pub(crate) struct Collective {
     pub protocol: u8,
     pub reduces: bool,
     pub split: bool,
+    pub first_owner: u8,
     pub data_type: u8,
     pub op: u8,
     pub ring: [u8; MAX_RANKS],

@@ -57,6 +57,9 @@ pub(crate) struct Plan {
     /// Whether the call is two-shot: each rank reduces or receives one piece of the buffer, and then sends it
     /// to the others.
     pub split: bool,
+    /// The rank of the first piece. In a split call with a root it is the rank after the root, whose own piece is then the
+    /// last, and empty. The root's link already carries the whole buffer, and a piece would add to that.
+    pub first_owner: usize,
     /// Bytes that go from one rank to one other.
     pub piece: usize,
     pub blocks: usize,
@@ -84,7 +87,8 @@ impl LaunchConfig {
             let chunk =
                 bytes.div_ceil(self.blocks).max(LL_BYTES_PER_BLOCK / size).next_multiple_of(16).min(most_ll);
             let blocks = bytes.div_ceil(chunk);
-            return Plan { protocol: Protocol::LL, split: false, piece: bytes, blocks, rounds: 1, chunk };
+            let protocol = Protocol::LL;
+            return Plan { protocol, split: false, first_owner: 0, piece: bytes, blocks, rounds: 1, chunk };
         }
         // A second shot saves traffic and costs a step.
         let one_shot = match size {
@@ -98,7 +102,12 @@ impl LaunchConfig {
             Kind::Reduce | Kind::Broadcast => size > 2 && bytes > one_shot && !self.ring,
             _ => false,
         };
-        let piece = if split { bytes.div_ceil(size).next_multiple_of(ROW) } else { bytes };
+        let (first_owner, owners) = if split && signature.kind.has_root() {
+            ((signature.root + 1) % size, size - 1)
+        } else {
+            (0, size)
+        };
+        let piece = if split { bytes.div_ceil(owners).next_multiple_of(ROW) } else { bytes };
         let (protocol, largest) = if direct {
             (Protocol::Direct, 1 << 20)
         } else if self.ring {
@@ -111,7 +120,7 @@ impl LaunchConfig {
         let blocks = (piece * size).div_ceil(BYTES_PER_BLOCK).min(self.blocks);
         let rounds = piece.div_ceil(blocks * largest);
         let chunk = piece.div_ceil(blocks * rounds).next_multiple_of(ROW);
-        Plan { protocol, split, piece, blocks, rounds, chunk }
+        Plan { protocol, split, first_owner, piece, blocks, rounds, chunk }
     }
 }
 
@@ -139,6 +148,20 @@ mod tests {
 
     use super::*;
     use crate::layout::MAX_RANKS;
+
+    #[test]
+    fn the_root_of_a_split_call_has_no_piece() {
+        for size in 3..=MAX_RANKS {
+            let config = LaunchConfig { size, blocks: 32, ring: false, yields: false };
+            for (kind, root) in [(Kind::Reduce, 1), (Kind::Broadcast, size - 1)] {
+                let count = 10_000_001;
+                let signature = Signature { kind, count, data_type: DataType::U8, op: ReduceOp::Sum, root };
+                let plan = config.plan(&signature, false);
+                let roots_piece = (root + size - plan.first_owner) % size;
+                assert!(plan.split && roots_piece * plan.piece >= count, "{plan:?}");
+            }
+        }
+    }
 
     proptest! {
         #[test]

@@ -140,6 +140,20 @@ pub(crate) fn every_kind_and_size(on: &Rank<'_>) {
     }
 }
 
+/// Reduces and broadcasts that are long enough to be two-shot, in which the root's position decides who has each piece.
+pub(crate) fn two_shot_from_every_root(on: &Rank<'_>) {
+    let (rank, size) = (on.comm.rank(), on.comm.size());
+    let bytes = (4 << 20) / size + 40_000;
+    for root in 0..size {
+        for kind in [Kind::Reduce, Kind::Broadcast] {
+            let aligned = Case::new(kind, bytes / 16 * 4, DataType::F32, ReduceOp::Sum, root);
+            Case { in_place: root % 2 == 0, ..aligned }.run(on);
+            let odd = Case::new(kind, (bytes / 2) | 1, DataType::BF16, ReduceOp::Max, root);
+            Case { in_place: root % 2 == 1, skew: rank % 3, ..odd }.run(on);
+        }
+    }
+}
+
 pub(crate) fn every_type_and_operator(on: &Rank<'_>) {
     for &data_type in DataType::ALL {
         for &op in ReduceOp::ALL.iter().filter(|op| op.check(data_type).is_ok()) {

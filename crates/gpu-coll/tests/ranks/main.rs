@@ -58,6 +58,8 @@ on_each_hardware! {
     two_processes: in_processes(2, [], on_route("through peer memory"));
     three_threads: in_threads(3, [], on_route("through peer memory"));
     three_processes_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], everything);
+    two_shot_from_every_root_of_3: in_processes(3, [], collectives::two_shot_from_every_root);
+    two_shot_from_every_root_of_4: in_processes(4, [], collectives::two_shot_from_every_root);
     every_type_and_operator_on_2: in_processes(2, [], collectives::every_type_and_operator);
     every_type_and_operator_on_3: in_processes(3, [], collectives::every_type_and_operator);
     every_type_and_operator_on_6: in_threads(6, [], collectives::every_type_and_operator);
