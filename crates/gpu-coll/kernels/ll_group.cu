@@ -3,6 +3,7 @@
 
 extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) ll_group(PARAMETER LlGroup group) {
     __shared__ Collective c;
+    await_previous_kernel();
     if (threadIdx.x == 0) {
         c.dev_comm = group.dev_comm;
         c.rounds = 1, c.slot = 0, c.protocol = PROTOCOL_LL, c.split = false;

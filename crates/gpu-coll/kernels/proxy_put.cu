@@ -3,6 +3,7 @@
 
 // Step s hands chunk s - 1 to the proxy thread.
 extern "C" __global__ void BOUNDS(THREADS, 1) proxy_put(PARAMETER ProxyPut c) {
+    await_previous_kernel();
     const DevComm& dev_comm = c.dev_comm;
     ProxyFifo& fifo = dev_comm.staging->outgoing_puts;
     ChannelState& own = own_channel(dev_comm);
@@ -47,6 +48,7 @@ INLINE bool apply_puts(const DevComm& dev_comm, ProxyFifo& fifo) {
 }
 
 extern "C" __global__ void BOUNDS(THREADS, 1) proxy_wait(PARAMETER ProxyWait c) {
+    await_previous_kernel();
     const DevComm& dev_comm = c.dev_comm;
     ProxyFifo& fifo = dev_comm.staging->incoming_puts;
     auto ready = [&](u32) { return apply_puts(dev_comm, fifo); };

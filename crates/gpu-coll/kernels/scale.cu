@@ -1,6 +1,7 @@
 // Multiplies the input by this rank's scalar, before a PreMulSum.
 
 extern "C" __global__ void BOUNDS(THREADS, 1) scale(PARAMETER Scale s) {
+    await_previous_kernel();
     const u32 grid = gridDim.x * THREADS;
     with_type(s.data_type, [&](auto zero) {
         using T = decltype(zero);

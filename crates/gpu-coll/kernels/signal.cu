@@ -2,6 +2,7 @@
 // puts are copies that the stream has completed before this kernel.
 
 extern "C" __global__ void BOUNDS(THREADS, 1) signals(PARAMETER Signals c) {
+    await_previous_kernel();
     const DevComm& dev_comm = c.dev_comm;
     const bool has_peer = threadIdx.x < dev_comm.size;
     const u32 peer = has_peer ? threadIdx.x : 0;

@@ -4,6 +4,7 @@
 // host's collective on chunk s - 1. The proxy learns what to run from the signature in the flags.
 
 extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) staged(PARAMETER Staged c) {
+    await_previous_kernel();
     Staging& staging = *c.dev_comm.staging;
     ChannelState& own = own_channel(c.dev_comm);
     const u32 base = own.staged_steps;

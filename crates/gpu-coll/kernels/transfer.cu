@@ -166,6 +166,7 @@ struct OneTransfer {
 
 extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer(PARAMETER Transfers c) {
     __shared__ bool unfinished[MAX_TRANSFERS];
+    await_previous_kernel();
     const DevComm& dev_comm = c.setup.dev_comm;
     const bool has_transfer = threadIdx.x < c.setup.count;
     const u32 moved = has_transfer && dev_comm.resumes ? own_channel(dev_comm).chunks_moved[threadIdx.x] : 0;

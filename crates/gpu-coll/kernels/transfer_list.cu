@@ -5,6 +5,7 @@
 // proxy FIFO is shared, and the proxy thread assigns it whichever is ready: see src/proxy/group.rs.
 
 extern "C" __global__ void BOUNDS(THREADS, 1) store_list(PARAMETER ListPart c) {
+    await_previous_kernel();
     // After a failure, the network may still be reading an earlier call's input from that host memory.
     const bool tells_proxy = c.on_host && !load_relaxed(&c.channel->broken);
     for (u32 i = threadIdx.x; i < c.count; i += THREADS) {
@@ -67,6 +68,7 @@ INLINE bool run_list(const TransferList& c) {
 }
 
 extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) transfer_list(PARAMETER TransferList c) {
+    await_previous_kernel();
     const DevComm& dev_comm = c.setup.dev_comm;
     if ((leaves_broken(dev_comm) || !run_list(c)) && call_fails(dev_comm)) poison_receives(c.setup, c.list);
 }

@@ -162,5 +162,6 @@ INLINE void poison_if_last(const Worker& c) {
 }
 
 extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) worker(PARAMETER Worker c) {
+    await_previous_kernel();
     if ((leaves_broken(c.dev_comm) || !run_commands(c)) && call_fails(c.dev_comm)) poison_if_last(c);
 }

@@ -14,6 +14,7 @@ use crate::plan::Protocol;
 pub(crate) const THREADS: usize = 512;
 
 /// Every kernel. They are loaded together at start-up, because loading can wait for running kernels.
+/// Each begins with `await_previous_kernel`: see [`Module::dependent_kernel`].
 pub(crate) struct Kernels {
     any_call: Kernel,
     ll: Kernel,
@@ -49,21 +50,21 @@ impl Kernels {
         let threads = THREADS.min(max_threads);
         let [rare, common] = Module::pair(context, sources(threads).each_ref().map(Program::from))?;
         let kernels = Arc::new(Self {
-            any_call: rare.kernel(c"any_call")?,
-            ll: common.kernel(c"ll")?,
-            simple: common.kernel(c"simple")?,
-            direct: common.kernel(c"direct")?,
-            staged: common.kernel(c"staged")?,
-            worker: common.kernel(c"worker")?,
-            transfer: common.kernel(c"transfer")?,
-            transfer_gdr: rare.kernel(c"transfer")?,
-            store_list: rare.kernel(c"store_list")?,
-            transfer_list: rare.kernel(c"transfer_list")?,
-            signals: rare.kernel(c"signals")?,
-            proxy_put: rare.kernel(c"proxy_put")?,
-            proxy_wait: rare.kernel(c"proxy_wait")?,
-            ll_group: rare.kernel(c"ll_group")?,
-            scale: common.kernel(c"scale")?,
+            any_call: rare.dependent_kernel(c"any_call")?,
+            ll: common.dependent_kernel(c"ll")?,
+            simple: common.dependent_kernel(c"simple")?,
+            direct: common.dependent_kernel(c"direct")?,
+            staged: common.dependent_kernel(c"staged")?,
+            worker: common.dependent_kernel(c"worker")?,
+            transfer: common.dependent_kernel(c"transfer")?,
+            transfer_gdr: rare.dependent_kernel(c"transfer")?,
+            store_list: rare.dependent_kernel(c"store_list")?,
+            transfer_list: rare.dependent_kernel(c"transfer_list")?,
+            signals: rare.dependent_kernel(c"signals")?,
+            proxy_put: rare.dependent_kernel(c"proxy_put")?,
+            proxy_wait: rare.dependent_kernel(c"proxy_wait")?,
+            ll_group: rare.dependent_kernel(c"ll_group")?,
+            scale: common.dependent_kernel(c"scale")?,
             threads: threads as u32,
             context,
             _modules: [rare, common],
@@ -105,7 +106,9 @@ fn sources(threads: usize) -> [Source; 2] {
         all.extend(files!("call.cu" "ll.cu" "simple.cu" "ring.cu" "direct.cu" "collective.cu"));
         let kernel = |(name, protocol): &(&str, &str)| {
             let head = format!("extern \"C\" __global__ void BOUNDS(THREADS, OCCUPANCY) {name}");
-            format!("{head}(PARAMETER Collective c) {{ run_call<{protocol}>(c); }}\n")
+            format!(
+                "{head}(PARAMETER Collective c) {{ await_previous_kernel(); run_call<{protocol}>(c); }}\n"
+            )
         };
         all.extend([("assertions", layout::assertions()), ("kernels", kernels.iter().map(kernel).collect())]);
         Source([all, more].concat())

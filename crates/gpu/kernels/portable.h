@@ -98,6 +98,7 @@ INLINE bool barrier_after_acquire(bool vote) {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
     return all;
 }
+INLINE void await_previous_kernel() {}
 INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
 INLINE Vector load_once(const Vector* at) { return *at; }
 INLINE void store_once(Vector* at, Vector value) { *at = value; }
@@ -132,6 +133,12 @@ INLINE void fence(bool system) {
 // One thread's fence after the barrier covers the whole block's stores, and likewise for loads.
 INLINE void barrier_before_release() { __syncthreads(); }
 INLINE bool barrier_after_acquire(bool vote) { return __syncthreads_and(vote); }
+// Returns once the stream's previous kernel has ended, and its writes are visible. See src/dependent_launch.rs.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 INLINE void relax() {}
 // For data that nobody here needs again: it is the first to leave the cache.
 INLINE Vector load_once(const Vector* at) {

@@ -162,6 +162,7 @@ functions!(Functions {
     module_variable: "cuModuleGetGlobal_v2" "hipModuleGetGlobal" (*mut u64, *mut usize, Handle, *const c_char) -> c_int;
     launch: "cuLaunchKernel" "hipModuleLaunchKernel"
         (Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut Handle, *mut Handle) -> c_int;
+    cuda_launch_with_attributes: "cuLaunchKernelEx" "" (*const c_void, Handle, *mut Handle, *mut Handle) -> c_int;
 });
 
 /// Declares constants from lines of `NAME: "CUDA expression" = value, "HIP expression" = value;`.
@@ -197,6 +198,12 @@ constants! {
     CUDA_ALLOCATION_SIZE: "sizeof(CUmemAllocationProp)" = 32, "" = 0;
     CUDA_RDMA_OFFSET: "offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)" = 25, "" = 0;
     CUDA_ACCESS_SIZE: "sizeof(CUmemAccessDesc)" = 12, "" = 0;
+    CUDA_DEPENDENT_LAUNCH: "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION" = 6, "" = 0;
+    CUDA_ATTRIBUTE_SIZE: "sizeof(CUlaunchAttribute)" = 72, "" = 0;
+    CUDA_ATTRIBUTE_VALUE_OFFSET: "offsetof(CUlaunchAttribute, value.programmaticStreamSerializationAllowed)" = 8, "" = 0;
+    CUDA_CONFIG_SIZE: "sizeof(CUlaunchConfig)" = 56, "" = 0;
+    CUDA_CONFIG_STREAM_OFFSET: "offsetof(CUlaunchConfig, hStream)" = 32, "" = 0;
+    CUDA_CONFIG_COUNT_OFFSET: "offsetof(CUlaunchConfig, numAttrs)" = 48, "" = 0;
     HIP_PROPERTIES_SIZE: "" = 0, "sizeof(hipDeviceProp_tR0600)" = 1472;
     HIP_ARCHITECTURE_OFFSET: "" = 0, "offsetof(hipDeviceProp_tR0600, gcnArchName)" = 1160;
     HIP_FINE_GRAINED: "" = 0, "hipDeviceMallocFinegrained" = 1;
@@ -213,6 +220,11 @@ constants! {
     CAPTURE_THREAD_LOCAL: "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL" = 1, "hipStreamCaptureModeThreadLocal" = 1;
     CAPTURE_RELAXED: "CU_STREAM_CAPTURE_MODE_RELAXED" = 2, "hipStreamCaptureModeRelaxed" = 2;
     NOT_CAPTURING: "CU_STREAM_CAPTURE_STATUS_NONE" = 0, "hipStreamCaptureStatusNone" = 0;
+}
+
+/// CUDA's value of a constant.
+pub(crate) const fn cuda(constant: [c_int; 2]) -> c_int {
+    constant[Vendor::Cuda as usize]
 }
 
 /// Calls a function of the table and turns its status into a `Result`. Needs an `unsafe` block.

@@ -14,6 +14,7 @@ mod cache;
 mod choice;
 mod compile;
 mod context;
+mod dependent_launch;
 mod eigensolver;
 mod library;
 mod memory;

@@ -7,7 +7,7 @@ use allfold_core::Result;
 
 use crate::api::Handle;
 use crate::context::{call_in, call_relaxed};
-use crate::{Context, Program, RawStream, cache};
+use crate::{Context, Program, RawStream, cache, dependent_launch};
 
 /// Kernels loaded on one GPU. Loading and unloading may wait for the kernels that run there.
 pub struct Module {
@@ -42,7 +42,13 @@ impl Module {
         unsafe {
             call_relaxed!(self.context, module_kernel(&mut handle, self.handle as Handle, name.as_ptr()))
         }?;
-        Ok(Kernel(handle as usize))
+        Ok(Kernel { handle: handle as usize, starts_early: false })
+    }
+
+    /// The same for a kernel whose threads all call `await_previous_kernel` of `portable.h` before they touch
+    /// global memory. On GPUs that allow it, it starts before the previous kernel of its stream has ended.
+    pub fn dependent_kernel(&self, name: &CStr) -> Result<Kernel> {
+        Ok(Kernel { starts_early: dependent_launch::is_supported(self.context)?, ..self.kernel(name)? })
     }
 
     /// The `CUmodule` or `hipModule_t`.
@@ -71,7 +77,11 @@ impl Drop for Module {
 
 /// A kernel that takes one struct.
 #[derive(Clone, Copy)]
-pub struct Kernel(usize);
+pub struct Kernel {
+    handle: usize,
+    /// See [`Module::dependent_kernel`].
+    starts_early: bool,
+}
 
 impl Kernel {
     /// Enqueues `blocks` blocks of `threads` threads.
@@ -87,8 +97,13 @@ impl Kernel {
         threads: u32,
         arguments: &A,
     ) -> Result<()> {
-        let (kernel, mut list) = (self.0 as Handle, [std::ptr::from_ref(arguments) as Handle]);
+        let (kernel, mut list) = (self.handle as Handle, [std::ptr::from_ref(arguments) as Handle]);
         let list = list.as_mut_ptr();
+        // In a graph it would be a programmatic edge, on which the older calls that query a graph fail.
+        if self.starts_early && stream.capture_id()?.is_none() {
+            // SAFETY: `Module::dependent_kernel` has made this kernel, and the caller guarantees the rest.
+            return unsafe { dependent_launch::launch(kernel, stream, blocks, threads, list) };
+        }
         // SAFETY: the module is live, and `A` is the kernel's parameter. The runtime copies it before it
         // returns.
         unsafe {

@@ -9,8 +9,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use allfold_core::{Result, ensure, error};
 
+use crate::api::{self, cuda};
 use crate::context::call_relaxed;
-use crate::{Context, Vendor, api};
+use crate::{Context, Vendor};
 
 /// `CUmemLocation`.
 #[repr(C)]
@@ -36,10 +37,6 @@ struct AllocationProperties {
 struct Access {
     location: MemoryLocation,
     flags: c_int,
-}
-
-const fn cuda(constant: [c_int; 2]) -> c_int {
-    constant[Vendor::Cuda as usize]
 }
 
 const _: () = {

@@ -100,7 +100,7 @@ struct Memory {
 
 struct Entry {
     size_t argument_bytes;
-    void (*run)(const void* arguments, unsigned block, unsigned blocks, unsigned threads);
+    bool (*run)(const void* arguments, unsigned block, unsigned blocks, unsigned threads);
 };
 
 // A context is one more than its GPU's number.
@@ -366,8 +366,7 @@ int cuModuleGetGlobal_v2(void** at, size_t* bytes, void* module, const char* nam
     if (!module || !(*at = dlsym(module, name)) || !dladdr1(*at, &info, (void**)&symbol, RTLD_DL_SYMENT)) return INVALID_VALUE;
     return *bytes = symbol->st_size, SUCCESS;
 }
-int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                   unsigned, Stream* stream, const char** parameters, void**) {
+static int launch(const Entry* kernel, unsigned blocks, unsigned threads, Stream* stream, const char** parameters, bool is_dependent) {
     static const bool is_full = setting("SIMULATED_FULL", "0") == "1";
     static std::mutex whole_gpu;
     if (!context || !blocks) return INVALID_VALUE;
@@ -377,9 +376,30 @@ int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, uns
         if (is_full) occupied.lock();
         std::vector<std::thread> others;
         for (unsigned block = 1; block < blocks; block++) others.emplace_back(kernel->run, arguments.data(), block, blocks, threads);
-        kernel->run(arguments.data(), 0, blocks, threads);
+        const bool has_awaited = kernel->run(arguments.data(), 0, blocks, threads);
         for (auto& other : others) other.join();
+        if (is_dependent && !has_awaited) {
+            fputs("the simulator: a kernel that may start early did not wait for the previous one\n", stderr);
+            abort();
+        }
     });
+}
+int cuLaunchKernel(const Entry* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned, Stream* stream, const char** parameters, void**) {
+    return launch(kernel, blocks, threads, stream, parameters, false);
+}
+struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    Stream* stream;
+    const int* attribute;
+    unsigned attribute_count;
+};
+// It takes only a programmatic dependent launch, and not in a graph.
+int cuLaunchKernelEx(const LaunchConfig* config, const Entry* kernel, const char** parameters, void**) {
+    enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+    if (config->attribute_count != 1 || *config->attribute != PROGRAMMATIC_STREAM_SERIALIZATION) return INVALID_VALUE;
+    if (stream_of(config->stream).captures()) return IN_CAPTURE;
+    return launch(kernel, config->grid[0], config->block[0], config->stream, parameters, true);
 }
 
 // For blas.cc.

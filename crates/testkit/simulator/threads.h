@@ -22,7 +22,7 @@ struct Fibers {
     ucontext_t start;
     jmp_buf scheduler, fibers[MOST];
     bool begun[MOST] = {}, ended[MOST] = {};
-    unsigned live, arrived = 0, barriers = 0;
+    unsigned live, arrived = 0, barriers = 0, awaits = 0;
     bool vote = true, verdict = true, spins = false;
     void (*kernel)(const void*);
     const void* arguments;
@@ -46,7 +46,8 @@ static void resume(Fibers& all) {
     setcontext(&all.start);
 }
 
-static void run_block(void (*kernel)(const void*), const void* arguments, unsigned block, unsigned blocks, unsigned threads) {
+// Returns whether every thread has called await_previous_kernel before the first barrier.
+static bool run_block(void (*kernel)(const void*), const void* arguments, unsigned block, unsigned blocks, unsigned threads) {
     const std::unique_ptr<Fibers> all(running = new Fibers);
     all->kernel = kernel, all->arguments = arguments, all->live = threads;
     blockIdx.x = block, blockDim = {threads, 1, 1}, gridDim = {blocks, 1, 1};
@@ -59,6 +60,7 @@ static void run_block(void (*kernel)(const void*), const void* arguments, unsign
         }
         if (all->spins) sched_yield(), all->spins = false;
     }
+    return all->awaits == threads;
 }
 
 inline bool __syncthreads_and(bool vote) {
@@ -94,6 +96,7 @@ template <class T> void store_once(T* at, T value) { *at = value; }
 inline void fence(bool) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void barrier_before_release() { __syncthreads(); }
 inline bool barrier_after_acquire(bool vote) { return __syncthreads_and(vote); }
+inline void await_previous_kernel() { running->awaits += running->barriers == 0; }
 inline void relax() { running->spins = true, running->pass(); }
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
@@ -103,12 +106,12 @@ inline unsigned short float_to_half(float value) { return __builtin_bit_cast(uns
 // What the driver finds under a kernel's name, with `_entry` appended.
 struct Entry {
     size_t argument_bytes;
-    void (*run)(const void* arguments, unsigned block, unsigned blocks, unsigned threads);
+    bool (*run)(const void* arguments, unsigned block, unsigned blocks, unsigned threads);
 };
 
 template <auto KERNEL, class Arguments> constexpr Entry entry_of(void (*)(Arguments)) {
     return {sizeof(Arguments), [](const void* arguments, unsigned block, unsigned blocks, unsigned threads) {
-        run_block([](const void* bytes) {
+        return run_block([](const void* bytes) {
             Arguments copy;
             memcpy(&copy, bytes, sizeof copy);
             KERNEL(copy);

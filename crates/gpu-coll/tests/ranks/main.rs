@@ -2,6 +2,7 @@
 
 mod borrowed;
 mod collectives;
+mod dependent_launch;
 mod failures;
 mod groups;
 mod hierarchy;
@@ -60,6 +61,8 @@ on_each_hardware! {
     three_processes_taking_turns: in_processes(3, [("SIMULATED_MPS", "0")], everything);
     two_shot_from_every_root_of_3: in_processes(3, [], collectives::two_shot_from_every_root);
     two_shot_from_every_root_of_4: in_processes(4, [], collectives::two_shot_from_every_root);
+    a_call_waits_for_the_previous_kernel: in_processes(2, [], dependent_launch::after_a_kernel_that_triggers_early);
+    a_call_between_nodes_waits_for_the_previous_kernel: on_nodes(&[0, 0, 1], [], dependent_launch::after_a_kernel_that_triggers_early);
     every_type_and_operator_on_2: in_processes(2, [], collectives::every_type_and_operator);
     every_type_and_operator_on_3: in_processes(3, [], collectives::every_type_and_operator);
     every_type_and_operator_on_6: in_threads(6, [], collectives::every_type_and_operator);
