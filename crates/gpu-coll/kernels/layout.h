@@ -144,7 +144,7 @@ struct Collective {
     u32 from, to;     // A rank, or EVERYONE.
     u8 protocol;
     u8 reduces;       // Whether pieces are reduced on arrival.
-    u8 split;         // Whether every rank takes a piece, and then passes its result to those in `to`.
+    u8 split;         // Whether every rank but a root takes a piece, and then passes its result to those in `to`.
     u8 first_owner;   // The rank of the first piece. The others follow in cyclic order.
     u8 data_type, op;
     u8 ring[MAX_RANKS];  // The ranks in ring order, from this one.

@@ -6,7 +6,7 @@ extern "C" __global__ void BOUNDS(THREADS, OCCUPANCY) ll_group(PARAMETER LlGroup
     await_previous_kernel();
     if (threadIdx.x == 0) {
         c.dev_comm = group.dev_comm;
-        c.rounds = 1, c.slot = 0, c.protocol = PROTOCOL_LL, c.split = false;
+        c.rounds = 1, c.slot = 0, c.protocol = PROTOCOL_LL, c.split = false, c.first_owner = 0;
     }
 #pragma unroll 1
     for (u32 i = 0; i < group.count; i++) {

@@ -54,8 +54,8 @@ pub(crate) struct LaunchConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Plan {
     pub protocol: Protocol,
-    /// Whether the call is two-shot: each rank reduces or receives one piece of the buffer, and then sends it
-    /// to the others.
+    /// Whether the call is two-shot: each rank but a root reduces or receives one piece of the buffer, and then
+    /// sends it to those that need it.
     pub split: bool,
     /// The rank of the first piece. In a split call with a root it is the rank after the root, whose own piece is then the
     /// last, and empty. The root's link already carries the whole buffer, and a piece would add to that.

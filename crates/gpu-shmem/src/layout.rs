@@ -10,7 +10,7 @@ use allfold_shmem::Members;
 use bytemuck::{Pod, Zeroable};
 
 /// The version of all that programs compile in.
-pub const LAYOUT: u32 = 3;
+pub const LAYOUT: u32 = 4;
 /// A team handle has 10 bits for the index of its sync area, and the last value means none.
 pub const MOST_TEAMS: usize = 1022;
 /// A handle has 18 bits for each of its other numbers.
@@ -167,7 +167,7 @@ impl State {
             pe: pe as i32,
             pes: pes as i32,
             shared_team: team_handle(1, shared),
-            // No PE number, valid or not, finds an entry whose `pe` belongs to the next index.
+            // An empty entry's `pe` maps to another index, so no PE number matches it, not even -1.
             cached: std::array::from_fn(|index| CachedHeap { heap: 0, pe: index as i32 + 1, unused: 0 }),
             ..Self::zeroed()
         }

@@ -46,7 +46,7 @@ impl Module {
     }
 
     /// The same for a kernel whose threads all call `await_previous_kernel` of `portable.h` before they touch
-    /// global memory. On GPUs that allow it, it starts before the previous kernel of its stream has ended.
+    /// global memory. On GPUs that allow it, it may start before the previous kernel of its stream has ended.
     pub fn dependent_kernel(&self, name: &CStr) -> Result<Kernel> {
         Ok(Kernel { starts_early: dependent_launch::is_supported(self.context)?, ..self.kernel(name)? })
     }

@@ -11,7 +11,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 // Changes with anything in this file. A program built with another is refused.
-constexpr u32 LAYOUT = 3;
+constexpr u32 LAYOUT = 4;
 constexpr u32 CACHED_HEAPS = 32;
 constexpr u32 SLOTS = 512, SLOT_BYTES = 16 << 10;
 constexpr u32 STAGING_SLOTS = 4, BATCH_BYTES = 512 << 10;
