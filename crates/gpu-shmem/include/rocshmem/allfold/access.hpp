@@ -78,8 +78,9 @@ template <class Ready> ALLFOLD_DEVICE bool wait_for(Ready ready, int awaited = -
 // Addresses.
 
 ALLFOLD_DEVICE bool is_in_heap(const void* at, size_t bytes) {
-    const u64 offset = u64(at) - u64(state().heap);
-    return (offset <= state().heap_bytes) & (bytes <= state().heap_bytes - offset);
+    const u64 offset = u64(at) - u64(state().heap), size = state().heap_bytes;
+    // With `&&`, nvcc would not move the test out of the caller's loop.
+    return (offset <= size) & (bytes <= size - offset);
 }
 
 // The common case, which reads only constant memory and takes one branch: the bytes are in a heap of State::cached.
