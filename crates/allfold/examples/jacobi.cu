@@ -11,11 +11,14 @@ struct Plate {
     int rows, width, step;
 
     __device__ float* row(int step, int index) const { return grids + size_t(step % 2 * (rows + 2) + index) * width; }
+    // Of this block's band.
+    __device__ int first_row() const { return 1 + rows * blockIdx.x / gridDim.x; }
+    __device__ int last_row() const { return rows * (blockIdx.x + 1) / gridDim.x; }
 };
 
-// Computes this block's rows of `step`, between the halos `top` and `bottom`. The side columns stay as they are.
-__device__ void relax(const Plate& p, int step, const float* top, const float* bottom) {
-    for (int y = 1 + p.rows * blockIdx.x / gridDim.x; y <= p.rows * (blockIdx.x + 1) / gridDim.x; y++) {
+// Computes rows `first` to `last` of `step`, between the halos `top` and `bottom`. The side columns stay as they are.
+__device__ void relax(const Plate& p, int step, int first, int last, const float* top, const float* bottom) {
+    for (int y = first; y <= last; y++) {
         const float* const here = p.row(step - 1, y);
         const float *above = y == 1 ? top : here - p.width, *below = y == p.rows ? bottom : here + p.width;
         for (int x = 1 + threadIdx.x; x < p.width - 1; x += blockDim.x)
@@ -23,16 +26,25 @@ __device__ void relax(const Plate& p, int step, const float* top, const float* b
     }
 }
 
-// Runs steps 1 to p.step. A band waits only for its two neighbours, whichever ranks have them.
+// Runs steps 1 to p.step. A band waits only for its two neighbours, whichever ranks have them. A row that another
+// rank needs is computed first, and travels while the band computes its other rows.
 extern "C" __global__ void __launch_bounds__(1024) all_steps(Plate p) {
     const int me = rocshmem_my_pe(), band = 1 + blockIdx.x, bands = gridDim.x;
     const bool is_top = band == 1 && me == 0, is_bottom = band == bands && me == rocshmem_n_pes() - 1;
     for (int step = 1; step <= p.step; step++) {
-        relax(p, step, p.row(step - 1, 0), p.row(step - 1, p.rows + 1));
-        if (band == 1 && !is_top)
+        const float *top = p.row(step - 1, 0), *bottom = p.row(step - 1, p.rows + 1);
+        int first = p.first_row(), last = p.last_row();
+        if (band == 1 && !is_top) {
+            relax(p, step, first, first, top, bottom);
+            first++;
             rocshmem_float_put_signal_wg(p.row(step, p.rows + 1), p.row(step, 1), p.width, p.finished + bands + 1, step, ROCSHMEM_SIGNAL_SET, me - 1);
-        if (band == bands && !is_bottom)
+        }
+        if (band == bands && !is_bottom) {
+            if (first <= last) relax(p, step, last, last, top, bottom);
+            last--;
             rocshmem_float_put_signal_wg(p.row(step, 0), p.row(step, p.rows), p.width, p.finished, step, ROCSHMEM_SIGNAL_SET, me + 1);
+        }
+        relax(p, step, first, last, top, bottom);
         __syncthreads();
         if (threadIdx.x == 0) {
             rocshmem_fence();
@@ -48,7 +60,9 @@ extern "C" __global__ void __launch_bounds__(1024) all_steps(Plate p) {
 extern "C" __global__ void __launch_bounds__(1024) one_step(Plate p) {
     const bool has_above = rocshmem_my_pe() > 0, has_below = rocshmem_my_pe() < rocshmem_n_pes() - 1;
     const int second = has_above ? p.width : 0;
-    relax(p, p.step, has_above && p.step > 1 ? p.halos : p.row(0, 0), has_below && p.step > 1 ? p.halos + second : p.row(0, p.rows + 1));
+    const float* const top = has_above && p.step > 1 ? p.halos : p.row(0, 0);
+    const float* const bottom = has_below && p.step > 1 ? p.halos + second : p.row(0, p.rows + 1);
+    relax(p, p.step, p.first_row(), p.last_row(), top, bottom);
     __syncthreads();
     for (int x = threadIdx.x; x < p.width; x += blockDim.x) {
         if (has_above && blockIdx.x == 0) p.edges[x] = p.row(p.step, 1)[x];

@@ -37,11 +37,14 @@ fn results_do_not_depend_on_how_the_ranks_were_started() {
 #[test]
 fn jacobi_matches_one_rank_on_a_simulated_gpu() {
     let (Some(prefix), Some(variables)) = (prefix(), Hardware::Simulated.variables()) else { return };
-    for transport in ["auto", "ucx"] {
+    // In the last, each rank has a single row, which both of its neighbours need.
+    for (transport, width, size) in
+        [("auto", "50", "51 x 50"), ("ucx", "50", "51 x 50"), ("auto", "3", "3 x 3")]
+    {
         let mut command = Command::new(prefix.join("bin/allfold"));
-        command.args(["run", "-n", "3"]).arg(example("jacobi")).args(["50", "9", "2", "32"]);
+        command.args(["run", "-n", "3"]).arg(example("jacobi")).args([width, "9", "2", "32"]);
         let said = stdout_of(command.envs(variables.clone()).env("ALLFOLD_TRANSPORT", transport));
-        assert!(said.starts_with("51 x 50 on 3 ranks matches one rank"), "{said}");
+        assert!(said.starts_with(&format!("{size} on 3 ranks matches one rank")), "{said}");
     }
 }
 
