@@ -4,27 +4,33 @@
 //! to other PEs. They end with the process.
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold_coll::Communicator;
 use allfold_coll::raw::{self, Health};
 use allfold_core::Result;
 use allfold_core::sync::lock;
+use allfold_gpu::Context;
 use allfold_gpu_shmem::Release;
 use allfold_shmem::ending::{self, EXIT_DELAY};
 
 use crate::call_name;
 
-/// Released kernels end within this time.
-const KERNEL_EXIT_TIME: Duration = Duration::from_millis(50);
+/// Released kernels always get this long to end.
+const LEAST_KERNEL_EXIT_TIME: Duration = Duration::from_millis(50);
+/// Under MPS they get up to this long. `allfold run` sends SIGKILL 3 s after its SIGTERM.
+const MOST_KERNEL_EXIT_TIME: Duration = Duration::from_secs(2);
 
 /// The kernels of a job whose heap is on a GPU.
 #[derive(Clone)]
 pub(crate) struct Kernels {
     pub release: Release,
-    /// Under MPS, a process that ends in mid-kernel takes the GPU's other users with it.
-    pub must_end_first: bool,
+    /// Their context, if it may be under MPS. There, a process that ends in mid-kernel takes the GPU's other users
+    /// with it.
+    pub mps_context: Option<Context>,
 }
 
 /// The state that ending the job needs. It has a lock of its own, since a thread may hold the job's lock for
@@ -72,7 +78,8 @@ impl ending::Job for RocShmem {
             or_end(check());
         } else if let Some(kernels) = kernels {
             // The runtime's own exit handlers wait for them.
-            release_after_the_others(&kernels);
+            let idle = kernels.mps_context.map(IdleWatch::start);
+            release_after_the_others(&kernels, idle);
         }
     }
 
@@ -82,9 +89,10 @@ impl ending::Job for RocShmem {
 
     fn before_abrupt_exit() {
         let kernels = watched().kernels.clone();
-        if let Some(kernels) = kernels.filter(|kernels| kernels.must_end_first) {
+        if let Some(kernels @ Kernels { mps_context: Some(context), .. }) = kernels {
+            let idle = IdleWatch::start(context);
             stop_other_threads();
-            release_after_the_others(&kernels);
+            release_after_the_others(&kernels, Some(idle));
         }
     }
 
@@ -93,11 +101,45 @@ impl ending::Job for RocShmem {
     }
 }
 
+/// Keeps an ending process alive until its kernels have ended. A thread of its own asks the driver, because that
+/// call may block for ever, on a kernel or on a lock that a stopped thread holds.
+struct IdleWatch {
+    is_idle: &'static AtomicBool,
+}
+
+impl IdleWatch {
+    fn start(context: Context) -> Self {
+        // A launcher sends SIGTERM soon after another PE has failed.
+        // SAFETY: the process is about to end by itself, so the program has no more use for the signal.
+        unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
+        let is_idle = &*Box::leak(Box::new(AtomicBool::new(false)));
+        let synchronize = move || {
+            // After an error there is nothing more to learn.
+            let _ = context.synchronize();
+            is_idle.store(true, Relaxed);
+        };
+        // Without signals, `stop_other_threads` spares it.
+        let _ = allfold_sys::without_signals(|| std::thread::Builder::new().spawn(synchronize));
+        Self { is_idle }
+    }
+
+    /// It takes no lock.
+    fn wait(self) {
+        let start = Instant::now();
+        while !self.is_idle.load(Relaxed) && start.elapsed() < MOST_KERNEL_EXIT_TIME {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
 /// Released kernels write wrong data, so the other PEs' programs first get the time to stop.
-fn release_after_the_others(kernels: &Kernels) {
+fn release_after_the_others(kernels: &Kernels, idle: Option<IdleWatch>) {
     std::thread::sleep(3 * EXIT_DELAY);
     kernels.release.now();
-    std::thread::sleep(KERNEL_EXIT_TIME);
+    std::thread::sleep(LEAST_KERNEL_EXIT_TIME);
+    if let Some(idle) = idle {
+        idle.wait();
+    }
 }
 
 /// Stops every other thread, so that the program never sees its kernels end. The threads may hold any lock,

@@ -83,8 +83,8 @@ pub(crate) fn start(layout: u32, rendezvous: &Rendezvous) -> Result<()> {
     let (state, kernels) = match &memory {
         Memory::Host(_) => (State::new(world.rank(), world.size(), Team::shared(world).members()), None),
         Memory::Gpu(space) => {
-            let must_end_first = gpu.is_some_and(may_be_under_mps);
-            (*space.state(), Some(ending::Kernels { release: space.release(), must_end_first }))
+            let mps_context = gpu.filter(|&gpu| may_be_under_mps(gpu)).map(|gpu| gpu.context());
+            (*space.state(), Some(ending::Kernels { release: space.release(), mps_context }))
         }
     };
     modules::forget();

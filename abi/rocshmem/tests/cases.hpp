@@ -275,6 +275,14 @@ extern "C" __global__ void waits_for_ever(Arena a) {
     rocshmem_barrier_all_wg();
 }
 
+// Once its wait has been ended, it runs for about half a second more, and then sets `failure`.
+extern "C" __global__ void ends_slowly(Arena a) {
+    using rocshmem::detail::device::tick;
+    rocshmem_int_wait_until((int*)a.memory, ROCSHMEM_CMP_EQ, 1);
+    for (const unsigned start = tick(); tick() - start < 1500;) {}
+    *a.failure = 1;
+}
+
 extern "C" __global__ void awaits_a_barrier(Arena) { rocshmem_barrier_all_wg(); }
 
 extern "C" __global__ void disagrees(Arena a) {

@@ -6,8 +6,10 @@
 // the CUDA driver or the HIP runtime. CASE is `all`, `contends`, `fills`, or one of the ways in `main` to fail the job.
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -108,6 +110,14 @@ static Arena fresh(rocshmem_team_t team = ROCSHMEM_TEAM_WORLD) {
     return {memory, (unsigned*)(memory + ARENA_BYTES), team, rocshmem_get_device_ctx(), rounds, rocshmem_query_backend_type() != BackendType::IPC_BACKEND};
 }
 
+// `arena`, with its `failure` in the file that MARKER names. Only a simulated GPU can write there.
+static Arena with_marker(Arena arena) {
+    void* const marker = mmap(nullptr, sizeof(unsigned), PROT_WRITE, MAP_SHARED, open(getenv("MARKER"), O_RDWR), 0);
+    REQUIRE(marker != MAP_FAILED);
+    arena.failure = (unsigned*)marker;
+    return arena;
+}
+
 // The kernels are all queued at once, and requests must get through while the host waits for the whole GPU.
 static void all() {
     rocshmem_team_t odd;
@@ -170,6 +180,8 @@ int main(int argc, char** argv) {
     if (name == "strays_below") LAUNCH(strays_below, 1, arena);
     if (name == "death" && !is_absent) LAUNCH(waits_for_ever, 1, arena);
     if (name == "death" && is_absent) usleep(200000), _exit(0);
+    if (name == "slow_end" && !is_absent) LAUNCH(ends_slowly, 1, with_marker(arena));
+    if (name == "slow_end" && is_absent) usleep(200000), _exit(atoi(getenv("STATUS")));
     if (name == "misaligned" && is_absent) LAUNCH(waits_for_ever, 1, arena);
     if (name == "misaligned" && !is_absent) usleep(200000), rocshmem_int_atomic_add((int*)(arena.memory + 1), 1, 1);
     if (name == "lateness" && !is_absent) LAUNCH(awaits_a_barrier, 1, arena);

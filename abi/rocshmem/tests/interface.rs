@@ -155,6 +155,20 @@ on_each! { [kernels_simulated = Hardware::Simulated, kernels_hip = Hardware::Sim
     a_negative_pe_is_named: fails(device("strays_below", 2, []), 1, &["rank 1 names PE -1, but there are 2"]);
 }}
 
+/// Under MPS, a process that ends in mid-kernel takes the GPU's other users with it. PE 1 vanishes with `status`,
+/// and if that is not 0, the launcher soon sends PE 0 a SIGTERM.
+#[test]
+fn a_failed_pe_outlasts_its_kernels_under_mps() {
+    for (status, job_status) in [("0", 1), ("9", 9)] {
+        let Some(marker) = build_folder().map(|folder| folder.join("marker")) else { return };
+        let variables = [("STATUS", status), ("MARKER", marker.to_str().unwrap())];
+        let Some(command) = device("slow_end", 2, Hardware::Simulated, &variables) else { return };
+        std::fs::write(&marker, [0; 4]).unwrap();
+        fails(Some(command), job_status, &["rank 1"]);
+        assert_eq!(std::fs::read(&marker).unwrap(), 1u32.to_ne_bytes(), "PE 1 left with status {status}");
+    }
+}
+
 /// The simulator aborts on an atomic update that crosses PCIe.
 #[test]
 fn atomics_between_pcie_peers_are_applied_by_the_target() {
