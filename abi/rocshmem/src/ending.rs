@@ -78,8 +78,8 @@ impl ending::Job for RocShmem {
             or_end(check());
         } else if let Some(kernels) = kernels {
             // The runtime's own exit handlers wait for them.
-            let idle = kernels.mps_context.map(IdleWatch::start);
-            release_after_the_others(&kernels, idle);
+            let sync = kernels.mps_context.map(ContextSync::start);
+            release_after_the_others(&kernels, sync);
         }
     }
 
@@ -90,9 +90,9 @@ impl ending::Job for RocShmem {
     fn before_abrupt_exit() {
         let kernels = watched().kernels.clone();
         if let Some(kernels @ Kernels { mps_context: Some(context), .. }) = kernels {
-            let idle = IdleWatch::start(context);
+            let sync = ContextSync::start(context);
             stop_other_threads();
-            release_after_the_others(&kernels, Some(idle));
+            release_after_the_others(&kernels, Some(sync));
         }
     }
 
@@ -101,13 +101,15 @@ impl ending::Job for RocShmem {
     }
 }
 
-/// Keeps an ending process alive until its kernels have ended. A thread of its own asks the driver, because that
-/// call may block for ever, on a kernel or on a lock that a stopped thread holds.
-struct IdleWatch {
+/// A `cuCtxSynchronize` with a timeout, which keeps an ending process alive until its kernels have ended. It runs on
+/// a thread of its own, because it may block for ever, on a kernel or on a lock that a stopped thread holds.
+struct ContextSync {
+    /// It is leaked, since a stopped thread may hold the allocator's lock.
     is_idle: &'static AtomicBool,
 }
 
-impl IdleWatch {
+impl ContextSync {
+    /// From now on the process also ignores SIGTERM.
     fn start(context: Context) -> Self {
         // A launcher sends SIGTERM soon after another PE has failed.
         // SAFETY: the process is about to end by itself, so the program has no more use for the signal.
@@ -118,7 +120,7 @@ impl IdleWatch {
             let _ = context.synchronize();
             is_idle.store(true, Relaxed);
         };
-        // Without signals, `stop_other_threads` spares it.
+        // The thread blocks all signals, so `stop_other_threads` does not stop it.
         let _ = allfold_sys::without_signals(|| std::thread::Builder::new().spawn(synchronize));
         Self { is_idle }
     }
@@ -133,12 +135,12 @@ impl IdleWatch {
 }
 
 /// Released kernels write wrong data, so the other PEs' programs first get the time to stop.
-fn release_after_the_others(kernels: &Kernels, idle: Option<IdleWatch>) {
+fn release_after_the_others(kernels: &Kernels, sync: Option<ContextSync>) {
     std::thread::sleep(3 * EXIT_DELAY);
     kernels.release.now();
     std::thread::sleep(LEAST_KERNEL_EXIT_TIME);
-    if let Some(idle) = idle {
-        idle.wait();
+    if let Some(sync) = sync {
+        sync.wait();
     }
 }
 

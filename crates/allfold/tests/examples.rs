@@ -37,7 +37,7 @@ fn results_do_not_depend_on_how_the_ranks_were_started() {
 #[test]
 fn jacobi_matches_one_rank_on_a_simulated_gpu() {
     let (Some(prefix), Some(variables)) = (prefix(), Hardware::Simulated.variables()) else { return };
-    // In the last, each rank has a single row, which both of its neighbours need.
+    // In the last, the middle rank has a single row, which both of its neighbours need.
     for (transport, width, size) in
         [("auto", "50", "51 x 50"), ("ucx", "50", "51 x 50"), ("auto", "3", "3 x 3")]
     {

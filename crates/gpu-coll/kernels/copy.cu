@@ -43,11 +43,11 @@ INLINE void copy_unaligned(u8* to, const u8* from, u32 bytes) {
     else copy_as<u8>(to, from, bytes);
 }
 
-// One group copies at most SPAN bytes. If it KEEPS them, it also writes them to `kept`, in the caller's buffer.
-template <Caller CALLER, bool KEEPS = false> INLINE void copy_span(u8* to, const u8* from, u32 bytes, u8* kept = nullptr) {
-    if (!whole_vectors(to, bytes) || !whole_vectors(from, 0) || !whole_vectors(kept, 0)) {
+// One group copies at most SPAN bytes. With HAS_OUTPUT, it also writes them to `output`, in the caller's buffer.
+template <Caller CALLER, bool HAS_OUTPUT = false> INLINE void copy_span(u8* to, const u8* from, u32 bytes, u8* output = nullptr) {
+    if (!whole_vectors(to, bytes) || !whole_vectors(from, 0) || !whole_vectors(output, 0)) {
 #pragma unroll 1
-        for (u32 i = 0; i <= KEEPS; i++) copy_unaligned(i ? kept : to, from, bytes);
+        for (u32 i = 0; i <= HAS_OUTPUT; i++) copy_unaligned(i ? output : to, from, bytes);
         return;
     }
     const u32 first = threadIdx.x % GROUP * sizeof(Vector);
@@ -62,7 +62,7 @@ template <Caller CALLER, bool KEEPS = false> INLINE void copy_span(u8* to, const
         if (first + i * ROW >= bytes) continue;
         if (CALLER == IS_TARGET) store_once(target + i * GROUP, held[i]);
         else target[i * GROUP] = held[i];
-        if (KEEPS) store_once((Vector*)(kept + first) + i * GROUP, held[i]);
+        if (HAS_OUTPUT) store_once((Vector*)(output + first) + i * GROUP, held[i]);
     }
 }
 
@@ -88,8 +88,8 @@ INLINE void copy(u32 copies, u32 longest, Describe describe, u32 block = 0, u32 
     });
 }
 
-// The same for ranges of the caller's `input`, which it also copies to the same offsets of `output` with the same loads.
-template <class Describe> INLINE void copy_and_keep(u32 copies, u32 longest, Describe describe, const u8* input, u8* output) {
+// As `copy`, for sources in the caller's `input`. Each is loaded once, and also stored at the same offset of `output`.
+template <class Describe> INLINE void copy_also_to_output(u32 copies, u32 longest, Describe describe, const u8* input, u8* output) {
     for_each_part(copies, longest, describe, 0, 1, [=](const Span& whole, u32 offset, u32 bytes) {
         copy_span<IS_SOURCE, true>(whole.to + offset, whole.from + offset, bytes, output + (whole.from + offset - input));
     });

@@ -11,7 +11,7 @@ template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::simple_step(u32 step) const 
                whole_vectors(input(me, round), bytes(me, round)) && whole_vectors(output(me, round), 0);
     };
     // The root of a split broadcast writes its own output as it pushes, and pulls nothing.
-    const bool is_split_root = c.split && c.from == me;
+    const bool is_split_broadcast_root = c.split && c.from == me;
     if (step >= 1 && step <= c.rounds) {
         const u32 round = step - 1;
         auto from = [&](u32 rank) { return rank == me && straight(round) ? input(me, round) : slot(me, round, rank); };
@@ -32,10 +32,10 @@ template <u32 PROTOCOL> INLINE void Call<PROTOCOL>::simple_step(u32 step) const 
             const u32 peer = after_me(i + 1);
             return Span{slot(peer, step, me), input(peer, step), bytes(me, peer, step)};
         };
-        if (is_split_root && c.recv != c.send) copy_and_keep(size - 1, c.chunk, push, c.send, c.recv);
+        if (is_split_broadcast_root && c.recv != c.send) copy_also_to_output(size - 1, c.chunk, push, c.send, c.recv);
         else copy<IS_SOURCE>(straight(step) ? size - 1 : size, c.chunk, push);
     }
-    if (step >= 2 && c.split && receives(me) && !is_split_root) {
+    if (step >= 2 && c.split && receives(me) && !is_split_broadcast_root) {
         copy<IS_TARGET>(size - 1, c.chunk, [&](u32 i) {
             const u32 peer = after_me(i + 1);
             return Span{output(peer, step - 2), slot(peer, step - 1, size), bytes(peer, step - 2)};
