@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 /// The first bytes of every encoded address and of every handshake.
 pub(crate) const MAGIC: [u8; 6] = *b"allfld";
 /// The protocol version. It covers the messages on sockets and the layout of shared memory.
-pub(crate) const VERSION: u16 = 6;
+pub(crate) const VERSION: u16 = 7;
 
 /// All that is needed to connect to one listener.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

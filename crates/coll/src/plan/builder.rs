@@ -3,7 +3,7 @@
 //! Round numbers mean the same on every rank, and a message is sent and received in the same round. So no
 //! schedule deadlocks, however little the channels can hold.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use allfold_engine::{Action, Buffer, Operand, Place, Schedule, Step, VirtualChannel};
 
@@ -130,6 +130,17 @@ impl<'a> ScheduleBuilder<'a> {
     /// Reserves room for `count` elements in `buffer`, until the current slice has ended.
     pub(super) fn reserve(&mut self, buffer: Buffer, count: usize) -> Place {
         self.reserve_for(self.rounds.clone(), buffer, count)
+    }
+
+    /// Reserves room for only some `rounds` of the current slice.
+    pub(super) fn reserve_during(
+        &mut self,
+        rounds: RangeInclusive<usize>,
+        buffer: Buffer,
+        count: usize,
+    ) -> Place {
+        let first = self.rounds.start;
+        self.reserve_for(first + rounds.start()..first + rounds.end() + 1, buffer, count)
     }
 
     /// Reserves room from the current round until it is [released](Self::release).

@@ -120,11 +120,14 @@ pub const MAX_DEVICE_OPERANDS: usize = 16;
 pub fn device_schedule(layout: &RankLayout, rank: usize, problem: &Problem<'_>, slice: usize) -> Schedule {
     // The top level of recursive halving has up to twice as many operands as its radix.
     const RADIX: Radix = Radix { intra: MAX_DEVICE_OPERANDS, inter: MAX_DEVICE_OPERANDS / 2 };
-    let Signature { operation, count, root, .. } = problem.signature;
+    let Signature { operation, count, root, data_type, .. } = problem.signature;
     let mut builder = ScheduleBuilder::new(layout, rank, problem);
     (builder.slice, builder.limits_messages) = (slice, true);
     let plan = &mut builder;
     match operation {
+        Operation::AllReduce if pairwise::suits_all_reduce(plan, count, data_type) => {
+            pairwise::all_reduce(plan, count)
+        }
         Operation::AllReduce => recursive_halving::all_reduce(plan, count, RADIX),
         Operation::Reduce if pairwise::suits_reduce(plan, count) => pairwise::reduce(plan, count, root),
         Operation::Reduce => recursive_halving::reduce(plan, count, root, RADIX),

@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
+use allfold_core::DataType;
 use allfold_engine::Buffer::{Input, Output, Partials, Scratch};
 use allfold_engine::VirtualChannel::{Inputs, Results};
 use allfold_engine::{Operand, Place};
 
 use super::blocks::part;
-use super::builder::StepDep;
 use super::{MAX_DEVICE_OPERANDS, ScheduleBuilder};
 
 /// Short blocks take several turns in a round.
@@ -52,41 +52,60 @@ impl Groups {
 /// The reduction over some consecutive groups, of one slice of this rank's block.
 struct Subtree {
     groups: Range<usize>,
-    place: Place,
+    value: Operand,
 }
 
-/// Pushes `subtree` on `stack`, and reduces the top two for as long as they are siblings in the fixed order.
-/// In the order of the turns, every subtree is complete before the next begins, so the stack stays short.
+impl Subtree {
+    /// Whether the two are siblings in the fixed order over `groups` groups.
+    fn is_sibling_of(&self, other: &Self, groups: usize) -> bool {
+        let is_left_sibling = |left: &Range<usize>, right: &Range<usize>| {
+            left.len().is_power_of_two()
+                && left.start.is_multiple_of(2 * left.len())
+                && *right == (left.end..groups.min(left.end + left.len()))
+        };
+        is_left_sibling(&self.groups, &other.groups) || is_left_sibling(&other.groups, &self.groups)
+    }
+
+    /// Where it is, unless it is a message.
+    fn place(&self) -> Option<Place> {
+        match self.value {
+            Operand::Local(place) => Some(place),
+            Operand::Peer { .. } => None,
+        }
+    }
+}
+
+/// Reduces `subtree` with the top of `stack` for as long as the two are siblings, and pushes the result. In the order
+/// of the turns, every subtree is complete before the next begins, so the stack stays short.
 fn push_and_reduce(
     plan: &mut ScheduleBuilder<'_>,
     stack: &mut Vec<Subtree>,
     mut subtree: Subtree,
-    mut dependency: StepDep,
     groups: usize,
     output: &Range<usize>,
 ) {
-    let is_left_sibling = |left: &Range<usize>, right: &Range<usize>| {
-        left.len().is_power_of_two()
-            && left.start.is_multiple_of(2 * left.len())
-            && *right == (left.end..groups.min(left.end + left.len()))
-    };
-    let are_siblings = |a: &Subtree, b: &Subtree| {
-        is_left_sibling(&a.groups, &b.groups) || is_left_sibling(&b.groups, &a.groups)
-    };
-    while let Some(sibling) = stack.pop_if(|top| are_siblings(top, &subtree)) {
+    let mut dependency = None;
+    while let Some(sibling) = stack.pop_if(|top| top.is_sibling_of(&subtree, groups)) {
         let mut pair = [sibling, subtree];
         pair.sort_by_key(|each| each.groups.start);
-        let (joined, places) = (pair[0].groups.start..pair[1].groups.end, pair.map(|each| each.place));
-        let place = match places.iter().find(|place| place.buffer == Partials) {
+        let joined = pair[0].groups.start..pair[1].groups.end;
+        let places = || pair.iter().filter_map(Subtree::place);
+        let place = match places().find(|place| place.buffer == Partials) {
             _ if joined.len() == groups => Output.at(output.start),
-            Some(&partials) => partials,
+            Some(partials) => partials,
             None => plan.acquire(Partials, output.len()),
         };
-        dependency = plan.reduce(places.map(Operand::Local).to_vec(), place, output.len(), dependency);
-        for operand in places.into_iter().filter(|&operand| operand != place) {
+        dependency = plan.reduce(vec![pair[0].value, pair[1].value], place, output.len(), dependency);
+        for operand in places().filter(|&operand| operand != place) {
             plan.release(operand);
         }
-        subtree = Subtree { groups: joined, place };
+        subtree = Subtree { groups: joined, value: Operand::Local(place) };
+    }
+    // A message whose sibling comes in a later round must be stored.
+    if let Operand::Peer { rank, partial, vchannel } = subtree.value {
+        let place = plan.acquire(if partial { Partials } else { Scratch }, output.len());
+        plan.receive(rank, place, output.len(), vchannel, None);
+        subtree.value = Operand::Local(place);
     }
     stack.push(subtree);
 }
@@ -123,17 +142,17 @@ pub(super) fn reduce_scatter(plan: &mut ScheduleBuilder<'_>, count: usize) {
                 if index / rails != pass {
                     continue;
                 }
-                plan.at(round + 1);
-                let (place, dependency) = match kept {
-                    Some(place) => (place, None),
-                    None => {
-                        // A single rank's input is no partial result, and travels in its own type.
-                        let place = plan.acquire(if others.len() == 1 { Scratch } else { Partials }, len);
-                        (place, plan.receive(others.start + index % rails, place, len, Results, None))
-                    }
+                // A single rank's input is no partial result, and travels in its own type.
+                let message = Operand::Peer {
+                    rank: others.start + index % rails,
+                    partial: others.len() > 1,
+                    vchannel: Results,
                 };
-                let leaf = Subtree { groups: other_group..other_group + 1, place };
-                push_and_reduce(plan, &mut stack, leaf, dependency, groups.count, &run);
+                let leaf = Subtree {
+                    groups: other_group..other_group + 1,
+                    value: kept.map_or(message, Operand::Local),
+                };
+                push_and_reduce(plan.at(round + 1), &mut stack, leaf, groups.count, &run);
             }
         }
     }
@@ -186,6 +205,47 @@ pub(super) fn reduce(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize) 
                 plan.send(partial, len, owner, Results, None);
                 plan.release(partial);
             }
+        }
+    }
+}
+
+/// Whether [`all_reduce`] can plan `count` elements, and is faster than recursive halving. Between two groups it crosses
+/// the network once instead of twice, with the same bytes unless partial results are wider than elements.
+pub(super) fn suits_all_reduce(plan: &ScheduleBuilder<'_>, count: usize, data_type: DataType) -> bool {
+    let groups = Groups::new(plan);
+    let sends_more = groups.width > 1 && data_type.accumulator().size() > data_type.size();
+    plan.size == 2 * groups.width && (!sends_more || count <= plan.slice)
+}
+
+/// For two groups, in three rounds: each group reduces a share of a slice on each rail, the two ranks of a rail
+/// exchange their shares and both reduce them, and each group all-gathers.
+pub(super) fn all_reduce(plan: &mut ScheduleBuilder<'_>, count: usize) {
+    let (groups, rank) = (Groups::new(plan), plan.rank);
+    let (own_group, index, partner) = (rank / groups.width, rank % groups.width, rank ^ groups.width);
+    let members = groups.members(own_group);
+    for (round, run) in plan.slices(count).enumerate() {
+        for rail in 0..groups.width.min(run.len()) {
+            let share = part(&run, groups.width, rail);
+            let (input, output, len) = (Input.at(share.start), Output.at(share.start), share.len());
+            if rail != index {
+                plan.at(round).send(input, len, members.start + rail, Inputs, None);
+                plan.at(round + 2).receive(members.start + rail, output, len, Results, None);
+                continue;
+            }
+            let partial = reduce_in_group(plan.at(round), &members, input, len);
+            let send = plan.at(round + 1).send(partial, len, partner, Results, None);
+            let mut operands =
+                vec![Operand::Peer { rank: partner, partial: groups.width > 1, vchannel: Results }];
+            operands.insert(own_group, Operand::Local(partial));
+            plan.reduce(operands, output, len, send.filter(|_| plan.in_place && partial == input));
+            plan.release(partial);
+            plan.at(round + 2).multicast(
+                output,
+                len,
+                members.clone().filter(|&other| other != rank),
+                Results,
+                None,
+            );
         }
     }
 }

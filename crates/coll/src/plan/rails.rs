@@ -106,9 +106,6 @@ pub(super) fn broadcast(plan: &mut ScheduleBuilder<'_>, count: usize, root: usiz
 
     for (slice, run) in plan.slices(count).enumerate() {
         let round = slice + depth;
-        if is_root && !plan.in_place {
-            plan.at(round).copy(Input.at(run.start), Output.at(run.start), run.len(), None);
-        }
         for rail in 0..rails.count.min(run.len()) {
             let share = part(&run, rails.count, rail);
             let (held, len) = (if is_root { Input } else { Output }.at(share.start), share.len());
@@ -129,6 +126,10 @@ pub(super) fn broadcast(plan: &mut ScheduleBuilder<'_>, count: usize, root: usiz
             } else {
                 plan.at(round + 1).receive(rails.locals[rail], held, len, Results, None);
             }
+        }
+        // No rank waits for this, so it comes last.
+        if is_root && !plan.in_place {
+            plan.at(round + 1).copy(Input.at(run.start), Output.at(run.start), run.len(), None);
         }
     }
 }

@@ -177,7 +177,7 @@ impl RecursiveHalving {
             held = match held.buffer {
                 _ if top && self.own == 0 => result,
                 Partials => within(&run),
-                _ => plan.reserve(Partials, run.len()),
+                _ => plan.reserve_during(round..=self.tops[0], Partials, run.len()),
             };
             dependency =
                 if run.is_empty() { None } else { plan.at(round).reduce(operands, held, run.len(), None) };
@@ -276,10 +276,14 @@ pub(super) fn reduce(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize, 
         let first_difference =
             groups.iter().zip(&collector_groups).rposition(|(own, theirs)| own.digit != theirs.digit);
         let run = first_difference.map_or(whole.clone(), |level| groups[level].own());
-        let held = if rank == root { Output.at(run.start) } else { plan.reserve(Scratch, run.len()) };
+        let collecting = &groups[first_difference.map_or(0, |level| level + 1)..];
+        let sending_round = start + collecting.len();
+        let held = match rank == root {
+            true => Output.at(run.start),
+            false => plan.reserve_during(start - 1..=sending_round, Scratch, run.len()),
+        };
         let within = |part: &Range<usize>| held.plus(part.start - run.start);
         halving.reduce_scatter_phase(plan, &whole, within(&halving.share(plan, &whole)));
-        let collecting = &groups[first_difference.map_or(0, |level| level + 1)..];
         for (step, group) in collecting.iter().rev().enumerate() {
             for (peer, part) in group.others().filter(|(_, part)| !part.is_empty()) {
                 plan.at(start + step).receive(peer, within(&part), part.len(), VirtualChannel::Results, None);
@@ -288,7 +292,7 @@ pub(super) fn reduce(plan: &mut ScheduleBuilder<'_>, count: usize, root: usize, 
         let next = first_difference
             .map_or(root, |level| groups[level].first + collector_groups[level].digit * groups[level].span);
         if rank != root && !run.is_empty() {
-            plan.at(start + collecting.len()).send(held, run.len(), next, VirtualChannel::Results, None);
+            plan.at(sending_round).send(held, run.len(), next, VirtualChannel::Results, None);
         }
     });
 }
