@@ -93,6 +93,8 @@ pub(super) enum Wakeup {
 pub(super) struct Limits {
     /// The longest eager message.
     pub eager: usize,
+    /// The most bytes in an eager fragment of a longer one.
+    pub fragment: usize,
     /// The shortest message for which rendezvous is faster.
     pub min_rndv: usize,
 }

@@ -42,8 +42,13 @@ impl Streams<'_> {
     pub(super) fn next_fragment(&self, len: usize, may_zero_copy: bool) -> (usize, bool) {
         let limits = self.context.owner().directory.limits;
         let is_rndv = may_zero_copy && len >= limits.min_rndv;
+        let most = match len {
+            _ if is_rndv => MAX_RNDV,
+            len if len <= limits.eager => limits.eager,
+            _ => limits.fragment,
+        };
         // Fragments have equal lengths, so that the last is not tiny.
-        let fragments = len.div_ceil(if is_rndv { MAX_RNDV } else { limits.eager }).max(1);
+        let fragments = len.div_ceil(most).max(1);
         (len.div_ceil(fragments).next_multiple_of(32).min(len), is_rndv)
     }
 

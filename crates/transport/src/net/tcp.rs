@@ -339,7 +339,8 @@ impl Network for Tcp {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let limits = Limits { eager: 512 << 10, min_rndv: usize::MAX };
+        // Longer writes are cheaper, but a long reduction is faster if its fragments stay in the cache.
+        let limits = Limits { eager: 1 << 20, fragment: 512 << 10, min_rndv: usize::MAX };
         Capabilities { limits, is_rdma: false, knows_cuda: false, copies_eager_sends: true }
     }
 

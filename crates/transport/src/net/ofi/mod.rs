@@ -36,7 +36,8 @@ use operation::{Action, Operation};
 pub use providers::ofi_offers;
 pub(super) use providers::{choose_rdma, choose_tcp};
 
-const LIMITS: Limits = Limits { eager: buffers::MAX_BYTES - 128, min_rndv: 32 << 10 };
+const LIMITS: Limits =
+    Limits { eager: buffers::MAX_BYTES - 128, fragment: buffers::MAX_BYTES - 128, min_rndv: 32 << 10 };
 /// How many receives are posted.
 const RECEIVES: usize = 128;
 /// How often an idle endpoint is polled: if its descriptor shows events, though cxi's may miss one; and if

@@ -34,9 +34,9 @@ pub(super) use ports::choose_ports;
 pub use ports::ucx_offers;
 use rma::RemoteRegion;
 
-const RDMA: Limits = Limits { eager: 8 << 10, min_rndv: 32 << 10 };
+const RDMA: Limits = Limits { eager: 8 << 10, fragment: 8 << 10, min_rndv: 32 << 10 };
 /// Over TCP, rendezvous saves little, and some releases of UCX abort if the peer dies during one.
-const TCP: Limits = Limits { eager: 128 << 10, min_rndv: usize::MAX };
+const TCP: Limits = Limits { eager: 128 << 10, fragment: 128 << 10, min_rndv: usize::MAX };
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
