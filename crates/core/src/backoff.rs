@@ -6,8 +6,6 @@ use std::time::{Duration, Instant};
 const SPINS: u32 = 1000;
 /// How long a thread yields before it sleeps. Waking a sleeper is too slow to be worth it for shorter waits.
 const YIELDING: Duration = Duration::from_millis(2);
-/// The longest sleep of a thread that nothing can wake.
-const POLLING_SLEEP: Duration = Duration::from_micros(200);
 
 /// The state of one wait.
 pub struct Backoff {
@@ -18,6 +16,9 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    /// The longest sleep of a thread that nothing may wake.
+    pub const POLLING_SLEEP: Duration = Duration::from_micros(200);
+
     /// A thread on an `oversubscribed` node does not spin.
     #[inline]
     pub fn new(oversubscribed: bool) -> Self {
@@ -65,7 +66,7 @@ impl Backoff {
         if made_progress {
             self.reset();
         } else if self.pause().is_some() {
-            std::thread::sleep(POLLING_SLEEP);
+            std::thread::sleep(Self::POLLING_SLEEP);
         }
     }
 }

@@ -23,7 +23,7 @@ struct ChannelState {
     u32 yield_counts;  // In block 0: the blocks that have left a yielding launch, and above them the unfinished ones.
     u32 commands;      // How many the block has taken from its CommandQueue.
     u32 announcements; // In block 0: how many calls the worker kernel has announced.
-    u32 failures;      // In block 0: how many blocks of the worker kernel have given up.
+    u32 departures;    // In block 0: the blocks that have left the worker kernel, and above them those that gave up.
     u32 fifo_steps[FIFOS];
     u32 chunks_moved[FIFOS], cursors[FIFOS];  // By thread: where a transfer kernel that yielded left off.
     u32 assignments[FIFOS];  // How many each proxy FIFO has taken.
@@ -88,19 +88,20 @@ struct alignas(64) PutHeader {
     u32 is_last;  // On the way out: whether the signal follows this chunk. On the way in: whether the wait is over.
 };
 
-// Work for one block of the worker kernel.
-struct alignas(16) Command {
-    u8* addresses[MAX_RANKS + 1];  // The sources, and then the targets.
+// Work for one block of the worker kernel. The top byte of each 8-byte word is free for a tag.
+struct alignas(64) Command {
     u32 count;     // Bytes in a copy, or elements in a reduction.
-    u32 partials;  // A bit for each address whose elements are partial results, in the accumulator type.
     u8 opcode;
     u8 sources, targets;
+    u64 partials;  // A bit for each address whose elements are partial results, in the accumulator type.
+    u8* addresses[COMMAND_ADDRESSES];  // The sources, and then the targets.
 };
 
-// In host memory: an SPSC ring from the proxy thread to one block. Its two flags are plain counts.
+// In host memory: an SPSC ring from the proxy thread to one block. Commands are numbered from 1. Each of a command's
+// first POLLED_WORDS words is tagged with its number, so that one round trip over PCIe both finds and fetches it.
 struct CommandQueue {
-    LoneFlag posted, completed;
-    alignas(64) Command commands[QUEUE_DEPTH];
+    LoneFlag completed;  // A plain count.
+    Command commands[QUEUE_DEPTH];
 };
 
 // In host memory: what the worker kernel shares with the proxy thread.

@@ -175,6 +175,11 @@ impl GpuComm {
         unsafe { RawStream::new(self.context(), handle) }
     }
 
+    /// Tells the proxy thread, if there is one, of so many `calls` for it that are about to be launched on `stream`.
+    pub(crate) fn wake_proxy(&self, calls: usize, stream: RawStream<'_>) -> Result<()> {
+        self.proxy.as_ref().filter(|_| calls > 0).map_or(Ok(()), |proxy| proxy.expect(calls, stream))
+    }
+
     /// Runs `enqueue` in this communicator's order, unless the communicator has failed. If `enqueue`
     /// fails so does the communicator, since peers must not wait for us.
     pub(crate) fn in_order(&self, stream: RawStream<'_>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {

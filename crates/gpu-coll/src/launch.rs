@@ -208,6 +208,7 @@ impl GpuComm {
             poison: call.poison(self.rank, self.size),
         };
         let (blocks, threads) = (self.peers.config.blocks as u32, self.kernels.threads);
+        self.wake_proxy(1, stream)?;
         // SAFETY: the proxy's commands keep the kernel within the buffers that the signature describes.
         unsafe { self.kernels.worker.launch(stream, blocks, threads, &arguments) }
     }
@@ -230,6 +231,7 @@ impl GpuComm {
             poison: call.poison(self.rank, self.size),
         };
         let blocks = self.peers.config.blocks.min(STAGED_BLOCKS);
+        self.wake_proxy(1, stream)?;
         // SAFETY: a chunk of every piece fits the staging memory.
         unsafe { self.launch(self.kernels.staged, blocks, rounds, arguments, stream) }
     }

@@ -54,6 +54,12 @@ constants! {
     STAGED_BYTES = 2 << 20;
     /// The commands that a block of the worker kernel can have queued. It is a power of two.
     QUEUE_DEPTH = 32;
+    /// The most sources and targets of a command. With its other two words, they fill three cache lines.
+    COMMAND_ADDRESSES = 22;
+    /// The words of a command that the kernel polls. Most commands need no more.
+    POLLED_WORDS = 8;
+    /// Where a polled word has the low 8 bits of its command's number.
+    TAG_SHIFT = 56;
     OPCODE_COPY = 0;
     OPCODE_REDUCE = 1;
     OPCODE_FINISH = 2;
@@ -212,16 +218,19 @@ pub(crate) struct PutHeader {
     unused: [u32; 9],
 }
 
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(16))]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
 pub(crate) struct Command {
-    pub addresses: [u64; MAX_RANKS + 1],
     pub count: u32,
-    pub partials: u32,
     pub opcode: u8,
     pub sources: u8,
     pub targets: u8,
+    pub padding: u8,
+    pub partials: u64,
+    pub addresses: [u64; COMMAND_ADDRESSES],
 }
+
+pub(crate) const COMMAND_WORDS: usize = size_of::<Command>() / size_of::<u64>();
 
 /// A flag that has a cache line to itself.
 #[repr(C, align(128))]
@@ -229,9 +238,8 @@ pub(crate) struct LoneFlag(pub Flag);
 
 #[repr(C)]
 pub(crate) struct CommandQueue {
-    pub posted: LoneFlag,
     pub completed: LoneFlag,
-    pub commands: Slot<{ QUEUE_DEPTH * size_of::<Command>() }>,
+    pub commands: [[AtomicU64; COMMAND_WORDS]; QUEUE_DEPTH],
 }
 
 #[repr(C)]
@@ -477,8 +485,8 @@ pub(crate) fn assertions() -> String {
         ProxyFifo drained wanted assigned slots;
         Staging done listed inputs outputs fifos outgoing_puts incoming_puts;
         PutHeader window peer is_last;
-        Command count partials opcode targets;
-        CommandQueue completed commands;
+        Command opcode targets partials addresses;
+        CommandQueue commands;
         WorkQueues send recv queues;
         DevComm doorbells status staging rank system resumes;
         Poison value;

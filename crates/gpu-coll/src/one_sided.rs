@@ -109,6 +109,7 @@ impl GpuComm {
             peer: peer as u32,
             chunks: chunks as u32,
         };
+        self.wake_proxy(1, stream)?;
         // SAFETY: the kernel reads only the put's source.
         unsafe { self.launch(self.kernels.proxy_put, 1, chunks, arguments, stream) }
     }
@@ -146,6 +147,7 @@ impl GpuComm {
         let deregistered = proxy.deregistered_windows().count();
         let request = Aligned(SignalWait { peer, signals, deregistered }.pack());
         let arguments = ProxyWait { dev_comm: self.dev_comm, request };
+        self.wake_proxy(1, stream)?;
         // SAFETY: the kernel writes only into windows that are registered, or were when it was launched.
         unsafe { self.launch(self.kernels.proxy_wait, 1, signals as usize, arguments, stream) }
     }

@@ -164,6 +164,7 @@ impl GpuComm {
             blocks: blocks as u32,
             slot: fifo_slot as u32,
         };
+        self.wake_proxy(list.iter().filter(|transfer| transfer.proxy_fifo().is_some()).count(), stream)?;
         // SAFETY: the kernels stay within each transfer's bytes and its FIFO's slots.
         unsafe {
             if list.is_empty() {

@@ -31,15 +31,23 @@ impl Default for PollingBackoff {
 }
 
 impl PollingBackoff {
-    /// Call it after each poll, with whether that made progress, and whether a call is waiting for this thread.
+    /// Puts off sleeping, because work is about to come.
+    pub fn stay_awake(&mut self) {
+        self.backoff.reset();
+    }
+
+    /// Call it after each poll, with whether that made progress, and whether a call is waiting for this thread. If it
+    /// sleeps, [`unpark`](std::thread::Thread::unpark) wakes it.
     pub fn after_poll(&mut self, made_progress: bool, is_awaited: bool) {
-        if made_progress || !is_awaited {
-            return self.backoff.after_poll(made_progress);
+        if made_progress {
+            return self.backoff.reset();
         }
         let start = Instant::now();
-        self.backoff.after_poll(false);
+        if self.backoff.pause().is_some() {
+            std::thread::park_timeout(Backoff::POLLING_SLEEP);
+        }
         let since_move = start - self.last_move;
-        if start.elapsed() > LOST_SLICE && since_move >= self.interval {
+        if is_awaited && start.elapsed() > LOST_SLICE && since_move >= self.interval {
             move_to_idlest_cpu();
             let has_helped = since_move > 4 * self.interval + LONGEST_INTERVAL / 16;
             self.interval = if has_helped {

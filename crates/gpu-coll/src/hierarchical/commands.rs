@@ -1,13 +1,14 @@
 //! The proxy thread's end of the worker kernel's command queues.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use super::program::Step;
+use super::program::{Location, Step};
 use crate::layout::{
-    Command, CommandQueue, Flag128, OPCODE_COPY, OPCODE_FINISH, OPCODE_REDUCE, QUEUE_DEPTH, WorkQueues,
+    COMMAND_WORDS, Command, CommandQueue, Flag128, MOST_BLOCKS, OPCODE_COPY, OPCODE_FINISH, OPCODE_REDUCE,
+    POLLED_WORDS, QUEUE_DEPTH, STAGED_BLOCKS, TAG_SHIFT, WorkQueues,
 };
 use crate::plan::ROW;
 
@@ -43,18 +44,25 @@ struct BlockQueue<'a> {
 impl BlockQueue<'_> {
     fn flush(&mut self) {
         let room = QUEUE_DEPTH - self.posted.wrapping_sub(self.completed) as usize;
-        let count = room.min(self.backlog.len());
-        if count == 0 {
-            return;
-        }
-        let ring = self.shared.commands.as_ptr().cast::<Command>();
-        for command in self.backlog.drain(..count) {
-            // SAFETY: the ring has QUEUE_DEPTH commands. The kernel has completed the one that was here, and
-            // reads this one only after the store below.
-            unsafe { ring.add(self.posted as usize % QUEUE_DEPTH).write(command) };
+        for command in self.backlog.drain(..room.min(self.backlog.len())) {
             self.posted = self.posted.wrapping_add(1);
+            write_command(self.shared, self.posted, command);
         }
-        self.shared.posted.0.set_count(self.posted);
+    }
+}
+
+/// Hands a block the command with this `number`. It must have completed the one that is in that place of the ring.
+fn write_command(queue: &CommandQueue, number: u32, command: Command) {
+    let place = &queue.commands[number as usize % QUEUE_DEPTH];
+    let words: [u64; COMMAND_WORDS] = bytemuck::cast(command);
+    let unused_addresses = command.addresses.len() - usize::from(command.sources + command.targets);
+    for index in POLLED_WORDS..COMMAND_WORDS - unused_addresses {
+        place[index].store(words[index], Relaxed);
+    }
+    let tag = u64::from(number as u8) << TAG_SHIFT;
+    for index in 0..POLLED_WORDS {
+        // Acquired in `fetch_command`. No valid address reaches the tag, and an invalid one must not hide it.
+        place[index].store(words[index] & ((1 << TAG_SHIFT) - 1) | tag, Release);
     }
 }
 
@@ -91,6 +99,10 @@ impl<'a> Commands<'a> {
     /// Queues `step`, whose sources and then targets are at `addresses`. It runs after the next
     /// [`flush`](Self::flush).
     pub(super) fn post(&mut self, step: &Step, addresses: &[u64]) -> Ticket {
+        let mut ticket = Ticket(SmallVec::new());
+        if !step.uses_gpu() {
+            return ticket;
+        }
         let mut command = Command {
             opcode: if step.reduces { OPCODE_REDUCE } else { OPCODE_COPY } as u8,
             sources: step.sources.len() as u8,
@@ -98,12 +110,14 @@ impl<'a> Commands<'a> {
             ..Command::default()
         };
         for (index, operand) in step.operands().enumerate() {
-            command.partials |= u32::from(operand.is_partial) << index;
+            command.partials |= u64::from(operand.is_partial) << index;
         }
         let bytes = step.operands().map(|operand| step.count * operand.width).sum::<usize>();
-        let blocks = bytes.div_ceil(BYTES_PER_BLOCK).min(self.queues.len());
+        // More blocks would not speed up PCIe, and would hold up the commands of other steps.
+        let is_staged = step.operands().any(|operand| matches!(operand.location, Location::Staging { .. }));
+        let most_blocks = self.queues.len().min(if is_staged { STAGED_BLOCKS } else { MOST_BLOCKS });
+        let blocks = bytes.div_ceil(BYTES_PER_BLOCK).min(most_blocks);
         let each = step.count.div_ceil(blocks).next_multiple_of(ROW);
-        let mut ticket = Ticket(SmallVec::new());
         for first in (0..step.count).step_by(each) {
             for (index, operand) in step.operands().enumerate() {
                 command.addresses[index] = addresses[index] + (first * operand.width) as u64;
@@ -139,7 +153,11 @@ impl<'a> Commands<'a> {
         ticket.0.iter().all(|&(block, count)| self.queues[block].completed.wrapping_sub(count) as i32 >= 0)
     }
 
-    /// Ends the kernel, which must have completed every command.
+    pub(super) fn have_all_completed(&self) -> bool {
+        self.queues.iter().all(|queue| queue.backlog.is_empty() && queue.completed == queue.posted)
+    }
+
+    /// Ends the kernel, once it has completed the commands that have been queued.
     pub(super) fn finish_call(&mut self) {
         for queue in &mut self.queues {
             queue.backlog.push_back(Command { opcode: OPCODE_FINISH as u8, ..Command::default() });

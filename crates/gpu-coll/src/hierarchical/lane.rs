@@ -23,8 +23,9 @@ use smallvec::SmallVec;
 
 use super::ActiveCall;
 use super::commands::{Commands, Ticket};
-use super::program::{Location, Program, Step, padded};
+use super::program::{Location, Operand, Program, Step, padded};
 use super::resources::{CHANNELS, Channel, GDR_PART_BYTES, LANE_BYTES, Resources};
+use crate::layout::COMMAND_ADDRESSES;
 use crate::proxy::Counters;
 
 enum Stage {
@@ -81,8 +82,19 @@ impl<'a> Lane<'a> {
         self.round == self.program.len()
     }
 
-    /// Returns whether it has made progress.
-    pub(super) fn advance(&mut self, commands: &mut Commands<'_>, poller: &mut Poller) -> Result<bool> {
+    /// Whether the GPU has been given all of the lane's work.
+    pub(super) fn has_commanded_all(&self) -> bool {
+        let [round, later @ ..] = &self.program[self.round..] else { return true };
+        let is_commanded = |(index, step): (usize, &Step)| {
+            !step.uses_gpu()
+                || self.steps.get(index).is_some_and(|active| !matches!(active.stage, Stage::Waiting))
+        };
+        !later.iter().flatten().any(Step::uses_gpu) && round.iter().enumerate().all(is_commanded)
+    }
+
+    /// Begins a round if the last has ended, and queues commands for the steps that are ready. Returns whether it has
+    /// made progress.
+    pub(super) fn command_gpu(&mut self, commands: &mut Commands<'_>, poller: &mut Poller) -> Result<bool> {
         let program = self.program.clone();
         let [round, later @ ..] = &program[self.round..] else { return Ok(false) };
         let mut moved = self.steps.is_empty();
@@ -92,11 +104,18 @@ impl<'a> Lane<'a> {
             self.post_receives(round)?;
             self.post_network_receives(later.first().map_or(&[], Vec::as_slice))?;
         }
-        // The GPU gets its commands first, and works on them while this thread is in the network's system calls.
         for (index, step) in round.iter().enumerate() {
             moved |= self.command_if_ready(index, step, commands, poller)?;
         }
-        commands.flush();
+        Ok(moved)
+    }
+
+    /// Sends the messages of the steps that the GPU has completed, and ends the round if that is all. It follows
+    /// [`command_gpu`](Self::command_gpu). Returns whether it has made progress.
+    pub(super) fn send_results(&mut self, commands: &Commands<'_>, poller: &mut Poller) -> Result<bool> {
+        let program = self.program.clone();
+        let Some(round) = program.get(self.round) else { return Ok(false) };
+        let mut moved = false;
         for (index, step) in round.iter().enumerate() {
             if matches!(&self.steps[index].stage, Stage::OnGpu(ticket) if commands.has_completed(ticket)) {
                 self.notify_peers(step)?;
@@ -154,7 +173,7 @@ impl<'a> Lane<'a> {
         self.posted_ahead.resize_with(round.len(), Vec::new);
         for (step, receives) in round.iter().zip(&mut self.posted_ahead) {
             for staged in step.sources.iter().filter_map(|it| StagedMessage::at(it.location, self.channels)) {
-                staged.start(self.call.recorded, Direction::Receive, receives, self.counters)?;
+                staged.start(self.call.recorded, Direction::Receive, receives)?;
             }
         }
         Ok(())
@@ -174,9 +193,16 @@ impl<'a> Lane<'a> {
         if !may_run || !poller.poll(&mut self.steps[index].incoming)? {
             return Ok(false);
         }
+        self.counters.count_traffic(self.bytes_on_host(&step.targets), self.bytes_on_host(&step.sources));
         let ticket = commands.post(step, &self.addresses(step, &self.steps[index].incoming));
         self.steps[index].stage = Stage::OnGpu(ticket);
         Ok(true)
+    }
+
+    /// The bytes of those `operands` that are messages in host memory.
+    fn bytes_on_host(&self, operands: &[Operand]) -> usize {
+        let staged = operands.iter().filter_map(|operand| StagedMessage::at(operand.location, self.channels));
+        staged.filter(|message| message.gdr_address().is_none()).map(|message| message.bytes).sum()
     }
 
     /// Tells the ranks of this node whose inboxes the step has written.
@@ -191,16 +217,14 @@ impl<'a> Lane<'a> {
     }
 
     fn send_to_other_nodes(&mut self, step: &Step) -> Result<()> {
-        for staged in
-            step.targets.iter().filter_map(|target| StagedMessage::at(target.location, self.channels))
-        {
-            staged.start(self.call.recorded, Direction::Send, &mut self.outgoing, self.counters)?;
+        for staged in step.sends.iter().filter_map(|&location| StagedMessage::at(location, self.channels)) {
+            staged.start(self.call.recorded, Direction::Send, &mut self.outgoing)?;
         }
         Ok(())
     }
 
     /// The step's operands, as the kernel addresses them. Its `incoming` messages are complete.
-    fn addresses(&self, step: &Step, incoming: &[HostMessage]) -> SmallVec<[u64; 17]> {
+    fn addresses(&self, step: &Step, incoming: &[HostMessage]) -> SmallVec<[u64; COMMAND_ADDRESSES]> {
         let topology = raw::topology(&self.channels[0].comm);
         let lane_of = |rank| {
             let peer = topology.local_index(rank).expect("only ranks of this node have inboxes");
@@ -251,26 +275,16 @@ impl<'a> StagedMessage<'a> {
     }
 
     /// Starts to send or to receive it, and adds the requests to `messages`.
-    fn start(
-        &self,
-        call: RecordedCall,
-        direction: Direction,
-        messages: &mut Vec<HostMessage>,
-        counters: &Counters,
-    ) -> Result<()> {
+    fn start(&self, call: RecordedCall, direction: Direction, messages: &mut Vec<HostMessage>) -> Result<()> {
         let mut start = |data: *mut u8, bytes| {
-            // SAFETY: the program gives each message of a round, and each receive of the next, its own part of the
-            // staging buffer. A round ends only when all its messages are complete.
+            // SAFETY: the program gives each message of two successive rounds its own part of the staging buffer,
+            // which only sends can share. A round ends only when all its messages are complete.
             unsafe { self.channel.endpoint(call, direction, self.peer).start_borrowed(data, bytes) }
                 .map(|message| messages.push(message))
         };
         if let Some(address) = self.gdr_address() {
             let mut parts = (address..address + padded(self.bytes) as u64).step_by(GDR_PART_BYTES);
             return parts.try_for_each(|part| start(part as *mut u8, GDR_PART_BYTES));
-        }
-        match direction {
-            Direction::Send => counters.count_traffic(self.bytes, 0),
-            Direction::Receive => counters.count_traffic(0, self.bytes),
         }
         start(self.channel.host.at(self.offset), self.bytes)
     }

@@ -8,7 +8,8 @@
 //!        | -- announces the call -> | <-- agree on a slice --> |    if the call is new
 //!        | <------ commands ------- | <------ messages ------> |    for each round
 //!        | ------ completions ----> |                          |
-//!        | <------- finish -------- |                          |
+//!        | <------- finish -------- |                          |    right behind the last commands
+//!        |                          | ------- messages ------> |    while the next kernel starts
 //! ```
 //!
 //! A call that has run before waits for no rank but those whose data or room it needs, so successive broadcasts and
@@ -21,6 +22,7 @@
 //! lane's messages are on the network while another waits for the GPU.
 
 mod commands;
+mod fusion;
 mod lane;
 mod program;
 mod resources;
@@ -71,7 +73,11 @@ enum State<'a> {
         plan: Rc<CallPlan>,
         agreement: SliceAgreement,
     },
-    Running(Vec<Lane<'a>>),
+    Running {
+        lanes: Vec<Lane<'a>>,
+        /// Whether the kernel has been told to end after its commands. The last messages are sent without it.
+        has_released_kernel: bool,
+    },
 }
 
 /// The proxy thread's state.
@@ -106,8 +112,17 @@ impl<'a> HierarchicalCalls<'a> {
         }
     }
 
+    /// Whether a kernel has begun a call, and has not done all its work.
     pub(crate) fn is_in_a_call(&self) -> bool {
-        !matches!(self.state, State::Idle)
+        match self.state {
+            State::Idle => false,
+            State::Running { has_released_kernel: true, .. } => !self.commands.have_all_completed(),
+            State::Agreeing { .. } | State::Running { .. } => true,
+        }
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle)
     }
 
     /// Returns whether it has made progress. It takes a new call only if it `may_begin`.
@@ -127,19 +142,24 @@ impl<'a> HierarchicalCalls<'a> {
                     self.run(call, plan);
                 }
             }
-            State::Running(lanes) => {
+            State::Running { lanes, has_released_kernel } => {
                 let mut moved = false;
-                for lane in lanes.iter_mut() {
+                for index in 0..lanes.len() {
+                    // The GPU gets its commands first, and works on them while this thread is in the network's system calls.
+                    moved |= lanes[index].command_gpu(&mut self.commands, &mut self.poller)?;
+                    if !*has_released_kernel && lanes.iter().all(Lane::has_commanded_all) {
+                        self.commands.finish_call();
+                        *has_released_kernel = true;
+                    }
                     moved |= self.commands.read_completions();
-                    moved |= lane.advance(&mut self.commands, &mut self.poller)?;
+                    self.commands.flush();
+                    moved |= lanes[index].send_results(&self.commands, &mut self.poller)?;
                 }
-                self.commands.flush();
                 self.poller.end_pass();
                 if !lanes.iter().all(Lane::is_finished) {
                     return Ok(moved);
                 }
                 self.state = State::Idle;
-                self.commands.finish_call();
             }
         }
         Ok(true)
@@ -176,7 +196,8 @@ impl<'a> HierarchicalCalls<'a> {
         let lane = |(index, program): (usize, &Rc<Program>)| {
             Lane::new(self.resources, self.counters, call, program.clone(), index)
         };
-        self.state = State::Running(programs.iter().enumerate().map(lane).collect());
+        let lanes = programs.iter().enumerate().map(lane).collect();
+        self.state = State::Running { lanes, has_released_kernel: false };
         self.plans.push_front(plan);
         self.plans.truncate(CACHED_PLANS);
     }

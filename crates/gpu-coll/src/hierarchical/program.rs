@@ -9,8 +9,9 @@ use std::rc::Rc;
 
 use allfold_coll::plan::{self, Problem, RankLayout};
 use allfold_engine::{self as engine, Action, Buffer, Place, Schedule, VirtualChannel};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
+use super::fusion::fuse_sends;
 use super::resources::{CHANNELS, GDR_PART_BYTES, INBOX_BYTES, LANE_BYTES, LANES, NETWORK_BYTES};
 use crate::call::{Kind, Signature};
 
@@ -54,12 +55,15 @@ pub(super) struct Operand {
     pub width: usize,
 }
 
-/// A reduction of several sources into one target, or a copy of one source to several targets. A send is a
-/// copy into a message, and a receive a copy out of one.
-#[derive(Debug)]
+/// A reduction of several sources, or a copy of one, into each of the targets. A send is a copy into a message, and a
+/// receive a copy out of one.
+#[derive(Debug, Default)]
 pub(super) struct Step {
     pub sources: SmallVec<[Operand; 1]>,
     pub targets: SmallVec<[Operand; 1]>,
+    /// The messages to other nodes that leave when the step is done. Their data is among its targets, unless an
+    /// earlier step has [written it](super::fusion).
+    pub sends: SmallVec<[Location; 1]>,
     pub reduces: bool,
     /// Elements.
     pub count: usize,
@@ -70,6 +74,10 @@ pub(super) struct Step {
 impl Step {
     pub(super) fn operands(&self) -> impl Iterator<Item = &Operand> {
         self.sources.iter().chain(&self.targets)
+    }
+
+    pub(super) fn uses_gpu(&self) -> bool {
+        !self.targets.is_empty()
     }
 }
 
@@ -198,14 +206,42 @@ impl Binder<'_> {
         let mut program = Program::new();
         for round in schedule.rounds.iter().filter(|round| !round.is_empty()) {
             self.used = RoundUsage { parity: program.len() % 2, ..RoundUsage::default() };
-            program.push(round.iter().map(|step| self.step(step)).collect::<Option<_>>()?);
+            program.push(self.round(round)?);
         }
+        fuse_sends(&mut program);
         Some(program)
+    }
+
+    /// A multicast to other nodes is a step for each receiver. They all send the first one's copy of the data.
+    fn round(&mut self, round: &[engine::Step]) -> Option<Vec<Step>> {
+        let (mut steps, mut first) = (Vec::<Step>::new(), 0);
+        for (index, step) in round.iter().enumerate() {
+            let staged = steps.get(first).and_then(|first| first.sends.first());
+            match (self.further_receiver(&round[first], step), staged) {
+                (Some(peer), Some(&Location::Staging { channel, offset, bytes, .. })) => {
+                    steps[first].sends.push(Location::Staging { peer, channel, offset, bytes });
+                    steps.push(Step { depends_on: Some(first), ..Step::default() });
+                }
+                _ => {
+                    steps.push(self.step(step)?);
+                    first = index;
+                }
+            }
+        }
+        Some(steps)
+    }
+
+    /// The rank of another node to which `step` sends, if it differs from the send `first` in nothing else.
+    fn further_receiver(&self, first: &engine::Step, step: &engine::Step) -> Option<usize> {
+        let Action::Send { from, vchannel, .. } = first.action else { return None };
+        let Action::Send { ref to, .. } = step.action else { return None };
+        let alike = engine::Step { action: Action::Send { from, to: vec![to[0]], vchannel }, ..*first };
+        (*step == alike && !self.is_on_this_node(to[0])).then_some(to[0])
     }
 
     fn step(&mut self, step: &engine::Step) -> Option<Step> {
         let (whole, mut count) = (step.count * self.unit, step.count * self.unit);
-        let (mut sources, mut targets): (SmallVec<_>, SmallVec<_>) = (smallvec![], smallvec![]);
+        let (mut sources, mut targets) = (SmallVec::new(), SmallVec::<[Operand; 1]>::new());
         match step.action {
             Action::Send { from, ref to, vchannel } => {
                 sources.push(self.local(from, &mut count));
@@ -234,7 +270,9 @@ impl Binder<'_> {
             }
         }
         let reduces = matches!(step.action, Action::Reduce { .. });
-        Some(Step { sources, targets, reduces, count, depends_on: step.depends_on })
+        let locations = targets.iter().map(|target| target.location);
+        let sends = locations.filter(|location| matches!(location, Location::Staging { .. })).collect();
+        Some(Step { sources, targets, sends, reduces, count, depends_on: step.depends_on })
     }
 
     fn width(&self, is_partial: bool) -> usize {
@@ -280,7 +318,8 @@ impl Binder<'_> {
         let location = if self.is_on_this_node(peer) {
             Location::PeerInbox { peer, channel }
         } else {
-            let offset = take(&mut self.used.sent[channel], padded(bytes), NETWORK_BYTES)?;
+            let start = self.used.parity * NETWORK_BYTES;
+            let offset = start + take(&mut self.used.sent[channel], padded(bytes), NETWORK_BYTES)?;
             Location::Staging { peer, channel, offset, bytes }
         };
         Some(self.operand(location, is_partial))
@@ -297,7 +336,7 @@ impl Binder<'_> {
         let location = if self.is_on_this_node(peer) {
             Location::Inbox { peer, channel, offset: take(&mut self.used.inbox, bytes, INBOX_BYTES)? }
         } else {
-            let start = (1 + self.used.parity) * NETWORK_BYTES;
+            let start = (2 + self.used.parity) * NETWORK_BYTES;
             let offset = start + take(&mut self.used.received[channel], padded(bytes), NETWORK_BYTES)?;
             Location::Staging { peer, channel, offset, bytes }
         };
@@ -334,12 +373,11 @@ mod tests {
     }
 
     fn bytes_sent(plan: &CallPlan) -> Vec<usize> {
-        let targets = rounds(plan).flatten().flat_map(|step| &step.targets);
-        let bytes = |target: &Operand| match target.location {
-            Location::Staging { bytes, .. } => Some(bytes),
-            _ => None,
+        let bytes = |message: &Location| match *message {
+            Location::Staging { bytes, .. } => bytes,
+            _ => unreachable!(),
         };
-        targets.filter_map(bytes).collect()
+        rounds(plan).flatten().flat_map(|step| &step.sends).map(bytes).collect()
     }
 
     #[test]
@@ -356,6 +394,27 @@ mod tests {
     #[test]
     fn an_all_to_all_of_short_pieces_has_many_in_a_round() {
         assert_eq!(rounds(&plan(8, 8, 0, Kind::AllToAll, 32 << 10, DataType::U8)).count(), 2);
+    }
+
+    /// The operands in staging buffers, and the commands, of a call that is a single slice.
+    fn staged_and_commands(nodes: usize, each: usize, rank: usize, kind: Kind) -> (usize, usize) {
+        let plan = plan(nodes, each, rank, kind, 1 << 16, DataType::F32);
+        let is_staged = |operand: &&Operand| matches!(operand.location, Location::Staging { .. });
+        let steps = || rounds(&plan).flatten();
+        (
+            steps().flat_map(Step::operands).filter(is_staged).count(),
+            steps().filter(|it| it.uses_gpu()).count(),
+        )
+    }
+
+    #[test]
+    fn a_forwarded_message_takes_one_command_and_one_copy_for_all_receivers() {
+        // Node 1 receives from the root, and has two children.
+        assert_eq!(staged_and_commands(5, 1, 1, Kind::Broadcast), (2, 1));
+        // Three sends, a reduction that also stages its result for all, and three receives.
+        assert_eq!(staged_and_commands(4, 1, 2, Kind::AllReduce), (3 + 3 + 1 + 3, 3 + 1 + 3));
+        // A send within the node, and a reduction into the staging buffer.
+        assert_eq!(staged_and_commands(2, 2, 3, Kind::Reduce), (1, 2));
     }
 
     #[test]

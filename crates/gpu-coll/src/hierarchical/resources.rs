@@ -22,9 +22,9 @@ pub(super) const LANE_BYTES: usize = INBOX_BYTES + SCRATCH_BYTES;
 /// The *arena* is the device memory of all lanes, which the other ranks of the node map.
 pub(crate) const ARENA_BYTES: usize = LANES * LANE_BYTES;
 
-/// What a channel can send to other nodes in one round. It can receive as much, for even and odd rounds at once.
+/// What a channel can send to other nodes in one round, and also receive. Even and odd rounds have separate buffers.
 pub(super) const NETWORK_BYTES: usize = 1 << 20;
-const STAGING_BYTES: usize = 3 * NETWORK_BYTES;
+const STAGING_BYTES: usize = 4 * NETWORK_BYTES;
 /// With GPUDirect RDMA, a message of at least this size travels in parts of exactly this size.
 pub(super) const GDR_PART_BYTES: usize = 64 << 10;
 

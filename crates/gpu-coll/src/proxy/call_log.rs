@@ -47,6 +47,11 @@ impl<'a> CallLog<'a> {
         recorded
     }
 
+    /// How many calls have been recorded.
+    pub(super) fn calls(&self) -> u64 {
+        self.calls.get()
+    }
+
     /// Makes error messages give the latest call's number for the collectives that start meanwhile.
     pub(crate) fn latest_call(&self) -> ApiCallScope {
         ApiCallScope::numbered(self.calls.get())

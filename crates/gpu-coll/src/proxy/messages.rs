@@ -65,6 +65,8 @@ pub(super) struct FifoServer<'a> {
     /// How many chunks have finished since start-up, and how many assignments have been made.
     step: u32,
     assignments: u32,
+    /// How many messages have begun.
+    messages: u64,
     current: Option<Current>,
     pending: Option<(Part, HostMessage)>,
     /// What is left for this FIFO of a list of transfers.
@@ -81,6 +83,7 @@ impl<'a> FifoServer<'a> {
             direction,
             step: 0,
             assignments: 0,
+            messages: 0,
             current: None,
             pending: None,
             group: None,
@@ -97,6 +100,10 @@ impl<'a> FifoServer<'a> {
     /// Whether a kernel has begun something here that it must still finish.
     pub(super) fn is_in_a_call(&self) -> bool {
         self.group.is_some() || self.direction == Direction::Receive && self.current.is_some()
+    }
+
+    pub(super) fn messages(&self) -> u64 {
+        self.messages
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -160,6 +167,7 @@ impl<'a> FifoServer<'a> {
     }
 
     fn begin_message(&mut self, signature: Flag128) -> Result<()> {
+        self.messages += 1;
         let [peer, bytes] = signature.map(|half| (half >> 16) as usize);
         let current = *self.current.insert(Current { signature, peer, bytes, left: bytes });
         let slot = self.fifo.slots[self.parity()].as_ptr();

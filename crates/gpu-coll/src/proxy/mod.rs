@@ -3,6 +3,9 @@
 //! It learns of work only from the kernels' flags, so that a graph's replays need nothing from the thread
 //! that launches them. It has a communicator of its own, so the program's calls cannot disturb the order of
 //! its calls.
+//!
+//! An idle thread sleeps between polls, which delays a call by up to 0.25 ms. So it is woken when a call is enqueued, and
+//! stays awake until the call's kernel has begun.
 
 mod call_log;
 mod group;
@@ -21,7 +24,7 @@ use allfold_coll::Communicator;
 use allfold_coll::raw;
 use allfold_core::sync::{PerProcess, WeakList};
 use allfold_core::{Backoff, Context as _, Result, error};
-use allfold_gpu::Context;
+use allfold_gpu::{Context, RawStream};
 use allfold_gpu_runtime::{GdrBuffer, HostMemory, Poller, duplicate, supervise};
 use allfold_sys::PollingBackoff;
 
@@ -82,6 +85,9 @@ struct Shared {
     monitor: Arc<KernelMonitor>,
     /// The blocks in each staged launch.
     blocks: usize,
+    /// How many calls have been enqueued and have not begun. A graph's calls are not counted,
+    /// and take from this too, so it may be too low.
+    expected: AtomicU64,
     /// How many passes the thread has finished, and whether work was left after the latest.
     passes: AtomicU64,
     is_busy: AtomicBool,
@@ -117,6 +123,7 @@ impl Proxy {
             counters: Counters::default(),
             monitor,
             blocks: blocks.min(STAGED_BLOCKS),
+            expected: AtomicU64::new(0),
             passes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
             stops: AtomicBool::new(false),
@@ -125,6 +132,16 @@ impl Proxy {
         let served = shared.clone();
         let thread = std::thread::Builder::new().name("allfold-proxy".into()).spawn(move || served.serve());
         Ok(Self { shared, thread: Some(thread.context("start a thread")?) })
+    }
+
+    /// Wakes the thread, and keeps it awake until so many more `calls` have begun. Call it before they are launched on
+    /// `stream`. A call is a collective, a send, a receive, a put or a wait for signals.
+    pub(crate) fn expect(&self, calls: usize, stream: RawStream<'_>) -> Result<()> {
+        if let (Some(thread), None) = (&self.thread, stream.capture_id()?) {
+            self.shared.expected.fetch_add(calls as u64, Relaxed);
+            thread.thread().unpark();
+        }
+        Ok(())
     }
 
     /// The [`Staging`], as kernels address it.
@@ -205,6 +222,14 @@ impl Shared {
         true
     }
 
+    /// Records that so many more `calls` have begun. Returns whether any others are expected.
+    fn expects_more_after(&self, calls: u64) -> bool {
+        if calls > 0 {
+            self.expected.fetch_sub(calls.min(self.expected.load(Relaxed)), Relaxed);
+        }
+        self.expected.load(Relaxed) > 0
+    }
+
     fn serve(&self) {
         let (comm, staging, counters) = (&self.comm, self.staging(), &self.counters);
         let (log, mut staged) = (CallLog::new(comm, self.hierarchy.as_ref()), StagedCalls::default());
@@ -219,12 +244,14 @@ impl Shared {
             .collect();
         let mut puts = PutServer::new(&self.puts, staging, &self.deregistered);
         let (mut poller, mut lists) = (Poller::default(), 0);
-        let mut backoff = PollingBackoff::default();
+        let (mut backoff, mut begun) = (PollingBackoff::default(), 0);
         let mut poll = || -> Result<bool> {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);
             self.monitor.check()?;
-            let mut moved = staged.advance(comm, staging, self.monitor.own(), self.blocks, counters, &log)?;
+            // A call's last messages may outlast its kernel, and the next call must wait for them.
+            let mut moved = hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle)
+                && staged.advance(comm, staging, self.monitor.own(), self.blocks, counters, &log)?;
             if let Some(hierarchical) = &mut hierarchical {
                 moved |= hierarchical.advance(staged.is_idle())?;
             }
@@ -249,13 +276,19 @@ impl Shared {
             }
             let is_busy = moved
                 || !staged.is_idle()
-                || hierarchical.as_ref().is_some_and(HierarchicalCalls::is_in_a_call)
+                || !hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle)
                 || !puts.is_idle()
                 || !fifos.iter().all(FifoServer::is_idle);
             self.is_busy.store(is_busy, Relaxed);
             // Acquired in `Shared::flushes_within`.
             self.passes.fetch_add(1, Release);
-            backoff.after_poll(moved, is_busy);
+            let had_begun = begun;
+            begun = log.calls() + puts.calls() + fifos.iter().map(FifoServer::messages).sum::<u64>();
+            let expects_calls = self.expects_more_after(begun - had_begun);
+            if expects_calls {
+                backoff.stay_awake();
+            }
+            backoff.after_poll(moved, is_busy || expects_calls);
             Ok(stops && !is_busy)
         };
         let communicators = [comm, &self.cts, &self.puts]

@@ -98,6 +98,8 @@ pub(super) struct PutServer<'a> {
     taken: u32,
     given: u32,
     waits: u32,
+    /// How many puts have left the GPU, and how many waits have begun, together.
+    calls: u64,
     /// By sender: the chunks that no kernel has asked for yet, each with its header.
     arrived: BTreeMap<usize, VecDeque<Vec<u8>>>,
     /// The current wait, with the signals that it still lacks.
@@ -121,11 +123,16 @@ impl<'a> PutServer<'a> {
             taken: 0,
             given: 0,
             waits: 0,
+            calls: 0,
             arrived: BTreeMap::new(),
             wait: None,
             last_poll: Instant::now(),
             last_arrival: Instant::now(),
         }
+    }
+
+    pub(super) fn calls(&self) -> u64 {
+        self.calls
     }
 
     /// Whether no chunk is partly sent or partly received.
@@ -156,6 +163,7 @@ impl<'a> PutServer<'a> {
         };
         self.messages.send(header.peer as usize, chunk)?;
         self.taken = next;
+        self.calls += u64::from(header.is_last);
         self.outgoing.drained.set_count(next);
         Ok(true)
     }
@@ -182,6 +190,7 @@ impl<'a> PutServer<'a> {
     fn serve_wait(&mut self) -> Result<bool> {
         if let Some(request) = self.incoming.wanted.raised(self.waits.wrapping_add(1)) {
             self.waits = self.waits.wrapping_add(1);
+            self.calls += 1;
             self.wait = Some((SignalWait::unpack(request), PolledWait::begin()));
         }
         let has_room = self.given.wrapping_sub(self.incoming.drained.count()) < 2;

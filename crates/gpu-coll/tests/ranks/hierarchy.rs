@@ -162,6 +162,48 @@ pub(crate) fn released_in_a_call(on: &Rank<'_>) {
     assert_says(&apart.barrier().unwrap_err(), ErrorKind::Aborted, &["rank 0"]);
 }
 
+/// The same, where the proxy thread posts all of a call's commands after its kernel has given up. Until rank 1 comes, that
+/// thread is held up by an earlier broadcast, for which the network has no more room.
+pub(crate) fn released_in_a_broadcast(on: &Rank<'_>) {
+    let apart = on.comm.split(Some(0), 0).unwrap().unwrap();
+    let gpu = DeviceCommunicator::new(&apart, &on.gpu).unwrap();
+    let call = broadcast_of(1 << 18, DataType::U8, 0).prepare(on);
+    // SAFETY: the call lies within the rank's buffers.
+    let enqueue =
+        |calls| (0..calls).try_for_each(|_| unsafe { gpu.raw().enqueue(&call, on.streams[0].as_raw()) });
+    enqueue(1).and(gpu.synchronize(&on.streams[0])).unwrap();
+    on.comm.barrier().unwrap();
+    if on.comm.rank() == 0 {
+        gpu.raw().release_kernels();
+        enqueue(30).and(gpu.raw().drain()).unwrap();
+        on.comm.barrier().unwrap();
+        // Time for the proxy thread to get that far.
+        std::thread::sleep(Duration::from_millis(300));
+        drop(gpu);
+    } else {
+        on.comm.barrier().unwrap();
+        let cause = enqueue(30).and(gpu.synchronize(&on.streams[0])).unwrap_err();
+        assert!(cause.to_string().contains("rank 0") && cause.kind() != ErrorKind::Timeout, "{cause}");
+    }
+}
+
+/// The root's kernel ends before its last messages have left, and it closes the communicator then. Rank 1 is late.
+pub(crate) fn closed_after_a_broadcast(on: &Rank<'_>) {
+    for count in [1 << 18, 3 << 20, 9_000_000] {
+        let apart = on.comm.split(Some(0), 0).unwrap().unwrap();
+        let gpu = DeviceCommunicator::new(&apart, &on.gpu).unwrap();
+        for seed in 0..2 {
+            let case = Case { seed, ..broadcast_of(count, DataType::U8, 0) };
+            let call = case.prepare(on);
+            std::thread::sleep(Duration::from_millis(100 * seed * on.comm.rank() as u64));
+            // SAFETY: the call lies within the rank's buffers.
+            unsafe { gpu.raw().enqueue(&call, on.streams[0].as_raw()) }.unwrap();
+            gpu.synchronize(&on.streams[0]).unwrap();
+            case.verify(on, &call);
+        }
+    }
+}
+
 /// A call that has run before needs no agreement. Each rank is late in turn, and only some are in place. In the
 /// end rank 2 repeats another call than the others.
 pub(crate) fn repeated_calls(on: &Rank<'_>) {

@@ -9,6 +9,7 @@ mod hierarchy;
 mod hip;
 mod messages;
 mod poison;
+mod proxy_sleep;
 mod rank;
 
 use allfold_testkit::gpu::Hardware;
@@ -100,6 +101,9 @@ on_each_hardware! {
     collectives_hand_ucx_device_memory: in_processes(3, DIRECT, hierarchy::from_device_memory);
     a_disagreement_is_named_between_nodes: on_nodes(&[0, 0, 1], [], failures::disagreement);
     a_repeated_call_waits_for_a_late_rank_and_is_compared: on_nodes(&[0, 0, 1, 1], [], hierarchy::repeated_calls);
+    the_proxy_sleeps_only_while_no_call_is_enqueued: on_nodes(&[0, 0, 1], [], proxy_sleep::only_while_no_call_is_enqueued);
+    a_call_that_only_sends_can_be_closed_at_once: on_nodes(&[0, 1], [], hierarchy::closed_after_a_broadcast);
+    an_abort_before_the_last_command_fails_its_peers: on_nodes(&[0, 1], [], hierarchy::released_in_a_broadcast);
     a_rank_that_only_sends_runs_ahead: on_nodes(&[0, 1], [], hierarchy::broadcasts_ahead);
     a_repeated_call_takes_no_data_of_another_type: on_nodes(&[0, 1], [], hierarchy::repeated_with_other_operands);
     repeated_calls_that_wait_for_each_other_are_compared: on_nodes(&[0, 1], [], hierarchy::repeated_with_other_roots);
