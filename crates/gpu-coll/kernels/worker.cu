@@ -175,6 +175,8 @@ INLINE bool is_last_of_failed_call(const Worker& c, bool has_given_up) {
     bool is_last = true;
     if (threadIdx.x == 0) {
         u32& departures = c.dev_comm.channels[c.dev_comm.rank]->departures;
+        // The low byte counts the blocks that have left, and the next those that have given up.
+        static_assert(MOST_BLOCKS < 256, "a byte holds the count");
         const u32 mine = has_given_up ? 0x101 : 1, all = atomicAdd(&departures, mine) + mine;
         if (u8(all) == gridDim.x) store_relaxed(&departures, 0u);
         is_last = u8(all) == gridDim.x && all >> 8;

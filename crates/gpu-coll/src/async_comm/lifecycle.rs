@@ -134,7 +134,7 @@ impl AsyncComm {
         self.submit(|this| {
             this.drain()?;
             if let Some(proxy) = this.started()?.device.as_ref().and_then(|device| device.proxy.as_ref()) {
-                proxy.flush();
+                proxy.flush()?;
             }
             this.confirm_last_call()
         })

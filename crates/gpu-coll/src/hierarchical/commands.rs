@@ -61,7 +61,7 @@ fn write_command(queue: &CommandQueue, number: u32, command: Command) {
     }
     let tag = u64::from(number as u8) << TAG_SHIFT;
     for index in 0..POLLED_WORDS {
-        // Acquired in `fetch_command`. No valid address reaches the tag, and an invalid one must not hide it.
+        // Acquired in `fetch_command`. The top byte is masked, so that a bad pointer cannot spoil the tag and hang the kernel.
         place[index].store(words[index] & ((1 << TAG_SHIFT) - 1) | tag, Release);
     }
 }

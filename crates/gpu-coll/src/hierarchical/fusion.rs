@@ -22,8 +22,8 @@ pub(super) fn fuse_sends(program: &mut Program) {
 
 /// If a step is a send to other nodes, the round and the index of a step that could write its message.
 ///
-/// That is the step that it depends on, or else one of the previous round. An earlier one will not do, since the
-/// round before last sends from the same staging buffer.
+/// That is the step that it depends on, or else one of the previous round. Round r uses the same send buffer as round
+/// r - 2, so the buffer may be written from round r - 1 on.
 fn find_producer(program: &Program, round: usize, index: usize) -> Option<(usize, usize)> {
     let send = &program[round][index];
     if !matches!(send.targets[..], [Operand { location: Location::Staging { .. }, .. }]) {

@@ -262,7 +262,8 @@ impl<'a> StagedMessage<'a> {
         Some(Self { channel: &channels[channel], peer, offset, bytes })
     }
 
-    /// Its address in device memory, if it goes by GPUDirect RDMA. Both ends decide alike.
+    /// Its address in device memory, if it goes by GPUDirect RDMA. Both ends decide alike, and so do all
+    /// the messages that share one copy of a multicast, since the buffer serves either every other node or none.
     fn gdr_address(&self) -> Option<u64> {
         let gdr_buffer = self.channel.gdr_buffer.as_ref()?;
         (self.bytes >= GDR_PART_BYTES && gdr_buffer.serves(self.peer))

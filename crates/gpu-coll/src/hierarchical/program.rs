@@ -220,6 +220,7 @@ impl Binder<'_> {
             match (self.further_receiver(&round[first], step), staged) {
                 (Some(peer), Some(&Location::Staging { channel, offset, bytes, .. })) => {
                     steps[first].sends.push(Location::Staging { peer, channel, offset, bytes });
+                    // An empty step keeps the indices, on which others may depend.
                     steps.push(Step { depends_on: Some(first), ..Step::default() });
                 }
                 _ => {

@@ -4,7 +4,7 @@
 //! that launches them. It has a communicator of its own, so the program's calls cannot disturb the order of
 //! its calls.
 //!
-//! An idle thread sleeps between polls, which delays a call by up to 0.25 ms. So it is woken when a call is enqueued, and
+//! An idle thread sleeps between polls, which delays a call by up to 0.2 ms. So it is woken when a call is enqueued, and
 //! stays awake until the call's kernel has begun.
 
 mod call_log;
@@ -40,7 +40,7 @@ use crate::peers::Peers;
 
 /// A chunk that has not been sent in this time is waiting for its receiver.
 const SOON: Duration = Duration::from_millis(500);
-/// How long a process that exits waits for its proxy threads to send what its kernels have left to them.
+/// How long a process that exits waits for its proxy threads to deliver its sends and puts. Their receives may never come.
 const EXIT_TIME: Duration = Duration::from_secs(10);
 
 pub(crate) struct Proxy {
@@ -85,12 +85,14 @@ struct Shared {
     monitor: Arc<KernelMonitor>,
     /// The blocks in each staged launch.
     blocks: usize,
-    /// How many calls have been enqueued and have not begun. A graph's calls are not counted,
-    /// and take from this too, so it may be too low.
+    /// How many calls have been enqueued and have not begun. Replays of graphs never add to it but do subtract, so it
+    /// can be too low, and never too high.
     expected: AtomicU64,
     /// How many passes the thread has finished, and whether work was left after the latest.
     passes: AtomicU64,
     is_busy: AtomicBool,
+    /// Whether that work includes the last messages of a collective whose kernel has ended.
+    finishes_collective: AtomicBool,
     stops: AtomicBool,
 }
 
@@ -126,6 +128,7 @@ impl Proxy {
             expected: AtomicU64::new(0),
             passes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
+            finishes_collective: AtomicBool::new(false),
             stops: AtomicBool::new(false),
         });
         flush_at_exit(&shared);
@@ -151,12 +154,14 @@ impl Proxy {
 
     /// Whether all that the kernels have left to be sent is gone within `SOON`. They must have run.
     pub(crate) fn sends_all_soon(&self) -> bool {
-        self.shared.flushes_within(SOON)
+        let end = Instant::now() + SOON;
+        self.shared.flushes_while(|| Instant::now() < end)
     }
 
-    /// Waits for the same, for as long as a process that exits would.
-    pub(crate) fn flush(&self) {
-        self.shared.flushes_within(EXIT_TIME);
+    /// Waits for the same, or for the communicator to fail.
+    pub(crate) fn flush(&self) -> Result<()> {
+        self.shared.flushes_while(|| true);
+        self.shared.monitor.check()
     }
 
     /// Fails if the ranks disagreed on the last collective, in which this rank only sent. Its kernels must have run.
@@ -206,15 +211,15 @@ impl Shared {
         unsafe { &*self.memory.at(0).cast() }
     }
 
-    /// Whether the thread runs out of work within `limit`. It gives up at once if a kernel is still waiting.
-    fn flushes_within(&self, limit: Duration) -> bool {
-        let (start, mut backoff) = (Instant::now(), Backoff::yielding());
+    /// Whether the thread runs out of work while `may_wait` holds. It gives up at once if a kernel is still waiting.
+    fn flushes_while(&self, may_wait: impl Fn() -> bool) -> bool {
+        let mut backoff = Backoff::yielding();
         // The pass that is under way may have looked before the kernels' last flags.
         let complete = self.passes.load(Relaxed) + 2;
         while self.passes.load(Acquire) < complete || self.is_busy.load(Relaxed) {
             let has_waiting_kernel = self.monitor.own().awaited.load(Relaxed) != 0;
             let has_ended = self.stops.load(Relaxed) || self.monitor.check().is_err();
-            if start.elapsed() > limit || has_waiting_kernel || has_ended {
+            if !may_wait() || has_waiting_kernel || has_ended {
                 return false;
             }
             backoff.after_poll(false);
@@ -264,23 +269,21 @@ impl Shared {
             if moved {
                 self.monitor.own().ring_doorbell();
             }
-            if stops {
-                // The kernels have ended, so an abort has cut this call short. Its peers must not wait for it.
-                let is_in_a_call = staged.is_in_a_call()
-                    || hierarchical.as_ref().is_some_and(HierarchicalCalls::is_in_a_call)
-                    || fifos.iter().any(FifoServer::is_in_a_call);
-                if is_in_a_call {
-                    return Err(error!(Aborted, "rank {} aborted the communicator", comm.rank())
-                        .with_rank(comm.rank()));
-                }
+            let is_in_a_collective =
+                staged.is_in_a_call() || hierarchical.as_ref().is_some_and(HierarchicalCalls::is_in_a_call);
+            // The kernels have ended, so an abort has cut this call short. Its peers must not wait for it.
+            if stops && (is_in_a_collective || fifos.iter().any(FifoServer::is_in_a_call)) {
+                return Err(
+                    error!(Aborted, "rank {} aborted the communicator", comm.rank()).with_rank(comm.rank())
+                );
             }
-            let is_busy = moved
-                || !staged.is_idle()
-                || !hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle)
-                || !puts.is_idle()
-                || !fifos.iter().all(FifoServer::is_idle);
+            let has_collective =
+                !staged.is_idle() || !hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle);
+            let is_busy =
+                moved || has_collective || !puts.is_idle() || !fifos.iter().all(FifoServer::is_idle);
             self.is_busy.store(is_busy, Relaxed);
-            // Acquired in `Shared::flushes_within`.
+            self.finishes_collective.store(has_collective && !is_in_a_collective, Relaxed);
+            // Acquired in `Shared::flushes_while`.
             self.passes.fetch_add(1, Release);
             let had_begun = begun;
             begun = log.calls() + puts.calls() + fifos.iter().map(FifoServer::messages).sum::<u64>();
@@ -307,14 +310,14 @@ impl Shared {
     }
 }
 
-/// A call that only sends has left its stream before the data has left the process. A program may then exit
-/// without destroying its communicator.
+/// A call can leave its stream before its last messages have left the process. A program may then exit without
+/// destroying its communicator. A rank that is late for a collective is awaited as in any other call, up to the timeout.
 fn flush_at_exit(shared: &Arc<Shared>) {
     static PROXIES: PerProcess<OnceLock<WeakList<Shared>>> = PerProcess::new();
     fn flush_all() {
         let end = Instant::now() + EXIT_TIME;
         for proxy in PROXIES.get().get().map(WeakList::live).unwrap_or_default() {
-            proxy.flushes_within(end.saturating_duration_since(Instant::now()));
+            proxy.flushes_while(|| Instant::now() < end || proxy.finishes_collective.load(Relaxed));
         }
     }
     let proxies = PROXIES.get().get_or_init(|| {

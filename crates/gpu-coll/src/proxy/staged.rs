@@ -79,6 +79,10 @@ impl StagedCalls {
             }
             (self.request, self.step) = (None, next);
             staging.set_done(next);
+            // While the kernel ends and the next begins, read what a rank that runs ahead has sent for that one.
+            if let Some(net) = raw::engine(comm).net().filter(|_| !self.has_released_kernel) {
+                net.poll();
+            }
             return Ok(true);
         }
         let Some(Some(packed)) = staging.filled[parity][..blocks].iter().map(|flag| flag.raised(next)).min()

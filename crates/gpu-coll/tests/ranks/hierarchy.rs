@@ -204,6 +204,23 @@ pub(crate) fn closed_after_a_broadcast(on: &Rank<'_>) {
     }
 }
 
+/// The root broadcasts until the network takes no more, and exits. Rank 1 is later than an exit waits for a send.
+pub(crate) fn exit_after_broadcasts(on: &Rank<'_>) {
+    let case = |seed| Case { seed, ..broadcast_of(1 << 18, DataType::U8, 0) };
+    case(0).run(on);
+    let mut calls = [0u64];
+    while on.comm.rank() == 0 && on.device().is_idle() {
+        calls[0] += 1;
+        case(calls[0]).run(on);
+    }
+    on.comm.broadcast(&mut calls, 0).unwrap();
+    if on.comm.rank() == 0 {
+        std::process::exit(0);
+    }
+    std::thread::sleep(Duration::from_secs(11));
+    (1..=calls[0]).for_each(|seed| case(seed).run(on));
+}
+
 /// A call that has run before needs no agreement. Each rank is late in turn, and only some are in place. In the
 /// end rank 2 repeats another call than the others.
 pub(crate) fn repeated_calls(on: &Rank<'_>) {

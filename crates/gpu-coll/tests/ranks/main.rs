@@ -103,6 +103,7 @@ on_each_hardware! {
     a_repeated_call_waits_for_a_late_rank_and_is_compared: on_nodes(&[0, 0, 1, 1], [], hierarchy::repeated_calls);
     the_proxy_sleeps_only_while_no_call_is_enqueued: on_nodes(&[0, 0, 1], [], proxy_sleep::only_while_no_call_is_enqueued);
     a_call_that_only_sends_can_be_closed_at_once: on_nodes(&[0, 1], [], hierarchy::closed_after_a_broadcast);
+    an_exit_waits_for_a_rank_that_is_late_for_a_collective: on_nodes(&[0, 1], [], hierarchy::exit_after_broadcasts);
     an_abort_before_the_last_command_fails_its_peers: on_nodes(&[0, 1], [], hierarchy::released_in_a_broadcast);
     a_rank_that_only_sends_runs_ahead: on_nodes(&[0, 1], [], hierarchy::broadcasts_ahead);
     a_repeated_call_takes_no_data_of_another_type: on_nodes(&[0, 1], [], hierarchy::repeated_with_other_operands);
