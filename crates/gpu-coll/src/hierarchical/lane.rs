@@ -22,8 +22,9 @@ use allfold_gpu_runtime::{Direction, HostMessage, Poller};
 use smallvec::SmallVec;
 
 use super::ActiveCall;
+use super::binder::padded;
 use super::commands::{Commands, Ticket};
-use super::program::{Location, Operand, Program, Step, padded};
+use super::program::{Location, Operand, Program, Step};
 use super::resources::{CHANNELS, Channel, GDR_PART_BYTES, LANE_BYTES, Resources};
 use crate::layout::COMMAND_ADDRESSES;
 use crate::proxy::Counters;

@@ -21,6 +21,7 @@
 //! A piece of 1 MiB or more is divided among two or three *lanes*, each of which runs a schedule of its own. One
 //! lane's messages are on the network while another waits for the GPU.
 
+mod binder;
 mod commands;
 mod fusion;
 mod lane;

@@ -1,21 +1,19 @@
-//! Binds a schedule to a lane's buffers. The result is a pure function of the call, and is cached.
+//! A call's programs: a schedule for each lane, bound to its buffers. They are a pure function of the call, and are cached.
 //!
 //! The schedule is made in *units* of [`UNIT_BYTES`], so that every step of an aligned buffer is aligned. A
 //! piece's last unit may be short. Messages carry whole units, but only real elements are read and written.
 
 use std::cell::OnceCell;
-use std::ops::Range;
 use std::rc::Rc;
 
 use allfold_coll::plan::{self, Problem, RankLayout};
-use allfold_engine::{self as engine, Action, Buffer, Place, Schedule, VirtualChannel};
 use smallvec::SmallVec;
 
-use super::fusion::fuse_sends;
-use super::resources::{CHANNELS, GDR_PART_BYTES, INBOX_BYTES, LANE_BYTES, LANES, NETWORK_BYTES};
+use super::binder::{Binder, RoundUsage};
+use super::resources::{INBOX_BYTES, LANES};
 use crate::call::{Kind, Signature};
 
-const UNIT_BYTES: usize = 128;
+pub(super) const UNIT_BYTES: usize = 128;
 /// A call gets a lane for each this many bytes of a piece.
 const BYTES_PER_LANE: usize = 512 << 10;
 
@@ -156,192 +154,6 @@ impl CallPlan {
             binder.bind(schedule).map(Rc::new)
         };
         (0..lanes).map(program).collect()
-    }
-}
-
-/// The bytes of each buffer that the messages of the current round have taken.
-#[derive(Default)]
-struct RoundUsage {
-    /// The round's number, modulo 2.
-    parity: usize,
-    inbox: usize,
-    sent: [usize; CHANNELS],
-    received: [usize; CHANNELS],
-}
-
-/// Takes `bytes` of a buffer, and returns their offset. `None` means that the buffer is full.
-fn take(used: &mut usize, bytes: usize, capacity: usize) -> Option<usize> {
-    *used += bytes;
-    (*used <= capacity).then(|| *used - bytes)
-}
-
-/// The room that a message takes in a staging buffer.
-pub(super) fn padded(bytes: usize) -> usize {
-    if bytes < GDR_PART_BYTES { bytes } else { bytes.next_multiple_of(GDR_PART_BYTES) }
-}
-
-fn channel_of(vchannel: VirtualChannel) -> usize {
-    usize::from(vchannel == VirtualChannel::Results)
-}
-
-struct Binder<'a> {
-    layout: &'a RankLayout,
-    rank: usize,
-    signature: Signature,
-    /// Elements in a unit.
-    unit: usize,
-    /// The lane's part of each piece, and how many units that is.
-    elements: Range<usize>,
-    units: usize,
-    partials_offset: usize,
-    used: RoundUsage,
-}
-
-impl Binder<'_> {
-    /// `None` if the schedule does not fit.
-    fn bind(mut self, schedule: Schedule) -> Option<Program> {
-        if self.partials_offset + schedule.partials * self.unit * self.width(true) > LANE_BYTES {
-            return None;
-        }
-        let mut program = Program::new();
-        for round in schedule.rounds.iter().filter(|round| !round.is_empty()) {
-            self.used = RoundUsage { parity: program.len() % 2, ..RoundUsage::default() };
-            program.push(self.round(round)?);
-        }
-        fuse_sends(&mut program);
-        Some(program)
-    }
-
-    /// A multicast to other nodes is a step for each receiver. They all send the first one's copy of the data.
-    fn round(&mut self, round: &[engine::Step]) -> Option<Vec<Step>> {
-        let (mut steps, mut first) = (Vec::<Step>::new(), 0);
-        for (index, step) in round.iter().enumerate() {
-            let staged = steps.get(first).and_then(|first| first.sends.first());
-            match (self.further_receiver(&round[first], step), staged) {
-                (Some(peer), Some(&Location::Staging { channel, offset, bytes, .. })) => {
-                    steps[first].sends.push(Location::Staging { peer, channel, offset, bytes });
-                    // An empty step keeps the indices, on which others may depend.
-                    steps.push(Step { depends_on: Some(first), ..Step::default() });
-                }
-                _ => {
-                    steps.push(self.step(step)?);
-                    first = index;
-                }
-            }
-        }
-        Some(steps)
-    }
-
-    /// The rank of another node to which `step` sends, if it differs from the send `first` in nothing else.
-    fn further_receiver(&self, first: &engine::Step, step: &engine::Step) -> Option<usize> {
-        let Action::Send { from, vchannel, .. } = first.action else { return None };
-        let Action::Send { ref to, .. } = step.action else { return None };
-        let alike = engine::Step { action: Action::Send { from, to: vec![to[0]], vchannel }, ..*first };
-        (*step == alike && !self.is_on_this_node(to[0])).then_some(to[0])
-    }
-
-    fn step(&mut self, step: &engine::Step) -> Option<Step> {
-        let (whole, mut count) = (step.count * self.unit, step.count * self.unit);
-        let (mut sources, mut targets) = (SmallVec::new(), SmallVec::<[Operand; 1]>::new());
-        match step.action {
-            Action::Send { from, ref to, vchannel } => {
-                sources.push(self.local(from, &mut count));
-                for &peer in to {
-                    targets.push(self.outgoing(peer, vchannel, from.buffer == Buffer::Partials, whole)?);
-                }
-            }
-            Action::Receive { from, to, vchannel } => {
-                sources.push(self.incoming(from, vchannel, to.buffer == Buffer::Partials, whole)?);
-                targets.push(self.local(to, &mut count));
-            }
-            Action::Copy { from, to } => {
-                sources.push(self.local(from, &mut count));
-                targets.push(self.local(to, &mut count));
-            }
-            Action::Reduce { ref operands, to } => {
-                for operand in operands {
-                    sources.push(match *operand {
-                        engine::Operand::Local(place) => self.local(place, &mut count),
-                        engine::Operand::Peer { rank, partial, vchannel } => {
-                            self.incoming(rank, vchannel, partial, whole)?
-                        }
-                    });
-                }
-                targets.push(self.local(to, &mut count));
-            }
-        }
-        let reduces = matches!(step.action, Action::Reduce { .. });
-        let locations = targets.iter().map(|target| target.location);
-        let sends = locations.filter(|location| matches!(location, Location::Staging { .. })).collect();
-        Some(Step { sources, targets, sends, reduces, count, depends_on: step.depends_on })
-    }
-
-    fn width(&self, is_partial: bool) -> usize {
-        let data_type = self.signature.data_type;
-        if is_partial { data_type.accumulator() } else { data_type }.size()
-    }
-
-    fn operand(&self, location: Location, is_partial: bool) -> Operand {
-        Operand { location, is_partial, width: self.width(is_partial) }
-    }
-
-    /// If `place` is in one of the caller's buffers, this cuts `count` off at the end of the lane's part.
-    fn local(&self, Place { buffer, offset }: Place, count: &mut usize) -> Operand {
-        let is_partial = buffer == Buffer::Partials;
-        let location = match buffer {
-            Buffer::Scratch => Location::Scratch(INBOX_BYTES + offset * UNIT_BYTES),
-            Buffer::Partials => {
-                Location::Scratch(self.partials_offset + offset * self.unit * self.width(true))
-            }
-            Buffer::Input | Buffer::Output => {
-                let (piece, first) =
-                    (offset / self.units, self.elements.start + offset % self.units * self.unit);
-                *count = (*count).min(self.elements.end - first);
-                let offset = (piece * self.signature.count + first) * self.width(false);
-                if buffer == Buffer::Input { Location::Input(offset) } else { Location::Output(offset) }
-            }
-        };
-        self.operand(location, is_partial)
-    }
-
-    fn is_on_this_node(&self, peer: usize) -> bool {
-        self.layout.node_of(peer) == self.layout.node_of(self.rank)
-    }
-
-    fn outgoing(
-        &mut self,
-        peer: usize,
-        vchannel: VirtualChannel,
-        is_partial: bool,
-        count: usize,
-    ) -> Option<Operand> {
-        let (channel, bytes) = (channel_of(vchannel), count * self.width(is_partial));
-        let location = if self.is_on_this_node(peer) {
-            Location::PeerInbox { peer, channel }
-        } else {
-            let start = self.used.parity * NETWORK_BYTES;
-            let offset = start + take(&mut self.used.sent[channel], padded(bytes), NETWORK_BYTES)?;
-            Location::Staging { peer, channel, offset, bytes }
-        };
-        Some(self.operand(location, is_partial))
-    }
-
-    fn incoming(
-        &mut self,
-        peer: usize,
-        vchannel: VirtualChannel,
-        is_partial: bool,
-        count: usize,
-    ) -> Option<Operand> {
-        let (channel, bytes) = (channel_of(vchannel), count * self.width(is_partial));
-        let location = if self.is_on_this_node(peer) {
-            Location::Inbox { peer, channel, offset: take(&mut self.used.inbox, bytes, INBOX_BYTES)? }
-        } else {
-            let start = (2 + self.used.parity) * NETWORK_BYTES;
-            let offset = start + take(&mut self.used.received[channel], padded(bytes), NETWORK_BYTES)?;
-            Location::Staging { peer, channel, offset, bytes }
-        };
-        Some(self.operand(location, is_partial))
     }
 }
 

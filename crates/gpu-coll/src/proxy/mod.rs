@@ -11,6 +11,7 @@ mod call_log;
 mod group;
 mod messages;
 mod puts;
+mod servers;
 mod staged;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -25,16 +26,16 @@ use allfold_coll::raw;
 use allfold_core::sync::{PerProcess, WeakList};
 use allfold_core::{Backoff, Context as _, Result, error};
 use allfold_gpu::{Context, RawStream};
-use allfold_gpu_runtime::{GdrBuffer, HostMemory, Poller, duplicate, supervise};
+use allfold_gpu_runtime::{GdrBuffer, HostMemory, duplicate, supervise};
 use allfold_sys::PollingBackoff;
 
 pub(crate) use self::call_log::CallLog;
-use self::messages::{FifoServer, GDR_BYTES, Links};
-use self::puts::{DeregisteredWindows, PutServer};
+use self::messages::GDR_BYTES;
+use self::puts::DeregisteredWindows;
 pub(crate) use self::puts::{LastUse, SignalWait};
-use self::staged::StagedCalls;
-use crate::hierarchical::{HierarchicalCalls, Resources};
-use crate::layout::{PROXY_SLOT_BYTES, STAGED_BLOCKS, Staging, Transfer};
+use self::servers::Servers;
+use crate::hierarchical::Resources;
+use crate::layout::{PROXY_SLOT_BYTES, STAGED_BLOCKS, Staging};
 use crate::monitor::KernelMonitor;
 use crate::peers::Peers;
 
@@ -236,57 +237,30 @@ impl Shared {
     }
 
     fn serve(&self) {
-        let (comm, staging, counters) = (&self.comm, self.staging(), &self.counters);
-        let (log, mut staged) = (CallLog::new(comm, self.hierarchy.as_ref()), StagedCalls::default());
-        let mut hierarchical =
-            self.hierarchy.as_ref().map(|resources| HierarchicalCalls::new(comm, resources, counters, &log));
-        let links = Links { data: comm, cts: &self.cts, gdr_buffer: self.gdr_buffer.as_ref() };
-        let mut fifos: Vec<_> = staging
-            .fifos
-            .iter()
-            .enumerate()
-            .map(|(index, fifo)| FifoServer::new(links, fifo, index))
-            .collect();
-        let mut puts = PutServer::new(&self.puts, staging, &self.deregistered);
-        let (mut poller, mut lists) = (Poller::default(), 0);
+        let comm = &self.comm;
+        let log = CallLog::new(comm, self.hierarchy.as_ref());
+        let mut servers = Servers::new(self, &log);
         let (mut backoff, mut begun) = (PollingBackoff::default(), 0);
         let mut poll = || -> Result<bool> {
             // Acquires `Proxy::drop`.
             let stops = self.stops.load(Acquire);
             self.monitor.check()?;
-            // A call's last messages may outlast its kernel, and the next call must wait for them.
-            let mut moved = hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle)
-                && staged.advance(comm, staging, self.monitor.own(), self.blocks, counters, &log)?;
-            if let Some(hierarchical) = &mut hierarchical {
-                moved |= hierarchical.advance(staged.is_idle())?;
-            }
-            moved |= puts.advance()?;
-            moved |= take_list(staging, &mut lists, &mut fifos);
-            for fifo in &mut fifos {
-                moved |= fifo.advance(&mut poller)?;
-            }
-            poller.end_pass();
+            let moved = servers.advance()?;
             if moved {
                 self.monitor.own().ring_doorbell();
             }
-            let is_in_a_collective =
-                staged.is_in_a_call() || hierarchical.as_ref().is_some_and(HierarchicalCalls::is_in_a_call);
             // The kernels have ended, so an abort has cut this call short. Its peers must not wait for it.
-            if stops && (is_in_a_collective || fifos.iter().any(FifoServer::is_in_a_call)) {
+            if stops && servers.is_in_a_call() {
                 return Err(
                     error!(Aborted, "rank {} aborted the communicator", comm.rank()).with_rank(comm.rank())
                 );
             }
-            let has_collective =
-                !staged.is_idle() || !hierarchical.as_ref().is_none_or(HierarchicalCalls::is_idle);
-            let is_busy =
-                moved || has_collective || !puts.is_idle() || !fifos.iter().all(FifoServer::is_idle);
+            let is_busy = moved || !servers.is_idle();
             self.is_busy.store(is_busy, Relaxed);
-            self.finishes_collective.store(has_collective && !is_in_a_collective, Relaxed);
+            self.finishes_collective.store(servers.finishes_collective(), Relaxed);
             // Acquired in `Shared::flushes_while`.
             self.passes.fetch_add(1, Release);
-            let had_begun = begun;
-            begun = log.calls() + puts.calls() + fifos.iter().map(FifoServer::messages).sum::<u64>();
+            let had_begun = std::mem::replace(&mut begun, servers.calls_begun());
             let expects_calls = self.expects_more_after(begun - had_begun);
             if expects_calls {
                 backoff.stay_awake();
@@ -325,20 +299,4 @@ fn flush_at_exit(shared: &Arc<Shared>) {
         WeakList::default()
     });
     proxies.add(shared);
-}
-
-/// If a kernel has announced a list of transfers, after `taken` earlier ones, hands them to their FIFOs.
-fn take_list(staging: &Staging, taken: &mut u32, fifos: &mut [FifoServer<'_>]) -> bool {
-    let Some([length, _]) = staging.listed.raised(taken.wrapping_add(1)) else { return false };
-    *taken = taken.wrapping_add(1);
-    let start = staging.inputs.as_ptr().cast::<Transfer>();
-    // SAFETY: earlier launches have stored the list. A later one overwrites it only once we have assigned it
-    // all, and none does after a failure.
-    let list = unsafe { std::slice::from_raw_parts(start, (length >> 16) as usize) };
-    for (index, transfer) in list.iter().enumerate() {
-        if let Some(fifo) = transfer.proxy_fifo() {
-            fifos[fifo].enqueue(index, transfer.peer as usize, transfer.bytes as usize);
-        }
-    }
-    true
 }
