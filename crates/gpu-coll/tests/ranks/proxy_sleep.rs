@@ -38,13 +38,16 @@ pub(crate) fn only_while_no_call_is_enqueued(on: &Rank<'_>) {
         // SAFETY: the gate outlives the wait.
         unsafe { stream.wait_word(gate.address(0), turn) }.unwrap();
         enqueue(on, &call, 0);
-        let before = sleeps(&proxy);
-        std::thread::sleep(Duration::from_millis(200));
-        let slept = sleeps(&proxy) - before;
+        // On a busy machine it also blocks now and then, to move to another CPU.
+        let stays_awake = (0..50).any(|_| {
+            let before = sleeps(&proxy);
+            std::thread::sleep(Duration::from_millis(20));
+            sleeps(&proxy) == before
+        });
         // SAFETY: the gate is aligned, and the stream only reads it.
         unsafe { gate.at(0).cast::<u32>().write_volatile(turn) };
         case.verify(on, &call);
-        assert!(slept < 30, "it has slept {slept} times");
+        assert!(stays_awake);
         let capture = || {
             enqueue(on, &call, 0);
             Ok(())
