@@ -187,7 +187,8 @@ pub(crate) fn released_in_a_broadcast(on: &Rank<'_>) {
     }
 }
 
-/// The root's kernel ends before its last messages have left, and it closes the communicator then. Rank 1 is late.
+/// A sender closes the communicator as soon as its kernel has ended, when its last messages may not have left. Each rank is
+/// later than the one before.
 pub(crate) fn closed_after_a_broadcast(on: &Rank<'_>) {
     for count in [1 << 18, 3 << 20, 9_000_000] {
         let apart = on.comm.split(Some(0), 0).unwrap().unwrap();

@@ -180,3 +180,13 @@ fn an_error_of_the_host_communicator_counts_as_given() {
 fn threads_with_a_gpu_each() {
     in_threads(Hardware::Simulated, 2, &[("SIMULATED_GPUS", "2")], on_route("through peer memory"));
 }
+
+#[test]
+fn each_rank_is_late_in_turn_on_4_nodes_of_2() {
+    on_nodes(Hardware::Simulated, &[0, 0, 1, 1, 2, 2, 3, 3], &[], hierarchy::repeated_calls);
+}
+
+#[test]
+fn ranks_that_forward_a_broadcast_can_close_before_late_ones() {
+    on_nodes(Hardware::Simulated, &[0, 0, 1, 1, 2, 2, 3, 3], &[], hierarchy::closed_after_a_broadcast);
+}
