@@ -16,7 +16,7 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// The longest sleep of a thread that nothing may wake.
+    /// How long an idle thread sleeps between polls, if it cannot count on being woken.
     pub const POLLING_SLEEP: Duration = Duration::from_micros(200);
 
     /// A thread on an `oversubscribed` node does not spin.

@@ -175,9 +175,9 @@ impl GpuComm {
         unsafe { RawStream::new(self.context(), handle) }
     }
 
-    /// Tells the proxy thread, if there is one, of so many `calls` for it that are about to be launched on `stream`.
+    /// Wakes the proxy thread, if there is one, for this number of `calls` that are about to be launched on `stream`.
     pub(crate) fn wake_proxy(&self, calls: usize, stream: RawStream<'_>) -> Result<()> {
-        self.proxy.as_ref().filter(|_| calls > 0).map_or(Ok(()), |proxy| proxy.expect(calls, stream))
+        self.proxy.as_ref().filter(|_| calls > 0).map_or(Ok(()), |proxy| proxy.wake_for(calls, stream))
     }
 
     /// Runs `enqueue` in this communicator's order, unless the communicator has failed. If `enqueue`

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use allfold_coll::plan::RankLayout;
 use allfold_engine::{self as engine, Action, Buffer, Place, Schedule, VirtualChannel};
+use allfold_gpu_runtime::Direction;
 use smallvec::SmallVec;
 
 use super::fusion::fuse_sends;
@@ -64,15 +65,16 @@ impl Binder<'_> {
         Some(program)
     }
 
-    /// A multicast to other nodes is a step for each receiver. They all send the first one's copy of the data.
+    /// The schedule has a step for each receiver of a multicast to other nodes. The first of those steps stages the
+    /// data once, and sends it to all of them.
     fn round(&mut self, round: &[engine::Step]) -> Option<Vec<Step>> {
         let (mut steps, mut first) = (Vec::<Step>::new(), 0);
         for (index, step) in round.iter().enumerate() {
             let staged = steps.get(first).and_then(|first| first.sends.first());
-            match (self.further_receiver(&round[first], step), staged) {
+            match (self.next_receiver(&round[first], step), staged) {
                 (Some(peer), Some(&Location::Staging { channel, offset, bytes, .. })) => {
                     steps[first].sends.push(Location::Staging { peer, channel, offset, bytes });
-                    // An empty step keeps the indices, on which others may depend.
+                    // An empty step takes its place, so that the indices in `depends_on` stay valid.
                     steps.push(Step { depends_on: Some(first), ..Step::default() });
                 }
                 _ => {
@@ -84,12 +86,18 @@ impl Binder<'_> {
         Some(steps)
     }
 
-    /// The rank of another node to which `step` sends, if it differs from the send `first` in nothing else.
-    fn further_receiver(&self, first: &engine::Step, step: &engine::Step) -> Option<usize> {
-        let Action::Send { from, vchannel, .. } = first.action else { return None };
-        let Action::Send { ref to, .. } = step.action else { return None };
-        let alike = engine::Step { action: Action::Send { from, to: vec![to[0]], vchannel }, ..*first };
-        (*step == alike && !self.is_on_this_node(to[0])).then_some(to[0])
+    /// If `step` sends the same data as `first` to a rank of another node, that rank.
+    fn next_receiver(&self, first: &engine::Step, step: &engine::Step) -> Option<usize> {
+        let Action::Send { from: first_from, vchannel: first_vchannel, .. } = first.action else {
+            return None;
+        };
+        let Action::Send { from, ref to, vchannel } = step.action else { return None };
+        let &[peer] = &to[..] else { return None };
+        let is_same_multicast = from == first_from
+            && vchannel == first_vchannel
+            && step.count == first.count
+            && step.depends_on == first.depends_on;
+        (is_same_multicast && !self.is_on_this_node(peer)).then_some(peer)
     }
 
     fn step(&mut self, step: &engine::Step) -> Option<Step> {
@@ -99,11 +107,23 @@ impl Binder<'_> {
             Action::Send { from, ref to, vchannel } => {
                 sources.push(self.local(from, &mut count));
                 for &peer in to {
-                    targets.push(self.outgoing(peer, vchannel, from.buffer == Buffer::Partials, whole)?);
+                    targets.push(self.message(
+                        Direction::Send,
+                        peer,
+                        vchannel,
+                        from.buffer == Buffer::Partials,
+                        whole,
+                    )?);
                 }
             }
             Action::Receive { from, to, vchannel } => {
-                sources.push(self.incoming(from, vchannel, to.buffer == Buffer::Partials, whole)?);
+                sources.push(self.message(
+                    Direction::Receive,
+                    from,
+                    vchannel,
+                    to.buffer == Buffer::Partials,
+                    whole,
+                )?);
                 targets.push(self.local(to, &mut count));
             }
             Action::Copy { from, to } => {
@@ -115,7 +135,7 @@ impl Binder<'_> {
                     sources.push(match *operand {
                         engine::Operand::Local(place) => self.local(place, &mut count),
                         engine::Operand::Peer { rank, partial, vchannel } => {
-                            self.incoming(rank, vchannel, partial, whole)?
+                            self.message(Direction::Receive, rank, vchannel, partial, whole)?
                         }
                     });
                 }
@@ -123,8 +143,8 @@ impl Binder<'_> {
             }
         }
         let reduces = matches!(step.action, Action::Reduce { .. });
-        let locations = targets.iter().map(|target| target.location);
-        let sends = locations.filter(|location| matches!(location, Location::Staging { .. })).collect();
+        let sends =
+            targets.iter().filter(|target| target.is_staged()).map(|target| target.location).collect();
         Some(Step { sources, targets, sends, reduces, count, depends_on: step.depends_on })
     }
 
@@ -160,8 +180,10 @@ impl Binder<'_> {
         self.layout.node_of(peer) == self.layout.node_of(self.rank)
     }
 
-    fn outgoing(
+    /// Finds room for a message of `count` elements, to or from `peer`.
+    fn message(
         &mut self,
+        direction: Direction,
         peer: usize,
         vchannel: VirtualChannel,
         is_partial: bool,
@@ -169,28 +191,20 @@ impl Binder<'_> {
     ) -> Option<Operand> {
         let (channel, bytes) = (channel_of(vchannel), count * self.width(is_partial));
         let location = if self.is_on_this_node(peer) {
-            Location::PeerInbox { peer, channel }
+            match direction {
+                Direction::Send => Location::PeerInbox { peer, channel },
+                Direction::Receive => {
+                    Location::Inbox { peer, channel, offset: take(&mut self.used.inbox, bytes, INBOX_BYTES)? }
+                }
+            }
         } else {
-            let start = self.used.parity * NETWORK_BYTES;
-            let offset = start + take(&mut self.used.sent[channel], padded(bytes), NETWORK_BYTES)?;
-            Location::Staging { peer, channel, offset, bytes }
-        };
-        Some(self.operand(location, is_partial))
-    }
-
-    fn incoming(
-        &mut self,
-        peer: usize,
-        vchannel: VirtualChannel,
-        is_partial: bool,
-        count: usize,
-    ) -> Option<Operand> {
-        let (channel, bytes) = (channel_of(vchannel), count * self.width(is_partial));
-        let location = if self.is_on_this_node(peer) {
-            Location::Inbox { peer, channel, offset: take(&mut self.used.inbox, bytes, INBOX_BYTES)? }
-        } else {
-            let start = (2 + self.used.parity) * NETWORK_BYTES;
-            let offset = start + take(&mut self.used.received[channel], padded(bytes), NETWORK_BYTES)?;
+            // A channel has two buffers for sends, and then two for receives. Rounds alternate between the two.
+            let (first_buffer, used) = match direction {
+                Direction::Send => (0, &mut self.used.sent[channel]),
+                Direction::Receive => (2, &mut self.used.received[channel]),
+            };
+            let start = (first_buffer + self.used.parity) * NETWORK_BYTES;
+            let offset = start + take(used, padded(bytes), NETWORK_BYTES)?;
             Location::Staging { peer, channel, offset, bytes }
         };
         Some(self.operand(location, is_partial))

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use super::program::{Location, Step};
+use super::program::{Operand, Step};
 use crate::layout::{
-    COMMAND_WORDS, Command, CommandQueue, Flag128, MOST_BLOCKS, OPCODE_COPY, OPCODE_FINISH, OPCODE_REDUCE,
-    POLLED_WORDS, QUEUE_DEPTH, STAGED_BLOCKS, TAG_SHIFT, WorkQueues,
+    COMMAND_WORDS, Command, CommandQueue, Flag128, OPCODE_COPY, OPCODE_FINISH, OPCODE_REDUCE, POLLED_WORDS,
+    QUEUE_DEPTH, STAGED_BLOCKS, TAG_SHIFT, WorkQueues,
 };
 use crate::plan::ROW;
 
@@ -51,7 +51,7 @@ impl BlockQueue<'_> {
     }
 }
 
-/// Hands a block the command with this `number`. It must have completed the one that is in that place of the ring.
+/// Writes the command with this `number` into a block's ring. The block must have completed the one that it overwrites.
 fn write_command(queue: &CommandQueue, number: u32, command: Command) {
     let place = &queue.commands[number as usize % QUEUE_DEPTH];
     let words: [u64; COMMAND_WORDS] = bytemuck::cast(command);
@@ -113,10 +113,11 @@ impl<'a> Commands<'a> {
             command.partials |= u64::from(operand.is_partial) << index;
         }
         let bytes = step.operands().map(|operand| step.count * operand.width).sum::<usize>();
-        // More blocks would not speed up PCIe, and would hold up the commands of other steps.
-        let is_staged = step.operands().any(|operand| matches!(operand.location, Location::Staging { .. }));
-        let most_blocks = self.queues.len().min(if is_staged { STAGED_BLOCKS } else { MOST_BLOCKS });
-        let blocks = bytes.div_ceil(BYTES_PER_BLOCK).min(most_blocks);
+        let mut blocks = bytes.div_ceil(BYTES_PER_BLOCK).min(self.queues.len());
+        if step.operands().any(Operand::is_staged) {
+            // More blocks would not speed up PCIe, and would hold up the commands of other steps.
+            blocks = blocks.min(STAGED_BLOCKS);
+        }
         let each = step.count.div_ceil(blocks).next_multiple_of(ROW);
         for first in (0..step.count).step_by(each) {
             for (index, operand) in step.operands().enumerate() {

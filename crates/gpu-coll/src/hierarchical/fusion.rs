@@ -26,7 +26,7 @@ pub(super) fn fuse_sends(program: &mut Program) {
 /// r - 2, so the buffer may be written from round r - 1 on.
 fn find_producer(program: &Program, round: usize, index: usize) -> Option<(usize, usize)> {
     let send = &program[round][index];
-    if !matches!(send.targets[..], [Operand { location: Location::Staging { .. }, .. }]) {
+    if !matches!(send.targets[..], [target] if target.is_staged()) {
         return None;
     }
     let data = Extent::of(&send.sources[0], send.count)?;

@@ -113,7 +113,11 @@ impl<'a> Lane<'a> {
 
     /// Sends the messages of the steps that the GPU has completed, and ends the round if that is all. It follows
     /// [`command_gpu`](Self::command_gpu). Returns whether it has made progress.
-    pub(super) fn send_results(&mut self, commands: &Commands<'_>, poller: &mut Poller) -> Result<bool> {
+    pub(super) fn send_completed_steps(
+        &mut self,
+        commands: &Commands<'_>,
+        poller: &mut Poller,
+    ) -> Result<bool> {
         let program = self.program.clone();
         let Some(round) = program.get(self.round) else { return Ok(false) };
         let mut moved = false;

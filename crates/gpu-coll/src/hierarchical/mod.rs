@@ -154,7 +154,7 @@ impl<'a> HierarchicalCalls<'a> {
                     }
                     moved |= self.commands.read_completions();
                     self.commands.flush();
-                    moved |= lanes[index].send_results(&self.commands, &mut self.poller)?;
+                    moved |= lanes[index].send_completed_steps(&self.commands, &mut self.poller)?;
                 }
                 self.poller.end_pass();
                 if !lanes.iter().all(Lane::is_finished) {

@@ -53,6 +53,13 @@ pub(super) struct Operand {
     pub width: usize,
 }
 
+impl Operand {
+    /// Whether it is a message from or to another node.
+    pub(super) fn is_staged(&self) -> bool {
+        matches!(self.location, Location::Staging { .. })
+    }
+}
+
 /// A reduction of several sources, or a copy of one, into each of the targets. A send is a copy into a message, and a
 /// receive a copy out of one.
 #[derive(Debug, Default)]
@@ -212,10 +219,9 @@ mod tests {
     /// The operands in staging buffers, and the commands, of a call that is a single slice.
     fn staged_and_commands(nodes: usize, each: usize, rank: usize, kind: Kind) -> (usize, usize) {
         let plan = plan(nodes, each, rank, kind, 1 << 16, DataType::F32);
-        let is_staged = |operand: &&Operand| matches!(operand.location, Location::Staging { .. });
         let steps = || rounds(&plan).flatten();
         (
-            steps().flat_map(Step::operands).filter(is_staged).count(),
+            steps().flat_map(Step::operands).filter(|it| it.is_staged()).count(),
             steps().filter(|it| it.uses_gpu()).count(),
         )
     }

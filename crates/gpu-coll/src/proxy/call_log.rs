@@ -48,7 +48,7 @@ impl<'a> CallLog<'a> {
     }
 
     /// How many calls have been recorded.
-    pub(super) fn calls(&self) -> u64 {
+    pub(super) fn calls_begun(&self) -> u64 {
         self.calls.get()
     }
 

@@ -102,7 +102,7 @@ impl<'a> FifoServer<'a> {
         self.group.is_some() || self.direction == Direction::Receive && self.current.is_some()
     }
 
-    pub(super) fn messages(&self) -> u64 {
+    pub(super) fn calls_begun(&self) -> u64 {
         self.messages
     }
 

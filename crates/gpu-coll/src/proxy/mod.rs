@@ -93,7 +93,7 @@ struct Shared {
     passes: AtomicU64,
     is_busy: AtomicBool,
     /// Whether that work includes the last messages of a collective whose kernel has ended.
-    finishes_collective: AtomicBool,
+    has_unsent_collective: AtomicBool,
     stops: AtomicBool,
 }
 
@@ -129,7 +129,7 @@ impl Proxy {
             expected: AtomicU64::new(0),
             passes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
-            finishes_collective: AtomicBool::new(false),
+            has_unsent_collective: AtomicBool::new(false),
             stops: AtomicBool::new(false),
         });
         flush_at_exit(&shared);
@@ -138,9 +138,9 @@ impl Proxy {
         Ok(Self { shared, thread: Some(thread.context("start a thread")?) })
     }
 
-    /// Wakes the thread, and keeps it awake until so many more `calls` have begun. Call it before they are launched on
+    /// Wakes the thread, and keeps it awake until this number of `calls` have begun. Call it before they are launched on
     /// `stream`. A call is a collective, a send, a receive, a put or a wait for signals.
-    pub(crate) fn expect(&self, calls: usize, stream: RawStream<'_>) -> Result<()> {
+    pub(crate) fn wake_for(&self, calls: usize, stream: RawStream<'_>) -> Result<()> {
         if let (Some(thread), None) = (&self.thread, stream.capture_id()?) {
             self.shared.expected.fetch_add(calls as u64, Relaxed);
             thread.thread().unpark();
@@ -228,7 +228,7 @@ impl Shared {
         true
     }
 
-    /// Records that so many more `calls` have begun. Returns whether any others are expected.
+    /// Subtracts the `calls` that have just begun from `expected`, and returns whether any are left.
     fn expects_more_after(&self, calls: u64) -> bool {
         if calls > 0 {
             self.expected.fetch_sub(calls.min(self.expected.load(Relaxed)), Relaxed);
@@ -257,7 +257,7 @@ impl Shared {
             }
             let is_busy = moved || !servers.is_idle();
             self.is_busy.store(is_busy, Relaxed);
-            self.finishes_collective.store(servers.finishes_collective(), Relaxed);
+            self.has_unsent_collective.store(servers.has_unsent_collective(), Relaxed);
             // Acquired in `Shared::flushes_while`.
             self.passes.fetch_add(1, Release);
             let had_begun = std::mem::replace(&mut begun, servers.calls_begun());
@@ -291,7 +291,7 @@ fn flush_at_exit(shared: &Arc<Shared>) {
     fn flush_all() {
         let end = Instant::now() + EXIT_TIME;
         for proxy in PROXIES.get().get().map(WeakList::live).unwrap_or_default() {
-            proxy.flushes_while(|| Instant::now() < end || proxy.finishes_collective.load(Relaxed));
+            proxy.flushes_while(|| Instant::now() < end || proxy.has_unsent_collective.load(Relaxed));
         }
     }
     let proxies = PROXIES.get().get_or_init(|| {

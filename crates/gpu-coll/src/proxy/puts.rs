@@ -131,7 +131,7 @@ impl<'a> PutServer<'a> {
         }
     }
 
-    pub(super) fn calls(&self) -> u64 {
+    pub(super) fn calls_begun(&self) -> u64 {
         self.calls
     }
 

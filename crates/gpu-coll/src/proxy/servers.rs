@@ -85,7 +85,9 @@ impl<'a> Servers<'a> {
 
     /// How many calls have begun since start-up.
     pub(super) fn calls_begun(&self) -> u64 {
-        self.log.calls() + self.puts.calls() + self.fifos.iter().map(FifoServer::messages).sum::<u64>()
+        self.log.calls_begun()
+            + self.puts.calls_begun()
+            + self.fifos.iter().map(FifoServer::calls_begun).sum::<u64>()
     }
 
     /// Whether a kernel has begun a call that it must still finish.
@@ -98,7 +100,7 @@ impl<'a> Servers<'a> {
     }
 
     /// Whether a collective's kernel has done its work, and the last messages have yet to leave.
-    pub(super) fn finishes_collective(&self) -> bool {
+    pub(super) fn has_unsent_collective(&self) -> bool {
         !self.are_collectives_idle() && !self.is_in_a_collective()
     }
 

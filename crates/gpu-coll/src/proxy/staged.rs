@@ -79,7 +79,7 @@ impl StagedCalls {
             }
             (self.request, self.step) = (None, next);
             staging.set_done(next);
-            // While the kernel ends and the next begins, read what a rank that runs ahead has sent for that one.
+            // A sender may be a call ahead. Read its message now, while the GPU is starting the next kernel.
             if let Some(net) = raw::engine(comm).net().filter(|_| !self.has_released_kernel) {
                 net.poll();
             }
